@@ -1,0 +1,5 @@
+import sys
+
+from ramet.cli import main
+
+sys.exit(main())

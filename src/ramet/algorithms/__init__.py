@@ -1,0 +1,1 @@
+"""Advantages and losses: tensor mathematics, with no models and no I/O."""

@@ -1,0 +1,101 @@
+"""The `ramet` command."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+
+import ramet
+from ramet.errors import UsageError, suggestion
+from ramet.flags import flags_help, parse_flags
+from ramet.settings import load_config, recipe_names
+
+OVERVIEW = """\
+ramet: reinforcement learning of language models on rewards that a program can check.
+
+usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...]
+       ramet eval [RUN_DIR] [--out DIR] [--section.key VALUE ...]
+       ramet --version
+
+Start with `ramet train quickstart`. `ramet train --help` explains every setting."""
+
+TRAIN_HELP = """\
+usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...] [--accept-changes]
+
+Trains a model. The same command again resumes the run, and a higher --steps extends it.
+Settings are the defaults, then the recipe or file, then the flags. Recipes: {recipes}.
+
+  --accept-changes
+      Resume although settings, data or reward code differ from those of the checkpoint."""
+
+EVAL_HELP = """\
+usage: ramet eval [RUN_DIR] [--out DIR] [--section.key VALUE ...]
+
+Evaluates the final model of a run with that run's settings, or else the model given by --model.
+With --out, the metrics and responses are saved there. Settings for training have no effect."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        _dispatch(arguments)
+    except UsageError as error:
+        print(f"ramet: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nramet: interrupted.", file=sys.stderr)
+        if arguments[:1] == ["train"]:
+            again = shlex.join(["ramet", *arguments])
+            print(f"To resume from the last checkpoint: {again}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command, *rest = arguments or ["--help"]
+    commands = {"train": (_train, TRAIN_HELP), "eval": (_evaluate, EVAL_HELP)}
+    if command in ("-h", "--help"):
+        print(OVERVIEW)
+    elif command == "--version":
+        print(f"ramet {ramet.__version__}")
+    elif command not in commands:
+        raise UsageError(
+            f"There is no command {command!r}.{suggestion(command, commands)} "
+            f"The commands are: {', '.join(commands)}."
+        )
+    elif {"-h", "--help"} & set(rest):
+        print(
+            commands[command][1].format(recipes=", ".join(recipe_names())), flags_help(), sep="\n"
+        )
+    else:
+        commands[command][0](rest)
+
+
+def _train(arguments: list[str]) -> None:
+    positional, overrides = parse_flags([a for a in arguments if a != "--accept-changes"])
+    config = load_config(_at_most_one(positional), overrides)
+    _show(ramet.train(config, accept_changes="--accept-changes" in arguments))
+
+
+def _evaluate(arguments: list[str]) -> None:
+    from ramet.report.folder import load_run_config
+
+    positional, overrides = parse_flags(arguments)
+    run = _at_most_one(positional)
+    if run is None and "model" not in overrides:
+        raise UsageError("There is nothing to evaluate. Give a run folder, or --model NAME.")
+    _show(ramet.evaluate(load_config(None if run is None else load_run_config(run), overrides)))
+
+
+def _at_most_one(positional: list[str]) -> str | None:
+    if len(positional) > 1:
+        raise UsageError(
+            f"{positional[1]!r} belongs to no flag. Write a setting as --section.key VALUE, "
+            "and quote a value that has spaces."
+        )
+    return positional[0] if positional else None
+
+
+def _show(result: "ramet.Result") -> None:
+    from ramet.report.summary import print_summary
+
+    print_summary(result)

@@ -1,0 +1,92 @@
+"""Settings as command-line flags: `--section.key VALUE`."""
+
+import inspect
+import json
+import textwrap
+import tomllib
+from collections.abc import Sequence
+from typing import Any
+
+import tomli_w
+
+from ramet.config import Config
+from ramet.errors import UsageError
+from ramet.settings import FIELDS, describe, split_key
+
+WIDTH = 100
+
+
+def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The arguments that belong to no flag, and the flags as overrides for `load_config`."""
+    positional: list[str] = []
+    texts: dict[str, list[str]] = {}
+    waiting = list(reversed(arguments))
+    while waiting:
+        argument = waiting.pop()
+        if not argument.startswith("--"):
+            positional.append(argument)
+            continue
+        name, equals, text = argument[2:].partition("=")
+        key, entry = split_key(name)
+        if not equals and (not waiting or waiting[-1].startswith("--")):
+            raise UsageError(f"{argument} needs a value: {argument} VALUE.")
+        given = texts.setdefault(key if entry is None else f"{key}.{entry}", [])
+        given.append(text if equals else waiting.pop())
+        while _takes_list(key) and waiting and not waiting[-1].startswith("--"):
+            given.append(waiting.pop())
+    return positional, {key: _value(key, given) for key, given in texts.items()}
+
+
+def _takes_list(key: str) -> bool:
+    return key in FIELDS and "list[" in str(FIELDS[key].annotation)
+
+
+def _value(key: str, texts: list[str]) -> Any:
+    if key in FIELDS and FIELDS[key].annotation is str:
+        return texts[-1]
+    if not _takes_list(key) or texts == ["auto"]:
+        return _literal(texts[-1])
+    values: list[Any] = []
+    for text in texts:
+        whole = _literal(text)
+        values += whole if isinstance(whole, list) else map(_literal, text.split(","))
+    return values
+
+
+def _literal(text: str) -> Any:
+    """A value written in TOML or JSON, or as Python writes a bool or a float; else the text."""
+    if text in ("True", "False"):
+        return text == "True"
+    for parse in (lambda source: tomllib.loads(f"v = {source}")["v"], json.loads, float):
+        try:
+            return parse(text)
+        except (ValueError, RecursionError):
+            continue
+    return text
+
+
+def written(value: Any) -> str:
+    """A default as it is written in TOML."""
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
+
+
+def section_summary(name: str) -> str:
+    section: Any = Config()
+    for part in filter(None, name.split(".")):
+        section = getattr(section, part)
+    return inspect.getdoc(section) or ""
+
+
+def flags_help() -> str:
+    lines: list[str] = []
+    previous = None
+    for key, field in FIELDS.items():
+        section = key.rpartition(".")[0]
+        if section != previous:
+            lines += ["", f"{section or 'run'}: {section_summary(section)}"]
+            previous = section
+        lines.append(f"  --{key.replace('_', '-')} (default: {written(field.default)})")
+        lines.append(textwrap.indent(textwrap.fill(describe(field), WIDTH - 6), " " * 6))
+    return "\n".join(lines)

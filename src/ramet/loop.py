@@ -1,0 +1,31 @@
+"""The one training loop, for every algorithm and placement."""
+
+from collections.abc import Sequence
+
+from ramet.learner.learner import Learner
+from ramet.records import Example
+from ramet.rollout.rollouts import Rollouts, collect
+from ramet.run import Run
+from ramet.sampling.order import Sampler
+
+
+def train(
+    run: Run,
+    sampler: Sampler,
+    rollouts: Rollouts,
+    learner: Learner,
+    warm_batches: Sequence[Sequence[Example]],
+) -> None:
+    if not run.resume():
+        with run.warming_up(len(warm_batches)) as report:
+            for step, batch in enumerate(warm_batches, 1):
+                report(step, learner.imitate(step, batch))
+    with run.training() as remaining_steps:
+        for step in remaining_steps:
+            with run.timing("rollout"):
+                rollouts.load(learner.weights())
+                groups = collect(rollouts, sampler.draw(run.config.rollout.prompts))
+            with run.timing("update"):
+                update = learner.step(step, groups)
+                sampler.observe(groups, update)
+            run.record(step, groups, update)

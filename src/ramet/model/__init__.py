@@ -1,0 +1,1 @@
+"""The language model and its tokenizer. Only this package imports transformers."""

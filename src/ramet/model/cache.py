@@ -1,0 +1,139 @@
+"""The keys and values kept while decoding, and attention over them.
+
+A prompt's are stored once, however many rows continue it. Each row stores only its own tokens.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ramet.model.attention import Layer, additive_mask, attention_weights
+from ramet.model.tree import Tree, TreeLayout
+
+SLOT_BLOCK = 8
+TOKEN_BLOCK = 32
+
+
+class Store:
+    """For each layer, keys and values of shape [slots, heads, tokens, size], grown in blocks."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, list[Tensor]] = {}
+
+    def view(
+        self, layer: int, slots: int, tokens: int, like: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """A layer's first slots and tokens. `like` is a key and a value to take the shapes from."""
+        if layer not in self._layers:
+            self._layers[layer] = [x.new_zeros(0, x.shape[1], 0, x.shape[2]) for x in like]
+        self._layers[layer] = [_grown(x, slots, tokens) for x in self._layers[layer]]
+        return [x[:slots, :, :tokens] for x in self._layers[layer]]
+
+    def rearrange(self, sources: Sequence[int], tokens: int, device: torch.device) -> None:
+        """Slot i takes the first `tokens` of slot `sources[i]`. Only slots that differ are copied."""
+        moves = [(slot, source) for slot, source in enumerate(sources) if slot != source]
+        if not moves or not tokens:
+            return
+        slots = max(len(sources), max(sources) + 1)
+        to, origin = torch.tensor(moves, device=device).T
+        for layer in self._layers:
+            for states in self.view(layer, slots, tokens):
+                states[to] = states[origin]
+
+    def numbers_per_token(self) -> int:
+        return sum(x.shape[1] * x.shape[3] for pair in self._layers.values() for x in pair)
+
+
+def _grown(states: Tensor, slots: int, tokens: int) -> Tensor:
+    more_slots = slots + -slots % SLOT_BLOCK - states.shape[0]
+    more_tokens = tokens + -tokens % TOKEN_BLOCK - states.shape[2]
+    if more_slots <= 0 and more_tokens <= 0:
+        return states
+    # Zeros, because a masked weight of 0 times uninitialised memory can be NaN.
+    return functional.pad(states, (0, 0, 0, max(more_tokens, 0), 0, 0, 0, max(more_slots, 0)))
+
+
+class PrefillLayout:
+    """Attends within a tree of prompts, and keeps each prompt's keys and values in its slot."""
+
+    def __init__(self, tree: Tree, store: Store, slots: list[int], device: torch.device) -> None:
+        self._tree_layout = TreeLayout(tree, device)
+        self._store = store
+        self._slots = torch.tensor(slots, device=device)
+        self._extent = (max(slots) + 1, max(map(len, tree.paths)))
+        self._paths = _padded(tree.paths, device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stored = self._store.view(layer.index, *self._extent, like=(key, value))
+        for kept, new in zip(stored, (key, value), strict=True):
+            kept[self._slots] = new[self._paths].transpose(1, 2)
+        return self._tree_layout.attend(layer, query, key, value)
+
+
+class DecodeLayout:
+    """One new token for each row, which attends to the row's prompt and to the row's own tokens."""
+
+    def __init__(
+        self,
+        stores: tuple[Store, Store],
+        prompt_lengths: list[int],
+        row_prompts: list[int],
+        row_lengths: list[int],
+        device: torch.device,
+    ) -> None:
+        self._prompts, self._rows = stores
+        self._prompt_extent = (len(prompt_lengths), max(prompt_lengths))
+        self._row_extent = (len(row_lengths), max(row_lengths) + 1)
+        members: list[list[int]] = [[] for _ in prompt_lengths]
+        seats = []
+        for row, prompt in enumerate(row_prompts):
+            seats.append(len(members[prompt]))
+            members[prompt].append(row)
+        self._members = _padded(members, device)
+        starts = [prompt_lengths[prompt] for prompt in row_prompts]
+        table = [list(range(len(seats))), row_prompts, seats, row_lengths, starts]
+        self._row, self._prompt, self._seat, self._length, self._start = torch.tensor(
+            table, device=device
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        rows, heads, _ = query.shape
+        prompt_keys, prompt_values = self._prompts.view(layer.index, *self._prompt_extent)
+        own_keys, own_values = self._rows.view(layer.index, *self._row_extent, like=(key, value))
+        own_keys[self._row, :, self._length] = key
+        own_values[self._row, :, self._length] = value
+        # The query heads that share a key head become that head's queries, so no key is repeated.
+        query = query.reshape(rows, key.shape[1], -1, query.shape[2])
+        scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
+        weights = attention_weights(
+            layer, scores.view(rows, heads, 1, -1), self._mask(layer.window)
+        )
+        weights, width = weights.reshape(scores.shape), self._prompt_extent[1]
+        result = self._by_prompt(weights[..., :width], prompt_values)
+        return (result + weights[..., width:] @ own_values).reshape(rows, heads, -1)
+
+    def _by_prompt(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left[row] @ right[row's prompt]`, as one product a prompt rather than a copy a row."""
+        seated = left[self._members].transpose(1, 2)  # [prompts, key heads, seats, queries, size]
+        product = (seated.flatten(2, 3) @ right).view(*seated.shape[:-1], -1)
+        return product[self._prompt, :, self._seat]
+
+    def _mask(self, window: int | None) -> Tensor:
+        """[rows, 1, 1, prompt tokens + own tokens]."""
+        if window not in self._masks:
+            start, length = self._start[:, None], self._length[:, None]
+            in_prompt = torch.arange(self._prompt_extent[1], device=start.device)
+            in_row = torch.arange(self._row_extent[1], device=start.device)
+            allowed = torch.cat([in_prompt < start, in_row <= length], 1)
+            distance = torch.cat([start + length - in_prompt, length - in_row], 1)
+            mask = additive_mask(allowed, distance, window, torch.float32)
+            self._masks[window] = mask[:, None, None]
+        return self._masks[window]
+
+
+def _padded(indices: Sequence[list[int]], device: torch.device) -> Tensor:
+    width = max(map(len, indices))
+    return torch.tensor([row + [0] * (width - len(row)) for row in indices], device=device)

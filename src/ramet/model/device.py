@@ -1,0 +1,54 @@
+"""Where the model runs, in what precision and within what budgets."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ramet.config import Config
+from ramet.errors import UsageError
+
+GIGABYTE = 10**9
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """What the settings that depend on the machine came to."""
+
+    device: torch.device
+    precision: str
+    pack_tokens: int
+    cache_bytes: int
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        if self.device.type == "cpu":
+            return f"CPU ({torch.get_num_threads()} threads)"
+        return "MPS"
+
+
+def place(config: Config) -> Placement:
+    device = _device(config.device)
+    cuda = device.type == "cuda"
+    precision, pack_tokens = config.precision, config.optim.pack_tokens
+    if precision == "auto":
+        precision = "bf16" if cuda and torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    if pack_tokens == "auto":
+        pack_tokens = 4096 if cuda else 1024
+    if config.rollout.cache_gb != "auto":
+        cache = int(config.rollout.cache_gb * GIGABYTE)
+    else:
+        cache = torch.cuda.get_device_properties(device).total_memory // 4 if cuda else 2 * GIGABYTE
+    return Placement(device, precision, pack_tokens, cache)
+
+
+def _device(name: str) -> torch.device:
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    name = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if name not in present:
+        raise UsageError(
+            f"torch finds no {name} device. Set device to one of: {', '.join(present)}."
+        )
+    return torch.device(name)

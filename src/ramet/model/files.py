@@ -1,0 +1,118 @@
+"""Reads a model from the Hub or a folder, and writes one that stock transformers can use."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from ramet.errors import UsageError, first_line
+from ramet.model.linear import use_thin_products
+from ramet.model.policy import Policy
+from ramet.model.probe import enable_fast_path
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    """What can be known of a model without loading its weights."""
+
+    name: str
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    context: int | None
+
+
+def read_card(name: str) -> ModelCard:
+    if Path(name, "run.json").is_file():
+        raise UsageError(f"{name} is a run folder. Its model is {Path(name, 'model')}.")
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"model is {name!r}, but there is no such folder.")
+    config = _read(AutoConfig.from_pretrained, name, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+    tokenizer = _read(AutoTokenizer.from_pretrained, name, trust_remote_code=False)
+    if not tokenizer.encode("1 + 2", add_special_tokens=False):
+        raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    text = config.get_text_config()
+    ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
+    with suppress(OSError):  # A model need not have a generation config.
+        ends.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    context = getattr(text, "max_position_embeddings", None)
+    end_tokens = frozenset(token for token in tokens if token is not None)
+    return ModelCard(name, tokenizer, end_tokens, context if context and context > 0 else None)
+
+
+def load_policy(name: str, device: torch.device) -> Policy:
+    """Weights are fp32 whatever they were stored in: in bf16, most of a small update is lost."""
+    model, report = _read(
+        AutoModelForCausalLM.from_pretrained,
+        name,
+        dtype=torch.float32,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would start "
+            "at random. Choose a complete causal language model."
+        )
+    use_thin_products(model)
+    policy = Policy(model.to(device))
+    if reason := enable_fast_path(policy):
+        log.warning(
+            "The fast path cannot serve this model: %s. Falling back to stock generation and "
+            "unshared rows, which is slower.",
+            reason,
+        )
+    return policy
+
+
+def save_model(policy: Policy, card: ModelCard, template: str, path: Path, **sampling: Any) -> None:
+    """`template` and `sampling` replace the chat template and generation config it came with."""
+    generation: Any = GenerationConfig
+    tokenizer = card.tokenizer
+    policy.model.generation_config = generation(
+        do_sample=True,
+        bos_token_id=tokenizer.bos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        **sampling,
+    )
+    original, tokenizer.chat_template = tokenizer.chat_template, template
+    try:
+        with _no_progress_bars():
+            policy.model.save_pretrained(path)
+        tokenizer.save_pretrained(path)
+    finally:
+        tokenizer.chat_template = original
+
+
+def _read(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    try:
+        with _no_progress_bars():
+            return load(name, **options)
+    except Exception as error:  # The Hub client, safetensors and tokenizers each have their own.
+        raise UsageError(
+            f"The model {name!r} cannot be loaded ({first_line(error)}). model is a folder saved "
+            "by transformers, or a name on the Hugging Face Hub, which must be within reach."
+        ) from error
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Hides the bars for reading and writing weights. Those for downloads are the Hub client's."""
+    hub_logging: Any = transformers.utils.logging
+    previous = hub_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        hub_logging.set_tqdm_hook(previous)

@@ -1,0 +1,123 @@
+"""Sequences laid out as a prefix tree, so that tokens they share are computed once.
+
+A group becomes `[prompt | c1 | c2 ...]`, with each completion's positions restarting after the
+prompt. The same rule shares a system prompt between groups, and merges equal completions.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ramet.model.attention import Layer, additive_mask, attention_weights
+from ramet.records import Tokens
+
+MIN_TILE = 64
+
+
+def common_prefix(first: Tokens, second: Tokens) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def split_trees(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
+    """Indices of the sequences, in sorted runs whose tree has at most `budget` tokens.
+
+    A sequence that is over the budget by itself is a run of its own; it is never cut.
+    """
+    run: list[int] = []
+    size = 0
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        tokens = sequences[index]
+        added = len(tokens) - (common_prefix(sequences[run[-1]], tokens) if run else 0)
+        if run and added and size + added > budget:
+            yield run
+            run, size, added = [], 0, len(tokens)
+        run.append(index)
+        size += added
+    if run:
+        yield run
+
+
+class Tree:
+    """Each sequence adds the tokens that follow what it shares with the one before it.
+
+    That is depth-first order, so token j is an ancestor of token i (or i itself) exactly when
+    `j <= i < ends[j]`.
+    """
+
+    def __init__(self, sequences: Sequence[Tokens]) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.ends: list[int] = []
+        self.paths: list[list[int]] = []
+        """For each sequence, where each of its tokens is."""
+        previous: Tokens = ()
+        path: list[int] = []
+        for sequence in sequences:
+            shared, start = common_prefix(previous, sequence), len(self.tokens)
+            self.tokens += sequence[shared:]
+            self.positions += range(shared, len(sequence))
+            self.ends += [0] * (len(sequence) - shared)
+            path = path[:shared] + list(range(start, len(self.tokens)))
+            for index in path:
+                self.ends[index] = len(self.tokens)
+            self.paths.append(path)
+            previous = sequence
+
+
+class TreeLayout:
+    """Attention within a tree: each token attends to its ancestors.
+
+    One mask over the whole tree would be quadratic in the size of the group. So the queries are cut
+    into tiles, and a tile is given only its own keys and those of its first token's ancestors.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        size = len(tree.tokens)
+        # Tiles grow with the longest sequence, which bounds how often a key is copied.
+        tile = min(size, max(MIN_TILE, max(tree.positions) // 4))
+        positions, ends = torch.tensor(tree.positions), torch.tensor(tree.ends)
+        starts = torch.arange(0, size, tile)[:, None]
+        queries = (starts + torch.arange(tile)).clamp(max=size - 1)
+        needed = (torch.arange(size) < starts + tile) & (ends > starts)
+        # Shorter key lists are filled up with unneeded keys, which `allowed` then rules out.
+        keys = (~needed).byte().argsort(dim=1, stable=True)[:, : int(needed.sum(1).max())]
+        self._queries, self._keys = queries.to(device), keys.to(device)
+        self._positions, self._ends = positions.to(device), ends.to(device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        size = len(query)
+        mask = self._mask(layer.window, query.dtype)
+        query = _tiles(query, self._queries)
+        key, value = _tiles(key, self._keys), _tiles(value, self._keys)
+        fused = layer.softcap is None and layer.sinks is None
+        # Of the fused kernels that take a mask, only the CPU's also takes grouped heads.
+        grouped = fused and query.is_cpu
+        if not grouped:
+            repeats = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        if fused:
+            result = functional.scaled_dot_product_attention(
+                query, key, value, mask, scale=layer.scale, enable_gqa=grouped
+            )
+        else:
+            result = attention_weights(layer, query @ key.mT, mask) @ value
+        return result.transpose(1, 2).flatten(0, 1)[:size]
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """[tiles, 1, queries, keys], made once for all the layers with this window."""
+        if window not in self._masks:
+            queries, keys = self._queries[:, None, :, None], self._keys[:, None, None, :]
+            allowed = (keys <= queries) & (queries < self._ends[keys])
+            distance = self._positions[queries] - self._positions[keys]
+            self._masks[window] = additive_mask(allowed, distance, window, dtype)
+        return self._masks[window]
+
+
+def _tiles(states: Tensor, index: Tensor) -> Tensor:
+    """[tokens, heads, size] gathered by a [tiles, width] index into [tiles, heads, width, size]."""
+    gathered = states.index_select(0, index.flatten())
+    return gathered.view(*index.shape, *states.shape[1:]).transpose(1, 2)

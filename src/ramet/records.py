@@ -1,0 +1,120 @@
+"""The plain values that pass between the parts of a run."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Row = Mapping[str, Any]
+Metrics = dict[str, float]
+Tokens = tuple[int, ...]
+
+
+class Stream(enum.IntEnum):
+    """Each use of randomness has its own stream, so that none disturbs another.
+
+    The numbers enter the seeds: changing one changes the samples of every resumed run.
+    """
+
+    TRAIN = 0
+    EVAL = 1
+    WARMSTART = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    id: str
+    """Where the row came from. Two rows with the same text have different ids."""
+    row: Row
+    category: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A problem chosen for a group. Its samples' randomness derives from `stream` and `number`."""
+
+    problem: Problem
+    stream: Stream
+    number: int
+    family: str = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    text: str
+    """All that the model reads: the frame, the question and the prefilled start of the reply."""
+    token_ids: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a group's completions are drawn."""
+
+    samples: int
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    token_ids: Tokens
+    """Exactly what was sampled, with the end token if there was one."""
+    logprobs: tuple[float, ...]
+    """Of each token, under the tempered softmax before top-p and top-k."""
+    entropy: float
+    """Of that softmax, summed over the tokens."""
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A grader's judgement of one response."""
+
+    rewards: Mapping[str, float | None]
+    """Named rewards; None is a missing one. Training follows their weighted sum."""
+    correct: bool
+    """What pass@k counts. It is apart from the rewards so that format credit cannot inflate it."""
+    parsed: bool = True
+    """Whether the response held a valid answer, right or wrong."""
+    answer: str | None = None
+    feedback: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    completion: Completion
+    response: str
+    """The whole reply, with its prefilled start and without the end token."""
+    verdict: Verdict
+    reward: float | None
+    """The weighted sum of the verdict's rewards; None if all are missing."""
+    masked: bool = False
+    """Left out of the baseline, the loss and the loss's denominator."""
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rollouts of one prompt: the unit of scheduling and of advantage."""
+
+    draw: Draw
+    prompt: Prompt
+    rollouts: tuple[Rollout, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A completion to be scored after its prompt."""
+
+    prompt: Tokens
+    completion: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What the learner made of a step's groups."""
+
+    advantages: list[list[float]]
+    """By group and rollout."""
+    metrics: Metrics

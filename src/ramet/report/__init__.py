@@ -1,0 +1,1 @@
+"""What a run measures, stores and shows."""

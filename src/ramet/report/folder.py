@@ -1,0 +1,98 @@
+"""The run folder. Its format is described in docs/runs.md."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ramet.config import Config
+from ramet.errors import UsageError
+from ramet.records import Metrics
+from ramet.report.jsonl import read_lines, to_lines, write_whole
+from ramet.settings import load_config, to_toml
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "train.log"
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self._config = path / "config.toml"
+        self._info = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+        self._rollouts = path / "rollouts"
+
+    def info(self) -> dict[str, Any] | None:
+        """The contents of `run.json`, if the folder holds a run."""
+        if not self._info.is_file():
+            return None
+        try:
+            info: dict[str, Any] = json.loads(self._info.read_text(encoding="utf-8"))
+            newer = info["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(f"{self._info} is not ramet's. Choose another folder.") from None
+        if newer:
+            raise UsageError(f"{self.path} was written by a newer ramet. Upgrade ramet to open it.")
+        return info
+
+    def config(self) -> Config:
+        return load_config(self._config)
+
+    def write_header(self, config: Config, info: Mapping[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_whole(self._info, json.dumps({"format": FORMAT, **info}, indent=2) + "\n")
+        write_whole(self._config, to_toml(config))
+
+    def metrics(self) -> list[Metrics]:
+        return read_lines(self._metrics)
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(to_lines([metrics]))
+
+    def rollouts(self, name: str) -> list[dict[str, Any]]:
+        return read_lines(self._rollouts / f"{name}.jsonl")
+
+    def write_rollouts(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._rollouts.mkdir(exist_ok=True)
+        write_whole(self._rollouts / f"{name}.jsonl", to_lines(rows))
+
+    def rewind(self, step: int) -> None:
+        """Forgets what came after `step`, which is about to be done again. -1 forgets it all."""
+        write_whole(self._metrics, to_lines(row for row in self.metrics() if row["step"] <= step))
+        for path in self._rollouts.glob("*.jsonl"):
+            match = re.fullmatch(r"(?:train|eval)-(\d+)|base", path.stem)
+            if match and int(match[1] or 0) > step:
+                path.unlink()
+
+
+def default_path(config: Config) -> Path:
+    """runs/TASK-MODEL-ALGORITHM-SEED."""
+    task, model = config.task.name.rpartition(":")[2], Path(config.model).name
+    return Path("runs", f"{task}-{model}-{config.algorithm.name}-{config.seed}")
+
+
+def check_free(path: Path) -> None:
+    """Refuses a place that holds something already, or in which nothing can be written."""
+    if path.exists() and (not path.is_dir() or any(p.name[0] != "." for p in path.iterdir())):
+        raise UsageError(f"{path} already holds something else. Choose a new folder with --out.")
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(
+            f"{path} cannot be made inside {nearest}. Choose another folder with --out."
+        )
+
+
+def load_run_config(path: str | os.PathLike[str]) -> Config:
+    """A run's settings, with its final model in place of the one it started from."""
+    folder = RunFolder(Path(path))
+    if folder.info() is None:
+        raise UsageError(f"{path} is not a run folder. To evaluate a model, give it as --model.")
+    if not folder.model.is_dir():
+        raise UsageError(f"{path} has no final model yet. Finish the run with its train command.")
+    return load_config(folder.config(), {"model": folder.model, "out": "auto"})

@@ -1,0 +1,28 @@
+"""What `train` and `evaluate` return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ramet.records import Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One evaluation of the model."""
+
+    name: str
+    metrics: Metrics
+    """Without a prefix: `pass@1`, `max@4` and so on."""
+    rollouts: list[dict[str, Any]]
+    """As in the files under `rollouts/`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    out: Path | None
+    """The folder that was written, if any."""
+    metrics: Metrics
+    """The last line of `metrics.jsonl`."""
+    stages: list[Stage]
+    """The evaluations of the base model, the warm start and the final policy, where they were made."""

@@ -1,0 +1,1 @@
+"""Generation: from drawn problems to graded groups."""

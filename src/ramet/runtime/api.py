@@ -1,0 +1,41 @@
+"""`train` and `evaluate`, which the command line calls too."""
+
+import os
+from pathlib import Path
+
+from ramet.config import Config
+from ramet.report.console import Display
+from ramet.report.folder import check_free, load_run_config
+from ramet.report.result import Result
+from ramet.runtime.plan import Plan, claim_folder
+from ramet.settings import load_config
+
+
+def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
+    """Trains by a Config, a recipe or a TOML file, or resumes the run that is in its folder.
+
+    Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes` resumes
+    even if those differ from what the checkpoint was made with.
+    """
+    with Display().showing() as display:
+        plan = Plan.of(load_config(config), training=True)
+        folder = claim_folder(plan, accept_changes=accept_changes)
+        from ramet.runtime import local  # torch takes seconds to import
+
+        return local.train(plan, folder, display)
+
+
+def evaluate(config: Config | str | os.PathLike[str]) -> Result:
+    """Evaluates a Config's model or, given a run folder, that run's final model.
+
+    Metrics and responses are saved only if `out` is set.
+    """
+    config = config if isinstance(config, Config) else load_run_config(config)
+    out = None if config.out == "auto" else Path(config.out).expanduser()
+    if out is not None:
+        check_free(out)
+    with Display().showing() as display:
+        plan = Plan.of(config, training=False)
+        from ramet.runtime import local
+
+        return local.evaluate(plan, out, display)

@@ -1,0 +1,157 @@
+"""Builds the parts of a run in this process."""
+
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ramet import loop
+from ramet.algorithms.presets import PRESETS, Algorithm
+from ramet.evaluation import Evaluator
+from ramet.learner.checkpoint import Checkpoints, replacing
+from ramet.learner.learner import Learner
+from ramet.model.device import GIGABYTE, place
+from ramet.model.files import load_policy, read_card, save_model
+from ramet.model.policy import Policy
+from ramet.records import Example, Stream
+from ramet.report import provenance
+from ramet.report.console import Display, duration
+from ramet.report.folder import RunFolder
+from ramet.report.metrics import prefixed
+from ramet.report.result import Result
+from ramet.rollout.dialogue import Dialogue
+from ramet.rollout.engine import Engine, Limits
+from ramet.rollout.rollouts import LocalRollouts
+from ramet.run import Run
+from ramet.runtime.plan import Plan
+from ramet.sampling.order import ShuffledSampler
+
+log = logging.getLogger(__name__)
+
+
+class Machine:
+    """A plan on this machine. Making one checks it against the model, short of loading weights."""
+
+    def __init__(self, plan: Plan, display: Display) -> None:
+        self.plan = plan
+        self.display = display
+        self.placement = place(plan.config)
+        self.dialogue = Dialogue(plan.task, read_card(plan.config.model))
+
+    def load(self) -> tuple[Policy, LocalRollouts, Evaluator]:
+        config, placement = self.plan.config, self.placement
+        log.info("Loading %s on %s, in %s.", config.model, placement.name, placement.precision)
+        policy = load_policy(config.model, placement.device)
+        generating = policy.frozen_copy(torch.bfloat16) if placement.precision == "bf16" else policy
+        limits = Limits(config.rollout.max_rows, placement.cache_bytes, placement.pack_tokens)
+        rollouts = LocalRollouts(
+            Engine(generating, limits, self.dialogue.ends, self.display.count_tokens),
+            self.dialogue,
+            self.plan.grader,
+            config.rollout.sampling(),
+            config.rollout.truncated,
+            config.seed,
+        )
+        held_out = replace(rollouts, sampling=config.eval_sampling(), truncated="grade")
+        evaluator = Evaluator(held_out, self.plan.data.eval, config.eval.ks(), self.display)
+        return policy, rollouts, evaluator
+
+    def check_eval_lengths(self) -> None:
+        config = self.plan.config
+        setting = "rollout.max_tokens" if config.eval.max_tokens == "auto" else "eval.max_tokens"
+        self.dialogue.check_lengths(self.plan.data.eval, config.eval_sampling().max_tokens, setting)
+
+    def warm_batches(self) -> list[list[Example]]:
+        config = self.plan.config
+        sampler = ShuffledSampler(self.plan.data.train, config.seed, Stream.WARMSTART)
+        return [
+            [self.dialogue.reference(draw.problem) for draw in sampler.draw(config.warmstart.batch)]
+            for _ in range(config.warmstart.steps)
+        ]
+
+    def info(self, policy: Policy, algorithm: Algorithm) -> dict[str, Any]:
+        """The contents of run.json."""
+        config, placement, chat = self.plan.config, self.placement, self.dialogue.chat
+        resolved = {
+            "steps": self.plan.steps,
+            "device": str(placement.device),
+            "precision": placement.precision,
+            "task.frame": chat.frame.name,
+            "task.reply_prefix": chat.prefill,
+            "rollout.cache_gb": placement.cache_bytes / GIGABYTE,
+            **{f"algorithm.{name}": value for name, value in algorithm.settings.items()},
+            "optim.pack_tokens": placement.pack_tokens,
+            "eval.k": config.eval.ks(),
+            "eval.max_tokens": config.eval_sampling().max_tokens,
+        }
+        return {
+            "versions": provenance.versions(),
+            "hardware": provenance.hardware(placement.name),
+            "hashes": self.plan.hashes,
+            "resolved": resolved,
+            "fast_path": policy.fast,
+            "problems": {"train": len(self.plan.data.train), "eval": len(self.plan.data.eval)},
+        }
+
+    def export(self, policy: Policy, path: Path) -> None:
+        config, chat = self.plan.config, self.dialogue.chat
+        with replacing(path) as partial:
+            save_model(
+                policy,
+                chat.card,
+                chat.standalone_template(config.task.system),
+                partial,
+                eos_token_id=sorted(chat.end_tokens) or None,
+                max_new_tokens=config.rollout.max_tokens,
+                temperature=config.rollout.temperature,
+                top_p=config.rollout.top_p,
+                top_k=config.rollout.top_k,
+            )
+
+
+def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
+    start, config = time.monotonic(), plan.config
+    machine = Machine(plan, display)
+    machine.dialogue.check_lengths(plan.data.train, config.rollout.max_tokens, "rollout.max_tokens")
+    if config.eval.every:
+        machine.check_eval_lengths()
+    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
+    warm_batches = [] if checkpoints.steps() else machine.warm_batches()
+    policy, rollouts, evaluator = machine.load()
+    algorithm = PRESETS[config.algorithm.name](config.algorithm)
+    learner = Learner(
+        policy,
+        algorithm,
+        config,
+        steps=plan.steps,
+        pack_tokens=machine.placement.pack_tokens,
+        mixed_precision=machine.placement.precision == "bf16",
+    )
+    sampler = ShuffledSampler(plan.data.train, config.seed, Stream.TRAIN)
+    folder.write_header(config, machine.info(policy, algorithm))
+    display.log_to(folder.log)
+    log.info("The run folder is %s.", folder.path)
+    run = Run(config, plan.steps, folder, checkpoints, learner, sampler, evaluator, display)
+    loop.train(run, sampler, rollouts, learner, warm_batches)
+    machine.export(policy, folder.model)
+    log.info(
+        "Done in %s. The trained model is %s.", duration(time.monotonic() - start), folder.model
+    )
+    return run.result()
+
+
+def evaluate(plan: Plan, out: Path | None, display: Display) -> Result:
+    machine = Machine(plan, display)
+    machine.check_eval_lengths()
+    policy, _, evaluator = machine.load()
+    stage = evaluator("model", policy.weights())
+    metrics = {"step": 0, **prefixed("eval", stage.metrics)}
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+        folder = RunFolder(out)
+        folder.append_metrics(metrics)
+        folder.write_rollouts("eval-0", stage.rollouts)
+    return Result(out, metrics, [stage])

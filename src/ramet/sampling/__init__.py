@@ -1,0 +1,1 @@
+"""Which problem is trained on next. Nothing here imports torch."""

@@ -1,0 +1,165 @@
+"""Builds a Config from defaults, a recipe or TOML file, and overrides; and writes one back."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from ramet.config import Config, Section
+from ramet.errors import UsageError, suggestion
+
+RECIPES = Path(__file__).parent / "recipes"
+LOCATIONS = ("model", "task.name", "task.train", "task.eval", "task.reward")
+"""The settings that can name a file or a folder to read."""
+
+Source = Config | str | os.PathLike[str] | None
+
+
+def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _walk(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_walk(Config))
+SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
+
+
+def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The defaults, then `source` (a recipe's name, a TOML file or a Config), then `overrides`.
+
+    Overrides are nested or dotted: `load_config("quickstart", {"optim.lr": 1e-5})`.
+    """
+    if isinstance(source, Config):
+        values = flatten(source.model_dump())
+    else:
+        values = {} if source is None else _read(os.fspath(source))
+    later = flatten(overrides or {})
+    _check_length(later)
+    if "steps" in later:
+        values.pop("epochs", None)
+    for key, value in later.items():
+        earlier = values.get(key)
+        mergeable = isinstance(earlier, Mapping) and isinstance(value, Mapping)
+        values[key] = {**values[key], **value} if mergeable else value
+    try:
+        return Config.model_validate(_nested(values))
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+
+
+def to_toml(config: Config) -> str:
+    values = config.model_dump()
+    del values["steps" if config.epochs else "epochs"]
+    return tomli_w.dumps(values)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested or dotted settings by their full key. One that does not exist is an error."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key, entry = split_key(prefix + name)
+        if key not in SECTIONS:
+            flat[key] = value if entry is None else {**flat.get(key, {}), entry: value}
+        elif isinstance(value, Mapping):
+            flat |= flatten(value, f"{key}.")
+        else:
+            example = next(field for field in FIELDS if field.startswith(f"{key}."))
+            raise UsageError(f"{key} is a section, not a setting. Give one of its keys: {example}.")
+    return flat
+
+
+def split_key(text: str) -> tuple[str, str | None]:
+    """The setting or section that `text` names, and the entry if it reaches into a table."""
+    key = text.replace("-", "_")
+    if key in FIELDS or key in SECTIONS:
+        return key, None
+    for table, field in FIELDS.items():
+        if isinstance(field.default, dict) and key.startswith(f"{table}."):
+            return table, text[len(table) + 1 :]
+    same_name = [field for field in FIELDS if field.split(".")[-1] == key.split(".")[-1]]
+    hint = suggestion(key, same_name) or suggestion(key, FIELDS) or suggestion(key, SECTIONS)
+    if not hint and same_name:
+        hint = f" Did you mean {same_name[0]!r}?"
+    raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Makes absolute each location that exists in `folder`. Hub names and the like stay as they are."""
+
+    def anchor(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(key, item) for item in value]
+        if not isinstance(value, str) or value in ("", "auto"):
+            return value
+        is_code = key in ("task.name", "task.reward")
+        path, colon, name = value.rpartition(":") if is_code else (value, "", "")
+        target = folder / os.path.expanduser(path)
+        return os.path.abspath(target) + colon + name if path and os.path.exists(target) else value
+
+    return {key: anchor(key, value) if key in LOCATIONS else value for key, value in values.items()}
+
+
+def _read(source: str) -> dict[str, Any]:
+    is_recipe = source in recipe_names()
+    path = RECIPES / f"{source}.toml" if is_recipe else Path(source)
+    if not path.is_file():
+        raise UsageError(
+            f"{source!r} is neither a TOML file nor a recipe.{suggestion(source, recipe_names())} "
+            f"The recipes are: {', '.join(recipe_names())}."
+        )
+    try:
+        values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        _check_length(values)
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    except (UsageError, OSError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    return values if is_recipe else anchored(values, path.parent)
+
+
+def _check_length(values: Mapping[str, Any]) -> None:
+    if "steps" in values and values.get("epochs"):
+        raise UsageError("Both steps and epochs are given. Keep one of them.")
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = value
+    return nested
+
+
+def _explain(error: ValidationError) -> str:
+    """One sentence on the first wrong value. A union reports each of its members apart."""
+
+    def key_of(location: tuple[int | str, ...]) -> str | None:
+        keys = (".".join(map(str, location[:n])) for n in range(1, len(location) + 1))
+        return next((key for key in keys if key in FIELDS), None)
+
+    first = error.errors()[0]
+    key = key_of(first["loc"])
+    if key is None:
+        return first["msg"].removeprefix("Value error, ")
+    messages = [found["msg"] for found in error.errors() if key_of(found["loc"]) == key]
+    wanted = " or ".join(dict.fromkeys(text.split(" should ", 1)[-1] for text in messages))
+    return f"{key} cannot be {first['input']!r}: it should {wanted}. ({describe(FIELDS[key])})"
+
+
+def describe(field: FieldInfo) -> str:
+    return " ".join((field.description or "").split())

@@ -1,0 +1,1 @@
+"""Problems, prompts and graders. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Countdown: reach a target with each given number used exactly once."""

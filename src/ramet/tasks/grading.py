@@ -1,0 +1,102 @@
+"""From a group's responses to its rollouts: verdicts, the rule for truncation, weighted rewards."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from ramet.errors import UsageError, suggestion
+from ramet.records import Completion, Problem, Rollout, Row, Verdict
+from ramet.tasks.reward import UserReward
+from ramet.tasks.task import Task
+
+LARGEST = 3.4028234663852886e38
+"""The largest float32, at which infinite rewards are clamped."""
+
+
+class Grader:
+    def __init__(self, task: Task) -> None:
+        config = task.config
+        self._grade: Callable[[str, Row], Verdict] = task.grade
+        self._weights = {**task.weights, **config.weights}
+        if config.reward:
+            self._grade = UserReward(config.reward, config.threshold)
+            self._weights = config.weights
+        self._weighted = set(config.weights)
+        self._seen: set[str] = set()
+        if task.weights and not config.reward:
+            self._seen |= set(task.weights)
+            if mistake := self.unused_weight():
+                raise UsageError(mistake)
+
+    def __call__(
+        self, problem: Problem, replies: Sequence[tuple[Completion, str]], truncated: str
+    ) -> tuple[Rollout, ...]:
+        """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
+        verdicts = [self._verdict(problem, *reply, truncated) for reply in replies]
+        totals = weighted_sums([verdict.rewards for verdict in verdicts], self._weights)
+        return tuple(
+            Rollout(completion, text, verdict, total, completion.truncated and truncated == "mask")
+            for (completion, text), verdict, total in zip(replies, verdicts, totals, strict=True)
+        )
+
+    def unused_weight(self) -> str | None:
+        """A message, if task.weights names a reward that no verdict has had so far."""
+        name = min(self._weighted - self._seen, default=None)
+        if name is None:
+            return None
+        return (
+            f"task.weights has {name!r}, but the rewards are: {', '.join(sorted(self._seen))}."
+            f"{suggestion(name, self._seen)}"
+        )
+
+    def _verdict(self, problem: Problem, completion: Completion, text: str, rule: str) -> Verdict:
+        row = {
+            **problem.row,
+            "truncated": completion.truncated,
+            "tokens": len(completion.token_ids),
+        }
+        try:
+            verdict = self._grade(text, row)
+        except UsageError as error:
+            raise UsageError(f"Grading {problem.id}: {error}") from error
+        if not isinstance(verdict, Verdict):
+            raise UsageError(
+                f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
+            )
+        self._seen.update(verdict.rewards)
+        if completion.truncated and rule == "zero":
+            return replace(verdict, rewards=dict.fromkeys(verdict.rewards, 0.0), correct=False)
+        return replace(verdict, rewards={name: _finite(r) for name, r in verdict.rewards.items()})
+
+
+def weighted_sums(
+    rewards: Sequence[Mapping[str, float | None]], weights: Mapping[str, float]
+) -> list[float | None]:
+    """Each rollout's weighted sum of rewards, or None if it has none at all.
+
+    A missing reward counts as the group's mean of that reward, so that being missing neither helps
+    nor harms a rollout.
+    """
+    known = [{name: r for name, r in named.items() if r is not None} for named in rewards]
+    means = {
+        name: _mean([named[name] for named in known if name in named])
+        for name in sorted(set[str]().union(*known))
+    }
+    return [
+        math.fsum(weights.get(name, 1.0) * value for name, value in (means | named).items())
+        if named
+        else None
+        for named in known
+    ]
+
+
+def _mean(values: list[float]) -> float:
+    """Exact for equal values, so that filling a gap cannot wake a dead group."""
+    return values[0] if min(values) == max(values) else fmean(values)
+
+
+def _finite(reward: float | None) -> float | None:
+    if reward is None or math.isnan(reward):
+        return None
+    return max(-LARGEST, min(LARGEST, float(reward)))

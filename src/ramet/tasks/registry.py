@@ -1,0 +1,27 @@
+"""Finds a task by its name."""
+
+from ramet.config import TaskConfig
+from ramet.errors import UsageError, first_line, suggestion
+from ramet.tasks.countdown.task import Countdown
+from ramet.tasks.gsm8k import GSM8K
+from ramet.tasks.task import Task
+from ramet.tasks.usercode import load_object
+
+TASKS: dict[str, type[Task]] = {"countdown": Countdown, "gsm8k": GSM8K}
+
+
+def make_task(config: TaskConfig) -> Task:
+    if config.name in TASKS:
+        return TASKS[config.name](config)
+    if ".py" not in config.name:
+        raise UsageError(
+            f"There is no task {config.name!r}.{suggestion(config.name, TASKS)} "
+            f"task.name is {', '.join(TASKS)}, or a class of your own as file.py:MyTask."
+        )
+    kind = load_object(config.name, "task.name")
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise UsageError(f"{config.name} is not a task. Make it a subclass of ramet.Task.")
+    try:
+        return kind(config)
+    except TypeError as error:
+        raise UsageError(f"{config.name} cannot be made: {first_line(error)}") from error

@@ -1,0 +1,53 @@
+"""Loads a user's function or class from `file.py:name`."""
+
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+import zlib
+from pathlib import Path
+from typing import Any
+
+from ramet.errors import UsageError, first_line, suggestion
+
+
+def source_file(spec: str) -> Path:
+    return Path(spec.rpartition(":")[0])
+
+
+def load_object(spec: str, setting: str) -> Any:
+    path, name = source_file(spec), spec.rpartition(":")[2]
+    if path.suffix != ".py" or not name:
+        raise UsageError(f"{setting} is {spec!r}. Write it as a file and a name: my.py:name.")
+    if not path.is_file():
+        raise UsageError(f"{setting} names the file {path}, which does not exist.")
+    names = _run_file(path.resolve())
+    if name not in names:
+        own = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
+        raise UsageError(
+            f"{path} defines no {name!r}.{suggestion(name, own)} It has: {', '.join(own) or 'nothing'}."
+        )
+    return names[name]
+
+
+def failure(error: BaseException, path: Path) -> str:
+    """An exception, with the line of the user's file that it came from."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
+    return first_line(error) + (f" ({path}, line {lines[-1]})" if lines else "")
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    # The name is our own, so that a file called json.py does not replace that module.
+    name = f"ramet_user_{zlib.crc32(bytes(path)):08x}"
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
+    module.__file__ = str(path)
+    sys.modules[name] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # The file may import its siblings.
+    try:
+        # Compiled afresh: cached bytecode can outlive an edit that was made within a second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except Exception as error:
+        raise UsageError(f"{path} fails when it is imported: {failure(error, path)}") from error
+    return vars(module)
