@@ -1,5 +1,6 @@
 """The `ramet` command."""
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ With --out, the metrics and responses are saved there. Settings for training hav
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Huge pages for large CPU tensors on Linux; page faults otherwise take a tenth of an update.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         _dispatch(arguments)
     except UsageError as error:

@@ -50,7 +50,7 @@ class PuzzlesConfig(Section):
     max_target: Count = 100
     """Targets go from 1 to this."""
     shape: Literal["any", "simple"] = "any"
-    """How a target is made: by any expression, or by a simple one, `a op b` and then only + or -."""
+    """How a target is made: by any expression, or by a simple one, `a op b` then only + or -."""
 
 
 class TaskConfig(Section):
@@ -71,7 +71,7 @@ class TaskConfig(Section):
     weights: dict[str, float] = {}
     """Weights of the named rewards. One that is not listed keeps the task's weight, or 1."""
     threshold: float = 0.5
-    """If your reward gives no `correct`, a response is correct when its first reward exceeds this."""
+    """If your reward gives no `correct`, a response is correct if its first reward is higher."""
     prompt: str = "auto"
     """The question put to the model, with {column} for a row's values. auto: the task's wording."""
     system: str = ""
@@ -81,7 +81,7 @@ class TaskConfig(Section):
     frame: Literal["auto", "chat", "plain", "raw"] = "auto"
     """What surrounds the question: the model's chat template, a plain User/Assistant frame, or
     nothing. auto: chat for an instruction-tuned model, else plain."""
-    template_args: dict[str, Any] = {}
+    template_args: dict[str, bool | int | float | str | list[Any] | dict[str, Any]] = {}
     """Arguments for the chat template, such as enable_thinking = false."""
     style: Literal["think", "direct"] = "think"
     """Countdown only: reason in <think> tags before the answer, or answer directly."""

@@ -44,6 +44,10 @@ def _takes_list(key: str) -> bool:
 def _value(key: str, texts: list[str]) -> Any:
     if key in FIELDS and FIELDS[key].annotation is str:
         return texts[-1]
+    if key in FIELDS and isinstance(FIELDS[key].default, dict) and "{" not in texts[-1]:
+        pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
+        if all(equals for _, equals, _ in pairs):
+            return {name.strip(): _literal(value.strip()) for name, _, value in pairs}
     if not _takes_list(key) or texts == ["auto"]:
         return _literal(texts[-1])
     values: list[Any] = []

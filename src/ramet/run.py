@@ -11,6 +11,7 @@ from ramet.evaluation import Evaluator
 from ramet.learner.checkpoint import Checkpoints
 from ramet.learner.learner import Learner
 from ramet.records import Group, Metrics, Update
+from ramet.report.advice import Advice
 from ramet.report.console import Display, Phase
 from ramet.report.folder import RunFolder
 from ramet.report.jsonl import rollout_rows
@@ -36,6 +37,7 @@ class Run:
     _done: int = 0
     _times: Metrics = field(default_factory=dict)
     _phase: Phase | None = None
+    _advice: Advice = field(default_factory=Advice)
 
     def resume(self) -> bool:
         """Goes back to the newest checkpoint, if there is one."""
@@ -50,7 +52,7 @@ class Run:
 
     @contextmanager
     def warming_up(self, steps: int) -> Iterator[Callable[[int, float], None]]:
-        """Records step 0 around a warm start, which may have no steps. Yields what to tell of each."""
+        """Records step 0 around a warm start, which may be empty. Yields a callback for losses."""
         metrics = self._evaluate(BASE, "base", "base") if steps else {}
         start = time.perf_counter()
 
@@ -108,8 +110,7 @@ class Run:
         speed = metrics["tokens/completion"] / metrics["time/step"]
         if self._phase is not None:
             self._phase.reached(step, f"reward {reward}  {speed:.0f} tokens/s")
-        if metrics["train/skipped_updates"]:
-            log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
+        self._advice.observe(step, metrics)
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)

@@ -96,7 +96,7 @@ def split_key(text: str) -> tuple[str, str | None]:
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Makes absolute each location that exists in `folder`. Hub names and the like stay as they are."""
+    """Makes absolute each location that exists in `folder`. A Hub name stays as it is."""
 
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, list):

@@ -25,5 +25,5 @@ def clipped_loss(
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
-    """`min(p_old / p_sampler, 2)`, detached: corrects for a sampler that is not quite the learner."""
+    """`min(p_old / p_sampler, 2)`, detached: corrects for a sampler that is not the learner."""
     return probability_ratio(old_logprobs, sampler_logprobs).clamp(max=MAX_IMPORTANCE).detach()

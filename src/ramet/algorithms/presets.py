@@ -22,11 +22,10 @@ class Algorithm:
 
 
 def grpo(config: AlgorithmConfig) -> Algorithm:
-    clips = {
-        "clip_low": 0.2 if config.clip_low == "auto" else config.clip_low,
-        "clip_high": 0.2 if config.clip_high == "auto" else config.clip_high,
-    }
-    return Algorithm(grpo_advantages, partial(clipped_loss, **clips), clips)
+    low = 0.2 if config.clip_low == "auto" else config.clip_low
+    high = 0.2 if config.clip_high == "auto" else config.clip_high
+    loss = partial(clipped_loss, clip_low=low, clip_high=high)
+    return Algorithm(grpo_advantages, loss, {"clip_low": low, "clip_high": high})
 
 
 PRESETS: dict[str, Callable[[AlgorithmConfig], Algorithm]] = {"grpo": grpo}

@@ -27,7 +27,7 @@ class Layer:
 
 class Layout(Protocol):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All three, and the result, are [tokens, heads, size]; key and value may have fewer heads."""
+        """Each, and the result, is [tokens, heads, size]. Key and value may have fewer heads."""
         ...
 
 

@@ -32,7 +32,7 @@ class Store:
         return [x[:slots, :, :tokens] for x in self._layers[layer]]
 
     def rearrange(self, sources: Sequence[int], tokens: int, device: torch.device) -> None:
-        """Slot i takes the first `tokens` of slot `sources[i]`. Only slots that differ are copied."""
+        """Slot i takes the first `tokens` of slot `sources[i]`. Only what differs is copied."""
         moves = [(slot, source) for slot, source in enumerate(sources) if slot != source]
         if not moves or not tokens:
             return

@@ -11,7 +11,7 @@ THINK = "<think>"
 
 class Chat:
     def __init__(self, card: ModelCard, frame: Frame, reply_prefix: str, *, forced: bool) -> None:
-        """Unless the prefix is `forced`, it gives way to a template that deals with thinking itself."""
+        """A prefix that is not `forced` gives way to a template that opens or closes thinking."""
         self.card = card
         self.frame = frame
         self.end_tokens = card.end_tokens | (

@@ -25,7 +25,7 @@ class Decoder:
         self._row_lengths: list[int] = []
 
     def admit(self, prompts: Sequence[Tokens]) -> Tensor:
-        """Adds one row for each prompt, after the present rows. Returns their last hidden states."""
+        """Appends a row for each prompt. Returns the new rows' last hidden states."""
         first = len(self._prompt_lengths)
         last_states: dict[int, Tensor] = {}
         for members in split_trees(prompts, self._pack_tokens):
@@ -50,8 +50,8 @@ class Decoder:
     def branch(self, parents: Sequence[int]) -> list[int]:
         """Replaces the rows by one for each entry of `parents`, which continues that row.
 
-        A row that is named twice forks, and one that is not named ends. Returns the new rows' order,
-        as indices into `parents`.
+        A row that is named twice forks, and one that is not named ends. Returns the new rows'
+        order, as indices into `parents`.
         """
         order = fewest_moves(parents)
         sources = [parents[i] for i in order]

@@ -103,7 +103,7 @@ def _turn_end(tokenizer: Any, frame: Frame) -> int | None:
 
 
 def _is_tuned(card: ModelCard, frame: Frame) -> bool:
-    """Base models may ship a template too, but they do not list its closing token as an end token."""
+    """A base model may ship a template too, but its closing token is not an end token there."""
     named = _TUNED_NAME.search(Path(card.name).name) is not None
     return named or frame.turn_end is None or frame.turn_end in card.end_tokens
 

@@ -60,7 +60,7 @@ def target_logprobs(
     parts = [
         checkpoint(score, states, rows[chosen] % size, targets[chosen], use_reentrant=False)
         for states, chosen in zip(
-            hidden.index_select(0, distinct).split(size),
+            torch.split(hidden.index_select(0, distinct), size),
             order.tensor_split(chunk_of_target.bincount().cumsum(0)[:-1].tolist()),
             strict=True,
         )

@@ -10,7 +10,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of n samples, c of them correct, hold a correct one: `1 - C(n-c, k) / C(n, k)`."""
+    """The chance of a correct one among k of n samples: `1 - C(n-c, k) / C(n, k)`."""
     _check_k(samples, k)
     if not 0 <= correct <= samples:
         raise ValueError(f"correct is {correct}, and must be from 0 to the {samples} samples")
@@ -18,7 +18,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def max_at_k(rewards: Sequence[float], k: int) -> float:
-    """The expected best of k of the n rewards: `sum_i r_i C(i-1, k-1) / C(n, k)`, with r ascending."""
+    """The expected best of k of n rewards: `sum_i r_i C(i-1, k-1) / C(n, k)`, r ascending."""
     _check_k(len(rewards), k)
     subsets = math.comb(len(rewards), k)
     return math.fsum(r * (math.comb(i, k - 1) / subsets) for i, r in enumerate(sorted(rewards)))

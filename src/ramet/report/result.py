@@ -25,4 +25,4 @@ class Result:
     metrics: Metrics
     """The last line of `metrics.jsonl`."""
     stages: list[Stage]
-    """The evaluations of the base model, the warm start and the final policy, where they were made."""
+    """The evaluations of the base model, any warm start and the final policy, in this order."""

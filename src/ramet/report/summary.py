@@ -1,6 +1,5 @@
 """The closing table, and a few real responses, on standard output."""
 
-import os
 from collections.abc import Sequence
 
 from rich import box
@@ -12,7 +11,7 @@ from ramet.report.result import Result, Stage
 
 SHOWN_PROBLEMS = 4
 SHOWN_CHARACTERS = 160
-LABELS = {"reward": "mean reward", "valid": "valid answers", "truncated": "truncated"}
+LABELS = {"reward": "reward", "valid": "valid", "truncated": "truncated"}
 
 
 def print_summary(result: Result) -> None:
@@ -30,18 +29,17 @@ def print_summary(result: Result) -> None:
 
 
 def _table(stages: Sequence[Stage]) -> Table:
-    first, last = stages[-2:][0].metrics, stages[-1].metrics
-    table = Table("", *(stage.name for stage in stages), box=box.SIMPLE_HEAD, pad_edge=False)
-    if len(stages) > 1:
-        table.add_column("RL adds")
+    last = stages[-1].metrics
+    before = stages[-2].metrics if len(stages) > 1 else {}
+    table = Table("", *(stage.name for stage in stages), box=box.SIMPLE_HEAD, show_edge=False)
+    if before:
+        table.add_column("RL adds" if stages[-1].name.startswith("RL") else "change")
     names = [name for kind in ("pass@", "max@") for name in last if name.startswith(kind)]
     for name in [*names, *LABELS]:
         cells = [_cell(stage.metrics, name) for stage in stages]
-        if len(stages) > 1 and name in first and name in last:
-            cells.append(f"{last[name] - first[name]:+.3f}")
+        if name in before and name in last:
+            cells.append(f"{last[name] - before[name]:+.3f}")
         table.add_row(LABELS.get(name, name), *cells)
-    if not stages[-1].name.startswith("RL") and len(stages) > 1:
-        table.columns[-1].header = "change"
     return table
 
 
@@ -59,7 +57,7 @@ def _responses(stages: Sequence[Stage]) -> list[str]:
     firsts = [{row["problem"]: row for row in reversed(stage.rollouts)} for stage in stages]
     prompts = {row["problem"]: row["prompt"] for row in stages[-1].rollouts}
     width = max(len(stage.name) for stage in stages)
-    lines = ["The first response to each of the first problems:"]
+    lines = ["\nThe first response to each of the first problems:"]
     for problem, question in list(_own_lines(prompts).items())[:SHOWN_PROBLEMS]:
         lines.append(f"\n{_printable(question)}")
         for stage, rows in zip(stages, firsts, strict=True):
@@ -70,15 +68,14 @@ def _responses(stages: Sequence[Stage]) -> list[str]:
 
 
 def _own_lines(prompts: dict[str, str]) -> dict[str, str]:
-    """Each prompt from the line where the prompts start to differ, to where they are alike again."""
-    texts = list(prompts.values())
-    if len(set(texts)) < 2:
+    """Each prompt without the lines that all of them have, such as instructions and the frame."""
+    if len(set(prompts.values())) < 2:
         return prompts
-    start = os.path.commonprefix(texts).rfind("\n") + 1
-    end = len(os.path.commonprefix([text[::-1] for text in texts]))
-    # What they have in common at the end may begin with the question's own last characters.
-    end -= len(texts[0][len(texts[0]) - end :].split("\n")[0].split("<")[0])
-    return {problem: text[start : len(text) - end] for problem, text in prompts.items()}
+    common = set.intersection(*(set(text.split("\n")) for text in prompts.values()))
+    return {
+        problem: "\n".join(line for line in text.split("\n") if line not in common)
+        for problem, text in prompts.items()
+    }
 
 
 def _printable(text: str) -> str:

@@ -14,8 +14,8 @@ from ramet.settings import load_config
 def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
     """Trains by a Config, a recipe or a TOML file, or resumes the run that is in its folder.
 
-    Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes` resumes
-    even if those differ from what the checkpoint was made with.
+    Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes`
+    resumes even if those differ from what the checkpoint was made with.
     """
     with Display().showing() as display:
         plan = Plan.of(load_config(config), training=True)

@@ -4,6 +4,7 @@ import logging
 import time
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -67,10 +68,18 @@ class Machine:
     def warm_batches(self) -> list[list[Example]]:
         config = self.plan.config
         sampler = ShuffledSampler(self.plan.data.train, config.seed, Stream.WARMSTART)
-        return [
+        batches = [
             [self.dialogue.reference(draw.problem) for draw in sampler.draw(config.warmstart.batch)]
             for _ in range(config.warmstart.steps)
         ]
+        lengths = [len(example.completion) for batch in batches for example in batch]
+        if lengths and median(lengths) > config.rollout.max_tokens:
+            log.warning(
+                "Most reference solutions are longer than the %d tokens that a response may have. "
+                "Raise rollout.max_tokens.",
+                config.rollout.max_tokens,
+            )
+        return batches
 
     def info(self, policy: Policy, algorithm: Algorithm) -> dict[str, Any]:
         """The contents of run.json."""

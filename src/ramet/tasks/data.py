@@ -24,7 +24,7 @@ class Data:
 
 
 def load_data(task: Task, eval_limit: int, *, training: bool = True) -> Data:
-    """The split does not depend on `eval_limit`, so a run can be evaluated on more problems later."""
+    """The split does not depend on `eval_limit`, so a later evaluation can take more problems."""
     config = task.config
     held = [] if config.eval == "auto" else _load(task, config.eval)
     train = _load(task, config.train) if training or not held else []

@@ -1,7 +1,8 @@
 """From a group's responses to its rollouts: verdicts, the rule for truncation, weighted rewards."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,6 +10,8 @@ from ramet.errors import UsageError, suggestion
 from ramet.records import Completion, Problem, Rollout, Row, Verdict
 from ramet.tasks.reward import UserReward
 from ramet.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 LARGEST = 3.4028234663852886e38
 """The largest float32, at which infinite rewards are clamped."""
@@ -22,32 +25,34 @@ class Grader:
         if config.reward:
             self._grade = UserReward(config.reward, config.threshold)
             self._weights = config.weights
-        self._weighted = set(config.weights)
-        self._seen: set[str] = set()
-        if task.weights and not config.reward:
-            self._seen |= set(task.weights)
-            if mistake := self.unused_weight():
-                raise UsageError(mistake)
+        self._unchecked = set(config.weights)
+        if task.weights and not config.reward and (mistake := self._unused_weight(task.weights)):
+            raise UsageError(mistake)
 
     def __call__(
         self, problem: Problem, replies: Sequence[tuple[Completion, str]], truncated: str
     ) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
         verdicts = [self._verdict(problem, *reply, truncated) for reply in replies]
+        # The names of a user's rewards are known only once they have been returned.
+        names = {name for verdict in verdicts for name in verdict.rewards}
+        if mistake := self._unused_weight(names):
+            log.warning(mistake)
         totals = weighted_sums([verdict.rewards for verdict in verdicts], self._weights)
         return tuple(
             Rollout(completion, text, verdict, total, completion.truncated and truncated == "mask")
             for (completion, text), verdict, total in zip(replies, verdicts, totals, strict=True)
         )
 
-    def unused_weight(self) -> str | None:
-        """A message, if task.weights names a reward that no verdict has had so far."""
-        name = min(self._weighted - self._seen, default=None)
+    def _unused_weight(self, names: Collection[str]) -> str | None:
+        """The first time: a message if task.weights has a name that is not among these."""
+        name = min(self._unchecked.difference(names), default=None)
+        self._unchecked = set()
         if name is None:
             return None
         return (
-            f"task.weights has {name!r}, but the rewards are: {', '.join(sorted(self._seen))}."
-            f"{suggestion(name, self._seen)}"
+            f"task.weights has {name!r}, but the rewards are: {', '.join(sorted(names))}."
+            f"{suggestion(name, names)}"
         )
 
     def _verdict(self, problem: Problem, completion: Completion, text: str, rule: str) -> Verdict:
@@ -64,7 +69,6 @@ class Grader:
             raise UsageError(
                 f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
             )
-        self._seen.update(verdict.rewards)
         if completion.truncated and rule == "zero":
             return replace(verdict, rewards=dict.fromkeys(verdict.rewards, 0.0), correct=False)
         return replace(verdict, rewards={name: _finite(r) for name, r in verdict.rewards.items()})

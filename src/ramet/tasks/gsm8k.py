@@ -50,6 +50,7 @@ class GSM8K(Task):
         answer = final_answer(after_thinking(response))
         value = None if answer is None else parse_number(answer)
         correct = value is not None and value == gold_number(problem["answer"])
+        feedback: str | None
         if answer is None:
             feedback = f"There is no final answer after {MARKER}."
         elif value is None:

@@ -49,7 +49,7 @@ class Task(ABC):
         return None
 
     def key(self, problem: Row) -> Hashable:
-        """Problems with equal keys are one problem, which cannot be both trained and evaluated on."""
+        """Problems with equal keys are one problem, never both trained and evaluated on."""
         return " ".join(self.prompt(problem).split())
 
     def category(self, problem: Row) -> str | None:

@@ -25,7 +25,8 @@ def load_object(spec: str, setting: str) -> Any:
     if name not in names:
         own = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
         raise UsageError(
-            f"{path} defines no {name!r}.{suggestion(name, own)} It has: {', '.join(own) or 'nothing'}."
+            f"{path} defines no {name!r}.{suggestion(name, own)} "
+            f"It has: {', '.join(own) or 'nothing'}."
         )
     return names[name]
 

@@ -31,7 +31,7 @@ class InvalidAnswerError(ValueError):
 
 
 def value_of(answer: str, numbers: Sequence[int], target: int) -> Fraction:
-    """The value of an answer that uses exactly `numbers`, with `= target` allowed on either side."""
+    """The value of an answer that uses exactly `numbers`. `= target` may be on either side."""
     if len(answer) > MAX_LENGTH:
         raise InvalidAnswerError("The answer is too long to be one expression.")
     for pattern, plain in _SPELLINGS.items():

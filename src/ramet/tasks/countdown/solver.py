@@ -18,7 +18,11 @@ def solve(numbers: Sequence[int], target: int) -> str | None:
         if found := _signed_sum(terms, target):
             return found
     expression = _search(ordered, Fraction(target))
-    return None if expression is None else _text(expression)
+    if expression is not None:
+        return _text(expression)
+    # The parser allows a leading minus sign, which only a negative target can need.
+    opposite = solve(numbers, -target) if target < 0 else None
+    return None if opposite is None else f"-({opposite})"
 
 
 def _term_lists(numbers: Numbers) -> Iterator[list[tuple[int, str]]]:

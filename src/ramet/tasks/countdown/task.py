@@ -14,8 +14,8 @@ from ramet.tasks.thinking import after_thinking, last_tagged
 
 RULES = "Use each number exactly once, with + - * / and brackets, to reach the target."
 INSTRUCTIONS = {
-    "think": "Reason inside <think> </think> tags, then give the expression inside <answer> </answer> tags.",
-    "direct": "Reply with only the expression, inside <answer> </answer> tags.",
+    "think": "Reason inside <think> </think> tags, then give the expression",
+    "direct": "Reply with only the expression,",
 }
 
 
@@ -35,7 +35,7 @@ class Countdown(Task):
         given = row["nums"]
         if not isinstance(given, list) or not 2 <= len(given) <= MAX_PUZZLE_NUMBERS:
             raise ValueError(
-                f"`nums` is {given!r:.60}, and should be a list of 2 to {MAX_PUZZLE_NUMBERS} numbers"
+                f"`nums` is {given!r:.60}, and should list 2 to {MAX_PUZZLE_NUMBERS} numbers"
             )
         numbers = sorted((_whole("nums", number) for number in given), reverse=True)
         if numbers[-1] < 0:
@@ -48,9 +48,7 @@ class Countdown(Task):
     def prompt(self, problem: Row) -> str:
         # The puzzle comes last, so that all before it is computed once for the whole batch.
         numbers = " ".join(map(str, problem["nums"]))
-        return (
-            f"{RULES} {INSTRUCTIONS[self.config.style]}\nFrom {numbers} make {problem['target']}:"
-        )
+        return f"{RULES} {INSTRUCTIONS[self.config.style]} inside <answer> </answer> tags.\nFrom {numbers} make {problem['target']}:"
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = last_tagged(after_thinking(response), "answer")

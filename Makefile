@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test format benchmark
+
+quickstart: .venv/.installed
+	$(BIN)/ramet train quickstart
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+format: .venv/.installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/python docs/settings.py > docs/settings.md
+
+benchmark: .venv/.installed .venv-trl/.installed
+	$(if $(GSM8K),,$(error Give a JSON Lines file of GSM8K problems: make benchmark GSM8K=train.jsonl))
+	$(BIN)/python benchmarks/step_speed.py "$(GSM8K)" --trl-python .venv-trl/bin/python
+
+.venv/bin/pip .venv-trl/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"ramet needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+.venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	touch $@ .venv/.installed
+
+.venv-trl/.installed: benchmarks/requirements-trl.txt | .venv-trl/bin/pip
+	.venv-trl/bin/pip install -r $<
+	touch $@

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from tiny import save_tiny
+
+from ramet.cli import main
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+torch.set_num_threads(1)  # Threads only slow down models this small.
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("RAMET_TEST_DATA"):
+        pytest.skip("RAMET_TEST_DATA does not name the folder of public data sets")
+    return Path(os.environ["RAMET_TEST_DATA"])
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `ramet` in an empty folder, and returns its exit code, output and error output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

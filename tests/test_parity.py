@@ -1,0 +1,114 @@
+"""The engine and the learner against stock transformers on padded rows."""
+
+import random
+
+import pytest
+import torch
+from tiny import (
+    CPU,
+    FAST,
+    STOCK,
+    assert_same_gradients,
+    generate,
+    make_group,
+    make_learner,
+    naive_advantages,
+    naive_logprobs,
+    save_tiny,
+    step_gradients,
+    stock_model,
+)
+
+from ramet.model import probe
+from ramet.model.files import load_policy
+from ramet.model.head import LogitTransform
+from ramet.records import Example, Sampling
+
+SYSTEM = [1, 9, 0, 33, 47, 21, 90]
+PROMPTS = [[*SYSTEM, 5, 6, 7], [*SYSTEM, *range(100, 170)], [200], [*SYSTEM, 5]]
+REWARDS = [[1, 0, 0, 0.1], [0.3, 1, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0.5]]
+TEMPERATURE = 0.6
+
+
+@pytest.fixture(scope="module", params=[*FAST, *STOCK])
+def model(request, tmp_path_factory):
+    return request.param, save_tiny(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def test_the_fast_path_is_taken_only_where_it_is_right(model, caplog):
+    kind, path = model
+    assert load_policy(path, CPU).fast == (kind in FAST)
+    assert ("Falling back to stock generation" in caplog.text) == (kind in STOCK)
+
+
+def test_sampled_logprobs_equal_stock(model):
+    _, path = model
+    # Six rows make the engine retire, admit and move rows; 40 tokens outgrow a block of the cache.
+    sampling = Sampling(4, 40, TEMPERATURE)
+    groups = generate(
+        load_policy(path, CPU), PROMPTS, sampling, rows=6, ends=lambda tokens: tokens[-1] % 32 == 0
+    )
+    pairs = [(p, c) for p, group in zip(PROMPTS, groups, strict=True) for c in group]
+    assert len({len(c.token_ids) for _, c in pairs}) > 2
+    with torch.no_grad():
+        wanted = naive_logprobs(
+            stock_model(path), [(p, c.token_ids) for p, c in pairs], TEMPERATURE
+        )
+    found = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs])
+    torch.testing.assert_close(found, torch.cat(wanted), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 100, 4096])
+def test_loss_and_gradients_equal_stock(model, pack_tokens):
+    _, path = model
+    learner = make_learner(path, {"rollout.temperature": TEMPERATURE}, pack_tokens=pack_tokens)
+    completions = generate(learner.policy, PROMPTS, Sampling(4, 20, TEMPERATURE))
+    completions[0][1] = completions[0][0]  # equal completions with different rewards
+    groups = [make_group(*parts) for parts in zip(PROMPTS, completions, REWARDS, strict=True)]
+    update, [gradients] = step_gradients(learner, groups)
+
+    stock = stock_model(path)
+    pairs = [(p, c.token_ids) for p, group in zip(PROMPTS, completions, strict=True) for c in group]
+    advantages = [a for rewards in REWARDS for a in naive_advantages(rewards)]
+    logprobs = naive_logprobs(stock, pairs, TEMPERATURE)
+    terms = [-a * (lp - lp.detach()).exp() for a, lp in zip(advantages, logprobs, strict=True)]
+    loss = torch.cat(terms).mean()
+    loss.backward()
+
+    assert update.metrics["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert update.metrics["train/logprob_gap"] < 1e-4
+    assert_same_gradients(gradients, stock)
+
+
+def test_random_trees_score_as_separate_rows(tmp_path):
+    """Two symbols give every kind of overlap: equal rows, prefixes, and forks at any depth."""
+    path = save_tiny(tmp_path, "gemma2")
+    rng, stock = random.Random(0), stock_model(path)
+
+    def tokens(most):
+        return tuple(rng.choices([7, 8], k=rng.randint(1, most)))
+
+    for pack_tokens in (16, 300, 4096):
+        pairs = [(tokens(4), tokens(rng.choice([2, 6, 90]))) for _ in range(40)]
+        found = make_learner(path, pack_tokens=pack_tokens).score([Example(*p) for p in pairs])
+        with torch.no_grad():
+            wanted = naive_logprobs(stock, pairs)
+        torch.testing.assert_close(torch.cat(found), torch.cat(wanted), atol=1e-4, rtol=0)
+
+
+def test_the_probe_catches_a_hybrid_that_the_layer_list_lets_through(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(probe, "SERVED_LAYERS", {"conv", "full_attention"})
+    assert not load_policy(save_tiny(tmp_path, "lfm2"), CPU).fast
+    assert "does not give the stock model's logits" in caplog.text
+
+
+def test_an_unknown_logit_transform_falls_back_to_the_models_own_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
+    path = save_tiny(tmp_path, "granite")
+    learner = make_learner(path)
+    assert not learner.policy.separate_head
+    pairs = [((1, 2, 3), (4, 5)), ((6,), (7, 8, 9, 10))]
+    found = learner.score([Example(*pair) for pair in pairs])
+    torch.testing.assert_close(
+        torch.cat(found), torch.cat(naive_logprobs(stock_model(path), pairs))
+    )

@@ -1,0 +1,134 @@
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from ramet import Config, UsageError, load_config
+from ramet.flags import parse_flags
+from ramet.settings import FIELDS, flatten, recipe_names, to_toml
+
+
+def from_flags(*arguments):
+    return load_config(None, parse_flags(arguments)[1])
+
+
+def test_defaults_then_the_file_then_flags(tmp_path):
+    path = tmp_path / "a.toml"
+    path.write_text("epochs = 2\nseed = 5\n[task.template_args]\na = 1\n[optim]\nlr = 0.5")
+    _, flags = parse_flags(["--seed", "6", "--task.template-args.b-c", "false", "--steps=3"])
+    config = load_config(path, flags)
+    assert (config.seed, config.optim.lr, config.rollout.prompts) == (6, 0.5, 8)
+    assert config.task.template_args == {"a": 1, "b-c": False}
+    assert (config.steps, config.epochs) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "value"),
+    [
+        (["--rollout.max-tokens", "9"], "rollout.max_tokens", 9),
+        (["--rollout.max_tokens=9"], "rollout.max_tokens", 9),
+        (["--optim.lr", ".5"], "optim.lr", 0.5),
+        (["--task.threshold", "-1"], "task.threshold", -1),
+        (["--out", "123"], "out", "123"),
+        (["--eval.k", "1,4"], "eval.k", [1, 4]),
+        (["--eval.k", "1", "4"], "eval.k", [1, 4]),
+        (["--eval.k", "[1, 4]"], "eval.k", [1, 4]),
+        (["--eval.k", "auto"], "eval.k", "auto"),
+        (
+            ["--task.reward", "a.py:f", "--task.reward", "b.py:g"],
+            "task.reward",
+            ["a.py:f", "b.py:g"],
+        ),
+        (["--task.template-args", '{"x": false}'], "task.template_args", {"x": False}),
+        (["--task.template-args", "{x = false}"], "task.template_args", {"x": False}),
+        (["--task.template-args", "x=false"], "task.template_args", {"x": False}),
+    ],
+)
+def test_flag_values(flags, key, value):
+    assert flatten(from_flags(*flags).model_dump())[key] == value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "--rollout.max-token", "5"], "Did you mean 'rollout.max_tokens'?"),
+        (["train", "--lr", "5"], "Did you mean 'optim.lr'?"),
+        (["train", "--learning-rate", "5"], "There is no setting 'learning-rate'"),
+        (["train", "--task", "gsm8k"], "task.name"),
+        (["train", "--steps", "many"], "steps cannot be 'many'"),
+        (["train", "--steps", "true"], "steps cannot be True"),
+        (["train", "--optim.lr", "nan"], "finite"),
+        (["train", "--rollout.truncated", "drop"], "'grade', 'zero' or 'mask'"),
+        (["train", "--eval.max-tokens", "0"], "greater than or equal to 1 or be 'auto'"),
+        (["train", "--task.template-args", '{"x": null}'], "task.template_args"),
+        (["train", "--rollout.samples", "1"], "rollout.samples to 2 or more"),
+        (["train", "--eval.k", "16"], "16 of only 8"),
+        (["train", "--optim.minibatches", "9"], "only 8 prompts"),
+        (["train", "--steps", "2", "--epochs", "1"], "Keep one"),
+        (["train", "--steps"], "needs a value"),
+        (["train", "quickstart", "steps=2"], "belongs to no flag"),
+        (["train", "quikstart"], "Did you mean 'quickstart'?"),
+        (["train", "--task.name", "gsm8"], "Did you mean 'gsm8k'?"),
+        (["train", "--task.name", "gsm8k"], "--task.train FILE"),
+        (["train", "--task.weights.acuracy", "2"], "Did you mean 'accuracy'?"),
+        (["trian"], "Did you mean 'train'?"),
+        (["eval"], "nothing to evaluate"),
+        (["eval", "nowhere"], "not a run folder"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(command, tmp_path, arguments, message):
+    code, out, err = command(*arguments)
+    assert (code, out) == (2, "")
+    assert message in err
+    assert err.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[rollout]\nsample = 3", "Did you mean 'rollout.samples'"), ("steps = ", "not valid TOML")],
+)
+def test_a_mistake_in_a_file_names_the_file(tmp_path, text, message):
+    (tmp_path / "my.toml").write_text(text)
+    with pytest.raises(UsageError, match=f"my.toml.*{message}"):
+        load_config(tmp_path / "my.toml")
+
+
+def test_paths_in_a_file_are_found_beside_it(tmp_path):
+    (tmp_path / "r.py").touch()
+    (tmp_path / "my.toml").write_text('model = "org/name"\ntask.reward = "r.py:score"')
+    config = load_config(tmp_path / "my.toml")
+    assert (config.model, config.task.reward) == ("org/name", [f"{tmp_path}/r.py:score"])
+
+
+@pytest.mark.parametrize("recipe", [None, *recipe_names()])
+def test_a_written_config_has_every_setting_and_reads_back(tmp_path, recipe):
+    config = load_config(recipe)
+    (tmp_path / "c.toml").write_text(to_toml(config))
+    assert load_config(tmp_path / "c.toml") == config
+    assert FIELDS.keys() - flatten(tomllib.loads(to_toml(config))).keys() == {"epochs"}
+
+
+def test_a_config_can_be_made_in_python(tmp_path):
+    config = Config(out=tmp_path, task={"reward": "r.py:f"}, optim={"betas": (0.5, 0.5), "lr": 1})
+    assert (config.out, config.task.reward, config.optim.lr) == (str(tmp_path), ["r.py:f"], 1.0)
+
+
+def test_help_explains_every_setting(command):
+    code, out, _ = command("train", "--help")
+    assert code == 0
+    for key, field in FIELDS.items():
+        assert f"--{key.replace('_', '-')} (default: " in out
+        assert " ".join(field.description.split()) in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "--help"], ["train", "--task.train", "absent.jsonl"]]
+)
+def test_help_and_mistakes_do_not_import_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "ramet", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "ramet.cli" in modules
+    assert not modules & {"torch", "transformers"}

@@ -1,0 +1,157 @@
+"""Prompts, responses and their ends, in tokens."""
+
+import pytest
+import torch
+from tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenizer, save_tiny
+
+from ramet import UsageError, load_config
+from ramet.model.files import load_policy, read_card
+from ramet.records import Draw, Problem, Sampling, Stream
+from ramet.rollout.dialogue import Dialogue
+from ramet.rollout.engine import Engine, Limits
+from ramet.rollout.rollouts import LocalRollouts, collect
+from ramet.tasks.grading import Grader
+from ramet.tasks.registry import make_task
+
+PUZZLE = Problem("p", {"nums": [3, 2], "target": 5})
+BASE_TEMPLATE = TEMPLATE.replace("<eos>", "<turn>")
+TOKENIZER = make_tokenizer()
+
+
+def dialogue_for(path, **task):
+    return Dialogue(make_task(load_config(None, {"task": task}).task), read_card(path))
+
+
+def encode(text):
+    return TOKENIZER.encode(text, add_special_tokens=False)
+
+
+def roll_out(path, sampling, *, script=None, truncated="grade", **task):
+    """One group. With a `script`, the model is made to write that text."""
+    dialogue, policy = dialogue_for(path, **task), load_policy(path, CPU)
+    if script is not None:
+        tokens = iter(encode(script))
+        head = policy.model.get_output_embeddings()
+        head.register_forward_hook(
+            lambda _, __, out: out.index_fill(-1, torch.tensor(next(tokens)), 99)
+        )
+    engine = Engine(policy, Limits(64, 10**9, 512), dialogue.ends)
+    rollouts = LocalRollouts(engine, dialogue, Grader(dialogue.task), sampling, truncated, seed=1)
+    return collect(rollouts, [Draw(PUZZLE, Stream.TRAIN, 0)])[0].rollouts
+
+
+@pytest.mark.parametrize("frame", ["chat", "plain", "raw"])
+def test_a_prompt_has_exactly_one_bos(llama, frame):
+    tokens = dialogue_for(llama, frame=frame).prompt(PUZZLE).token_ids
+    assert tokens[0] == BOS
+    assert tokens.count(BOS) == 1
+
+
+def test_the_frames(llama):
+    def text(frame):
+        settings = {"frame": frame, "system": "Be brief.", "prompt": r"{nums}: \boxed{N}?"}
+        return dialogue_for(llama, **settings).prompt(PUZZLE).text.replace(r"3 2: \boxed{N}?", "Q")
+
+    assert text("chat") == "<bos>[system]Be brief.<eos>[user]Q<eos>[assistant]<think>"
+    assert text("plain") == "<bos>Be brief.\n\nUser: Q\nAssistant: <think>"
+    assert text("raw") == "<bos>Be brief.\n\nQ<think>"
+
+
+@pytest.mark.parametrize(
+    ("template", "frame"), [(TEMPLATE, "chat"), (BASE_TEMPLATE, "plain"), (None, "plain")]
+)
+def test_a_template_alone_does_not_make_a_model_instruction_tuned(tmp_path, template, frame):
+    assert dialogue_for(save_tiny(tmp_path / "m", template=template)).chat.frame.name == frame
+
+
+def test_a_forced_chat_frame_ends_at_the_templates_closing_token(tmp_path):
+    dialogue = dialogue_for(save_tiny(tmp_path / "m", template=BASE_TEMPLATE), frame="chat")
+    assert dialogue.ends([50, TURN])
+    assert dialogue.reference(PUZZLE).completion[-1] == TURN
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_any_end_token_ends_a_rollout_and_none_is_forced(tmp_path, kind):
+    ends = [EOS, *range(100, 120)]
+    path = save_tiny(tmp_path, kind, generation={"eos_token_id": ends})
+    completions = [rollout.completion for rollout in roll_out(path, Sampling(32, 12))]
+    assert len({c.token_ids[-1] for c in completions if not c.truncated}) > 3
+    assert any(c.truncated for c in completions)
+    for completion in completions:
+        assert not set(completion.token_ids[:-1]) & set(ends)
+        assert completion.truncated == (completion.token_ids[-1] not in ends)
+        assert len(completion.logprobs) == len(completion.token_ids)
+
+
+def test_the_sampled_tokens_are_kept_although_their_text_would_tokenise_otherwise(llama):
+    rollouts = roll_out(llama, Sampling(4, 20), reply_prefix="")
+    assert any(encode(r.response) != list(r.completion.token_ids) for r in rollouts)
+    for rollout in rollouts:
+        text = TOKENIZER.decode(rollout.completion.token_ids)
+        assert text.removesuffix("<eos>") == rollout.response
+
+
+def test_the_stop_text_counts_only_outside_thinking(llama):
+    reply = "<answer>1</answer></think><answer>3+2</answer>"
+    [rollout] = roll_out(llama, Sampling(1, 99), script=reply + " and more")
+    assert rollout.response == "<think>" + reply
+    assert rollout.verdict.rewards == {"accuracy": 1, "format": 1}
+    assert not rollout.completion.truncated
+
+
+def test_a_reply_that_ends_on_its_last_allowed_token_is_not_truncated(llama):
+    [rollout] = roll_out(llama, Sampling(1, 12), script="3+2</answer>", style="direct")
+    assert rollout.response == "<answer>3+2</answer>"
+    assert (rollout.completion.truncated, rollout.reward) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "style", "ending", "prefill"),
+    [
+        ({}, "think", "[assistant]<think>", "<think>"),
+        ({}, "direct", "[assistant]<think>", "<think>"),
+        ({"enable_thinking": False}, "think", "[assistant]<think></think>", ""),
+        ({"enable_thinking": False}, "direct", "</think><answer>", "<answer>"),
+    ],
+)
+def test_a_template_that_opens_or_closes_thinking(tmp_path, arguments, style, ending, prefill):
+    path = save_tiny(tmp_path, template=THINKING_TEMPLATE)
+    dialogue = dialogue_for(path, template_args=arguments, style=style)
+    assert dialogue.prompt(PUZZLE).text.endswith(ending)
+    assert dialogue.chat.prefill == prefill
+
+
+def test_an_answer_inside_thinking_that_the_template_opened_scores_nothing(tmp_path):
+    path = save_tiny(tmp_path, template=THINKING_TEMPLATE)
+    [rollout] = roll_out(path, Sampling(1, 99), script="<answer>3+2</answer><eos>", style="direct")
+    assert rollout.reward == 0
+    with pytest.raises(UsageError, match="never closes it"):
+        dialogue_for(path, style="direct").reference(PUZZLE)
+
+
+def test_a_template_argument_that_does_nothing_is_refused(tmp_path):
+    path = save_tiny(tmp_path, template=THINKING_TEMPLATE)
+    with pytest.raises(UsageError, match="Did you mean 'enable_thinking'"):
+        dialogue_for(path, template_args={"enable_think": False})
+    with pytest.raises(UsageError, match="not in use"):
+        dialogue_for(path, template_args={"enable_thinking": False}, frame="plain")
+
+
+@pytest.mark.parametrize(
+    ("rule", "reward", "masked"), [("grade", 1, False), ("zero", 0, False), ("mask", 1, True)]
+)
+def test_the_rules_for_a_truncated_response(llama, tmp_path, rule, reward, masked):
+    (tmp_path / "r.py").write_text("def score(response, problem):\n    return problem['truncated']")
+    spec = f"{tmp_path}/r.py:score"
+    [rollout] = roll_out(llama, Sampling(1, 3), script="abc", truncated=rule, reward=spec)
+    assert (rollout.reward, rollout.verdict.correct, rollout.masked) == (reward, reward, masked)
+
+
+@pytest.mark.parametrize("frame", ["chat", "plain", "raw"])
+@pytest.mark.parametrize("style", ["think", "direct"])
+def test_a_reference_continues_its_prompt_and_grades_correct(llama, frame, style):
+    dialogue = dialogue_for(llama, frame=frame, style=style)
+    example = dialogue.reference(PUZZLE)
+    assert example.completion[-1] == EOS
+    response = dialogue.chat.response(dialogue.prompt(PUZZLE), example.completion)
+    assert response == dialogue.task.solution(PUZZLE.row)

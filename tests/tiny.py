@@ -1,0 +1,175 @@
+"""Tiny random models, a byte-level tokenizer for them, and naive computations to compare with."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ramet import load_config
+from ramet.algorithms.presets import PRESETS
+from ramet.learner.learner import Learner
+from ramet.model.files import load_policy
+from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
+from ramet.rollout.engine import Engine, Limits, Request
+
+CPU = torch.device("cpu")
+SPECIAL = ["<eos>", "<bos>", "<turn>", "<think>", "</think>"]
+EOS, BOS, TURN = 0, 1, 2
+VOCABULARY = 256 + len(SPECIAL)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m['role'] }}]{{ m['content'] }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+THINKING_TEMPLATE = TEMPLATE.replace(
+    "[assistant]",
+    "[assistant]<think>{% if enable_thinking is false %}</think>{% endif %}",
+)
+
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAST = {
+    "llama": {},
+    "qwen2": {**MIXED, "use_sliding_window": True},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {**MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": {**MIXED, "final_logit_softcapping": 2.0},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "embedding_multiplier": 2.0},
+    "gpt_oss": {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "cohere": {"logit_scale": 0.5},
+    "gpt2": {},
+}
+STOCK = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "bloom": {},
+}
+
+
+def make_tokenizer(template=TEMPLATE):
+    symbols = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        pad_token="<eos>",
+        chat_template=template,
+    )
+
+
+def save_tiny(path, kind="llama", *, template=TEMPLATE, dtype=None, generation=(), **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    if kind not in ("gpt2", "bloom"):
+        settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **settings | (FAST | STOCK).get(kind, {}) | changes)
+    model = AutoModelForCausalLM.from_config(config).to(dtype or torch.float32)
+    for name, value in dict(generation).items():
+        setattr(model.generation_config, name, value)
+    model.save_pretrained(path)
+    make_tokenizer(template).save_pretrained(path)
+    return str(path)
+
+
+def stock_model(path):
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(path, **options).eval()
+
+
+def naive_logprobs(model, pairs, temperature=1.0):
+    """Stock transformers on right-padded rows with full logits, for (prompt, completion) pairs."""
+    width = max(len(p) + len(c) for p, c in pairs)
+    ids = torch.tensor([[*p, *c] + [EOS] * (width - len(p) - len(c)) for p, c in pairs])
+    mask = torch.tensor([[i < len(p) + len(c) for i in range(width)] for p, c in pairs]).long()
+    logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    every = (logits[:, :-1] / temperature).log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    return [every[i, len(p) - 1 : len(p) + len(c) - 1] for i, (p, c) in enumerate(pairs)]
+
+
+def naive_advantages(rewards):
+    mean = sum(rewards) / len(rewards)
+    std = (sum((r - mean) ** 2 for r in rewards) / (len(rewards) - 1)) ** 0.5
+    return [(r - mean) / (std + 1e-6) for r in rewards]
+
+
+def ends_sometimes(tokens):
+    """One token in eight ends a completion, so that lengths differ."""
+    return tokens[-1] % 8 == 0
+
+
+def generate(policy, prompts, sampling, *, seed=1, rows=64, pack_tokens=64, ends=ends_sometimes):
+    engine = Engine(policy, Limits(rows, 10**9, pack_tokens), ends)
+    return engine.generate([Request(tuple(p), (seed, *p)) for p in prompts], sampling)
+
+
+def make_group(prompt, completions, rewards, masked=()):
+    rollouts = []
+    for i, (completion, reward) in enumerate(zip(completions, rewards, strict=True)):
+        if not isinstance(completion, Completion):
+            completion = Completion(tuple(completion), (0.0,) * len(completion), 0.0, False)
+        verdict = Verdict({"score": reward}, correct=reward == 1)
+        rollouts.append(Rollout(completion, "", verdict, reward, i in masked))
+    return Group(
+        Draw(Problem("p", {}), Stream.TRAIN, 0), Prompt("", tuple(prompt)), tuple(rollouts)
+    )
+
+
+def make_learner(path, settings=(), *, pack_tokens=1024, mixed=False):
+    config = load_config(None, dict(settings))
+    algorithm = PRESETS["grpo"](config.algorithm)
+    options = {"steps": config.steps, "pack_tokens": pack_tokens, "mixed_precision": mixed}
+    return Learner(load_policy(path, CPU), algorithm, config, **options)
+
+
+def step_gradients(learner, groups):
+    """Runs a step, and returns its update and the gradients that each optimiser step was given."""
+    seen, apply = [], learner.optimizer.step
+
+    def watch(lr):
+        parameters = learner.policy.model.named_parameters()
+        seen.append({name: p.grad.clone() for name, p in parameters if p.grad is not None})
+        return apply(lr)
+
+    learner.optimizer.step = watch
+    update = learner.step(1, groups)
+    learner.optimizer.step = apply
+    return update, seen
+
+
+def assert_same_gradients(found, model):
+    wanted = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    assert found.keys() == wanted.keys()
+    largest = max(float(gradient.abs().max()) for gradient in wanted.values())
+    assert largest > 1e-3
+    for name, gradient in wanted.items():
+        torch.testing.assert_close(found[name], gradient, rtol=1e-4, atol=2e-5 * largest, msg=name)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
