@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -113,6 +114,12 @@ def test_a_written_config_has_every_setting_and_reads_back(tmp_path, recipe):
 def test_a_config_can_be_made_in_python(tmp_path):
     config = Config(out=tmp_path, task={"reward": "r.py:f"}, optim={"betas": (0.5, 0.5), "lr": 1})
     assert (config.out, config.task.reward, config.optim.lr) == (str(tmp_path), ["r.py:f"], 1.0)
+
+
+def test_the_settings_page_is_up_to_date():
+    docs = Path(__file__).parents[1] / "docs"
+    generated = subprocess.check_output([sys.executable, docs / "settings.py"], text=True)
+    assert (docs / "settings.md").read_text() == generated, "run `make format`"
 
 
 def test_help_explains_every_setting(command):

@@ -38,13 +38,17 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def _takes_list(key: str) -> bool:
-    return key in FIELDS and "list[" in str(FIELDS[key].annotation)
+    return key in FIELDS and not _takes_table(key) and "list[" in str(FIELDS[key].annotation)
+
+
+def _takes_table(key: str) -> bool:
+    return key in FIELDS and isinstance(FIELDS[key].default, dict)
 
 
 def _value(key: str, texts: list[str]) -> Any:
     if key in FIELDS and FIELDS[key].annotation is str:
         return texts[-1]
-    if key in FIELDS and isinstance(FIELDS[key].default, dict) and "{" not in texts[-1]:
+    if _takes_table(key) and "{" not in texts[-1]:
         pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
         if all(equals for _, equals, _ in pairs):
             return {name.strip(): _literal(value.strip()) for name, _, value in pairs}

@@ -48,7 +48,8 @@ class Countdown(Task):
     def prompt(self, problem: Row) -> str:
         # The puzzle comes last, so that all before it is computed once for the whole batch.
         numbers = " ".join(map(str, problem["nums"]))
-        return f"{RULES} {INSTRUCTIONS[self.config.style]} inside <answer> </answer> tags.\nFrom {numbers} make {problem['target']}:"
+        request = f"{RULES} {INSTRUCTIONS[self.config.style]} inside <answer> </answer> tags."
+        return f"{request}\nFrom {numbers} make {problem['target']}:"
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = last_tagged(after_thinking(response), "answer")
