@@ -39,7 +39,7 @@ def main(folder: Path) -> None:
         shuffle_dataset=False,
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         lr_scheduler_type="constant",
         save_strategy="no",

@@ -10,6 +10,7 @@ from ramet import UsageError, load_config
 from ramet.records import Completion, Problem
 from ramet.tasks.data import load_data
 from ramet.tasks.grading import LARGEST, Grader
+from ramet.tasks.questions import question
 from ramet.tasks.registry import make_task
 
 PUZZLES = [{"nums": [a, b], "target": a + b} for a in range(1, 7) for b in range(1, 7)]
@@ -82,6 +83,7 @@ def test_files_as_other_systems_save_them(tmp_path, encoding, newline):
         ("countdown", b'{"nums": "1 2", "target": 3}', "line 2: `nums` is '1 2'"),
         ("gsm8k", b'{"question": "Caf\xe9?", "answer": 1}', "line 2 is not UTF-8"),
         ("gsm8k", b'{"question": "Why?", "answer": "Because"}', "line 2: `answer` ends in"),
+        ("gsm8k", rb'{"question": "\ud83d", "answer": 1}', "line 2: .*half of a character"),
         ("gsm8k", b'{"question": null, "answer": 1}', "line 2: `question` is None"),
     ],
 )
@@ -122,6 +124,40 @@ def test_what_a_reward_function_may_return(tmp_path, result, rewards, total, cor
     rollout = grade(tmp_path, source, weights={"easy": 0.25})
     assert (rollout.verdict.rewards, rollout.reward) == (rewards, total)
     assert rollout.verdict.correct is correct
+
+
+def graded_group(tmp_path, results):
+    (tmp_path / "r.py").write_text("import json\nscore = lambda response, _: json.loads(response)")
+    grader = Grader(make_task(load_config(None, {"task.reward": f"{tmp_path}/r.py:score"}).task))
+    replies = [(Completion((5,), (0.0,), 0.0, False), json.dumps(result)) for result in results]
+    return grader(Problem("p", {}), replies, "grade")
+
+
+def test_a_reward_that_is_only_sometimes_named_is_zero_otherwise(tmp_path, caplog):
+    rollouts = graded_group(tmp_path, [{"a": 1, "penalty": -1}, {"a": 1}, None])
+    assert [rollout.reward for rollout in rollouts] == [0, 1, None]
+    assert rollouts[2].verdict.rewards == {"a": None, "penalty": None}
+    assert "'penalty' is given for some responses only" in caplog.text
+
+
+def test_an_early_return_cannot_make_format_credit_count_as_correct(tmp_path):
+    with pytest.raises(UsageError, match="'accuracy' for one response and 'format' for another"):
+        graded_group(tmp_path, [{"accuracy": 0, "format": 1}, {"format": 1}])
+
+
+def test_a_prompt_template_does_not_leak_the_answer_or_pass_over_a_typo():
+    def text(template):
+        task = make_task(load_config(None, {"task.prompt": template}).task)
+        return question(task, {"q": "Why?", "answer": 4}).text
+
+    assert (
+        text(r"\n{q} \boxed{answer} \frac{a}{b} x^{2}")
+        == r"\nWhy? \boxed{answer} \frac{a}{b} x^{2}"
+    )
+    with pytest.raises(ValueError, match="the columns are: q, answer"):
+        text(r"Solve:\n{qq}")
+    with pytest.raises(ValueError, match="shows nothing"):
+        text(r"\boxed{q}")
 
 
 def test_several_functions_and_a_sibling_import(tmp_path):

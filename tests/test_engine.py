@@ -119,7 +119,8 @@ def test_shared_and_finished_tokens_are_not_computed(llama):
     assert sum(read) == len(prefixes)
 
 
-def test_the_cache_stays_within_its_budget(llama, monkeypatch):
+@pytest.mark.parametrize("rows", [1, 3, 9, 16])
+def test_the_cache_stays_within_its_budget(llama, monkeypatch, rows):
     policy, sizes, view = load_policy(llama, CPU), {}, Store.view
 
     def watch(store, layer, *arguments, **options):
@@ -129,7 +130,7 @@ def test_the_cache_stays_within_its_budget(llama, monkeypatch):
 
     monkeypatch.setattr(Store, "view", watch)
     requests = [Request((1, i, *range(30)), (i,)) for i in range(12)]
-    budget = 16 * 96 * policy.cached_per_token * 4
+    budget = rows * 96 * policy.cached_per_token * 4
     groups = Engine(policy, Limits(256, budget, 64), never).generate(requests, Sampling(4, 64))
     assert [len(c.token_ids) for group in groups for c in group] == [64] * 48
     assert budget / 2 < sum(sizes.values()) <= budget

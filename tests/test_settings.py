@@ -116,6 +116,11 @@ def test_a_config_can_be_made_in_python(tmp_path):
     assert (config.out, config.task.reward, config.optim.lr) == (str(tmp_path), ["r.py:f"], 1.0)
 
 
+def test_a_list_does_not_swallow_the_recipe():
+    found = parse_flags(["--task.reward", "r.py:f", "quickstart"])
+    assert found == (["quickstart"], {"task.reward": ["r.py:f"]})
+
+
 def test_the_settings_page_is_up_to_date():
     docs = Path(__file__).parents[1] / "docs"
     generated = subprocess.check_output([sys.executable, docs / "settings.py"], text=True)

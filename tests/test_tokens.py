@@ -99,6 +99,17 @@ def test_the_stop_text_counts_only_outside_thinking(llama):
     assert not rollout.completion.truncated
 
 
+def test_in_the_plain_frame_a_response_ends_where_the_model_would_play_the_user(llama):
+    [rollout] = roll_out(llama, Sampling(1, 99), script="Five\nUser: And?", frame="plain")
+    assert (rollout.response, rollout.completion.truncated) == ("<think>Five", False)
+
+
+def test_longrope_is_kept_below_the_length_at_which_its_angles_change(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    path = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    assert read_card(path).context == 64
+
+
 def test_a_reply_that_ends_on_its_last_allowed_token_is_not_truncated(llama):
     [rollout] = roll_out(llama, Sampling(1, 12), script="3+2</answer>", style="direct")
     assert rollout.response == "<answer>3+2</answer>"

@@ -17,6 +17,7 @@ from ramet.algorithms.advantages import grpo_advantages
 from ramet.learner.learner import Learner
 from ramet.report.folder import RunFolder
 from ramet.report.summary import print_summary
+from ramet.tasks.countdown.task import Countdown
 
 REWARD = """
 def score(response, problem):
@@ -86,7 +87,7 @@ def test_the_run_folder_and_the_output(train):
     out, err = train("--warmstart.steps", 2, "--steps", 5)
     assert {path.name for path in RUN.iterdir()} == {
         *("config.toml", "run.json", "train.log", "metrics.jsonl"),
-        *("rollouts", "checkpoints", "model"),
+        *("rollouts", "checkpoints", "model", ".lock"),
     }
     assert {path.name for path in (RUN / "checkpoints").iterdir()} == {"step-4", "step-5"}
     info = json.loads((RUN / "run.json").read_text())
@@ -219,6 +220,73 @@ def test_settings_that_cannot_do_what_was_meant_are_pointed_out(train):
     assert "Most reference solutions are longer" in err
 
 
+def test_a_folder_in_use_is_refused(train):
+    train()
+    with RunFolder(RUN).locked():
+        assert "Another run is using" in train("--steps", 5, expect=2)[1]
+
+
+def test_a_resume_that_fails_leaves_the_run_as_it_was(train):
+    train()
+    other = save_tiny("other", hidden_size=16)
+    assert "another model's" in train("--model", other, "--accept-changes", expect=2)[1]
+    assert "Resuming after step 4" in train()[1]
+
+
+def test_eval_refuses_the_model_of_before_an_extension(train, command):
+    train()
+    Path("reward.py").write_text("def score(response, problem):\n    raise KeyboardInterrupt")
+    train("--steps", 9, "--accept-changes", expect=130)
+    assert "no final model yet" in command("eval", "run")[2]
+
+
+def test_eval_leaves_out_what_the_run_was_trained_on(train, command):
+    train("--task.eval", "rows.jsonl")
+    _, out, err = command("eval", "run")
+    assert "trained on 12 of these problems" in err
+    assert "On 3 held-out problems" in out
+    write_rows(Path("rows.jsonl"), [{"question": f"{i}+1?"} for i in range(30)])
+    assert "may have been trained on" in command("eval", "run")[2]
+
+
+def test_a_change_in_generated_problems_is_noticed(command, llama, monkeypatch):
+    flags = ["--model", llama, "--steps", 0, "--eval.every", 0, "--task.puzzles.count", 20]
+    assert command("train", *flags)[0] == 0
+    puzzles = [{"nums": [1, n], "target": n} for n in range(20)]
+    monkeypatch.setattr(Countdown, "problems", lambda task: puzzles)
+    assert "contents of task.train have changed" in command("train", *flags)[2]
+
+
+def test_divergence_and_lack_of_memory_name_the_settings(train, monkeypatch):
+    assert "lower optim.lr" in train("--optim.lr", 1e30, expect=2)[1]
+
+    def fail(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Learner, "step", fail)
+    assert "Lower optim.pack_tokens" in train(expect=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("grade = lambda s, r, p: p['gold']", "KeyError: 'gold' (t.py, line 5)"),
+        ("grade = lambda s, r, p: 1.0", "Return a ramet.Verdict"),
+        ("grade = lambda s, r, p: ramet.Verdict(1.0, True)", "rewards is 1.0"),
+        ("grade = lambda s, r, p: ramet.Verdict({'a': 1}, 0.5)", "correct is 0.5"),
+        ("prompt = lambda s, p: [p]", "should return text"),
+        ("stop = ['a', 'b']", "should each be one text"),
+    ],
+)
+def test_a_mistake_in_a_users_task_is_explained(train, line, message):
+    start = (
+        "import ramet\nclass T(ramet.Task):\n prompt = lambda s, p: p['question']\n grade = 0\n "
+    )
+    Path("t.py").write_text(start + line)
+    flags = ["--task.name", "t.py:T", "--task.reward", "[]", "--task.prompt", "auto"]
+    assert message in train(*flags, expect=2)[1]
+
+
 def test_epochs(train):
     train("--epochs", 1.5)
     assert read_rows(RUN / "metrics.jsonl")[-1]["step"] == 6
@@ -268,7 +336,7 @@ def test_the_saved_model_renders_the_training_prompt_by_itself(train, frame):
         stock_model(RUN / "model").generate(**inputs).shape[1] <= inputs["input_ids"].shape[1] + 6
     )
 
-    train("--model", "run/model", "--out", "next", "--steps", 1, *flags)
+    train("--model", "run/model", "--out", "next", "--steps", 1, *flags[2:])
     assert read_rows(Path("next/rollouts/train-1.jsonl"))[0]["prompt"] == row["prompt"]
 
 

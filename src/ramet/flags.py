@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import textwrap
 import tomllib
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import tomli_w
 
 from ramet.config import Config
 from ramet.errors import UsageError
-from ramet.settings import FIELDS, describe, split_key
+from ramet.settings import FIELDS, describe, recipe_names, split_key
 
 WIDTH = 100
 
@@ -32,9 +33,15 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             raise UsageError(f"{argument} needs a value: {argument} VALUE.")
         given = texts.setdefault(key if entry is None else f"{key}.{entry}", [])
         given.append(text if equals else waiting.pop())
-        while _takes_list(key) and waiting and not waiting[-1].startswith("--"):
+        while _takes_list(key) and waiting and _is_item(waiting[-1]):
             given.append(waiting.pop())
     return positional, {key: _value(key, given) for key, given in texts.items()}
+
+
+def _is_item(argument: str) -> bool:
+    """Whether an argument goes on with a list, rather than being a flag, a recipe or a run."""
+    is_source = argument.endswith(".toml") or os.path.isfile(os.path.join(argument, "run.json"))
+    return not (argument.startswith("--") or argument in recipe_names() or is_source)
 
 
 def _takes_list(key: str) -> bool:

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 Row = Mapping[str, Any]
 Metrics = dict[str, float]
@@ -76,10 +76,18 @@ class Verdict:
     """Named rewards; None is a missing one. Training follows their weighted sum."""
     correct: bool
     """What pass@k counts. It is apart from the rewards so that format credit cannot inflate it."""
-    parsed: bool = True
-    """Whether the response held a valid answer, right or wrong."""
+    parsed: bool | None = None
+    """Whether the response held a valid answer, right or wrong. None if the grader does not say."""
     answer: str | None = None
     feedback: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rewards, Mapping) or not all(
+            reward is None or isinstance(reward, SupportsFloat) for reward in self.rewards.values()
+        ):
+            raise TypeError(f"rewards is {self.rewards!r}, and should be like {{'accuracy': 1.0}}")
+        if self.correct not in (True, False):
+            raise TypeError(f"correct is {self.correct!r}, and should be True or False")
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from ramet.config import Config
 from ramet.evaluation import Evaluator
@@ -34,6 +35,8 @@ class Run:
     sampler: Sampler
     evaluator: Evaluator
     display: Display
+    info: dict[str, Any]
+    """What run.json says of this run."""
     _done: int = 0
     _times: Metrics = field(default_factory=dict)
     _phase: Phase | None = None
@@ -47,6 +50,10 @@ class Run:
             state = self.checkpoints.restore(self._done, self.learner)
             self.sampler.load_state_dict(state["sampler"])
             log.info("Resuming after step %d of %d.", self._done, self.steps)
+        # Only now, so that a checkpoint which does not load leaves the folder as it was.
+        self.folder.write_info({**self.info, "finished": False})
+        self.folder.write_config(self.config)
+        self.display.log_to(self.folder.log)
         self.folder.rewind(self._done if saved else -1)
         return bool(saved)
 
@@ -64,7 +71,7 @@ class Run:
             yield report
         metrics |= self._evaluate(WARM if steps else BASE, "eval", "eval-0")
         self.folder.append_metrics({"step": 0, **metrics})
-        if steps:
+        if steps or not self.steps:
             self._save(0)
 
     @contextmanager
@@ -90,8 +97,9 @@ class Run:
         if self._due(step, self.config.checkpoint.every):
             self._save(step)
 
-    def result(self) -> Result:
-        """Read back from the folder, so that a resumed run reports its beginning too."""
+    def finish(self) -> Result:
+        """The result is read back from the folder, so a resumed run reports its beginning too."""
+        self.folder.write_info({**self.info, "finished": True})
         rows = self.folder.metrics()
         first, last = rows[0], rows[-1]
         stages = [

@@ -19,7 +19,8 @@ TOKEN_BLOCK = 32
 class Store:
     """For each layer, keys and values of shape [slots, heads, tokens, size], grown in blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_slots: int) -> None:
+        self._max_slots = max_slots
         self._layers: dict[int, list[Tensor]] = {}
 
     def view(
@@ -28,7 +29,8 @@ class Store:
         """A layer's first slots and tokens. `like` is a key and a value to take the shapes from."""
         if layer not in self._layers:
             self._layers[layer] = [x.new_zeros(0, x.shape[1], 0, x.shape[2]) for x in like]
-        self._layers[layer] = [_grown(x, slots, tokens) for x in self._layers[layer]]
+        room = min(slots + -slots % SLOT_BLOCK, max(slots, self._max_slots))
+        self._layers[layer] = [_grown(x, room, whole_blocks(tokens)) for x in self._layers[layer]]
         return [x[:slots, :, :tokens] for x in self._layers[layer]]
 
     def rearrange(self, sources: Sequence[int], tokens: int, device: torch.device) -> None:
@@ -46,9 +48,12 @@ class Store:
         return sum(x.shape[1] * x.shape[3] for pair in self._layers.values() for x in pair)
 
 
+def whole_blocks(tokens: int) -> int:
+    return tokens + -tokens % TOKEN_BLOCK
+
+
 def _grown(states: Tensor, slots: int, tokens: int) -> Tensor:
-    more_slots = slots + -slots % SLOT_BLOCK - states.shape[0]
-    more_tokens = tokens + -tokens % TOKEN_BLOCK - states.shape[2]
+    more_slots, more_tokens = slots - states.shape[0], tokens - states.shape[2]
     if more_slots <= 0 and more_tokens <= 0:
         return states
     # Zeros, because a masked weight of 0 times uninitialised memory can be NaN.

@@ -38,6 +38,8 @@ class Chat:
         # Decoded after the prompt's last token, or a SentencePiece model would lose a first space.
         context = prompt.token_ids[-1:]
         text = self._decode([*context, *tokens]).removeprefix(self._decode(context))
+        if self.frame.next_turn:
+            text = text.partition(self.frame.next_turn)[0]
         return self.prefill + text
 
     def example(self, prompt: Prompt, reply: str) -> Example:
@@ -49,6 +51,12 @@ class Chat:
         ends = (self.frame.turn_end, self._tokenizer.eos_token_id, *sorted(self.end_tokens))
         end = [token for token in ends if token is not None][:1]
         return Example(prompt.token_ids, (*tokens, *end))
+
+    def ends_turn(self, tokens: Sequence[int]) -> bool:
+        next_turn = self.frame.next_turn
+        return tokens[-1] in self.end_tokens or bool(
+            next_turn and self.text_so_far(tokens, next_turn)
+        )
 
     def text_so_far(self, tokens: Sequence[int], containing: str) -> str | None:
         """The reply up to here, if its last tokens hold that text. Cheap when they do not."""

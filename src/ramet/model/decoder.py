@@ -15,11 +15,11 @@ from ramet.records import Tokens
 class Decoder:
     """Owns the keys and values of one batch. Dropping it releases them."""
 
-    def __init__(self, policy: Policy, pack_tokens: int) -> None:
+    def __init__(self, policy: Policy, max_rows: int, pack_tokens: int) -> None:
         self._policy = policy
         self._device = policy.device
         self._pack_tokens = pack_tokens
-        self._prompts, self._rows = Store(), Store()
+        self._prompts, self._rows = Store(max_rows), Store(max_rows)
         self._prompt_lengths: list[int] = []
         self._row_prompts: list[int] = []
         self._row_lengths: list[int] = []

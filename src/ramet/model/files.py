@@ -45,9 +45,17 @@ def read_card(name: str) -> ModelCard:
     with suppress(OSError):  # A model need not have a generation config.
         ends.append(GenerationConfig.from_pretrained(name).eos_token_id)
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
-    context = getattr(text, "max_position_embeddings", None)
     end_tokens = frozenset(token for token in tokens if token is not None)
-    return ModelCard(name, tokenizer, end_tokens, context if context and context > 0 else None)
+    return ModelCard(name, tokenizer, end_tokens, _context(text))
+
+
+def _context(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    context: int | None = getattr(config, "max_position_embeddings", None)
+    if rope.get("rope_type") == "longrope":
+        # Past this length LongRoPE changes every position's angles, in all rows of the batch.
+        context = rope.get("original_max_position_embeddings", context)
+    return context if context and context > 0 else None
 
 
 def load_policy(name: str, device: torch.device) -> Policy:

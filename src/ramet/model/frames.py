@@ -34,6 +34,11 @@ class Frame:
     turn_end: int | None = None
     """The token with which the template closes a reply."""
 
+    @property
+    def next_turn(self) -> str | None:
+        """The text with which a model, having no closing token, would go on to play the user."""
+        return "\nUser:" if self.name == "plain" else None
+
     def render(self, tokenizer: Any, messages: list[dict[str, str]], *, ask: bool = True) -> str:
         try:
             text: str = tokenizer.apply_chat_template(
@@ -76,6 +81,7 @@ def choose_frame(card: ModelCard, wanted: str, arguments: Mapping[str, Any]) -> 
     tokenizer = card.tokenizer
     own = tokenizer.get_chat_template() if tokenizer.chat_template else ""
     if own.startswith(_BEGIN):
+        wanted = "raw" if wanted == "auto" and _RAW in own else wanted
         own = _ADDED.sub("", own).removeprefix("\n")
     if wanted == "chat" and not own:
         raise UsageError(f"{card.name} has no chat template. Set task.frame to plain or auto.")

@@ -95,7 +95,7 @@ def _check_tree(policy: Policy, sequences: Sequence[Tokens], expected: list[Tens
 
 
 def _check_decoding(policy: Policy, sequences: Sequence[Tokens], expected: list[Tensor]) -> None:
-    decoder = Decoder(policy, pack_tokens=64)
+    decoder = Decoder(policy, len(sequences), pack_tokens=64)
     decoder.admit([sequence[:-2] for sequence in sequences])
     for back in (-2, -1):
         logits = policy.logits(decoder.step([sequence[back] for sequence in sequences]))

@@ -3,9 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ramet.config import Config
 from ramet.errors import UsageError
@@ -43,9 +46,23 @@ class RunFolder:
     def config(self) -> Config:
         return load_config(self._config)
 
-    def write_header(self, config: Config, info: Mapping[str, Any]) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder and keeps other runs out of it. A killed process leaves no lock."""
         self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UsageError(
+                f"Another run is using {self.path}. Wait for it, or choose a folder with --out."
+            ) from None
+        with lock:
+            yield
+
+    def write_info(self, info: Mapping[str, Any]) -> None:
         write_whole(self._info, json.dumps({"format": FORMAT, **info}, indent=2) + "\n")
+
+    def write_config(self, config: Config) -> None:
         write_whole(self._config, to_toml(config))
 
     def metrics(self) -> list[Metrics]:
@@ -91,8 +108,9 @@ def check_free(path: Path) -> None:
 def load_run_config(path: str | os.PathLike[str]) -> Config:
     """A run's settings, with its final model in place of the one it started from."""
     folder = RunFolder(Path(path))
-    if folder.info() is None:
+    info = folder.info()
+    if info is None:
         raise UsageError(f"{path} is not a run folder. To evaluate a model, give it as --model.")
-    if not folder.model.is_dir():
+    if not info["finished"]:
         raise UsageError(f"{path} has no final model yet. Finish the run with its train command.")
     return load_config(folder.config(), {"model": folder.model, "out": "auto"})

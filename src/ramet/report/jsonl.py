@@ -42,7 +42,7 @@ def rollout_rows(
                 "response": rollout.response,
                 "tokens": len(rollout.completion.token_ids),
                 "truncated": rollout.completion.truncated,
-                "parsed": bool(verdict.parsed),
+                "parsed": None if verdict.parsed is None else bool(verdict.parsed),
                 "answer": None if verdict.answer is None else str(verdict.answer),
                 "rewards": dict(verdict.rewards),
                 "reward": rollout.reward,

@@ -50,15 +50,18 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     tokens = sum(len(rollout.completion.token_ids) for rollout in rollouts)
     names = dict.fromkeys(name for rollout in rollouts for name in rollout.verdict.rewards)
     rewards = {f"reward/{name}": [r.verdict.rewards.get(name) for r in rollouts] for name in names}
+    columns: dict[str, list[float | None]] = {
+        "reward": [rollout.reward for rollout in rollouts],
+        "valid": [rollout.verdict.parsed for rollout in rollouts],
+    }
     metrics = {
         key: fmean(present)
-        for key, values in ({"reward": [r.reward for r in rollouts]} | rewards).items()
+        for key, values in (columns | rewards).items()
         if (present := [value for value in values if value is not None])
     }
     return metrics | {
         "missing_rewards": sum(values.count(None) for values in rewards.values()),
         "correct": fmean(rollout.verdict.correct for rollout in rollouts),
-        "valid": fmean(rollout.verdict.parsed for rollout in rollouts),
         "truncated": fmean(rollout.completion.truncated for rollout in rollouts),
         "length": tokens / len(rollouts),
         "entropy": sum(rollout.completion.entropy for rollout in rollouts) / tokens,
@@ -67,7 +70,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
 
 def eval_metrics(groups: Sequence[Group], ks: Sequence[int]) -> Metrics:
     metrics: Metrics = {"problems": len(groups)}
-    counts = [(len(g.rollouts), sum(r.verdict.correct for r in g.rollouts)) for g in groups]
+    counts = [(len(g.rollouts), sum(bool(r.verdict.correct) for r in g.rollouts)) for g in groups]
     rewards = [[r.reward for r in g.rollouts if r.reward is not None] for g in groups]
     for k in ks:
         rates = [pass_at_k(samples, correct, k) for samples, correct in counts]

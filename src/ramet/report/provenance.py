@@ -1,6 +1,7 @@
 """What a run was made with, and whether a resume is made with the same."""
 
 import hashlib
+import json
 import os
 import platform
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.settings import flatten
+from ramet.tasks.data import Data
 from ramet.tasks.usercode import source_file
 
 FREE_SETTINGS = (
@@ -51,6 +53,14 @@ def file_hashes(config: Config) -> dict[str, list[str]]:
         "task.reward": [source_file(spec) for spec in task.reward],
     }
     return {key: [_sha256(path) for path in paths] for key, paths in files.items() if paths}
+
+
+def own_problems_hash(config: Config, data: Data) -> dict[str, list[str]]:
+    """Problems that come from no file can still change, with the code that makes them."""
+    if config.task.train != "auto":
+        return {}
+    text = json.dumps([problem.row for problem in data.train], default=lambda value: "")
+    return {"task.train": [hashlib.sha256(text.encode()).hexdigest()]}
 
 
 def differences(

@@ -11,7 +11,6 @@ from ramet.report.result import Result, Stage
 
 SHOWN_PROBLEMS = 4
 SHOWN_CHARACTERS = 160
-LABELS = {"reward": "reward", "valid": "valid", "truncated": "truncated"}
 
 
 def print_summary(result: Result) -> None:
@@ -35,11 +34,11 @@ def _table(stages: Sequence[Stage]) -> Table:
     if before:
         table.add_column("RL adds" if stages[-1].name.startswith("RL") else "change")
     names = [name for kind in ("pass@", "max@") for name in last if name.startswith(kind)]
-    for name in [*names, *LABELS]:
+    for name in [*names, *(name for name in ("reward", "valid", "truncated") if name in last)]:
         cells = [_cell(stage.metrics, name) for stage in stages]
         if name in before and name in last:
             cells.append(f"{last[name] - before[name]:+.3f}")
-        table.add_row(LABELS.get(name, name), *cells)
+        table.add_row(name, *cells)
     return table
 
 

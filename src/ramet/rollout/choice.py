@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ramet.errors import UsageError
 from ramet.model.head import tempered_logprobs
 from ramet.records import Sampling
 
@@ -37,7 +38,10 @@ def choose(logits: Tensor, draws: Sequence[list[float]], sampling: Sampling) -> 
         tokens = tokens.clamp(max=logits.shape[1] - 1)
     chosen = logprobs.gather(1, tokens)
     if chosen.isnan().any():
-        raise FloatingPointError("the model's logits are not finite")
+        raise UsageError(
+            "The model's logits are not finite. If training made them so, start again with a "
+            "lower optim.lr or warmstart.lr."
+        )
     table = zip(draws, tokens.tolist(), chosen.tolist(), entropy.tolist(), strict=True)
     return [
         [Choice(row_tokens[i], row_logprobs[i], row_entropy) for i in range(len(row))]

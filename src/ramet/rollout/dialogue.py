@@ -51,8 +51,8 @@ class Dialogue:
         return example
 
     def ends(self, tokens: Sequence[int]) -> bool:
-        """Whether a response ends here: at an end token, or at the stop text outside thinking."""
-        if tokens[-1] in self.chat.end_tokens:
+        """Whether a response ends here: with its turn, or at the stop text outside thinking."""
+        if self.chat.ends_turn(tokens):
             return True
         stop = self.task.stop
         if not stop:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.model.cache import whole_blocks
 from ramet.model.decoder import Decoder
 from ramet.model.policy import Policy
 from ramet.model.stock import generate_stock
@@ -95,14 +96,15 @@ class Engine:
         if not self.policy.fast:
             return self.limits.rows
         # When one sample of each group is left, every row has a prompt to itself.
-        tokens = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
+        longest = max((len(request.prompt) for request in requests), default=0)
+        tokens = whole_blocks(longest) + whole_blocks(sampling.max_tokens)
         row_bytes = tokens * self.policy.cached_per_token * self.policy.dtype.itemsize
         return max(1, min(self.limits.rows, self.limits.cache_bytes // row_bytes))
 
     def _decode(
         self, waiting: deque[tuple[Tokens, Row]], capacity: int, sampling: Sampling
     ) -> None:
-        decoder = Decoder(self.policy, self.limits.pack_tokens)
+        decoder = Decoder(self.policy, capacity, self.limits.pack_tokens)
         rows: list[Row] = []
         while rows or waiting:
             hidden = [decoder.step([row[0].tokens[-1] for row in rows])] if rows else []

@@ -9,6 +9,7 @@ from ramet.report.folder import check_free, load_run_config
 from ramet.report.result import Result
 from ramet.runtime.plan import Plan, claim_folder
 from ramet.settings import load_config
+from ramet.tasks.usercode import blaming
 
 
 def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
@@ -17,8 +18,9 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
     Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes`
     resumes even if those differ from what the checkpoint was made with.
     """
-    with Display().showing() as display:
-        plan = Plan.of(load_config(config), training=True)
+    config = load_config(config)
+    with Display().showing() as display, blaming(config.task.name):
+        plan = Plan.for_training(config)
         folder = claim_folder(plan, accept_changes=accept_changes)
         from ramet.runtime import local  # torch takes seconds to import
 
@@ -34,8 +36,8 @@ def evaluate(config: Config | str | os.PathLike[str]) -> Result:
     out = None if config.out == "auto" else Path(config.out).expanduser()
     if out is not None:
         check_free(out)
-    with Display().showing() as display:
-        plan = Plan.of(config, training=False)
+    with Display().showing() as display, blaming(config.task.name):
+        plan = Plan.for_evaluation(config)
         from ramet.runtime import local
 
         return local.evaluate(plan, out, display)

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -11,6 +13,7 @@ import torch
 
 from ramet import loop
 from ramet.algorithms.presets import PRESETS, Algorithm
+from ramet.errors import UsageError
 from ramet.evaluation import Evaluator
 from ramet.learner.checkpoint import Checkpoints, replacing
 from ramet.learner.learner import Learner
@@ -121,6 +124,18 @@ class Machine:
             )
 
 
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UsageError(
+            "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
+            "rollout.max_rows, none of which changes what is learned, or choose a smaller model."
+        ) from error
+
+
+@_explaining_memory()
 def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
     start, config = time.monotonic(), plan.config
     machine = Machine(plan, display)
@@ -140,18 +155,19 @@ def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
         mixed_precision=machine.placement.precision == "bf16",
     )
     sampler = ShuffledSampler(plan.data.train, config.seed, Stream.TRAIN)
-    folder.write_header(config, machine.info(policy, algorithm))
-    display.log_to(folder.log)
-    log.info("The run folder is %s.", folder.path)
-    run = Run(config, plan.steps, folder, checkpoints, learner, sampler, evaluator, display)
-    loop.train(run, sampler, rollouts, learner, warm_batches)
-    machine.export(policy, folder.model)
-    log.info(
-        "Done in %s. The trained model is %s.", duration(time.monotonic() - start), folder.model
-    )
-    return run.result()
+    info = machine.info(policy, algorithm)
+    run = Run(config, plan.steps, folder, checkpoints, learner, sampler, evaluator, display, info)
+    with folder.locked():
+        log.info("The run folder is %s.", folder.path)
+        loop.train(run, sampler, rollouts, learner, warm_batches)
+        machine.export(policy, folder.model)
+        log.info(
+            "Done in %s. The model is in %s.", duration(time.monotonic() - start), folder.model
+        )
+        return run.finish()
 
 
+@_explaining_memory()
 def evaluate(plan: Plan, out: Path | None, display: Display) -> Result:
     machine = Machine(plan, display)
     machine.check_eval_lengths()
@@ -161,6 +177,7 @@ def evaluate(plan: Plan, out: Path | None, display: Display) -> Result:
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
         folder = RunFolder(out)
+        folder.write_config(plan.config)
         folder.append_metrics(metrics)
         folder.write_rollouts("eval-0", stage.rollouts)
     return Result(out, metrics, [stage])

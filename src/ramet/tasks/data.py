@@ -15,6 +15,8 @@ from ramet.tasks.task import Task
 log = logging.getLogger(__name__)
 
 MAX_HOLDOUT = 1024
+OWN = "generated"
+"""What stands in place of a file's name in the ids of a task's own problems."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,26 +25,48 @@ class Data:
     eval: list[Problem]
 
 
-def load_data(task: Task, eval_limit: int, *, training: bool = True) -> Data:
+def load_data(task: Task, eval_limit: int) -> Data:
     """The split does not depend on `eval_limit`, so a later evaluation can take more problems."""
-    config = task.config
-    held = [] if config.eval == "auto" else _load(task, config.eval)
-    train = _load(task, config.train) if training or not held else []
-    if held and train:
-        train, held = _without_overlap(task, train, held)
-    if not held:
-        train, held = _hold_out(task, train)
-    chosen = held
-    if len(held) > eval_limit:
-        places = _shuffled(range(len(held)), config.seed, "eval")[:eval_limit]
-        chosen = [held[i] for i in sorted(places)]
-    log.info(
-        "Problems: %s%d for evaluation%s.",
-        f"{len(train)} for training, " if training else "",
-        len(chosen),
-        f" (a seeded choice from {len(held)}; see eval.problems)" if chosen is not held else "",
-    )
-    return Data(train, chosen)
+    train, held = _split(task)
+    log.info("Training on %d problems.", len(train))
+    return Data(train, _chosen(task, held, eval_limit))
+
+
+def load_eval_data(task: Task, limit: int, trained: Task | None) -> Data:
+    """Problems to evaluate a model on, less any that it has seen in the task it was `trained` on."""
+    held = _split(task)[1] if task.config.eval == "auto" else _load(task, task.config.eval)
+    if trained is not None:
+        seen = {trained.key(problem.row) for problem in _split(trained)[0]}
+        unseen = [problem for problem in held if task.key(problem.row) not in seen]
+        if not unseen:
+            raise UsageError("The model was trained on every problem. Give others as --task.eval.")
+        if count := len(held) - len(unseen):
+            log.warning("The model was trained on %d of these problems, which are left out.", count)
+        held = unseen
+    return Data([], _chosen(task, held, limit))
+
+
+def _split(task: Task) -> tuple[list[Problem], list[Problem]]:
+    train = _load(task, task.config.train)
+    if task.config.eval == "auto":
+        return _hold_out(task, train)
+    held = _load(task, task.config.eval)
+    keys = {task.key(problem.row) for problem in held}
+    unseen = [problem for problem in train if task.key(problem.row) not in keys]
+    if not unseen:
+        log.warning("All training problems are also in task.eval, so a part of them is held out.")
+        return _hold_out(task, train)
+    if overlap := len(train) - len(unseen):
+        log.warning("%d training problems are also in task.eval, and are not trained on.", overlap)
+    return unseen, held
+
+
+def _chosen(task: Task, held: list[Problem], limit: int) -> list[Problem]:
+    if len(held) <= limit:
+        log.info("Evaluating on %d problems.", len(held))
+        return held
+    log.info("Evaluating on a seeded %d of %d problems (see eval.problems).", limit, len(held))
+    return [held[i] for i in sorted(_shuffled(range(len(held)), task.config.seed, "eval")[:limit])]
 
 
 def _load(task: Task, location: str) -> list[Problem]:
@@ -50,7 +74,7 @@ def _load(task: Task, location: str) -> list[Problem]:
     if location != "auto":
         name, rows = Path(location).name, read_rows(Path(location))
     elif (own := task.problems()) is not None:
-        name, location, rows = "generated", "The task's own problems", enumerate(own, 1)
+        name, location, rows = OWN, "The task's own problems", enumerate(own, 1)
     else:
         raise UsageError(
             f"The task {task.config.name} has no problems of its own. "
@@ -66,7 +90,7 @@ def _load(task: Task, location: str) -> list[Problem]:
             if isinstance(error, KeyError):
                 reason = f"there is no column {error}. The row has: {', '.join(raw) or 'none'}"
             raise UsageError(f"{location}, line {number}: {reason}.") from error
-        if task.solvable(row):
+        if name == OWN or task.solvable(row):
             problems.append(Problem(f"{name}:{number}", row, task.category(row)))
         else:
             unsolvable.append(number)
@@ -76,19 +100,6 @@ def _load(task: Task, location: str) -> list[Problem]:
     if not problems:
         raise UsageError(f"{location} holds no problem that can be used.")
     return problems
-
-
-def _without_overlap(
-    task: Task, train: list[Problem], held: list[Problem]
-) -> tuple[list[Problem], list[Problem]]:
-    keys = {task.key(problem.row) for problem in held}
-    unseen = [problem for problem in train if task.key(problem.row) not in keys]
-    if not unseen:
-        log.warning("All training problems are also in task.eval, so a part of them is held out.")
-        return train, []
-    if overlap := len(train) - len(unseen):
-        log.warning("%d training problems are also in task.eval, and are not trained on.", overlap)
-    return unseen, held
 
 
 def _hold_out(task: Task, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:

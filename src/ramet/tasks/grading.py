@@ -8,6 +8,7 @@ from statistics import fmean
 
 from ramet.errors import UsageError, suggestion
 from ramet.records import Completion, Problem, Rollout, Row, Verdict
+from ramet.tasks.registry import TASKS
 from ramet.tasks.reward import UserReward
 from ramet.tasks.task import Task
 
@@ -26,7 +27,9 @@ class Grader:
             self._grade = UserReward(config.reward, config.threshold)
             self._weights = config.weights
         self._unchecked = set(config.weights)
-        if task.weights and not config.reward and (mistake := self._unused_weight(task.weights)):
+        self._told_of_absent = False
+        built_in = config.name in TASKS and not config.reward
+        if built_in and (mistake := self._unused_weight(task.weights)):
             raise UsageError(mistake)
 
     def __call__(
@@ -35,14 +38,30 @@ class Grader:
         """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
         verdicts = [self._verdict(problem, *reply, truncated) for reply in replies]
         # The names of a user's rewards are known only once they have been returned.
-        names = {name for verdict in verdicts for name in verdict.rewards}
-        if mistake := self._unused_weight(names):
-            log.warning(mistake)
+        names = list(dict.fromkeys(name for v in verdicts if _scored(v) for name in v.rewards))
+        if names:
+            verdicts = [self._with_all(names, verdict) for verdict in verdicts]
+            if mistake := self._unused_weight(names):
+                log.warning(mistake)
         totals = weighted_sums([verdict.rewards for verdict in verdicts], self._weights)
         return tuple(
             Rollout(completion, text, verdict, total, completion.truncated and truncated == "mask")
             for (completion, text), verdict, total in zip(replies, verdicts, totals, strict=True)
         )
+
+    def _with_all(self, names: list[str], verdict: Verdict) -> Verdict:
+        """A reward that is not named at all, as after an early return, is 0 and not missing."""
+        if not _scored(verdict):
+            return replace(verdict, rewards=dict.fromkeys(names))
+        absent = [name for name in names if name not in verdict.rewards]
+        if absent and not self._told_of_absent:
+            self._told_of_absent = True
+            log.warning(
+                "The reward %r is given for some responses only, and counts as 0 for the others. "
+                "Return None for it where it is missing.",
+                absent[0],
+            )
+        return replace(verdict, rewards=dict.fromkeys(names, 0.0) | dict(verdict.rewards))
 
     def _unused_weight(self, names: Collection[str]) -> str | None:
         """The first time: a message if task.weights has a name that is not among these."""
@@ -93,6 +112,10 @@ def weighted_sums(
         else None
         for named in known
     ]
+
+
+def _scored(verdict: Verdict) -> bool:
+    return any(reward is not None for reward in verdict.rewards.values())
 
 
 def _mean(values: list[float]) -> float:

@@ -21,8 +21,11 @@ _TIDYING = (
     (re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d)"), ","),
     (re.compile(r"(?<=[A-Za-z}])\^\{?[23]\}?"), ""),  # the power of a unit, as in cm^2
     (re.compile("\N{MINUS SIGN}|\N{EN DASH}"), "-"),
+    (re.compile(r"(?<=[A-Za-z]) - "), ": "),  # a dash, as in `Answer - 18`
     (re.compile(r"-\s*(?:\\?[$€£]\s*)?(?=[\d.])"), "-"),
 )
+# In Markdown the marker also starts a heading: `#### Step 3` or `#### 2. Money`.
+_HEADING = re.compile(r"[*\s]*(?:(?:step|part|case)\s*\d|\d{1,2}[.)]\s+\**[a-z])", re.IGNORECASE)
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
@@ -89,10 +92,11 @@ def final_answer(text: str) -> str | None:
     if not marker:
         return last_boxed(text)
     line = rest.strip().partition("\n")[0].strip()
-    # `#### Step 3` and `#### Answer` are headings in Markdown.
-    if (line[:1].isalpha() or parse_number(line) is None) and (boxed := last_boxed(text)):
-        return boxed
-    return line or None
+    if _HEADING.match(line):
+        return last_boxed(text)
+    if parse_number(line) is None or line[:1].isalpha():
+        return last_boxed(rest) or line or last_boxed(text)
+    return line
 
 
 def last_boxed(text: str) -> str | None:

@@ -21,9 +21,12 @@ def make_task(config: TaskConfig) -> Task:
     for key in () if issubclass(kind, Countdown) else changed:
         log.warning("task.%s is for Countdown, and has no effect on this task.", key)
     try:
-        return kind(config)
+        task = kind(config)
     except TypeError as error:
         raise UsageError(f"{config.name} cannot be made: {first_line(error)}") from error
+    if not isinstance(task.stop, str | None) or not isinstance(task.reply_prefix, str):
+        raise UsageError(f"In {config.name}, `stop` and `reply_prefix` should each be one text.")
+    return task
 
 
 def _users_task(config: TaskConfig) -> type[Task]:

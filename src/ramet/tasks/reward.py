@@ -19,6 +19,7 @@ class UserReward:
     def __init__(self, specs: Sequence[str], threshold: float) -> None:
         self._functions = {spec: _load(spec) for spec in specs}
         self._threshold = threshold
+        self._deciding: str | None = None
 
     def __call__(self, response: str, problem: Row) -> Verdict:
         rewards: dict[str, float | None] = {}
@@ -37,10 +38,21 @@ class UserReward:
                     raise UsageError(f"Two reward functions return {name!r}. Rename one of them.")
                 rewards[str(name)] = _number(spec, name, value)
         if correct is None:
-            first = next(iter(rewards.values()), None)
-            correct = first is not None and first > self._threshold
+            correct = self._first_passes(rewards)
         text = " ".join(str(part) for part in feedback if part) or None
         return Verdict(rewards, bool(correct), feedback=text)
+
+    def _first_passes(self, rewards: dict[str, float | None]) -> bool:
+        name, value = next(iter(rewards.items()), ("", None))
+        if value is None:
+            return False
+        self._deciding = self._deciding or name
+        if name != self._deciding:
+            raise UsageError(
+                f"The first reward decides what is correct, and it is {self._deciding!r} for one "
+                f"response and {name!r} for another. Return the same one first, or add `correct`."
+            )
+        return value > self._threshold
 
     def _result(self, spec: str, response: str, problem: Row) -> dict[str, Any]:
         try:

@@ -41,7 +41,7 @@ class Task(ABC):
         return row
 
     def solvable(self, problem: Row) -> bool:
-        """Problems for which this is false are left out, and counted."""
+        """Rows of a file for which this is false are left out, and counted."""
         return True
 
     def solution(self, problem: Row) -> str | None:

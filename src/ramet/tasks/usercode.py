@@ -5,6 +5,8 @@ import importlib.util
 import sys
 import traceback
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +35,25 @@ def load_object(spec: str, setting: str) -> Any:
 
 def failure(error: BaseException, path: Path) -> str:
     """An exception, with the line of the user's file that it came from."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
+    lines = _lines(error, path)
     return first_line(error) + (f" ({path}, line {lines[-1]})" if lines else "")
+
+
+@contextmanager
+def blaming(spec: str) -> Iterator[None]:
+    """Reports an exception that comes through the user's file as the user's mistake."""
+    path = source_file(spec)
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UsageError) or not _lines(error, path):
+            raise
+        raise UsageError(f"{spec} raised {failure(error, path)}.") from error
+
+
+def _lines(error: BaseException, path: Path) -> list[int | None]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
 
 
 def _run_file(path: Path) -> dict[str, Any]:

@@ -31,15 +31,14 @@ class Countdown(Task):
         return generate_puzzles(self.config.puzzles, self.config.seed)
 
     def read(self, row: Row) -> Row:
-        """Sorts the numbers, largest first: their order is no part of a puzzle."""
         given = row["nums"]
         if not isinstance(given, list) or not 2 <= len(given) <= MAX_PUZZLE_NUMBERS:
             raise ValueError(
                 f"`nums` is {given!r:.60}, and should list 2 to {MAX_PUZZLE_NUMBERS} numbers"
             )
-        numbers = sorted((_whole("nums", number) for number in given), reverse=True)
-        if numbers[-1] < 0:
-            raise ValueError(f"`nums` has {numbers[-1]}, and should have no negative number")
+        numbers = [_whole("nums", number) for number in given]
+        if min(numbers) < 0:
+            raise ValueError(f"`nums` has {min(numbers)}, and should have no negative number")
         return {**row, "nums": numbers, "target": _whole("target", row["target"])}
 
     def solvable(self, problem: Row) -> bool:
@@ -47,7 +46,7 @@ class Countdown(Task):
 
     def prompt(self, problem: Row) -> str:
         # The puzzle comes last, so that all before it is computed once for the whole batch.
-        numbers = " ".join(map(str, problem["nums"]))
+        numbers = " ".join(map(str, sorted(problem["nums"], reverse=True)))
         request = f"{RULES} {INSTRUCTIONS[self.config.style]} inside <answer> </answer> tags."
         return f"{request}\nFrom {numbers} make {problem['target']}:"
 
