@@ -45,12 +45,8 @@ WORKLOADS = {"short": Workload(4, 8, 64), "long": Workload(2, 8, 256)}
 
 def run(command: list[object], log: Path) -> float:
     """Runs a command to its end, and returns its peak resident memory in GB."""
-    # The `ramet` command turns on torch's huge pages for itself, so TRL is given them too.
-    environment = {"THP_MEM_ALLOC_ENABLE": "1", **os.environ}
     with log.open("w") as file:
-        process = subprocess.Popen(
-            [str(part) for part in command], stdout=file, stderr=file, env=environment
-        )
+        process = subprocess.Popen([str(part) for part in command], stdout=file, stderr=file)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command[0]} failed:\n{log.read_text()[-3000:]}")

@@ -19,9 +19,10 @@ from tiny import (
     stock_model,
 )
 
-from ramet.model import probe
+from ramet.model import head, probe
 from ramet.model.files import load_policy
 from ramet.model.head import LogitTransform
+from ramet.model.tree import split_trees
 from ramet.records import Example, Sampling
 
 SYSTEM = [1, 9, 0, 33, 47, 21, 90]
@@ -78,6 +79,27 @@ def test_loss_and_gradients_equal_stock(model, pack_tokens):
     assert update.metrics["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert update.metrics["train/logprob_gap"] < 1e-4
     assert_same_gradients(gradients, stock)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "phi"])  # a soft cap, and a bias
+def test_the_head_gives_the_same_gradients_in_many_slices(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(head, "CPU_SLICE", 1)
+    monkeypatch.setattr(head, "KEPT_LOGITS", 700)
+    path = save_tiny(tmp_path, kind)
+    pairs = [((1, 2), (260, 63, 64)), ((1, 2), (0, 128, 5))]
+    learner = make_learner(path, {"rollout.temperature": TEMPERATURE})
+    _, [gradients] = step_gradients(learner, [make_group((1, 2), [c for _, c in pairs], [1, 0])])
+    stock = stock_model(path)
+    good, bad = naive_logprobs(stock, pairs, TEMPERATURE)
+    (naive_advantages([1, 0])[0] * (bad.sum() - good.sum()) / 6).backward()
+    assert learner.policy.separate_head
+    assert_same_gradients(gradients, stock)
+
+
+def test_a_pack_ends_between_groups_where_it_can():
+    sequences = [(group, *range(10), 100 + i, 0, 0) for group in range(3) for i in range(4)]
+    assert list(split_trees(sequences, 40)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert list(split_trees(sequences[:4], 17)) == [[0, 1], [2, 3]]
 
 
 def test_random_trees_score_as_separate_rows(tmp_path):

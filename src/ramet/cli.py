@@ -1,7 +1,6 @@
 """The `ramet` command."""
 
 import io
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -38,8 +37,6 @@ With --out, the metrics and responses are saved there. Settings for training hav
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    # Huge pages for large CPU tensors on Linux; page faults otherwise take a tenth of an update.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
     try:

@@ -145,7 +145,7 @@ class OptimConfig(Section):
     """Updates a step, each on its own share of the step's prompts."""
     pack_tokens: Count | Auto = "auto"
     """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
-    auto: 4,096 on CUDA, else 1,024."""
+    auto: 4,096 on CUDA, else 768."""
 
 
 class WarmstartConfig(Section):

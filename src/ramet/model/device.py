@@ -35,7 +35,7 @@ def place(config: Config) -> Placement:
     if precision == "auto":
         precision = "bf16" if cuda and torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
     if pack_tokens == "auto":
-        pack_tokens = 4096 if cuda else 1024
+        pack_tokens = 4096 if cuda else 768
     if config.rollout.cache_gb != "auto":
         cache = int(config.rollout.cache_gb * GIGABYTE)
     else:

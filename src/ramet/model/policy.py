@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.model.head import LogitTransform, target_logprobs
+from ramet.model.head import LogitTransform, target_logprobs, tempered_logprobs
 from ramet.model.packing import Inputs, Pack, padded_packs, shared_packs
 from ramet.records import Example
 
@@ -45,7 +45,13 @@ class Policy(nn.Module):
         Backbone and head both run in here, since sharded weights are whole only during `forward`.
         """
         hidden = self.hidden(pack.inputs)
-        return target_logprobs(self.logits, hidden, pack.sources, pack.targets, temperature)
+        # Many targets can have one source, which goes through the head once.
+        distinct, rows = torch.unique(pack.sources, return_inverse=True)
+        hidden = hidden.index_select(0, distinct)
+        if not self.separate_head:
+            return tempered_logprobs(hidden.float(), temperature)[rows, pack.targets]
+        head, transform = self.model.get_output_embeddings(), self.transform.tempered(temperature)
+        return target_logprobs(head, transform, hidden, rows, pack.targets)
 
     def hidden(self, inputs: Inputs) -> Tensor:
         """What `logits` takes, for every input token: [tokens, size]."""

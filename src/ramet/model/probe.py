@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ramet.errors import first_line
 from ramet.model.attention import IMPLEMENTATION, Layer
 from ramet.model.decoder import Decoder
+from ramet.model.linear import ThinLinear
 from ramet.model.packing import Inputs
 from ramet.model.policy import Policy
 from ramet.model.tree import Tree, TreeLayout
@@ -52,6 +53,8 @@ def enable_fast_path(policy: Policy) -> str | None:
         expected = [_row_logits(policy, sequence) for sequence in sequences]
         policy.separate_head = True
         try:
+            if type(model.get_output_embeddings()) not in (nn.Linear, ThinLinear):
+                raise _MismatchError("its output head is not one linear layer")
             _compare("its output head", _row_logits(policy, sequences[0]), expected[0])
         except Exception:
             policy.separate_head = False

@@ -5,6 +5,7 @@ prompt. The same rule shares a system prompt between groups, and merges equal co
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -24,20 +25,25 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 def split_trees(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
     """Indices of the sequences, in sorted runs whose tree has at most `budget` tokens.
 
-    A sequence that is over the budget by itself is a run of its own; it is never cut.
+    What a run shares with the one before is computed twice, so once a run is half full it ends
+    where that is least: between groups, if it can. A sequence over the budget is never cut.
     """
-    run: list[int] = []
-    size = 0
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        tokens = sequences[index]
-        added = len(tokens) - (common_prefix(sequences[run[-1]], tokens) if run else 0)
-        if run and added and size + added > budget:
-            yield run
-            run, size, added = [], 0, len(tokens)
-        run.append(index)
-        size += added
-    if run:
-        yield run
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    shared = [0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order)), 0]
+    start = 0
+    while start < len(order):
+        end, size = start + 1, len(sequences[order[start]])
+        cuts = []
+        while end < len(order):
+            added = len(sequences[order[end]]) - shared[end]
+            if added and size + added > budget:
+                break
+            if 2 * size >= budget:
+                cuts.append(end)
+            end, size = end + 1, size + added
+        end = min([end, *reversed(cuts)], key=shared.__getitem__)
+        yield order[start:end]
+        start = end
 
 
 class Tree:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ramet.model.cache import whole_blocks
 from ramet.model.decoder import Decoder
+from ramet.model.linear import packed_weights
 from ramet.model.policy import Policy
 from ramet.model.stock import generate_stock
 from ramet.records import Completion, Sampling, Tokens
@@ -84,11 +85,12 @@ class Engine:
             for request, samples in zip(requests, groups, strict=True)
             for start in range(0, len(samples), capacity)
         )
-        if self.policy.fast:
-            self._decode(waiting, capacity, sampling)
-        else:
-            for prompt, samples in waiting:
-                self._decode_stock(prompt, samples, sampling)
+        with packed_weights(self.policy, sampling.max_tokens):
+            if self.policy.fast:
+                self._decode(waiting, capacity, sampling)
+            else:
+                for prompt, samples in waiting:
+                    self._decode_stock(prompt, samples, sampling)
         return [[sample.completion() for sample in samples] for samples in groups]
 
     def _capacity(self, requests: Sequence[Request], sampling: Sampling) -> int:

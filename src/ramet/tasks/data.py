@@ -33,7 +33,7 @@ def load_data(task: Task, eval_limit: int) -> Data:
 
 
 def load_eval_data(task: Task, limit: int, trained: Task | None) -> Data:
-    """Problems to evaluate a model on, less any that it has seen in the task it was `trained` on."""
+    """Problems to evaluate a model on, less any of the task that it was `trained` on."""
     held = _split(task)[1] if task.config.eval == "auto" else _load(task, task.config.eval)
     if trained is not None:
         seen = {trained.key(problem.row) for problem in _split(trained)[0]}
