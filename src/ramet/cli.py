@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import ramet
 from ramet.errors import UsageError, suggestion
 from ramet.flags import flags_help, parse_flags
+from ramet.runtime.allocator import keep_freed_memory
 from ramet.settings import load_config, recipe_names
 
 OVERVIEW = """\
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
+    keep_freed_memory()
     try:
         _dispatch(arguments)
     except UsageError as error:
