@@ -67,6 +67,7 @@ def measure_ramet(data: Path, workload: Workload, steps: int, folder: Path) -> M
         "task.name": "gsm8k",
         "task.train": data,
         "task.reward": f"{HERE / 'coin.py'}:flip",
+        "task.workers": 0,  # The coin has a state, and TRL calls it in its own process too.
         "eval.every": 0,
         **{f"rollout.{name}": value for name, value in asdict(workload).items()},
     }

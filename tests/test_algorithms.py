@@ -8,7 +8,7 @@ from tiny import naive_advantages
 
 from ramet.algorithms.advantages import grpo_advantages
 from ramet.algorithms.losses import clipped_loss, importance_weights
-from ramet.tasks.grading import weighted_sums
+from ramet.grading.totals import weighted_sums
 
 
 def advantages(*groups):

@@ -1,184 +1,402 @@
-"""A user's files of problems, and a user's reward functions."""
+"""A user's problems, as `ramet data` shows them, and their split into training and evaluation."""
 
+import csv
+import io
 import json
-import math
+from pathlib import Path
 
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tiny import write_rows
 
-from ramet import UsageError, load_config
-from ramet.records import Completion, Problem
-from ramet.tasks.data import load_data
-from ramet.tasks.grading import LARGEST, Grader
+from ramet import load_config
+from ramet.data.splits import Splitter, limited
+from ramet.records import MAIN_SET, Problem
 from ramet.tasks.questions import question
-from ramet.tasks.registry import make_task
+from ramet.tasks.registry import Tasks
 
 PUZZLES = [{"nums": [a, b], "target": a + b} for a in range(1, 7) for b in range(1, 7)]
+ROWS = [
+    {"question": 'Caf\xe9, "to go"; how\nmany?', "answer": "18"},
+    {"question": "And\u2019s this?", "answer": "-1200"},
+    {"question": "So?", "answer": "0.5"},
+]
 
 
-def data(limit=1000, **task):
-    return load_data(make_task(load_config(None, {"task": task}).task), limit)
+def split(recipe=None, **settings):
+    flat = {key if "." in key else f"task.{key}": value for key, value in settings.items()}
+    config = load_config(recipe, flat)
+    tasks = Tasks(config.task)
+    data = limited(Splitter(config, tasks).for_training(), config)
+    tasks.close()
+    return data.train, data.sets.get(MAIN_SET, [])
 
 
 def keys(problems):
     return {(*sorted(problem.row["nums"]), problem.row["target"]) for problem in problems}
 
 
-def test_no_reordering_of_a_held_out_puzzle_is_trained_on(tmp_path):
-    split = data(train=write_rows(tmp_path / "a.jsonl", PUZZLES))
-    assert len(split.train) + len(split.eval) == 36
-    assert len(keys(split.eval)) == 4
-    assert not keys(split.train) & keys(split.eval)
+def table(rows=ROWS, header=("question", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(
+        [header, *map(dict.values, rows)]
+    )
+    return text.getvalue()
 
 
-def test_the_split_follows_the_task_seed_and_not_the_number_evaluated():
-    puzzles = {"count": 100}
-    few, many = data(5, puzzles=puzzles), data(50, puzzles=puzzles)
-    assert few.train == many.train != data(puzzles=puzzles, seed=1).train
-    assert keys(few.eval) < keys(many.eval)
+def parquet(rows):
+    sink = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), sink)
+    return sink.getvalue()
 
 
-def test_the_quickstart_holds_out_enough_puzzles():
-    config = load_config("quickstart")
-    split = load_data(make_task(config.task), config.eval.problems)
-    assert len(keys(split.eval)) >= 200
-    assert not keys(split.train) & keys(split.eval)
+@pytest.fixture
+def listed(command):
+    """Saves a file, and returns all the problems that are read from it."""
+
+    def run(name, content, *flags, task="gsm8k", expect=0):
+        if content is not None:
+            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        options = ["--task.name", task, "--task.train", name, "--task.holdout", 0]
+        code, out, err = command("data", *options, *flags)
+        assert code == expect, err
+        return err if expect else [json.loads(line) for line in out.splitlines()]
+
+    return run
 
 
-def test_what_is_left_out_is_counted(tmp_path, caplog):
-    train = write_rows(tmp_path / "a.jsonl", [*PUZZLES, {"nums": [1, 1], "target": 50}])
-    held = write_rows(tmp_path / "b.jsonl", [{"nums": [2, 1], "target": 3}] * 2)
-    split = data(train=train, eval=held)
-    assert len(split.train) == 34
-    assert [problem.id for problem in split.eval] == ["b.jsonl:1", "b.jsonl:2"]
-    assert "left out 1 with no solution, first at line 37" in caplog.text
-    assert "2 training problems are also in task.eval" in caplog.text
+LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+NUMBERS = [{**row, "answer": float(row["answer"])} for row in ROWS]
+SAVED_AS = {
+    "bom.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "unmarked.jsonl": LINES.encode("utf-16-be"),
+    "lines.json": LINES,
+    "list.json": json.dumps(NUMBERS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "names.jsonl": LINES.replace('"question"', '"Problem "').replace('"answer"', '"Ground Truth"'),
+    "chat.jsonl": "\n".join(
+        json.dumps({"prompt": [{"role": "user", "content": r["question"]}], "target": r["answer"]})
+        for r in ROWS
+    ),
+    "plain.csv": table(),
+    "floats.csv": table(NUMBERS),
+    "windows.csv": table(lineterminator="\r\n").encode("cp1252"),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";").replace("0.5", "0,5"),
+    "title.csv": "Questions, March\n,\n" + table(header=(" QUESTION", "Answer ")) + "\n,\n",
+    "indexed.csv": table(
+        [{"i": i, **row} for i, row in enumerate(ROWS)], ("", "question", "answer")
+    ),
+    "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "tabs.tsv": table(delimiter="\t"),
+    "unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "columns.parquet": parquet(NUMBERS),
+}
 
 
-def test_one_file_given_twice_is_split(tmp_path, caplog):
-    path = write_rows(tmp_path / "a.jsonl", PUZZLES)
-    assert data(train=path, eval=path) == data(train=path)
-    assert "a part of them is held out" in caplog.text
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_files_as_people_save_them(listed, name):
+    stem = Path(name).stem
+    wanted = [{"id": f"{stem}:{i}", **row, "category": None} for i, row in enumerate(ROWS, 1)]
+    assert listed(name, SAVED_AS[name]) == wanted
+
+
+@pytest.mark.parametrize("nums", ['"[3, 4]"', "[3 4]", '"3,4"', "3; 4", "\"['3', '4.0']\""])
+def test_a_list_stored_as_text(listed, nums):
+    [row] = listed("a.csv", f"Numbers,Target\n{nums},7.0\n", task="auto")
+    assert (row["nums"], row["target"], row["category"]) == ([3, 4], 7, "2")
+
+
+def test_a_quote_in_an_unquoted_tsv_is_text(listed):
+    rows = listed("a.tsv", 'question\tanswer\n"Up" is how far?\t1\nAnd down?\t2\n')
+    assert [row["question"] for row in rows] == ['"Up" is how far?', "And down?"]
+
+
+def test_columns_can_be_named(listed):
+    flags = ["--task.columns.question", "frage", "--task.columns.answer", "2024"]
+    [row] = listed("a.csv", "A title\nFrage;2024;answer\nWie viel?;5;6\n", *flags)
+    assert (row["question"], row["answer"]) == ("Wie viel?", "5")
+    assert "the columns are: q" in listed("a.jsonl", '{"q": 1}', *flags, expect=2)
+
+
+GOOD = '{"nums": [1, 2], "target": 3}\n'
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\n\n")]
-)
-def test_files_as_other_systems_save_them(tmp_path, encoding, newline):
-    rows = [{"question": f"Caf\xe9\u2028{i}?", "answer": i} for i in range(5)]
-    text = newline.join(json.dumps(row, ensure_ascii=False) for row in rows)
-    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
-    split = data(name="gsm8k", train=tmp_path / "a.jsonl")
-    assert sorted((p.row for p in split.train + split.eval), key=lambda row: row["answer"]) == rows
-
-
-@pytest.mark.parametrize(
-    ("name", "line", "message"),
+    ("name", "content", "message"),
     [
-        ("countdown", b'{"nums": [1, 2], "target": 3', "line 2 is not JSON"),
-        ("countdown", b"[1, 2]", "line 2 is not an object"),
-        ("countdown", b'{"numbers": [1, 2]}', "line 2: there is no column 'nums'.*has: numbers"),
-        ("countdown", b'{"nums": [1, 2.5], "target": 3}', "line 2: `nums` has 2.5"),
-        ("countdown", b'{"nums": [1, 2], "target": true}', "line 2: `target` has True"),
-        ("countdown", b'{"nums": "1 2", "target": 3}', "line 2: `nums` is '1 2'"),
-        ("gsm8k", b'{"question": "Caf\xe9?", "answer": 1}', "line 2 is not UTF-8"),
-        ("gsm8k", b'{"question": "Why?", "answer": "Because"}', "line 2: `answer` ends in"),
-        ("gsm8k", rb'{"question": "\ud83d", "answer": 1}', "line 2: .*half of a character"),
-        ("gsm8k", b'{"question": null, "answer": 1}', "line 2: `question` is None"),
+        ("a.jsonl", GOOD + '{"nums": [1, 2], "target": 3\n' + GOOD, "line 2 is not JSON"),
+        ("a.json", '[\n{"nums": [1, 2]},\n{nums}\n]', "line 3 is not JSON"),
+        ("a.jsonl", GOOD + "[1, 2]", "line 2 is not an object"),
+        ("a.jsonl", GOOD + '{"nums": [1, 2]}', "line 2: there is no column 'target'"),
+        ("a.jsonl", GOOD + '{"nums": [1, 2.5], "target": 3}', "line 2: `nums` has 2.5"),
+        ("a.jsonl", GOOD + '{"nums": [1, 2], "target": true}', "line 2: `target` has True"),
+        ("a.csv", "nums,target\n1 2,1.000", "line 2: `target` has '1.000'"),
+        ("a.csv", "question,answer\nWhy?,Because", "line 2: `answer` ends in"),
+        ("a.csv", "question,answer\nSo?,1\nWhy?,", "line 3: `answer` is ''"),
+        ("a.csv", "question,answer\n,1", "line 2: `question` is ''"),
+        ("a.csv", "question,answer\nOne, two?,3", "line 2, column 3: '3' is under no heading"),
+        ("a.csv", 'question,answer\nSo?,1\n"Why?,2\nAnd?,3', "line 3: a quoted cell is not closed"),
+        ("a.csv", "question,Answer,answer\nSo?,1,2", "line 1: two columns are called 'answer'"),
+        ("a.csv", "question,answer,target\nSo?,1,2", "line 2: the columns 'answer' and 'target'"),
+        ("a.csv", "question,answer\n\xe9,1\n".encode() + b"\xe9,2", "line 3 is not UTF-8"),
+        (
+            "a.csv",
+            "question,answer\n\u0441\u043a\u043e\u043b\u044c\u043a\u043e,1".encode("cp1251"),
+            "line 2 is not UTF-8",
+        ),
+        ("a.jsonl", r'{"question": "\ud83d", "answer": 1}', "line 1: the text has '\\ud83d'"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}], "answer": 1}', "line 1: the message"),
+        ("a.parquet", parquet([{"question": None, "answer": 1}]), "row 1: `question` is None"),
+        ("a.parquet", parquet(ROWS)[:-9], "not a whole parquet file"),
+        ("a.xlsx", b"PK\x03\x04", "is a workbook"),
+        ("a.json", '{"train": [{"a": 1}], "test": [{"a": 1}]}', "several lists (train, test)"),
+        ("a.csv", "", "holds no row"),
+        ("a.csv", None, "does not exist"),
     ],
 )
-def test_a_broken_row_is_named(tmp_path, name, line, message):
-    good = b'{"nums": [1, 2], "target": 3, "question": "So?", "answer": 1}\n'
-    (tmp_path / "a.jsonl").write_bytes(good + line)
-    with pytest.raises(UsageError, match=f"a.jsonl, {message}"):
-        data(name=name, train=tmp_path / "a.jsonl")
+def test_a_broken_file_is_named_with_its_row_and_column(listed, name, content, message):
+    task = "countdown" if "nums" in str(content) else "gsm8k"
+    last = listed(name, content, task=task, expect=2).splitlines()[-1]
+    assert name in last
+    assert message in last
 
 
-def grade(tmp_path, source, names=("score",), **task):
-    (tmp_path / "r.py").write_text(source)
-    reward = [f"{tmp_path}/r.py:{name}" for name in names]
-    grader = Grader(make_task(load_config(None, {"task": {"reward": reward, **task}}).task))
-    reply = (Completion((5, 6), (0.0, 0.0), 0.0, False), "text")
-    problem = Problem("a.jsonl:3", {"extra": [7]})
-    [rollout] = grader(problem, [reply], "grade")
-    assert problem.row == {"extra": [7]}
-    return rollout
+def test_rows_that_show_no_task_are_refused(listed):
+    assert "Add --task.name" in listed("a.csv", table(), task="auto", expect=2)
 
 
-@pytest.mark.parametrize(
-    ("result", "rewards", "total", "correct"),
-    [
-        ("0.75", {"score": 0.75}, 0.75, True),
-        ("0.5", {"score": 0.5}, 0.5, False),
-        ("None", {"score": None}, None, False),
-        ("float('nan')", {"score": None}, None, False),
-        ("float('inf')", {"score": LARGEST}, LARGEST, True),
-        ("{'hard': 0, 'easy': 1}", {"hard": 0, "easy": 1}, 0.25, False),
-        ("{'hard': 0, 'correct': True, 'feedback': 'So.'}", {"hard": 0}, 0, True),
-        ("{'correct': True}", {"score": 1}, 1, True),
-        ("problem['extra'].pop() + problem['tokens'] + len(response)", {"score": 13}, 13, True),
-    ],
-)
-def test_what_a_reward_function_may_return(tmp_path, result, rewards, total, correct):
-    source = f"def score(response, problem):\n    return {result}"
-    rollout = grade(tmp_path, source, weights={"easy": 0.25})
-    assert (rollout.verdict.rewards, rollout.reward) == (rewards, total)
-    assert rollout.verdict.correct is correct
-
-
-def graded_group(tmp_path, results):
-    (tmp_path / "r.py").write_text("import json\nscore = lambda response, _: json.loads(response)")
-    grader = Grader(make_task(load_config(None, {"task.reward": f"{tmp_path}/r.py:score"}).task))
-    replies = [(Completion((5,), (0.0,), 0.0, False), json.dumps(result)) for result in results]
-    return grader(Problem("p", {}), replies, "grade")
-
-
-def test_a_reward_that_is_only_sometimes_named_is_zero_otherwise(tmp_path, caplog):
-    rollouts = graded_group(tmp_path, [{"a": 1, "penalty": -1}, {"a": 1}, None])
-    assert [rollout.reward for rollout in rollouts] == [0, 1, None]
-    assert rollouts[2].verdict.rewards == {"a": None, "penalty": None}
-    assert "'penalty' is given for some responses only" in caplog.text
-
-
-def test_an_early_return_cannot_make_format_credit_count_as_correct(tmp_path):
-    with pytest.raises(UsageError, match="'accuracy' for one response and 'format' for another"):
-        graded_group(tmp_path, [{"accuracy": 0, "format": 1}, {"format": 1}])
+def test_a_conversation_keeps_its_turns_and_hides_its_worked_reply(tmp_path):
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "1+1?")]
+    messages = [{"role": role, "content": text} for role, text in [*turns, ("assistant", "#### 2")]]
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": messages}])
+    [problem], _ = split(name="gsm8k", train=path, holdout=0)
+    task = Tasks(load_config().task)["gsm8k"]
+    assert question(task, problem) == [
+        *messages[:3],
+        {"role": "user", "content": task.prompt(problem.row)},
+    ]
+    assert task.prompt(problem.row).startswith("1+1?\n")
+    assert task.gold(problem.row) == "2"
 
 
 def test_a_prompt_template_does_not_leak_the_answer_or_pass_over_a_typo():
     def text(template):
-        task = make_task(load_config(None, {"task.prompt": template}).task)
-        return question(task, {"q": "Why?", "answer": 4}).text
+        task = Tasks(load_config(None, {"task.prompt": template}).task)["gsm8k"]
+        return question(task, Problem("p", {"q": "Why?", "answer": 4}))[0]["content"]
 
-    assert (
-        text(r"\n{q} \boxed{answer} \frac{a}{b} x^{2}")
-        == r"\nWhy? \boxed{answer} \frac{a}{b} x^{2}"
-    )
+    latex = r" \boxed{answer} \frac{a}{b} x^{2}"
+    assert text(r"\n{q}" + latex) == r"\nWhy?" + latex
     with pytest.raises(ValueError, match="the columns are: q, answer"):
         text(r"Solve:\n{qq}")
     with pytest.raises(ValueError, match="shows nothing"):
         text(r"\boxed{q}")
 
 
-def test_several_functions_and_a_sibling_import(tmp_path):
-    (tmp_path / "sibling_of_the_reward.py").write_text("from math import pi")
-    source = "from sibling_of_the_reward import pi\na = lambda r, p: 0\nb = lambda r, p: pi"
-    verdict = grade(tmp_path, source, ["a", "b"]).verdict
-    assert (verdict.rewards, verdict.correct) == ({"a": 0, "b": math.pi}, False)
+def test_a_gold_answer_that_cannot_be_read_is_reported_at_load(tmp_path, caplog):
+    rows = [
+        {"problem": "A?", "solution": r"So \boxed{2x}."},
+        {"problem": "B?", "answer": r"\frac{"},
+    ]
+    split(name="math", train=write_rows(tmp_path / "a.jsonl", rows))
+    assert "1 gold answers cannot be read" in caplog.text
+    assert "a:2" in caplog.text
+
+
+def test_no_reordering_of_a_held_out_puzzle_is_trained_on(tmp_path):
+    train, held = split(train=write_rows(tmp_path / "a.jsonl", PUZZLES))
+    assert len(train) + len(held) == 36
+    assert len(keys(held)) == 4
+    assert not keys(train) & keys(held)
+
+
+def test_the_split_follows_the_task_seed_and_not_the_limits():
+    puzzles = {"puzzles": {"count": 100}}
+    train, held = split(**puzzles)
+    few_trained, few_held = split(**puzzles, limit=7, **{"eval.problems": 5})
+    assert (len(few_trained), len(few_held)) == (7, 5)
+    assert keys(few_trained) < keys(train) != keys(split(**puzzles, seed=1)[0])
+    assert keys(few_held) < keys(held)
+
+
+def test_the_quickstart_holds_out_enough_puzzles():
+    train, held = split("quickstart")
+    assert len(keys(held)) >= 200
+    assert not keys(train) & keys(held)
+
+
+def test_what_is_left_out_is_counted(tmp_path, caplog):
+    first = write_rows(tmp_path / "a.jsonl", [*PUZZLES, {"nums": [1, 1], "target": 50}])
+    second = write_rows(tmp_path / "b.jsonl", [{"nums": [2, 1], "target": 3}] * 2)
+    train, held = split(train=first, eval=second)
+    assert len(train) == 34
+    assert [problem.id for problem in held] == ["b:1", "b:2"]
+    assert "left out 1 with no solution, such as a:37" in caplog.text
+    assert "2 training problems are also in task.eval" in caplog.text
+
+
+def test_one_file_given_twice_is_split(tmp_path, caplog):
+    path = write_rows(tmp_path / "a.jsonl", PUZZLES)
+    assert split(train=path, eval=path) == split(train=path)
+    assert "a part of them is held out" in caplog.text
+
+
+def test_the_classic_split_of_a_benchmark_comes_with_a_warning(tmp_path, caplog):
+    path = write_rows(tmp_path / "a.jsonl", [{"problem": f"{i}?", "answer": i} for i in range(30)])
+    train, held = split(name="aime24", train=path, split="classic")
+    assert [p.row["answer"] for p in train + held] == list(range(30))
+    assert len(held) == 6
+    assert "trains on the benchmark aime24" in caplog.text
+
+
+def test_a_folders_splits_and_subfolders(tmp_path, caplog):
+    for domain in ("biology", "physics"):
+        (tmp_path / domain).mkdir()
+        for name in ("train", "test", "notes"):
+            row = {"prompt": f"{domain} {name}?\nA: x\nB: y", "answer": "A"}
+            write_rows(tmp_path / domain / f"{name}.jsonl", [row])
+    train, held = split(name="choice", train=tmp_path)
+    assert [(p.id, p.category) for p in train] == [
+        ("biology/train:1", "biology"),
+        ("physics/train:1", "physics"),
+    ]
+    assert [p.id for p in held] == ["biology/test:1", "physics/test:1"]
+    assert "notes.jsonl" in caplog.text
+
+
+@pytest.fixture
+def hub_copy(tmp_path, monkeypatch):
+    """A folder laid out as openai/gsm8k is on the Hub, at that name in the current folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    root, card = Path("openai/gsm8k"), "---\nconfigs:\n"
+    for subset in ("main", "socratic"):
+        (root / subset).mkdir(parents=True)
+        card += f"- config_name: {subset}\n  data_files:\n"
+        for name in ("train", "test"):
+            card += f"  - split: {name}\n    path: {subset}/{name}-*\n"
+            rows = [{"question": f"{subset} {name} {i}?", "answer": "#### 1"} for i in range(3)]
+            (root / subset / f"{name}-00000-of-00001.parquet").write_bytes(parquet(rows))
+    (root / "README.md").write_text(card + "---\n")
+
+
+@pytest.mark.usefixtures("hub_copy")
+@pytest.mark.parametrize(
+    ("location", "trained", "evaluated"),
+    [
+        ("auto", "main train", "main test"),
+        ("openai/gsm8k:socratic", "socratic train", "socratic test"),
+        ("openai/gsm8k:main:test", "main test", "main test"),
+    ],
+)
+def test_a_data_set_in_the_hubs_layout(location, trained, evaluated):
+    train, held = split(name="gsm8k", train=location)
+    assert {p.row["question"][:-3] for p in train} == {trained}
+    assert {p.row["question"][:-3] for p in held} == {evaluated}
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("flags", "fix"),
     [
-        ("def scores(r, p): ...", "Did you mean 'scores'"),
-        ("def score(r): ...", "cannot be called with two arguments"),
-        ("def score(r, p:", "fails when it is imported: SyntaxError"),
-        ("\nimport absent_package", r"ModuleNotFoundError.*r.py, line 2"),
-        ("def score(r, p): return '1'", "no number"),
-        ("def score(r, p): return {'a': 1, 'correct': 'no'}", "as `correct`"),
-        ("def score(r, p):\n    return p['gold']", r"a.jsonl:3.*KeyError.*r.py, line 2.*extra"),
+        (["--task.name", "gsm8k"], "--task.train FILE"),
+        (["--task.name", "choice"], "--task.train FILE"),
+        (["--task.train", "Jiayi-Pan/Countdown-Tasks-3to4"], "--task.train FILE"),
+        (["quickstart", "--eval.sets", "math500"], "--eval.sets.math500 FILE"),
     ],
 )
-def test_a_faulty_reward_function_is_explained(tmp_path, source, message):
-    with pytest.raises(UsageError, match=message):
-        grade(tmp_path, source)
+def test_without_the_hub_the_message_says_how_to_give_a_file(command, monkeypatch, flags, fix):
+    def unreachable(*_):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(datasets, "load_dataset", unreachable)
+    monkeypatch.setattr(datasets, "get_dataset_config_names", unreachable)
+    code, _, err = command("data", *flags)
+    assert code == 2
+    assert fix in err
+
+
+def test_sciknowevals_rows_on_the_hub(listed):
+    common = {"prompt": {"default": "Choose."}, "answer": "", "domain": "Biology"}
+    choices = {"text": ["x", "y"], "label": ["A", "B"]}
+    rows = [
+        {
+            **common,
+            "question": "Which?",
+            "choices": choices,
+            "answerKey": "B",
+            "type": "mcq-2-choices",
+        },
+        {**common, "question": "Discuss.", "answerKey": "", "type": "open-ended-qa"},
+    ]
+    [row] = listed(write_rows(Path("a.jsonl"), rows), None, task="choice")
+    assert row == {
+        "id": "a:1",
+        "question": "Which?\n\nA: x\nB: y",
+        "answer": "B",
+        "category": "Biology",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("countdown", PUZZLES),
+        ("gsm8k", [{"question": f"{i}?", "answer": f"So.\n#### 1,00{i}"} for i in range(5)]),
+        ("math", [{"problem": f"{i}?", "answer": f"{i}x", "level": 2} for i in range(5)]),
+        ("choice", [{"question": f"{i}?", "choices": ["x", "y"], "answer": 1} for i in range(5)]),
+    ],
+)
+def test_verl_files_out_and_in_again(command, name, rows):
+    path = write_rows(Path("a.jsonl"), rows)
+    assert command("data", "--task.name", name, "--task.train", path, "--out", "verl")[0] == 0
+    tasks = Tasks(load_config().task)
+    for part, before, after in zip(
+        ("train", "test"), split(name=name, train=path), split(train="verl"), strict=True
+    ):
+        saved = pq.read_table(f"verl/{part}.parquet").to_pylist()
+        for index, (row, old, new) in enumerate(zip(saved, before, after, strict=True)):
+            task, extra = tasks[new.task], row["extra_info"]
+            assert (new.task, new.category) == (name, old.category)
+            assert question(task, new) == question(task, old) == row["prompt"]
+            assert (extra["split"], extra["index"], extra["family"]) == (part, index, "default")
+            assert row["messages"][-1] == {
+                "role": "assistant",
+                "content": extra["reference_solution"],
+            }
+            assert task.solution(new.row) == extra["reference_solution"]
+            assert task.grade(extra["reference_solution"], new.row).correct
+            variants = json.loads(row["prompt_variants_json"])
+            assert len({json.dumps(prompt) for prompt in variants.values()}) == 4
+            assert variants["default"] == row["prompt"]
+    tasks.close()
+
+
+def test_data_source_picks_each_rows_grader(command):
+    def row(source, truth, response):
+        prompt = [{"role": "user", "content": "So?"}]
+        model = {"ground_truth": truth}
+        return {
+            "data_source": source,
+            "prompt": prompt,
+            "reward_model": model,
+            "response": response,
+        }
+
+    rows = [row("openai/gsm8k", "5", "#### 5"), row("lighteval/MATH", "2x", r"\boxed{x+x}")]
+    _, out, _ = command("grade", "auto", write_rows(Path("a.jsonl"), rows))
+    assert [json.loads(line)["correct"] for line in out.splitlines()] == [True, True]
+    unknown = write_rows(Path("b.jsonl"), [row("mine", "5", "#### 5")])
+    assert "no grader is known for the data_source 'mine'" in command("grade", "auto", unknown)[2]
+    assert json.loads(command("grade", "gsm8k", unknown)[1])["correct"]
+
+
+def test_the_real_files_are_read_whole(real_data):
+    train, _ = split(train=real_data / "verl" / "countdown_test.parquet", holdout=0)
+    assert {(p.task, p.form) for p in train} == {("countdown", "rendered")}
+    assert len(train) == 2001
+    train, held = split(name="choice", train=real_data / "sciknoweval", **{"eval.problems": 999})
+    assert len(held) == 434
+    assert {p.category for p in train} == {"biology", "chemistry", "material", "physics"}

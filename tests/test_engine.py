@@ -129,9 +129,9 @@ def test_the_cache_stays_within_its_budget(llama, monkeypatch, rows):
         return views
 
     monkeypatch.setattr(Store, "view", watch)
-    requests = [Request((1, i, *range(30)), (i,)) for i in range(12)]
+    requests = [Request((1, i, *range(30)), (i,), never) for i in range(12)]
     budget = rows * 96 * policy.cached_per_token * 4
-    groups = Engine(policy, Limits(256, budget, 64), never).generate(requests, Sampling(4, 64))
+    groups = Engine(policy, Limits(256, budget, 64)).generate(requests, Sampling(4, 64))
     assert [len(c.token_ids) for group in groups for c in group] == [64] * 48
     assert budget / 2 < sum(sizes.values()) <= budget
 

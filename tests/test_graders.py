@@ -1,4 +1,6 @@
+import json
 import re
+from contextlib import closing
 from fractions import Fraction
 from itertools import permutations
 from pathlib import Path
@@ -6,10 +8,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import read_rows
+from tiny import read_rows, write_rows
 
 from ramet import load_config
 from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
+from ramet.tasks.countdown.screening import unsolvable
 from ramet.tasks.countdown.solver import solve
 from ramet.tasks.registry import make_task
 
@@ -21,9 +24,111 @@ def task(name, **settings):
     return make_task(load_config(None, {"task": {"name": name, **settings}}).task)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["kind"])
-def test_labelled_cases(case):
-    assert task(case["task"]).grade(case["response"], case).correct == case["correct"]
+@pytest.mark.parametrize("name", ["countdown", "gsm8k", "math", "choice"])
+def test_labelled_cases(command, name):
+    cases = [case for case in CASES if case["task"] == name]
+    code, out, _ = command("grade", name, write_rows(Path("cases.jsonl"), cases))
+    verdicts = [json.loads(line) for line in out.splitlines()]
+    assert code == 0
+    assert not any(verdict["timed_out"] for verdict in verdicts)
+    pairs = zip(cases, verdicts, strict=True)
+    assert [case for case, verdict in pairs if verdict["correct"] != case["correct"]] == []
+
+
+HOSTILE = [
+    "9^{9^{9^{9}}}",
+    "(" * 10_000 + "1" + ")" * 10_000,
+    "{" * 10**6,
+    "1+" * 10**6,
+    " " * 10**6,
+]
+
+
+@pytest.mark.parametrize("name", ["countdown", "gsm8k", "math", "choice"])
+def test_hostile_responses_get_a_verdict_and_the_next_is_still_graded(command, name):
+    def reply(text):
+        return f"<answer>{text}</answer> \\boxed{{{text}}}\n#### {text}"
+
+    right = {"countdown": "1+2", "gsm8k": "3", "math": "\\sqrt{9}", "choice": "C"}[name]
+    texts = [
+        *map(reply, HOSTILE),
+        "\\boxed{" * 10**5,
+        "<answer>" * 10**5,
+        "#" * 10**6,
+        reply(right),
+    ]
+    row = {"countdown": {"nums": [1, 2], "target": 3}, "choice": {"answer": "C"}}.get(
+        name, {"answer": 3}
+    )
+    path = write_rows(Path("a.jsonl"), [{**row, "response": text} for text in texts])
+    verdicts = [json.loads(line) for line in command("grade", name, path)[1].splitlines()]
+    assert [verdict["correct"] for verdict in verdicts] == [False] * (len(texts) - 1) + [True]
+    assert not any(verdict["timed_out"] for verdict in verdicts)
+
+
+@pytest.mark.parametrize("name", ["countdown", "gsm8k", "math500", "aime24", "math", "choice"])
+def test_each_task_has_four_families_that_differ(name):
+    families = task(name).families
+    assert len(set(families.values())) == 4
+    assert families["default"] == ""
+
+
+OPTIONS = {"question": "Which?\nA: iron\nB: vitamin A and C\nC: neon", "answer": "B"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "letter"),
+    [
+        ("**B**", "B"),
+        ("B.", "B"),
+        ("The answer is (b)", "B"),
+        ("Option B", "B"),
+        ("\\boxed{\\text{B}}", "B"),
+        ("B: vitamin A and C", "B"),
+        ("A) because it rusts", "A"),
+        ("B: neon", None),
+        ("B, C", None),
+        ("B. C", None),
+        ("(B) or (C)", None),
+        ("A: iron\nB: vitamin A and C", None),
+        ("A good question", None),
+        ("D", None),
+        ("", None),
+    ],
+)
+def test_choice_answers(answer, letter):
+    verdict = task("choice").grade(f"<reasoning>So.</reasoning><answer>{answer}</answer>", OPTIONS)
+    assert (verdict.answer if verdict.parsed else None) == letter
+    assert verdict.correct == (letter == "B")
+
+
+def test_an_answer_inside_unfinished_reasoning_is_no_answer():
+    assert not task("choice").grade("<reasoning>Say <answer>B</answer>, or", OPTIONS).parsed
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"choices": ["x", "y", "z"], "answer": 1},
+        {"choices": "['x', 'y', 'z']", "answer": "1"},
+        {"choices": ["A. x", "B. y", "C. z"], "answer": "y"},
+        {"choices": {"text": ["x", "y", "z"], "label": ["1", "2", "3"]}, "answer": "2"},
+        {"A": "x", "B": "y", "C": "z", "answer": " b "},
+    ],
+)
+def test_options_and_gold_answers_in_their_usual_forms(row):
+    choice = task("choice")
+    problem = choice.read({"question": "Which?", **row})
+    assert (problem["question"], choice.gold(problem)) == ("Which?\n\nA: x\nB: y\nC: z", "B")
+    assert choice.grade(choice.solution(problem), problem).correct
+
+
+@pytest.mark.parametrize(
+    ("answer", "fault"), [("1", "two options"), (3, "no option"), ("E", "no option")]
+)
+def test_a_gold_option_that_is_unclear_is_refused(answer, fault):
+    with pytest.raises(ValueError, match=fault):
+        task("choice").read({"question": "Which?", "choices": ["1", "5", "7"], "answer": answer})
 
 
 @pytest.mark.parametrize(
@@ -92,6 +197,19 @@ def test_the_solver_agrees_with_brute_force(numbers, target):
     assert solution == solve(numbers[::-1], target)
 
 
+puzzles = st.tuples(
+    st.lists(st.integers(0, 12) | st.sampled_from([999, 1000, 5000]), min_size=2, max_size=4),
+    st.integers(-5, 60) | st.just(100_000),
+)
+
+
+@given(st.lists(puzzles, max_size=12))
+def test_screening_many_puzzles_agrees_with_the_solver(rows):
+    rows = [*rows, ([3, 3, 8, 8], 24), ([1, 1, 1, 1], 5), ([0, 0, 5], 1)]
+    wanted = [i for i, row in enumerate(rows) if solve(*row) is None]
+    assert unsolvable([numbers for numbers, _ in rows], [target for _, target in rows]) == wanted
+
+
 def test_the_solver_finds_solutions_that_need_fractions():
     assert solve([3, 3, 8, 8], 24) == "8/(3-8/3)"
 
@@ -124,6 +242,11 @@ def test_generated_puzzles_are_seeded_distinct_and_solved(style, shape):
         ("#### Step 3: Add them up\nSo we", "3", False),
         ("#### Final answer - 18", "18", True),
         ("#### Final answer\nIt is \\boxed{18}.", "18", True),
+        ("#### 6 * 3 = 18", "18", True),
+        ("<answer>#### 18</answer>", "18", True),
+        ("#### 18 or so", "18", False),
+        ("\\boxed{17} or \\boxed{18}", "18", False),
+        ("#### 3.5", "3,5", True),
         ("#### 2 2/3", "2", False),
         ("#### 4\\sqrt{2}", "4", False),
         ("#### 1/0", "1", False),
@@ -134,13 +257,33 @@ def test_gsm8k_answers(response, answer, correct):
     assert task("gsm8k").grade(response, {"answer": answer}).correct == correct
 
 
-def test_every_real_gsm8k_solution_grades_itself_correct(real_data):
-    gsm8k = task("gsm8k")
-    for split in ("train", "test"):
-        for row in map(gsm8k.read, read_rows(real_data / "gsm8k" / f"{split}.jsonl")):
-            gold = int(row["answer"].split("####")[1].replace(",", ""))
-            assert gsm8k.grade(gsm8k.solution(row), {"answer": gold}).correct
-            assert not gsm8k.grade(f"#### {gold + 1}", row).correct
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("gsm8k", "gsm8k/*"),
+        ("math500", "math500/*"),
+        ("aime24", "aime24/*"),
+        ("choice", "sciknoweval/*/*"),
+    ],
+)
+def test_every_real_gold_answer_grades_itself_correct(real_data, name, files):
+    rows = [row for path in real_data.glob(files) for row in read_rows(path)]
+    with closing(task(name)) as grader:
+        rows = [grader.read({"question": row.get("prompt", ""), **row}) for row in rows]
+        assert len(rows) >= 30
+        assert grader.unreadable(rows) == []
+        assert [row for row in rows if not grader.grade(grader.solution(row), row).correct] == []
+
+
+def test_agreement_with_openais_labels_of_real_gsm8k_solutions(real_data):
+    gsm8k, agreed = task("gsm8k"), []
+    for row in read_rows(real_data / "responses" / "gsm8k_example_model_solutions.jsonl"):
+        problem = {"answer": row["ground_truth"].replace("\nA:", "\n####")}
+        for found in (value for value in row.values() if isinstance(value, dict)):
+            response = found["solution"].replace("\nA:", "\n####")
+            agreed.append(gsm8k.grade(response, problem).correct == found["is_correct"])
+    assert len(agreed) == 5276
+    assert sum(agreed) / len(agreed) >= 0.995
 
 
 def test_real_countdown_puzzles_are_solved(real_data):

@@ -35,6 +35,8 @@ def test_defaults_then_the_file_then_flags(tmp_path):
         (["--eval.k", "1,4"], "eval.k", [1, 4]),
         (["--eval.k", "1", "4"], "eval.k", [1, 4]),
         (["--eval.k", "[1, 4]"], "eval.k", [1, 4]),
+        (["--eval.sets", "math500", "a=b.csv"], "eval.sets", {"math500": "auto", "a": "b.csv"}),
+        (["--eval.sets.a", "1", "--eval.sets.b", "c"], "eval.sets", {"a": "1", "b": "c"}),
         (["--eval.k", "auto"], "eval.k", "auto"),
         (
             ["--task.reward", "a.py:f", "--task.reward", "b.py:g"],
@@ -71,7 +73,9 @@ def test_flag_values(flags, key, value):
         (["train", "quickstart", "steps=2"], "belongs to no flag"),
         (["train", "quikstart"], "Did you mean 'quickstart'?"),
         (["train", "--task.name", "gsm8"], "Did you mean 'gsm8k'?"),
-        (["train", "--task.name", "gsm8k"], "--task.train FILE"),
+        (["train", "--task.name", "custom"], "--task.reward"),
+        (["train", "--eval.sets", "data/a.jsonl"], "--eval.sets.NAME FILE"),
+        (["grade", "math"], "ramet grade TASK FILE"),
         (["train", "--task.weights.acuracy", "2"], "Did you mean 'accuracy'?"),
         (["trian"], "Did you mean 'train'?"),
         (["eval"], "nothing to evaluate"),
@@ -81,8 +85,8 @@ def test_flag_values(flags, key, value):
 def test_a_mistake_exits_2_with_one_message(command, tmp_path, arguments, message):
     code, out, err = command(*arguments)
     assert (code, out) == (2, "")
-    assert message in err
-    assert err.count("\n") == 1
+    assert err.count("ramet: ") == 1
+    assert message in err.splitlines()[-1]
     assert not list(tmp_path.iterdir())
 
 

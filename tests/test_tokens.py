@@ -5,21 +5,23 @@ import torch
 from tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenizer, save_tiny
 
 from ramet import UsageError, load_config
+from ramet.grading.grader import Grader
 from ramet.model.files import load_policy, read_card
 from ramet.records import Draw, Problem, Sampling, Stream
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Limits
 from ramet.rollout.rollouts import LocalRollouts, collect
-from ramet.tasks.grading import Grader
-from ramet.tasks.registry import make_task
+from ramet.tasks.registry import Tasks
 
-PUZZLE = Problem("p", {"nums": [3, 2], "target": 5})
+PUZZLE = Problem("p", {"nums": [3, 2], "target": 5}, task="countdown")
 BASE_TEMPLATE = TEMPLATE.replace("<eos>", "<turn>")
 TOKENIZER = make_tokenizer()
 
 
 def dialogue_for(path, **task):
-    return Dialogue(make_task(load_config(None, {"task": task}).task), read_card(path))
+    return Dialogue(
+        Tasks(load_config(None, {"task": {"workers": 0, **task}}).task), read_card(path)
+    )
 
 
 def encode(text):
@@ -35,8 +37,10 @@ def roll_out(path, sampling, *, script=None, truncated="grade", **task):
         head.register_forward_hook(
             lambda _, __, out: out.index_fill(-1, torch.tensor(next(tokens)), 99)
         )
-    engine = Engine(policy, Limits(64, 10**9, 512), dialogue.ends)
-    rollouts = LocalRollouts(engine, dialogue, Grader(dialogue.task), sampling, truncated, seed=1)
+    engine = Engine(policy, Limits(64, 10**9, 512))
+    rollouts = LocalRollouts(
+        engine, dialogue, Grader(dialogue.tasks, 99), sampling, truncated, seed=1
+    )
     return collect(rollouts, [Draw(PUZZLE, Stream.TRAIN, 0)])[0].rollouts
 
 
@@ -66,7 +70,7 @@ def test_a_template_alone_does_not_make_a_model_instruction_tuned(tmp_path, temp
 
 def test_a_forced_chat_frame_ends_at_the_templates_closing_token(tmp_path):
     dialogue = dialogue_for(save_tiny(tmp_path / "m", template=BASE_TEMPLATE), frame="chat")
-    assert dialogue.ends([50, TURN])
+    assert dialogue.ends(PUZZLE, dialogue.prompt(PUZZLE), [50, TURN])
     assert dialogue.reference(PUZZLE).completion[-1] == TURN
 
 
@@ -104,6 +108,15 @@ def test_in_the_plain_frame_a_response_ends_where_the_model_would_play_the_user(
     assert (rollout.response, rollout.completion.truncated) == ("<think>Five", False)
 
 
+@pytest.mark.parametrize("start", ["", "<bos>"])
+def test_a_rendered_prompt_is_not_templated_again(llama, start):
+    text = "User: Make 5.\nAssistant: Let me see.\n<think>"
+    problem = Problem("p", {"question": start + text}, task="countdown", form="rendered")
+    prompt = dialogue_for(llama).prompt(problem)
+    assert (prompt.text, prompt.prefill, prompt.plain) == ("<bos>" + text, "<think>", True)
+    assert prompt.token_ids.count(BOS) == 1
+
+
 def test_longrope_is_kept_below_the_length_at_which_its_angles_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     path = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
@@ -129,7 +142,7 @@ def test_a_template_that_opens_or_closes_thinking(tmp_path, arguments, style, en
     path = save_tiny(tmp_path, template=THINKING_TEMPLATE)
     dialogue = dialogue_for(path, template_args=arguments, style=style)
     assert dialogue.prompt(PUZZLE).text.endswith(ending)
-    assert dialogue.chat.prefill == prefill
+    assert dialogue.prompt(PUZZLE).prefill == prefill
 
 
 def test_an_answer_inside_thinking_that_the_template_opened_scores_nothing(tmp_path):
@@ -165,4 +178,4 @@ def test_a_reference_continues_its_prompt_and_grades_correct(llama, frame, style
     example = dialogue.reference(PUZZLE)
     assert example.completion[-1] == EOS
     response = dialogue.chat.response(dialogue.prompt(PUZZLE), example.completion)
-    assert response == dialogue.task.solution(PUZZLE.row)
+    assert response == dialogue.tasks["countdown"].solution(PUZZLE.row)

@@ -14,7 +14,9 @@ from transformers import AutoTokenizer
 import ramet
 from ramet.algorithms import presets
 from ramet.algorithms.advantages import grpo_advantages
+from ramet.grading.grader import Grader
 from ramet.learner.learner import Learner
+from ramet.model.decoder import Decoder
 from ramet.report.folder import RunFolder
 from ramet.report.summary import print_summary
 from ramet.tasks.countdown.task import Countdown
@@ -31,6 +33,7 @@ task.name = "gsm8k"
 task.train = "rows.jsonl"
 task.reward = "reward.py:score"
 task.prompt = "{{question}}"
+task.workers = 0
 rollout = {{ prompts = 3, samples = 4, max_tokens = 6 }}
 optim.lr = 1e-2
 eval = {{ every = 2, samples = 4 }}
@@ -235,8 +238,8 @@ def test_a_resume_that_fails_leaves_the_run_as_it_was(train):
 
 def test_eval_refuses_the_model_of_before_an_extension(train, command):
     train()
-    Path("reward.py").write_text("def score(response, problem):\n    raise KeyboardInterrupt")
-    train("--steps", 9, "--accept-changes", expect=130)
+    Path("reward.py").write_text("def score(response, problem):\n    raise ValueError")
+    train("--steps", 9, "--accept-changes", expect=2)
     assert "no final model yet" in command("eval", "run")[2]
 
 
@@ -270,7 +273,7 @@ def test_divergence_and_lack_of_memory_name_the_settings(train, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("grade = lambda s, r, p: p['gold']", "KeyError: 'gold' (t.py, line 5)"),
+        ("grade = lambda s, r, p: p['gold']", "t.py, line 5)"),
         ("grade = lambda s, r, p: 1.0", "Return a ramet.Verdict"),
         ("grade = lambda s, r, p: ramet.Verdict(1.0, True)", "rewards is 1.0"),
         ("grade = lambda s, r, p: ramet.Verdict({'a': 1}, 0.5)", "correct is 0.5"),
@@ -285,6 +288,72 @@ def test_a_mistake_in_a_users_task_is_explained(train, line, message):
     Path("t.py").write_text(start + line)
     flags = ["--task.name", "t.py:T", "--task.reward", "[]", "--task.prompt", "auto"]
     assert message in train(*flags, expect=2)[1]
+
+
+def test_further_sets_are_reported_apart_with_their_own_prompt_and_grader(train, command):
+    rows = [{"problem": f"{i}x?", "answer": f"{i}x", "level": i % 2} for i in range(5)]
+    write_rows(Path("m.jsonl"), rows)
+    write_rows(Path("hard.jsonl"), [{"question": "3+1?"}, {"question": "Why?"}])
+    flags = ["--eval.sets.math500", "m.jsonl", "--eval.sets.hard", "hard.jsonl", "--steps", 1]
+    out, err = train(*flags, "--task.holdout", 1, "--task.workers", 4)
+    last = read_rows(RUN / "metrics.jsonl")[-1]
+    counts = [
+        last[f"eval/{name}problems"] for name in ("", "math500/", "hard/", "math500/category/1/")
+    ]
+    assert counts == [1, 5, 2, 2]
+    row = read_rows(RUN / "rollouts" / "math500" / "eval-1.jsonl")[0]
+    assert "boxed" in row["prompt"]
+    assert list(row["rewards"]) == ["accuracy", "format"]
+    assert list(read_rows(RUN / "rollouts" / "hard" / "eval-1.jsonl")[0]["rewards"]) == ["score"]
+    assert "1 training problems are also in the evaluation set hard" in err
+    for text in (out, command("eval", "run")[1]):
+        assert "On 5 math500 problems" in text
+        assert "pass@1, 1 (n=2)" in text
+
+
+def test_a_benchmark_is_evaluated_whole(command, llama):
+    write_rows(Path("m.jsonl"), [{"problem": f"{i}?", "answer": i} for i in range(30)])
+    flags = [
+        "--model",
+        llama,
+        "--task.name",
+        "aime24",
+        "--task.train",
+        "m.jsonl",
+        "--eval.max-tokens",
+        2,
+    ]
+    assert "On 30 held-out problems" in command("eval", *flags)[1]
+    assert "On 6 held-out problems" in command("eval", *flags, "--task.split", "classic")[1]
+
+
+def test_worker_processes_change_no_result(train):
+    train("--out", "inline")
+    train("--task.workers", 8)
+    assert contents(RUN) == contents(Path("inline"))
+
+
+def test_time_outs_are_counted_in_the_metrics(train):
+    Path("reward.py").write_text(
+        "def score(r, p):\n    while len(r) % 2:\n        pass\n    return 1"
+    )
+    _, err = train("--task.workers", 16, "--task.timeout", 2, "--steps", 1, "--eval.every", 0)
+    rows = read_rows(RUN / "rollouts" / "train-1.jsonl")
+    assert [row["timed_out"] for row in rows] == [len(row["response"]) % 2 == 1 for row in rows]
+    assert (
+        read_rows(RUN / "metrics.jsonl")[1]["train/timeouts"]
+        == sum(r["timed_out"] for r in rows)
+        > 0
+    )
+    assert "ran out of time" in err
+
+
+def test_grading_starts_while_other_responses_are_still_generated(train, monkeypatch):
+    events, start, step = [], Grader.start, Decoder.step
+    monkeypatch.setattr(Grader, "start", lambda *a: events.append("grade") or start(*a))
+    monkeypatch.setattr(Decoder, "step", lambda *a: events.append("decode") or step(*a))
+    train("--steps", 1, "--eval.every", 0, "--rollout.max-tokens", 200)
+    assert "decode" in events[events.index("grade") :]
 
 
 def test_epochs(train):

@@ -119,8 +119,8 @@ def ends_sometimes(tokens):
 
 
 def generate(policy, prompts, sampling, *, seed=1, rows=64, pack_tokens=64, ends=ends_sometimes):
-    engine = Engine(policy, Limits(rows, 10**9, pack_tokens), ends)
-    return engine.generate([Request(tuple(p), (seed, *p)) for p in prompts], sampling)
+    engine = Engine(policy, Limits(rows, 10**9, pack_tokens))
+    return engine.generate([Request(tuple(p), (seed, *p), ends) for p in prompts], sampling)
 
 
 def make_group(prompt, completions, rewards, masked=()):

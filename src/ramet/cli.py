@@ -1,13 +1,21 @@
 """The `ramet` command."""
 
 import io
+import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any
 
 import ramet
 from ramet.errors import UsageError, suggestion
 from ramet.flags import flags_help, parse_flags
+from ramet.report.console import Display
+from ramet.report.folder import load_run_config
+from ramet.report.jsonl import to_lines
+from ramet.report.summary import print_summary
+from ramet.runtime import tools
 from ramet.runtime.allocator import keep_freed_memory
 from ramet.settings import load_config, recipe_names
 
@@ -16,6 +24,8 @@ ramet: reinforcement learning of language models on rewards that a program can c
 
 usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...]
        ramet eval [RUN_DIR] [--out DIR] [--section.key VALUE ...]
+       ramet grade TASK FILE [--section.key VALUE ...]
+       ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
        ramet --version
 
 Start with `ramet train quickstart`. `ramet train --help` explains every setting."""
@@ -35,6 +45,18 @@ usage: ramet eval [RUN_DIR] [--out DIR] [--section.key VALUE ...]
 Evaluates the final model of a run with that run's settings, or else the model given by --model.
 With --out, the metrics and responses are saved there. Settings for training have no effect."""
 
+GRADE_HELP = """\
+usage: ramet grade TASK FILE [--section.key VALUE ...]
+
+Grades saved responses, and prints one JSON verdict a line, in order. Each row of FILE holds
+`response` and the task's columns: `answer`, or `nums` and `target`. Only task settings apply."""
+
+DATA_HELP = """\
+usage: ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
+
+Prints the training problems as they were read, one JSON object a line. With --out, writes
+train.parquet and test.parquet there in verl's format. Only task settings and eval.sets apply."""
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -46,6 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"ramet: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As in `ramet data | head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("\nramet: interrupted.", file=sys.stderr)
         if arguments[:1] == ["train"]:
@@ -57,7 +82,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> None:
     command, *rest = arguments or ["--help"]
-    commands = {"train": (_train, TRAIN_HELP), "eval": (_evaluate, EVAL_HELP)}
+    commands = {
+        "train": (_train, TRAIN_HELP),
+        "eval": (_evaluate, EVAL_HELP),
+        "grade": (_grade, GRADE_HELP),
+        "data": (_data, DATA_HELP),
+    }
     if command in ("-h", "--help"):
         print(OVERVIEW)
     elif command == "--version":
@@ -78,17 +108,42 @@ def _dispatch(arguments: list[str]) -> None:
 def _train(arguments: list[str]) -> None:
     positional, overrides = parse_flags([a for a in arguments if a != "--accept-changes"])
     config = load_config(_at_most_one(positional), overrides)
-    _show(ramet.train(config, accept_changes="--accept-changes" in arguments))
+    print_summary(ramet.train(config, accept_changes="--accept-changes" in arguments))
 
 
 def _evaluate(arguments: list[str]) -> None:
-    from ramet.report.folder import load_run_config
-
     positional, overrides = parse_flags(arguments)
     run = _at_most_one(positional)
     if run is None and "model" not in overrides:
         raise UsageError("There is nothing to evaluate. Give a run folder, or --model NAME.")
-    _show(ramet.evaluate(load_config(None if run is None else load_run_config(run), overrides)))
+    print_summary(
+        ramet.evaluate(load_config(None if run is None else load_run_config(run), overrides))
+    )
+
+
+def _grade(arguments: list[str]) -> None:
+    positional, overrides = parse_flags(arguments)
+    if len(positional) != 2:
+        raise UsageError("Give a task and a file of responses: ramet grade TASK FILE.")
+    config = load_config(None, {**overrides, "task.name": positional[0]})
+    _print_lines(tools.grade(config, positional[1]))
+
+
+def _data(arguments: list[str]) -> None:
+    positional, overrides = parse_flags(arguments)
+    config = load_config(_at_most_one(positional), overrides)
+    if "out" not in overrides:  # One in a file of settings is the run's folder.
+        _print_lines(tools.list_problems(config))
+        return
+    with Display().showing():
+        tools.export_problems(config)
+
+
+def _print_lines(rows: Generator[dict[str, Any], None, None]) -> None:
+    with Display().showing(), closing(rows):
+        for row in rows:
+            sys.stdout.write(to_lines([row]))
+    sys.stdout.flush()
 
 
 def _at_most_one(positional: list[str]) -> str | None:
@@ -98,9 +153,3 @@ def _at_most_one(positional: list[str]) -> str | None:
             "and quote a value that has spaces."
         )
     return positional[0] if positional else None
-
-
-def _show(result: "ramet.Result") -> None:
-    from ramet.report.summary import print_summary
-
-    print_summary(result)

@@ -1,6 +1,7 @@
 """Every setting, with its type, default and explanation."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -16,6 +17,15 @@ def _as_list(value: object) -> object:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def as_sets(value: object) -> object:
+    """A list may stand for the table: `["math500", "hard=hard.jsonl"]`."""
+    items = [value] if isinstance(value, str) else value
+    if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
+        parts = [part.partition("=") for item in items for part in item.split(",")]
+        return {name.strip(): location or "auto" for name, _, location in parts}
+    return value
+
+
 Auto = Literal["auto"]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -24,6 +34,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Plain = bool | int | float | str | list[Any] | dict[str, Any]
 OneOrMore = BeforeValidator(_as_list)
 
 MAX_PUZZLE_NUMBERS = 6
@@ -56,20 +67,39 @@ class PuzzlesConfig(Section):
 class TaskConfig(Section):
     """The problems, their prompt and their reward."""
 
-    name: Location = "countdown"
-    """countdown, gsm8k, or a Task class of your own as file.py:MyTask."""
+    name: Location = "auto"
+    """countdown, gsm8k, math500, aime24, math, choice, custom (graded by task.reward alone),
+    gym:NAME, or a Task class of your own as file.py:MyTask. auto: what the rows show, which is
+    countdown for puzzles or for no data, and custom if there is a task.reward."""
     train: Location = "auto"
-    """A JSON Lines file of training problems. auto: the task's own, which Countdown generates."""
+    """Training problems: a JSON Lines, JSON, CSV, TSV or parquet file, a folder, or a Hub data set
+    as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
     eval: Location = "auto"
-    """A JSON Lines file of evaluation problems. auto: hold out a part of the training problems."""
-    holdout: Count | Auto = "auto"
-    """How many problems to hold out when task.eval is auto. auto: a fifth, and 1,024 at most."""
+    """Evaluation problems, in the same forms. auto: the test split that comes with the training
+    problems, or else a held-out part of them."""
+    columns: dict[str, str] = {}
+    """Columns that are not found by their usual names, such as question = "Frage"."""
+    split: Literal["seeded", "classic"] = "seeded"
+    """How problems are held out: by task.seed, or in file order as in published work on MATH-500,
+    AIME24 and Countdown."""
+    holdout: Whole | Auto = "auto"
+    """How many problems a seeded split holds out. auto: a fifth, and 1,024 at most."""
+    limit: Whole = 0
+    """The most problems to train on: a seeded choice, if there are more. 0 is all."""
     seed: Whole = 0
     """Seeds generated problems and splits, so that runs with different seeds share them."""
     reward: Annotated[list[str], OneOrMore] = []
-    """One or more functions as file.py:score, which replace the task's grader."""
+    """One or more functions as file.py:score, which replace the task's grader. They may be async,
+    and may be written for verl or TRL."""
+    workers: Whole = 64
+    """How many responses task.reward grades at a time, each in a process. 0 grades in the training
+    process, one by one and with no time limit."""
+    timeout: Positive | Auto = "auto"
+    """Seconds that grading one response may take; it then scores as its group's worst. auto: 60
+    for task.reward, and 5 of processor time for symbolic mathematics and gym:NAME."""
     weights: dict[str, float] = {}
-    """Weights of the named rewards. One that is not listed keeps the task's weight, or 1."""
+    """Weights of the named rewards. One that is not listed keeps the task's weight, or 1.
+    A weight for `length` adds that reward to a built-in grader."""
     threshold: float = 0.5
     """If your reward gives no `correct`, a response is correct if its first reward is higher."""
     prompt: str = "auto"
@@ -81,10 +111,12 @@ class TaskConfig(Section):
     frame: Literal["auto", "chat", "plain", "raw"] = "auto"
     """What surrounds the question: the model's chat template, a plain User/Assistant frame, or
     nothing. auto: chat for an instruction-tuned model, else plain."""
-    template_args: dict[str, bool | int | float | str | list[Any] | dict[str, Any]] = {}
+    template_args: dict[str, Plain] = {}
     """Arguments for the chat template, such as enable_thinking = false."""
     style: Literal["think", "direct"] = "think"
     """Countdown only: reason in <think> tags before the answer, or answer directly."""
+    options: dict[str, Plain] = {}
+    """Arguments for a reasoning-gym generator, or for a Task class of your own."""
     puzzles: PuzzlesConfig = PuzzlesConfig()
 
 
@@ -145,7 +177,7 @@ class OptimConfig(Section):
     """Updates a step, each on its own share of the step's prompts."""
     pack_tokens: Count | Auto = "auto"
     """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
-    auto: 4,096 on CUDA, else 768."""
+    auto: 4,096 on CUDA, else five times rollout.max_tokens, from 768 to 2,048."""
 
 
 class WarmstartConfig(Section):
@@ -165,7 +197,10 @@ class EvalConfig(Section):
     every: Whole = 10
     """Evaluate every so many steps, and before the first and after the last; 0 is never."""
     problems: Count = 256
-    """The most problems to evaluate on: a seeded choice, if there are more."""
+    """The most problems to evaluate on in each set: a seeded choice, if there are more."""
+    sets: Annotated[dict[str, Location], BeforeValidator(as_sets)] = {}
+    """Further evaluation sets, each reported apart, as NAME = LOCATION. A task's name brings that
+    task's prompt and grader, and with the location auto its public data: math500 = "auto"."""
     samples: Count = 8
     """Responses a problem."""
     k: Annotated[list[Count], OneOrMore, Field(min_length=1)] | Auto = "auto"
@@ -181,6 +216,16 @@ class EvalConfig(Section):
         if self.k == "auto":
             return sorted({self.samples, *(2**i for i in range(self.samples.bit_length()))})
         return sorted(set(self.k))
+
+    @model_validator(mode="after")
+    def _sets_are_named(self) -> Self:
+        for name in self.sets:
+            if not re.fullmatch(r"[A-Za-z0-9][\w-]*", name) or name in ("category", "reward"):
+                raise ValueError(
+                    f"{name!r} cannot name an evaluation set. Give a plain word, and for a file "
+                    "write --eval.sets.NAME FILE."
+                )
+        return self
 
     @model_validator(mode="after")
     def _k_fits(self) -> Self:

@@ -33,7 +33,11 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             raise UsageError(f"{argument} needs a value: {argument} VALUE.")
         given = texts.setdefault(key if entry is None else f"{key}.{entry}", [])
         given.append(text if equals else waiting.pop())
-        while _takes_list(key) and waiting and _is_item(waiting[-1]):
+        while (
+            (_takes_list(key) or (_takes_table(key) and entry is None))
+            and waiting
+            and _is_item(waiting[-1])
+        ):
             given.append(waiting.pop())
     return positional, {key: _value(key, given) for key, given in texts.items()}
 
@@ -54,6 +58,10 @@ def _takes_table(key: str) -> bool:
 
 def _value(key: str, texts: list[str]) -> Any:
     if key in FIELDS and FIELDS[key].annotation is str:
+        return texts[-1]
+    if key == "eval.sets" and "{" not in texts[-1] and "[" not in texts[-1]:
+        return texts
+    if key.startswith(("task.columns.", "eval.sets.")):
         return texts[-1]
     if _takes_table(key) and "{" not in texts[-1]:
         pairs = [pair.partition("=") for text in texts for pair in text.split(",")]

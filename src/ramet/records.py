@@ -3,11 +3,17 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 Row = Mapping[str, Any]
 Metrics = dict[str, float]
 Tokens = tuple[int, ...]
+Message = dict[str, str]
+Form = Literal["question", "complete", "rendered"]
+"""What a row's text still needs: the task's instruction and a frame, only a frame, or nothing."""
+
+MAIN_SET = ""
+"""The name of the task's own evaluation set, beside those of eval.sets."""
 
 
 class Stream(enum.IntEnum):
@@ -27,6 +33,11 @@ class Problem:
     """Where the row came from. Two rows with the same text have different ids."""
     row: Row
     category: str | None = None
+    task: str = ""
+    """The key of its task, which can differ from row to row."""
+    messages: tuple[Message, ...] = ()
+    """The conversation that ends with the question, if the row had one."""
+    form: Form = "question"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +55,10 @@ class Prompt:
     text: str
     """All that the model reads: the frame, the question and the prefilled start of the reply."""
     token_ids: Tokens
+    prefill: str = ""
+    """The start of the response, which the prompt holds and the model does not write."""
+    plain: bool = False
+    """Whether it is a plain User/Assistant conversation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +115,8 @@ class Rollout:
     """The weighted sum of the verdict's rewards; None if all are missing."""
     masked: bool = False
     """Left out of the baseline, the loss and the loss's denominator."""
+    timed_out: bool = False
+    """Whether grading ran out of time, so that the rewards are those of the group's worst."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -126,8 +126,7 @@ class Run:
     def _evaluate(self, name: str, prefix: str, file: str) -> Metrics:
         if not self.config.eval.every:
             return {}
-        stage = self.evaluator(name, self.learner.weights())
-        self.folder.write_rollouts(file, stage.rollouts)
+        stage = self.evaluator(name, self.learner.weights(), self.folder, file)
         return prefixed(prefix, stage.metrics)
 
     def _save(self, step: int) -> None:

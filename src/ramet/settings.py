@@ -10,11 +10,11 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from ramet.config import Config, Section
+from ramet.config import Config, Section, as_sets
 from ramet.errors import UsageError, suggestion
 
 RECIPES = Path(__file__).parent / "recipes"
-LOCATIONS = ("model", "task.name", "task.train", "task.eval", "task.reward")
+LOCATIONS = ("model", "task.name", "task.train", "task.eval", "task.reward", "eval.sets")
 """The settings that can name a file or a folder to read."""
 
 Source = Config | str | os.PathLike[str] | None
@@ -70,6 +70,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         key, entry = split_key(prefix + name)
+        if key == "eval.sets" and entry is None:
+            value = as_sets(value)
         if key not in SECTIONS:
             flat[key] = value if entry is None else {**flat.get(key, {}), entry: value}
         elif isinstance(value, Mapping):
@@ -101,10 +103,15 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(key, item) for item in value]
+        if isinstance(value, dict):
+            return {name: anchor(key, item) for name, item in value.items()}
         if not isinstance(value, str) or value in ("", "auto"):
             return value
+        # A function's name may follow a file, and a subset or a split may follow a folder.
         is_code = key in ("task.name", "task.reward")
         path, colon, name = value.rpartition(":") if is_code else (value, "", "")
+        if not is_code and not os.path.exists(folder / os.path.expanduser(value)):
+            path, colon, name = value.partition(":")
         target = folder / os.path.expanduser(path)
         return os.path.abspath(target) + colon + name if path and os.path.exists(target) else value
 

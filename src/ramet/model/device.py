@@ -35,7 +35,8 @@ def place(config: Config) -> Placement:
     if precision == "auto":
         precision = "bf16" if cuda and torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
     if pack_tokens == "auto":
-        pack_tokens = 4096 if cuda else 768
+        # Every pack computes its prompt again, so it should hold several responses.
+        pack_tokens = 4096 if cuda else min(max(768, 5 * config.rollout.max_tokens), 2048)
     if config.rollout.cache_gb != "auto":
         cache = int(config.rollout.cache_gb * GIGABYTE)
     else:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ramet.model.probe import enable_fast_path
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelCard:
     """What can be known of a model without loading its weights."""
 
@@ -27,6 +28,13 @@ class ModelCard:
     tokenizer: Any
     end_tokens: frozenset[int]
     context: int | None
+
+    @cached_property
+    def bos(self) -> str:
+        """The token that the tokenizer puts before any text, if it does."""
+        token = self.tokenizer.bos_token_id
+        starts = token is not None and self.tokenizer.encode("a")[0] == token
+        return str(self.tokenizer.bos_token) if starts else ""
 
 
 def read_card(name: str) -> ModelCard:

@@ -34,11 +34,6 @@ class Frame:
     turn_end: int | None = None
     """The token with which the template closes a reply."""
 
-    @property
-    def next_turn(self) -> str | None:
-        """The text with which a model, having no closing token, would go on to play the user."""
-        return "\nUser:" if self.name == "plain" else None
-
     def render(self, tokenizer: Any, messages: list[dict[str, str]], *, ask: bool = True) -> str:
         try:
             text: str = tokenizer.apply_chat_template(
@@ -95,8 +90,7 @@ def choose_frame(card: ModelCard, wanted: str, arguments: Mapping[str, Any]) -> 
             "task.template_args is for the model's chat template, which is not in use. "
             "Remove it, or set task.frame to chat."
         )
-    bos = tokenizer.bos_token_id
-    start = "{{ bos_token }}" if bos is not None and tokenizer.encode("a")[0] == bos else ""
+    start = "{{ bos_token }}" if card.bos else ""
     return Frame("raw", start + _RAW, {}) if wanted == "raw" else Frame("plain", start + _PLAIN, {})
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ class ThinLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.packed is not None:
-            linear = torch.ops.mkldnn._linear_pointwise
+            linear = torch.ops.mkldnn._linear_pointwise.default
             result: Tensor = linear(input, self.packed, self.bias, "none", [], "")
             return result
         rows = input.numel() // self.in_features
@@ -42,7 +43,8 @@ def use_thin_products(model: nn.Module) -> None:
 @contextmanager
 def packed_weights(model: nn.Module, decode_steps: int) -> Iterator[None]:
     """The packed copy takes the room that the gradients take during an update."""
-    available = torch.backends.mkldnn.is_available() and decode_steps >= WORTH_PACKING
+    onednn: Any = torch.backends.mkldnn
+    available = onednn.is_available() and decode_steps >= WORTH_PACKING
     layers = [
         module
         for module in model.modules()

@@ -75,22 +75,24 @@ class RunFolder:
     def rollouts(self, name: str) -> list[dict[str, Any]]:
         return read_lines(self._rollouts / f"{name}.jsonl")
 
-    def write_rollouts(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._rollouts.mkdir(exist_ok=True)
-        write_whole(self._rollouts / f"{name}.jsonl", to_lines(rows))
+    def write_rollouts(
+        self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""
+    ) -> None:
+        (self._rollouts / subset).mkdir(parents=True, exist_ok=True)
+        write_whole(self._rollouts / subset / f"{name}.jsonl", to_lines(rows))
 
     def rewind(self, step: int) -> None:
         """Forgets what came after `step`, which is about to be done again. -1 forgets it all."""
         write_whole(self._metrics, to_lines(row for row in self.metrics() if row["step"] <= step))
-        for path in self._rollouts.glob("*.jsonl"):
+        for path in self._rollouts.rglob("*.jsonl"):
             match = re.fullmatch(r"(?:train|eval)-(\d+)|base", path.stem)
             if match and int(match[1] or 0) > step:
                 path.unlink()
 
 
-def default_path(config: Config) -> Path:
+def default_path(config: Config, task: str) -> Path:
     """runs/TASK-MODEL-ALGORITHM-SEED."""
-    task, model = config.task.name.rpartition(":")[2], Path(config.model).name
+    task, model = task.rpartition(":")[2], Path(config.model).name
     return Path("runs", f"{task}-{model}-{config.algorithm.name}-{config.seed}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ramet.records import Group
+from ramet.records import Group, Rollout
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -16,7 +16,7 @@ def write_whole(path: Path, text: str) -> None:
 
 def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:
     # ASCII, so that no reader takes a model's U+2028 for the end of a line.
-    return "".join(json.dumps(row) + "\n" for row in rows)
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -26,12 +26,24 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
 
 
+def verdict_row(rollout: Rollout) -> dict[str, Any]:
+    verdict = rollout.verdict
+    return {
+        "correct": bool(verdict.correct),
+        "parsed": None if verdict.parsed is None else bool(verdict.parsed),
+        "answer": None if verdict.answer is None else str(verdict.answer),
+        "rewards": dict(verdict.rewards),
+        "reward": rollout.reward,
+        "feedback": verdict.feedback,
+        "timed_out": rollout.timed_out,
+    }
+
+
 def rollout_rows(
     groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None = None
 ) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
-            verdict = rollout.verdict
             advantage = None if advantages is None else advantages[index][sample]
             yield {
                 "problem": group.draw.problem.id,
@@ -42,12 +54,7 @@ def rollout_rows(
                 "response": rollout.response,
                 "tokens": len(rollout.completion.token_ids),
                 "truncated": rollout.completion.truncated,
-                "parsed": None if verdict.parsed is None else bool(verdict.parsed),
-                "answer": None if verdict.answer is None else str(verdict.answer),
-                "rewards": dict(verdict.rewards),
-                "reward": rollout.reward,
-                "correct": bool(verdict.correct),
-                "feedback": verdict.feedback,
+                **verdict_row(rollout),
                 "advantage": advantage,
                 "abs_advantage": None if advantage is None else abs(advantage),
             }

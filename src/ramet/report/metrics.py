@@ -61,6 +61,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     }
     return metrics | {
         "missing_rewards": sum(values.count(None) for values in rewards.values()),
+        "timeouts": sum(rollout.timed_out for rollout in rollouts),
         "correct": fmean(rollout.verdict.correct for rollout in rollouts),
         "truncated": fmean(rollout.completion.truncated for rollout in rollouts),
         "length": tokens / len(rollouts),
@@ -78,7 +79,26 @@ def eval_metrics(groups: Sequence[Group], ks: Sequence[int]) -> Metrics:
         metrics[f"pass_low@{k}"], metrics[f"pass_high@{k}"] = interval(rates)
         if best := [max_at_k(present, k) for present in rewards if len(present) >= k]:
             metrics[f"max@{k}"] = fmean(best)
-    return metrics | group_metrics(groups)
+    return metrics | group_metrics(groups) | _by_category(groups)
+
+
+def _by_category(groups: Sequence[Group]) -> Metrics:
+    rates: dict[str, list[float]] = {}
+    for group in groups:
+        if (category := group.draw.problem.category) is not None:
+            rate = fmean(rollout.verdict.correct for rollout in group.rollouts)
+            rates.setdefault(str(category), []).append(rate)
+    metrics: Metrics = {}
+    for category in sorted(
+        rates, key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name)
+    ):
+        found = rates[category]
+        low, high = interval(found)
+        figures = {"problems": len(found), "pass@1": fmean(found)}
+        metrics |= prefixed(
+            f"category/{category}", figures | {"pass_low@1": low, "pass_high@1": high}
+        )
+    return metrics
 
 
 def token_metrics(groups: Sequence[Group]) -> Metrics:

@@ -1,17 +1,14 @@
 """What a run was made with, and whether a resume is made with the same."""
 
-import hashlib
-import json
 import os
 import platform
 from collections.abc import Mapping
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.data.sources import sha256
 from ramet.settings import flatten
-from ramet.tasks.data import Data
 from ramet.tasks.usercode import source_file
 
 FREE_SETTINGS = (
@@ -19,6 +16,7 @@ FREE_SETTINGS = (
     "steps",
     "epochs",
     "device",
+    "task.workers",
     "checkpoint.every",
     "checkpoint.keep",
     "eval.every",
@@ -43,24 +41,10 @@ def hardware(device: str) -> dict[str, Any]:
     return {"platform": platform.platform(), "cpus": os.cpu_count(), "device": device}
 
 
-def file_hashes(config: Config) -> dict[str, list[str]]:
-    """For each setting that names data or code, the SHA-256 of its files."""
+def code_hashes(config: Config) -> dict[str, list[str]]:
     task = config.task
-    files = {
-        "task.name": [source_file(task.name)] if ":" in task.name else [],
-        "task.train": [] if task.train == "auto" else [Path(task.train)],
-        "task.eval": [] if task.eval == "auto" else [Path(task.eval)],
-        "task.reward": [source_file(spec) for spec in task.reward],
-    }
-    return {key: [_sha256(path) for path in paths] for key, paths in files.items() if paths}
-
-
-def own_problems_hash(config: Config, data: Data) -> dict[str, list[str]]:
-    """Problems that come from no file can still change, with the code that makes them."""
-    if config.task.train != "auto":
-        return {}
-    text = json.dumps([problem.row for problem in data.train], default=lambda value: "")
-    return {"task.train": [hashlib.sha256(text.encode()).hexdigest()]}
+    specs = {"task.name": [task.name] * (".py:" in task.name), "task.reward": task.reward}
+    return {key: [sha256(source_file(s)) for s in found] for key, found in specs.items() if found}
 
 
 def differences(
@@ -68,24 +52,21 @@ def differences(
 ) -> list[str]:
     """What differs in a way that affects results. A file may move, so long as it stays the same."""
     before, after = flatten(old.model_dump()), flatten(new.model_dump())
-    found = []
+    hashed = hashes.keys() & old_hashes.keys()
+    found = [
+        f"the contents of {k} have changed" for k in sorted(hashed) if hashes[k] != old_hashes[k]
+    ]
     for key, value in after.items():
-        if key in FREE_SETTINGS:
-            continue
-        is_file = key in hashes and key in old_hashes
-        if is_file and hashes[key] != old_hashes[key]:
-            found.append(f"the contents of {key} have changed")
-        elif value != before[key] and not (is_file and _names(value) == _names(before[key])):
+        may_move = key in hashed or key == "eval.sets"
+        same = _names(value) == _names(before[key]) if may_move else value == before[key]
+        if not same and key not in FREE_SETTINGS:
             found.append(f"{key} was {before[key]!r} and is now {value!r}")
     return found
 
 
-def _names(locations: str | list[str]) -> list[str]:
-    """The functions or classes that are named after the files."""
+def _names(locations: str | list[str] | dict[str, str]) -> list[str]:
+    """What a setting says beside its files: the functions, the class, or the names of the sets."""
+    if isinstance(locations, dict):
+        return sorted(locations)
     specs = [locations] if isinstance(locations, str) else locations
     return [spec.partition(".py:")[2] for spec in specs]
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -13,9 +13,9 @@ class Stage:
 
     name: str
     metrics: Metrics
-    """Without a prefix: `pass@1`, `max@4` and so on."""
+    """Without a prefix: `pass@1`, `max@4`, `SET/pass@1` and so on."""
     rollouts: list[dict[str, Any]]
-    """As in the files under `rollouts/`."""
+    """Those of the task's own evaluation set, as in the files under `rollouts/`."""
 
 
 @dataclass(frozen=True, slots=True)

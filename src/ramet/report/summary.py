@@ -10,6 +10,7 @@ from ramet.records import Metrics
 from ramet.report.result import Result, Stage
 
 SHOWN_PROBLEMS = 4
+SHOWN_CATEGORIES = 40
 SHOWN_CHARACTERS = 160
 
 
@@ -17,38 +18,62 @@ def print_summary(result: Result) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 120
-    if result.stages:
-        problems = result.stages[-1].metrics["problems"]
-        console.print(f"\nOn {problems:.0f} held-out problems, with 95% intervals:")
-        console.print(_table(result.stages))
+    last = result.stages[-1].metrics if result.stages else {}
+    for key in (key for key in last if key.endswith("problems") and "category/" not in key):
+        prefix = key.removesuffix("problems")
+        what = prefix.rstrip("/") or "held-out"
+        console.print(f"\nOn {last[key]:.0f} {what} problems, with 95% intervals:")
+        console.print(_table(result.stages, prefix))
+    if result.stages and result.stages[-1].rollouts:
         for line in _responses(result.stages):
             console.print(line, soft_wrap=True)
     if result.out is not None:
         console.print(f"\nSaved in {result.out}", soft_wrap=True)
 
 
-def _table(stages: Sequence[Stage]) -> Table:
+def _table(stages: Sequence[Stage], prefix: str) -> Table:
     last = stages[-1].metrics
     before = stages[-2].metrics if len(stages) > 1 else {}
     table = Table("", *(stage.name for stage in stages), box=box.SIMPLE_HEAD, show_edge=False)
     if before:
         table.add_column("RL adds" if stages[-1].name.startswith("RL") else "change")
-    names = [name for kind in ("pass@", "max@") for name in last if name.startswith(kind)]
-    for name in [*names, *(name for name in ("reward", "valid", "truncated") if name in last)]:
-        cells = [_cell(stage.metrics, name) for stage in stages]
-        if name in before and name in last:
-            cells.append(f"{last[name] - before[name]:+.3f}")
-        table.add_row(name, *cells)
+    for key, label in _labels(last, prefix).items():
+        cells = [_cell(stage.metrics, key) for stage in stages]
+        if key in before:
+            cells.append(f"{last[key] - before[key]:+.3f}")
+        table.add_row(label, *cells)
     return table
 
 
-def _cell(metrics: Metrics, name: str) -> str:
-    if name not in metrics:
+def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
+    """The rows of one set's table. Categories are shown if there are several, and not too many."""
+    own = [key.removeprefix(prefix) for key in metrics if key.startswith(prefix)]
+    names = [name for kind in ("pass@", "max@") for name in own if name.startswith(kind)]
+    names += [name for name in ("reward", "valid", "truncated") if name in own]
+    names += ["timeouts"] * bool(metrics.get(f"{prefix}timeouts"))
+    labels = {prefix + name: name for name in names}
+    categories = [
+        name for name in own if name.startswith("category/") and name.endswith("/problems")
+    ]
+    for name in categories if 1 < len(categories) <= SHOWN_CATEGORIES else ():
+        category, count = (
+            name.removeprefix("category/").removesuffix("/problems"),
+            metrics[prefix + name],
+        )
+        labels[f"{prefix}category/{category}/pass@1"] = (
+            f"pass@1, {_printable(category)} (n={count:.0f})"
+        )
+    return labels
+
+
+def _cell(metrics: Metrics, key: str) -> str:
+    if key not in metrics:
         return ""
-    if not name.startswith("pass@"):
-        return f"{metrics[name]:.3f}"
-    low, high = (metrics[name.replace("pass", f"pass_{side}")] for side in ("low", "high"))
-    return f"{metrics[name]:.3f} ({low:.2f}-{high:.2f})"
+    start, is_pass, k = key.rpartition("pass@")
+    if not is_pass:
+        return f"{metrics[key]:.3f}"
+    low, high = (metrics[f"{start}pass_{side}@{k}"] for side in ("low", "high"))
+    return f"{metrics[key]:.3f} ({low:.2f}-{high:.2f})"
 
 
 def _responses(stages: Sequence[Stage]) -> list[str]:

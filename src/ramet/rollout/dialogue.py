@@ -1,4 +1,4 @@
-"""A task in one model's tokens: its prompts, its reference replies and the end of a response."""
+"""Problems in one model's tokens: their prompts, their reference replies, the end of a response."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from ramet.model.files import ModelCard
 from ramet.model.frames import choose_frame
 from ramet.records import Example, Problem, Prompt
 from ramet.tasks.questions import question, reply_prefix
-from ramet.tasks.task import Task
+from ramet.tasks.registry import Tasks
 from ramet.tasks.thinking import after_thinking
 
 log = logging.getLogger(__name__)
@@ -19,56 +19,76 @@ FRAME_NOTES = {
     "plain": "a plain User/Assistant frame, as for a base model",
     "raw": "no frame",
 }
+MESSAGE_TOKENS = 64
+"""More than any template adds to a message."""
 
 
 class Dialogue:
-    def __init__(self, task: Task, card: ModelCard) -> None:
-        config = task.config
-        frame = choose_frame(card, config.frame, config.template_args)
-        self.task = task
-        self.chat = Chat(card, frame, reply_prefix(task), forced=config.reply_prefix != "auto")
+    def __init__(self, tasks: Tasks, card: ModelCard) -> None:
+        frame = choose_frame(card, tasks.config.frame, tasks.config.template_args)
+        self.tasks = tasks
+        self.chat = Chat(card, frame)
         log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
 
-    def prompt(self, problem: Problem) -> Prompt:
-        asked = question(self.task, problem.row)
-        return self.chat.prompt(asked.system, asked.text)
+    def prompt(self, problem: Problem, family: str = "default") -> Prompt:
+        messages = question(self.tasks[problem.task], problem, family)
+        if problem.form == "rendered":
+            return self.chat.rendered(messages[-1]["content"])
+        return self.chat.prompt(messages, self._appended(problem))
+
+    def standalone_template(self, problem: Problem) -> str:
+        """A chat template that makes this problem's prompt from the user's message alone."""
+        frame = self.chat.frame
+        if problem.form == "rendered":
+            frame = choose_frame(self.chat.card, "raw", {})
+            return frame.standalone("", "")
+        return frame.standalone(self.tasks.config.system, self._appended(problem))
 
     def reference(self, problem: Problem) -> Example:
-        solution = self.task.solution(problem.row)
+        solution = self.tasks[problem.task].solution(problem.row)
         if solution is None:
             raise UsageError(
                 f"The warm start needs a reference solution, and {problem.id} has none. "
                 "Add solutions, or set warmstart.steps to 0."
             )
-        example = self.chat.example(self.prompt(problem), solution)
-        if not after_thinking(self.chat.response(Prompt("", example.prompt), example.completion)):
+        prompt = self.prompt(problem)
+        example = self.chat.example(prompt, solution)
+        if not after_thinking(self.chat.response(prompt, example.completion)):
             raise UsageError(
-                f"Replies start with {self.chat.prefill!r}, and the reference solution of "
+                f"Replies start with {prompt.prefill!r}, and the reference solution of "
                 f"{problem.id} never closes it. Turn thinking off in task.template_args, or set "
                 "warmstart.steps to 0."
             )
         self._check_fit(problem, len(example.prompt), len(example.completion), "its solution")
         return example
 
-    def ends(self, tokens: Sequence[int]) -> bool:
+    def ends(self, problem: Problem, prompt: Prompt, tokens: Sequence[int]) -> bool:
         """Whether a response ends here: with its turn, or at the stop text outside thinking."""
-        if self.chat.ends_turn(tokens):
+        if self.chat.ends_turn(prompt, tokens):
             return True
-        stop = self.task.stop
-        if not stop:
+        task = self.tasks[problem.task]
+        if not task.stop or not self.chat.just_wrote(tokens, task.stop):
             return False
-        text = self.chat.text_so_far(tokens, containing=stop)
-        return text is not None and stop in after_thinking(text)
+        return task.stop in after_thinking(self.chat.response(prompt, tokens), task.traits.thinking)
 
     def check_lengths(self, problems: Sequence[Problem], max_tokens: int, setting: str) -> None:
         """Refuses a prompt that leaves no room for a whole response, before any is generated."""
-        frame = len(self.chat.prompt("", "?").token_ids) + 64
-        room = (self.chat.card.context or 0) - max_tokens - frame
-        for problem in problems if self.chat.card.context else ():
-            asked = question(self.task, problem.row)
+        if not (context := self.chat.card.context):
+            return
+        empty = self.chat.prompt([{"role": "user", "content": "?"}], self._appended(problems[0]))
+        room = context - max_tokens - len(empty.token_ids)
+        for problem in problems:
+            messages = question(self.tasks[problem.task], problem)
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
-            if len((asked.system + asked.text).encode()) > room:
+            if (
+                sum(len(message["content"].encode()) + MESSAGE_TOKENS for message in messages)
+                > room
+            ):
                 self._check_fit(problem, len(self.prompt(problem).token_ids), max_tokens, setting)
+
+    def _appended(self, problem: Problem) -> str:
+        task = self.tasks[problem.task]
+        return self.chat.appended(reply_prefix(task), forced=task.config.reply_prefix != "auto")
 
     def _check_fit(self, problem: Problem, prompt: int, reply: int, what: str) -> None:
         context = self.chat.card.context

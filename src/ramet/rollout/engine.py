@@ -23,6 +23,10 @@ class Request:
     prompt: Tokens
     seed: tuple[int, ...]
     """With a sample's index and a token's position, this fixes the token's random draw."""
+    ends: Callable[[Sequence[int]], bool]
+    """Whether a completion ends with its newest token."""
+    deliver: Callable[[int, Completion], None] = lambda index, completion: None
+    """Given each sample's completion as soon as it is finished, while others go on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +39,11 @@ class Limits:
 class Sample:
     """One completion in the making."""
 
-    def __init__(self, seed: tuple[int, ...], max_tokens: int) -> None:
-        self._draws = np.random.default_rng(seed).random(max_tokens, dtype=np.float32)
+    def __init__(self, request: Request, index: int, max_tokens: int) -> None:
+        self._request, self._index = request, index
+        self._draws = np.random.default_rng((*request.seed, index)).random(
+            max_tokens, dtype=np.float32
+        )
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
         self._entropy = 0.0
@@ -49,11 +56,13 @@ class Sample:
     def next_draw(self) -> float:
         return float(self._draws[len(self.tokens)])
 
-    def append(self, choice: Choice, ends: Callable[[Sequence[int]], bool]) -> None:
+    def append(self, choice: Choice) -> None:
         self.tokens.append(choice.token)
         self._logprobs.append(choice.logprob)
         self._entropy += choice.entropy
-        self._ended = ends(self.tokens)
+        self._ended = self._request.ends(self.tokens)
+        if self.finished:
+            self._request.deliver(self._index, self.completion())
 
     def completion(self) -> Completion:
         return Completion(tuple(self.tokens), tuple(self._logprobs), self._entropy, not self._ended)
@@ -67,8 +76,6 @@ Row = list[Sample]
 class Engine:
     policy: Policy
     limits: Limits
-    ends: Callable[[Sequence[int]], bool]
-    """Whether a completion ends with its newest token."""
     on_tokens: Callable[[int], None] = lambda count: None
     """Told how many tokens were just generated."""
 
@@ -76,7 +83,7 @@ class Engine:
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """`sampling.samples` completions for each request."""
         groups = [
-            [Sample((*request.seed, i), sampling.max_tokens) for i in range(sampling.samples)]
+            [Sample(request, i, sampling.max_tokens) for i in range(sampling.samples)]
             for request in requests
         ]
         capacity = self._capacity(requests, sampling)
@@ -132,7 +139,7 @@ class Engine:
         draws = [[sample.next_draw() for sample in row] for row in rows]
         for row, choices in zip(rows, choose(logits, draws, sampling), strict=True):
             for sample, choice in zip(row, choices, strict=True):
-                sample.append(choice, self.ends)
+                sample.append(choice)
         self.on_tokens(sum(map(len, rows)))
 
 

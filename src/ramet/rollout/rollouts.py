@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
-from ramet.records import Draw, Group, Sampling
+from ramet.grading.grader import Attempt, Grader, Pending
+from ramet.records import Completion, Draw, Group, Prompt, Sampling
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Request
-from ramet.tasks.grading import Grader
 
 
 class Rollouts(Protocol):
@@ -24,7 +25,7 @@ class Rollouts(Protocol):
 
 @dataclass(slots=True)
 class LocalRollouts:
-    """Generates in this process, all that was submitted at once."""
+    """Generates in this process, all that was submitted at once, and grades as it goes."""
 
     engine: Engine
     dialogue: Dialogue
@@ -42,17 +43,22 @@ class LocalRollouts:
 
     def take(self) -> list[Group]:
         draws, self._waiting = self._waiting, ()
-        prompts = [self.dialogue.prompt(draw.problem) for draw in draws]
-        requests = [
-            Request(prompt.token_ids, (self.seed, draw.stream, draw.number))
-            for draw, prompt in zip(draws, prompts, strict=True)
+        prompts = [self.dialogue.prompt(draw.problem, draw.family) for draw in draws]
+        pending: list[dict[int, Pending]] = [{} for _ in draws]
+        self.engine.generate(list(map(self._request, draws, prompts, pending)), self.sampling)
+        return [
+            Group(draw, prompt, self.grader.finish([own[i] for i in sorted(own)], self.truncated))
+            for draw, prompt, own in zip(draws, prompts, pending, strict=True)
         ]
-        generated = self.engine.generate(requests, self.sampling)
-        groups = []
-        for draw, prompt, completions in zip(draws, prompts, generated, strict=True):
-            replies = [(c, self.dialogue.chat.response(prompt, c.token_ids)) for c in completions]
-            groups.append(Group(draw, prompt, self.grader(draw.problem, replies, self.truncated)))
-        return groups
+
+    def _request(self, draw: Draw, prompt: Prompt, pending: dict[int, Pending]) -> Request:
+        def start_grading(index: int, completion: Completion) -> None:
+            response = self.dialogue.chat.response(prompt, completion.token_ids)
+            attempt = Attempt(draw.problem, completion, response, prompt.prefill)
+            pending[index] = self.grader.start(attempt)
+
+        ends = partial(self.dialogue.ends, draw.problem, prompt)
+        return Request(prompt.token_ids, (self.seed, draw.stream, draw.number), ends, start_grading)
 
 
 def collect(rollouts: Rollouts, draws: Sequence[Draw]) -> list[Group]:

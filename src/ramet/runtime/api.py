@@ -7,9 +7,8 @@ from ramet.config import Config
 from ramet.report.console import Display
 from ramet.report.folder import check_free, load_run_config
 from ramet.report.result import Result
-from ramet.runtime.plan import Plan, claim_folder
+from ramet.runtime.plan import claim_folder, planned
 from ramet.settings import load_config
-from ramet.tasks.usercode import blaming
 
 
 def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
@@ -19,8 +18,7 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
     resumes even if those differ from what the checkpoint was made with.
     """
     config = load_config(config)
-    with Display().showing() as display, blaming(config.task.name):
-        plan = Plan.for_training(config)
+    with Display().showing() as display, planned(config, training=True) as plan:
         folder = claim_folder(plan, accept_changes=accept_changes)
         from ramet.runtime import local  # torch takes seconds to import
 
@@ -36,8 +34,7 @@ def evaluate(config: Config | str | os.PathLike[str]) -> Result:
     out = None if config.out == "auto" else Path(config.out).expanduser()
     if out is not None:
         check_free(out)
-    with Display().showing() as display, blaming(config.task.name):
-        plan = Plan.for_evaluation(config)
+    with Display().showing() as display, planned(config, training=False) as plan:
         from ramet.runtime import local
 
         return local.evaluate(plan, out, display)

@@ -43,7 +43,7 @@ class Machine:
         self.plan = plan
         self.display = display
         self.placement = place(plan.config)
-        self.dialogue = Dialogue(plan.task, read_card(plan.config.model))
+        self.dialogue = Dialogue(plan.tasks, read_card(plan.config.model))
 
     def load(self) -> tuple[Policy, LocalRollouts, Evaluator]:
         config, placement = self.plan.config, self.placement
@@ -52,7 +52,7 @@ class Machine:
         generating = policy.frozen_copy(torch.bfloat16) if placement.precision == "bf16" else policy
         limits = Limits(config.rollout.max_rows, placement.cache_bytes, placement.pack_tokens)
         rollouts = LocalRollouts(
-            Engine(generating, limits, self.dialogue.ends, self.display.count_tokens),
+            Engine(generating, limits, self.display.count_tokens),
             self.dialogue,
             self.plan.grader,
             config.rollout.sampling(),
@@ -60,13 +60,14 @@ class Machine:
             config.seed,
         )
         held_out = replace(rollouts, sampling=config.eval_sampling(), truncated="grade")
-        evaluator = Evaluator(held_out, self.plan.data.eval, config.eval.ks(), self.display)
+        evaluator = Evaluator(held_out, self.plan.data.sets, config.eval.ks(), self.display)
         return policy, rollouts, evaluator
 
     def check_eval_lengths(self) -> None:
         config = self.plan.config
         setting = "rollout.max_tokens" if config.eval.max_tokens == "auto" else "eval.max_tokens"
-        self.dialogue.check_lengths(self.plan.data.eval, config.eval_sampling().max_tokens, setting)
+        for problems in self.plan.data.sets.values():
+            self.dialogue.check_lengths(problems, config.eval_sampling().max_tokens, setting)
 
     def warm_batches(self) -> list[list[Example]]:
         config = self.plan.config
@@ -87,12 +88,14 @@ class Machine:
     def info(self, policy: Policy, algorithm: Algorithm) -> dict[str, Any]:
         """The contents of run.json."""
         config, placement, chat = self.plan.config, self.placement, self.dialogue.chat
+        data = self.plan.data
         resolved = {
             "steps": self.plan.steps,
             "device": str(placement.device),
             "precision": placement.precision,
+            "task.name": data.train[0].task,
             "task.frame": chat.frame.name,
-            "task.reply_prefix": chat.prefill,
+            "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,
             "rollout.cache_gb": placement.cache_bytes / GIGABYTE,
             **{f"algorithm.{name}": value for name, value in algorithm.settings.items()},
             "optim.pack_tokens": placement.pack_tokens,
@@ -105,7 +108,8 @@ class Machine:
             "hashes": self.plan.hashes,
             "resolved": resolved,
             "fast_path": policy.fast,
-            "problems": {"train": len(self.plan.data.train), "eval": len(self.plan.data.eval)},
+            "problems": {"train": len(data.train)}
+            | {f"eval/{name}".rstrip("/"): len(found) for name, found in data.sets.items()},
         }
 
     def export(self, policy: Policy, path: Path) -> None:
@@ -114,7 +118,7 @@ class Machine:
             save_model(
                 policy,
                 chat.card,
-                chat.standalone_template(config.task.system),
+                self.dialogue.standalone_template(self.plan.data.train[0]),
                 partial,
                 eos_token_id=sorted(chat.end_tokens) or None,
                 max_new_tokens=config.rollout.max_tokens,
@@ -172,12 +176,10 @@ def evaluate(plan: Plan, out: Path | None, display: Display) -> Result:
     machine = Machine(plan, display)
     machine.check_eval_lengths()
     policy, _, evaluator = machine.load()
-    stage = evaluator("model", policy.weights())
+    folder = None if out is None else RunFolder(out)
+    stage = evaluator("model", policy.weights(), folder, "eval-0")
     metrics = {"step": 0, **prefixed("eval", stage.metrics)}
-    if out is not None:
-        out.mkdir(parents=True, exist_ok=True)
-        folder = RunFolder(out)
+    if folder is not None:
         folder.write_config(plan.config)
         folder.append_metrics(metrics)
-        folder.write_rollouts("eval-0", stage.rollouts)
     return Result(out, metrics, [stage])

@@ -2,20 +2,21 @@
 
 import logging
 import math
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ramet.config import Config
+from ramet.data.splits import Data, Splitter, limited
 from ramet.errors import UsageError
+from ramet.grading.grader import Grader
 from ramet.learner.checkpoint import Checkpoints
 from ramet.report.folder import RunFolder, check_free, default_path
-from ramet.report.provenance import differences, file_hashes, own_problems_hash
+from ramet.report.provenance import code_hashes, differences
 from ramet.settings import anchored, flatten, load_config
-from ramet.tasks.data import Data, load_data, load_eval_data
-from ramet.tasks.grading import Grader
-from ramet.tasks.registry import make_task
-from ramet.tasks.task import Task
+from ramet.tasks.registry import Tasks
+from ramet.tasks.usercode import blaming
 
 log = logging.getLogger(__name__)
 
@@ -23,27 +24,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Plan:
     config: Config
-    task: Task
+    tasks: Tasks
     grader: Grader
     data: Data
-    hashes: dict[str, list[str]]
-
-    @classmethod
-    def for_training(cls, config: Config) -> "Plan":
-        config = _with_absolute_paths(config)
-        task = make_task(config.task)
-        grader, data = Grader(task), load_data(task, config.eval.problems)
-        return cls(
-            config, task, grader, data, file_hashes(config) | own_problems_hash(config, data)
-        )
-
-    @classmethod
-    def for_evaluation(cls, config: Config) -> "Plan":
-        config = _with_absolute_paths(config)
-        task = make_task(config.task)
-        grader = Grader(task)
-        data = load_eval_data(task, config.eval.problems, _trained_task(config.model))
-        return cls(config, task, grader, data, {})
 
     @property
     def steps(self) -> int:
@@ -51,6 +34,34 @@ class Plan:
         if not config.epochs:
             return config.steps
         return math.ceil(round(config.epochs * len(self.data.train) / config.rollout.prompts, 9))
+
+    @property
+    def hashes(self) -> dict[str, list[str]]:
+        return self.data.hashes | code_hashes(self.config)
+
+
+@contextmanager
+def opened_tasks(config: Config) -> Iterator[Tasks]:
+    """Whatever processes the tasks start are gone afterwards."""
+    with blaming(config.task.name), closing(Tasks(config.task)) as tasks:
+        if config.task.name != "auto":
+            tasks[config.task.name]  # A wrong name is refused before any data is read.
+        yield tasks
+
+
+@contextmanager
+def planned(config: Config, *, training: bool) -> Iterator[Plan]:
+    config = _with_absolute_paths(config)
+    with opened_tasks(config) as tasks, closing(Grader(tasks, config.rollout.max_tokens)) as grader:
+        splitter = Splitter(config, tasks)
+        data = splitter.for_training() if training else splitter.for_evaluation(_seen(config.model))
+        if not data.sets and (config.eval.every or not training):
+            raise UsageError(
+                "task.holdout is 0, which leaves nothing to evaluate. Set eval.every to 0."
+            )
+        grader.check_weights((data.train or next(iter(data.sets.values())))[0])
+        tasks.warn_of_unused_settings()
+        yield Plan(config, tasks, grader, limited(data, config))
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -60,27 +71,42 @@ def _with_absolute_paths(config: Config) -> Config:
     return load_config(None, values)
 
 
-def _trained_task(model: str) -> Task | None:
-    """If the model is a run's, the task that tells which problems it was trained on."""
+def _seen(model: str) -> set[Hashable] | None:
+    """If the model is a run's, the keys of the problems that it was trained on."""
     folder = RunFolder(Path(model).parent)
     if Path(model) != folder.model or (info := folder.info()) is None:
         return None
-    config = load_config(folder.config(), {"task.reward": []})
-    with suppress(OSError):
-        if file_hashes(config).items() <= info["hashes"].items():
-            return make_task(folder.config().task)
+    config = folder.config()
+    with suppress(UsageError), _quietly(), opened_tasks(config) as tasks:
+        splitter = Splitter(config, tasks)
+        data = splitter.for_training()
+        if data.hashes.items() <= info["hashes"].items():
+            return {splitter.key(problem) for problem in data.train}
     log.warning(
-        "The run's data or task files have changed or moved, so the model may have been trained "
-        "on some of these problems."
+        "The run's data has changed or moved, so the model may have been trained on some of "
+        "these problems."
     )
-    return None
+    return set()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    logger = logging.getLogger("ramet")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def claim_folder(plan: Plan, *, accept_changes: bool) -> RunFolder:
     """The run's folder, once it is known to be free or to hold this same run."""
     config = plan.config
     folder = RunFolder(
-        default_path(config) if config.out == "auto" else Path(config.out).expanduser()
+        default_path(config, plan.data.train[0].task)
+        if config.out == "auto"
+        else Path(config.out).expanduser()
     )
     info = folder.info()
     if info is None:

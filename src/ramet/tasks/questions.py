@@ -1,9 +1,8 @@
-"""The text of a problem as the settings have it: the task's wording, or the user's own."""
+"""The messages of a problem as the settings have them: the task's wording, or the user's own."""
 
 import re
-from dataclasses import dataclass
 
-from ramet.records import Row
+from ramet.records import Message, Problem, Row
 from ramet.tasks.task import Task
 
 # A LaTeX command with its arguments, or a power, which are passed over; or else a {column}.
@@ -11,23 +10,32 @@ _PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{\w*\})+|\^\{\w*\}|\{(\w+)\}")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
-    system: str
-    text: str
-
-
-def question(task: Task, row: Row) -> Question:
-    system = row.get("system") or task.config.system
-    if not isinstance(system, str):
-        raise ValueError(f"`system` is {system!r:.60}, and should be text")
-    template = task.config.prompt
-    text = task.prompt(row) if template == "auto" else _fill(template, row)
+def question(task: Task, problem: Problem, family: str = "default") -> list[Message]:
+    """Ends with the user's message. A rendered prompt is that message alone."""
+    row, config = problem.row, task.config
+    if problem.form == "rendered":
+        return [_message("user", row["question"])]
+    if config.prompt != "auto":
+        text = _fill(config.prompt, row)
+    else:
+        text = row["question"] if problem.form == "complete" else task.prompt(row)
     if not isinstance(text, str):
         raise ValueError(f"the task's `prompt` returned {text!r:.60}, and should return text")
-    if broken := _SURROGATE.search(system + text):
+    if strategy := task.families.get(family):
+        text = f"{strategy}\n{text}"
+    earlier = list(problem.messages[:-1])
+    system = row.get("system") or config.system
+    if not isinstance(system, str):
+        raise ValueError(f"`system` is {system!r:.60}, and should be text")
+    if system and not (earlier and earlier[0]["role"] == "system"):
+        earlier.insert(0, _message("system", system))
+    return [*earlier, _message("user", text)]
+
+
+def _message(role: str, text: str) -> Message:
+    if not text.isascii() and (broken := _SURROGATE.search(text)):
         raise ValueError(f"the text has {broken[0]!a}, which is half of a character")
-    return Question(system, text)
+    return {"role": role, "content": text}
 
 
 def reply_prefix(task: Task) -> str:

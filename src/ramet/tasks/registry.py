@@ -4,22 +4,74 @@ import logging
 
 from ramet.config import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
+from ramet.tasks import gym
+from ramet.tasks.asked import Custom
+from ramet.tasks.choice import Choice
 from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
+from ramet.tasks.math.task import AIME24, Math, Math500
 from ramet.tasks.task import Task
 from ramet.tasks.usercode import load_object
 
 log = logging.getLogger(__name__)
 
-TASKS: dict[str, type[Task]] = {"countdown": Countdown, "gsm8k": GSM8K}
+TASKS: dict[str, type[Task]] = {
+    "countdown": Countdown,
+    "gsm8k": GSM8K,
+    "math500": Math500,
+    "aime24": AIME24,
+    "math": Math,
+    "choice": Choice,
+    "custom": Custom,
+}
+STOCK = "stock/"
+"""Before a task's name: the task as it is built in, without the run's own prompt and reward."""
+_STOCK_KEEPS = (
+    "seed",
+    "system",
+    "frame",
+    "template_args",
+    "style",
+    "puzzles",
+    "workers",
+    "timeout",
+)
+
+
+class Tasks:
+    """The tasks of a run, each made when a problem first needs it."""
+
+    def __init__(self, config: TaskConfig) -> None:
+        self.config = config
+        self._made: dict[str, Task] = {}
+
+    def __getitem__(self, key: str) -> Task:
+        if key not in self._made:
+            if key.startswith(STOCK) and key.removeprefix(STOCK) in TASKS:
+                kept = {name: getattr(self.config, name) for name in _STOCK_KEEPS}
+                config = TaskConfig(name=key.removeprefix(STOCK), **kept)
+            else:
+                config = self.config.model_copy(update={"name": key})
+            self._made[key] = make_task(config)
+        return self._made[key]
+
+    def warn_of_unused_settings(self) -> None:
+        default, made = TaskConfig(), self._made.values()
+        users = {"style": Countdown, "puzzles": Countdown, "options": gym.Gym}
+        for setting, kind in users.items():
+            used = any(isinstance(task, kind) or not task.traits.built_in for task in made)
+            if not used and getattr(self.config, setting) != getattr(default, setting):
+                log.warning("task.%s is for %s, and has no effect here.", setting, kind.__name__)
+
+    def close(self) -> None:
+        for task in self._made.values():
+            task.close()
 
 
 def make_task(config: TaskConfig) -> Task:
+    if config.name.startswith(gym.PREFIX):
+        return gym.Gym(config)
     kind = TASKS.get(config.name) or _users_task(config)
-    default = TaskConfig()
-    changed = [key for key in ("style", "puzzles") if getattr(config, key) != getattr(default, key)]
-    for key in () if issubclass(kind, Countdown) else changed:
-        log.warning("task.%s is for Countdown, and has no effect on this task.", key)
     try:
         task = kind(config)
     except TypeError as error:
@@ -32,8 +84,8 @@ def make_task(config: TaskConfig) -> Task:
 def _users_task(config: TaskConfig) -> type[Task]:
     if ".py" not in config.name:
         raise UsageError(
-            f"There is no task {config.name!r}.{suggestion(config.name, TASKS)} "
-            f"task.name is {', '.join(TASKS)}, or a class of your own as file.py:MyTask."
+            f"There is no task {config.name!r}.{suggestion(config.name, TASKS)} task.name is "
+            f"{', '.join(TASKS)}, gym:NAME, or a class of your own as file.py:MyTask."
         )
     kind = load_object(config.name, "task.name")
     if not (isinstance(kind, type) and issubclass(kind, Task)):

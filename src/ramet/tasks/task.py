@@ -1,11 +1,36 @@
 """What a task is: how to read a row, ask its question and grade a response."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Any
 
 from ramet.config import TaskConfig
 from ramet.records import Row, Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What ramet knows about a built-in task beyond its methods. This is not public API."""
+
+    built_in: bool = False
+    columns: tuple[str, ...] = ()
+    """The columns to look for under their usual names."""
+    hub: str | None = None
+    """The public data set, as NAME or NAME:SUBSET."""
+    belongs: Callable[[Row], bool] | None = None
+    """For a data set that mixes kinds of problem: whether a row is of this kind."""
+    benchmark: bool = False
+    classic_split: tuple[int, int] | None = None
+    """How many of the first rows are trained on in published work, and how many more evaluated."""
+    folder_is_category: bool = False
+    thinking: tuple[str, ...] = ("think",)
+    """The tags inside which nothing is an answer."""
+    slow: bool = False
+    """Whether `grade` may wait for a worker process. It is then called from many threads."""
+    data_source: str | None = None
+    ability: str = "math"
 
 
 class Task(ABC):
@@ -17,6 +42,9 @@ class Task(ABC):
     """Text that ends a response, unless it is written while thinking."""
     weights: Mapping[str, float] = MappingProxyType({})
     """Weights of the named rewards; 1 for one that is not listed."""
+    families: Mapping[str, str] = MappingProxyType({"default": ""})
+    """Prompt families: each suggests a strategy, in a line that goes before the question."""
+    traits = Traits()
 
     def __init__(self, config: TaskConfig) -> None:
         self.config = config
@@ -27,7 +55,10 @@ class Task(ABC):
 
     @abstractmethod
     def grade(self, response: str, problem: Row) -> Verdict:
-        """Judges a whole reply. Here `problem` also has `truncated` and `tokens`."""
+        """Judges a whole reply. Here `problem` also has `truncated` and `tokens`.
+
+        Raising TimeoutError gives the response the worst score of its group.
+        """
 
     def problems(self) -> Iterable[Row] | None:
         """The rows to use when no file is given; None if the task has none of its own."""
@@ -40,9 +71,9 @@ class Task(ABC):
         """
         return row
 
-    def solvable(self, problem: Row) -> bool:
-        """Rows of a file for which this is false are left out, and counted."""
-        return True
+    def gold(self, problem: Row) -> Any:
+        """The short right answer, for `ramet data` and for rewards written for verl."""
+        return problem.get("answer")
 
     def solution(self, problem: Row) -> str | None:
         """A whole correct reply, for the warm start."""
@@ -53,5 +84,16 @@ class Task(ABC):
         return " ".join(self.prompt(problem).split())
 
     def category(self, problem: Row) -> str | None:
-        """A label that is saved with the problem's rollouts."""
+        """A label by which accuracy is reported apart."""
         return None
+
+    def unsolvable(self, problems: Sequence[Row]) -> Sequence[int]:
+        """The indices of a file's rows that have no solution. They are left out, and counted."""
+        return []
+
+    def unreadable(self, problems: Sequence[Row]) -> Sequence[int]:
+        """The indices of rows whose gold answer can only be matched as text. They are reported."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the run is over."""

@@ -1,11 +1,20 @@
-"""What a response says outside its `<think>` tags. Only that can hold an answer."""
+"""Finding the answer in a response. Only what is outside thinking can hold one."""
 
-OPEN, CLOSE = "<think>", "</think>"
+import re
+from collections.abc import Sequence
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_JOINER = re.compile(r"[\s$}]|\\[()\[\],; ]|\\q?quad|\\text\{")
+_JOINS = (",", "or", "and", ",or", ",and")
+MAX_BOXES = 20
 
 
-def after_thinking(response: str) -> str:
+def after_thinking(response: str, tags: Sequence[str] = ("think",)) -> str:
     """The text after the last `</think>`, up to any thinking that was begun and not finished."""
-    return response.rpartition(CLOSE)[2].partition(OPEN)[0]
+    for tag in tags:
+        response = response.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
+    return response
 
 
 def last_tagged(text: str, tag: str) -> str | None:
@@ -13,3 +22,32 @@ def last_tagged(text: str, tag: str) -> str | None:
     before, closed, _ = text.rpartition(f"</{tag}>")
     _, opened, inside = before.rpartition(f"<{tag}>")
     return inside.partition(closed)[0].strip() if opened else None
+
+
+def last_boxed(text: str) -> str | None:
+    r"""What is in the last `\boxed{}`; None if that is empty or never closed.
+
+    Boxes that are joined by nothing but a comma, `or` or `and` are one answer of several values.
+    """
+    found: list[str] = []
+    limit = len(text)
+    for box in reversed(list(_BOX.finditer(text))[-MAX_BOXES:]):
+        inside, end = _argument(text, box.end(), limit)
+        if inside is None or (found and _JOINER.sub("", text[end:limit][:80]) not in _JOINS):
+            break
+        if inside not in found:
+            found.insert(0, inside)
+        limit = box.start()
+    return ", ".join(found) or None
+
+
+def _argument(text: str, start: int, limit: int) -> tuple[str | None, int]:
+    if not text.startswith("{", start):  # \boxed 5
+        bare = re.compile(r"-?[\w.]*\w").match(text, start, limit)
+        return (bare[0], bare.end()) if bare else (None, start)
+    depth = 0
+    for mark in _BRACE.finditer(text, start, limit):
+        depth += {"{": 1, "}": -1}.get(mark[0], 0)
+        if depth == 0:
+            return text[start + 1 : mark.start()].strip(), mark.end()
+    return None, start

@@ -1,15 +1,18 @@
 """Countdown's rows, prompts and grader."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from types import MappingProxyType
+from typing import Any
 
 from ramet.config import MAX_PUZZLE_NUMBERS, TaskConfig
 from ramet.records import Row, Verdict
+from ramet.tasks.asked import WEIGHTS
+from ramet.tasks.cells import whole_number
 from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
 from ramet.tasks.countdown.generator import generate_puzzles
 from ramet.tasks.countdown.solver import solve
-from ramet.tasks.task import Task
+from ramet.tasks.task import Task, Traits
 from ramet.tasks.thinking import after_thinking, last_tagged
 
 RULES = "Use each number exactly once, with + - * / and brackets, to reach the target."
@@ -21,7 +24,21 @@ INSTRUCTIONS = {
 
 class Countdown(Task):
     stop = "</answer>"
-    weights = MappingProxyType({"accuracy": 0.9, "format": 0.1})
+    weights = WEIGHTS
+    families = MappingProxyType(
+        {
+            "default": "",
+            "target_first": "Work back from the target: ask which last operation could give it.",
+            "build_up": "Combine the numbers in pairs first, and look for useful values.",
+            "verify": "Work out the value of each expression before you settle on one.",
+        }
+    )
+    traits = Traits(
+        built_in=True,
+        columns=("nums", "target", "system"),
+        classic_split=(327_680, 1024),
+        data_source="countdown",
+    )
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
@@ -31,18 +48,23 @@ class Countdown(Task):
         return generate_puzzles(self.config.puzzles, self.config.seed)
 
     def read(self, row: Row) -> Row:
-        given = row["nums"]
-        if not isinstance(given, list) or not 2 <= len(given) <= MAX_PUZZLE_NUMBERS:
-            raise ValueError(
-                f"`nums` is {given!r:.60}, and should list 2 to {MAX_PUZZLE_NUMBERS} numbers"
-            )
-        numbers = [_whole("nums", number) for number in given]
+        given, target = row["nums"], row["target"]
+        if isinstance(given, str):
+            given = re.split(r"\s*[,;]\s*|\s+", given.strip().strip("[]()").strip())
+        if not isinstance(given, list | tuple) or len(given) < 2:
+            raise ValueError(f"`nums` is {row['nums']!r:.60}, and should list two numbers or more")
+        numbers = [whole_number("nums", n.strip("'\"") if isinstance(n, str) else n) for n in given]
         if min(numbers) < 0:
             raise ValueError(f"`nums` has {min(numbers)}, and should have no negative number")
-        return {**row, "nums": numbers, "target": _whole("target", row["target"])}
+        return {**row, "nums": numbers, "target": whole_number("target", target)}
 
-    def solvable(self, problem: Row) -> bool:
-        return solve(problem["nums"], problem["target"]) is not None
+    def unsolvable(self, problems: Sequence[Row]) -> Sequence[int]:
+        from ramet.tasks.countdown.screening import unsolvable  # numpy is slow to import
+
+        return unsolvable([row["nums"] for row in problems], [row["target"] for row in problems])
+
+    def gold(self, problem: Row) -> Any:
+        return {"numbers": problem["nums"], "target": problem["target"]}
 
     def prompt(self, problem: Row) -> str:
         # The puzzle comes last, so that all before it is computed once for the whole batch.
@@ -64,7 +86,8 @@ class Countdown(Task):
         return Verdict(rewards, value == target, value is not None, answer, feedback)
 
     def solution(self, problem: Row) -> str | None:
-        expression = solve(problem["nums"], problem["target"])
+        small = len(problem["nums"]) <= MAX_PUZZLE_NUMBERS
+        expression = solve(problem["nums"], problem["target"]) if small else None
         if expression is None:
             return None
         answer = f"<answer>{expression}</answer>"
@@ -77,10 +100,3 @@ class Countdown(Task):
 
     def category(self, problem: Row) -> str:
         return str(len(problem["nums"]))
-
-
-def _whole(column: str, value: object) -> int:
-    match = re.fullmatch(r"\s*(-?[0-9]{1,18})(\.0{1,2})?\s*", str(value))
-    if match is None:
-        raise ValueError(f"`{column}` has {value!r:.60}, where a whole number should be")
-    return int(match[1])

@@ -1,0 +1,94 @@
+"""Finds the columns that a task needs, under the names that they usually have."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ramet.data.messages import as_messages
+from ramet.records import Row
+
+USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
+    "question": (("question", "problem", "prompt"), ("messages", "query", "instruction", "input")),
+    "answer": (
+        ("answer", "ground_truth", "target", "answerkey", "answer_key"),
+        ("final_answer", "correct_answer", "gold", "label"),
+        ("solution",),
+    ),
+    "solution": (("solution",),),
+    "choices": (("choices", "options"),),
+    "nums": (("nums", "numbers"),),
+    "target": (("target",), ("answer",)),
+    "response": (("response", "completion"),),
+    **{name: ((name,),) for name in ("system", "level", "domain", "category")},
+}
+"""For each column, its names in tiers. A tier counts only if those before it have no value."""
+
+
+def plain_name(name: str) -> str:
+    """`Ground Truth ` as `ground_truth`."""
+    return re.sub(r"[\s_-]+", "_", name.strip(" \t\ufeff\xa0").casefold())
+
+
+def known_names(named: Mapping[str, str]) -> set[str]:
+    usual = {name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier}
+    return usual | {plain_name(name) for name in named.values()}
+
+
+class Columns:
+    """Adds to a row, under the task's names, the values that it has under other names."""
+
+    def __init__(
+        self, wanted: Iterable[str], named: Mapping[str, str], strict: Iterable[str]
+    ) -> None:
+        """`named` is the user's choice. Two rival columns are an error for one that is `strict`."""
+        self._wanted = [name for name in wanted if name not in named]
+        self._named = named
+        self._strict = set(strict)
+        self._plans: dict[tuple[str, ...], dict[str, list[list[str]]]] = {}
+
+    def __call__(self, row: Row) -> Row:
+        keys = tuple(row)
+        if (plan := self._plans.get(keys)) is None:
+            plan = self._plans[keys] = self._plan(keys)
+        if not plan:
+            return row
+        found = {name: self._source(row, name, tiers) for name, tiers in plan.items()}
+        return {**row, **{name: row[key] for name, key in found.items() if key is not None}}
+
+    def _plan(self, keys: tuple[str, ...]) -> dict[str, list[list[str]]]:
+        """The keys that may hold each column, for rows with these keys."""
+        plan = {}
+        for name, chosen in self._named.items():
+            matches = [key for key in keys if plain_name(key) == plain_name(chosen)]
+            if not matches:
+                raise ValueError(
+                    f"task.columns names {chosen!r}, but the columns are: {', '.join(keys)}"
+                )
+            plan[name] = [[chosen] if chosen in matches else matches]
+        for name in self._wanted:
+            tiers = [[key for key in keys if plain_name(key) in tier] for tier in USUAL_NAMES[name]]
+            if (tiers := [tier for tier in tiers if tier]) not in ([], [[name]]):
+                plan[name] = tiers
+        return plan
+
+    def _source(self, row: Row, name: str, tiers: list[list[str]]) -> str | None:
+        for tier in tiers:
+            filled = [key for key in tier if not _is_empty(row[key])]
+            if name == "question" and len(filled) > 1:
+                # A conversation was made from the question, and is what the model should see.
+                chats = [key for key in filled if as_messages(row[key])]
+                filled = chats or [key for key in filled if isinstance(row[key], str)] or filled
+            if len({str(row[key]).strip() for key in filled}) > 1:
+                if name not in self._strict:
+                    return None
+                raise ValueError(
+                    f"the columns {filled[0]!r} and {filled[1]!r} could each be the {name}. "
+                    f"Choose one: --task.columns.{name} {filled[0]}"
+                )
+            if filled:
+                return filled[0]
+        return tiers[0][0]
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

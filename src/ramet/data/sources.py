@@ -1,0 +1,141 @@
+"""Where rows come from: a file, a folder of files, or a data set on the Hugging Face Hub."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ramet.data.files import SUFFIXES, Rows, numbered, read_rows
+from ramet.errors import UsageError, first_line, suggestion
+
+log = logging.getLogger(__name__)
+
+TEST_NAMES = ("test", "validation", "valid", "val", "dev", "eval")
+"""Names of a split to evaluate on, the most preferred first."""
+_HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One file, or one split of a data set."""
+
+    where: str
+    name: str
+    """The start of its problems' ids."""
+    rows: Callable[[Collection[str]], Rows]
+    path: Path | None = None
+    subfolder: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    parts: list[Part]
+    """The training split, or all there is."""
+    test: list[Part]
+    """A split to evaluate on, if it comes with one."""
+
+
+def open_source(location: str, default_subset: str | None, flag: str) -> Source:
+    """`location` is a path or a Hub name; a data set may be followed by :SUBSET and :SPLIT."""
+    if Path(location).is_file():
+        return Source([file_part(Path(location))], [])
+    name, subset, split = location, "", ""
+    if not Path(location).exists():
+        name, subset, split, *_ = [*location.split(":"), "", ""]
+    path = Path(name)
+    if path.is_dir() and not _is_data_set(path):
+        inner = subset or (default_subset if (path / (default_subset or ".")).is_dir() else None)
+        return _folder(path / (inner or ""), split)
+    is_file_name = path.suffix.lower() in SUFFIXES
+    if path.is_dir() or (_HUB_NAME.fullmatch(name) and not is_file_name):
+        return _data_set(name, subset, default_subset, split, flag)
+    siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
+    raise UsageError(
+        f"{location} does not exist.{suggestion(location, siblings)} "
+        "Give a file, a folder or a Hub name such as openai/gsm8k."
+    )
+
+
+def file_part(path: Path, root: Path | None = None) -> Part:
+    inside = path.relative_to(root) if root else Path(path.name)
+    subfolder = inside.parent.name or None
+    name = inside.with_suffix("").as_posix()
+    return Part(str(path), name, partial(read_rows, path), path, subfolder)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_data_set(folder: Path) -> bool:
+    """Whether the folder is a copy of a Hub repository, or was saved by `datasets`."""
+    card = folder / "README.md"
+    declares = card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None
+    return declares or _was_saved(folder)
+
+
+def _was_saved(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("dataset_dict.json", "state.json"))
+
+
+def _folder(folder: Path, split: str) -> Source:
+    """A file's split is a word in its name or in its subfolder's, such as `train`."""
+    splits: dict[str, list[Part]] = {}
+    for path in sorted(folder.rglob("*")):
+        inside = path.relative_to(folder)
+        hidden = any(name.startswith(".") for name in inside.parts)
+        if path.suffix.lower() in SUFFIXES and not hidden and path.name not in _NOT_DATA:
+            words = reversed(re.findall(r"[a-z]+", inside.as_posix().lower()))
+            word = next((word for word in words if word in ("train", *TEST_NAMES)), "other")
+            splits.setdefault(word, []).append(file_part(path, folder))
+    if not splits:
+        raise UsageError(f"{folder} holds no file of these kinds: {', '.join(SUFFIXES)}.")
+    if "train" not in splits and "other" in splits:
+        splits["train"] = splits.pop("other")
+    return _choose_splits(str(folder), splits, split)
+
+
+def _data_set(name: str, subset: str, default_subset: str | None, split: str, flag: str) -> Source:
+    import datasets
+
+    try:
+        if _was_saved(Path(name)):
+            loaded = datasets.load_from_disk(name)
+        else:
+            if not subset and default_subset in datasets.get_dataset_config_names(name):
+                subset = default_subset or ""
+            loaded = datasets.load_dataset(name, subset or None)
+    except Exception as error:  # The library and the Hub's client have many kinds of their own.
+        raise UsageError(
+            f"The data set {name} cannot be loaded ({first_line(error)}). If the Hub is out of "
+            f"reach, give a local file or folder: {flag}. Name a subset as {name}:SUBSET."
+        ) from error
+
+    def part(split_name: str, table: Any) -> list[Part]:
+        return [Part(f"{name} ({split_name})", split_name, lambda _: numbered(iter(table)))]
+
+    tables = loaded if isinstance(loaded, dict) else {"train": loaded}
+    return _choose_splits(name, {str(key): part(str(key), t) for key, t in tables.items()}, split)
+
+
+def _choose_splits(where: str, splits: dict[str, list[Part]], wanted: str) -> Source:
+    test = next((name for name in TEST_NAMES if name in splits), None)
+    only = next(iter(splits)) if len(splits) == 1 else None
+    main = wanted or only or ("train" if "train" in splits else test)
+    if main not in splits:
+        raise UsageError(
+            f"{where} has the splits {', '.join(splits)}. Choose one as {where}:SUBSET:SPLIT, "
+            "where SUBSET may be empty."
+        )
+    if wanted or main == test:
+        test = None
+    unused = [part.where for key in splits.keys() - {main, test} for part in splits[key]]
+    if unused and not wanted:
+        log.warning("Of %s, these are not used: %s.", where, ", ".join(sorted(unused)))
+    return Source(splits[main], splits[test] if test else [])

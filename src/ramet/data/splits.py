@@ -1,0 +1,201 @@
+"""A run's problems, split so that training never sees the ones it is evaluated on."""
+
+import logging
+import random
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ramet.config import Config
+from ramet.data.files import numbered
+from ramet.data.problems import OWN, Reader
+from ramet.data.sources import Part, Source, open_source
+from ramet.errors import UsageError
+from ramet.records import MAIN_SET, Problem
+from ramet.tasks.registry import STOCK, TASKS, Tasks
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+MAX_HOLDOUT = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Data:
+    train: list[Problem]
+    sets: dict[str, list[Problem]]
+    """The evaluation sets, by name; the task's own is MAIN_SET."""
+    hashes: dict[str, list[str]]
+    """For each setting that was read from, the SHA-256 of each file or split."""
+
+
+class Splitter:
+    def __init__(self, config: Config, tasks: Tasks) -> None:
+        self._config, self._tasks = config, tasks
+        own = config.task.name == config.task.train == config.task.eval == "auto"
+        self._reader = Reader(tasks, "countdown" if own else config.task.name)
+        self._hashes: dict[str, list[str]] = {}
+
+    def for_training(self) -> Data:
+        """The evaluation sets are whole: `limited` applies eval.problems, and changes no split."""
+        train, held = self._split()
+        sets = ({MAIN_SET: held} if held else {}) | self._further_sets()
+        for name, problems in list(sets.items())[bool(held) :]:
+            train = self._without(train, problems, f"the evaluation set {name}")
+        if not train:
+            raise UsageError("Every training problem is in eval.sets. Train on other problems.")
+        limit = self._config.task.limit
+        if limit and len(train) > limit:
+            log.info(
+                "Of %d training problems, a seeded %d are kept (task.limit).", len(train), limit
+            )
+            train = _choice(train, limit, f"limit/{self._config.task.seed}")
+        log.info("Training on %d problems.", len(train))
+        if self._tasks[train[0].task].traits.benchmark:
+            log.warning(
+                "This trains on the benchmark %s, so the model's score on it will mean nothing. "
+                "To evaluate on all of it, train on other problems and add it to eval.sets.",
+                train[0].task,
+            )
+        return Data(train, sets, self._hashes)
+
+    def for_evaluation(self, trained: set[Hashable] | None) -> Data:
+        """`trained` has the keys of what the model was trained on, if that is known."""
+        sets = {MAIN_SET: self._held_out(whole_benchmark=trained is None)} | self._further_sets()
+        for name, problems in sets.items():
+            sets[name] = [p for p in problems if self.key(p) not in (trained or ())]
+            if problems and not sets[name]:
+                raise UsageError(
+                    "The model was trained on every problem. Give others as --task.eval."
+                )
+            if count := len(problems) - len(sets[name]):
+                log.warning(
+                    "The model was trained on %d of these problems, which are left out.", count
+                )
+        return Data(
+            [], {name: problems for name, problems in sets.items() if problems}, self._hashes
+        )
+
+    def key(self, problem: Problem) -> Hashable:
+        return self._tasks[problem.task].key(problem.row)
+
+    def _split(self) -> tuple[list[Problem], list[Problem]]:
+        config = self._config.task
+        source = self._source(config.train, config.name, "--task.train FILE")
+        train = self._load("task.train", source.parts)
+        if config.eval == "auto" and not source.test:
+            return self._hold_out(train)
+        held = self._load("task.eval", source.test if config.eval == "auto" else self._given())
+        keys = {self.key(problem) for problem in held}
+        if all(self.key(problem) in keys for problem in train):
+            log.warning(
+                "All training problems are also in task.eval, so a part of them is held out."
+            )
+            return self._hold_out(train)
+        return self._without(train, held, "task.eval"), held
+
+    def _held_out(self, *, whole_benchmark: bool) -> list[Problem]:
+        config = self._config.task
+        if config.eval != "auto":
+            return self._load("task.eval", self._given())
+        source = self._source(config.train, config.name, "--task.eval FILE")
+        problems = self._load("task.eval", source.test or source.parts)
+        is_benchmark = self._tasks[problems[0].task].traits.benchmark
+        whole = source.test or (whole_benchmark and is_benchmark and config.split != "classic")
+        return problems if whole else self._hold_out(problems)[1]
+
+    def _given(self) -> list[Part]:
+        source = self._source(self._config.task.eval, self._config.task.name, "--task.eval FILE")
+        return source.test or source.parts
+
+    def _further_sets(self) -> dict[str, list[Problem]]:
+        sets = {}
+        for name, location in self._config.eval.sets.items():
+            stock = name in TASKS and name != "custom"
+            if location == "auto" and not stock:
+                raise UsageError(
+                    f"eval.sets has {name!r}, which is no task. Name one of {', '.join(TASKS)}, "
+                    f"or give its problems: --eval.sets.{name} FILE."
+                )
+            task = STOCK + name if stock else self._config.task.name
+            source = self._source(location, task, f"--eval.sets.{name} FILE")
+            reader = Reader(self._tasks, name, stock=True) if stock else self._reader
+            loaded = reader.load(source.test or source.parts)
+            sets[name], self._hashes[f"eval.sets.{name}"] = loaded.problems, loaded.hashes
+        return sets
+
+    def _source(self, location: str, name: str, flag: str) -> Source:
+        task = self._tasks["countdown" if name == "auto" else name]
+        hub, _, subset = (task.traits.hub or "").partition(":")
+        if location != "auto":
+            return open_source(location, subset or None, flag)
+        if (rows := task.problems()) is not None:
+            return Source(
+                [Part("The task's own problems", OWN, lambda _: numbered(iter(rows)))], []
+            )
+        if not hub:
+            raise UsageError(f"The task {name} has no problems of its own. Give some with {flag}.")
+        log.info("Loading %s from the Hugging Face Hub.", hub)
+        return open_source(hub, subset or None, flag)
+
+    def _load(self, setting: str, parts: Sequence[Part]) -> list[Problem]:
+        loaded = self._reader.load(parts)
+        self._hashes[setting] = loaded.hashes
+        return loaded.problems
+
+    def _without(self, train: list[Problem], held: Iterable[Problem], what: str) -> list[Problem]:
+        keys = {self.key(problem) for problem in held}
+        unseen = [problem for problem in train if self.key(problem) not in keys]
+        if overlap := len(train) - len(unseen):
+            log.warning(
+                "%d training problems are also in %s, and are not trained on.", overlap, what
+            )
+        return unseen
+
+    def _hold_out(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
+        """Chooses among distinct problems, so that the copies of one stay on the same side."""
+        config = self._config.task
+        if config.split == "classic":
+            return self._classic(problems)
+        keys = [self.key(problem) for problem in problems]
+        distinct = list(dict.fromkeys(keys))
+        count = config.holdout
+        if count == "auto":
+            count = max(1, min(MAX_HOLDOUT, len(distinct) // 5))
+        if count >= len(distinct):
+            raise UsageError(
+                f"Holding out {count} of {len(distinct)} problems leaves none to train on. "
+                "Add problems, lower task.holdout, or give other problems with --task.eval FILE."
+            )
+        held = set(_choice(distinct, count, f"split/{config.seed}"))
+        if held:
+            log.info("A seeded %d of %d distinct problems are held out.", count, len(distinct))
+        train = [p for p, key in zip(problems, keys, strict=True) if key not in held]
+        return train, [p for p, key in zip(problems, keys, strict=True) if key in held]
+
+    def _classic(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
+        sizes = self._tasks[problems[0].task].traits.classic_split
+        if sizes is None or len(problems) < sum(sizes):
+            need = (
+                f"takes {sum(sizes)} problems, not {len(problems)}" if sizes else "does not exist"
+            )
+            raise UsageError(f"This task's classic split {need}. Set task.split to seeded.")
+        held = problems[sizes[0] : sum(sizes)]
+        log.info("The classic split uses the first %d of %d problems.", sum(sizes), len(problems))
+        return self._without(problems[: sizes[0]], held, "the held-out part"), held
+
+
+def limited(data: Data, config: Config) -> Data:
+    """With at most eval.problems in each evaluation set."""
+    sets, limit = {}, config.eval.problems
+    for name, problems in data.sets.items():
+        sets[name] = _choice(problems, limit, f"eval/{config.task.seed}")
+        of = f"a seeded {limit} of " if len(problems) > limit else ""
+        log.info("Evaluating on %s%d %s problems.", of, len(problems), name or "held-out")
+    return Data(data.train, sets, data.hashes)
+
+
+def _choice(items: list[T], count: int, seed: str) -> list[T]:
+    """In their order. A larger count chooses the same ones and more."""
+    places = random.Random(seed).sample(range(len(items)), len(items))
+    return [items[i] for i in sorted(places[:count])]

@@ -1,0 +1,84 @@
+"""verl's row format, in and out."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ramet.records import Problem, Row
+from ramet.tasks.cells import as_structure
+from ramet.tasks.questions import question
+from ramet.tasks.registry import Tasks
+
+_GRADERS = {
+    "countdown": "countdown",
+    "gsm8k": "gsm8k",
+    "sciknoweval|choice|mmlu|gpqa": "choice",
+    r"math|aime|\bamc|numina|olympiad|minerva|deepscaler": "math",
+}
+
+
+def is_verl(row: Row) -> bool:
+    return "reward_model" in row and "prompt" in row
+
+
+def grader_of(row: Row) -> str | None:
+    """The task that the row's `data_source` stands for."""
+    source = str(row.get("data_source")).lower()
+    return next((task for words, task in _GRADERS.items() if re.search(words, source)), None)
+
+
+def from_verl(row: Row) -> Row:
+    """Adds the columns that tasks read: question, answer, and for Countdown nums and target."""
+    model, extra = as_structure(row["reward_model"]), as_structure(row.get("extra_info")) or {}
+    if not isinstance(model, Mapping) or "ground_truth" not in model:
+        raise ValueError(f"`reward_model` is {model!r:.60}, and should hold `ground_truth`")
+    added = {"question": row["prompt"], "answer": model["ground_truth"], "reward_model": model}
+    puzzle = (
+        as_structure(model["ground_truth"]) if grader_of(row) == "countdown" else added["answer"]
+    )
+    if isinstance(puzzle, Mapping) and "target" in puzzle:
+        added |= {"nums": puzzle.get("numbers", puzzle.get("nums")), "target": puzzle["target"]}
+    if isinstance(extra, Mapping):
+        solution = extra.get("reference_solution") or extra.get("answer")
+        found = {"solution": solution, "category": extra.get("category"), "extra_info": extra}
+        added |= {name: value for name, value in found.items() if value}
+    return {**row, **added}
+
+
+def write_verl(path: Path, problems: Sequence[Problem], tasks: Tasks) -> None:
+    """The file's name without its suffix is the rows' split."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = [_to_verl(problem, tasks, path.stem, index) for index, problem in enumerate(problems)]
+    models = [row["reward_model"] for row in rows]
+    if len({type(model["ground_truth"]) for model in models}) > 1:  # A column has one type.
+        for model in models:
+            truth = model["ground_truth"]
+            model["ground_truth"] = truth if isinstance(truth, str) else json.dumps(truth)
+    pq.write_table(pa.Table.from_pylist(rows), path)
+
+
+def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str, Any]:
+    task, row = tasks[problem.task], problem.row
+    variants = {family: question(task, problem, family) for family in task.families}
+    prompt, solution = question(task, problem), task.solution(row)
+    reply = [] if solution is None else [{"role": "assistant", "content": solution}]
+    return {
+        "data_source": row.get("data_source") or task.traits.data_source or task.config.name,
+        "prompt": prompt,
+        "ability": row.get("ability") or task.traits.ability,
+        "reward_model": {"style": "rule", "ground_truth": task.gold(row)},
+        "messages": prompt + reply,
+        "prompt_variants_json": json.dumps(variants),
+        "extra_info": {
+            "split": split,
+            "index": index,
+            "family": "default",
+            "reference_solution": solution,
+            "category": problem.category,
+            "question": row["question"] if isinstance(row.get("question"), str) else None,
+        },
+    }

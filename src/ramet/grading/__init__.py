@@ -1,0 +1,1 @@
+"""From responses to rewards. Nothing here imports torch."""

@@ -1,0 +1,170 @@
+"""Grades responses as they are finished, and makes a group's rollouts from their verdicts."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ramet.errors import UsageError, suggestion
+from ramet.grading.functions import Call
+from ramet.grading.reward import UserReward
+from ramet.grading.totals import finite, weighted_sums
+from ramet.records import Completion, Problem, Rollout, Row, Verdict
+from ramet.tasks.registry import Tasks
+from ramet.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+TIMED_OUT = Verdict({}, correct=False, feedback="Grading ran out of time.")
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    problem: Problem
+    completion: Completion
+    response: str
+    prefill: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    attempt: Attempt
+    verdict: Callable[[], Verdict]
+    """Waits for the verdict."""
+
+
+class Grader:
+    def __init__(self, tasks: Tasks, max_tokens: int) -> None:
+        config = tasks.config
+        self._tasks = tasks
+        self._max_tokens = max_tokens
+        self._reward = UserReward(config) if config.reward else None
+        self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
+        self._warned: set[str] = set()
+
+    def check_weights(self, problem: Problem) -> None:
+        """A built-in task's rewards are known before any response is graded."""
+        task = self._tasks[problem.task]
+        built_in = task.traits.built_in and not task.config.reward
+        if built_in and (mistake := _unused_weight(task, [*task.weights, "length"])):
+            raise UsageError(mistake)
+
+    def start(self, attempt: Attempt) -> Pending:
+        """A grader that can be slow starts now, beside generation; a quick one runs when asked."""
+        task = self._tasks[attempt.problem.task]
+        work = partial(self._verdict, task, attempt)
+        slow = task.config.workers > 0 if task.config.reward else task.traits.slow
+        return Pending(attempt, self._threads.submit(work).result if slow else work)
+
+    def finish(self, group: Sequence[Pending], truncated: str) -> tuple[Rollout, ...]:
+        """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
+        task = self._tasks[group[0].attempt.problem.task]
+        weights = {**({} if task.config.reward else task.weights), **task.config.weights}
+        raw = [pending.verdict() for pending in group]
+        verdicts = self._with_same_names(task, raw)
+        for i, pending in enumerate(group):
+            if pending.attempt.completion.truncated and truncated == "zero":
+                zeros = dict.fromkeys(verdicts[i].rewards, 0.0)
+                verdicts[i] = replace(verdicts[i], rewards=zeros, correct=False)
+        totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
+        scored = [(total, i) for i, total in enumerate(totals) if total is not None]
+        rollouts = []
+        for pending, first, verdict, total in zip(group, raw, verdicts, totals, strict=True):
+            if first is TIMED_OUT and scored:  # It scores as the worst, so hanging never pays.
+                total, worst = min(scored)
+                verdict = replace(verdict, rewards=verdicts[worst].rewards)
+            completion, response = pending.attempt.completion, pending.attempt.response
+            masked = completion.truncated and truncated == "mask"
+            rollouts.append(
+                Rollout(completion, response, verdict, total, masked, first is TIMED_OUT)
+            )
+        return tuple(rollouts)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._reward:
+            self._reward.close()
+
+    def _verdict(self, task: Task, attempt: Attempt) -> Verdict:
+        tokens = len(attempt.completion.token_ids)
+        row = {**attempt.problem.row, "truncated": attempt.completion.truncated, "tokens": tokens}
+        try:
+            if self._reward and task.config.reward:
+                verdict = self._reward(_call(task, attempt, row))
+            else:
+                verdict = task.grade(attempt.response, row)
+        except TimeoutError:
+            return TIMED_OUT
+        except UsageError as error:
+            raise UsageError(f"Grading {attempt.problem.id}: {error}") from error
+        if not isinstance(verdict, Verdict):
+            raise UsageError(
+                f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
+            )
+        rewards = {name: finite(reward) for name, reward in verdict.rewards.items()}
+        if task.traits.built_in and not task.config.reward and "length" in task.config.weights:
+            rewards["length"] = max(0.0, 1 - tokens / self._max_tokens)
+        return replace(verdict, rewards=rewards)
+
+    def _with_same_names(self, task: Task, verdicts: list[Verdict]) -> list[Verdict]:
+        """A reward that a verdict does not name, as after an early return, is 0 and not missing."""
+        if any(verdict is TIMED_OUT for verdict in verdicts):
+            self._warn_once("time", "Grading ran out of time on a response. See task.timeout.")
+        scored = [verdict for verdict in verdicts if _has_reward(verdict)]
+        names = list(dict.fromkeys(name for verdict in scored for name in verdict.rewards))
+        if not names:
+            return list(verdicts)
+        # The names of a user's rewards are known only once they have been returned.
+        if "weights" not in self._warned and task.config.weights:
+            self._warn_once("weights", _unused_weight(task, names))
+        for name in (name for name in names for v in scored if name not in v.rewards):
+            self._warn_once(
+                "absent",
+                f"The reward {name!r} is given for some responses only, and counts as 0 for the "
+                "others. Return None for it where it is missing.",
+            )
+        zeros, missing = dict.fromkeys(names, 0.0), dict.fromkeys(names)
+        return [
+            replace(v, rewards={**zeros, **v.rewards} if _has_reward(v) else missing)
+            for v in verdicts
+        ]
+
+    def _warn_once(self, kind: str, message: str | None) -> None:
+        if message and kind not in self._warned:
+            log.warning(message)
+        self._warned.add(kind)
+
+
+def _has_reward(verdict: Verdict) -> bool:
+    return any(reward is not None for reward in verdict.rewards.values())
+
+
+def _unused_weight(task: Task, names: Collection[str]) -> str | None:
+    name = min(task.config.weights.keys() - set(names), default=None)
+    if name is None:
+        return None
+    listed = ", ".join(sorted(names))
+    return f"task.weights has {name!r}, but the rewards are: {listed}.{suggestion(name, names)}"
+
+
+def _call(task: Task, attempt: Attempt, row: Row) -> Call:
+    problem, response = attempt.problem, attempt.response
+    rendered = problem.form == "rendered"
+    model = row.get("reward_model")
+    return Call(
+        response=response,
+        continuation=response.removeprefix(attempt.prefill) if rendered else response,
+        token_ids=attempt.completion.token_ids,
+        row=row,
+        prompt=list(problem.messages) or _question_text(task, row),
+        data_source=row.get("data_source") or task.traits.data_source or task.config.name,
+        gold=model["ground_truth"] if isinstance(model, Mapping) else task.gold(row),
+    )
+
+
+def _question_text(task: Task, row: Row) -> str:
+    try:
+        return str(row.get("question") or task.prompt(row))
+    except KeyError:  # Saved responses need not come with their question.
+        return ""

@@ -1,0 +1,73 @@
+"""What the tasks share whose rows hold a question in words, and the plainest such task."""
+
+from collections.abc import Hashable
+from types import MappingProxyType
+
+from ramet.config import TaskConfig
+from ramet.errors import UsageError
+from ramet.records import Row, Verdict
+from ramet.tasks.cells import question_text
+from ramet.tasks.task import Task, Traits
+
+COLUMNS = ("question", "answer", "solution", "system", "category")
+WEIGHTS = MappingProxyType({"accuracy": 0.9, "format": 0.1})
+SOLVING_FAMILIES = MappingProxyType(
+    {
+        "default": "",
+        "verify": "Once you have a result, check it against the problem before you give it.",
+        "decompose": "Split the problem into smaller questions, and settle them one at a time.",
+        "equation_first": "Name the unknowns and write down the equations before you calculate.",
+    }
+)
+
+
+class AskedTask(Task):
+    instruction = ""
+    weights = WEIGHTS
+
+    def read(self, row: Row) -> Row:
+        if not self.config.reward:  # A user's own reward may want any kind of answer, or none.
+            self.check_answer(row)
+        return row
+
+    def check_answer(self, row: Row) -> None:
+        """Raises ValueError or KeyError if the task's grader cannot use the row."""
+
+    def prompt(self, problem: Row) -> str:
+        return f"{question_text(problem)}\n{self.instruction}".removesuffix("\n")
+
+    def key(self, problem: Row) -> Hashable:
+        """The question without any wording around it, so that it is the same under every task."""
+        extra = problem.get("extra_info")
+        bare = extra.get("question") if isinstance(extra, dict) else None
+        return " ".join(str(bare or problem.get("question") or dict(problem)).split())
+
+
+def verdict(answer: str | None, *, valid: bool, correct: bool, wanted: str) -> Verdict:
+    """`wanted` says what a well-formed answer is. Feedback never gives the right one away."""
+    feedback = None
+    if not correct:
+        feedback = f"{answer!s:.200} is not the answer." if valid else f"End with {wanted}."
+    rewards = {"accuracy": float(correct), "format": float(valid)}
+    return Verdict(rewards, correct, valid, answer, feedback)
+
+
+class Custom(AskedTask):
+    """The question as it stands, graded by task.reward."""
+
+    families = SOLVING_FAMILIES
+    traits = Traits(built_in=True, columns=COLUMNS, ability="other")
+
+    def __init__(self, config: TaskConfig) -> None:
+        super().__init__(config)
+        if not config.reward:
+            raise UsageError(
+                "The task custom has no grader. Give one with --task.reward my.py:score."
+            )
+
+    def grade(self, response: str, problem: Row) -> Verdict:
+        raise UsageError("The task custom is graded by task.reward alone.")
+
+    def solution(self, problem: Row) -> str | None:
+        found = problem.get("solution") or problem.get("answer")
+        return None if found is None else str(found)

@@ -1,0 +1,80 @@
+"""Finds the puzzles without a solution among very many, by trying every expression on arrays.
+
+A value is a numerator and a denominator in int64, so the result is exact. 0/0 marks a division by
+zero, and stays 0/0 through every later operation.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ramet.config import MAX_PUZZLE_NUMBERS
+from ramet.tasks.countdown.solver import solve
+
+log = logging.getLogger(__name__)
+
+Array = NDArray[np.int64]
+Value = tuple[Array, Array]
+
+CHUNK = 8192
+MAX_NUMBERS, MAX_NUMBER, MAX_TARGET = 4, 1000, 100_000
+"""Within these, nothing overflows: a numerator or denominator is at most 8 * 1000**4."""
+
+
+def unsolvable(numbers: Sequence[list[int]], targets: Sequence[int]) -> list[int]:
+    found: list[int] = []
+    by_size: dict[int, list[int]] = {}
+    unchecked = 0
+    for i, (given, target) in enumerate(zip(numbers, targets, strict=True)):
+        if len(given) <= MAX_NUMBERS and max(given) <= MAX_NUMBER and abs(target) <= MAX_TARGET:
+            by_size.setdefault(len(given), []).append(i)
+        elif len(given) > MAX_PUZZLE_NUMBERS:
+            unchecked += 1
+        elif solve(given, target) is None:
+            found.append(i)
+    for rows in by_size.values():
+        for start in range(0, len(rows), CHUNK):
+            chunk = rows[start : start + CHUNK]
+            columns = np.array([[targets[i], *numbers[i]] for i in chunk], np.int64).T
+            found += [chunk[i] for i in _unsolved(columns[1:], columns[0])]
+    if unchecked:
+        log.warning("%d puzzles have too many numbers to be checked for a solution.", unchecked)
+    return sorted(found)
+
+
+def _unsolved(numbers: Array, targets: Array) -> list[int]:
+    """For numbers [size, puzzles]. A sign does not matter, since an answer may start with minus."""
+    left = np.arange(len(targets))
+    for first, second in _splits(tuple(range(len(numbers)))):
+        given, wanted = numbers[:, left].copy(), np.abs(targets[left])
+        solved = np.zeros(len(left), bool)
+        for top, bottom in _joined(given, first, second):
+            solved |= (np.abs(top) == np.abs(wanted * bottom)) & (bottom != 0)
+        left = left[~solved]
+    return [int(i) for i in left]
+
+
+def _values(numbers: Array, places: tuple[int, ...]) -> list[Value]:
+    if len(places) == 1:
+        return [(numbers[places[0]], np.ones_like(numbers[0]))]
+    return [value for split in _splits(places) for value in _joined(numbers, *split)]
+
+
+def _joined(numbers: Array, first: tuple[int, ...], second: tuple[int, ...]) -> Iterator[Value]:
+    """Every value up to its sign, which is why a - b stands for b - a too."""
+    others = _values(numbers, second)
+    for a, b in _values(numbers, first):
+        for c, d in others:
+            ad, bc, bd = a * d, b * c, b * d
+            yield from ((ad + bc, bd), (ad - bc, bd), (a * c, bd))
+            yield from ((ad * (c != 0), bc), (bc * (a != 0), ad))
+
+
+def _splits(places: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Each way to part the places in two, once."""
+    for size in range(len(places) - 1, 0, -1):
+        for second in combinations(places[1:], size):
+            yield tuple(place for place in places if place not in second), second

@@ -1,0 +1,1 @@
+"""Problems whose answer is a mathematical expression."""

@@ -1,0 +1,141 @@
+"""LaTeX answers as text: dropping what is only decoration, and finding their structure."""
+
+import re
+from fractions import Fraction
+
+_TEXT = re.compile(
+    r"\\(?:text\w*|mbox|math(?:rm|bf|it|sf)|operatorname)\s*\{([^{}]*)\}(\^\{?-?\d\}?)?"
+)
+_CHANGES_THE_VALUE = re.compile(
+    r"\b(?:or|and|not|to|if|for|more|less|least|most|plus|minus|times|squared|cubed|factorial|"
+    r"hundred|thousand|[mb]illion|trillion|dozen|half|pi|[ap]\.?m)\b|^[eix]$",
+    re.IGNORECASE,
+)
+_BARE_UNIT = re.compile(
+    r"(?<=[\d}])\s+((?:[A-Za-z]{4,}\s+)?(?:[A-Za-z]{4,}|[ckm]m|[km]g|ft|in|mph|lbs?|sq))(?:\^\{?\d\}?)?$"
+)
+_SPELLINGS = [
+    (re.compile(pattern), plain)
+    for pattern, plain in {
+        r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3})": "",  # thousands
+        r"\\\\": " \N{PILCROW SIGN} ",  # a matrix's row break, kept apart from `\ `
+        r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|limits)(?![a-z])\.?|\\[()\[\]!]|\\?[$€£]": "",
+        r"\\[,;: ]|\\q?quad|~|\s+": " ",
+        r"\\[dtc]frac": r"\\frac",
+        r"\\[dt]binom": r"\\binom",
+        r"\^\s*\{?\s*\\circ\s*\}?|°|\\degree": "",
+        r"\\?%": "%",
+        "[\u2212\u2013]": "-",
+        "\u00d7": r"\\times ",
+        "[\u00b7\u22c5]": r"\\cdot ",
+        "π": r"\\pi ",
+        "∞": r"\\infty ",
+        "±": r"\\pm ",
+        "\u222a": r"\\cup ",
+        "²": "^2",
+        "³": "^3",
+        r"√\s*(\d+)": r"\\sqrt{\1}",
+        r"√|(?<![\\a-z])sqrt": r"\\sqrt",
+        r"\\le(?:q|qslant)?(?![a-z])|<=": "≤",
+        r"\\ge(?:q|qslant)?(?![a-z])|>=": "≥",
+        r"\\lt(?![a-z])": "<",
+        r"\\gt(?![a-z])": ">",
+        r"\\langle": "(",
+        r"\\rangle": ")",
+        r"\\(begin|end)\{[pb]?matrix\}": r"\\\1{pmatrix}",
+        r"\\varnothing|\\\{\s*\\\}|∅": r"\\emptyset",
+        r"\+\s*\\infty": r"\\infty",
+        r"\\mathbb\s*\{?R\}?": r"(-\\infty,\\infty)",
+        # TeX takes one character for an argument without braces: \frac12, \sqrt2.
+        r"\\frac\s*(\w)": r"\\frac{\1}",
+        r"(\\frac\s*\{[^{}]*\})\s*(\w)": r"\1{\2}",
+        r"\\sqrt\s*(\d+|[A-Za-z])": r"\\sqrt{\1}",
+        r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)": r"\\sqrt{\1}",
+    }.items()
+]
+_MARK = re.compile(r"\\begin\{\w+\}|\\end\{\w+\}|\\[{}]|[(\[{}\])]")
+_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_QUOTIENT = rf"\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}|({_DECIMAL})/(-?{_DECIMAL})"
+
+
+def tidy(text: str) -> str:
+    for pattern, plain in _SPELLINGS:
+        text = pattern.sub(plain, text)
+    text = _TEXT.sub(_unwrapped, text).strip().removesuffix(".").strip()
+    unit = _BARE_UNIT.search(text)
+    return text[: unit.start()] if unit and not _CHANGES_THE_VALUE.search(unit[1]) else text
+
+
+def _unwrapped(match: re.Match[str]) -> str:
+    """Words after a value are its unit, and are dropped, unless they change what it means."""
+    words = match[1].strip()
+    follows_value = re.search(r"(?:[\d})]|\\pi)[\s/]*$", match.string[: match.start()])
+    is_unit = re.fullmatch(r"[A-Za-z][A-Za-z./ ]*", words) and not _CHANGES_THE_VALUE.search(words)
+    if follows_value and is_unit and not match[0].startswith("\\operatorname"):
+        return ""
+    return f" {words}{match[2] or ''} "
+
+
+def squashed(text: str) -> str:
+    """Without spaces, but for one between digits: `2 2/3` is not `22/3`."""
+    return re.sub(r"(?<!\d) +| +(?![\d ])", "", re.sub(" +", " ", text))
+
+
+def depths(text: str) -> list[int]:
+    """How many brackets each character is inside. A bracket itself counts as inside."""
+    found, depth = [0] * len(text), 0
+    at = 0
+    for mark in _MARK.finditer(text):
+        opens = mark[0].startswith("\\begin") or mark[0] in ("(", "[", "{", "\\{")
+        found[at : mark.start()] = [depth] * (mark.start() - at)
+        found[mark.start() : mark.end()] = [depth + opens] * len(mark[0])
+        depth, at = depth + (1 if opens else -1), mark.end()
+    found[at:] = [depth] * (len(text) - at)
+    return found
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Splits at a pattern, outside all brackets."""
+    levels, parts, at = depths(text), [], 0
+    for match in re.finditer(separator, text):
+        if levels[match.start()] == 0:
+            parts.append(text[at : match.start()].strip())
+            at = match.end()
+    return [*parts, text[at:].strip()]
+
+
+def inside(text: str, opening: str, closing: str) -> str | None:
+    """What is between brackets that match these patterns and enclose the whole text."""
+    match = re.fullmatch(rf"(?:{opening})(.*)(?:{closing})", text)
+    return match[1].strip() if match and _even(match[1]) else None
+
+
+def _even(text: str) -> bool:
+    """Whether no bracket closes that was opened before the text, and none is left open."""
+    levels = depths(f"{text} ")
+    return levels[-1] == 0 and all(levels[mark.start()] > 0 for mark in _MARK.finditer(text))
+
+
+def rational(text: str) -> Fraction | None:
+    """The exact value of an integer, a decimal, a quotient of those, or a mixed number."""
+    text = squashed(text)
+    sign = -1 if text.startswith("-") else 1
+    text = text[1:] if text[:1] in "+-" else text
+    try:
+        if re.fullmatch(rf"{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?", text) and not _is_euler(text):
+            return sign * Fraction(text)
+        if match := re.fullmatch(r"(\d*\.(\d*))\\overline\{(\d+)\}", text):
+            repeating = Fraction(int(match[3]), (10 ** len(match[3]) - 1) * 10 ** len(match[2]))
+            return sign * (Fraction(f"{match[1]}0") + repeating)
+        if match := re.fullmatch(rf"(?:(\d+)(?: |(?=\\)))?(?:{_QUOTIENT})", text):
+            whole, *parts = match.groups()
+            top, bottom = (Fraction(part) for part in parts if part is not None)
+            return sign * (int(whole or 0) + top / bottom)
+    except ZeroDivisionError:
+        pass
+    return None
+
+
+def _is_euler(text: str) -> bool:
+    """`2e-1` is as likely to be about Euler's number, whereas `1e-05` and `2.5e-1` are not."""
+    return re.fullmatch(r"[2-9]e[-+][1-9]", text) is not None

@@ -1,0 +1,267 @@
+"""A user's reward functions: what they return, how they are called and how they are stopped."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from tiny import write_rows
+
+from ramet import UsageError, load_config
+from ramet.grading.grader import Attempt, Grader
+from ramet.grading.totals import LARGEST
+from ramet.records import Completion, Problem
+from ramet.tasks.registry import Tasks
+
+ROW = {"question": "Why?", "answer": "So.\n#### 1,200", "extra": [7]}
+
+
+@pytest.fixture
+def grade(tmp_path, monkeypatch):
+    """Grades one group of responses with the functions in `source`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(source, responses=("text",), names=("score",), problem=None, **task):
+        Path("r.py").write_text(source)
+        settings = {"reward": [f"r.py:{name}" for name in names], "workers": 0, **task}
+        problem = problem or Problem("a:3", json.loads(json.dumps(ROW)), task="gsm8k")
+        completion = Completion((5, 6), (0.0, 0.0), 0.0, False)
+        with closing(Grader(Tasks(load_config(None, {"task": settings}).task), 8)) as grader:
+            attempts = [Attempt(problem, completion, text, "<think>") for text in responses]
+            rollouts = grader.finish([grader.start(attempt) for attempt in attempts], "grade")
+        assert problem.row.get("extra", [7]) == [7]
+        return rollouts
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("result", "rewards", "total", "correct"),
+    [
+        ("0.75", {"score": 0.75}, 0.75, True),
+        ("0.5", {"score": 0.5}, 0.5, False),
+        ("None", {"score": None}, None, False),
+        ("float('nan')", {"score": None}, None, False),
+        ("float('inf')", {"score": LARGEST}, LARGEST, True),
+        ("{'hard': 0, 'easy': 1}", {"hard": 0, "easy": 1}, 0.25, False),
+        ("{'hard': 0, 'correct': True, 'feedback': 'So.'}", {"hard": 0}, 0, True),
+        ("{'correct': True}", {"score": 1}, 1, True),
+        ("problem['extra'].pop() + problem['tokens'] + len(response)", {"score": 13}, 13, True),
+    ],
+)
+def test_what_a_function_may_return(grade, result, rewards, total, correct):
+    [rollout] = grade(f"def score(response, problem):\n    return {result}", weights={"easy": 0.25})
+    assert (rollout.verdict.rewards, rollout.reward) == (rewards, total)
+    assert rollout.verdict.correct is correct
+
+
+def test_a_reward_that_is_only_sometimes_named_is_zero_otherwise(grade, caplog):
+    results = [{"a": 1, "penalty": -1}, {"a": 1}, None]
+    rollouts = grade("import json\nscore = lambda r, _: json.loads(r)", map(json.dumps, results))
+    assert [rollout.reward for rollout in rollouts] == [0, 1, None]
+    assert rollouts[2].verdict.rewards == {"a": None, "penalty": None}
+    assert "'penalty' is given for some responses only" in caplog.text
+
+
+def test_an_early_return_cannot_make_format_credit_count_as_correct(grade):
+    results = [{"accuracy": 0, "format": 1}, {"format": 1}]
+    with pytest.raises(UsageError, match="'accuracy' for one response and 'format' for another"):
+        grade("import json\nscore = lambda r, _: json.loads(r)", map(json.dumps, results))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_several_functions_plain_and_async_with_a_sibling_import(grade, workers):
+    Path("sibling_of_the_reward.py").write_text("from math import pi")
+    source = (
+        "from sibling_of_the_reward import pi\na = lambda r, p: 0\nasync def b(r, p): return pi"
+    )
+    [rollout] = grade(source, names=["a", "b"], workers=workers)
+    assert (rollout.verdict.rewards, rollout.verdict.correct) == ({"a": 0, "b": math.pi}, False)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def scores(r, p): ...", "Did you mean 'scores'"),
+        ("def score(r): ...", "cannot be called with two arguments"),
+        ("def score(r, p:", "fails when it is imported: SyntaxError"),
+        ("\nimport absent_package", r"ModuleNotFoundError.*r.py, line 2"),
+        ("def score(r, p): return '1'", "no number"),
+        ("def score(r, p): raise SystemExit", "raised SystemExit"),
+        ("def score(r, p): return {'a': 1, 'correct': 'no'}", "as `correct`"),
+        ("def score(r, p):\n    return p['gold']", r"a:3.*KeyError.*r.py, line 2.*extra"),
+        ("def score(completions): return 1.0", "one reward a completion"),
+        ("def score(solution_str): return {'acc': 1}", "must have `score`"),
+    ],
+)
+def test_a_faulty_function_is_explained(grade, source, message, workers):
+    with pytest.raises(UsageError, match=message):
+        grade(source, workers=workers)
+
+
+def test_a_function_that_kills_its_process_is_explained(grade):
+    with pytest.raises(UsageError, match="died on the response 'text'"):
+        grade("import os\nscore = lambda r, p: os._exit(1)", workers=1)
+
+
+def test_a_verl_function_trains_on_its_score_alone(grade):
+    source = """
+def score(data_source, solution_str, ground_truth, extra_info=None):
+    assert (data_source, solution_str, ground_truth) == ("openai/gsm8k", "text", "1200")
+    return {"score": 0, "length": 900, "pred": "text", "acc": extra_info["extra"] == [7]}
+"""
+    [rollout] = grade(source)
+    assert (rollout.verdict.rewards, rollout.reward, rollout.verdict.correct) == (
+        {"score": 0},
+        0,
+        True,
+    )
+
+
+def test_a_verl_function_gets_a_verl_rows_own_values(grade):
+    row = {"data_source": "mine", "reward_model": {"ground_truth": [1]}, "extra_info": {"n": 3}}
+    source = """
+def score(data_source, solution_str, ground_truth, extra_info):
+    return [data_source, solution_str, ground_truth, extra_info] == ["mine", "Hm", [1], {"n": 3}]
+"""
+    problem = Problem("a:1", row, task="custom", form="rendered")
+    assert grade(source, ["<think>Hm"], problem=problem)[0].reward == 1
+
+
+@pytest.mark.parametrize("messages", [(), ({"role": "user", "content": "Why?"},)])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(prompts, completions, extra, **_):\n"
+        "    return [c.upper() == 'TEXT' and e == [7] for c, e in zip(completions, extra)]",
+        "def score(completions, **kwargs):\n"
+        "    assert kwargs['prompts'][0][0]['role'] == 'user'\n"
+        "    return [c[0]['content'] == 'text' for c in completions]",
+        "async def score(completion_ids, completions): return [len(i) / 2 for i in completion_ids]",
+    ],
+)
+def test_trl_functions_work_with_text_and_with_messages(grade, source, messages):
+    [rollout] = grade(source, problem=Problem("a:1", ROW, task="gsm8k", messages=messages))
+    assert rollout.reward == 1
+
+
+def test_64_rewards_run_at_one_time(grade):
+    """Each waits for all the others to have started, so they time out unless all run at once."""
+    source = """
+import os, time
+def score(response, problem):
+    open(f"started-{response}", "w").close()
+    while sum(name.startswith("started") for name in os.listdir()) < 64:
+        time.sleep(0.05)
+    return int(response)
+"""
+    rollouts = grade(source, map(str, range(64)), workers=64, timeout=60)
+    assert [rollout.reward for rollout in rollouts] == list(range(64))
+
+
+SPINNING = """
+import os, subprocess, sys
+from sibling_that_scores import SCORES
+def score(response, problem):
+    if response in SCORES:
+        return SCORES[response]
+    child = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    with open("pids.partial", "w") as file:
+        print(os.getppid(), os.getpid(), child.pid, file=file)
+    os.rename("pids.partial", "pids")
+    while True:
+        pass
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def all_ended():
+    def runs(pid):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True)
+        return state.stdout.strip()[:1] not in ("", "Z")
+
+    return not any(map(runs, Path("pids").read_text().split()))
+
+
+def test_a_spinning_reward_scores_as_the_worst_and_leaves_no_process(grade):
+    Path("sibling_that_scores.py").write_text("SCORES = {'good': 1, 'bad': -3}")
+    good, late, bad = grade(SPINNING, ["good", "hang", "bad"], workers=1, timeout=2)
+    assert (good.reward, late.reward, bad.reward) == (1, -3, -3)
+    assert (late.timed_out, late.verdict.correct, bad.timed_out) == (True, False, False)
+    wait_until(all_ended)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_no_process_outlives_the_command(tmp_path, monkeypatch, how):
+    monkeypatch.chdir(tmp_path)
+    Path("sibling_that_scores.py").write_text("SCORES = {}")
+    Path("r.py").write_text(SPINNING)
+    path = write_rows(Path("a.jsonl"), [{"response": "hang"}])
+    command = [
+        sys.executable,
+        "-m",
+        "ramet",
+        "grade",
+        "custom",
+        path,
+        "--task.reward",
+        "r.py:score",
+    ]
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        wait_until(Path("pids").exists)
+        os.kill(process.pid, how)
+    wait_until(all_ended)
+
+
+def test_what_a_reward_prints_stays_out_of_the_verdicts(command):
+    Path("r.py").write_text("def score(r, p):\n    print('noise')\n    return 1")
+    path = write_rows(Path("a.jsonl"), [{"response": "a"}])
+    _, out, _ = command("grade", "custom", path, "--task.reward", "r.py:score")
+    assert json.loads(out)["correct"]
+
+
+def test_the_length_reward_is_there_when_it_has_a_weight(command):
+    path = write_rows(Path("a.jsonl"), [{"response": "#### 1", "answer": 1, "tokens": 64}])
+    verdict = json.loads(command("grade", "gsm8k", path, "--task.weights.length", 2)[1])
+    assert verdict["rewards"] == {"accuracy": 1, "format": 1, "length": 0.75}
+    assert verdict["reward"] == 2.5
+
+
+def test_reasoning_gym_generates_and_scores(command):
+    flags = ["--task.options.size", 10, "--task.options.max_animals", 4]
+    code, out, _ = command("data", "--task.name", "gym:leg_counting", *flags)
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert (code, len(rows)) == (0, 8)
+    replies = [{**rows[0], "response": f"<answer>{a}</answer>"} for a in (rows[0]["answer"], "x")]
+    _, out, _ = command("grade", "gym:leg_counting", write_rows(Path("a.jsonl"), replies))
+    assert [json.loads(line)["reward"] for line in out.splitlines()] == [1, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["gym:n_queens"], "can run an answer as Python"),
+        (["gym:countdown"], "can run an answer as Python"),
+        (["gym:leg_countin"], "Did you mean 'leg_counting'"),
+        (["gym:leg_counting", "--task.options.legs", 1], "task.options does not suit"),
+    ],
+)
+def test_reasoning_gym_refusals(command, flags, message):
+    code, _, err = command("data", "--task.name", *flags)
+    assert code == 2
+    assert message in err
