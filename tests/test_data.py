@@ -82,6 +82,7 @@ SAVED_AS = {
         for r in ROWS
     ),
     "plain.csv": table(),
+    "exponents.csv": table().replace("18", "1.8E+01").replace("1200", "\uff11200"),
     "floats.csv": table(NUMBERS),
     "windows.csv": table(lineterminator="\r\n").encode("cp1252"),
     "semicolons.csv": "sep=;\n" + table(delimiter=";").replace("0.5", "0,5"),
@@ -114,6 +115,20 @@ def test_a_quote_in_an_unquoted_tsv_is_text(listed):
     assert [row["question"] for row in rows] == ['"Up" is how far?', "And down?"]
 
 
+def test_one_row_that_holds_a_list_is_not_taken_for_a_wrapper(listed):
+    assert len(listed("a.jsonl", '{"question": "So?", "answer": 1, "tests": [{"a": 1}, {}]}')) == 1
+
+
+def test_an_overlap_is_found_behind_verls_instruction_and_in_any_case(tmp_path):
+    def verl(text):
+        prompt = f'{text} Let\'s think step by step and output the final answer after "####".'
+        return {"prompt": prompt, "reward_model": {"ground_truth": "1"}, "data_source": "gsm8k"}
+
+    first = write_rows(tmp_path / "a.jsonl", [verl("How many?"), verl("How far?")])
+    second = write_rows(tmp_path / "b.jsonl", [{"question": "how  many?", "answer": 1}])
+    assert [p.id for p in split(name="gsm8k", train=first, eval=second)[0]] == ["a:2"]
+
+
 def test_columns_can_be_named(listed):
     flags = ["--task.columns.question", "frage", "--task.columns.answer", "2024"]
     [row] = listed("a.csv", "A title\nFrage;2024;answer\nWie viel?;5;6\n", *flags)
@@ -136,6 +151,11 @@ GOOD = '{"nums": [1, 2], "target": 3}\n'
         ("a.csv", "nums,target\n1 2,1.000", "line 2: `target` has '1.000'"),
         ("a.csv", "question,answer\nWhy?,Because", "line 2: `answer` ends in"),
         ("a.csv", "question,answer\nSo?,1\nWhy?,", "line 3: `answer` is ''"),
+        ("a.csv", "question;answer\nSo?;70.000", "line 2, column 'answer': '70.000' could be"),
+        ("a.csv", "question,answer\nSo?,1\nTotal,1", "line 3, column 'question'"),
+        ("a.csv", "question,answer\nSo?,(540)", "line 2: `answer` is '(540)'"),
+        ("a.csv", "question,answer\nSo?,#DIV/0!", "line 2: `answer` is '#DIV/0!'"),
+        ("a.csv", "question,answer,label\nSo?,,1", "line 2: `answer` is ''"),
         ("a.csv", "question,answer\n,1", "line 2: `question` is ''"),
         ("a.csv", "question,answer\nOne, two?,3", "line 2, column 3: '3' is under no heading"),
         ("a.csv", 'question,answer\nSo?,1\n"Why?,2\nAnd?,3', "line 3: a quoted cell is not closed"),
@@ -359,6 +379,7 @@ def test_verl_files_out_and_in_again(command, name, rows):
         saved = pq.read_table(f"verl/{part}.parquet").to_pylist()
         for index, (row, old, new) in enumerate(zip(saved, before, after, strict=True)):
             task, extra = tasks[new.task], row["extra_info"]
+            assert new.row.get("level") == old.row.get("level")
             assert (new.task, new.category) == (name, old.category)
             assert question(task, new) == question(task, old) == row["prompt"]
             assert (extra["split"], extra["index"], extra["family"]) == (part, index, "default")

@@ -17,7 +17,7 @@ from ramet.tasks.countdown.solver import solve
 from ramet.tasks.registry import make_task
 
 # Model-labelled responses, each with the kind of fault that it is there to expose.
-CASES = read_rows(Path(__file__).with_name("grader_cases.jsonl"))
+CASES = [case for path in Path(__file__).parent.glob("grader_*.jsonl") for case in read_rows(path)]
 
 
 def task(name, **settings):
@@ -102,6 +102,23 @@ def test_choice_answers(answer, letter):
     assert verdict.correct == (letter == "B")
 
 
+def test_repetition_does_not_make_the_choice_grader_backtrack():
+    for text in ("answer " * 250 + "??", "answer" + " " * 1900 + "??"):
+        assert not task("choice").grade(f"<answer>{text}</answer>", OPTIONS).parsed
+
+
+def test_options_that_look_like_labels_are_left_whole():
+    choice = task("choice")
+    row = {"question": "?", "choices": ["E. coli", "B. subtilis", "A. niger"], "answer": "A. niger"}
+    problem = choice.read(row)
+    assert "B: B. subtilis" in problem["question"]
+    assert choice.gold(problem) == "C"
+    with pytest.raises(ValueError, match="option C is empty"):
+        choice.read({"question": "?", "A": 1, "B": 2, "C": "", "D": 4, "answer": "A"})
+    with pytest.raises(ValueError, match="two options"):
+        choice.read({"question": "?", "choices": [2, 3, 4], "answer": 2})
+
+
 def test_an_answer_inside_unfinished_reasoning_is_no_answer():
     assert not task("choice").grade("<reasoning>Say <answer>B</answer>, or", OPTIONS).parsed
 
@@ -113,6 +130,9 @@ def test_an_answer_inside_unfinished_reasoning_is_no_answer():
         {"choices": "['x', 'y', 'z']", "answer": "1"},
         {"choices": ["A. x", "B. y", "C. z"], "answer": "y"},
         {"choices": {"text": ["x", "y", "z"], "label": ["1", "2", "3"]}, "answer": "2"},
+        {"choices": {"B": "y", "A": "x", "C": "z"}, "answer": "B"},
+        {"choices": "['x' 'y' 'z']", "answer": "B"},
+        {"option_a": "x", "option_b": "y", "option_c": "z", "answer": "B"},
         {"A": "x", "B": "y", "C": "z", "answer": " b "},
     ],
 )

@@ -21,7 +21,7 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "response": (("response", "completion"),),
     **{name: ((name,),) for name in ("system", "level", "domain", "category")},
 }
-"""For each column, its names in tiers. A tier counts only if those before it have no value."""
+"""For each column, its names in tiers. A tier counts only if the row has none of those before."""
 
 
 def plain_name(name: str) -> str:
@@ -44,7 +44,7 @@ class Columns:
         self._wanted = [name for name in wanted if name not in named]
         self._named = named
         self._strict = set(strict)
-        self._plans: dict[tuple[str, ...], dict[str, list[list[str]]]] = {}
+        self._plans: dict[tuple[str, ...], dict[str, list[str]]] = {}
 
     def __call__(self, row: Row) -> Row:
         keys = tuple(row)
@@ -52,10 +52,10 @@ class Columns:
             plan = self._plans[keys] = self._plan(keys)
         if not plan:
             return row
-        found = {name: self._source(row, name, tiers) for name, tiers in plan.items()}
+        found = {name: self._source(row, name, tier) for name, tier in plan.items()}
         return {**row, **{name: row[key] for name, key in found.items() if key is not None}}
 
-    def _plan(self, keys: tuple[str, ...]) -> dict[str, list[list[str]]]:
+    def _plan(self, keys: tuple[str, ...]) -> dict[str, list[str]]:
         """The keys that may hold each column, for rows with these keys."""
         plan = {}
         for name, chosen in self._named.items():
@@ -64,30 +64,27 @@ class Columns:
                 raise ValueError(
                     f"task.columns names {chosen!r}, but the columns are: {', '.join(keys)}"
                 )
-            plan[name] = [[chosen] if chosen in matches else matches]
+            plan[name] = [chosen] if chosen in matches else matches
         for name in self._wanted:
             tiers = [[key for key in keys if plain_name(key) in tier] for tier in USUAL_NAMES[name]]
-            if (tiers := [tier for tier in tiers if tier]) not in ([], [[name]]):
-                plan[name] = tiers
+            if (tier := next(filter(None, tiers), [name])) != [name]:
+                plan[name] = tier
         return plan
 
-    def _source(self, row: Row, name: str, tiers: list[list[str]]) -> str | None:
-        for tier in tiers:
-            filled = [key for key in tier if not _is_empty(row[key])]
-            if name == "question" and len(filled) > 1:
-                # A conversation was made from the question, and is what the model should see.
-                chats = [key for key in filled if as_messages(row[key])]
-                filled = chats or [key for key in filled if isinstance(row[key], str)] or filled
-            if len({str(row[key]).strip() for key in filled}) > 1:
-                if name not in self._strict:
-                    return None
-                raise ValueError(
-                    f"the columns {filled[0]!r} and {filled[1]!r} could each be the {name}. "
-                    f"Choose one: --task.columns.{name} {filled[0]}"
-                )
-            if filled:
-                return filled[0]
-        return tiers[0][0]
+    def _source(self, row: Row, name: str, tier: list[str]) -> str | None:
+        filled = [key for key in tier if not _is_empty(row[key])]
+        if name == "question" and len(filled) > 1:
+            # A conversation was made from the question, and is what the model should see.
+            chats = [key for key in filled if as_messages(row[key])]
+            filled = chats or [key for key in filled if isinstance(row[key], str)] or filled
+        if len({str(row[key]).strip() for key in filled}) < 2:
+            return (filled or tier)[0]
+        if name not in self._strict:
+            return None
+        raise ValueError(
+            f"the columns {filled[0]!r} and {filled[1]!r} could each be the {name}. "
+            f"Choose one: --task.columns.{name} {filled[0]}"
+        )
 
 
 def _is_empty(value: Any) -> bool:

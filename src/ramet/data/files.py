@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from ramet.data.columns import plain_name
 from ramet.data.tables import read_table
 from ramet.data.text import read_text
 from ramet.errors import UsageError, first_line
@@ -34,7 +35,7 @@ def read_rows(path: Path, known: Collection[str]) -> Rows:
             text = read_text(path)
             is_table = path.suffix.lower() in (".csv", ".tsv")
             if path.suffix.lower() in JSON_SUFFIXES or (not is_table and text.lstrip()[:1] in "[{"):
-                yield from _json(path, text)
+                yield from _json(path, text, known)
             else:
                 yield from ((f"line {line}", row) for line, row in read_table(path, text, known))
     except OSError as error:
@@ -57,10 +58,10 @@ def numbered(rows: Iterator[Row]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json(path: Path, text: str) -> Rows:
+def _json(path: Path, text: str, known: Collection[str]) -> Rows:
     """One value after another: the lines of JSON Lines, or the one value of a JSON file."""
     values = _values(path, text)
-    if len(values) == 1 and (rows := _rows_within(path, values[0][1])) is not None:
+    if len(values) == 1 and (rows := _rows_within(path, values[0][1], known)) is not None:
         places = [(f"row {number}", row) for number, row in enumerate(rows, 1)]
     else:
         places = [(f"line {line}", value) for line, value in values]
@@ -91,10 +92,12 @@ def _values(path: Path, text: str) -> list[tuple[int, Any]]:
     return values
 
 
-def _rows_within(path: Path, value: Any) -> list[Any] | None:
+def _rows_within(path: Path, value: Any, known: Collection[str]) -> list[Any] | None:
     """The rows of a list, or of an object that wraps one. None for what is itself one row."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
+    if any(plain_name(key) in known and isinstance(item, str) for key, item in value.items()):
+        return None
     lists = {
         key: item
         for key, item in value.items()

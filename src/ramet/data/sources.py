@@ -91,7 +91,9 @@ def _folder(folder: Path, split: str) -> Source:
         inside = path.relative_to(folder)
         hidden = any(name.startswith(".") for name in inside.parts)
         if path.suffix.lower() in SUFFIXES and not hidden and path.name not in _NOT_DATA:
-            words = reversed(re.findall(r"[a-z]+", inside.as_posix().lower()))
+            words = reversed(
+                re.findall(r"([a-z]+?)(?:ing|sets?|data)?(?![a-z])", inside.as_posix().lower())
+            )
             word = next((word for word in words if word in ("train", *TEST_NAMES)), "other")
             splits.setdefault(word, []).append(file_part(path, folder))
     if not splits:

@@ -12,6 +12,7 @@ from ramet.data.problems import OWN, Reader
 from ramet.data.sources import Part, Source, open_source
 from ramet.errors import UsageError
 from ramet.records import MAIN_SET, Problem
+from ramet.tasks.questions import question
 from ramet.tasks.registry import STOCK, TASKS, Tasks
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,12 @@ class Splitter:
         )
 
     def key(self, problem: Problem) -> Hashable:
-        return self._tasks[problem.task].key(problem.row)
+        task = self._tasks[problem.task]
+        # Without a question column, task.prompt makes the text from others.
+        key = task.key(problem.row) or question(task, problem)[-1]["content"]
+        if len(problem.messages) < 3:
+            return key
+        return key, *(m["content"] for m in problem.messages[:-1] if m["role"] != "system")
 
     def _split(self) -> tuple[list[Problem], list[Problem]]:
         config = self._config.task

@@ -32,7 +32,18 @@ def read_table(path: Path, text: str, known: Collection[str]) -> Iterator[tuple[
         elif [cell.strip() for cell in cells] == header:
             log.info("%s, line %d repeats the header.", path, line)
         else:
-            yield line, _row(path, line, header, cells)
+            row = _row(path, line, header, cells)
+            for name, cell in row.items():
+                if plain_name(name) in known and (doubt := _doubt(cell.strip(), separator)):
+                    raise UsageError(f"{path}, line {line}, column {name!r}: {cell!r} {doubt}.")
+            yield line, row
+
+
+def _doubt(cell: str, separator: str) -> str | None:
+    # Semicolons are used where the comma is the decimal mark, and the point separates thousands.
+    if separator == ";" and re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", cell):
+        return "could be thousands or a decimal. Write it without the point, or with a fourth digit"
+    return "looks like a row of totals. Remove it" if cell in ("Total", "TOTAL") else None
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -60,9 +71,10 @@ def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[
 
 
 def _is_quoted(text: str) -> bool:
-    """Whether every tab-separated cell that starts with a quote is a well-formed quoted cell."""
+    """Whether each cell that starts with a quote is well formed, and swallows no other cell."""
     try:
-        return all(True for _ in csv.reader(io.StringIO(text), delimiter="\t", strict=True))
+        rows = csv.reader(io.StringIO(text), delimiter="\t", strict=True)
+        return not any("\t" in cell and "\n" in cell for row in rows for cell in row)
     except csv.Error:
         return False
 

@@ -17,6 +17,11 @@ _GRADERS = {
     "sciknoweval|choice|mmlu|gpqa": "choice",
     r"math|aime|\bamc|numina|olympiad|minerva|deepscaler": "math",
 }
+_WRITTEN = {
+    *("data_source", "prompt", "ability", "reward_model", "messages", "prompt_variants_json"),
+    *("extra_info", "question", "answer", "solution", "category"),
+}
+"""The columns that a row in verl's format has, or that are made from those again."""
 
 
 def is_verl(row: Row) -> bool:
@@ -41,6 +46,7 @@ def from_verl(row: Row) -> Row:
     if isinstance(puzzle, Mapping) and "target" in puzzle:
         added |= {"nums": puzzle.get("numbers", puzzle.get("nums")), "target": puzzle["target"]}
     if isinstance(extra, Mapping):
+        row = {**json.loads(extra.get("columns_json") or "{}"), **row}
         solution = extra.get("reference_solution") or extra.get("answer")
         found = {"solution": solution, "category": extra.get("category"), "extra_info": extra}
         added |= {name: value for name, value in found.items() if value}
@@ -80,5 +86,8 @@ def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str
             "reference_solution": solution,
             "category": problem.category,
             "question": row["question"] if isinstance(row.get("question"), str) else None,
+            "columns_json": json.dumps(
+                {k: v for k, v in row.items() if k not in _WRITTEN}, default=str
+            ),
         },
     }

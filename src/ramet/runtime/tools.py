@@ -17,6 +17,7 @@ from ramet.records import MAIN_SET, Completion, Problem
 from ramet.report.folder import check_free
 from ramet.report.jsonl import verdict_row
 from ramet.runtime.plan import opened_tasks
+from ramet.tasks.questions import question
 from ramet.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -54,8 +55,8 @@ def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:
 
 def _described(task: Task, problem: Problem) -> dict[str, Any]:
     row, gold = problem.row, task.gold(problem.row)
-    question = row["question"] if "question" in row else task.prompt(row)
-    line = {"id": problem.id, "question": question, "answer": gold, "category": problem.category}
+    text = row["question"] if "question" in row else question(task, problem)[-1]["content"]
+    line = {"id": problem.id, "question": text, "answer": gold, "category": problem.category}
     if "nums" in task.traits.columns:
         line |= {"answer": row["target"], "nums": row["nums"], "target": row["target"]}
     return line

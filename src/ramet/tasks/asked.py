@@ -1,5 +1,6 @@
 """What the tasks share whose rows hold a question in words, and the plainest such task."""
 
+import re
 from collections.abc import Hashable
 from types import MappingProxyType
 
@@ -19,6 +20,8 @@ SOLVING_FAMILIES = MappingProxyType(
         "equation_first": "Name the unknowns and write down the equations before you calculate.",
     }
 )
+# What verl's own preparation scripts append to a question.
+_VERL_INSTRUCTION = re.compile(r"Let's think step by step and output the final answer [^\n]*\Z")
 
 
 class AskedTask(Task):
@@ -40,7 +43,8 @@ class AskedTask(Task):
         """The question without any wording around it, so that it is the same under every task."""
         extra = problem.get("extra_info")
         bare = extra.get("question") if isinstance(extra, dict) else None
-        return " ".join(str(bare or problem.get("question") or dict(problem)).split())
+        text = str(bare or problem.get("question") or "")
+        return " ".join(_VERL_INSTRUCTION.sub("", text).casefold().split())
 
 
 def verdict(answer: str | None, *, valid: bool, correct: bool, wanted: str) -> Verdict:

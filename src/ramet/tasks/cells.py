@@ -4,18 +4,25 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
 from ramet.records import Row
 
 MAX_STRUCTURE = 1_000_000
+_NUMPY_TEXTS = re.compile(r"\[(?:'[^']*'\s+)+'[^']*'\]")
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|NaN|nan")
+_ACCOUNTANTS_MINUS = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-")
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")
 
 
 def as_structure(value: Any) -> Any:
     """The list or dict that text spells in JSON or as Python prints it; else the value itself."""
     if not isinstance(value, str) or len(value) > MAX_STRUCTURE or value.lstrip()[:1] not in "[{":
         return value
+    if _NUMPY_TEXTS.fullmatch(value.strip()):  # Python would join these into one text.
+        return re.findall(r"'([^']*)'", value)
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(value.strip())
@@ -35,7 +42,16 @@ def answer_text(row: Row) -> str:
         or not str(value).strip()
     ):
         raise ValueError(f"`answer` is {value!r:.60}, and should be a number or text")
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value).strip())
+    text = str(value).strip()
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise ValueError(f"`answer` is {text!r}, which stands for a missing value")
+    if _ACCOUNTANTS_MINUS.fullmatch(text):
+        raise ValueError(f"`answer` is {text!r}. Write it plainly, with a minus first if negative")
+    if text.removeprefix("-").isdecimal():
+        text = unicodedata.normalize("NFKC", text)
+    if _SCIENTIFIC.fullmatch(text):
+        text = format(Decimal(text), "f")
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)
 
 
 def question_text(row: Row) -> str:
@@ -48,7 +64,7 @@ def question_text(row: Row) -> str:
 def whole_number(column: str, value: object) -> int:
     if type(value) is int:
         return value
-    match = re.fullmatch(r"\s*'?([-+]?[0-9]{1,18})([.,]0{1,2}|\.0{4,})?\s*", str(value))
+    match = re.fullmatch(r"\s*'?([-+]?[0-9]{1,18})([.,]0{0,2}|\.0{4,})?\s*", str(value))
     if match is None:
         raise ValueError(f"`{column}` has {value!r:.60}, where a whole number should be")
     return int(match[1])

@@ -15,16 +15,15 @@ from ramet.tasks.thinking import after_thinking, last_tagged
 
 MAX_ANSWER = 2000
 _LISTED = re.compile(r"^[ \t]*\(?([A-Z])[:.)][ \t]*(.*)$", re.MULTILINE)
-_DECORATION = re.compile(r"\\(?:boxed|text\w*|math\w+)|[*_`$\"'{}]")
+_DECORATION = re.compile(r"\\(?:boxed|text\w*|math\w+|[()\[\]])|[*_`$\"'{}]")
 _LETTER = re.compile(
-    r"(?:(?:the\s+)?(?:correct\s+|final\s+)?(?:answer|option|choice)(?:\s+is\b|\b)\s*:?\s*)*"
-    r"[(\[]?\s*([a-z])(?:\s*[)\]]?\.?|(?:\s*[)\]:.]|\s+[-(\u2013\u2014])\s*(.+))",
-    re.IGNORECASE | re.DOTALL,
+    r"(?:(?:the )?(?:correct |final )?(?:answer|option|choice)(?: is\b|\b) ?:? ?){0,2}"
+    r"[(\[]? ?([a-z])(?: ?[)\]]?\.?|"
+    r"(?P<mark> ?[)\]:]|\.(?= )| [-(\u2013\u2014])? ?(?<!\w)(?P<rest>.+))",
+    re.IGNORECASE,
 )
-_ANOTHER_LETTER = re.compile(
-    r"(?:^|\b(?:or|and|maybe|perhaps)\s+|[,;/]\s*)\(?[A-Z]\)?(?:[.:,;/]|\s+(?:or|and)\b|\s*$)"
-    r"|\s\(?[A-Z][:)]\s|\n\s*[A-Z]\."
-)
+_OPTION_NAME = re.compile(r"(?:(?:option|choice|answer)[ _]?)?([a-z])", re.IGNORECASE)
+_LONE_LETTER = re.compile(r"(?<![\w.])(?:([A-Z])(?!\w)|([a-z])(?=[)\]]|\.?$))")
 
 
 def _is_multiple_choice(row: Row) -> bool:
@@ -96,17 +95,22 @@ class Choice(AskedTask):
 
 
 def chosen_letter(answer: str, options: Mapping[str, str]) -> str | None:
-    """The one option that `answer` names by its letter, which its own text may follow."""
-    match = _LETTER.fullmatch(_DECORATION.sub("", answer[: MAX_ANSWER + 1]).strip())
-    if match is None or len(answer) > MAX_ANSWER:
+    """The one option that `answer` names by its letter.
+
+    The option's own text may follow, or a remark that names no other option.
+    """
+    text = " ".join(_DECORATION.sub("", answer).split()) if len(answer) <= MAX_ANSWER else ""
+    if (match := _LETTER.fullmatch(text)) is None:
         return None
-    letter, rest = match[1].upper(), match[2]
+    letter, rest = match[1].upper(), match["rest"]
     if options and letter not in options:
         return None
-    if rest is None or _plain(rest) == _plain(options.get(letter, "")):
+    if rest is None or (options and _plain(rest) == _plain(options[letter])):
         return letter
-    names_another = _plain(rest) in map(_plain, options.values()) or _ANOTHER_LETTER.search(rest)
-    return None if names_another else letter
+    named = {(upper or lower).upper() for upper, lower in _LONE_LETTER.findall(rest)}
+    others = named.intersection(options or "ABCDEFGHJ") - {letter}
+    is_remark = match["mark"] and not others and _plain(rest) not in map(_plain, options.values())
+    return letter if is_remark else None
 
 
 def _plain(text: str) -> str:
@@ -120,19 +124,34 @@ def _options(row: Row) -> dict[str, str]:
 def _given_options(row: Row) -> dict[str, str]:
     """From `choices` (a list, a dict by letter, or `text` and `label`), or columns A, B..."""
     given = as_structure(row.get("choices"))
-    if isinstance(given, Mapping):
-        given = given["text"] if "text" in given else [v for v in given.values() if v is not None]
     if given is None or given == "":
-        by_letter = {str(key).strip().upper(): value for key, value in row.items()}
-        letters = takewhile(lambda letter: by_letter.get(letter) not in (None, ""), ascii_uppercase)
-        given = [by_letter[letter] for letter in letters]
-        return dict(zip(ascii_uppercase, map(str, given), strict=False)) if len(given) > 1 else {}
+        given = _by_letter(row)
+        if not given:
+            return {}
+    elif isinstance(given, Mapping):
+        given = given["text"] if "text" in given else _by_letter(given)
     if not isinstance(given, list) or not 2 <= len(given) <= len(ascii_uppercase):
         raise ValueError(f"`choices` is {row['choices']!r:.60}, and should list 2 to 26 options")
-    return {
-        letter: re.sub(rf"^\(?{letter}[:.)]\s+", "", str(text).strip())
-        for letter, text in zip(ascii_uppercase, given, strict=False)
+    options = dict(zip(ascii_uppercase, (str(text).strip() for text in given), strict=False))
+    # Labels are dropped only if every option has its own: `B. subtilis` has none.
+    bare = {key: re.sub(rf"^\(?{key}[:.)]\s+", "", text) for key, text in options.items()}
+    return bare if all(bare[key] != options[key] for key in options) else options
+
+
+def _by_letter(cells: Row) -> list[Any]:
+    """The values under A, B..., or under option_a, option_b..., in the letters' order."""
+    matches = ((_OPTION_NAME.fullmatch(str(key).strip()), value) for key, value in cells.items())
+    found = {
+        match[1].upper(): value for match, value in matches if match and value not in (None, "")
     }
+    letters = "".join(takewhile(found.__contains__, ascii_uppercase))
+    if len(letters) < 2:
+        return []
+    if ascii_uppercase[len(letters) + 1 : len(letters) + 2] in found:
+        raise ValueError(
+            f"the option {ascii_uppercase[len(letters)]} is empty, and the next is not"
+        )
+    return [found[letter] for letter in letters]
 
 
 def _listed_options(row: Row) -> dict[str, str]:
@@ -150,20 +169,23 @@ def _gold_letter(row: Row) -> str:
     """The answer may be a letter, an option's text, or its number counted from 0."""
     text, options = answer_text(row), _options(row)
     letters = list(options)
-    readings = {chosen_letter(last_tagged(text, "answer") or text, options)} - {None}
-    if not readings and text.isdecimal() and len(text) < 3:
-        labels = as_structure(row.get("choices"))
-        labels = labels.get("label") if isinstance(labels, Mapping) else None
-        place = labels.index(text) if labels and text in labels else int(text)
-        readings = set(letters[place : place + 1])
-        if readings and (labels or isinstance(row["answer"], int | float)):
-            return letters[place]
-    if not readings or text.isdecimal():
-        readings |= {letter for letter in letters if _plain(options[letter]) == _plain(text)}
+    if len(text) == 1 and (letter := chosen_letter(text, options)):
+        return letter
+    readings = {letter for letter in letters if _plain(options[letter]) == _plain(text)}
+    if text.isdecimal() and len(text) < 3:
+        given = as_structure(row.get("choices"))
+        labels = given.get("label") or [] if isinstance(given, Mapping) else []
+        place = labels.index(text) if text in labels else int(text)
+        # A number among options that are text is an index. Stored alike, it could be either.
+        typed = isinstance(row["answer"], int | float) and not (
+            isinstance(given, list) and not isinstance(given[0], str)
+        )
+        indexed = set(letters[place : place + 1])
+        readings = indexed if indexed and (typed or text in labels) else readings | indexed
+    elif not readings and (letter := chosen_letter(last_tagged(text, "answer") or text, options)):
+        readings = {letter}
     if len(readings) != 1:
         fault = "could mean two options" if readings else "names no option"
-        raise ValueError(
-            f"`answer` is {text!r:.60}, which {fault}. Give the letter"
-            + (f", from A to {letters[-1]}" if letters else "")
-        )
-    return str(readings.pop())
+        last = f", from A to {letters[-1]}" if letters else ""
+        raise ValueError(f"`answer` is {text!r:.60}, which {fault}. Give the letter{last}")
+    return readings.pop()

@@ -12,22 +12,43 @@ from ramet.tasks.task import Traits
 from ramet.tasks.thinking import after_thinking, last_boxed
 
 MARKER = "####"
+MAX_MARKERS = 20
 MAX_ANSWER = 200
 """Characters. Anything longer is not one number with a unit."""
 
-_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(-?)({_UNSIGNED})(?:\s*/\s*({_UNSIGNED}))?", re.ASCII)
 _TIDYING = (
     (re.compile(r"\\[dt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}"), r" \1/\2"),
-    (re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\xa0\u2009\u202f])(?=\d{3})"), ","),
-    (re.compile(r"(?<=[A-Za-z}])\^\{?[23]\}?"), ""),  # the power of a unit, as in cm^2
+    (re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[ \xa0\u2009\u202f])(?=\d{3})"), ","),
+    (
+        re.compile(r"(?<=[A-Za-z}])(?:\^\{?[23]\}?|[²³])|(?<=m)[23]\b|\^\{?\\circ\}?"),
+        "",
+    ),  # as in cm^2
+    (re.compile(r"(?i)\b(?:negative|minus) "), "-"),
+    (re.compile(r"(?<=[A-Za-z])\.(?=\d)"), " "),  # Rs.500
+    (re.compile(r"\A\s*<([^<>]*)>\s*\Z"), r"\1"),
     (re.compile("\N{MINUS SIGN}|\N{EN DASH}"), "-"),
     (re.compile(r"(?<=[A-Za-z]) - "), ": "),  # a dash, as in `Answer - 18`
     (re.compile(r"-\s*(?:\\?[$€£]\s*)?(?=[\d.])"), "-"),
 )
-# In Markdown the marker also starts a heading: `#### Step 3` or `#### 2. Money`.
 _HEADING = re.compile(r"[*\s]*(?:(?:step|part|case)\s*\d|\d{1,2}[.)]\s+\**[a-z])", re.IGNORECASE)
-_TAG = re.compile(r"</?[|\w]+>")
+_ANSWER_HEADING = re.compile(r"(?i)[*\s]*(?:final )?answer[*:\s]*")
+_SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "k": 1000,
+    "thousand": 1000,
+    "million": 10**6,
+    "billion": 10**9,
+}
+_SCALE = re.compile(rf"(?i)\s*(?:\\text\{{\s*)?({'|'.join(_SCALES)})s?\b")
+_QUALIFIER = re.compile(
+    r"(?i)\\(?:sqrt|pi|pm|[lg]eq?\b)|[√π±<>≤≥²³¼-¾\u2150-\u215e]|\d!\S|\d\^"
+    r"|\b(?:or|not|at (?:least|most)|(?:more|less|fewer) than(?= *[$\d])"
+    r"|and (?:a|one) (?:half|quarter|third)|squared|cubed)\b"
+)
+_TAG = re.compile(r"</?[|A-Za-z_]+>")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
@@ -81,21 +102,33 @@ def _worked(row: Row) -> str:
 
 def _gold_number(row: Row) -> Fraction | None:
     text = answer_text(row)
-    # A comma before one or two digits separates no thousands, so it is a decimal comma.
-    return parse_number(final_answer(text) or re.sub(r"\A(-?\d+),(\d\d?)\Z", r"\1.\2", text))
+    # A comma after 0, or before one or two digits, is a decimal comma.
+    return parse_number(
+        final_answer(text) or re.sub(r"\A(-?\d+(?=,\d\d?\Z)|-?0),(\d+)\Z", r"\1.\2", text)
+    )
 
 
 def final_answer(text: str) -> str | None:
-    r"""The line after the last `####`, else what is in the last `\boxed{}`."""
-    _, marker, rest = text.rpartition(MARKER)
-    if not marker:
-        return last_boxed(text)
-    line = rest.strip().partition("\n")[0].strip()
-    if _HEADING.match(line):
-        return last_boxed(text)
-    if parse_number(line) is None or line[:1].isalpha():
-        return last_boxed(rest) or line or last_boxed(text)
-    return line
+    r"""The line after the last `####`, else what is in the last `\boxed{}`.
+
+    In Markdown the marker also starts a heading, which is passed over.
+    """
+    for section in reversed(text.rsplit(MARKER, MAX_MARKERS)[1:]):
+        line, _, rest = (part.strip() for part in section.strip("# \t\r\n").partition("\n"))
+        if _ANSWER_HEADING.fullmatch(line):
+            line, _, rest = (part.strip() for part in rest.partition("\n"))
+        if not re.match(r"[\W_]*\d[\d,.]*(?!\w)", line) and (boxed := last_boxed(section)):
+            return boxed
+        if _HEADING.match(line) and (boxed := last_boxed(rest)):
+            return boxed
+        if re.search(r"\d", line) and not _is_heading(line, rest):
+            return f"{line} {rest[:20]}" if re.match(r"(?i)or\b", rest) else line
+    return last_boxed(text)
+
+
+def _is_heading(line: str, rest: str) -> bool:
+    """`#### 2. Money` heads the text below it, whereas `#### 18. That is all.` is an answer."""
+    return _HEADING.match(line) is not None and (bool(rest) or not line.endswith("."))
 
 
 def parse_number(text: str) -> Fraction | None:
@@ -103,13 +136,16 @@ def parse_number(text: str) -> Fraction | None:
     if len(text) > MAX_ANSWER:
         return None
     text = _TAG.sub("", text)
-    if text.count("=") == 1 and not re.search(r"\bor\b", text):  # 6 * 3 = 18
-        text = text.partition("=")[2]
+    left, equals, right = text.partition("=")
+    if equals and not re.search(r"(?i)\bor\b|,\s", left):  # 6 * 3 = 18
+        text = right
     for pattern, replacement in _TIDYING:
         text = pattern.sub(replacement, text)
-    numbers = _NUMBER.findall(text)
-    if len(numbers) != 1 or re.search(r"\\(sqrt|pi|pm)|[√π±<>]|\b(or|not)\b", text):
+    numbers = list(_NUMBER.finditer(text))
+    if len(numbers) != 1 or _QUALIFIER.search(text):
         return None
-    sign, top, bottom = (part.replace(",", "") for part in numbers[0])
+    sign, top, bottom = ((part or "").replace(",", "") for part in numbers[0].groups())
+    scale = _SCALE.match(text, numbers[0].end())
+    value = Fraction(sign + top) * (_SCALES[scale[1].lower()] if scale else 1)
     divisor = Fraction(bottom or 1)
-    return Fraction(sign + top) / divisor if divisor else None
+    return value / divisor if divisor else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_JOINER = re.compile(r"[\s$}]|\\[()\[\],; ]|\\q?quad|\\text\{")
+_JOINER = re.compile(r"[\s$}]|\\[()\[\],; ]|\\q?quad|\\text\{|(?<![A-Za-z])[A-Za-z]\s*=")
 _JOINS = (",", "or", "and", ",or", ",and")
 MAX_BOXES = 20
 
@@ -25,7 +25,7 @@ def last_tagged(text: str, tag: str) -> str | None:
 
 
 def last_boxed(text: str) -> str | None:
-    r"""What is in the last `\boxed{}`; None if that is empty or never closed.
+    r"""What is in the last `\boxed{}`; None if that is never closed.
 
     Boxes that are joined by nothing but a comma, `or` or `and` are one answer of several values.
     """
@@ -33,6 +33,9 @@ def last_boxed(text: str) -> str | None:
     limit = len(text)
     for box in reversed(list(_BOX.finditer(text))[-MAX_BOXES:]):
         inside, end = _argument(text, box.end(), limit)
+        if inside == "" and not found:  # The instruction's own empty box, repeated.
+            limit = box.start()
+            continue
         if inside is None or (found and _JOINER.sub("", text[end:limit][:80]) not in _JOINS):
             break
         if inside not in found:

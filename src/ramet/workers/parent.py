@@ -63,6 +63,6 @@ def _serve(connection: Connection, handler: Callable[[Any], Any], seconds: float
         os._exit(0)
 
 
-if __name__ == "__main__":
+def run() -> NoReturn:
     main(Connection(int(sys.argv[1])))
     os._exit(0)  # Without waiting for threads that the user's file may have started.

@@ -18,6 +18,7 @@ from typing import Any
 from ramet.errors import UsageError
 from ramet.workers.parent import kill_group
 
+_START = "from ramet.workers.parent import run; run()"
 WALL_CLOCK_ALLOWANCE = 20
 """A limit on processor time also ends after this many times as long by the clock."""
 
@@ -117,7 +118,7 @@ def _start_parent(setup: object) -> tuple[subprocess.Popen[bytes], Connection]:
     control, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "ramet.workers.parent", str(theirs.fileno())],
+            [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno())],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,

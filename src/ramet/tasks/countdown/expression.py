@@ -16,11 +16,15 @@ MAX_LENGTH = 1000
 
 _NEGATE = "negate"
 _PRECEDENCE = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, _NEGATE: 3}
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _SPELLINGS = {
     r"\\left|\\right|\\[()\[\],;!]|\$": " ",
     "\\\\times|\\\\cdot|[xX\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}]": "*",
     "\\\\div|\N{DIVISION SIGN}": "/",
     "\N{MINUS SIGN}|\N{EN DASH}": "-",
+    "[\u2217\u2715\u2716]": "*",
+    r"\\[dt]?frac\s*\{([^{}]*)\}\s*\{([^{}]*)\}": r"((\1)/(\2))",
+    r"(?<=\d)\.0+\b": "",
     r"\[": "(",
     r"\]": ")",
 }
@@ -34,6 +38,7 @@ def value_of(answer: str, numbers: Sequence[int], target: int) -> Fraction:
     """The value of an answer that uses exactly `numbers`. `= target` may be on either side."""
     if len(answer) > MAX_LENGTH:
         raise InvalidAnswerError("The answer is too long to be one expression.")
+    answer = answer.translate(_FULL_WIDTH)
     for pattern, plain in _SPELLINGS.items():
         answer = re.sub(pattern, plain, answer)
     sides = [side.strip() for side in answer.strip().removesuffix(".").split("=")]

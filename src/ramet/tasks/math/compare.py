@@ -17,8 +17,9 @@ MAX_VALUES = 32
 _ALTERNATIVES = r"[,;]\s*(?:(?:or|and)\b)?|\b(?:or|and)\b|\\cup"
 _SYMBOL = r"(?:[A-Za-z]|\\(?!pi\b|infty\b)[a-z]+)(?:_\{?\w+\}?)?"
 _NAME = re.compile(
-    rf"{_SYMBOL}(?:\([\w,]+\))?|[A-Z]{{2,4}}|\\angle\w+|\({_SYMBOL}(?:,{_SYMBOL})+\)"
+    rf"{_SYMBOL}(?:\([\w,]+\))?|[A-Z]{{2,4}}|[A-Za-z]{{4,}}|\\angle\w+|\({_SYMBOL}(?:,{_SYMBOL})+\)"
 )
+_WORD = re.compile(r"\\text\w*\{ *[A-Za-z]{2,} *\}")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _PLUS_MINUS, _MINUS_PLUS = re.compile(r"\\pm(?![a-z])"), re.compile(r"\\mp(?![a-z])")
 _IN_BASE = re.compile(r"(\d[\dA-F]*)(?:_\{?(\d+)\}?)?")
@@ -34,7 +35,10 @@ class Comparison:
             return True
         if max(len(gold), len(answer)) > MAX_LENGTH:
             return False
+        is_word = _WORD.fullmatch(gold.strip())
         gold, answer = tidy(gold), tidy(answer)
+        if is_word:
+            return squashed(gold).casefold() == squashed(answer).casefold()
         if not answer or max(depths(answer)) > MAX_DEPTH:
             return False
         return any(
@@ -44,6 +48,8 @@ class Comparison:
     def _lists(self, gold: str, answer: str) -> bool:
         """Several values match in any order, but all must be there and no others."""
         wanted, given = _values(gold), _values(answer)
+        if len(wanted) == 1 and re.fullmatch(r"x=[^=]+,y=[^=]+(,z=[^=]+)?", squashed(answer)):
+            given = [f"({','.join(value.partition('=')[2] for value in given)})"]
         if len(wanted) != len(given) or len(given) > MAX_VALUES:
             return False
         for value in wanted:
@@ -92,7 +98,10 @@ class Comparison:
         if words[0] == words[1] and re.fullmatch(r"[^\W\d]+", words[0]):
             return True
         # As mathematics, `east` would be a product that equals `seat`, and 4:30 would be 2:15.
-        if any(re.search(r"(?<![\\A-Za-z])[A-Za-z]{4,}|:|^$", text) for text in (gold, answer)):
+        if any(
+            re.search(r"(?<![\\A-Za-z])[A-Za-z]{4,}|:|^$|(?<![_^\d])\d+ +\d(?!\d*/)", text)
+            for text in (gold, answer)
+        ):
             return False
         return self._symbolic(gold, answer, False)
 
@@ -121,6 +130,8 @@ def _values(text: str) -> list[str]:
     r"""The members of a list, a set or a union, with `\pm` written out."""
     if len(sides := split(text, r"\\in(?![a-z])")) == 2 and _is_name(sides[0]):
         text = sides[1]
+    if re.search(r"[<≤>≥].*\band\b", text):
+        return [_intersection(*map(_as_interval, split(text, r"\band\b")))]
     members = inside(text, r"\\\{", r"\\\}") or inside(text, r"\{", r"\}")
     values: list[str] = []
     for value in split(text if members is None else members, _ALTERNATIVES):
@@ -128,6 +139,15 @@ def _values(text: str) -> list[str]:
         second = _MINUS_PLUS.sub("+", _PLUS_MINUS.sub("-", value))
         values += map(_as_interval, dict.fromkeys([first, second]))
     return values
+
+
+def _intersection(*intervals: str) -> str:
+    """Of one lower and one upper bound: `x > 1 and x < 3` is not the union that `or` would be."""
+    lower = [text for text in intervals if text.endswith(",\\infty)")]
+    upper = [text for text in intervals if text.startswith("(-\\infty,")]
+    if (len(intervals), len(lower), len(upper)) != (2, 1, 1):
+        return " and ".join(intervals)
+    return lower[0].removesuffix("\\infty)") + upper[0].removeprefix("(-\\infty,")
 
 
 def _as_interval(text: str) -> str:

@@ -3,12 +3,11 @@
 import re
 from fractions import Fraction
 
-_TEXT = re.compile(
-    r"\\(?:text\w*|mbox|math(?:rm|bf|it|sf)|operatorname)\s*\{([^{}]*)\}(\^\{?-?\d\}?)?"
-)
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname)\s*\{([^{}]*)\}(\^\{?-?\d\}?)?")
 _CHANGES_THE_VALUE = re.compile(
-    r"\b(?:or|and|not|to|if|for|more|less|least|most|plus|minus|times|squared|cubed|factorial|"
-    r"hundred|thousand|[mb]illion|trillion|dozen|half|pi|[ap]\.?m)\b|^[eix]$",
+    r"\b(?:or|and|not|to|if|for|more|less|least|most|plus|minus|squared|cubed|factorial|"
+    r"hundred|thousand|[mb]illion|trillion|dozen|half|third|quarter|root|pi|[ap]\.?m)s?\b|"
+    r"^[^ghlms]$",
     re.IGNORECASE,
 )
 _BARE_UNIT = re.compile(
@@ -17,13 +16,20 @@ _BARE_UNIT = re.compile(
 _SPELLINGS = [
     (re.compile(pattern), plain)
     for pattern, plain in {
-        r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3})": "",  # thousands
+        r"(?<=\d)(?:,\\!\s*|\{,\}|\\,| (?=\d{3}(?![\d/])))(?=\d{3})": "",  # thousands
         r"\\\\": " \N{PILCROW SIGN} ",  # a matrix's row break, kept apart from `\ `
         r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|limits)(?![a-z])\.?|\\[()\[\]!]|\\?[$€£]": "",
         r"\\[,;: ]|\\q?quad|~|\s+": " ",
+        r"\\(?:math(?:bf|it|sf)|boldsymbol|bm)\s*\{((?:[^{}]|\{[^{}]*\})*)\}": r"\1",
+        r"\^\{?\\text\{(?:st|nd|rd|th)\}\}?": "",
+        r"(?<![\\A-Za-z])pi(?![A-Za-z])": r"\\pi ",
+        r"\\lbrace": r"\\{",
+        r"\\rbrace": r"\\}",
+        r"[(\[] ?\\begin\{(?:matrix|array)\}(?:\{[lcr]+\})?": r"\\begin{pmatrix}",
+        r"\\end\{(?:matrix|array)\} ?[)\]]": r"\\end{pmatrix}",
         r"\\[dtc]frac": r"\\frac",
         r"\\[dt]binom": r"\\binom",
-        r"\^\s*\{?\s*\\circ\s*\}?|°|\\degree": "",
+        r"(?:\^\s*\{?\s*\\circ\s*\}?|°|\\degree)(?: ?\\(?:text|mathrm)\{ ?[CF]\})?": "",
         r"\\?%": "%",
         "[\u2212\u2013]": "-",
         "\u00d7": r"\\times ",
@@ -70,7 +76,9 @@ def _unwrapped(match: re.Match[str]) -> str:
     """Words after a value are its unit, and are dropped, unless they change what it means."""
     words = match[1].strip()
     follows_value = re.search(r"(?:[\d})]|\\pi)[\s/]*$", match.string[: match.start()])
-    is_unit = re.fullmatch(r"[A-Za-z][A-Za-z./ ]*", words) and not _CHANGES_THE_VALUE.search(words)
+    is_unit = re.fullmatch(
+        r"[A-Za-z][A-Za-z./ ]*(?:\^\d)?", words
+    ) and not _CHANGES_THE_VALUE.search(words)
     if follows_value and is_unit and not match[0].startswith("\\operatorname"):
         return ""
     return f" {words}{match[2] or ''} "

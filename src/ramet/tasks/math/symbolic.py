@@ -1,8 +1,8 @@
 """Compares two LaTeX expressions. This runs only in a worker process, which can be killed.
 
 Text becomes an expression through math-verify's LaTeX parser alone. We never `sympify` it.
-Expressions are compared exactly if they are rational, and otherwise to 60 digits, with their
-variables set to a few fixed points.
+Rational numbers are compared exactly, other numbers to 300 digits, and expressions in variables to
+60 digits at a few fixed points.
 """
 
 import random
@@ -16,9 +16,13 @@ from latex2sympy2_extended import latex2sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 
 DIGITS = 80
+MAX_DIGITS = 300
 TOLERANCE = sympy.Float("1e-60")
 MAX_SIZE = 100_000
 """The largest exponent, factorial or count of digits that is worked out."""
+_SIDE_BY_SIDE = re.compile(
+    r"((?<![\d^_])\d+|\)|\\frac\{\d+\}\{\d+\}) *(?=[(\[]|\\(?:frac|binom)|(?<=[)}])\d)"
+)
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 
 
@@ -39,10 +43,13 @@ def _handle(request: tuple[str, str | None, bool]) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Any:
+    # The parser takes any two numbers side by side for a mixed number, and reads 4(3) as 7.
+    text = re.sub(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})", r"(\1+\2)", text)
     # Decimals become fractions first, since the parser would round them to binary.
     text = re.sub(
         r"(\d*)\.(\d+)", lambda m: f"(\\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text
     )
+    text = _SIDE_BY_SIDE.sub(r"\1 \\cdot ", text)
     return latex2sympy(text, normalization_config=None, conversion_config=_CONVERSION)
 
 
@@ -67,7 +74,8 @@ def _points(gold: Any, answer: Any) -> list[dict[Any, Any]]:
     variables = [symbol for symbol in symbols if symbol not in constants]
     rng = random.Random(0)
     return [
-        constants | {v: scale * sympy.Rational(rng.randint(1000, 1999), 1009) for v in variables}
+        constants
+        | {v: (scale * sympy.Rational(rng.randint(1000, 1999), 1009)).n(DIGITS) for v in variables}
         for scale in ((1, sympy.Rational(1, 3), 7, -2) if variables else (1,))
     ]
 
@@ -89,19 +97,29 @@ def _value(expression: Any, point: dict[Any, Any]) -> Any:
         size = 0
     if size > MAX_SIZE:
         raise OverflowError
+    if isinstance(expression, sympy.Pow) and _is_odd_root_of_negative(*arguments):
+        return -((-arguments[0]) ** arguments[1])
     return expression.func(*arguments).doit()
+
+
+def _is_odd_root_of_negative(base: Any, exponent: Any) -> bool:
+    """At school the cube root of -8 is -2, and in sympy it is complex."""
+    return bool(base.is_negative and exponent.is_Rational and exponent.p == 1 and exponent.q % 2)
 
 
 def _close(a: Any, b: Any) -> bool:
     if a.has(sympy.nan, sympy.zoo) or b.has(sympy.nan, sympy.zoo):
         return False
+    if a == b:
+        return True
     difference = a - b
-    if a == b or difference.is_Rational:
-        return bool(a == b or difference == 0)
-    x, y = a.evalf(DIGITS), b.evalf(DIGITS)
-    if not (x.is_finite and y.is_finite):
-        return False
-    scale = 1 if 0 in (a, b) else max(abs(x), abs(y))
-    return bool(abs(x - y) <= TOLERANCE * scale) and (
-        0 not in (a, b) or difference.equals(0) is True
-    )
+    if difference.is_Rational or not difference.evalf().is_finite:
+        return bool(difference == 0)
+    if difference.has(sympy.Float) or a.has(sympy.Float):  # Variables were set to 80 digits.
+        scale = max(abs(a.evalf(DIGITS)), abs(b.evalf(DIGITS)))
+        return bool(abs(difference.evalf(DIGITS)) <= TOLERANCE * (scale if a != 0 != b else 1))
+    try:
+        # sympy raises its precision until it finds a significant digit. If there is none, it is 0.
+        return bool(difference.evalf(5, maxn=MAX_DIGITS, strict=True) == 0)
+    except sympy.PrecisionExhausted:
+        return True
