@@ -23,13 +23,16 @@ RESPONSES = WORKLOADS["short"].prompts * WORKLOADS["short"].samples
 STEPS = 10
 
 
-def loading(folder: Path) -> None:
-    """Random numbers and targets, so that the solver has many rows to try everything on."""
+def loading(folder: Path, *, solvable: bool) -> None:
+    """Random targets are the most work for the solver, and solvable ones for all that follows."""
     rng = np.random.default_rng(0)
     offsets = np.concatenate([[0], rng.integers(3, 5, ROWS).cumsum()])
-    numbers = pa.ListArray.from_arrays(offsets, rng.integers(1, 100, offsets[-1]))
+    values = rng.integers(1, 100, offsets[-1])
+    numbers = pa.ListArray.from_arrays(offsets, values)
+    sums = abs(np.add.reduceat(values * rng.choice([-1, 1], len(values)), offsets[:-1]))
+    targets = sums if solvable else rng.integers(10, 101, ROWS)
     path = folder / "puzzles.parquet"
-    pq.write_table(pa.table({"nums": numbers, "target": rng.integers(10, 101, ROWS)}), path)
+    pq.write_table(pa.table({"nums": numbers, "target": targets}), path)
     flags = [f"--task.train={path}", f"--out={folder / 'run'}", "--steps=0", "--eval.every=0"]
     start = time.time()
     peak = run([sys.executable, Path(__file__), "ready", *flags], folder / "log")
@@ -99,7 +102,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of data sets that the tests use")
     data = parser.parse_args().data
     with tempfile.TemporaryDirectory() as folder:
-        loading(Path(folder))
+        loading(Path(folder), solvable=True)
+        loading(Path(folder), solvable=False)
         grading(data, Path(folder))
 
 
