@@ -40,8 +40,9 @@ class Splitter:
     def for_training(self) -> Data:
         """The evaluation sets are whole: `limited` applies eval.problems, and changes no split."""
         train, held = self._split()
-        sets = ({MAIN_SET: held} if held else {}) | self._further_sets()
-        for name, problems in list(sets.items())[bool(held) :]:
+        further = self._further_sets()
+        sets = ({MAIN_SET: held} if held else {}) | further
+        for name, problems in further.items():
             train = self._without(train, problems, f"the evaluation set {name}")
         if not train:
             raise UsageError("Every training problem is in eval.sets. Train on other problems.")

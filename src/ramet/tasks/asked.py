@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable
 from types import MappingProxyType
+from typing import Any
 
 from ramet.config import TaskConfig
 from ramet.errors import UsageError
@@ -30,11 +31,18 @@ class AskedTask(Task):
 
     def read(self, row: Row) -> Row:
         if not self.config.reward:  # A user's own reward may want any kind of answer, or none.
-            self.check_answer(row)
+            self.read_gold(row)
         return row
 
-    def check_answer(self, row: Row) -> None:
-        """Raises ValueError or KeyError if the task's grader cannot use the row."""
+    def read_gold(self, row: Row) -> Any:
+        """The short right answer. Raises ValueError or KeyError if the grader cannot use it."""
+        return row.get("answer")
+
+    def gold(self, problem: Row) -> Any:
+        try:
+            return self.read_gold(problem)
+        except (KeyError, ValueError):
+            return problem.get("answer")
 
     def prompt(self, problem: Row) -> str:
         return f"{question_text(problem)}\n{self.instruction}".removesuffix("\n")

@@ -64,8 +64,8 @@ class Choice(AskedTask):
             row = {**row, "question": f"{question_text(row)}\n\n{listed}"}
         return super().read(row)
 
-    def check_answer(self, row: Row) -> None:
-        _gold_letter(row)
+    def read_gold(self, row: Row) -> str:
+        return _gold_letter(row)
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = last_tagged(after_thinking(response, self.traits.thinking), "answer")
@@ -76,12 +76,6 @@ class Choice(AskedTask):
             correct=letter is not None and letter == _gold_letter(problem),
             wanted="the letter of one option inside <answer> </answer> tags",
         )
-
-    def gold(self, problem: Row) -> Any:
-        try:
-            return _gold_letter(problem)
-        except (KeyError, ValueError):
-            return problem.get("answer")
 
     def solution(self, problem: Row) -> str | None:
         letter, work = self.gold(problem), str(problem.get("solution") or "").strip()

@@ -3,7 +3,6 @@
 import re
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
 
 from ramet.records import Row, Verdict
 from ramet.tasks.asked import COLUMNS, SOLVING_FAMILIES, AskedTask, verdict
@@ -59,12 +58,14 @@ class GSM8K(AskedTask):
         built_in=True, columns=COLUMNS, hub="openai/gsm8k:main", data_source="openai/gsm8k"
     )
 
-    def check_answer(self, row: Row) -> None:
-        if _gold_number(row) is None:
+    def read_gold(self, row: Row) -> str:
+        if (number := _gold_number(row)) is None:
             raise ValueError(
                 f"`answer` ends in {str(row['answer'])[-40:]!r}, and should be one number, "
                 f"or a worked solution that ends in `{MARKER} NUMBER`"
             )
+        decimal = format(Decimal(number.numerator) / number.denominator, "f")
+        return decimal if Fraction(decimal) == number else str(number)
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = final_answer(after_thinking(response))
@@ -72,16 +73,6 @@ class GSM8K(AskedTask):
         correct = value is not None and value == _gold_number(problem)
         wanted = f"one number after {MARKER}"
         return verdict(answer, valid=value is not None, correct=correct, wanted=wanted)
-
-    def gold(self, problem: Row) -> Any:
-        try:
-            number = _gold_number(problem)
-        except (KeyError, ValueError):
-            number = None
-        if number is None:
-            return problem.get("answer")
-        decimal = format(Decimal(number.numerator) / number.denominator, "f")
-        return decimal if Fraction(decimal) == number else str(number)
 
     def solution(self, problem: Row) -> str | None:
         if worked := _worked(problem):

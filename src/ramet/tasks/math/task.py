@@ -43,20 +43,14 @@ class Math(AskedTask):
         self._pool = Pool(_symbolic_handler, WORKERS, seconds, processor_time=True)
         self._same = Comparison(lambda *request: self._pool.call(request))
 
-    def check_answer(self, row: Row) -> None:
-        _gold(row)
+    def read_gold(self, row: Row) -> str:
+        return _gold(row)
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = last_boxed(after_thinking(response))
         correct = answer is not None and self._same(_gold(problem), answer)
         wanted = "the answer in \\boxed{}"
         return verdict(answer, valid=answer is not None, correct=correct, wanted=wanted)
-
-    def gold(self, problem: Row) -> Any:
-        try:
-            return _gold(problem)
-        except (KeyError, ValueError):
-            return problem.get("answer")
 
     def solution(self, problem: Row) -> str | None:
         gold, work = self.gold(problem), str(problem.get("solution") or "").strip()
