@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from tiny import save_tiny
+from runs import REWARD, SETTINGS
+from tiny import save_tiny, write_rows
 
 from ramet.cli import main
 
@@ -34,5 +35,19 @@ def command(tmp_path, monkeypatch, capsys):
         capsys.readouterr()
         code = main([str(argument) for argument in arguments])
         return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def train(command, llama):
+    write_rows(Path("rows.jsonl"), [{"question": f"{i}+1?", "answer": i + 1} for i in range(15)])
+    Path("reward.py").write_text(REWARD)
+    Path("my.toml").write_text(SETTINGS.format(model=llama))
+
+    def run(*flags, expect=0):
+        code, out, err = command("train", "my.toml", *flags)
+        assert code == expect, err
+        return out, err
 
     return run

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ramet.learner.optimizer import Schedule
 from ramet.model.files import load_policy
+from ramet.model.head import Asked
 from ramet.model.tree import Tree, TreeLayout
 from ramet.records import Example, Sampling
 
@@ -172,9 +173,11 @@ def test_the_warm_start_is_cross_entropy_on_the_completions(llama):
 
 
 def test_the_schedule():
-    rates = [Schedule(1.0, steps=6, warmup=2, decays=True)(step) for step in range(1, 7)]
+    rates = [Schedule(1.0, steps=6, warmup=2, shape="linear")(step) for step in range(1, 7)]
     assert rates == [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
-    assert Schedule(1.0, steps=6, warmup=0, decays=False)(6) == 1.0
+    assert Schedule(1.0, steps=6, warmup=0, shape="constant")(6) == 1.0
+    cosine = [Schedule(2.0, steps=5, warmup=1, shape="cosine")(step) for step in range(1, 6)]
+    assert cosine == pytest.approx([2, 2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5])
 
 
 class PeakBytes(TorchDispatchMode):
@@ -200,7 +203,8 @@ def test_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
         examples = [Example((1,), tuple(rng.sample(range(150_000), 100))) for _ in range(rollouts)]
         [pack] = policy.packs(examples, 10**6)
         with PeakBytes() as watch:
-            policy(pack, 0.7).sum().backward()
+            scores = policy(pack, Asked(0.7, entropy=True, top_k=20))
+            (scores.logprobs.sum() + scores.entropy.sum()).backward()
         return watch.peak
 
     logits_of_1000_tokens = 1000 * 150_000 * 4

@@ -18,6 +18,7 @@ from tiny import (
     step_gradients,
     stock_model,
 )
+from torch.nn.utils.rnn import pad_sequence
 
 from ramet.model import head, probe
 from ramet.model.files import load_policy
@@ -115,7 +116,7 @@ def test_random_trees_score_as_separate_rows(tmp_path):
         found = make_learner(path, pack_tokens=pack_tokens).score([Example(*p) for p in pairs])
         with torch.no_grad():
             wanted = naive_logprobs(stock, pairs)
-        torch.testing.assert_close(torch.cat(found), torch.cat(wanted), atol=1e-4, rtol=0)
+        torch.testing.assert_close(found, pad_sequence(wanted, True), atol=1e-4, rtol=0)
 
 
 def test_the_probe_catches_a_hybrid_that_the_layer_list_lets_through(tmp_path, monkeypatch, caplog):
@@ -131,6 +132,4 @@ def test_an_unknown_logit_transform_falls_back_to_the_models_own_logits(tmp_path
     assert not learner.policy.separate_head
     pairs = [((1, 2, 3), (4, 5)), ((6,), (7, 8, 9, 10))]
     found = learner.score([Example(*pair) for pair in pairs])
-    torch.testing.assert_close(
-        torch.cat(found), torch.cat(naive_logprobs(stock_model(path), pairs))
-    )
+    torch.testing.assert_close(found, pad_sequence(naive_logprobs(stock_model(path), pairs), True))

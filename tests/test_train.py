@@ -7,13 +7,12 @@ from statistics import fmean
 
 import pytest
 import torch
+from runs import REWARD, RUN, contents, gain
 from safetensors.torch import load_file
 from tiny import THINKING_TEMPLATE, read_rows, save_tiny, stock_model, write_rows
 from transformers import AutoTokenizer
 
 import ramet
-from ramet.algorithms import presets
-from ramet.algorithms.advantages import grpo_advantages
 from ramet.grading.grader import Grader
 from ramet.learner.learner import Learner
 from ramet.model.decoder import Decoder
@@ -21,69 +20,14 @@ from ramet.report.folder import RunFolder
 from ramet.report.summary import print_summary
 from ramet.tasks.countdown.task import Countdown
 
-REWARD = """
-def score(response, problem):
-    return sum(c.isascii() and c.isalpha() for c in response) / problem["tokens"]
-"""
-SETTINGS = """
-model = "{model}"
-out = "run"
-steps = 4
-task.name = "gsm8k"
-task.train = "rows.jsonl"
-task.reward = "reward.py:score"
-task.prompt = "{{question}}"
-task.workers = 0
-rollout = {{ prompts = 3, samples = 4, max_tokens = 6 }}
-optim.lr = 1e-2
-eval = {{ every = 2, samples = 4 }}
-checkpoint.every = 2
-"""
-RUN = Path("run")
-
-
-@pytest.fixture
-def train(command, llama):
-    write_rows(Path("rows.jsonl"), [{"question": f"{i}+1?", "answer": i + 1} for i in range(15)])
-    Path("reward.py").write_text(REWARD)
-    Path("my.toml").write_text(SETTINGS.format(model=llama))
-
-    def run(*flags, expect=0):
-        code, out, err = command("train", "my.toml", *flags)
-        assert code == expect, err
-        return out, err
-
-    return run
-
-
-def contents(folder):
-    """All that a run stores but for timings and the names of its folder."""
-    rows = read_rows(folder / "metrics.jsonl")
-    return (
-        [{key: value for key, value in row.items() if "time/" not in key} for row in rows],
-        {path.name: path.read_text() for path in (folder / "rollouts").iterdir()},
-        (folder / "model" / "model.safetensors").read_bytes(),
-    )
-
-
-def gain(folder):
-    rewards = [row["train/reward"] for row in read_rows(folder / "metrics.jsonl")[1:]]
-    return fmean(rewards[-3:]) - fmean(rewards[:3])
-
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--precision", "bf16"], ["--optim.minibatches", "2"], ["--model", "hybrid"]]
+    "flags", [["--precision", "bf16"], ["--optim.minibatches", "2"], ["--model", "hybrid"]]
 )
 def test_the_reward_rises(train, flags):
     save_tiny("hybrid", "lfm2")
     train("--steps", 30, "--rollout.samples", 8, "--eval.every", 0, *flags)
     assert gain(RUN) > 0.4
-
-
-def test_the_reward_falls_if_the_advantage_is_flipped(train, monkeypatch):
-    monkeypatch.setattr(presets, "grpo_advantages", lambda rewards: -grpo_advantages(rewards))
-    train("--steps", 30, "--rollout.samples", 8, "--eval.every", 0)
-    assert gain(RUN) < -0.1
 
 
 def test_the_run_folder_and_the_output(train):

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ramet import load_config
-from ramet.algorithms.presets import PRESETS
-from ramet.learner.learner import Learner
+from ramet.learner.assembly import Assembly
+from ramet.learner.passes import Passes
 from ramet.model.files import load_policy
 from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
 from ramet.rollout.engine import Engine, Limits, Request
@@ -52,8 +52,8 @@ STOCK = {
 }
 
 
-def make_tokenizer(template=TEMPLATE):
-    symbols = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+def make_tokenizer(template=TEMPLATE, *, reverse=False):
+    symbols = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -137,9 +137,8 @@ def make_group(prompt, completions, rewards, masked=()):
 
 def make_learner(path, settings=(), *, pack_tokens=1024, mixed=False):
     config = load_config(None, dict(settings))
-    algorithm = PRESETS["grpo"](config.algorithm)
-    options = {"steps": config.steps, "pack_tokens": pack_tokens, "mixed_precision": mixed}
-    return Learner(load_policy(path, CPU), algorithm, config, **options)
+    policy = load_policy(path, CPU, config.lora)
+    return Assembly(config).learner(policy, Passes(pack_tokens, mixed), config.steps)
 
 
 def step_gradients(learner, groups):

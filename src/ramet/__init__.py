@@ -1,7 +1,10 @@
 """Reinforcement learning of language models on rewards that a program can check.
 
-The names in `__all__` are the public API. Importing them does not import torch.
+The names in `__all__` are the public API. Only the functions on tensors import torch.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ramet.config import Config
 from ramet.errors import UsageError
@@ -12,6 +15,26 @@ from ramet.runtime.api import evaluate, train
 from ramet.settings import load_config
 from ramet.tasks.task import Task
 
+if TYPE_CHECKING:
+    from ramet.algorithms.advantages import (
+        dr_grpo_advantages,
+        gae_advantages,
+        gate_rewards,
+        gdpo_advantages,
+        grpo_advantages,
+        rloo_advantages,
+        whiten,
+    )
+    from ramet.algorithms.losses import (
+        cispo_loss,
+        clipped_loss,
+        gspo_loss,
+        kl_estimate,
+        reinforce_loss,
+        top_k_divergence,
+        value_loss,
+    )
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -20,9 +43,35 @@ __all__ = [
     "Task",
     "UsageError",
     "Verdict",
+    "cispo_loss",
+    "clipped_loss",
+    "dr_grpo_advantages",
     "evaluate",
+    "gae_advantages",
+    "gate_rewards",
+    "gdpo_advantages",
+    "grpo_advantages",
+    "gspo_loss",
+    "kl_estimate",
     "load_config",
     "max_at_k",
     "pass_at_k",
+    "reinforce_loss",
+    "rloo_advantages",
+    "top_k_divergence",
     "train",
+    "value_loss",
+    "whiten",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in ("advantages", "losses"):
+            if function := vars(import_module(f"ramet.algorithms.{module}")).get(name):
+                return function
+    raise AttributeError(f"module 'ramet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from ramet.learner.learner import Learner
+from ramet.presets import algorithm_of
 from ramet.records import Example
-from ramet.rollout.rollouts import Rollouts, collect
+from ramet.rollout.rollouts import Rollouts, gather
 from ramet.run import Run
 from ramet.sampling.order import Sampler
 
@@ -16,6 +17,7 @@ def train(
     learner: Learner,
     warm_batches: Sequence[Sequence[Example]],
 ) -> None:
+    prompts, resample = run.config.rollout.prompts, algorithm_of(run.config).resample
     if not run.resume():
         with run.warming_up(len(warm_batches)) as report:
             for step, batch in enumerate(warm_batches, 1):
@@ -24,7 +26,7 @@ def train(
         for step in remaining_steps:
             with run.timing("rollout"):
                 rollouts.load(learner.weights())
-                groups = collect(rollouts, sampler.draw(run.config.rollout.prompts))
+                groups = gather(sampler, rollouts, prompts, resample)
             with run.timing("update"):
                 update = learner.step(step, groups)
                 sampler.observe(groups, update)

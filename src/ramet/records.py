@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsFloat
 
 Row = Mapping[str, Any]
@@ -117,6 +117,8 @@ class Rollout:
     """Left out of the baseline, the loss and the loss's denominator."""
     timed_out: bool = False
     """Whether grading ran out of time, so that the rewards are those of the group's worst."""
+    teacher_prompt: Prompt | None = None
+    """What a teacher reads before this response: the group's prompt, or that with a hint."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +128,8 @@ class Group:
     draw: Draw
     prompt: Prompt
     rollouts: tuple[Rollout, ...]
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """Of the named rewards; 1 for one that is not listed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,5 +145,7 @@ class Update:
     """What the learner made of a step's groups."""
 
     advantages: list[list[float]]
-    """By group and rollout."""
+    """By group and rollout, the mean over its tokens."""
+    abs_advantages: list[list[float]]
+    """The same of the advantages' absolute values."""
     metrics: Metrics

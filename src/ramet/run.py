@@ -87,9 +87,11 @@ class Run:
 
     def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
         metrics = prefixed("train", group_metrics(groups)) | update.metrics
+        if replaced := len(groups) - self.config.rollout.prompts:
+            metrics["train/replaced_groups"] = replaced
         metrics |= prefixed("tokens", token_metrics(groups))
         metrics |= prefixed("time", {"step": sum(self._times.values()), **self._times})
-        self.folder.write_rollouts(f"train-{step}", rollout_rows(groups, update.advantages))
+        self.folder.write_rollouts(f"train-{step}", rollout_rows(groups, update))
         self._show(step, metrics)
         if self._due(step, self.config.eval.every):
             metrics |= self._evaluate(f"step {step}", "eval", f"eval-{step}")

@@ -10,11 +10,16 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from ramet.config import Config, Section, as_sets
+from ramet.config import Config
+from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.evaluation import as_sets
+from ramet.config.fields import Section
 from ramet.errors import UsageError, suggestion
 
 RECIPES = Path(__file__).parent / "recipes"
-LOCATIONS = ("model", "task.name", "task.train", "task.eval", "task.reward", "eval.sets")
+CODE = ("task.name", "task.reward", "algorithm.advantage", "algorithm.loss")
+"""The settings that can name a user's code, as file.py:name."""
+LOCATIONS = (*CODE, "model", "teacher.model", "task.train", "task.eval", "eval.sets")
 """The settings that can name a file or a folder to read."""
 
 Source = Config | str | os.PathLike[str] | None
@@ -107,8 +112,10 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return {name: anchor(key, item) for name, item in value.items()}
         if not isinstance(value, str) or value in ("", "auto"):
             return value
+        if key == "teacher.model" and value in SELF_TEACHERS:
+            return value
         # A function's name may follow a file, and a subset or a split may follow a folder.
-        is_code = key in ("task.name", "task.reward")
+        is_code = key in CODE
         path, colon, name = value.rpartition(":") if is_code else (value, "", "")
         if not is_code and not os.path.exists(folder / os.path.expanduser(value)):
             path, colon, name = value.partition(":")

@@ -1,21 +1,143 @@
-"""Advantages from rewards. A NaN reward is missing: it enters no statistic and gets advantage 0."""
+"""Advantages from rewards.
+
+A NaN reward is missing: it enters no statistic and gets advantage 0. An infinite one counts as the
+largest float32. Statistics are in float64, and results are finite float32 on the input's device.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+LARGEST = torch.finfo(torch.float32).max
 
-def grpo_advantages(rewards: Tensor, epsilon: float = 1e-6) -> Tensor:
-    """`(R - group mean) / (group sample std + epsilon)`, for rewards of shape [groups, samples].
 
-    A group of equal rewards gives exactly 0: their mean can differ from them by a rounding error,
-    which the division would turn into an advantage. Infinities count as the largest float32.
+def grpo_advantages(rewards: Tensor, *, epsilon: float = 1e-6) -> Tensor:
+    """`(R - group mean) / (group sample std + epsilon)`, for rewards of shape [groups, samples]."""
+    centred, count = _centred(rewards, -1)
+    std = (centred.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+    return _single(centred / (std + epsilon))
+
+
+def dr_grpo_advantages(rewards: Tensor) -> Tensor:
+    """`R - group mean`, for rewards of shape [groups, samples]."""
+    return _single(_centred(rewards, -1)[0])
+
+
+def rloo_advantages(rewards: Tensor) -> Tensor:
+    """`R - mean of the group's other rewards`, for rewards of shape [groups, samples]."""
+    centred, count = _centred(rewards, -1)
+    return _single(centred * count / (count - 1).clamp(min=1))
+
+
+def gdpo_advantages(
+    rewards: Tensor, weights: Tensor | Sequence[float] | None = None, *, epsilon: float = 1e-6
+) -> Tensor:
+    """From rewards [groups, samples, names] to advantages [groups, samples].
+
+    Each reward becomes `(r - mean) / sqrt(population variance + epsilon)` within its group. Their
+    weighted sum is divided by `sqrt(population variance + epsilon)` over all the samples.
     """
-    largest = torch.finfo(torch.float32).max
-    values = rewards.double().clamp(-largest, largest)
-    present = ~values.isnan()
-    centred = (values - values.nanmean(-1, keepdim=True)).nan_to_num(0.0)
-    degrees = (present.sum(-1, keepdim=True) - 1).clamp(min=1)
-    std = (centred.square().sum(-1, keepdim=True) / degrees).sqrt()
-    highest = values.nan_to_num(-largest).amax(-1, keepdim=True)
-    lowest = values.nan_to_num(largest).amin(-1, keepdim=True)
-    return torch.where(highest > lowest, centred / (std + epsilon), 0.0).float()
+    if rewards.dim() != 3:
+        raise ValueError(
+            f"rewards is {list(rewards.shape)}, and should be [groups, samples, names]"
+        )
+    normalised = _standardised(rewards, 1, epsilon)
+    if weights is not None:
+        normalised = normalised * torch.as_tensor(weights, dtype=torch.float64).to(rewards.device)
+    sums = normalised.sum(-1)
+    # The mean is 0 already. Taking off its rounding error would wake the dead groups.
+    present = (~rewards.isnan()).any(-1).sum().clamp(min=1)
+    return _single(sums / (sums.square().sum() / present + epsilon).sqrt())
+
+
+def gate_rewards(
+    rewards: Tensor,
+    gate: Literal["fixed", "percentile"] = "fixed",
+    *,
+    threshold: float = 0.5,
+    quantile: float = 0.5,
+) -> Tensor:
+    """Rewards [groups, samples, names], with the others gated by the first, the hard one.
+
+    Where the hard reward is below `threshold`, or its group's `quantile`, the others become 0, or
+    their lowest in the group if that is negative. Where it is missing, so are they.
+    """
+    rewards = _floating(rewards)
+    hard, easy = rewards[..., :1], rewards[..., 1:]
+    lowest = easy.nan_to_num(0.0, LARGEST, -LARGEST).amin(1, keepdim=True).clamp(max=0)
+    fails = gated_out(hard, gate, threshold=threshold, quantile=quantile)
+    gated = torch.where(fails & ~easy.isnan(), lowest, easy)
+    return torch.cat([hard, gated.masked_fill(hard.isnan(), torch.nan)], -1)
+
+
+def gated_out(hard: Tensor, gate: str, *, threshold: float, quantile: float) -> Tensor:
+    """Where hard rewards [groups, samples, 1] fall short. A missing one does not."""
+    if gate == "fixed":
+        return hard < threshold  # In their own precision, in which a reward of 0.7 reaches 0.7.
+    if gate != "percentile":
+        raise ValueError(f"gate is {gate!r}, and should be 'fixed' or 'percentile'")
+    return _double(hard) < _double(hard).nanquantile(quantile, dim=1, keepdim=True)
+
+
+def gae_advantages(
+    rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float = 1.0, gae_lambda: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Advantages and returns `A + V`. All is [sequences, tokens], and `mask` is true at tokens.
+
+    `A_t = delta_t + gamma lambda A_{t+1}` with `delta_t = r_t + gamma V_{t+1} - V_t`, where t + 1
+    is the next place in the mask, and V is 0 after the last. A missing reward voids its sequence.
+    """
+    mask = mask.bool()
+    mask = mask & ~(rewards.isnan() & mask).any(-1, keepdim=True)
+    rewards, values = (torch.where(mask, _double(x.detach()), 0.0) for x in (rewards, values))
+    advantages = torch.zeros_like(values)
+    following = next_value = values.new_zeros(values.shape[:-1])
+    for t in reversed(range(values.shape[-1])):
+        delta = rewards[..., t] + gamma * next_value - values[..., t]
+        following = torch.where(mask[..., t], delta + gamma * gae_lambda * following, following)
+        next_value = torch.where(mask[..., t], values[..., t], next_value)
+        advantages[..., t] = following * mask[..., t]
+    return _single(advantages), _single(advantages + values)
+
+
+def whiten(advantages: Tensor, mask: Tensor, *, epsilon: float = 1e-6) -> Tensor:
+    """`(A - mean) / sqrt(population variance + epsilon)` over all that is in the mask; else 0."""
+    flat = torch.where(mask.bool(), advantages, torch.nan).flatten()
+    return _single(_standardised(flat, 0, epsilon)).view_as(advantages)
+
+
+def overlong_penalty(lengths: Tensor, max_tokens: int, share: float) -> Tensor:
+    """DAPO's: grows in a line from 0 to 1 over the last `share` of `max_tokens`."""
+    return (1 - (max_tokens - lengths.double()) / (share * max_tokens)).clamp(0, 1)
+
+
+def _centred(rewards: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Each value less the mean along `dim`, and how many are not missing.
+
+    Equal values give exactly 0: their mean can differ from them by a rounding error, which a
+    division by their deviation would turn into an advantage.
+    """
+    values = _double(rewards)
+    centred = (values - values.nanmean(dim, keepdim=True)).nan_to_num(0.0)
+    highest = values.nan_to_num(-LARGEST).amax(dim, keepdim=True)
+    lowest = values.nan_to_num(LARGEST).amin(dim, keepdim=True)
+    return torch.where(highest > lowest, centred, 0.0), (~values.isnan()).sum(dim, keepdim=True)
+
+
+def _standardised(values: Tensor, dim: int, epsilon: float) -> Tensor:
+    centred, count = _centred(values, dim)
+    return centred / (centred.square().sum(dim, keepdim=True) / count.clamp(min=1) + epsilon).sqrt()
+
+
+def _floating(values: Tensor) -> Tensor:
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+def _double(values: Tensor) -> Tensor:
+    return values.double().clamp(-LARGEST, LARGEST)
+
+
+def _single(values: Tensor) -> Tensor:
+    return values.clamp(-LARGEST, LARGEST).float()

@@ -1,29 +1,166 @@
-"""Losses for each token. All tensors have one shape; the learner sums and divides."""
+"""Losses for each token of padded rows, [sequences, tokens].
+
+`mask` is true at real tokens. Elsewhere a loss and its gradient are 0, whatever the padding holds.
+Advantages may also be one a sequence, [sequences]. Gradients reach only the first argument.
+"""
+
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
 MAX_IMPORTANCE = 2.0
-
-
-def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
-    """`exp(logp - logp_old)`, with the difference clamped so that the result stays finite."""
-    return (logprobs - old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+MAX_KL = 10.0
 
 
 def clipped_loss(
     logprobs: Tensor,
     old_logprobs: Tensor,
     advantages: Tensor,
+    mask: Tensor | None = None,
+    *,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
 ) -> Tensor:
-    """`-min(ratio A, clip(ratio, 1 - clip_low, 1 + clip_high) A)`."""
-    ratio = probability_ratio(logprobs, old_logprobs)
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
+    """`-min(ratio A, clip(ratio, 1 - clip_low, 1 + clip_high) A)`, with `ratio = p / p_old`."""
+    logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
+    return _clipped(ratio_of(logprobs - old_logprobs), advantages, clip_low, clip_high)
+
+
+def gspo_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor | None = None,
+    *,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+) -> Tensor:
+    """The clipped loss with one ratio a sequence, `exp(token mean of logp - logp_old)`.
+
+    Each token carries its own share of that ratio's gradient, so advantages may differ by token.
+    """
+    logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
+    mean = sequence_mean((logprobs - old_logprobs).detach(), mask)
+    ratio = ratio_of(mean + (logprobs - logprobs.detach()))
+    return _clipped(ratio, advantages, clip_low, clip_high)
+
+
+def cispo_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor | None = None,
+    *,
+    clip_high: float = 4.0,
+) -> Tensor:
+    """`-min(ratio, 1 + clip_high) A logp`, with the ratio detached: no token loses its gradient."""
+    logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
+    ratio = ratio_of(logprobs.detach() - old_logprobs)
+    return -ratio.clamp(max=1 + clip_high) * advantages * logprobs
+
+
+def reinforce_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """`-A logp`. It takes `old_logprobs` only to have the form of the other losses."""
+    logprobs, advantages = _masked(mask, logprobs, advantages)
+    return -advantages * logprobs
+
+
+def value_loss(
+    values: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    mask: Tensor | None = None,
+    *,
+    clip: float = 0.5,
+) -> Tensor:
+    """`0.5 max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2)`."""
+    values, old_values, returns = _masked(mask, values, old_values, returns)
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+
+
+def kl_estimate(
+    logprobs: Tensor,
+    reference_logprobs: Tensor,
+    mask: Tensor | None = None,
+    *,
+    estimator: Literal["k1", "abs", "k2", "k3"] = "k3",
+) -> Tensor:
+    """With `d = logp - logp_ref`: `d`, `|d|`, `d^2 / 2`, or `exp(-d) + d - 1` clamped to 10."""
+    logprobs, reference_logprobs = _masked(mask, logprobs, reference_logprobs)
+    d = logprobs - reference_logprobs
+    match estimator:
+        case "k1":
+            return d
+        case "abs":
+            return d.abs()
+        case "k2":
+            return d.square() / 2
+        case "k3":
+            d = d.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+            return ((-d).expm1() + d).clamp(max=MAX_KL)
+    raise ValueError(f"estimator is {estimator!r}, and should be 'k1', 'abs', 'k2' or 'k3'")
+
+
+def top_k_divergence(
+    logprobs: Tensor, teacher_logprobs: Tensor, mask: Tensor | None = None, *, alpha: float = 0.5
+) -> Tensor:
+    """From log-probabilities of the same k tokens, [sequences, tokens, k], to [sequences, tokens].
+
+    The other tokens are one more bucket. With student p, teacher q and `m = (1 - a) p + a q`, it is
+    `(1 - a) KL(p||m) + a KL(q||m)`; but `KL(q||p)` for a = 0, and `KL(p||q)` for a = 1.
+    """
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"alpha is {alpha}, and should be from 0 to 1")
+    wide = None if mask is None else mask.unsqueeze(-1)
+    p, q = map(_with_rest, _masked(wide, logprobs, teacher_logprobs))
+    if alpha in (0, 1):
+        return _kl(p, q) if alpha else _kl(q, p)
+    shares = p.new_tensor([1 - alpha, alpha]).log()
+    mixture = torch.logaddexp(p + shares[0], q + shares[1])
+    [divergence] = _masked(mask, (1 - alpha) * _kl(p, mixture) + alpha * _kl(q, mixture))
+    return divergence
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
     """`min(p_old / p_sampler, 2)`, detached: corrects for a sampler that is not the learner."""
-    return probability_ratio(old_logprobs, sampler_logprobs).clamp(max=MAX_IMPORTANCE).detach()
+    return ratio_of(old_logprobs - sampler_logprobs).clamp(max=MAX_IMPORTANCE).detach()
+
+
+def ratio_of(difference: Tensor) -> Tensor:
+    """`exp(difference)`, with the difference clamped so that the result stays finite."""
+    return difference.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def sequence_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """[sequences, 1], of values that are 0 outside the mask."""
+    count = values.shape[-1] if mask is None else mask.sum(-1, keepdim=True).clamp(min=1)
+    return values.sum(-1, keepdim=True) / count
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+
+
+def _masked(mask: Tensor | None, first: Tensor, *constants: Tensor) -> list[Tensor]:
+    """Zeroes the padding first. After any arithmetic, a NaN there would reach the gradient."""
+    tensors = [
+        first,
+        *((c.unsqueeze(-1) if c.dim() < first.dim() else c).detach() for c in constants),
+    ]
+    return tensors if mask is None else [torch.where(mask.bool(), t, 0.0) for t in tensors]
+
+
+def _with_rest(logprobs: Tensor) -> Tensor:
+    """Appends `log(1 - sum p)`. The clamps keep a bucket that is empty, or rounds to it, finite."""
+    logprobs = logprobs.clamp(min=-1e4)
+    listed = logprobs.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
+    return torch.cat([logprobs, (-listed.expm1()).log()], -1)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(-1)

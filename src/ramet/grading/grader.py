@@ -50,6 +50,10 @@ class Grader:
         if built_in and (mistake := _unused_weight(task, [*task.weights, "length"])):
             raise UsageError(mistake)
 
+    def weights(self, problem: Problem) -> dict[str, float]:
+        task = self._tasks[problem.task]
+        return {**({} if task.config.reward else task.weights), **task.config.weights}
+
     def start(self, attempt: Attempt) -> Pending:
         """A grader that can be slow starts now, beside generation; a quick one runs when asked."""
         task = self._tasks[attempt.problem.task]
@@ -60,7 +64,7 @@ class Grader:
     def finish(self, group: Sequence[Pending], truncated: str) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
         task = self._tasks[group[0].attempt.problem.task]
-        weights = {**({} if task.config.reward else task.weights), **task.config.weights}
+        weights = self.weights(group[0].attempt.problem)
         raw = [pending.verdict() for pending in group]
         verdicts = self._with_same_names(task, raw)
         for i, pending in enumerate(group):
@@ -112,7 +116,9 @@ class Grader:
         if any(verdict is TIMED_OUT for verdict in verdicts):
             self._warn_once("time", "Grading ran out of time on a response. See task.timeout.")
         scored = [verdict for verdict in verdicts if _has_reward(verdict)]
-        names = list(dict.fromkeys(name for verdict in scored for name in verdict.rewards))
+        # The order matters to GDPO, so it is not left to a verdict that returned early.
+        fullest = sorted(scored, key=lambda verdict: -len(verdict.rewards))
+        names = list(dict.fromkeys(name for verdict in fullest for name in verdict.rewards))
         if not names:
             return list(verdicts)
         # The names of a user's rewards are known only once they have been returned.

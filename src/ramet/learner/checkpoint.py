@@ -60,6 +60,12 @@ class Checkpoints:
         from safetensors.torch import load_file
 
         path = self._path(step)
+        for name in learner.state_dict().keys() - {"model", "optimizer"}:
+            if not (path / f"{name}.safetensors").exists():
+                raise UsageError(
+                    f"The checkpoint {path} has no {name}, which these settings need. Start a new "
+                    "run with --out, and if you like from this one's model, with --model."
+                )
         try:
             parts = {name: load_file(path / f"{name}.safetensors") for name in learner.state_dict()}
             learner.load_state_dict(parts)

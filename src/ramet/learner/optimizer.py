@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ramet.config import OptimConfig
+from ramet.config.run import OptimConfig
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,20 +14,24 @@ class Schedule:
     peak: float
     steps: int
     warmup: int
-    decays: bool
+    shape: str
+    """What follows the warm-up: constant, linear or cosine."""
 
     def __call__(self, step: int) -> float:
         """The learning rate of a step, counted from 1. Neither the first nor the last is 0."""
         if step <= self.warmup:
             return self.peak * step / self.warmup
-        if self.decays:
-            return self.peak * (self.steps - step + 1) / (self.steps - self.warmup)
-        return self.peak
+        if self.shape == "constant":
+            return self.peak
+        left, span = self.steps - step + 1, self.steps - self.warmup
+        if self.shape == "linear":
+            return self.peak * left / span
+        return self.peak * (1 - math.cos(math.pi * left / span)) / 2
 
 
 class Optimizer:
     def __init__(self, model: nn.Module, config: OptimConfig) -> None:
-        self._parameters = dict(model.named_parameters())
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._max_norm = config.max_grad_norm or math.inf
         self._adamw = torch.optim.AdamW(
             self._parameters.values(),
@@ -46,8 +50,11 @@ class Optimizer:
                 nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, total)
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
-        self._adamw.zero_grad()
+        self.discard_gradient()
         return norm
+
+    def discard_gradient(self) -> None:
+        self._adamw.zero_grad()
 
     def reset(self) -> None:
         self._adamw.state.clear()

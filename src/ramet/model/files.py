@@ -4,20 +4,25 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils.hub import cached_file
 
+from ramet.config.run import LoraConfig
 from ramet.errors import UsageError, first_line
 from ramet.model.linear import use_thin_products
+from ramet.model.lora import ADAPTER_FILE, add_adapter, load_adapter, read_adapter
 from ramet.model.policy import Policy
 from ramet.model.probe import enable_fast_path
 
 log = logging.getLogger(__name__)
+
+NO_LORA = LoraConfig(rank=0)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class ModelCard:
     tokenizer: Any
     end_tokens: frozenset[int]
     context: int | None
+    vocabulary: int
+    """The width of the output head, which can exceed the tokenizer's."""
 
     @cached_property
     def bos(self) -> str:
@@ -37,24 +44,65 @@ class ModelCard:
         return str(self.tokenizer.bos_token) if starts else ""
 
 
-def read_card(name: str) -> ModelCard:
+def read_card(name: str, setting: str = "model") -> ModelCard:
     if Path(name, "run.json").is_file():
         raise UsageError(f"{name} is a run folder. Its model is {Path(name, 'model')}.")
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise UsageError(f"model is {name!r}, but there is no such folder.")
-    config = _read(AutoConfig.from_pretrained, name, trust_remote_code=False)
+    if _is_missing_folder(name):
+        raise UsageError(f"{setting} is {name!r}, but there is no such folder.")
+    base = base_of(name)
+    config = _read(AutoConfig.from_pretrained, base, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UsageError(f"{name} is a {config.model_type} model. Choose a causal language model.")
-    tokenizer = _read(AutoTokenizer.from_pretrained, name, trust_remote_code=False)
+    # An adapter may bring a tokenizer, with the template that it was trained in.
+    own = base == name or _has_file(name, "tokenizer_config.json")
+    tokenizer = _read(AutoTokenizer.from_pretrained, name if own else base, trust_remote_code=False)
     if not tokenizer.encode("1 + 2", add_special_tokens=False):
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     text = config.get_text_config()
     ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
-    with suppress(OSError):  # A model need not have a generation config.
-        ends.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    for source in {name, base}:
+        with suppress(OSError):  # A model need not have a generation config.
+            ends.append(GenerationConfig.from_pretrained(source).eos_token_id)
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
     end_tokens = frozenset(token for token in tokens if token is not None)
-    return ModelCard(name, tokenizer, end_tokens, _context(text))
+    return ModelCard(base, tokenizer, end_tokens, _context(text), text.vocab_size)
+
+
+def check_same_vocabulary(student: ModelCard, teacher: ModelCard) -> None:
+    """A teacher may have more tokens at the end, as larger models of a family often do."""
+    ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    other = min(ours.items() - theirs.items(), key=lambda item: item[1], default=None)
+    if other is None and teacher.vocabulary >= student.vocabulary:
+        return
+    detail = f"it scores {teacher.vocabulary} tokens, and the student {student.vocabulary}"
+    raise UsageError(
+        f"The teacher {teacher.name} has another vocabulary than {student.name}: "
+        f"{f'its token {other[1]} is not {other[0]!r}' if other else detail}. It must score the "
+        "student's own tokens, so set teacher.model to a model of the same family, or to ema."
+    )
+
+
+def base_of(name: str) -> str:
+    """The model that `name` is an adapter of, or else `name` itself."""
+    if not _has_file(name, ADAPTER_FILE):
+        return name
+    base = str(_read(read_adapter, name).base_model_name_or_path)
+    if _is_missing_folder(base):
+        raise UsageError(
+            f"{name} is an adapter of {base}, which is not there. Put the right folder in its "
+            f"{ADAPTER_FILE}, as base_model_name_or_path."
+        )
+    return base
+
+
+def _has_file(name: str, file: str) -> bool:
+    with suppress(OSError, ValueError):  # What cannot be reached is reported as it is loaded.
+        return cached_file(name, file) is not None
+    return False
+
+
+def _is_missing_folder(name: str) -> bool:
+    return not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1)
 
 
 def _context(config: Any) -> int | None:
@@ -66,20 +114,27 @@ def _context(config: Any) -> int | None:
     return context if context and context > 0 else None
 
 
-def load_policy(name: str, device: torch.device) -> Policy:
+def load_policy(
+    name: str, device: torch.device, lora: LoraConfig = NO_LORA, seed: int = 0
+) -> Policy:
     """Weights are fp32 whatever they were stored in: in bf16, most of a small update is lost."""
+    base = base_of(name)
     model, report = _read(
         AutoModelForCausalLM.from_pretrained,
-        name,
+        base,
         dtype=torch.float32,
         trust_remote_code=False,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
-            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would start "
+            f"{base} lacks {len(missing)} of its weights, such as {missing[0]}, which would start "
             "at random. Choose a complete causal language model."
         )
+    if base != name:
+        model = _read(partial(load_adapter, model, lora), name)
+    elif lora.rank not in ("auto", 0):
+        add_adapter(model, lora, seed)
     use_thin_products(model)
     policy = Policy(model.to(device))
     if reason := enable_fast_path(policy):
@@ -114,6 +169,8 @@ def _read(load: Callable[..., Any], name: str, **options: Any) -> Any:
     try:
         with _no_progress_bars():
             return load(name, **options)
+    except UsageError:
+        raise
     except Exception as error:  # The Hub client, safetensors and tokenizers each have their own.
         raise UsageError(
             f"The model {name!r} cannot be loaded ({first_line(error)}). model is a folder saved "

@@ -48,22 +48,62 @@ def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1.0 else logits / temperature).log_softmax(-1)
 
 
-def target_logprobs(
-    head: nn.Linear, transform: LogitTransform, hidden: Tensor, rows: Tensor, targets: Tensor
-) -> Tensor:
-    """`log softmax(transform(head(hidden)))[rows, targets]`, for hidden of shape [tokens, size]."""
+@dataclass(frozen=True, slots=True)
+class Asked:
+    """What is wanted of a pass beside the log-probability of each target."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+    top_k: int = 0
+    """The log-probabilities of this many likeliest tokens too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    tokens: Tensor
+    """[targets, width]: the tokens that were given, then any likeliest ones."""
+    logprobs: Tensor
+    """Of those tokens."""
+    entropy: Tensor
+    """[targets]; 0 unless it was asked for."""
+
+
+def whole_scores(logits: Tensor, rows: Tensor, tokens: Tensor, asked: Asked) -> Scores:
+    """As `sliced_scores`, for a model whose head cannot be applied apart."""
+    logprobs = tempered_logprobs(logits, asked.temperature)
+    likeliest = logprobs.topk(min(asked.top_k, logprobs.shape[1])).indices
+    tokens = torch.cat([tokens, likeliest[rows]], 1)
+    entropy = logprobs.new_zeros(len(logprobs))
+    if asked.entropy:
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+    return Scores(tokens, logprobs[rows[:, None], tokens], entropy[rows])
+
+
+def sliced_scores(
+    head: nn.Linear,
+    transform: LogitTransform,
+    hidden: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    asked: Asked,
+) -> Scores:
+    """Under `softmax(transform(head(hidden)))[rows]`, with tokens [targets, width]."""
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         hidden = hidden.to(torch.get_autocast_dtype(device))
-    apply: Any = _SlicedLogprobs.apply
-    logprobs: Tensor = apply(hidden, head.weight, head.bias, rows, targets, transform)
-    return logprobs
+    apply: Any = _SlicedScores.apply
+    transform, keep = transform.tempered(asked.temperature), torch.is_grad_enabled()
+    tokens, logprobs, entropy = apply(
+        hidden, head.weight, head.bias, rows, tokens, transform, asked, keep
+    )
+    return Scores(tokens, logprobs, entropy[rows])
 
 
-class _SlicedLogprobs(torch.autograd.Function):
+class _SlicedScores(torch.autograd.Function):
     """Goes through the vocabulary in slices, so that memory does not grow with their number.
 
-    For logits z, `logp = z[target] - logsumexp(z)` and `d logp / dz = onehot(target) - softmax(z)`.
+    For logits z and `p = softmax(z)`: `logp = z[token] - logsumexp(z)` has the derivative
+    `onehot(token) - p`, and the entropy `H = logsumexp(z) - sum(p z)` has `-p (log p + H)`.
     """
 
     @staticmethod
@@ -73,43 +113,71 @@ class _SlicedLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         rows: Tensor,
-        targets: Tensor,
+        tokens: Tensor,
         transform: LogitTransform,
-    ) -> Tensor:
+        asked: Asked,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         total = torch.full((len(hidden),), -torch.inf, device=hidden.device)
-        picked = torch.zeros(len(targets), device=hidden.device)
+        mean_logit = torch.zeros_like(total)
+        picked = torch.zeros(tokens.shape, device=hidden.device)
+        top = (total.new_empty(len(hidden), 0), tokens.new_empty(len(hidden), 0))
         ctx.kept = {}
         for span in _slices(hidden, weight):
             logits = _logits(hidden, weight, bias, span, transform)
-            if len(hidden) * span.stop <= KEPT_LOGITS:
+            if keep and len(hidden) * span.stop <= KEPT_LOGITS:
                 ctx.kept[span.start] = logits
-            inside, columns = _within(targets, span)
-            picked = torch.where(inside, logits[rows, columns], picked)
-            total = torch.logaddexp(total, logits.logsumexp(-1))
-        ctx.save_for_backward(hidden, weight, bias, rows, targets, total)
-        ctx.transform = transform
-        return picked - total[rows]
+            inside, columns = _within(tokens, span)
+            picked = torch.where(inside, logits[rows[:, None], columns], picked)
+            before, total = total, torch.logaddexp(total, logits.logsumexp(-1))
+            if asked.entropy:
+                added = (logits - total[:, None]).exp_().mul_(logits).sum(-1)
+                mean_logit = mean_logit * (before - total).exp() + added
+            if asked.top_k:
+                top = _merge_top(*top, logits, span.start, asked.top_k)
+        tokens, picked = torch.cat([tokens, top[1][rows]], 1), torch.cat([picked, top[0][rows]], 1)
+        entropy = total - mean_logit if asked.entropy else mean_logit
+        ctx.save_for_backward(hidden, weight, bias, rows, tokens, total, mean_logit)
+        ctx.transform, ctx.with_entropy = transform, asked.entropy
+        return tokens, picked - total[rows, None], entropy
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, rows, targets, total = ctx.saved_tensors
-        by_row = torch.zeros_like(total).index_add_(0, rows, -gradient)[:, None]
+    def backward(
+        ctx: Any, _: Tensor, d_logprobs: Tensor, d_entropy: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, rows, tokens, total, mean_logit = ctx.saved_tensors
+        by_row = torch.zeros_like(total).index_add_(0, rows, -d_logprobs.sum(1))[:, None]
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight)
-        d_bias = None if bias is None else torch.empty_like(bias)
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for span in _slices(hidden, weight):
             logits = ctx.kept.pop(span.start, None)
             if logits is None:
                 logits = _logits(hidden, weight, bias, span, ctx.transform)
-            inside, columns = _within(targets, span)
-            d_logits = (logits - total[:, None]).exp_().mul_(by_row)
-            d_logits.view(-1).index_add_(0, rows * logits.shape[1] + columns, gradient * inside)
+            factor = by_row
+            if ctx.with_entropy:  # log p + H is z - sum(p z).
+                factor = by_row - d_entropy[:, None] * (logits - mean_logit[:, None])
+            d_logits = (logits - total[:, None]).exp_().mul_(factor)
+            inside, columns = _within(tokens, span)
+            places = (rows[:, None] * logits.shape[1] + columns).flatten()
+            d_logits.view(-1).index_add_(0, places, (d_logprobs * inside).flatten())
             d_logits = d_logits.mul_(ctx.transform.slope(logits)).to(hidden.dtype)
             d_hidden += d_logits @ weight[span].to(hidden.dtype)
-            d_weight[span] = d_logits.T @ hidden
+            if d_weight is not None:
+                d_weight[span] = d_logits.T @ hidden
             if d_bias is not None:
                 d_bias[span] = d_logits.sum(0)
-        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None, None
+
+
+def _merge_top(
+    best: Tensor, tokens: Tensor, logits: Tensor, start: int, k: int
+) -> tuple[Tensor, Tensor]:
+    """The k highest logits and their tokens, of those so far and a slice that begins at `start`."""
+    new, columns = logits.topk(min(k, logits.shape[1]), sorted=False)
+    both = torch.cat([best, new], 1)
+    best, places = both.topk(min(k, both.shape[1]), sorted=False)
+    return best, torch.cat([tokens, columns + start], 1).gather(1, places)
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -125,8 +193,8 @@ def _logits(
     return transform(functional.linear(hidden, weight[span].to(hidden.dtype), shift).float())
 
 
-def _within(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-    """Which targets are in the slice, and a column of it for each, without asking the device."""
-    columns = targets - span.start
+def _within(tokens: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """Which tokens are in the slice, and a column of it for each, without asking the device."""
+    columns = tokens - span.start
     width = span.stop - span.start
     return (columns >= 0) & (columns < width), columns.clamp(0, width - 1)

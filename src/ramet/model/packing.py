@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ramet.model.attention import Layout
 from ramet.model.tree import Tree, TreeLayout, split_trees
@@ -35,6 +36,15 @@ class Pack:
     targets: Tensor
     sources: Tensor
     """For each target, the input token that predicts it. Many targets can have one source."""
+    lengths: list[int]
+    """Of each member's completion."""
+
+    def padded(self, values: Tensor) -> Tensor:
+        """From [targets, ...] to [members, longest, ...], padded with 0."""
+        return pad_sequence(list(torch.split(values, self.lengths)), batch_first=True)
+
+    def mask(self) -> Tensor:
+        return self.padded(torch.ones_like(self.targets, dtype=torch.bool))
 
 
 def shared_packs(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[Pack]:
@@ -73,4 +83,5 @@ def _pack(
         targets += examples[index].completion
         sources += path[len(examples[index].prompt) - 1 :]
     both = torch.tensor([targets, sources], device=inputs.token_ids.device)
-    return Pack(members, inputs, targets=both[0], sources=both[1])
+    lengths = [len(examples[index].completion) for index in members]
+    return Pack(members, inputs, targets=both[0], sources=both[1], lengths=lengths)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.model.head import LogitTransform, target_logprobs, tempered_logprobs
+from ramet.model.head import Asked, LogitTransform, Scores, sliced_scores, whole_scores
 from ramet.model.packing import Inputs, Pack, padded_packs, shared_packs
 from ramet.records import Example
 
@@ -21,6 +21,7 @@ class Policy(nn.Module):
         # sampled, and the first probability ratio would not be 1.
         self.model = model.eval()
         self.transform = LogitTransform.of(model.config.get_text_config())
+        self._trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
         self.separate_head = False
         """Whether the head can be applied apart from the backbone."""
         self.fast = False
@@ -39,8 +40,8 @@ class Policy(nn.Module):
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
         return (shared_packs if self.fast else padded_packs)(examples, budget, self.device)
 
-    def forward(self, pack: Pack, temperature: float) -> Tensor:
-        """The log-probability of each of the pack's targets.
+    def forward(self, pack: Pack, asked: Asked, tokens: Tensor | None = None) -> Scores:
+        """Scores the pack's targets, or in their place `tokens` of shape [targets, width].
 
         Backbone and head both run in here, since sharded weights are whole only during `forward`.
         """
@@ -48,10 +49,11 @@ class Policy(nn.Module):
         # Many targets can have one source, which goes through the head once.
         distinct, rows = torch.unique(pack.sources, return_inverse=True)
         hidden = hidden.index_select(0, distinct)
+        tokens = pack.targets[:, None] if tokens is None else tokens
         if not self.separate_head:
-            return tempered_logprobs(hidden.float(), temperature)[rows, pack.targets]
-        head, transform = self.model.get_output_embeddings(), self.transform.tempered(temperature)
-        return target_logprobs(head, transform, hidden, rows, pack.targets)
+            return whole_scores(hidden.float(), rows, tokens, asked)
+        head = self.model.get_output_embeddings()
+        return sliced_scores(head, self.transform, hidden, rows, tokens, asked)
 
     def hidden(self, inputs: Inputs) -> Tensor:
         """What `logits` takes, for every input token: [tokens, size]."""
@@ -73,19 +75,34 @@ class Policy(nn.Module):
         return self.transform(self.model.get_output_embeddings()(hidden).float())
 
     def weights(self) -> dict[str, Tensor]:
-        """The parameters by their Hugging Face names, tied ones once. They are not copies."""
-        return {name: weight.detach() for name, weight in self.model.named_parameters()}
+        """What training changes, by Hugging Face's names, tied ones once. They are not copies."""
+        named = self.model.named_parameters()
+        return {name: weight.detach() for name, weight in named if name in self._trained}
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        """Copies `weights` in place, unless they are this policy's own."""
-        for name, own in self.weights().items():
-            if own.data_ptr() != weights[name].data_ptr():
-                own.copy_(weights[name])
+        copy_into(self.weights(), weights)
 
-    def frozen_copy(self, dtype: torch.dtype) -> "Policy":
-        """A copy with parameters of another type. Buffers, such as rotary angles, stay exact."""
-        converted = {
-            id(weight): nn.Parameter(weight.detach().to(dtype, copy=True), requires_grad=False)
-            for weight in self.parameters()
-        }
-        return copy.deepcopy(self, converted)
+    def frozen_copy(self, dtype: torch.dtype | None = None) -> "Policy":
+        """A copy that is not trained. Unless the type changes, it shares an adapter's base."""
+        return self._copy(dtype or self.dtype, trained=False)
+
+    def trained_copy(self) -> "Policy":
+        return self._copy(self.dtype, trained=True)
+
+    def _copy(self, dtype: torch.dtype, *, trained: bool) -> "Policy":
+        # Buffers, such as rotary angles, keep their type and so stay exact.
+        replacements: dict[int, Any] = {}
+        for name, weight in self.model.named_parameters():
+            own = name in self._trained
+            data = weight.detach().to(dtype, copy=own)
+            replacements[id(weight)] = nn.Parameter(data, requires_grad=own and trained)
+        return copy.deepcopy(self, replacements)
+
+
+def copy_into(own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
+    """Copies `weights` in place, but for those that are the very same tensors."""
+    for name, tensor in own.items():
+        if tensor.shape != weights[name].shape:
+            raise ValueError(f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}")
+        if tensor.data_ptr() != weights[name].data_ptr():
+            tensor.copy_(weights[name])

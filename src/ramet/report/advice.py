@@ -18,14 +18,16 @@ class Advice:
         self._dead_steps = 0
 
     def observe(self, step: int, metrics: Metrics) -> None:
-        self._dead_steps = self._dead_steps + 1 if metrics["train/dead_groups"] == 1 else 0
+        # A critic's errors give advantages even where all rewards are the same.
+        flat = "train/value" in metrics and not metrics["train/reward_std"]
+        self._dead_steps = self._dead_steps + 1 if flat or metrics["train/dead_groups"] == 1 else 0
         if metrics["train/skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
         if metrics["train/truncated"] > 0.5:
             self._once("Most responses are cut off before they end. Raise rollout.max_tokens.")
         if self._dead_steps >= PATIENCE:
             self._once(
-                f"For {PATIENCE} steps no prompt has had responses with different rewards, so "
+                f"For {PATIENCE} steps no response has been better than another, or had a hint, so "
                 "nothing is learned. Check the reward, or try other problems or a warm start."
             )
 

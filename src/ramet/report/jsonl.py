@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ramet.records import Group, Rollout
+from ramet.records import Group, Rollout, Update
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -39,12 +39,10 @@ def verdict_row(rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def rollout_rows(
-    groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None = None
-) -> Iterator[dict[str, Any]]:
+def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
-            advantage = None if advantages is None else advantages[index][sample]
+            teacher = rollout.teacher_prompt
             yield {
                 "problem": group.draw.problem.id,
                 "group": index,
@@ -55,6 +53,8 @@ def rollout_rows(
                 "tokens": len(rollout.completion.token_ids),
                 "truncated": rollout.completion.truncated,
                 **verdict_row(rollout),
-                "advantage": advantage,
-                "abs_advantage": None if advantage is None else abs(advantage),
+                "masked": rollout.masked,
+                "advantage": update and update.advantages[index][sample],
+                "abs_advantage": update and update.abs_advantages[index][sample],
+                **({} if teacher is None else {"teacher_prompt": teacher.text}),
             }

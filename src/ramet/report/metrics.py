@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean, pstdev, variance
 
 from ramet.records import Group, Metrics
 
@@ -59,6 +59,8 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         for key, values in (columns | rewards).items()
         if (present := [value for value in values if value is not None])
     }
+    if totals := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
+        metrics["reward_std"] = pstdev(totals)
     return metrics | {
         "missing_rewards": sum(values.count(None) for values in rewards.values()),
         "timeouts": sum(rollout.timed_out for rollout in rollouts),

@@ -8,7 +8,7 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.data.sources import sha256
-from ramet.settings import flatten
+from ramet.settings import CODE, flatten
 from ramet.tasks.usercode import source_file
 
 FREE_SETTINGS = (
@@ -21,6 +21,7 @@ FREE_SETTINGS = (
     "checkpoint.keep",
     "eval.every",
     "optim.pack_tokens",
+    "optim.activation_checkpointing",
     "rollout.max_rows",
     "rollout.cache_gb",
 )
@@ -42,8 +43,8 @@ def hardware(device: str) -> dict[str, Any]:
 
 
 def code_hashes(config: Config) -> dict[str, list[str]]:
-    task = config.task
-    specs = {"task.name": [task.name] * (".py:" in task.name), "task.reward": task.reward}
+    values = flatten(config.model_dump())
+    specs = {key: [spec for spec in _listed(values[key]) if ".py:" in spec] for key in CODE}
     return {key: [sha256(source_file(s)) for s in found] for key, found in specs.items() if found}
 
 
@@ -68,5 +69,8 @@ def _names(locations: str | list[str] | dict[str, str]) -> list[str]:
     """What a setting says beside its files: the functions, the class, or the names of the sets."""
     if isinstance(locations, dict):
         return sorted(locations)
-    specs = [locations] if isinstance(locations, str) else locations
-    return [spec.partition(".py:")[2] for spec in specs]
+    return [spec.partition(".py:")[2] for spec in _listed(locations)]
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value

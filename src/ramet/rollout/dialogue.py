@@ -8,7 +8,7 @@ from ramet.model.chat import Chat
 from ramet.model.files import ModelCard
 from ramet.model.frames import choose_frame
 from ramet.records import Example, Problem, Prompt
-from ramet.tasks.questions import question, reply_prefix
+from ramet.tasks.questions import question, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
 from ramet.tasks.thinking import after_thinking
 
@@ -30,10 +30,16 @@ class Dialogue:
         self.chat = Chat(card, frame)
         log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
 
-    def prompt(self, problem: Problem, family: str = "default") -> Prompt:
-        messages = question(self.tasks[problem.task], problem, family)
-        if problem.form == "rendered":
-            return self.chat.rendered(messages[-1]["content"])
+    def prompt(
+        self, problem: Problem, family: str = "default", hint: str = "", *, lone: bool = False
+    ) -> Prompt:
+        """`hint` follows the question. With `lone`, no message comes before the question's."""
+        *earlier, last = question(self.tasks[problem.task], problem, family)
+        rendered = problem.form == "rendered"
+        text = with_hint(last["content"], hint, rendered=rendered)
+        if rendered:
+            return self.chat.rendered(text)
+        messages = [*([] if lone else earlier), {**last, "content": text}]
         return self.chat.prompt(messages, self._appended(problem))
 
     def standalone_template(self, problem: Problem) -> str:

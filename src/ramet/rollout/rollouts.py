@@ -1,7 +1,7 @@
 """Where the loop gets its graded groups from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from ramet.grading.grader import Attempt, Grader, Pending
 from ramet.records import Completion, Draw, Group, Prompt, Sampling
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Request
+from ramet.sampling.order import Sampler
 
 
 class Rollouts(Protocol):
@@ -33,6 +34,7 @@ class LocalRollouts:
     sampling: Sampling
     truncated: str
     seed: int
+    hints: Callable[[Group], Group] = lambda group: group
     _waiting: tuple[Draw, ...] = ()
 
     def load(self, weights: dict[str, Tensor]) -> None:
@@ -46,10 +48,11 @@ class LocalRollouts:
         prompts = [self.dialogue.prompt(draw.problem, draw.family) for draw in draws]
         pending: list[dict[int, Pending]] = [{} for _ in draws]
         self.engine.generate(list(map(self._request, draws, prompts, pending)), self.sampling)
-        return [
-            Group(draw, prompt, self.grader.finish([own[i] for i in sorted(own)], self.truncated))
-            for draw, prompt, own in zip(draws, prompts, pending, strict=True)
-        ]
+        return list(map(self._group, draws, prompts, pending))
+
+    def _group(self, draw: Draw, prompt: Prompt, pending: dict[int, Pending]) -> Group:
+        rollouts = self.grader.finish([pending[i] for i in sorted(pending)], self.truncated)
+        return self.hints(Group(draw, prompt, rollouts, self.grader.weights(draw.problem)))
 
     def _request(self, draw: Draw, prompt: Prompt, pending: dict[int, Pending]) -> Request:
         def start_grading(index: int, completion: Completion) -> None:
@@ -68,3 +71,27 @@ def collect(rollouts: Rollouts, draws: Sequence[Draw]) -> list[Group]:
     while len(groups) < len(draws):
         groups += rollouts.take()
     return sorted(groups, key=lambda group: group.draw.number)
+
+
+def gather(sampler: Sampler, rollouts: Rollouts, prompts: int, resample: int) -> list[Group]:
+    """A step's groups. Up to `resample` times, new prompts replace those with equal rewards.
+
+    A replaced group is kept with its rollouts masked, so that the metrics still describe the
+    policy and not the filter.
+    """
+    groups: list[Group] = []
+    for rounds_left in reversed(range(resample + 1)):
+        fresh = collect(rollouts, sampler.draw(prompts))
+        dead = [rounds_left > 0 and _has_equal_rewards(group) for group in fresh]
+        groups += [_masked(g) if replaced else g for g, replaced in zip(fresh, dead, strict=True)]
+        if not (prompts := sum(dead)):
+            break
+    return groups
+
+
+def _has_equal_rewards(group: Group) -> bool:
+    return len({r.reward for r in group.rollouts if not r.masked} - {None}) < 2
+
+
+def _masked(group: Group) -> Group:
+    return replace(group, rollouts=tuple(replace(r, masked=True) for r in group.rollouts))

@@ -12,14 +12,17 @@ from typing import Any
 import torch
 
 from ramet import loop
-from ramet.algorithms.presets import PRESETS, Algorithm
+from ramet.config.algorithm import SELF_TEACHERS
 from ramet.errors import UsageError
 from ramet.evaluation import Evaluator
+from ramet.learner.assembly import Assembly
 from ramet.learner.checkpoint import Checkpoints, replacing
-from ramet.learner.learner import Learner
+from ramet.learner.passes import Passes
 from ramet.model.device import GIGABYTE, place
-from ramet.model.files import load_policy, read_card, save_model
+from ramet.model.files import check_same_vocabulary, load_policy, read_card, save_model
+from ramet.model.lora import adapter_settings
 from ramet.model.policy import Policy
+from ramet.presets import critic_lr
 from ramet.records import Example, Stream
 from ramet.report import provenance
 from ramet.report.console import Display, duration
@@ -28,6 +31,7 @@ from ramet.report.metrics import prefixed
 from ramet.report.result import Result
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Limits
+from ramet.rollout.hints import Hints
 from ramet.rollout.rollouts import LocalRollouts
 from ramet.run import Run
 from ramet.runtime.plan import Plan
@@ -48,7 +52,7 @@ class Machine:
     def load(self) -> tuple[Policy, LocalRollouts, Evaluator]:
         config, placement = self.plan.config, self.placement
         log.info("Loading %s on %s, in %s.", config.model, placement.name, placement.precision)
-        policy = load_policy(config.model, placement.device)
+        policy = load_policy(config.model, placement.device, config.lora, config.seed)
         generating = policy.frozen_copy(torch.bfloat16) if placement.precision == "bf16" else policy
         limits = Limits(config.rollout.max_rows, placement.cache_bytes, placement.pack_tokens)
         rollouts = LocalRollouts(
@@ -62,6 +66,13 @@ class Machine:
         held_out = replace(rollouts, sampling=config.eval_sampling(), truncated="grade")
         evaluator = Evaluator(held_out, self.plan.data.sets, config.eval.ks(), self.display)
         return policy, rollouts, evaluator
+
+    def hints(self) -> Hints:
+        teacher, card = self.plan.config.teacher, self.dialogue.chat.card
+        if teacher.model not in SELF_TEACHERS:
+            student, card = card, read_card(teacher.model, "teacher.model")
+            check_same_vocabulary(student, card)
+        return Hints(self.dialogue, teacher, card.context)
 
     def check_eval_lengths(self) -> None:
         config = self.plan.config
@@ -85,7 +96,7 @@ class Machine:
             )
         return batches
 
-    def info(self, policy: Policy, algorithm: Algorithm) -> dict[str, Any]:
+    def info(self, policy: Policy) -> dict[str, Any]:
         """The contents of run.json."""
         config, placement, chat = self.plan.config, self.placement, self.dialogue.chat
         data = self.plan.data
@@ -97,7 +108,9 @@ class Machine:
             "task.frame": chat.frame.name,
             "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,
             "rollout.cache_gb": placement.cache_bytes / GIGABYTE,
-            **{f"algorithm.{name}": value for name, value in algorithm.settings.items()},
+            **{f"algorithm.{name}": value for name, value in self.plan.algorithm.items()},
+            "critic.lr": critic_lr(config),
+            **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
             "optim.pack_tokens": placement.pack_tokens,
             "eval.k": config.eval.ks(),
             "eval.max_tokens": config.eval_sampling().max_tokens,
@@ -148,18 +161,14 @@ def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
         machine.check_eval_lengths()
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
     warm_batches = [] if checkpoints.steps() else machine.warm_batches()
+    hints = machine.hints() if plan.algorithm["distill_weight"] else None
+    assembly = Assembly(config)
     policy, rollouts, evaluator = machine.load()
-    algorithm = PRESETS[config.algorithm.name](config.algorithm)
-    learner = Learner(
-        policy,
-        algorithm,
-        config,
-        steps=plan.steps,
-        pack_tokens=machine.placement.pack_tokens,
-        mixed_precision=machine.placement.precision == "bf16",
-    )
+    rollouts.hints = hints or rollouts.hints
+    passes = Passes(machine.placement.pack_tokens, machine.placement.precision == "bf16")
+    learner = assembly.learner(policy, passes, plan.steps)
     sampler = ShuffledSampler(plan.data.train, config.seed, Stream.TRAIN)
-    info = machine.info(policy, algorithm)
+    info = machine.info(policy)
     run = Run(config, plan.steps, folder, checkpoints, learner, sampler, evaluator, display, info)
     with folder.locked():
         log.info("The run folder is %s.", folder.path)

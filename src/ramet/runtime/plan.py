@@ -2,18 +2,21 @@
 
 import logging
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from ramet.config import Config
 from ramet.data.splits import Data, Splitter, limited
 from ramet.errors import UsageError
 from ramet.grading.grader import Grader
 from ramet.learner.checkpoint import Checkpoints
+from ramet.presets import algorithm_of, doubts
 from ramet.report.folder import RunFolder, check_free, default_path
 from ramet.report.provenance import code_hashes, differences
+from ramet.runtime.checks import check_feedback_column, checked_gate
 from ramet.settings import anchored, flatten, load_config
 from ramet.tasks.registry import Tasks
 from ramet.tasks.usercode import blaming
@@ -27,6 +30,8 @@ class Plan:
     tasks: Tasks
     grader: Grader
     data: Data
+    algorithm: Mapping[str, Any]
+    """What the [algorithm] settings came to. Empty if nothing is to be trained."""
 
     @property
     def steps(self) -> int:
@@ -52,6 +57,7 @@ def opened_tasks(config: Config) -> Iterator[Tasks]:
 @contextmanager
 def planned(config: Config, *, training: bool) -> Iterator[Plan]:
     config = _with_absolute_paths(config)
+    algorithm = algorithm_of(config) if training else None
     with opened_tasks(config) as tasks, closing(Grader(tasks, config.rollout.max_tokens)) as grader:
         splitter = Splitter(config, tasks)
         data = splitter.for_training() if training else splitter.for_evaluation(_seen(config.model))
@@ -61,7 +67,14 @@ def planned(config: Config, *, training: bool) -> Iterator[Plan]:
             )
         grader.check_weights((data.train or next(iter(data.sets.values())))[0])
         tasks.warn_of_unused_settings()
-        yield Plan(config, tasks, grader, limited(data, config))
+        resolved: dict[str, Any] = {}
+        if algorithm is not None:
+            check_feedback_column(config, algorithm, data.train)
+            gate = checked_gate(config, algorithm, tasks, grader, data.train[0])
+            resolved = asdict(algorithm) | {"gate": gate}
+            for doubt in doubts(config, algorithm):
+                log.warning(doubt)
+        yield Plan(config, tasks, grader, limited(data, config), resolved)
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -134,6 +147,6 @@ def claim_folder(plan: Plan, *, accept_changes: bool) -> RunFolder:
                 "or add --accept-changes to go on from its checkpoint all the same."
             )
         log.warning("Resuming although %s.", changes)
-    if config.optim.schedule == "linear" and plan.steps != info["resolved"]["steps"]:
+    if config.optim.schedule != "constant" and plan.steps != info["resolved"]["steps"]:
         log.warning("The run has a new length, so its falling learning rate jumps to match.")
     return folder

@@ -5,9 +5,11 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
+from ramet.errors import suggestion
 from ramet.records import Row
 
 MAX_STRUCTURE = 1_000_000
@@ -29,6 +31,31 @@ def as_structure(value: Any) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
+
+
+def cell_at(row: Row, path: str) -> Any:
+    """A column's value, or with a dotted path one inside it. None if the row has none."""
+    value: Any = row
+    for key in [path] if path in row else path.split("."):
+        value = as_structure(value)
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def no_such_column(setting: str, path: str, row: Row) -> str:
+    paths = list(_paths(row))
+    return (
+        f"{setting} is {path!r}, but no problem has a value in such a column."
+        f"{suggestion(path, set(paths) - {path})} The columns are: {', '.join(paths)}."
+    )
+
+
+def _paths(row: Row, prefix: str = "") -> Iterator[str]:
+    for key, value in row.items():
+        if isinstance(value, Mapping) and value and prefix.count(".") < 3:
+            yield from _paths(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
 
 
 def answer_text(row: Row) -> str:

@@ -7,6 +7,10 @@ from ramet.tasks.task import Task
 
 # A LaTeX command with its arguments, or a power, which are passed over; or else a {column}.
 _PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{\w*\})+|\^\{\w*\}|\{(\w+)\}")
+_USER_END = re.compile(
+    r"<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|\[/INST\]|<\uff5cAssistant\uff5c>|\n?Assistant:"
+    r"|(?:<\|end\|>|</s>)?\n?<\|assistant\|>"
+)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -30,6 +34,13 @@ def question(task: Task, problem: Problem, family: str = "default") -> list[Mess
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
     return [*earlier, _message("user", text)]
+
+
+def with_hint(text: str, hint: str, *, rendered: bool) -> str:
+    """Adds to the end of the user's message, which in a rendered prompt is before the reply."""
+    ends = [match.start() for match in _USER_END.finditer(text)] if rendered else []
+    at = ends[-1] if ends else len(text)
+    return text[:at] + _SURROGATE.sub("\ufffd", hint) + text[at:]
 
 
 def _message(role: str, text: str) -> Message:

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,20 @@ def load_object(spec: str, setting: str) -> Any:
             f"It has: {', '.join(own) or 'nothing'}."
         )
     return names[name]
+
+
+def load_function(spec: str, setting: str) -> Callable[..., Any]:
+    """The user's function. Whatever it raises is reported as the user's mistake."""
+    function = load_object(spec, setting)
+
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            reason = failure(error, source_file(spec))
+            raise UsageError(f"{spec}, given as {setting}, raised {reason}.") from error
+
+    return guarded
 
 
 def failure(error: BaseException, path: Path) -> str:

@@ -4,7 +4,7 @@ import logging
 import random
 from fractions import Fraction
 
-from ramet.config import PuzzlesConfig
+from ramet.config.task import PuzzlesConfig
 from ramet.records import Row
 from ramet.tasks.countdown.expression import OPERATIONS
 

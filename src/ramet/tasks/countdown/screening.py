@@ -11,7 +11,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from ramet.config import MAX_PUZZLE_NUMBERS
+from ramet.config.task import MAX_PUZZLE_NUMBERS
 from ramet.tasks.countdown.solver import solve
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from ramet.config import MAX_PUZZLE_NUMBERS, TaskConfig
+from ramet.config.task import MAX_PUZZLE_NUMBERS, TaskConfig
 from ramet.records import Row, Verdict
 from ramet.tasks.asked import WEIGHTS
 from ramet.tasks.cells import whole_number

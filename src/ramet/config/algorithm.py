@@ -1,0 +1,140 @@
+"""The settings that say how rewards become a loss. `ramet.presets` fills in those left at auto."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ramet.config.fields import (
+    Auto,
+    Count,
+    Location,
+    NonNegative,
+    Positive,
+    Proportion,
+    Section,
+    Share,
+    Whole,
+)
+from ramet.errors import suggestion
+
+Name = Literal["grpo", "ppo", "gdpo", "sdpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"]
+Average = Literal["tokens", "sequences", "constant"]
+Estimator = Literal["k1", "abs", "k2", "k3"]
+Gate = Literal["off", "fixed", "percentile"]
+ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gdpo", "gae")
+LOSSES = ("clipped", "gspo", "cispo", "reinforce")
+SELF_TEACHERS = ("ema", "live")
+
+
+class AlgorithmConfig(Section):
+    """How rewards become a loss. A name is a preset: it decides the settings left at auto."""
+
+    name: Name = "grpo"
+    """grpo, ppo, gdpo, sdpo, rloo, dr_grpo, dapo, gspo or cispo."""
+    advantage: str = "auto"
+    """grpo, dr_grpo (no division by the deviation), rloo, gdpo, gae (with a critic), or a function
+    of your own as file.py:name. auto: gae for ppo, else the algorithm's own, or grpo."""
+    loss: str = "auto"
+    """clipped, gspo (one ratio a response), cispo, reinforce (no ratio), or a function of your own
+    as file.py:name. auto: the algorithm's own, or clipped."""
+    average: Average | Auto = "auto"
+    """What the loss is a mean over: tokens, sequences (of each one's token mean), or constant
+    (responses x rollout.max_tokens). auto: sequences for the gspo loss, constant for dr_grpo, else
+    tokens."""
+    clip_low: Share | Auto = "auto"
+    """The probability ratio is clipped at 1 - clip_low. auto: 3e-4 for the gspo loss, else 0.2."""
+    clip_high: Positive | Auto = "auto"
+    """The probability ratio is clipped at 1 + clip_high. auto: 4e-4 for the gspo loss, 4 for the
+    cispo loss, 0.28 for dapo, else 0.2."""
+    epsilon: Positive = 1e-6
+    """Added to a deviation (grpo) or a variance (gdpo, gae) before dividing by it."""
+    policy_weight: NonNegative | Auto = "auto"
+    """The weight of the policy-gradient loss. auto: 0 for sdpo, else 1."""
+    distill_weight: NonNegative | Auto = "auto"
+    """The weight of the loss against a teacher. auto: 1 - policy_weight for sdpo, else 0."""
+    kl: NonNegative | Auto = "auto"
+    """The weight of the KL divergence from the policy at step 0; classically 0.001. auto: 0, with
+    which no reference model is kept."""
+    kl_in: Literal["auto", "loss", "reward"] = "auto"
+    """Whether the KL is added to the loss or taken from the reward. auto: reward with a critic."""
+    kl_estimator: Estimator | Auto = "auto"
+    """With d = logp - logp_ref: k1 is d, abs is |d|, k2 is d^2 / 2, and k3 is exp(-d) + d - 1.
+    auto: k1 in the reward, k3 in the loss."""
+    entropy: NonNegative = 0.0
+    """The weight of a bonus for the policy's entropy."""
+    gate: Gate | Auto = "auto"
+    """gdpo: the other rewards count only where the first reaches gate_threshold (fixed) or its
+    group's gate_quantile (percentile). auto: fixed, or off with one reward."""
+    gate_threshold: float = 0.5
+    """For the fixed gate."""
+    gate_quantile: Proportion = 0.5
+    """For the percentile gate."""
+    resample: Whole | Auto = "auto"
+    """How many times a step replaces its groups of equal rewards with new prompts. auto: 3 for
+    dapo, else 0."""
+    overlong: Proportion | Auto = "auto"
+    """Over this last share of rollout.max_tokens, a penalty on the reward grows from 0 to 1. auto:
+    0.2 for dapo, else 0."""
+
+    @model_validator(mode="after")
+    def _parts_exist(self) -> Self:
+        for setting, known in (("advantage", ADVANTAGES), ("loss", LOSSES)):
+            value = getattr(self, setting)
+            if value not in ("auto", *known) and ".py" not in value:
+                raise ValueError(
+                    f"There is no {setting} {value!r}.{suggestion(value, known)} "
+                    f"algorithm.{setting} is {', '.join(known)}, or a function as file.py:name."
+                )
+        return self
+
+
+class CriticConfig(Section):
+    """PPO's value model: a copy of the policy's backbone with a scalar head."""
+
+    lr: NonNegative | Auto = "auto"
+    """The learning rate, on the policy's schedule. auto: ten times optim.lr."""
+    gamma: Proportion = 1.0
+    """The discount a token."""
+    gae_lambda: Proportion = 1.0
+    """GAE's lambda: 1 trusts the reward alone, 0 the next token's value."""
+    clip: Positive = 0.5
+    """How far a value may move within a step before its loss is clipped."""
+    whiten: bool = True
+    """Whether advantages are given mean 0 and variance 1 over the step's tokens."""
+
+
+class TeacherConfig(Section):
+    """SDPO's teacher, which scores each response after a prompt with a hint."""
+
+    model: Location = "ema"
+    """ema (a running average of the policy), live (the policy itself), or a frozen model with the
+    same vocabulary: a Hub name or a folder."""
+    rate: Share = 0.05
+    """How far the ema teacher moves toward the policy each step."""
+    temperature: Positive = 1.0
+    """The temperature of the teacher's softmax."""
+    demonstration: Literal["sibling", "own", "none"] = "sibling"
+    """sibling: another correct response of the group, or else the feedback; a response with neither
+    is left out. own: a correct response sees itself and the feedback, and the others get the plain
+    prompt. none: only the feedback, if there is any."""
+    feedback: Location = "grader"
+    """grader (its remark on that response), none, or the name of a column of the data."""
+    loss: Literal["top_k", "sampled"] = "top_k"
+    """top_k: a divergence over the student's likeliest tokens. sampled: the policy-gradient loss,
+    with log q - log p of the sampled token as its advantage."""
+    top_k: Count = 100
+    """How many tokens the divergence tells apart; the rest are one bucket."""
+    alpha: Proportion = 0.5
+    """0 is KL(teacher || student), 1 is KL(student || teacher), and 0.5 is Jensen-Shannon."""
+    demonstration_template: Annotated[str, Field(pattern=r"\{demonstration\}")] = (
+        "\n\nHere is a correct solution:\n{demonstration}"
+    )
+    """Follows the question. It must hold {demonstration}."""
+    feedback_template: Annotated[str, Field(pattern=r"\{feedback\}")] = (
+        "\n\nFeedback on an earlier attempt:\n{feedback}"
+    )
+    """Follows that. It must hold {feedback}."""
+    request_template: str = "\n\nNow solve the question yourself."
+    """Closes a prompt that has a hint."""
+    lone_turn: bool = False
+    """Whether a prompt with a hint drops the system prompt and earlier turns."""

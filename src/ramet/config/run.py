@@ -1,0 +1,152 @@
+"""The settings of a run as a whole, and of its generation, optimiser and checkpoints."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ramet.config.algorithm import AlgorithmConfig, CriticConfig, TeacherConfig
+from ramet.config.evaluation import EvalConfig
+from ramet.config.fields import (
+    Auto,
+    Beta,
+    Count,
+    Location,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Section,
+    Share,
+    Whole,
+)
+from ramet.config.task import TaskConfig
+from ramet.records import Sampling
+
+
+class RolloutConfig(Section):
+    """Generation for training. A step is prompts x samples responses."""
+
+    prompts: Count = 8
+    """Prompts a step."""
+    samples: Count = 8
+    """Responses a prompt."""
+    max_tokens: Count = 256
+    """The longest response, in tokens."""
+    temperature: Positive = 1.0
+    """The sampling temperature. The learner scores tokens at the same one."""
+    top_p: Share = 1.0
+    """Sample from the fewest likeliest tokens that hold this much probability."""
+    top_k: Whole = 0
+    """Sample from this many likeliest tokens; 0 is all."""
+    truncated: Literal["grade", "zero", "mask"] = "grade"
+    """What training does with a response cut off at max_tokens: grade it as it stands, give it zero
+    reward, or leave it out of the update. Evaluation always grades it."""
+    max_rows: Count = 256
+    """The most responses generated at a time."""
+    cache_gb: Positive | Auto = "auto"
+    """Memory for keys and values while generating. auto: a quarter of a CUDA device's, else 2."""
+
+    def sampling(self) -> Sampling:
+        return Sampling(self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k)
+
+
+class OptimConfig(Section):
+    """The AdamW update."""
+
+    lr: NonNegative = 1e-6
+    """The learning rate."""
+    warmup: Whole = 0
+    """Steps over which the learning rate rises to its full value."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up the learning rate stays, or falls toward 0 at the run's end, in a line or
+    along a cosine."""
+    betas: Annotated[list[Beta], OneOrMore, Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """Decay rates of the gradient's first and second moments."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    max_grad_norm: NonNegative = 1.0
+    """Gradients are scaled down to this norm; 0 turns clipping off."""
+    minibatches: Count = 1
+    """Updates a step, each on its own share of the step's prompts."""
+    epochs: Count = 1
+    """How often a step goes through its mini-batches."""
+    activation_checkpointing: bool = False
+    """Computes each layer again in the backward pass: less memory, more time, the same gradient."""
+    pack_tokens: Count | Auto = "auto"
+    """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
+    auto: 4,096 on CUDA, else five times rollout.max_tokens, from 768 to 2,048."""
+
+
+class LoraConfig(Section):
+    """Trains a low-rank adapter on frozen weights, through peft."""
+
+    rank: Whole | Auto = "auto"
+    """The adapter's rank; 0 trains all the weights. auto: 0, unless `model` is itself an adapter,
+    which is then trained further."""
+    alpha: Count | Auto = "auto"
+    """The adapter's output is scaled by alpha / rank. auto: twice the rank."""
+    targets: Annotated[list[str], OneOrMore] = []
+    """Names of the layers to adapt, such as q_proj. None named: every linear layer but the head."""
+
+
+class WarmstartConfig(Section):
+    """Supervised training on the task's reference solutions, before RL."""
+
+    steps: Whole = 0
+    """Supervised updates; 0 is no warm start."""
+    batch: Count = 16
+    """Solutions an update."""
+    lr: NonNegative = 1e-5
+    """The peak learning rate, reached after a tenth of the steps. It then falls toward 0."""
+
+
+class CheckpointConfig(Section):
+    """Saved state, from which the same command resumes."""
+
+    every: Whole = 10
+    """Save every so many steps, and after a warm start and the last step; 0 is only those two."""
+    keep: Count = 2
+    """How many of the newest checkpoints to keep."""
+
+
+class Config(Section):
+    """The model and the run as a whole."""
+
+    model: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A causal language model, or a LoRA adapter of one: a Hugging Face Hub name or a folder."""
+    out: Location = "auto"
+    """The run folder. auto: runs/TASK-MODEL-ALGORITHM-SEED."""
+    seed: Whole = 1
+    """Seeds the order of the problems and every sample."""
+    steps: Whole = 100
+    """RL steps."""
+    epochs: NonNegative = 0.0
+    """If above 0, train for this many passes over the problems, in place of `steps`."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """cpu, cuda, cuda:N or mps. auto: CUDA if there is one, else MPS, else the CPU."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """bf16 computes in bfloat16 on fp32 weights. auto: bf16 where CUDA supports it, else fp32."""
+
+    task: TaskConfig = TaskConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optim: OptimConfig = OptimConfig()
+    critic: CriticConfig = CriticConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    lora: LoraConfig = LoraConfig()
+    warmstart: WarmstartConfig = WarmstartConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    def eval_sampling(self) -> Sampling:
+        own = self.eval
+        max_tokens = self.rollout.max_tokens if own.max_tokens == "auto" else own.max_tokens
+        return Sampling(own.samples, max_tokens, own.temperature, own.top_p)
+
+    @model_validator(mode="after")
+    def _step_is_possible(self) -> Self:
+        if self.optim.minibatches > self.rollout.prompts:
+            raise ValueError(
+                f"optim.minibatches is {self.optim.minibatches}, but a step has only "
+                f"{self.rollout.prompts} prompts to share out. Lower it or raise rollout.prompts."
+            )
+        return self

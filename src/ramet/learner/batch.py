@@ -1,0 +1,102 @@
+"""A step's rollouts as padded rows on the CPU, which the learner's parts fill in and read."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ramet.records import Example, Group, Metrics
+
+MAX_TARGET = 1e9
+"""Advantages and returns are kept within this, so that an infinite reward has a finite gradient."""
+
+
+class Batch:
+    """One row a rollout, in the order of the groups. Tensors are [rows] or [rows, tokens]."""
+
+    def __init__(
+        self, step: int, groups: Sequence[Group], score: Callable[[list[Example]], Tensor] | None
+    ) -> None:
+        """`score` gives the learner's log-probabilities, where the sampler's are not the same."""
+        self.step, self.groups = step, groups
+        self.rollouts = [rollout for group in groups for rollout in group.rollouts]
+        self.examples = [
+            Example(group.prompt.token_ids, rollout.completion.token_ids)
+            for group in groups
+            for rollout in group.rollouts
+        ]
+        self.lengths = torch.tensor([len(example.completion) for example in self.examples])
+        self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
+        self.counted = torch.tensor([not rollout.masked for rollout in self.rollouts])
+        self.rewards = self.numbers([rollout.reward for rollout in self.rollouts])
+        self.penalties = torch.zeros_like(self.mask, dtype=torch.float64)
+        """What is taken off the reward at each token."""
+        self.advantages = torch.zeros_like(self.mask, dtype=torch.float32)
+        self.informative = torch.zeros_like(self.counted)
+        """Whether a rollout teaches anything, by its advantage or through a teacher."""
+        sampled = [torch.tensor(rollout.completion.logprobs) for rollout in self.rollouts]
+        self.sampler_logprobs = pad_sequence(sampled, batch_first=True)
+        self.old_logprobs = self.sampler_logprobs.clone()
+        """Under the weights at the start of the step: the sampler's, until the learner has any."""
+        self.metrics: Metrics = {}
+        self._score, self._scored = score, torch.zeros_like(self.counted)
+
+    def numbers(self, values: Sequence[float | None]) -> Tensor:
+        """One a rollout, with NaN for a missing one and for a rollout that does not count."""
+        found = torch.tensor([math.nan if v is None else v for v in values], dtype=torch.float64)
+        return found.masked_fill(~self.counted, math.nan)
+
+    def by_group(self, values: Tensor) -> Tensor:
+        return values.view(len(self.groups), -1)
+
+    def token_mean(self, values: Tensor) -> Tensor:
+        return (values.double() * self.mask).sum(1) / self.lengths
+
+    def chosen(self, rows: Sequence[int]) -> list[Example]:
+        return [self.examples[row] for row in rows]
+
+    def set_advantages(self, advantages: Tensor) -> None:
+        self.advantages = torch.where(self.mask, advantages.float(), 0.0)
+        self.advantages.clamp_(-MAX_TARGET, MAX_TARGET)
+
+    def fix_old_logprobs(self, wanted: Tensor) -> None:
+        """Makes `old_logprobs` the learner's in these rows. Call it before the weights move."""
+        if self._score is not None and (rows := indices(wanted & ~self._scored)):
+            put(self.old_logprobs, rows, self._score(self.chosen(rows)))
+            self._scored |= wanted
+
+    def minibatches(self, count: int) -> list[Tensor]:
+        """Which rows each has. Whole groups are shared out, but for those with no row to train."""
+        places = indices(self.by_group(self.counted).any(1))
+        bounds = [len(places) * i // count for i in range(count + 1)]
+        group = torch.arange(len(self.rollouts)) // len(self.groups[0].rollouts)
+        shares = [places[start:end] for start, end in pairwise(bounds) if start < end]
+        return [torch.isin(group, torch.tensor(share)) & self.counted for share in shares]
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The rows of a batch that are in one pack, on the model's device."""
+
+    rows: list[int]
+    mask: Tensor
+
+    def take(self, values: Tensor) -> Tensor:
+        """From the batch's [rows, tokens] or [rows] to this window's shape, or [rows, 1]."""
+        chosen = values[self.rows]
+        narrow = chosen[:, None] if chosen.dim() == 1 else chosen[:, : self.mask.shape[1]]
+        return narrow.to(self.mask.device)
+
+
+def indices(wanted: Tensor) -> list[int]:
+    found: list[int] = wanted.nonzero().flatten().tolist()
+    return found
+
+
+def put(whole: Tensor, rows: Sequence[int], values: Tensor) -> None:
+    """Writes padded rows into a tensor whose rows may be longer."""
+    whole[list(rows), : values.shape[1]] = values.detach().to(whole.device)

@@ -1,0 +1,111 @@
+"""SDPO's teacher, which scores the student's own tokens after a prompt with a hint."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ramet.algorithms.losses import top_k_divergence
+from ramet.config import Config
+from ramet.learner.batch import Batch, indices, put
+from ramet.learner.objectives import Loss, surrogate
+from ramet.learner.part import Part, Scored, State, Term
+from ramet.learner.passes import Passes
+from ramet.model.files import load_policy
+from ramet.model.head import Asked
+from ramet.model.packing import Pack
+from ramet.model.policy import Policy
+from ramet.records import Example
+
+
+class Teacher(Part):
+    def __init__(
+        self, policy: Policy, passes: Passes, config: Config, loss: Loss, weight: float
+    ) -> None:
+        own = config.teacher
+        self._policy, self._passes, self._config = policy, passes, own
+        self._loss, self._weight = loss, weight
+        self._averaged = own.model == "ema"
+        if own.model == "live":
+            self.model = policy
+        elif self._averaged:
+            self.model = policy.frozen_copy()
+        else:
+            self.model = load_policy(own.model, policy.device).requires_grad_(False)
+        self._is_student = self.model is policy and own.temperature == config.rollout.temperature
+        self._examples: dict[int, Example] = {}
+        self._logprobs = self._hinted = self._counted = self._live = torch.empty(0)
+
+    def prepare(self, batch: Batch) -> Sequence[Term]:
+        examples = {
+            row: Example(rollout.teacher_prompt.token_ids, rollout.completion.token_ids)
+            for row, rollout in enumerate(batch.rollouts)
+            if rollout.teacher_prompt is not None and not rollout.masked
+        }
+        self._counted = torch.tensor([row in examples for row in range(len(batch.examples))])
+        self._hinted = torch.tensor([examples.get(i, e) != e for i, e in enumerate(batch.examples)])
+        # Without a hint the student would be its own teacher. All that could then come of it is a
+        # rounding error, which Adam would scale up to a full step.
+        self._live = self._hinted if self._is_student else self._counted
+        self._examples = {row: examples[row] for row in indices(self._live)}
+        self._logprobs = torch.zeros_like(batch.old_logprobs)
+        batch.informative |= self._live
+        term = partial(Term, "distill", self._weight, counted=self._counted, live=self._live)
+        if self._config.loss == "top_k":
+            return [term(losses=self._divergences, top_k=self._config.top_k)]
+        if self._examples:
+            chosen, temperature = list(self._examples.values()), self._config.temperature
+            found = self._passes.logprobs(self.model, chosen, temperature)
+            put(self._logprobs, list(self._examples), found)
+        return [term(losses=self._sampled_losses)]
+
+    def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
+        gaps = ((batch.old_logprobs - self._logprobs) * batch.mask).sum(1) * self._live
+        kinds = {
+            "": self._counted,
+            "/hinted": self._hinted,
+            "/unhinted": self._counted ^ self._hinted,
+        }
+        for kind, rows in kinds.items():
+            if rows.any():
+                batch.metrics[f"teacher_gap{kind}"] = float(gaps[rows].mean())
+        batch.metrics["hinted"] = float(self._hinted.sum() / batch.counted.sum().clamp(min=1))
+        if self._averaged:
+            student = self._policy.weights()
+            for name, weight in self.model.weights().items():
+                weight.lerp_(student[name], self._config.rate)
+
+    def restart(self) -> None:
+        if self._averaged:
+            self.model.load(self._policy.weights())
+
+    def state_dict(self) -> State:
+        return {"teacher": self.model.weights()} if self._averaged else {}
+
+    def load_state_dict(self, state: State) -> None:
+        if self._averaged:
+            self.model.load(state["teacher"])
+
+    def _sampled_losses(self, scored: Scored) -> Tensor:
+        advantages = scored.window.take(self._logprobs) - scored.old_logprobs
+        return surrogate(self._loss, scored, advantages)
+
+    def _divergences(self, scored: Scored) -> Tensor:
+        """The student's pass chooses the tokens, so the teacher's follows it, pack by pack."""
+        window, asked = scored.window, Asked(self._config.temperature)
+        places = [i for i, row in enumerate(window.rows) if row in self._examples]
+        rows = [window.rows[i] for i in places]
+
+        def logprobs(pack: Pack) -> Tensor:
+            members = [places[i] for i in pack.members]
+            tokens = scored.tokens[members][window.mask[members]]
+            found: Tensor = self._passes.forward(self.model, pack, asked, tokens).logprobs
+            return found
+
+        found = self._passes.score(self.model, [self._examples[row] for row in rows], logprobs)
+        put(self._logprobs, rows, found[..., 0])
+        teacher = torch.zeros_like(scored.top_logprobs)
+        put(teacher, places, found[..., 1:])
+        mask = window.mask & window.take(self._live)
+        return top_k_divergence(scored.top_logprobs, teacher, mask, alpha=self._config.alpha)

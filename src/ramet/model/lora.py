@@ -1,0 +1,103 @@
+"""LoRA adapters, through peft, which is imported only when one is used.
+
+An adapter in training is never merged into its base, so the base stays bit for bit what it was.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+
+from ramet.config.run import LoraConfig
+from ramet.errors import UsageError, first_line, suggestion
+
+ADAPTER_FILE = "adapter_config.json"
+
+
+def read_adapter(name: str) -> Any:
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(name)
+    if not isinstance(config, peft.LoraConfig):
+        raise UsageError(f"{name} is an adapter, but not a LoRA. Merge it into its base first.")
+    return config
+
+
+def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
+    """Freezes the model and adds an adapter that at first changes nothing."""
+    import peft
+
+    names = [name for name, _ in model.named_modules()]
+    for target in lora.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            known = {name.rpartition(".")[2] for name, m in model.named_modules() if _is_matrix(m)}
+            raise UsageError(
+                f"lora.targets has {target!r}, which is no layer of the model."
+                f"{suggestion(target, known)} It has: {', '.join(sorted(known))}."
+            )
+    rank = int(lora.rank)
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank if lora.alpha == "auto" else lora.alpha,
+        target_modules=lora.targets or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    try:
+        with torch.random.fork_rng([]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
+            torch.manual_seed(seed)
+            model.add_adapter(config)
+    except ValueError as error:
+        raise UsageError(
+            f"peft cannot adapt these layers ({first_line(error)}). Name others in lora.targets."
+        ) from error
+
+
+def load_adapter(model: Any, lora: LoraConfig, name: str) -> Any:
+    """The model with a saved adapter: to be trained further or, for a rank of 0, merged in."""
+    import peft
+
+    config = read_adapter(name)
+    saved = {"rank": config.r, "alpha": config.lora_alpha, "targets": sorted(config.target_modules)}
+    wanted = {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(lora.targets)}
+    for key, value in wanted.items():
+        if lora.rank != 0 and value not in ("auto", [], saved[key]):
+            raise UsageError(
+                f"lora.{key} is {value}, but {name} is an adapter with {saved[key]}. Leave it "
+                "unset to train that adapter further, or set lora.rank to 0 to train all weights."
+            )
+    config.inference_mode = False
+    model.add_adapter(config)
+    result: Any = peft.set_peft_model_state_dict(model, _saved_weights(name))
+    if odd := [key for key in result.missing_keys if "lora_" in key] or result.unexpected_keys:
+        raise UsageError(f"The adapter {name} does not fit its base model, as at {odd[0]}.")
+    return _merged(model) if lora.rank == 0 else model
+
+
+def adapter_settings(model: Any) -> dict[str, Any]:
+    """What the [lora] settings came to."""
+    config = getattr(model, "peft_config", {}).get("default")
+    return {"rank": 0} if config is None else {"rank": config.r, "alpha": config.lora_alpha}
+
+
+def _saved_weights(name: str) -> dict[str, torch.Tensor]:
+    import peft
+
+    weights = peft.load_peft_weights(name, "cpu")
+    return {key.removeprefix("base_model.model."): tensor for key, tensor in weights.items()}
+
+
+def _merged(model: Any) -> Any:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, BaseTunerLayer):
+            module.merge()
+            model.set_submodule(name, module.get_base_layer())
+    del model.peft_config
+    model._hf_peft_config_loaded = False
+    return model.requires_grad_(True)
+
+
+def _is_matrix(module: Any) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2

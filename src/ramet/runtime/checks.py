@@ -1,0 +1,48 @@
+"""Whether the algorithm's settings fit the problems and their rewards. No model is needed."""
+
+import logging
+from contextlib import suppress
+
+from ramet.config import Config
+from ramet.errors import UsageError
+from ramet.grading.grader import Attempt, Grader
+from ramet.presets import Algorithm
+from ramet.records import Completion, Problem
+from ramet.tasks.cells import cell_at, no_such_column
+from ramet.tasks.registry import Tasks
+
+log = logging.getLogger(__name__)
+
+
+def checked_gate(
+    config: Config, algorithm: Algorithm, tasks: Tasks, grader: Grader, problem: Problem
+) -> str:
+    """What algorithm.gate comes to. The rewards are counted by grading two made-up responses."""
+    gate = config.algorithm.gate
+    if algorithm.advantage != "gdpo" or gate == "off":
+        return "off"
+    task, names = tasks[problem.task], set(config.task.weights)
+    for response in (task.solution(problem.row) or str(task.gold(problem.row)), "I do not know."):
+        with suppress(UsageError):  # If it fails on real responses too, that is reported then.
+            attempt = Attempt(problem, Completion((0,), (0.0,), 0.0, False), response)
+            names |= grader.start(attempt).verdict().rewards.keys()
+    if gate == "auto":
+        return "off" if len(names) == 1 else "fixed"
+    if len(names) == 1:
+        raise UsageError(
+            f"algorithm.gate is {gate}, which lets the first reward gate the others, but "
+            f"{names.pop()!r} is the only reward. Set the gate to off, or return several named "
+            "rewards. If some come only with certain responses, list them in task.weights."
+        )
+    return gate
+
+
+def check_feedback_column(config: Config, algorithm: Algorithm, problems: list[Problem]) -> None:
+    column = config.teacher.feedback
+    if not algorithm.distill_weight or column in ("grader", "none"):
+        return
+    lacking = sum(cell_at(problem.row, column) in (None, "") for problem in problems)
+    if lacking == len(problems):
+        raise UsageError(no_such_column("teacher.feedback", column, problems[0].row))
+    if lacking:
+        log.warning("%d training problems have no %r, and so give no feedback.", lacking, column)
