@@ -57,7 +57,9 @@ def read_lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def measure_ramet(data: Path, workload: Workload, steps: int, folder: Path) -> Measurement:
+def measure_ramet(
+    data: Path, workload: Workload, steps: int, folder: Path, algorithm: str = "grpo"
+) -> Measurement:
     settings = {
         "model": MODEL,
         "out": folder / "ramet",
@@ -69,6 +71,7 @@ def measure_ramet(data: Path, workload: Workload, steps: int, folder: Path) -> M
         "task.reward": f"{HERE / 'coin.py'}:flip",
         "task.workers": 0,  # The coin has a state, and TRL calls it in its own process too.
         "eval.every": 0,
+        "algorithm.name": algorithm,
         **{f"rollout.{name}": value for name, value in asdict(workload).items()},
     }
     flags = [f"--{key}={value}" for key, value in settings.items()]

@@ -123,6 +123,10 @@ def test_a_config_can_be_made_in_python(tmp_path):
 def test_a_list_does_not_swallow_the_recipe():
     found = parse_flags(["--task.reward", "r.py:f", "quickstart"])
     assert found == (["quickstart"], {"task.reward": ["r.py:f"]})
+    assert parse_flags(["--eval.sets", "aime24", "gsm8k"]) == (
+        [],
+        {"eval.sets": ["aime24", "gsm8k"]},
+    )
 
 
 def test_the_settings_page_is_up_to_date():

@@ -36,16 +36,17 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         while (
             (_takes_list(key) or (_takes_table(key) and entry is None))
             and waiting
-            and _is_item(waiting[-1])
+            and _is_item(key, waiting[-1])
         ):
             given.append(waiting.pop())
     return positional, {key: _value(key, given) for key, given in texts.items()}
 
 
-def _is_item(argument: str) -> bool:
+def _is_item(key: str, argument: str) -> bool:
     """Whether an argument goes on with a list, rather than being a flag, a recipe or a run."""
     is_source = argument.endswith(".toml") or os.path.isfile(os.path.join(argument, "run.json"))
-    return not (argument.startswith("--") or argument in recipe_names() or is_source)
+    is_recipe = argument in recipe_names() and key != "eval.sets"  # There, gsm8k is the task.
+    return not (argument.startswith("--") or is_recipe or is_source)
 
 
 def _takes_list(key: str) -> bool:
