@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tiny import make_group
 
 from ramet import max_at_k, pass_at_k
-from ramet.report.metrics import eval_metrics, interval
+from ramet.report.estimators import interval
+from ramet.report.metrics import eval_metrics
 
 
 def test_worked_values():

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ramet.config import Config
 from ramet.errors import UsageError
 from ramet.records import Verdict
-from ramet.report.metrics import max_at_k, pass_at_k
+from ramet.report.estimators import clusters_at_k, max_at_k, pass_at_k
 from ramet.report.result import Result
 from ramet.runtime.api import evaluate, train
+from ramet.sampling.bandit import PromptBandit
+from ramet.sampling.curriculum import Curriculum
+from ramet.sampling.sampler import Outcome, Sampler
 from ramet.settings import load_config
 from ramet.tasks.task import Task
 
@@ -39,12 +42,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Config",
+    "Curriculum",
+    "Outcome",
+    "PromptBandit",
     "Result",
+    "Sampler",
     "Task",
     "UsageError",
     "Verdict",
     "cispo_loss",
     "clipped_loss",
+    "clusters_at_k",
     "dr_grpo_advantages",
     "evaluate",
     "gae_advantages",

@@ -12,18 +12,18 @@ import ramet
 from ramet.errors import UsageError, suggestion
 from ramet.flags import flags_help, parse_flags
 from ramet.report.console import Display
-from ramet.report.folder import load_run_config
 from ramet.report.jsonl import to_lines
 from ramet.report.summary import print_summary
 from ramet.runtime import tools
 from ramet.runtime.allocator import keep_freed_memory
+from ramet.runtime.api import evaluation_config
 from ramet.settings import load_config, recipe_names
 
 OVERVIEW = """\
 ramet: reinforcement learning of language models on rewards that a program can check.
 
 usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...]
-       ramet eval [RUN_DIR] [--out DIR] [--section.key VALUE ...]
+       ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
        ramet grade TASK FILE [--section.key VALUE ...]
        ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
        ramet --version
@@ -40,9 +40,10 @@ Settings are the defaults, then the recipe or file, then the flags. Recipes: {re
       Resume although settings, data or reward code differ from those of the checkpoint."""
 
 EVAL_HELP = """\
-usage: ramet eval [RUN_DIR] [--out DIR] [--section.key VALUE ...]
+usage: ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
 
 Evaluates the final model of a run with that run's settings, or else the model given by --model.
+FILE holds saved responses, and needs no model: a run's rollouts, or rows as for `ramet grade`.
 With --out, the metrics and responses are saved there. Settings for training have no effect."""
 
 GRADE_HELP = """\
@@ -113,12 +114,15 @@ def _train(arguments: list[str]) -> None:
 
 def _evaluate(arguments: list[str]) -> None:
     positional, overrides = parse_flags(arguments)
-    run = _at_most_one(positional)
-    if run is None and "model" not in overrides:
-        raise UsageError("There is nothing to evaluate. Give a run folder, or --model NAME.")
-    print_summary(
-        ramet.evaluate(load_config(None if run is None else load_run_config(run), overrides))
+    source = _at_most_one(positional)
+    if source is None and not {"model", "eval.responses"} & overrides.keys():
+        raise UsageError(
+            "There is nothing to evaluate. Give a run folder, a file of responses, or --model NAME."
+        )
+    config = (
+        load_config(None, overrides) if source is None else evaluation_config(source, overrides)
     )
+    print_summary(ramet.evaluate(config))
 
 
 def _grade(arguments: list[str]) -> None:

@@ -2,16 +2,18 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from torch import Tensor
 
-from ramet.records import MAIN_SET, Draw, Metrics, Problem, Stream
+from ramet.data.splits import Data
+from ramet.records import DEFAULT_FAMILY, MAIN_SET, Draw, Group, Metrics, Problem, Stream
 from ramet.report.console import Display, duration
 from ramet.report.folder import RunFolder
 from ramet.report.jsonl import rollout_rows
-from ramet.report.metrics import eval_metrics, prefixed
+from ramet.report.metrics import eval_metrics, pass_rates, prefixed
 from ramet.report.result import Stage
 from ramet.rollout.rollouts import Rollouts, collect
 
@@ -21,7 +23,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Evaluator:
     rollouts: Rollouts
-    sets: Mapping[str, Sequence[Problem]]
+    data: Data
+    families: Sequence[str]
+    """Those in which the task's own problems are asked too."""
     ks: Sequence[int]
     display: Display
 
@@ -31,17 +35,30 @@ class Evaluator:
         """Every evaluation makes the same random draws, so a difference is the model's alone."""
         self.rollouts.load(weights)
         metrics: Metrics = {}
-        rows = {}
-        for label, problems in self.sets.items():
-            start = time.monotonic()
-            draws = [Draw(problem, Stream.EVAL, i) for i, problem in enumerate(problems)]
-            with self.display.phase(f"Evaluating {label}".strip()):
-                groups = collect(self.rollouts, draws)
-            found, rows[label] = eval_metrics(groups, self.ks), list(rollout_rows(groups))
-            metrics |= found if label == MAIN_SET else prefixed(label, found)
-            if folder is not None:
-                folder.write_rollouts(file, rows[label], label)
-            rates = "  ".join(f"pass@{k} {found[f'pass@{k}']:.3f}" for k in self.ks)
-            what = name if label == MAIN_SET else f"{name} on {label}"
-            log.info("Evaluated %s: %s  (%s)", what, rates, duration(time.monotonic() - start))
-        return Stage(name, metrics, rows.get(MAIN_SET, []))
+        shown = []
+        for label, problems in self.data.sets.items():
+            groups = self._sampled(name, label, problems, DEFAULT_FAMILY)
+            apart = {label: groups}
+            for family in self.families if label == MAIN_SET else ():
+                key, known = f"family/{family}", family == DEFAULT_FAMILY
+                apart[key] = groups if known else self._sampled(name, key, problems, family)
+            for key, own in apart.items():
+                found = eval_metrics(own, self.ks) | {"skipped": self.data.skipped[label]}
+                metrics |= found if key == MAIN_SET else prefixed(key, found)
+                if folder is not None:
+                    folder.write_rollouts(file, rollout_rows(own), key)
+            if label == MAIN_SET:
+                shown = list(rollout_rows(groups))
+        return Stage(name, metrics, shown)
+
+    def _sampled(
+        self, name: str, label: str, problems: Sequence[Problem], family: str
+    ) -> list[Group]:
+        start = time.monotonic()
+        draws = [Draw(problem, Stream.EVAL, i, family, i) for i, problem in enumerate(problems)]
+        with self.display.phase(f"Evaluating {label}".strip()):
+            groups = collect(self.rollouts, draws)
+        rates = "  ".join(f"pass@{k} {fmean(pass_rates(groups, k)):.3f}" for k in self.ks)
+        what = name if label == MAIN_SET else f"{name} on {label}"
+        log.info("Evaluated %s: %s  (%s)", what, rates, duration(time.monotonic() - start))
+        return groups

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import textwrap
 import tomllib
 from collections.abc import Sequence
@@ -62,8 +63,10 @@ def _value(key: str, texts: list[str]) -> Any:
         return texts[-1]
     if key == "eval.sets" and "{" not in texts[-1] and "[" not in texts[-1]:
         return texts
-    if key.startswith(("task.columns.", "eval.sets.")):
+    if key.startswith(("task.columns.", "eval.sets.", "prompting.families.")):
         return texts[-1]
+    if key == "prompting.families" and all(re.match(r"[\w-]+=", text) for text in texts):
+        return dict(text.split("=", 1) for text in texts)  # A sentence may have commas.
     if _takes_table(key) and "{" not in texts[-1]:
         pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
         if all(equals for _, equals, _ in pairs):

@@ -7,12 +7,12 @@ from ramet.presets import algorithm_of
 from ramet.records import Example
 from ramet.rollout.rollouts import Rollouts, gather
 from ramet.run import Run
-from ramet.sampling.order import Sampler
+from ramet.sampling.drawer import Drawer
 
 
 def train(
     run: Run,
-    sampler: Sampler,
+    sampler: Drawer,
     rollouts: Rollouts,
     learner: Learner,
     warm_batches: Sequence[Sequence[Example]],

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name
+from ramet.config.fields import Section
 from ramet.errors import UsageError
+from ramet.records import DEFAULT_FAMILY
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +78,12 @@ def doubts(config: Config, algorithm: Algorithm) -> list[str]:
     """Warnings of settings that are given and do nothing, or not what was meant."""
     critic, gdpo = algorithm.advantage == "gae", algorithm.advantage == "gdpo"
     default, gate = Config(), config.algorithm.gate
+    families_used = bool(config.eval.families) or DEFAULT_FAMILY in config.prompting.families
     idle = {
         "[critic]": not critic and config.critic != default.critic,
         "[teacher]": not algorithm.distill_weight and config.teacher != default.teacher,
+        "[prompting]": _is_idle(config.prompting, "mode", *["families"] * families_used),
+        "[curriculum]": _is_idle(config.curriculum, "objective", "category", "sampler"),
         "algorithm.gate": not gdpo and gate not in ("auto", "off"),
         "algorithm.gate_threshold": config.algorithm.gate_threshold
         != default.algorithm.gate_threshold
@@ -97,6 +102,11 @@ def doubts(config: Config, algorithm: Algorithm) -> list[str]:
             "reference. Choose k2 or k3, or set algorithm.kl_in to reward."
         )
     return found
+
+
+def _is_idle(section: Section, switch: str, *always_used: str) -> bool:
+    changed = section.model_dump(exclude_defaults=True).keys() - set(always_used)
+    return bool(changed) and switch not in changed
 
 
 def _check_samples(config: Config, algorithm: Algorithm) -> None:

@@ -16,6 +16,9 @@ MAIN_SET = ""
 """The name of the task's own evaluation set, beside those of eval.sets."""
 
 
+DEFAULT_FAMILY = "default"
+
+
 class Stream(enum.IntEnum):
     """Each use of randomness has its own stream, so that none disturbs another.
 
@@ -47,7 +50,9 @@ class Draw:
     problem: Problem
     stream: Stream
     number: int
-    family: str = "default"
+    family: str = DEFAULT_FAMILY
+    index: int = 0
+    """The problem's place among those that it was drawn from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +122,10 @@ class Rollout:
     """Left out of the baseline, the loss and the loss's denominator."""
     timed_out: bool = False
     """Whether grading ran out of time, so that the rewards are those of the group's worst."""
+    signature: str | None = None
+    """Responses with the same one are a cluster. None is no cluster."""
+    solution: str | None = None
+    """The answer in a canonical form, for a task that has several right ones."""
     teacher_prompt: Prompt | None = None
     """What a teacher reads before this response: the group's prompt, or that with a hint."""
 

@@ -16,9 +16,9 @@ from ramet.report.advice import Advice
 from ramet.report.console import Display, Phase
 from ramet.report.folder import RunFolder
 from ramet.report.jsonl import rollout_rows
-from ramet.report.metrics import group_metrics, prefixed, token_metrics, under
+from ramet.report.metrics import prefixed, token_metrics, train_metrics, under
 from ramet.report.result import Result, Stage
-from ramet.sampling.order import Sampler
+from ramet.sampling.drawer import Drawer
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Run:
     folder: RunFolder
     checkpoints: Checkpoints
     learner: Learner
-    sampler: Sampler
+    sampler: Drawer
     evaluator: Evaluator
     display: Display
     info: dict[str, Any]
@@ -86,7 +86,7 @@ class Run:
         self._times[name] = time.perf_counter() - start
 
     def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
-        metrics = prefixed("train", group_metrics(groups)) | update.metrics
+        metrics = prefixed("train", train_metrics(groups)) | update.metrics | self.sampler.metrics()
         if replaced := len(groups) - self.config.rollout.prompts:
             metrics["train/replaced_groups"] = replaced
         metrics |= prefixed("tokens", token_metrics(groups))

@@ -17,9 +17,24 @@ from ramet.config.fields import Section
 from ramet.errors import UsageError, suggestion
 
 RECIPES = Path(__file__).parent / "recipes"
-CODE = ("task.name", "task.reward", "algorithm.advantage", "algorithm.loss")
+CODE = (
+    "task.name",
+    "task.reward",
+    "algorithm.advantage",
+    "algorithm.loss",
+    "curriculum.sampler",
+    "eval.signature",
+)
 """The settings that can name a user's code, as file.py:name."""
-LOCATIONS = (*CODE, "model", "teacher.model", "task.train", "task.eval", "eval.sets")
+LOCATIONS = (
+    *CODE,
+    "model",
+    "teacher.model",
+    "task.train",
+    "task.eval",
+    "eval.sets",
+    "eval.responses",
+)
 """The settings that can name a file or a folder to read."""
 
 Source = Config | str | os.PathLike[str] | None

@@ -1,11 +1,21 @@
 """The settings of evaluation."""
 
-import re
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ramet.config.fields import Auto, Count, Location, NonNegative, OneOrMore, Section, Share, Whole
+from ramet.config.fields import (
+    Auto,
+    Count,
+    Location,
+    NonNegative,
+    OneOrMore,
+    Section,
+    Share,
+    Whole,
+    is_plain_word,
+    path_as_text,
+)
 
 
 def as_sets(value: object) -> object:
@@ -30,23 +40,31 @@ class EvalConfig(Section):
     samples: Count = 8
     """Responses a problem."""
     k: Annotated[list[Count], OneOrMore, Field(min_length=1)] | Auto = "auto"
-    """The k of pass@k and max@k. auto: the powers of two below eval.samples, and eval.samples."""
+    """The k of each @k metric. auto: the powers of two below eval.samples, and eval.samples."""
     temperature: NonNegative = 1.0
     """The sampling temperature; 0 is greedy."""
     top_p: Share = 1.0
     """As rollout.top_p."""
     max_tokens: Count | Auto = "auto"
     """The longest response, in tokens. auto: rollout.max_tokens."""
+    families: Annotated[list[str], OneOrMore] = []
+    """Prompt families to evaluate the task's own problems in too, each reported apart, or all."""
+    signature: Location = "auto"
+    """What clusters@k tells responses apart by: a function (response, problem) of your own, as
+    file.py:name. auto: the task's, which is mostly the first words of the reasoning."""
+    responses: Annotated[str, BeforeValidator(path_as_text)] = ""
+    """For `ramet eval`: a file of saved responses to evaluate, in place of a model."""
 
-    def ks(self) -> list[int]:
+    def ks(self, samples: int | None = None) -> list[int]:
+        samples = samples or self.samples
         if self.k == "auto":
-            return sorted({self.samples, *(2**i for i in range(self.samples.bit_length()))})
+            return sorted({samples, *(2**i for i in range(samples.bit_length()))})
         return sorted(set(self.k))
 
     @model_validator(mode="after")
     def _sets_are_named(self) -> Self:
         for name in self.sets:
-            if not re.fullmatch(r"[A-Za-z0-9][\w-]*", name) or name in ("category", "reward"):
+            if not is_plain_word(name) or name in ("category", "family", "reward"):
                 raise ValueError(
                     f"{name!r} cannot name an evaluation set. Give a plain word, and for a file "
                     "write --eval.sets.NAME FILE."
@@ -55,7 +73,7 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _k_fits(self) -> Self:
-        if max(self.ks()) > self.samples:
+        if max(self.ks()) > self.samples and not self.responses:
             raise ValueError(
                 f"eval.k asks for {max(self.ks())} of only {self.samples} samples. "
                 "Raise eval.samples or lower eval.k."

@@ -1,13 +1,19 @@
 """The kinds of value that settings have, and what all sections share."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _path_as_text(value: object) -> object:
+def path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def is_plain_word(name: str) -> bool:
+    """Whether it can be a part of a metric's name, and a folder's."""
+    return re.fullmatch(r"[A-Za-z0-9][\w-]*", name) is not None
 
 
 def _as_list(value: object) -> object:
@@ -15,7 +21,7 @@ def _as_list(value: object) -> object:
 
 
 Auto = Literal["auto"]
-Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

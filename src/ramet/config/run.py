@@ -18,6 +18,7 @@ from ramet.config.fields import (
     Share,
     Whole,
 )
+from ramet.config.sampling import CurriculumConfig, PromptingConfig
 from ramet.config.task import TaskConfig
 from ramet.records import Sampling
 
@@ -133,6 +134,8 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig = TeacherConfig()
     lora: LoraConfig = LoraConfig()
+    prompting: PromptingConfig = PromptingConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
     warmstart: WarmstartConfig = WarmstartConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

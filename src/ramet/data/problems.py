@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from ramet.data.categories import complexity_class, named_category
 from ramet.data.columns import Columns, known_names, plain_name
 from ramet.data.messages import as_messages, is_rendered
 from ramet.data.sources import Part, sha256
@@ -13,6 +14,7 @@ from ramet.errors import UsageError
 from ramet.records import Form, Message, Problem, Row
 from ramet.tasks.questions import question
 from ramet.tasks.registry import STOCK, TASKS, Tasks
+from ramet.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +32,19 @@ class Reader:
     """Reads rows for one task, or for the one that they show if its name is auto.
 
     With `stock`, the task is as it is built in, without the run's own prompt, columns and reward.
-    With `responses`, rows hold a response to grade, and need no question.
+    With `responses`, rows hold a response to grade, and need no question. `category` is a column.
     """
 
     def __init__(
-        self, tasks: Tasks, name: str, *, stock: bool = False, responses: bool = False
+        self,
+        tasks: Tasks,
+        name: str,
+        category: str = "auto",
+        *,
+        stock: bool = False,
+        responses: bool = False,
     ) -> None:
-        self._tasks, self._name = tasks, name
+        self._tasks, self._name, self._category = tasks, name, category
         self._prefix = STOCK if stock else ""
         self._responses = responses
         self._named = {} if stock else tasks.config.columns
@@ -52,6 +60,10 @@ class Reader:
             raise UsageError(
                 f"{', '.join(part.where for part in parts)} holds no row that can be used."
             )
+        if self._category == "auto" and any(is_verl(problem.row) for problem in problems):
+            classes = [complexity_class(problem.row) for problem in problems]
+            if any(classes):
+                problems = [replace(p, category=c) for p, c in zip(problems, classes, strict=True)]
         return Loaded(problems, hashes)
 
     def _read(self, part: Part) -> tuple[list[Problem], str]:
@@ -81,6 +93,12 @@ class Reader:
         verl = is_verl(raw)
         key = self._prefix + (self._verl_task(raw) if verl else self._task(raw))
         task = self._tasks[key]
+        takes_answer = "answer" in task.traits.columns and "answer" not in self._named
+        if self._responses and takes_answer and is_saved_rollout(raw):
+            raise ValueError(
+                "this is a run's rollout, whose `answer` is the model's and not the right one. Add "
+                "the right one as a column, and name it with --task.columns.answer NAME"
+            )
         if task.traits.belongs and not task.traits.belongs(raw):
             return None
         row = self._mapper(key, verl)(from_verl(raw) if verl else raw)
@@ -89,16 +107,31 @@ class Reader:
         if "question" in row and (verl or "question" in task.traits.columns):
             row, messages, form = _conversation(row, complete=verl)
         row = task.read(row)
-        category = task.category(row) or (str(row["category"]) if row.get("category") else None)
-        if category is None and part.path:
-            is_domain = task.traits.folder_is_category
-            category = part.subfolder or (part.path.absolute().parent.name if is_domain else None)
-        problem = Problem(name, row, category, key, messages, form)
+        problem = Problem(name, row, self._category_of(part, task, row), key, messages, form)
         if not self._responses:
             question(task, problem)
         elif not isinstance(row["response"], str | int | float | None):
             raise ValueError(f"`response` is {row['response']!r:.60}, and should be text")
         return problem
+
+    def _category_of(self, part: Part, task: Task, row: Row) -> str | None:
+        if self._category != "auto":
+            found = named_category(row, self._category)
+            # The folder stands in for a `domain` column.
+            if found is not None or not (
+                task.traits.folder_is_category and self._category == "domain"
+            ):
+                return found
+        elif (own := task.category(row)) not in (None, ""):
+            return str(own)
+        elif not isinstance(row.get("category"), Mapping) and (
+            found := named_category(row, "category")
+        ):
+            return found
+        if part.path is None:
+            return None
+        is_domain = task.traits.folder_is_category
+        return part.subfolder or (part.path.absolute().parent.name if is_domain else None)
 
     def _task(self, row: Row) -> str:
         if self._name == "auto":
@@ -162,6 +195,10 @@ class Reader:
         )
         dropped = {problem.id for problem in unsolvable}
         return [problem for problem in problems if problem.id not in dropped]
+
+
+def is_saved_rollout(row: Row) -> bool:
+    return {"group", "response", "rewards", "correct"} <= row.keys()
 
 
 def _conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...], Form]:

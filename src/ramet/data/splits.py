@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ramet.config import Config
@@ -28,13 +28,16 @@ class Data:
     """The evaluation sets, by name; the task's own is MAIN_SET."""
     hashes: dict[str, list[str]]
     """For each setting that was read from, the SHA-256 of each file or split."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """How many of each set's problems are not evaluated."""
 
 
 class Splitter:
     def __init__(self, config: Config, tasks: Tasks) -> None:
         self._config, self._tasks = config, tasks
         own = config.task.name == config.task.train == config.task.eval == "auto"
-        self._reader = Reader(tasks, "countdown" if own else config.task.name)
+        name = "countdown" if own else config.task.name
+        self._reader = Reader(tasks, name, config.curriculum.category)
         self._hashes: dict[str, list[str]] = {}
 
     def for_training(self) -> Data:
@@ -64,19 +67,20 @@ class Splitter:
     def for_evaluation(self, trained: set[Hashable] | None) -> Data:
         """`trained` has the keys of what the model was trained on, if that is known."""
         sets = {MAIN_SET: self._held_out(whole_benchmark=trained is None)} | self._further_sets()
+        skipped = {}
         for name, problems in sets.items():
             sets[name] = [p for p in problems if self.key(p) not in (trained or ())]
             if problems and not sets[name]:
                 raise UsageError(
                     "The model was trained on every problem. Give others as --task.eval."
                 )
-            if count := len(problems) - len(sets[name]):
+            skipped[name] = count = len(problems) - len(sets[name])
+            if count:
                 log.warning(
                     "The model was trained on %d of these problems, which are left out.", count
                 )
-        return Data(
-            [], {name: problems for name, problems in sets.items() if problems}, self._hashes
-        )
+        kept = {name: problems for name, problems in sets.items() if problems}
+        return Data([], kept, self._hashes, skipped)
 
     def key(self, problem: Problem) -> Hashable:
         task = self._tasks[problem.task]
@@ -199,7 +203,11 @@ def limited(data: Data, config: Config) -> Data:
         sets[name] = _choice(problems, limit, f"eval/{config.task.seed}")
         of = f"a seeded {limit} of " if len(problems) > limit else ""
         log.info("Evaluating on %s%d %s problems.", of, len(problems), name or "held-out")
-    return Data(data.train, sets, data.hashes)
+    skipped = {
+        name: data.skipped.get(name, 0) + len(data.sets[name]) - len(kept)
+        for name, kept in sets.items()
+    }
+    return Data(data.train, sets, data.hashes, skipped)
 
 
 def _choice(items: list[T], count: int, seed: str) -> list[T]:

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 
 from ramet.errors import UsageError
 from ramet.records import Message, Row, Tokens
-from ramet.tasks.usercode import failure, load_object, source_file
+from ramet.usercode import failure, load_object, source_file
 
 CONTRACT = (
     "A reward function is `def score(response: str, problem: dict)`, or is written for verl or "

@@ -9,6 +9,7 @@ from functools import partial
 from ramet.errors import UsageError, suggestion
 from ramet.grading.functions import Call
 from ramet.grading.reward import UserReward
+from ramet.grading.signatures import Signatures
 from ramet.grading.totals import finite, weighted_sums
 from ramet.records import Completion, Problem, Rollout, Row, Verdict
 from ramet.tasks.registry import Tasks
@@ -35,10 +36,11 @@ class Pending:
 
 
 class Grader:
-    def __init__(self, tasks: Tasks, max_tokens: int) -> None:
+    def __init__(self, tasks: Tasks, max_tokens: int, signatures: Signatures | None = None) -> None:
         config = tasks.config
         self._tasks = tasks
         self._max_tokens = max_tokens
+        self._signatures = signatures or Signatures()
         self._reward = UserReward(config) if config.reward else None
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._warned: set[str] = set()
@@ -80,9 +82,13 @@ class Grader:
                 verdict = replace(verdict, rewards=verdicts[worst].rewards)
             completion, response = pending.attempt.completion, pending.attempt.response
             masked = completion.truncated and truncated == "mask"
-            rollouts.append(
-                Rollout(completion, response, verdict, total, masked, first is TIMED_OUT)
+            row, solution = pending.attempt.problem.row, task.traits.solution
+            rollout = Rollout(
+                *(completion, response, verdict, total, masked, first is TIMED_OUT),
+                signature=self._signatures.of(task, response, row),
+                solution=solution(response, row) if solution else None,
             )
+            rollouts.append(rollout)
         return tuple(rollouts)
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from ramet.learner.teacher import Teacher
 from ramet.model.policy import Policy
 from ramet.model.recompute import recompute_activations
 from ramet.presets import Algorithm, algorithm_of, critic_lr
-from ramet.tasks.usercode import load_function
+from ramet.usercode import load_function
 
 
 class Assembly:

@@ -14,6 +14,8 @@ from ramet.config import Config
 from ramet.errors import UsageError
 from ramet.records import Metrics
 from ramet.report.jsonl import read_lines, to_lines, write_whole
+from ramet.report.metrics import prefixed
+from ramet.report.result import Result, Stage
 from ramet.settings import load_config, to_toml
 
 FORMAT = 1
@@ -90,6 +92,15 @@ class RunFolder:
                 path.unlink()
 
 
+def lone_evaluation(config: Config, stage: Stage, folder: RunFolder | None) -> Result:
+    """The result of `ramet eval`, saved if there is a folder."""
+    metrics = {"step": 0, **prefixed("eval", stage.metrics)}
+    if folder is not None:
+        folder.write_config(config)
+        folder.append_metrics(metrics)
+    return Result(None if folder is None else folder.path, metrics, [stage])
+
+
 def default_path(config: Config, task: str) -> Path:
     """runs/TASK-MODEL-ALGORITHM-SEED."""
     task, model = task.rpartition(":")[2], Path(config.model).name
@@ -112,7 +123,9 @@ def load_run_config(path: str | os.PathLike[str]) -> Config:
     folder = RunFolder(Path(path))
     info = folder.info()
     if info is None:
-        raise UsageError(f"{path} is not a run folder. To evaluate a model, give it as --model.")
+        raise UsageError(
+            f"{path} is not a run folder, nor a file of responses. Give a model as --model."
+        )
     if not info["finished"]:
         raise UsageError(f"{path} has no final model yet. Finish the run with its train command.")
     return load_config(folder.config(), {"model": folder.model, "out": "auto"})

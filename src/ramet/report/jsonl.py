@@ -53,6 +53,8 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "tokens": len(rollout.completion.token_ids),
                 "truncated": rollout.completion.truncated,
                 **verdict_row(rollout),
+                "signature": rollout.signature,
+                **({} if rollout.solution is None else {"solution": rollout.solution}),
                 "masked": rollout.masked,
                 "advantage": update and update.advantages[index][sample],
                 "abs_advantage": update and update.abs_advantages[index][sample],

@@ -1,47 +1,17 @@
-"""Figures from graded groups. Each @k figure is its exact mean over all subsets of k samples."""
+"""Figures from graded groups."""
 
-import math
-from collections.abc import Sequence
-from statistics import NormalDist, fmean, pstdev, variance
+from collections.abc import Callable, Sequence
+from statistics import fmean, pstdev
 
-from ramet.records import Group, Metrics
+from ramet.records import Group, Metrics, Rollout
+from ramet.report.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 
-_Z = NormalDist().inv_cdf(0.975)
-
-
-def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance of a correct one among k of n samples: `1 - C(n-c, k) / C(n, k)`."""
-    _check_k(samples, k)
-    if not 0 <= correct <= samples:
-        raise ValueError(f"correct is {correct}, and must be from 0 to the {samples} samples")
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
-
-
-def max_at_k(rewards: Sequence[float], k: int) -> float:
-    """The expected best of k of n rewards: `sum_i r_i C(i-1, k-1) / C(n, k)`, r ascending."""
-    _check_k(len(rewards), k)
-    subsets = math.comb(len(rewards), k)
-    return math.fsum(r * (math.comb(i, k - 1) / subsets) for i, r in enumerate(sorted(rewards)))
-
-
-def _check_k(samples: int, k: int) -> None:
-    if not 1 <= k <= samples:
-        raise ValueError(f"k is {k}, and must be from 1 to the {samples} samples")
-
-
-def interval(rates: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the mean of rates in [0, 1], one a problem.
-
-    It is Wilson's, at the number of coin flips that would have the variance seen, so it stays
-    within [0, 1] and is not empty when every rate is 0.
-    """
-    mean, spread = fmean(rates), variance(rates) if len(rates) > 1 else 0.0
-    n = len(rates) * (mean * (1 - mean) / spread if spread else 1)
-    half = _Z * math.sqrt(mean * (1 - mean) / n + (_Z / (2 * n)) ** 2)
-    centre, scale = mean + _Z**2 / (2 * n), 1 + _Z**2 / n
-    return max(0.0, min(mean, (centre - half) / scale)), min(
-        1.0, max(mean, (centre + half) / scale)
-    )
+_LABELS: dict[str, Callable[[Rollout], str | None]] = {
+    "clusters": lambda r: r.signature if r.verdict.parsed in (None, True) else None,
+    "correct_clusters": lambda r: r.signature if r.verdict.correct else None,
+    "solutions": lambda r: r.solution if r.verdict.correct else None,
+}
+"""What each measure of diversity counts the distinct values of."""
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:
@@ -61,46 +31,74 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     }
     if totals := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
         metrics["reward_std"] = pstdev(totals)
+    # Responses from a file may come without their lengths, and have no entropy.
+    if tokens:
+        metrics["length"] = tokens / len(rollouts)
+    if any(rollout.completion.logprobs for rollout in rollouts):
+        metrics["entropy"] = sum(rollout.completion.entropy for rollout in rollouts) / tokens
     return metrics | {
         "missing_rewards": sum(values.count(None) for values in rewards.values()),
         "timeouts": sum(rollout.timed_out for rollout in rollouts),
         "correct": fmean(rollout.verdict.correct for rollout in rollouts),
         "truncated": fmean(rollout.completion.truncated for rollout in rollouts),
-        "length": tokens / len(rollouts),
-        "entropy": sum(rollout.completion.entropy for rollout in rollouts) / tokens,
     }
+
+
+def train_metrics(groups: Sequence[Group]) -> Metrics:
+    metrics = group_metrics(groups) | _diversity(groups, len(groups[0].rollouts))
+    for category, own in _by_category(groups).items():
+        found = group_metrics(own)
+        figures = {name: found[name] for name in ("correct", "reward") if name in found}
+        metrics |= prefixed(f"category/{category}", figures | {"problems": len(own)})
+    return metrics
 
 
 def eval_metrics(groups: Sequence[Group], ks: Sequence[int]) -> Metrics:
     metrics: Metrics = {"problems": len(groups)}
-    counts = [(len(g.rollouts), sum(bool(r.verdict.correct) for r in g.rollouts)) for g in groups]
     rewards = [[r.reward for r in g.rollouts if r.reward is not None] for g in groups]
     for k in ks:
-        rates = [pass_at_k(samples, correct, k) for samples, correct in counts]
-        metrics[f"pass@{k}"] = fmean(rates)
-        metrics[f"pass_low@{k}"], metrics[f"pass_high@{k}"] = interval(rates)
-        if best := [max_at_k(present, k) for present in rewards if len(present) >= k]:
-            metrics[f"max@{k}"] = fmean(best)
-    return metrics | group_metrics(groups) | _by_category(groups)
+        metrics |= _passes(groups, k)
+        metrics[f"pass_gain@{k}"] = metrics[f"pass@{k}"] - fmean(pass_rates(groups, 1))
+        if enough := [present for present in rewards if len(present) >= k]:
+            best, first = (fmean(max_at_k(own, size) for own in enough) for size in (k, 1))
+            metrics |= {f"max@{k}": best, f"max_gain@{k}": best - first}
+        metrics |= _diversity(groups, k)
+    metrics |= group_metrics(groups)
+    for category, own in _by_category(groups).items():
+        metrics |= prefixed(f"category/{category}", {"problems": len(own), **_passes(own, 1)})
+    return metrics
 
 
-def _by_category(groups: Sequence[Group]) -> Metrics:
-    rates: dict[str, list[float]] = {}
+def pass_rates(groups: Sequence[Group], k: int) -> list[float]:
+    counts = [(len(g.rollouts), sum(bool(r.verdict.correct) for r in g.rollouts)) for g in groups]
+    return [pass_at_k(samples, correct, k) for samples, correct in counts]
+
+
+def _passes(groups: Sequence[Group], k: int) -> Metrics:
+    rates = pass_rates(groups, k)
+    low, high = interval(rates)
+    return {f"pass@{k}": fmean(rates), f"pass_low@{k}": low, f"pass_high@{k}": high}
+
+
+def _diversity(groups: Sequence[Group], k: int) -> Metrics:
+    has_solutions = any(r.solution is not None for group in groups for r in group.rollouts)
+    return {
+        f"{name}@{k}": fmean(clusters_at_k([*map(label, group.rollouts)], k) for group in groups)
+        for name, label in _LABELS.items()
+        if name != "solutions" or has_solutions
+    }
+
+
+def _by_category(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Numbers come first, in their order."""
+    found: dict[str, list[Group]] = {}
     for group in groups:
         if (category := group.draw.problem.category) is not None:
-            rate = fmean(rollout.verdict.correct for rollout in group.rollouts)
-            rates.setdefault(str(category), []).append(rate)
-    metrics: Metrics = {}
-    for category in sorted(
-        rates, key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name)
-    ):
-        found = rates[category]
-        low, high = interval(found)
-        figures = {"problems": len(found), "pass@1": fmean(found)}
-        metrics |= prefixed(
-            f"category/{category}", figures | {"pass_low@1": low, "pass_high@1": high}
-        )
-    return metrics
+            found.setdefault(category, []).append(group)
+    names = sorted(
+        found, key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name)
+    )
+    return {name: found[name] for name in names}
 
 
 def token_metrics(groups: Sequence[Group]) -> Metrics:

@@ -9,7 +9,7 @@ from typing import Any
 from ramet.config import Config
 from ramet.data.sources import sha256
 from ramet.settings import CODE, flatten
-from ramet.tasks.usercode import source_file
+from ramet.usercode import source_file
 
 FREE_SETTINGS = (
     "out",

@@ -1,5 +1,6 @@
 """The closing table, and a few real responses, on standard output."""
 
+import re
 from collections.abc import Sequence
 
 from rich import box
@@ -12,6 +13,7 @@ from ramet.report.result import Result, Stage
 SHOWN_PROBLEMS = 4
 SHOWN_CATEGORIES = 40
 SHOWN_CHARACTERS = 160
+DIVERSITY = ("clusters", "correct_clusters", "solutions")
 
 
 def print_summary(result: Result) -> None:
@@ -19,7 +21,7 @@ def print_summary(result: Result) -> None:
     if not console.is_terminal:
         console.width = 120
     last = result.stages[-1].metrics if result.stages else {}
-    for key in (key for key in last if key.endswith("problems") and "category/" not in key):
+    for key in (key for key in last if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
         what = prefix.rstrip("/") or "held-out"
         console.print(f"\nOn {last[key]:.0f} {what} problems, with 95% intervals:")
@@ -49,9 +51,14 @@ def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
     """The rows of one set's table. Categories are shown if there are several, and not too many."""
     own = [key.removeprefix(prefix) for key in metrics if key.startswith(prefix)]
     names = [name for kind in ("pass@", "max@") for name in own if name.startswith(kind)]
+    most = max(int(name[5:]) for name in names if name.startswith("pass@"))
+    names += [name for kind in DIVERSITY if (name := f"{kind}@{most}") in own]
     names += [name for name in ("reward", "valid", "truncated") if name in own]
     names += ["timeouts"] * bool(metrics.get(f"{prefix}timeouts"))
     labels = {prefix + name: name for name in names}
+    for name in own:
+        if match := re.fullmatch(f"family/([^/]+)/(pass@1|pass@{most})", name):
+            labels[prefix + name] = f"{match[2]}, family {match[1]}"
     categories = [
         name for name in own if name.startswith("category/") and name.endswith("/problems")
     ]

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import product
 
 from ramet.errors import UsageError
 from ramet.model.chat import Chat
 from ramet.model.files import ModelCard
 from ramet.model.frames import choose_frame
-from ramet.records import Example, Problem, Prompt
+from ramet.records import DEFAULT_FAMILY, Example, Problem, Prompt
 from ramet.tasks.questions import question, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
 from ramet.tasks.thinking import after_thinking
@@ -31,7 +32,7 @@ class Dialogue:
         log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
 
     def prompt(
-        self, problem: Problem, family: str = "default", hint: str = "", *, lone: bool = False
+        self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
     ) -> Prompt:
         """`hint` follows the question. With `lone`, no message comes before the question's."""
         *earlier, last = question(self.tasks[problem.task], problem, family)
@@ -77,20 +78,27 @@ class Dialogue:
             return False
         return task.stop in after_thinking(self.chat.response(prompt, tokens), task.traits.thinking)
 
-    def check_lengths(self, problems: Sequence[Problem], max_tokens: int, setting: str) -> None:
+    def check_lengths(
+        self,
+        problems: Sequence[Problem],
+        max_tokens: int,
+        setting: str,
+        families: Sequence[str] = (DEFAULT_FAMILY,),
+    ) -> None:
         """Refuses a prompt that leaves no room for a whole response, before any is generated."""
         if not (context := self.chat.card.context):
             return
         empty = self.chat.prompt([{"role": "user", "content": "?"}], self._appended(problems[0]))
         room = context - max_tokens - len(empty.token_ids)
-        for problem in problems:
-            messages = question(self.tasks[problem.task], problem)
+        for problem, family in product(problems, families):
+            messages = question(self.tasks[problem.task], problem, family)
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
             if (
                 sum(len(message["content"].encode()) + MESSAGE_TOKENS for message in messages)
                 > room
             ):
-                self._check_fit(problem, len(self.prompt(problem).token_ids), max_tokens, setting)
+                size = len(self.prompt(problem, family).token_ids)
+                self._check_fit(problem, size, max_tokens, setting)
 
     def _appended(self, problem: Problem) -> str:
         task = self.tasks[problem.task]

@@ -11,7 +11,7 @@ from ramet.grading.grader import Attempt, Grader, Pending
 from ramet.records import Completion, Draw, Group, Prompt, Sampling
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Request
-from ramet.sampling.order import Sampler
+from ramet.sampling.drawer import Drawer
 
 
 class Rollouts(Protocol):
@@ -73,7 +73,7 @@ def collect(rollouts: Rollouts, draws: Sequence[Draw]) -> list[Group]:
     return sorted(groups, key=lambda group: group.draw.number)
 
 
-def gather(sampler: Sampler, rollouts: Rollouts, prompts: int, resample: int) -> list[Group]:
+def gather(sampler: Drawer, rollouts: Rollouts, prompts: int, resample: int) -> list[Group]:
     """A step's groups. Up to `resample` times, new prompts replace those with equal rewards.
 
     A replaced group is kept with its rollouts masked, so that the metrics still describe the

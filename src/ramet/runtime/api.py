@@ -1,13 +1,16 @@
 """`train` and `evaluate`, which the command line calls too."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ramet.config import Config
 from ramet.report.console import Display
 from ramet.report.folder import check_free, load_run_config
 from ramet.report.result import Result
 from ramet.runtime.plan import claim_folder, planned
+from ramet.runtime.tools import evaluate_saved
 from ramet.settings import load_config
 
 
@@ -25,15 +28,26 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
         return local.train(plan, folder, display)
 
 
+def evaluation_config(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> Config:
+    if os.path.isfile(path) and Path(path).suffix != ".toml":
+        return load_config(None, {"eval.responses": path, **(overrides or {})})
+    return load_config(load_run_config(path), overrides)
+
+
 def evaluate(config: Config | str | os.PathLike[str]) -> Result:
-    """Evaluates a Config's model or, given a run folder, that run's final model.
+    """Evaluates a Config's model, a run folder's final model, or a file of saved responses.
 
     Metrics and responses are saved only if `out` is set.
     """
-    config = config if isinstance(config, Config) else load_run_config(config)
+    config = config if isinstance(config, Config) else evaluation_config(config)
     out = None if config.out == "auto" else Path(config.out).expanduser()
     if out is not None:
         check_free(out)
+    if config.eval.responses:
+        with Display().showing():
+            return evaluate_saved(config, out)
     with Display().showing() as display, planned(config, training=False) as plan:
         from ramet.runtime import local
 

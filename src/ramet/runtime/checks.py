@@ -1,13 +1,14 @@
-"""Whether the algorithm's settings fit the problems and their rewards. No model is needed."""
+"""Whether the settings fit the problems and their rewards. No model is needed."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ramet.config import Config
 from ramet.errors import UsageError
 from ramet.grading.grader import Attempt, Grader
 from ramet.presets import Algorithm
-from ramet.records import Completion, Problem
+from ramet.records import DEFAULT_FAMILY, Completion, Problem
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import Tasks
 
@@ -35,6 +36,26 @@ def checked_gate(
             "rewards. If some come only with certain responses, list them in task.weights."
         )
     return gate
+
+
+def check_category_column(config: Config, problems: Sequence[Problem]) -> None:
+    column = config.curriculum.category
+    if column != "auto" and all(problem.category is None for problem in problems):
+        raise UsageError(no_such_column("curriculum.category", column, problems[0].row))
+
+
+def training_families(config: Config, tasks: Tasks, problems: Sequence[Problem]) -> list[str]:
+    own = config.prompting
+    families = tasks.families(problems, own.use, "prompting.use")
+    if own.mode == "off":
+        return [DEFAULT_FAMILY]
+    if len(families) == 1:
+        log.warning(
+            "%s is the only prompt family, so every prompt is asked in it. Add others in "
+            "prompting.families.",
+            families[0],
+        )
+    return families
 
 
 def check_feedback_column(config: Config, algorithm: Algorithm, problems: list[Problem]) -> None:

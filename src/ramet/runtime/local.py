@@ -23,11 +23,10 @@ from ramet.model.files import check_same_vocabulary, load_policy, read_card, sav
 from ramet.model.lora import adapter_settings
 from ramet.model.policy import Policy
 from ramet.presets import critic_lr
-from ramet.records import Example, Stream
+from ramet.records import DEFAULT_FAMILY, MAIN_SET, Example, Stream
 from ramet.report import provenance
 from ramet.report.console import Display, duration
-from ramet.report.folder import RunFolder
-from ramet.report.metrics import prefixed
+from ramet.report.folder import RunFolder, lone_evaluation
 from ramet.report.result import Result
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Limits
@@ -35,7 +34,8 @@ from ramet.rollout.hints import Hints
 from ramet.rollout.rollouts import LocalRollouts
 from ramet.run import Run
 from ramet.runtime.plan import Plan
-from ramet.sampling.order import ShuffledSampler
+from ramet.sampling.drawer import Drawer
+from ramet.sampling.order import Shuffled
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,9 @@ class Machine:
             config.seed,
         )
         held_out = replace(rollouts, sampling=config.eval_sampling(), truncated="grade")
-        evaluator = Evaluator(held_out, self.plan.data.sets, config.eval.ks(), self.display)
+        evaluator = Evaluator(
+            held_out, self.plan.data, self.plan.eval_families, config.eval.ks(), self.display
+        )
         return policy, rollouts, evaluator
 
     def hints(self) -> Hints:
@@ -77,14 +79,17 @@ class Machine:
     def check_eval_lengths(self) -> None:
         config = self.plan.config
         setting = "rollout.max_tokens" if config.eval.max_tokens == "auto" else "eval.max_tokens"
-        for problems in self.plan.data.sets.values():
-            self.dialogue.check_lengths(problems, config.eval_sampling().max_tokens, setting)
+        for name, problems in self.plan.data.sets.items():
+            families = [DEFAULT_FAMILY, *(self.plan.eval_families if name == MAIN_SET else ())]
+            self.dialogue.check_lengths(
+                problems, config.eval_sampling().max_tokens, setting, families
+            )
 
     def warm_batches(self) -> list[list[Example]]:
-        config = self.plan.config
-        sampler = ShuffledSampler(self.plan.data.train, config.seed, Stream.WARMSTART)
+        config, train = self.plan.config, self.plan.data.train
+        order = Shuffled(len(train), f"{config.seed}/{Stream.WARMSTART.value}")
         batches = [
-            [self.dialogue.reference(draw.problem) for draw in sampler.draw(config.warmstart.batch)]
+            [self.dialogue.reference(train[index]) for index in order.draw(config.warmstart.batch)]
             for _ in range(config.warmstart.steps)
         ]
         lengths = [len(example.completion) for batch in batches for example in batch]
@@ -112,6 +117,7 @@ class Machine:
             "critic.lr": critic_lr(config),
             **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
             "optim.pack_tokens": placement.pack_tokens,
+            "prompting.use": list(self.plan.families),
             "eval.k": config.eval.ks(),
             "eval.max_tokens": config.eval_sampling().max_tokens,
         }
@@ -155,8 +161,10 @@ def _explaining_memory() -> Iterator[None]:
 @_explaining_memory()
 def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
     start, config = time.monotonic(), plan.config
+    sampler = Drawer(config, plan.data.train, plan.families)
     machine = Machine(plan, display)
-    machine.dialogue.check_lengths(plan.data.train, config.rollout.max_tokens, "rollout.max_tokens")
+    longest = config.rollout.max_tokens
+    machine.dialogue.check_lengths(plan.data.train, longest, "rollout.max_tokens", plan.families)
     if config.eval.every:
         machine.check_eval_lengths()
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
@@ -167,7 +175,6 @@ def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
     rollouts.hints = hints or rollouts.hints
     passes = Passes(machine.placement.pack_tokens, machine.placement.precision == "bf16")
     learner = assembly.learner(policy, passes, plan.steps)
-    sampler = ShuffledSampler(plan.data.train, config.seed, Stream.TRAIN)
     info = machine.info(policy)
     run = Run(config, plan.steps, folder, checkpoints, learner, sampler, evaluator, display, info)
     with folder.locked():
@@ -187,8 +194,4 @@ def evaluate(plan: Plan, out: Path | None, display: Display) -> Result:
     policy, _, evaluator = machine.load()
     folder = None if out is None else RunFolder(out)
     stage = evaluator("model", policy.weights(), folder, "eval-0")
-    metrics = {"step": 0, **prefixed("eval", stage.metrics)}
-    if folder is not None:
-        folder.write_config(plan.config)
-        folder.append_metrics(metrics)
-    return Result(out, metrics, [stage])
+    return lone_evaluation(plan.config, stage, folder)

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,22 @@ from ramet.config import Config
 from ramet.data.splits import Data, Splitter, limited
 from ramet.errors import UsageError
 from ramet.grading.grader import Grader
+from ramet.grading.signatures import Signatures
 from ramet.learner.checkpoint import Checkpoints
 from ramet.presets import algorithm_of, doubts
+from ramet.records import MAIN_SET
 from ramet.report.folder import RunFolder, check_free, default_path
 from ramet.report.provenance import code_hashes, differences
-from ramet.runtime.checks import check_feedback_column, checked_gate
+from ramet.runtime.checks import (
+    check_category_column,
+    check_feedback_column,
+    checked_gate,
+    training_families,
+)
+from ramet.sampling.drawer import warn_of_arms
 from ramet.settings import anchored, flatten, load_config
 from ramet.tasks.registry import Tasks
-from ramet.tasks.usercode import blaming
+from ramet.usercode import blaming
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +38,11 @@ class Plan:
     tasks: Tasks
     grader: Grader
     data: Data
-    algorithm: Mapping[str, Any]
-    """What the [algorithm] settings came to. Empty if nothing is to be trained."""
+    eval_families: Sequence[str]
+    families: Sequence[str] = ()
+    """Those to train with."""
+    algorithm: Mapping[str, Any] = field(default_factory=dict)
+    """What the [algorithm] settings came to."""
 
     @property
     def steps(self) -> int:
@@ -48,7 +59,7 @@ class Plan:
 @contextmanager
 def opened_tasks(config: Config) -> Iterator[Tasks]:
     """Whatever processes the tasks start are gone afterwards."""
-    with blaming(config.task.name), closing(Tasks(config.task)) as tasks:
+    with blaming(config.task.name), closing(Tasks(config.task, config.prompting.families)) as tasks:
         if config.task.name != "auto":
             tasks[config.task.name]  # A wrong name is refused before any data is read.
         yield tasks
@@ -57,24 +68,44 @@ def opened_tasks(config: Config) -> Iterator[Tasks]:
 @contextmanager
 def planned(config: Config, *, training: bool) -> Iterator[Plan]:
     config = _with_absolute_paths(config)
-    algorithm = algorithm_of(config) if training else None
-    with opened_tasks(config) as tasks, closing(Grader(tasks, config.rollout.max_tokens)) as grader:
+    if training:
+        _check_training_settings(config)
+    signatures = Signatures(config.eval.signature)
+    with (
+        opened_tasks(config) as tasks,
+        closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader,
+    ):
         splitter = Splitter(config, tasks)
         data = splitter.for_training() if training else splitter.for_evaluation(_seen(config.model))
         if not data.sets and (config.eval.every or not training):
             raise UsageError(
                 "task.holdout is 0, which leaves nothing to evaluate. Set eval.every to 0."
             )
-        grader.check_weights((data.train or next(iter(data.sets.values())))[0])
+        problems = data.train or next(iter(data.sets.values()))
+        grader.check_weights(problems[0])
+        check_category_column(config, problems)
         tasks.warn_of_unused_settings()
-        resolved: dict[str, Any] = {}
-        if algorithm is not None:
-            check_feedback_column(config, algorithm, data.train)
-            gate = checked_gate(config, algorithm, tasks, grader, data.train[0])
-            resolved = asdict(algorithm) | {"gate": gate}
-            for doubt in doubts(config, algorithm):
-                log.warning(doubt)
-        yield Plan(config, tasks, grader, limited(data, config), resolved)
+        asked, held = config.eval.families, data.sets.get(MAIN_SET) or problems
+        families = tasks.families(held, asked, "eval.families") if asked else []
+        plan = Plan(config, tasks, grader, limited(data, config), families)
+        yield _for_training(plan) if training else plan
+
+
+def _check_training_settings(config: Config) -> None:
+    if config.eval.responses:
+        raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
+    algorithm_of(config)
+
+
+def _for_training(plan: Plan) -> Plan:
+    config, train, algorithm = plan.config, plan.data.train, algorithm_of(plan.config)
+    check_feedback_column(config, algorithm, train)
+    gate = checked_gate(config, algorithm, plan.tasks, plan.grader, train[0])
+    families = training_families(config, plan.tasks, train)
+    warn_of_arms(config, train, plan.data.sets.get(MAIN_SET, []))
+    for doubt in doubts(config, algorithm):
+        log.warning(doubt)
+    return replace(plan, families=families, algorithm=asdict(algorithm) | {"gate": gate})
 
 
 def _with_absolute_paths(config: Config) -> Config:

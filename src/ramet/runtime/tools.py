@@ -1,22 +1,21 @@
-"""`ramet grade` and `ramet data`, which need no model."""
+"""`ramet grade`, `ramet data` and the evaluation of saved responses, which need no model."""
 
 import logging
 from collections.abc import Generator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.data.problems import Reader
-from ramet.data.sources import open_source
 from ramet.data.splits import Splitter
 from ramet.data.verl import write_verl
 from ramet.errors import UsageError
-from ramet.grading.grader import Attempt, Grader
-from ramet.records import MAIN_SET, Completion, Problem
-from ramet.report.folder import check_free
-from ramet.report.jsonl import verdict_row
+from ramet.records import MAIN_SET, Problem
+from ramet.report.folder import RunFolder, check_free, lone_evaluation
+from ramet.report.jsonl import rollout_rows, verdict_row
+from ramet.report.metrics import eval_metrics
+from ramet.report.result import Result, Stage
 from ramet.runtime.plan import opened_tasks
+from ramet.runtime.saved import graded, response_parts, saved_groups
 from ramet.tasks.questions import question
 from ramet.tasks.task import Task
 
@@ -25,26 +24,35 @@ log = logging.getLogger(__name__)
 
 def grade(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
     """A verdict for each saved response, in order. All rows are checked before the first."""
-    with opened_tasks(config) as tasks, closing(Grader(tasks, config.rollout.max_tokens)) as grader:
-        source = open_source(location, None, "ramet grade TASK FILE")
-        reader = Reader(tasks, config.task.name, responses=True)
-        problems = reader.load([*source.parts, *source.test]).problems
-        grader.check_weights(problems[0])
-        correct = late = 0
-        for pending in [grader.start(_attempt(problem)) for problem in problems]:
-            [rollout] = grader.finish([pending], "grade")
-            correct, late = correct + rollout.verdict.correct, late + rollout.timed_out
-            yield {"problem": pending.attempt.problem.id, **verdict_row(rollout)}
-        log.info("%d of %d are correct, and %d ran out of time.", correct, len(problems), late)
+    with opened_tasks(config) as tasks:
+        parts, rollouts = response_parts(location, "ramet grade TASK FILE"), []
+        for problem, rollout in graded(config, tasks, parts):
+            rollouts.append(rollout)
+            yield {"problem": problem.id, **verdict_row(rollout)}
+    correct, late = sum(r.verdict.correct for r in rollouts), sum(r.timed_out for r in rollouts)
+    log.info("%d of %d are correct, and %d ran out of time.", correct, len(rollouts), late)
 
 
-def _attempt(problem: Problem) -> Attempt:
-    """With no tokenizer, `tokens` and `truncated` are the row's, as in a run's own files."""
-    row = problem.row
-    count = str(row.get("tokens", ""))
-    tokens = (0,) * (int(count) if count.isdecimal() and len(count) < 8 else 0)
-    completion = Completion(tokens, (), 0.0, str(row.get("truncated")).lower() == "true")
-    return Attempt(problem, completion, "" if row["response"] is None else str(row["response"]))
+def evaluate_saved(config: Config, out: Path | None) -> Result:
+    groups = saved_groups(config)
+    counts = sorted({len(group.rollouts) for group in groups})
+    ks = config.eval.ks(counts[0])
+    if ks[-1] > counts[0]:
+        raise UsageError(
+            f"eval.k asks for {ks[-1]} samples, but a problem in {config.eval.responses} has only "
+            f"{counts[0]}. Lower eval.k."
+        )
+    if len(counts) > 1:
+        log.warning(
+            "Problems have from %d to %d responses; k goes up to the least.", counts[0], counts[-1]
+        )
+    stage = Stage(
+        "responses", {"skipped": 0, **eval_metrics(groups, ks)}, list(rollout_rows(groups))
+    )
+    folder = None if out is None else RunFolder(out)
+    if folder is not None:
+        folder.write_rollouts("eval-0", stage.rollouts)
+    return lone_evaluation(config, stage, folder)
 
 
 def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:

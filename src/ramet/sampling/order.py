@@ -1,49 +1,31 @@
-"""Draws problems in a seeded order: each one once an epoch, shuffled anew for every epoch."""
+"""A seeded order: everything once an epoch, shuffled anew for each."""
 
 import random
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from ramet.records import Draw, Group, Problem, Stream, Update
-
-
-class Sampler(Protocol):
-    def draw(self, count: int) -> list[Draw]: ...
-
-    def observe(self, groups: Sequence[Group], update: Update) -> None:
-        """Hears how drawn problems fared."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+from ramet.sampling.sampler import Sampler
 
 
-class ShuffledSampler:
-    def __init__(self, problems: Sequence[Problem], seed: int, stream: Stream) -> None:
-        self._problems = problems
+class Shuffled(Sampler):
+    def __init__(self, size: int, seed: str) -> None:
+        self.size, self.drawn = size, 0
         self._seed = seed
-        self._stream = stream
-        self._drawn = 0
         self._epoch = -1
-        self._order: list[Problem] = []
+        self._order: list[int] = []
 
-    def draw(self, count: int) -> list[Draw]:
-        numbers = range(self._drawn, self._drawn + count)
-        self._drawn += count
-        return [Draw(self._problem(number), self._stream, number) for number in numbers]
-
-    def observe(self, groups: Sequence[Group], update: Update) -> None:
-        """The order does not adapt."""
+    def draw(self, count: int) -> list[int]:
+        self.drawn += count
+        return [self._at(number) for number in range(self.drawn - count, self.drawn)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"drawn": self._drawn}
+        return {"drawn": self.drawn}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._drawn = state["drawn"]
+        self.drawn = state["drawn"]
 
-    def _problem(self, number: int) -> Problem:
-        epoch, place = divmod(number, len(self._problems))
+    def _at(self, number: int) -> int:
+        epoch, place = divmod(number, self.size)
         if epoch != self._epoch:
-            rng = random.Random(f"{self._seed}/{self._stream.value}/{epoch}")
-            self._epoch, self._order = epoch, rng.sample(self._problems, len(self._problems))
+            rng = random.Random(f"{self._seed}/{epoch}")
+            self._epoch, self._order = epoch, rng.sample(range(self.size), self.size)
         return self._order[place]

@@ -2,7 +2,7 @@
 
 import re
 
-from ramet.records import Message, Problem, Row
+from ramet.records import DEFAULT_FAMILY, Message, Problem, Row
 from ramet.tasks.task import Task
 
 # A LaTeX command with its arguments, or a power, which are passed over; or else a {column}.
@@ -14,18 +14,19 @@ _USER_END = re.compile(
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def question(task: Task, problem: Problem, family: str = "default") -> list[Message]:
+def question(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -> list[Message]:
     """Ends with the user's message. A rendered prompt is that message alone."""
-    row, config = problem.row, task.config
+    row, config, strategy = problem.row, task.config, task.families.get(family)
     if problem.form == "rendered":
-        return [_message("user", row["question"])]
+        line = f"\n{strategy}" if strategy else ""
+        return [_message("user", with_hint(row["question"], line, rendered=True))]
     if config.prompt != "auto":
         text = _fill(config.prompt, row)
     else:
         text = row["question"] if problem.form == "complete" else task.prompt(row)
     if not isinstance(text, str):
         raise ValueError(f"the task's `prompt` returned {text!r:.60}, and should return text")
-    if strategy := task.families.get(family):
+    if strategy:
         text = f"{strategy}\n{text}"
     earlier = list(problem.messages[:-1])
     system = row.get("system") or config.system
@@ -38,7 +39,7 @@ def question(task: Task, problem: Problem, family: str = "default") -> list[Mess
 
 def with_hint(text: str, hint: str, *, rendered: bool) -> str:
     """Adds to the end of the user's message, which in a rendered prompt is before the reply."""
-    ends = [match.start() for match in _USER_END.finditer(text)] if rendered else []
+    ends = [match.start() for match in _USER_END.finditer(text)] if rendered and hint else []
     at = ends[-1] if ends else len(text)
     return text[:at] + _SURROGATE.sub("\ufffd", hint) + text[at:]
 

@@ -1,9 +1,11 @@
 """Finds a task by its name."""
 
 import logging
+from collections.abc import Iterable, Mapping, Sequence
 
 from ramet.config import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
+from ramet.records import DEFAULT_FAMILY, Problem
 from ramet.tasks import gym
 from ramet.tasks.asked import Custom
 from ramet.tasks.choice import Choice
@@ -11,7 +13,7 @@ from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
 from ramet.tasks.task import Task
-from ramet.tasks.usercode import load_object
+from ramet.usercode import load_object
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,10 @@ _STOCK_KEEPS = (
 class Tasks:
     """The tasks of a run, each made when a problem first needs it."""
 
-    def __init__(self, config: TaskConfig) -> None:
+    def __init__(self, config: TaskConfig, families: Mapping[str, str] | None = None) -> None:
+        """`families` are the user's, which every task gains but for those as they are built in."""
         self.config = config
+        self._families = families or {}
         self._made: dict[str, Task] = {}
 
     def __getitem__(self, key: str) -> Task:
@@ -52,8 +56,24 @@ class Tasks:
                 config = TaskConfig(name=key.removeprefix(STOCK), **kept)
             else:
                 config = self.config.model_copy(update={"name": key})
-            self._made[key] = make_task(config)
+            task = self._made[key] = make_task(config)
+            own = {} if key.startswith(STOCK) else self._families
+            task.families = {DEFAULT_FAMILY: "", **task.families, **own}
         return self._made[key]
+
+    def families(
+        self, problems: Iterable[Problem], wanted: Sequence[str], setting: str
+    ) -> list[str]:
+        """Those that are wanted, or else all that every one of the problems can be asked in."""
+        first, *others = (self[key].families for key in dict.fromkeys(p.task for p in problems))
+        known = [name for name in first if all(name in families for families in others)]
+        for name in wanted:
+            if name not in (*known, "all"):
+                raise UsageError(
+                    f"{setting} has {name!r}, which is no prompt family.{suggestion(name, known)} "
+                    f"The families are: {', '.join(known)}. Add your own in prompting.families."
+                )
+        return known if not wanted or "all" in wanted else list(dict.fromkeys(wanted))
 
     def warn_of_unused_settings(self) -> None:
         default, made = TaskConfig(), self._made.values()

@@ -7,7 +7,8 @@ from types import MappingProxyType
 from typing import Any
 
 from ramet.config import TaskConfig
-from ramet.records import Row, Verdict
+from ramet.records import DEFAULT_FAMILY, Row, Verdict
+from ramet.tasks.signature import text_signature
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,8 @@ class Traits:
     """The tags inside which nothing is an answer."""
     slow: bool = False
     """Whether `grade` may wait for a worker process. It is then called from many threads."""
+    solution: Callable[[str, Row], str | None] | None = None
+    """Where several answers are right: a response's, in a form that is the same for equal ones."""
     data_source: str | None = None
     ability: str = "math"
 
@@ -42,7 +45,7 @@ class Task(ABC):
     """Text that ends a response, unless it is written while thinking."""
     weights: Mapping[str, float] = MappingProxyType({})
     """Weights of the named rewards; 1 for one that is not listed."""
-    families: Mapping[str, str] = MappingProxyType({"default": ""})
+    families: Mapping[str, str] = MappingProxyType({DEFAULT_FAMILY: ""})
     """Prompt families: each suggests a strategy, in a line that goes before the question."""
     traits = Traits()
 
@@ -84,8 +87,12 @@ class Task(ABC):
         return " ".join(self.prompt(problem).split())
 
     def category(self, problem: Row) -> str | None:
-        """A label by which accuracy is reported apart."""
+        """A label by which accuracy is reported apart, and the curriculum chooses."""
         return None
+
+    def signature(self, response: str, problem: Row) -> str | None:
+        """For clusters@k: responses with the same signature reason alike. None is no cluster."""
+        return text_signature(response)
 
     def unsolvable(self, problems: Sequence[Row]) -> Sequence[int]:
         """The indices of a file's rows that have no solution. They are left out, and counted."""

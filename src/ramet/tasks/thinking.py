@@ -17,6 +17,15 @@ def after_thinking(response: str, tags: Sequence[str] = ("think",)) -> str:
     return response
 
 
+def before_answer(response: str) -> str:
+    """All up to where the final answer starts, in whichever of the usual ways it is marked."""
+    start = max(response.rfind("<answer>"), response.rfind("####"))
+    boxes = [box.start() for box in _BOX.finditer(response, start + 1)]
+    if boxes and not response.startswith("<answer>", max(start, 0)):
+        start = boxes[-1]
+    return response if start < 0 else response[:start]
+
+
 def last_tagged(text: str, tag: str) -> str | None:
     """What is inside the last complete `<tag>...</tag>`."""
     before, closed, _ = text.rpartition(f"</{tag}>")

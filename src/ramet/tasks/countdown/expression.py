@@ -14,8 +14,8 @@ OPERATIONS: dict[str, Callable[[Fraction, Fraction], Fraction]] = {
 }
 MAX_LENGTH = 1000
 
-_NEGATE = "negate"
-_PRECEDENCE = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, _NEGATE: 3}
+NEGATE = "negate"
+_PRECEDENCE = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, NEGATE: 3}
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _SPELLINGS = {
     r"\\left|\\right|\\[()\[\],;!]|\$": " ",
@@ -35,7 +35,14 @@ class InvalidAnswerError(ValueError):
 
 
 def value_of(answer: str, numbers: Sequence[int], target: int) -> Fraction:
-    """The value of an answer that uses exactly `numbers`. `= target` may be on either side."""
+    """The value of an answer that uses exactly `numbers`."""
+    postfix = parse(answer, target)
+    _check_numbers([item for item in postfix if isinstance(item, int)], numbers)
+    return _evaluate(postfix)
+
+
+def parse(answer: str, target: int) -> list[int | str]:
+    """The numbers and operations in postfix order. `= target` may be on either side."""
     if len(answer) > MAX_LENGTH:
         raise InvalidAnswerError("The answer is too long to be one expression.")
     answer = answer.translate(_FULL_WIDTH)
@@ -46,10 +53,7 @@ def value_of(answer: str, numbers: Sequence[int], target: int) -> Fraction:
         sides.remove(str(target))
     if len(sides) > 1:
         raise InvalidAnswerError(f"Give one expression, with nothing else but = {target}.")
-    symbols = re.findall(r"[0-9]+|\S", sides[0])
-    postfix = _postfix(symbols)
-    _check_numbers([item for item in postfix if isinstance(item, int)], numbers)
-    return _evaluate(postfix)
+    return _postfix(re.findall(r"[0-9]+|\S", sides[0]))
 
 
 def _postfix(symbols: list[str]) -> list[int | str]:
@@ -64,7 +68,7 @@ def _postfix(symbols: list[str]) -> list[int | str]:
             output.append(int(symbol))
             wants_number = False
         elif wants_number and symbol in "(-":
-            stack.append("(" if symbol == "(" else _NEGATE)
+            stack.append("(" if symbol == "(" else NEGATE)
         elif not wants_number and (symbol in OPERATIONS or symbol == ")"):
             while _PRECEDENCE[stack[-1]] >= _PRECEDENCE.get(symbol, 1):
                 output.append(stack.pop())
@@ -97,7 +101,7 @@ def _evaluate(postfix: list[int | str]) -> Fraction:
     for item in postfix:
         if isinstance(item, int):
             values.append(Fraction(item))
-        elif item == _NEGATE:
+        elif item == NEGATE:
             values.append(-values.pop())
         else:
             right, left = values.pop(), values.pop()

@@ -9,6 +9,7 @@ from ramet.config.task import MAX_PUZZLE_NUMBERS, TaskConfig
 from ramet.records import Row, Verdict
 from ramet.tasks.asked import WEIGHTS
 from ramet.tasks.cells import whole_number
+from ramet.tasks.countdown.canonical import canonical
 from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
 from ramet.tasks.countdown.generator import generate_puzzles
 from ramet.tasks.countdown.solver import solve
@@ -20,6 +21,11 @@ INSTRUCTIONS = {
     "think": "Reason inside <think> </think> tags, then give the expression",
     "direct": "Reply with only the expression,",
 }
+
+
+def _solution(response: str, problem: Row) -> str | None:
+    answer = last_tagged(after_thinking(response), "answer")
+    return None if answer is None else canonical(answer, problem["target"])
 
 
 class Countdown(Task):
@@ -37,6 +43,7 @@ class Countdown(Task):
         built_in=True,
         columns=("nums", "target", "system"),
         classic_split=(327_680, 1024),
+        solution=_solution,
         data_source="countdown",
     )
 
@@ -94,6 +101,10 @@ class Countdown(Task):
         if self.config.style == "direct":
             return answer
         return f"<think>{expression} = {problem['target']}</think>\n{answer}"
+
+    def signature(self, response: str, problem: Row) -> str | None:
+        direct = self.config.style == "direct"
+        return _solution(response, problem) if direct else super().signature(response, problem)
 
     def key(self, problem: Row) -> Hashable:
         return tuple(sorted(problem["nums"])), problem["target"]

@@ -34,17 +34,20 @@ def load_object(spec: str, setting: str) -> Any:
 
 
 def load_function(spec: str, setting: str) -> Callable[..., Any]:
-    """The user's function. Whatever it raises is reported as the user's mistake."""
-    function = load_object(spec, setting)
+    return guarded(load_object(spec, setting), spec, setting)
 
-    def guarded(*arguments: Any) -> Any:
+
+def guarded(function: Callable[..., Any], spec: str, setting: str) -> Callable[..., Any]:
+    """Whatever the user's function raises is reported as the user's mistake."""
+
+    def call(*arguments: Any) -> Any:
         try:
             return function(*arguments)
         except Exception as error:
             reason = failure(error, source_file(spec))
             raise UsageError(f"{spec}, given as {setting}, raised {reason}.") from error
 
-    return guarded
+    return call
 
 
 def failure(error: BaseException, path: Path) -> str:

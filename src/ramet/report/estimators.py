@@ -1,0 +1,53 @@
+"""Each @k figure of one problem is its exact mean over all subsets of k of the n samples."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from statistics import NormalDist, fmean, variance
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance of a correct one among k of n samples: `1 - C(n-c, k) / C(n, k)`."""
+    _check_k(samples, k)
+    if not 0 <= correct <= samples:
+        raise ValueError(f"correct is {correct}, and must be from 0 to the {samples} samples")
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def max_at_k(rewards: Sequence[float], k: int) -> float:
+    """The expected best of k of n rewards: `sum_i r_i C(i-1, k-1) / C(n, k)`, r ascending."""
+    _check_k(len(rewards), k)
+    subsets = math.comb(len(rewards), k)
+    return math.fsum(r * (math.comb(i, k - 1) / subsets) for i, r in enumerate(sorted(rewards)))
+
+
+def clusters_at_k(signatures: Sequence[Hashable | None], k: int) -> float:
+    """The expected number of distinct signatures among k of n samples, where None is none.
+
+    It is the sum over clusters of `1 - C(n - size, k) / C(n, k)`.
+    """
+    _check_k(len(signatures), k)
+    sizes = Counter(signature for signature in signatures if signature is not None)
+    return math.fsum(pass_at_k(len(signatures), size, k) for size in sizes.values())
+
+
+def _check_k(samples: int, k: int) -> None:
+    if not 1 <= k <= samples:
+        raise ValueError(f"k is {k}, and must be from 1 to the {samples} samples")
+
+
+def interval(rates: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval for the mean of rates in [0, 1], one a problem.
+
+    It is Wilson's, at the number of coin flips that would have the variance seen, so it stays
+    within [0, 1] and is not empty when every rate is 0.
+    """
+    mean, spread = fmean(rates), variance(rates) if len(rates) > 1 else 0.0
+    n = len(rates) * (mean * (1 - mean) / spread if spread else 1)
+    half = _Z * math.sqrt(mean * (1 - mean) / n + (_Z / (2 * n)) ** 2)
+    centre, scale = mean + _Z**2 / (2 * n), 1 + _Z**2 / n
+    return max(0.0, min(mean, (centre - half) / scale)), min(
+        1.0, max(mean, (centre + half) / scale)
+    )
