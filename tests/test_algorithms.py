@@ -132,6 +132,14 @@ def test_gae_equals_a_worked_example_whatever_the_padding(places):
     assert not returns[~mask].any()
 
 
+def test_shapes_that_would_broadcast_wrongly_are_refused():
+    square = torch.ones(3, 3)
+    with pytest.raises(ValueError, match="names"):
+        ramet.gate_rewards(square)
+    with pytest.raises(ValueError, match="one shape"):
+        ramet.gae_advantages(square[0], square, square)
+
+
 def test_whitening():
     values, mask = torch.tensor([[1, 3, NAN], [5, 99, 99]]), torch.tensor([[1, 1, 0], [1, 0, 0]])
     wanted = torch.tensor([[-1, 0, 0], [1, 0, 0]]) * 1.5**0.5

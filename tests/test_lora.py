@@ -18,7 +18,7 @@ from tiny import (
     step_gradients,
     stock_model,
 )
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from ramet.learner.passes import Passes
 from ramet.model.files import load_policy
@@ -100,6 +100,7 @@ def test_the_saved_adapter_loads_anywhere_and_can_be_trained_further(train, comm
     [wanted] = naive_logprobs(stock_model(folder), [PAIR])
     assert not torch.allclose(wanted, naive_logprobs(stock_model(llama), [PAIR])[0], atol=0.01)
     torch.testing.assert_close(scores(load_policy(folder, CPU)), wanted)
+    assert GenerationConfig.from_pretrained(folder).max_new_tokens == 6
     messages = [{"role": "user", "content": "?"}]
     assert "Hello" in AutoTokenizer.from_pretrained(folder).apply_chat_template(
         messages, tokenize=False
@@ -136,8 +137,18 @@ def test_the_saved_adapter_loads_anywhere_and_can_be_trained_further(train, comm
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_tied_embeddings_merges_to_the_same_model(train, target):
+    train(*LORA, "--lora.targets", target, "--model", save_tiny("tied", tie_word_embeddings=True))
+    train("--model", "run/model", "--lora.rank", 0, "--steps", 0, "--out", "merged")
+    adapted, merged = (naive_logprobs(stock_model(f"{p}/model"), [PAIR]) for p in ("run", "merged"))
+    torch.testing.assert_close(merged, adapted)
+
+
 def test_mistakes_with_adapters_are_explained(train):
     assert "Did you mean 'q_proj'?" in train(*LORA, "--lora.targets", "qproj", expect=2)[1]
+    assert "Set lora.rank" in train("--lora.alpha", 8, expect=2)[1]
     assert "peft cannot adapt" in train(*LORA, "--lora.targets", "mlp", expect=2)[1]
     train(*LORA, "--steps", 0, "--model", save_tiny("base"))
     Path("base").rename("moved")

@@ -185,15 +185,53 @@ def test_the_gate_keeps_a_wrong_short_answer_from_being_advantaged(train, gate):
     assert resolved["algorithm.gate"] == {"off": "off", "auto": "fixed"}[gate]
 
 
-def test_the_hard_reward_stays_first_when_some_responses_return_early(train):
-    reward(
-        "def score(r, p):\n"
-        "    if sum(r.encode()) % 4:\n        return {'easy': 1, 'correct': False}\n"
-        "    return {'hard': 1, 'easy': 0.5, 'correct': True}"
+EARLY_RETURN = """
+def score(r, p):
+    if sum(r.encode()) % 12 and r != "{probe}":
+        return {{"easy": len(r.encode()), "correct": False}}
+    return {{"hard": 1, "easy": 0.5, "correct": True}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("probe", "flags"), [("I do not know.", []), ("", ["--algorithm.hard-reward", "hard"])]
+)
+def test_the_hard_reward_gates_even_in_a_step_in_which_no_verdict_names_it(train, probe, flags):
+    reward(EARLY_RETURN.format(probe=probe))
+    train(
+        "--algorithm.name",
+        "gdpo",
+        "--steps",
+        8,
+        "--eval.every",
+        0,
+        "--task.weights.hard",
+        9,
+        *flags,
     )
-    train("--algorithm.name", "gdpo", *ONE_STEP, "--rollout.samples", 12)
-    assert all(row["advantage"] <= 0 for row in rollouts() if not row["correct"])
-    assert column("train/gated_out")[0] == pytest.approx(1 - column("train/correct")[0])
+    assert all(r["advantage"] <= 0 for s in range(1, 9) for r in rollouts(s) if not r["correct"])
+    assert column("train/gated_out") == pytest.approx([1 - c for c in column("train/correct")])
+    assert min(column("train/correct")) == 0 < max(column("train/correct"))
+
+
+def test_a_hard_reward_that_turns_up_only_in_training_must_be_named(train):
+    reward(EARLY_RETURN.format(probe="").replace("% 12 and", "% 3 or p['tokens'] == 1 and"))
+    assert "in algorithm.hard_reward" in train("--algorithm.name", "gdpo", expect=2)[1]
+
+
+def test_failing_the_gate_does_not_pay_under_a_cost_with_a_negative_weight(train):
+    reward(
+        "def score(r, p):\n    return {'right': sum(r.encode()) % 2, 'cost': len(r.encode()) + 9}"
+    )
+    train(
+        "--algorithm.name", "gdpo", *ONE_STEP, "--task.weights.cost", -1.5, "--rollout.samples", 12
+    )
+    assert all(row["advantage"] < 0 for row in rollouts() if not row["correct"])
+
+
+def test_problems_that_the_gate_leaves_untrained_are_pointed_out(train):
+    reward("def score(r, p):\n    return {'a': 1 if p['answer'] % 2 else None, 'b': len(r)}")
+    assert train("--algorithm.name", "gdpo")[1].count("A whole group has no reward 'a'") == 1
 
 
 def test_dapo_replaces_groups_of_equal_rewards_up_to_its_bound(train, monkeypatch):
@@ -278,9 +316,17 @@ def test_a_correct_response_sees_itself_and_the_column(train, lone):
     assert column("train/teacher_gap/hinted")[0] > 1
 
 
-def test_a_live_teacher_without_a_hint_teaches_nothing_not_even_rounding_errors(train):
+@pytest.mark.parametrize("teacher", ["live", "ema"])
+def test_a_self_teacher_without_a_hint_teaches_nothing_not_even_rounding_errors(train, teacher):
     reward("def score(r, p):\n    return 0")
-    flags = ["--teacher.demonstration", "own", "--teacher.model", "live"]
+    flags = [
+        "--teacher.demonstration",
+        "own",
+        "--teacher.model",
+        teacher,
+        "--rollout.temperature",
+        0.6,
+    ]
     _, err = train("--algorithm.name", "sdpo", *flags, "--teacher.loss", "sampled")
     assert column("train/grad_norm") == [0] * 4
     assert "nothing is learned" in err
@@ -365,6 +411,9 @@ def test_an_own_loss_is_given_rollouts_without_advantage_and_is_watched_for_chan
         ),
         (["--teacher.feedback-template", "{fedback}"], "must hold {feedback}"),
         (["--algorithm.policy-weight", 0], "Every term"),
+        (["--algorithm.name", "sdpo", "--algorithm.advantage", "gae"], "A critic would be"),
+        (["--algorithm.name", "sdpo", "--teacher.model", "brief"], "reads 16 at most"),
+        (["--algorithm.name", "gdpo", "--algorithm.hard-reward", "scor"], "Did you mean 'score'?"),
         (["--algorithm.name", "reinforce"], "'grpo', 'ppo'"),
         (["--algorithm.loss", "clip"], "Did you mean 'clipped'?"),
         (["--algorithm.advantage", "own.py:scalar"], "[groups, samples]"),
@@ -383,6 +432,7 @@ def test_a_combination_that_makes_no_sense_is_refused_before_the_weights_load(
     )
     if "--teacher.model" in flags:
         save_tiny("narrow")
+        save_tiny("brief", max_position_embeddings=16)
         save_tiny("wide", vocab_size=320)
         other = make_tokenizer(TEMPLATE, reverse=True)
         other.save_pretrained(save_tiny("other"))
@@ -394,7 +444,8 @@ def test_a_combination_that_makes_no_sense_is_refused_before_the_weights_load(
 
 def test_settings_without_effect_are_pointed_out(train):
     flags = ["--critic.gamma", 0.5, "--teacher.rate", 0.5, "--algorithm.gate", "fixed"]
+    flags += ["--algorithm.loss", "cispo", "--algorithm.clip-low", 0.1, "--algorithm.clip-high", 1]
     _, err = train(*flags, "--algorithm.kl", 0.1, "--algorithm.kl-estimator", "k1", "--steps", 0)
-    assert err.count("has no effect") == 3
+    assert err.count("has no effect") == 4
     assert "k1's gradient is 0 on average" in err
     assert "Warning" not in train("--algorithm.name", "gdpo", "--steps", 0, "--out", "quiet")[1]

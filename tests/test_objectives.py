@@ -38,7 +38,7 @@ GRPO = {
     **{"policy": 1, "distill": 0, "entropy": 0, "loss_kl": 0, "reward_kl": 0, "estimator": "k3"},
     **{"temperature": 0.8, "limit": 10, "penalty": lambda length: 0},
     **{"gamma": 1, "lambda": 1, "whiten": True, "value_clip": 0.5},
-    **{"k": 100, "alpha": 0.5, "heat": 1, "weights": [1, 0.5], "bar": lambda hard: 0.5},
+    **{"k": 100, "alpha": 0.5, "heat": 0.8, "weights": [1, 0.5], "bar": lambda hard: 0.5},
 }
 SDPO = {"policy": 0, "distill": 1}
 CASES = {

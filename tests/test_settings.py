@@ -112,7 +112,9 @@ def test_a_written_config_has_every_setting_and_reads_back(tmp_path, recipe):
     config = load_config(recipe)
     (tmp_path / "c.toml").write_text(to_toml(config))
     assert load_config(tmp_path / "c.toml") == config
-    assert FIELDS.keys() - flatten(tomllib.loads(to_toml(config))).keys() == {"epochs"}
+    assert FIELDS.keys() - flatten(tomllib.loads(to_toml(config))).keys() == {
+        "steps" if config.epochs else "epochs"
+    }
 
 
 def test_a_config_can_be_made_in_python(tmp_path):
@@ -127,6 +129,10 @@ def test_a_list_does_not_swallow_the_recipe():
         [],
         {"eval.sets": ["aime24", "gsm8k"]},
     )
+
+
+def test_a_list_of_sets_ends_at_a_recipe_that_is_no_task():
+    assert parse_flags(["--eval.sets", "math500", "quickstart"])[0] == ["quickstart"]
 
 
 def test_the_settings_page_is_up_to_date():

@@ -13,7 +13,7 @@ import tomli_w
 
 from ramet.config import Config
 from ramet.errors import UsageError
-from ramet.settings import FIELDS, describe, recipe_names, split_key
+from ramet.settings import FIELDS, describe, load_config, recipe_names, split_key
 
 WIDTH = 100
 
@@ -46,7 +46,9 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 def _is_item(key: str, argument: str) -> bool:
     """Whether an argument goes on with a list, rather than being a flag, a recipe or a run."""
     is_source = argument.endswith(".toml") or os.path.isfile(os.path.join(argument, "run.json"))
-    is_recipe = argument in recipe_names() and key != "eval.sets"  # There, gsm8k is the task.
+    is_recipe = argument in recipe_names()
+    if is_recipe and key == "eval.sets":  # There, gsm8k is the task.
+        is_recipe = load_config(argument).task.name != argument
     return not (argument.startswith("--") or is_recipe or is_source)
 
 
@@ -65,7 +67,7 @@ def _value(key: str, texts: list[str]) -> Any:
         return texts
     if key.startswith(("task.columns.", "eval.sets.", "prompting.families.")):
         return texts[-1]
-    if key == "prompting.families" and all(re.match(r"[\w-]+=", text) for text in texts):
+    if key == "prompting.families" and all(re.match(r"[^\s{=]+=", text) for text in texts):
         return dict(text.split("=", 1) for text in texts)  # A sentence may have commas.
     if _takes_table(key) and "{" not in texts[-1]:
         pairs = [pair.partition("=") for text in texts for pair in text.split(",")]

@@ -1,13 +1,14 @@
 """What an algorithm's name stands for. The learner is given the parts, and never the name."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name
-from ramet.config.fields import Section
 from ramet.errors import UsageError
 from ramet.records import DEFAULT_FAMILY
+from ramet.settings import flatten
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,28 +75,30 @@ def critic_lr(config: Config) -> float:
     return 10 * config.optim.lr if config.critic.lr == "auto" else config.critic.lr
 
 
+def teacher_temperature(config: Config) -> float:
+    own = config.teacher.temperature
+    return config.rollout.temperature if own == "auto" else own
+
+
+def resolved_settings(config: Config, gated: Sequence[str]) -> dict[str, Any]:
+    """What the algorithm's settings came to. `gated` has the rewards that are under a gate."""
+    algorithm, gate = algorithm_of(config), config.algorithm.gate
+    if algorithm.advantage != "gdpo" or (gate == "auto" and list(gated) == ["score"]):
+        gate = "off"
+    own = asdict(algorithm) | {"gate": "fixed" if gate == "auto" else gate}
+    return {
+        **{f"algorithm.{name}": value for name, value in own.items()},
+        **({"algorithm.hard_reward": gated[0]} if gated else {}),
+        "critic.lr": critic_lr(config),
+        "teacher.temperature": teacher_temperature(config),
+    }
+
+
 def doubts(config: Config, algorithm: Algorithm) -> list[str]:
     """Warnings of settings that are given and do nothing, or not what was meant."""
-    critic, gdpo = algorithm.advantage == "gae", algorithm.advantage == "gdpo"
-    default, gate = Config(), config.algorithm.gate
-    families_used = bool(config.eval.families) or DEFAULT_FAMILY in config.prompting.families
-    idle = {
-        "[critic]": not critic and config.critic != default.critic,
-        "[teacher]": not algorithm.distill_weight and config.teacher != default.teacher,
-        "[prompting]": _is_idle(config.prompting, "mode", *["families"] * families_used),
-        "[curriculum]": _is_idle(config.curriculum, "objective", "category", "sampler"),
-        "algorithm.gate": not gdpo and gate not in ("auto", "off"),
-        "algorithm.gate_threshold": config.algorithm.gate_threshold
-        != default.algorithm.gate_threshold
-        and not (gdpo and gate in ("auto", "fixed")),
-        "algorithm.gate_quantile": config.algorithm.gate_quantile != default.algorithm.gate_quantile
-        and not (gdpo and gate == "percentile"),
-        "algorithm.kl_in": not algorithm.kl and config.algorithm.kl_in != "auto",
-        "algorithm.kl_estimator": not algorithm.kl and config.algorithm.kl_estimator != "auto",
-    }
-    found = [
-        f"{name} has no effect with these settings." for name, is_idle in idle.items() if is_idle
-    ]
+    given, unused = flatten(config.model_dump(exclude_defaults=True)), _unused(config, algorithm)
+    idle = [key for key in given if {key, key.partition(".")[0]} & unused]
+    found = [f"{key} has no effect with these settings." for key in idle]
     if algorithm.kl and (algorithm.kl_in, algorithm.kl_estimator) == ("loss", "k1"):
         found.append(
             "In the loss, k1's gradient is 0 on average, so it does not hold the policy near the "
@@ -104,9 +107,36 @@ def doubts(config: Config, algorithm: Algorithm) -> list[str]:
     return found
 
 
-def _is_idle(section: Section, switch: str, *always_used: str) -> bool:
-    changed = section.model_dump(exclude_defaults=True).keys() - set(always_used)
-    return bool(changed) and switch not in changed
+def _unused(config: Config, algorithm: Algorithm) -> set[str]:
+    """Settings, and whole sections, that nothing in this run reads."""
+    teacher, gate = config.teacher, config.algorithm.gate
+    mode, objective = config.prompting.mode, config.curriculum.objective
+    gated = algorithm.advantage == "gdpo" and gate != "off"
+    has_loss = algorithm.policy_weight or teacher.loss == "sampled"
+    reworded = config.eval.families or DEFAULT_FAMILY in config.prompting.families
+    used = {
+        "algorithm.loss algorithm.clip_low algorithm.clip_high": has_loss,
+        "algorithm.clip_low": algorithm.loss in ("clipped", "gspo"),
+        "algorithm.clip_high": algorithm.loss in ("clipped", "gspo", "cispo"),
+        "algorithm.epsilon": algorithm.advantage in ("grpo", "gdpo", "gae"),
+        "algorithm.kl_in algorithm.kl_estimator": algorithm.kl,
+        "algorithm.gate": gated or gate == "off",
+        "algorithm.hard_reward": gated,
+        "algorithm.gate_threshold": gated and gate != "percentile",
+        "algorithm.gate_quantile": gated and gate == "percentile",
+        "critic": algorithm.advantage == "gae",
+        "teacher": algorithm.distill_weight,
+        "teacher.rate": teacher.model == "ema",
+        "teacher.top_k teacher.alpha": teacher.loss == "top_k",
+        "prompting.families": mode != "off" or reworded,
+        "prompting.use prompting.signal prompting.decay": mode != "off",
+        "prompting.prior_successes prompting.prior_rollouts": mode != "off",
+        "prompting.temperature": mode == "adaptive",
+        "curriculum.temperature curriculum.rate curriculum.floor": objective != "off",
+        "curriculum.draw curriculum.undrawn": objective != "off",
+        "curriculum.first_signal": objective == "progress",
+    }
+    return {key for keys, is_used in used.items() if not is_used for key in keys.split()}
 
 
 def _check_samples(config: Config, algorithm: Algorithm) -> None:
@@ -139,6 +169,11 @@ def _check_terms(config: Config, algorithm: Algorithm) -> None:
         raise UsageError(
             "A penalty on the summed reward cannot act here: gdpo has no such sum, and a policy "
             "weight of 0 ignores it. Set algorithm.overlong to 0 and algorithm.kl_in to loss."
+        )
+    if algorithm.advantage == "gae" and not algorithm.policy_weight:
+        raise UsageError(
+            "A critic would be trained for a policy gradient that has weight 0. Raise "
+            "algorithm.policy_weight, or choose another algorithm.advantage."
         )
     hintless = (teacher.demonstration, teacher.feedback) == ("none", "none")
     if algorithm.distill_weight and hintless and teacher.model in SELF_TEACHERS:

@@ -1,7 +1,7 @@
 """The plain values that pass between the parts of a run."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsFloat
 
@@ -108,6 +108,11 @@ class Verdict:
             raise TypeError(f"rewards is {self.rewards!r}, and should be like {{'accuracy': 1.0}}")
         if self.correct not in (True, False):
             raise TypeError(f"correct is {self.correct!r}, and should be True or False")
+
+
+def reward_names(named: Iterable[Mapping[str, object]]) -> list[str]:
+    """The order matters to GDPO, so the verdict that names the most decides it."""
+    return [*dict.fromkeys(name for own in sorted(named, key=len, reverse=True) for name in own)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,8 +111,8 @@ def split_key(text: str) -> tuple[str, str | None]:
         if isinstance(field.default, dict) and key.startswith(f"{table}."):
             return table, text[len(table) + 1 :]
     same_name = [field for field in FIELDS if field.split(".")[-1] == key.split(".")[-1]]
-    hint = suggestion(key, same_name) or suggestion(key, FIELDS) or suggestion(key, SECTIONS)
-    if not hint and same_name:
+    hint = suggestion(key, FIELDS) or suggestion(key, SECTIONS)
+    if same_name and ("." not in key or not hint):
         hint = f" Did you mean {same_name[0]!r}?"
     raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
 

@@ -39,10 +39,7 @@ def gdpo_advantages(
     Each reward becomes `(r - mean) / sqrt(population variance + epsilon)` within its group. Their
     weighted sum is divided by `sqrt(population variance + epsilon)` over all the samples.
     """
-    if rewards.dim() != 3:
-        raise ValueError(
-            f"rewards is {list(rewards.shape)}, and should be [groups, samples, names]"
-        )
+    _check_named(rewards)
     normalised = _standardised(rewards, 1, epsilon)
     if weights is not None:
         normalised = normalised * torch.as_tensor(weights, dtype=torch.float64).to(rewards.device)
@@ -62,8 +59,10 @@ def gate_rewards(
     """Rewards [groups, samples, names], with the others gated by the first, the hard one.
 
     Where the hard reward is below `threshold`, or its group's `quantile`, the others become 0, or
-    their lowest in the group if that is negative. Where it is missing, so are they.
+    their lowest in the group if that is negative. Where it is missing, so are they. Higher must be
+    better for each: negate a cost.
     """
+    _check_named(rewards)
     rewards = _floating(rewards)
     hard, easy = rewards[..., :1], rewards[..., 1:]
     lowest = easy.nan_to_num(0.0, LARGEST, -LARGEST).amin(1, keepdim=True).clamp(max=0)
@@ -89,6 +88,8 @@ def gae_advantages(
     `A_t = delta_t + gamma lambda A_{t+1}` with `delta_t = r_t + gamma V_{t+1} - V_t`, where t + 1
     is the next place in the mask, and V is 0 after the last. A missing reward voids its sequence.
     """
+    if not rewards.shape == values.shape == mask.shape:
+        raise ValueError("rewards, values and mask should have one shape, [sequences, tokens]")
     mask = mask.bool()
     mask = mask & ~(rewards.isnan() & mask).any(-1, keepdim=True)
     rewards, values = (torch.where(mask, _double(x.detach()), 0.0) for x in (rewards, values))
@@ -111,6 +112,11 @@ def whiten(advantages: Tensor, mask: Tensor, *, epsilon: float = 1e-6) -> Tensor
 def overlong_penalty(lengths: Tensor, max_tokens: int, share: float) -> Tensor:
     """DAPO's: grows in a line from 0 to 1 over the last `share` of `max_tokens`."""
     return (1 - (max_tokens - lengths.double()) / (share * max_tokens)).clamp(0, 1)
+
+
+def _check_named(rewards: Tensor) -> None:
+    if rewards.dim() != 3:
+        raise ValueError(f"rewards is {list(rewards.shape)}, not [groups, samples, names]")
 
 
 def _centred(rewards: Tensor, dim: int) -> tuple[Tensor, Tensor]:

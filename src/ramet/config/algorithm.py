@@ -63,8 +63,10 @@ class AlgorithmConfig(Section):
     entropy: NonNegative = 0.0
     """The weight of a bonus for the policy's entropy."""
     gate: Gate | Auto = "auto"
-    """gdpo: the other rewards count only where the first reaches gate_threshold (fixed) or its
+    """gdpo: the other rewards count only where the hard one reaches gate_threshold (fixed) or its
     group's gate_quantile (percentile). auto: fixed, or off with one reward."""
+    hard_reward: Location = "auto"
+    """gdpo: the name of the reward that gates the others. auto: the first one."""
     gate_threshold: float = 0.5
     """For the fixed gate."""
     gate_quantile: Proportion = 0.5
@@ -111,8 +113,9 @@ class TeacherConfig(Section):
     same vocabulary: a Hub name or a folder."""
     rate: Share = 0.05
     """How far the ema teacher moves toward the policy each step."""
-    temperature: Positive = 1.0
-    """The temperature of the teacher's softmax."""
+    temperature: Positive | Auto = "auto"
+    """The temperature of the teacher's softmax. auto: rollout.temperature, as the student's. At a
+    higher one a self-teacher flattens the policy without end, and at a lower one sharpens it."""
     demonstration: Literal["sibling", "own", "none"] = "sibling"
     """sibling: another correct response of the group, or else the feedback; a response with neither
     is left out. own: a correct response sees itself and the feedback, and the others get the plain

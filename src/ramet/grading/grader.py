@@ -11,7 +11,7 @@ from ramet.grading.functions import Call
 from ramet.grading.reward import UserReward
 from ramet.grading.signatures import Signatures
 from ramet.grading.totals import finite, weighted_sums
-from ramet.records import Completion, Problem, Rollout, Row, Verdict
+from ramet.records import Completion, Problem, Rollout, Row, Verdict, reward_names
 from ramet.tasks.registry import Tasks
 from ramet.tasks.task import Task
 
@@ -122,9 +122,7 @@ class Grader:
         if any(verdict is TIMED_OUT for verdict in verdicts):
             self._warn_once("time", "Grading ran out of time on a response. See task.timeout.")
         scored = [verdict for verdict in verdicts if _has_reward(verdict)]
-        # The order matters to GDPO, so it is not left to a verdict that returned early.
-        fullest = sorted(scored, key=lambda verdict: -len(verdict.rewards))
-        names = list(dict.fromkeys(name for verdict in fullest for name in verdict.rewards))
+        names = reward_names(verdict.rewards for verdict in scored)
         if not names:
             return list(verdicts)
         # The names of a user's rewards are known only once they have been returned.

@@ -1,6 +1,6 @@
 """Makes the learner that an algorithm's settings describe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,8 +26,8 @@ from ramet.usercode import load_function
 class Assembly:
     """Making one loads and tries the user's own functions, so do that before the weights load."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, gated: Sequence[str] = ()) -> None:
+        self._config, self._gated = config, gated
         self._algorithm = algorithm_of(config)
         self._loss = _loss(self._algorithm)
         self._by_group = _group_advantages(config, self._algorithm)
@@ -46,7 +46,7 @@ class Assembly:
         if self._by_group is not None:
             parts.append(GroupBaseline(self._by_group))
         elif algorithm.advantage == "gdpo":
-            parts.append(NamedBaselines(config.algorithm))
+            parts.append(NamedBaselines(config.algorithm, self._gated))
         else:
             parts.append(Critic(policy, passes, config, replace(schedule, peak=critic_lr(config))))
         if weight := algorithm.policy_weight:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from ramet.algorithms.losses import top_k_divergence
 from ramet.config import Config
+from ramet.config.algorithm import SELF_TEACHERS
 from ramet.learner.batch import Batch, indices, put
 from ramet.learner.objectives import Loss, surrogate
 from ramet.learner.part import Part, Scored, State, Term
@@ -16,6 +18,7 @@ from ramet.model.files import load_policy
 from ramet.model.head import Asked
 from ramet.model.packing import Pack
 from ramet.model.policy import Policy
+from ramet.presets import teacher_temperature
 from ramet.records import Example
 
 
@@ -33,7 +36,9 @@ class Teacher(Part):
             self.model = policy.frozen_copy()
         else:
             self.model = load_policy(own.model, policy.device).requires_grad_(False)
-        self._is_student = self.model is policy and own.temperature == config.rollout.temperature
+        self._temperature = teacher_temperature(config)
+        self._is_self = own.model in SELF_TEACHERS
+        self._same_temperature = self._temperature == config.rollout.temperature
         self._examples: dict[int, Example] = {}
         self._logprobs = self._hinted = self._counted = self._live = torch.empty(0)
 
@@ -47,16 +52,15 @@ class Teacher(Part):
         self._hinted = torch.tensor([examples.get(i, e) != e for i, e in enumerate(batch.examples)])
         # Without a hint the student would be its own teacher. All that could then come of it is a
         # rounding error, which Adam would scale up to a full step.
-        self._live = self._hinted if self._is_student else self._counted
+        self._live = self._hinted if self._is_student() else self._counted
         self._examples = {row: examples[row] for row in indices(self._live)}
         self._logprobs = torch.zeros_like(batch.old_logprobs)
-        batch.informative |= self._live
+        batch.informative |= self._hinted if self._is_self else self._counted
         term = partial(Term, "distill", self._weight, counted=self._counted, live=self._live)
         if self._config.loss == "top_k":
             return [term(losses=self._divergences, top_k=self._config.top_k)]
         if self._examples:
-            chosen, temperature = list(self._examples.values()), self._config.temperature
-            found = self._passes.logprobs(self.model, chosen, temperature)
+            found = self._passes.logprobs(self.model, [*self._examples.values()], self._temperature)
             put(self._logprobs, list(self._examples), found)
         return [term(losses=self._sampled_losses)]
 
@@ -87,13 +91,19 @@ class Teacher(Part):
         if self._averaged:
             self.model.load(state["teacher"])
 
+    def _is_student(self) -> bool:
+        """The live teacher always is, and the average one until the policy first moves."""
+        pairs = zip(self.model.weights().values(), self._policy.weights().values(), strict=False)
+        same = self.model is self._policy or (self._averaged and all(starmap(torch.equal, pairs)))
+        return same and self._same_temperature
+
     def _sampled_losses(self, scored: Scored) -> Tensor:
         advantages = scored.window.take(self._logprobs) - scored.old_logprobs
         return surrogate(self._loss, scored, advantages)
 
     def _divergences(self, scored: Scored) -> Tensor:
         """The student's pass chooses the tokens, so the teacher's follows it, pack by pack."""
-        window, asked = scored.window, Asked(self._config.temperature)
+        window, asked = scored.window, Asked(self._temperature)
         places = [i for i, row in enumerate(window.rows) if row in self._examples]
         rows = [window.rows[i] for i in places]
 

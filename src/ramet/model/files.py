@@ -119,6 +119,8 @@ def load_policy(
 ) -> Policy:
     """Weights are fp32 whatever they were stored in: in bf16, most of a small update is lost."""
     base = base_of(name)
+    if base == name and lora.rank in ("auto", 0) and (lora.alpha != "auto" or lora.targets):
+        raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
     model, report = _read(
         AutoModelForCausalLM.from_pretrained,
         base,

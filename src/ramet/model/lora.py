@@ -90,6 +90,11 @@ def _saved_weights(name: str) -> dict[str, torch.Tensor]:
 def _merged(model: Any) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
+    ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
+    adapted = [end.base_layer for end in ends if hasattr(end, "base_layer")]
+    if adapted and ends[0].weight is ends[1].weight:  # Merging into one would change the other.
+        adapted[0].weight = torch.nn.Parameter(adapted[0].weight.detach().clone())
+        model.config.tie_word_embeddings = False
     for name, module in list(model.named_modules()):
         if isinstance(module, BaseTunerLayer):
             module.merge()

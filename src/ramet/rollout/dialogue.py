@@ -66,7 +66,8 @@ class Dialogue:
                 f"{problem.id} never closes it. Turn thinking off in task.template_args, or set "
                 "warmstart.steps to 0."
             )
-        self._check_fit(problem, len(example.prompt), len(example.completion), "its solution")
+        sizes = len(example.prompt), len(example.completion)
+        _check_fit(self.chat.card, problem, *sizes, "its solution")
         return example
 
     def ends(self, problem: Problem, prompt: Prompt, tokens: Sequence[int]) -> bool:
@@ -84,9 +85,11 @@ class Dialogue:
         max_tokens: int,
         setting: str,
         families: Sequence[str] = (DEFAULT_FAMILY,),
+        reader: ModelCard | None = None,
     ) -> None:
-        """Refuses a prompt that leaves no room for a whole response, before any is generated."""
-        if not (context := self.chat.card.context):
+        """Refuses a prompt that leaves the model, or `reader`, no room for a whole response."""
+        card = reader or self.chat.card
+        if not (context := card.context):
             return
         empty = self.chat.prompt([{"role": "user", "content": "?"}], self._appended(problems[0]))
         room = context - max_tokens - len(empty.token_ids)
@@ -98,16 +101,16 @@ class Dialogue:
                 > room
             ):
                 size = len(self.prompt(problem, family).token_ids)
-                self._check_fit(problem, size, max_tokens, setting)
+                _check_fit(card, problem, size, max_tokens, setting)
 
     def _appended(self, problem: Problem) -> str:
         task = self.tasks[problem.task]
         return self.chat.appended(reply_prefix(task), forced=task.config.reply_prefix != "auto")
 
-    def _check_fit(self, problem: Problem, prompt: int, reply: int, what: str) -> None:
-        context = self.chat.card.context
-        if context and prompt + reply > context:
-            raise UsageError(
-                f"The prompt of {problem.id} has {prompt} tokens and {what} adds {reply}, but the "
-                f"model reads {context} at most. Shorten one of them, or choose another model."
-            )
+
+def _check_fit(card: ModelCard, problem: Problem, prompt: int, reply: int, what: str) -> None:
+    if card.context and prompt + reply > card.context:
+        raise UsageError(
+            f"The prompt of {problem.id} has {prompt} tokens and {what} adds {reply}, but "
+            f"{card.name} reads {card.context} at most. Shorten one, or choose another model."
+        )

@@ -5,37 +5,43 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ramet.config import Config
-from ramet.errors import UsageError
+from ramet.errors import UsageError, suggestion
 from ramet.grading.grader import Attempt, Grader
 from ramet.presets import Algorithm
-from ramet.records import DEFAULT_FAMILY, Completion, Problem
+from ramet.records import DEFAULT_FAMILY, Completion, Problem, reward_names
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import Tasks
 
 log = logging.getLogger(__name__)
 
 
-def checked_gate(
+def gated_rewards(
     config: Config, algorithm: Algorithm, tasks: Tasks, grader: Grader, problem: Problem
-) -> str:
-    """What algorithm.gate comes to. The rewards are counted by grading two made-up responses."""
-    gate = config.algorithm.gate
+) -> list[str]:
+    """The rewards under a gate, the hard one first, as grading two made-up responses shows."""
+    gate, hard = config.algorithm.gate, config.algorithm.hard_reward
     if algorithm.advantage != "gdpo" or gate == "off":
-        return "off"
-    task, names = tasks[problem.task], set(config.task.weights)
+        return []
+    task, seen = tasks[problem.task], []
     for response in (task.solution(problem.row) or str(task.gold(problem.row)), "I do not know."):
         with suppress(UsageError):  # If it fails on real responses too, that is reported then.
             attempt = Attempt(problem, Completion((0,), (0.0,), 0.0, False), response)
-            names |= grader.start(attempt).verdict().rewards.keys()
-    if gate == "auto":
-        return "off" if len(names) == 1 else "fixed"
-    if len(names) == 1:
+            seen.append(grader.start(attempt).verdict().rewards)
+    names = reward_names(seen)
+    known, advice = [*dict.fromkeys([*names, *config.task.weights])], ""
+    if config.task.reward or not task.traits.built_in:
+        advice = " If some come only with certain responses, list them in task.weights."
+    if names and hard not in ("auto", *known):
         raise UsageError(
-            f"algorithm.gate is {gate}, which lets the first reward gate the others, but "
-            f"{names.pop()!r} is the only reward. Set the gate to off, or return several named "
-            "rewards. If some come only with certain responses, list them in task.weights."
+            f"algorithm.hard_reward is {hard!r}, but the rewards are: {', '.join(known)}."
+            f"{suggestion(hard, known)}{advice}"
         )
-    return gate
+    if gate != "auto" and names and len(known) == 1:
+        raise UsageError(
+            f"algorithm.gate is {gate}, which lets one reward gate the others, but {names[0]!r} is "
+            f"the only reward. Set the gate to off, or return several named rewards.{advice}"
+        )
+    return names if hard == "auto" else [*dict.fromkeys([hard, *names])]
 
 
 def check_category_column(config: Config, problems: Sequence[Problem]) -> None:

@@ -22,7 +22,7 @@ from ramet.model.device import GIGABYTE, place
 from ramet.model.files import check_same_vocabulary, load_policy, read_card, save_model
 from ramet.model.lora import adapter_settings
 from ramet.model.policy import Policy
-from ramet.presets import critic_lr
+from ramet.presets import algorithm_of, resolved_settings
 from ramet.records import DEFAULT_FAMILY, MAIN_SET, Example, Stream
 from ramet.report import provenance
 from ramet.report.console import Display, duration
@@ -70,10 +70,14 @@ class Machine:
         return policy, rollouts, evaluator
 
     def hints(self) -> Hints:
-        teacher, card = self.plan.config.teacher, self.dialogue.chat.card
+        plan, card = self.plan, self.dialogue.chat.card
+        teacher, longest = plan.config.teacher, plan.config.rollout.max_tokens
         if teacher.model not in SELF_TEACHERS:
             student, card = card, read_card(teacher.model, "teacher.model")
             check_same_vocabulary(student, card)
+            self.dialogue.check_lengths(
+                plan.data.train, longest, "rollout.max_tokens", plan.families, card
+            )
         return Hints(self.dialogue, teacher, card.context)
 
     def check_eval_lengths(self) -> None:
@@ -113,8 +117,7 @@ class Machine:
             "task.frame": chat.frame.name,
             "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,
             "rollout.cache_gb": placement.cache_bytes / GIGABYTE,
-            **{f"algorithm.{name}": value for name, value in self.plan.algorithm.items()},
-            "critic.lr": critic_lr(config),
+            **resolved_settings(config, self.plan.gated),
             **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
             "optim.pack_tokens": placement.pack_tokens,
             "prompting.use": list(self.plan.families),
@@ -169,8 +172,8 @@ def train(plan: Plan, folder: RunFolder, display: Display) -> Result:
         machine.check_eval_lengths()
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
     warm_batches = [] if checkpoints.steps() else machine.warm_batches()
-    hints = machine.hints() if plan.algorithm["distill_weight"] else None
-    assembly = Assembly(config)
+    hints = machine.hints() if algorithm_of(config).distill_weight else None
+    assembly = Assembly(config, plan.gated)
     policy, rollouts, evaluator = machine.load()
     rollouts.hints = hints or rollouts.hints
     passes = Passes(machine.placement.pack_tokens, machine.placement.precision == "bf16")

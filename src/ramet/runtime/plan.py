@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ramet.config import Config
 from ramet.data.splits import Data, Splitter, limited
@@ -21,7 +20,7 @@ from ramet.report.provenance import code_hashes, differences
 from ramet.runtime.checks import (
     check_category_column,
     check_feedback_column,
-    checked_gate,
+    gated_rewards,
     training_families,
 )
 from ramet.sampling.drawer import warn_of_arms
@@ -41,8 +40,8 @@ class Plan:
     eval_families: Sequence[str]
     families: Sequence[str] = ()
     """Those to train with."""
-    algorithm: Mapping[str, Any] = field(default_factory=dict)
-    """What the [algorithm] settings came to."""
+    gated: Sequence[str] = ()
+    """The rewards under GDPO's gate, the hard one first."""
 
     @property
     def steps(self) -> int:
@@ -100,12 +99,12 @@ def _check_training_settings(config: Config) -> None:
 def _for_training(plan: Plan) -> Plan:
     config, train, algorithm = plan.config, plan.data.train, algorithm_of(plan.config)
     check_feedback_column(config, algorithm, train)
-    gate = checked_gate(config, algorithm, plan.tasks, plan.grader, train[0])
+    gated = gated_rewards(config, algorithm, plan.tasks, plan.grader, train[0])
     families = training_families(config, plan.tasks, train)
     warn_of_arms(config, train, plan.data.sets.get(MAIN_SET, []))
     for doubt in doubts(config, algorithm):
         log.warning(doubt)
-    return replace(plan, families=families, algorithm=asdict(algorithm) | {"gate": gate})
+    return replace(plan, families=families, gated=gated)
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -16,6 +16,7 @@ from ramet.grading.grader import Attempt, Grader
 from ramet.grading.signatures import Signatures
 from ramet.grading.totals import finite
 from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
+from ramet.runtime.checks import check_category_column
 from ramet.runtime.plan import opened_tasks
 from ramet.tasks.cells import as_structure
 from ramet.tasks.registry import Tasks
@@ -55,6 +56,7 @@ def saved_groups(config: Config) -> list[Group]:
             pairs = list(_judged(config, parts))
         else:
             pairs = list(graded(config, tasks, parts))
+        check_category_column(config, [problem for problem, _ in pairs])
         column = next((c for c in ID_COLUMNS if all(c in p.row for p, _ in pairs)), None)
         for problem, rollout in pairs:
             key = str(problem.row[column]) if column else _identity(problem, tasks)

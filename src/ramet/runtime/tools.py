@@ -14,6 +14,7 @@ from ramet.report.folder import RunFolder, check_free, lone_evaluation
 from ramet.report.jsonl import rollout_rows, verdict_row
 from ramet.report.metrics import eval_metrics
 from ramet.report.result import Result, Stage
+from ramet.runtime.checks import check_category_column
 from ramet.runtime.plan import opened_tasks
 from ramet.runtime.saved import graded, response_parts, saved_groups
 from ramet.tasks.questions import question
@@ -57,7 +58,9 @@ def evaluate_saved(config: Config, out: Path | None) -> Result:
 
 def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:
     with opened_tasks(config) as tasks:
-        for problem in Splitter(config, tasks).for_training().train:
+        problems = Splitter(config, tasks).for_training().train
+        check_category_column(config, problems)
+        for problem in problems:
             yield _described(tasks[problem.task], problem)
 
 

@@ -1,0 +1,229 @@
+"""Signatures, the figures that count them, and evaluation from a file of responses."""
+
+import csv
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import RUN, column
+from tiny import read_rows, write_rows
+
+import ramet
+from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
+from ramet.report.metrics import eval_metrics
+from ramet.tasks.countdown.canonical import canonical
+from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
+from ramet.tasks.signature import text_signature
+
+LABEL = st.sampled_from([None, "a", "b", "c"])
+SAMPLE = st.builds(
+    lambda grade, reward, signature, solution: Rollout(
+        Completion((1,), (0.0,), 0.0, False),
+        "",
+        Verdict({"score": reward}, correct=grade == 2, parsed=grade > 0),
+        reward,
+        signature=signature,
+        solution=solution,
+    ),
+    *(st.integers(0, 2), st.floats(-5, 5), LABEL, LABEL.filter(bool)),
+)
+
+
+@given(
+    st.lists(st.lists(SAMPLE, min_size=5, max_size=7), min_size=1, max_size=3), st.integers(1, 5)
+)
+def test_every_figure_at_k_equals_the_mean_over_all_subsets(problems, k):
+    def expected(measure, size=k):
+        return fmean(fmean(map(measure, combinations(own, size))) for own in problems)
+
+    def passes(subset):
+        return any(r.verdict.correct for r in subset)
+
+    def best(subset):
+        return max(r.reward for r in subset)
+
+    wanted = {
+        "pass": expected(passes),
+        "max": expected(best),
+        "pass_gain": expected(passes) - expected(passes, 1),
+        "max_gain": expected(best) - expected(best, 1),
+        "clusters": expected(lambda s: len({r.signature for r in s if r.verdict.parsed} - {None})),
+        "correct_clusters": expected(
+            lambda s: len({r.signature for r in s if r.verdict.correct} - {None})
+        ),
+        "solutions": expected(lambda s: len({r.solution for r in s if r.verdict.correct})),
+    }
+    draw = Draw(Problem("p", {}), Stream.EVAL, 0)
+    found = eval_metrics([Group(draw, Prompt("", ()), tuple(own)) for own in problems], [k])
+    assert {name: found[f"{name}@{k}"] for name in wanted} == pytest.approx(wanted, abs=1e-9)
+
+
+def test_clusters_at_k_by_itself():
+    assert ramet.clusters_at_k(["a", "a", "b", None], 4) == 2
+    assert ramet.clusters_at_k(["a", "a", "b", None], 1) == 0.75
+    with pytest.raises(ValueError, match="k is 3"):
+        ramet.clusters_at_k([None, None], 3)
+
+
+@pytest.mark.parametrize(
+    ("response", "signature"),
+    [
+        ("<think>Try 12+3.5, then (7)!</think><answer>1+2</answer>", "try # + # then ( # )"),
+        ("Try 1,000 + 4. Then\n(9)</think>\n<answer>3</answer> Done", "try # + # then ( # )"),
+        ("So 3 apples.\n#### 3", "so # apples"),
+        ("#### Step 1\nSo \\boxed{1}, no: \\boxed{2}.", "step # so boxed { # } no"),
+        ("<reasoning>It is B.</reasoning><answer>\\boxed{B}</answer>", "it is b"),
+        ("先算 3，Потом ЕЩЁ हिन्दी", "先算 # потом ещё हिन्दी"),  # noqa: RUF001
+        ("word " * 63 + "last beyond", "word " * 63 + "last"),
+        ("<think> ... </think><answer>1+2</answer>", None),
+        ("", None),
+    ],
+)
+def test_the_text_signature(response, signature):
+    assert text_signature(response) == signature
+
+
+def test_spellings_of_one_solution_are_one_and_other_solutions_are_not():
+    solutions = [
+        ["1+2+3", "3+(2+1)", "((2+3))+1 = 6", "1+2--3"],
+        ["1*2*3", "3x(2x1)", "-1*2*-3"],
+        ["2*3/1", "3/1*2", "2/(1/3)"],
+        ["9-(4-1)", "1+9-4", "-4+1+9"],
+        ["9-4-1", "9-(1+4)"],
+        ["4-9-1"],
+        ["(5-2)*(4-2)", "(2-4)*(2-5)"],
+        ["(5-2)*(2-4)"],
+        ["2+3*4"],
+        ["(2+3)*4"],
+    ]
+    found = [{canonical(answer, 6) for answer in same} for same in solutions]
+    assert [len(own) for own in found] == [1] * len(solutions)
+    assert len(set().union(*found)) == len(solutions)
+    assert canonical("1+", 6) is None
+
+
+@given(
+    st.recursive(
+        st.integers(1, 9).map(str),
+        lambda inner: st.tuples(inner, st.sampled_from(["+", "-", "*", "/", "*-"]), inner).map(
+            lambda parts: f"({''.join(parts)})"
+        ),
+        max_leaves=6,
+    )
+)
+def test_the_canonical_form_has_the_same_value(answer):
+    numbers = [int(character) for character in answer if character.isdigit()]
+    try:
+        value = value_of(answer, numbers, 0)
+    except InvalidAnswerError:
+        return
+    assert value_of(canonical(answer, 0), numbers, 0) == value
+
+
+def saved_metrics(command, *arguments):
+    code, out, err = command("eval", *arguments, "--out", "saved")
+    assert code == 0, err
+    [metrics] = read_rows(Path("saved/metrics.jsonl"))
+    Path("saved").rename(f"saved-{len(list(Path().iterdir()))}")
+    return metrics, out, err
+
+
+def test_a_runs_own_rollouts_give_its_metrics_again_with_no_model(train, command):
+    train("--steps", 1, "--eval.problems", 2)
+    logged = read_rows(RUN / "metrics.jsonl")[-1]
+    assert (logged["eval/skipped"], logged["train/clusters@4"] > 1) == (1, True)
+    for flags in ([], ["--task.name", "gsm8k"]):
+        found, out, _ = saved_metrics(command, RUN / "rollouts" / "eval-1.jsonl", *flags)
+        wanted = {key: value for key, value in logged.items() if key.startswith("eval/")}
+        del wanted["eval/entropy"]
+        assert found == wanted | {"step": 0, "eval/skipped": 0}
+        assert "clusters@4" in out
+    code, _, err = command("grade", "gsm8k", RUN / "rollouts" / "eval-1.jsonl")
+    assert (code, "is the model's and not the right one" in err) == (2, True)
+
+
+@pytest.mark.parametrize("style", ["think", "direct"])
+@pytest.mark.parametrize("form", ["rows", "lists", "csv"])
+def test_responses_are_graded_and_grouped(command, style, form):
+    answers = {6: ["1+2+3", "3+2+1", "1*2*3", "1+2"], 7: ["2*3+1", "1+2+3", "1+2+3", "x"]}
+    rows = [
+        {
+            "nums": [1, 2, 3],
+            "target": target,
+            "responses": [f"<think>So {a}</think><answer>{a}</answer>" for a in own],
+        }
+        for target, own in answers.items()
+    ]
+    if form != "lists":
+        rows = [
+            {"nums": [1, 2, 3], "target": r["target"], "response": r["responses"][i]}
+            for i in range(4)
+            for r in rows
+        ]
+    file = write_rows(Path("r.jsonl"), rows)
+    if form == "csv":
+        with open(file := "r.csv", "w", newline="") as table:
+            csv.writer(table).writerows([rows[0], *(row.values() for row in rows)])
+    found, _, _ = saved_metrics(command, file, "--task.style", style)
+    names = ["problems", "pass@1", "pass_gain@4", "valid", "solutions@4", "correct_clusters@4"]
+    assert [found[f"eval/{name}"] for name in names] == [2, 0.5, 0.5, 0.75, 1.5, 1.5]
+    assert found["eval/clusters@4"] == 2
+
+
+def test_two_problems_with_one_text_stay_two_and_uneven_counts_are_said(command):
+    rows = [
+        {"id": i // 3, "question": "1+1?", "answer": 2, "response": f"#### {i}"} for i in range(5)
+    ]
+    file = write_rows(Path("r.jsonl"), rows)
+    found, _, err = saved_metrics(command, file, "--task.name", "gsm8k")
+    assert (found["eval/problems"], found["eval/pass@2"]) == (2, pytest.approx(1 / 3))
+    assert "from 2 to 3 responses" in err
+    assert "has only 2" in command("eval", file, "--task.name", "gsm8k", "--eval.k", 3)[2]
+    assert (
+        ramet.evaluate(
+            write_rows(
+                Path("own.jsonl"),
+                [
+                    {"problem": "a", "response": "Yes", "correct": "TRUE"},
+                    {"problem": "a", "response": "No", "correct": 0},
+                ],
+            )
+        ).metrics["eval/max@1"]
+        == 0.5
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"response": "a", "correct": True}, [], "Add a column `problem`"),
+        ({"response": "a", "answer": 1}, ["--task.name", "gsm8k"], "Add a column `problem`"),
+        ({"problem": 1, "response": "a", "correct": "maybe"}, [], "line 1: `correct` is 'maybe'"),
+        ({"problem": 1, "correct": True}, [], "no column 'response'"),
+        ({"problem": 1, "response": "a", "answer": 1}, [], "--task.name"),
+        (
+            {"problem": 1, "response": "a", "correct": 1},
+            ["--curriculum.category", "x"],
+            "columns are",
+        ),
+    ],
+)
+def test_a_file_that_cannot_be_evaluated_is_explained(command, row, flags, message):
+    code, _, err = command("eval", write_rows(Path("r.jsonl"), [row]), *flags)
+    assert (code, message in err) == (2, True), err
+
+
+def test_a_signature_of_ones_own(train, command):
+    Path("own.py").write_text(
+        "same = lambda r, p: {'b', 'a'}\nnone = lambda r, p: None\nodd = lambda r, p: print"
+    )
+    train("--eval.signature", "own.py:same", "--steps", 1)
+    assert column("eval/clusters@4") == column("train/clusters@4") == [1]
+    file = RUN / "rollouts" / "eval-1.jsonl"
+    assert (
+        saved_metrics(command, file, "--eval.signature", "own.py:none")[0]["eval/clusters@4"] == 0
+    )
+    assert "Return text" in command("eval", file, "--eval.signature", "own.py:odd")[2]
