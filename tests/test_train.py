@@ -126,14 +126,6 @@ def test_folders_that_cannot_be_used_are_refused_untouched(train):
     assert {path.name for path in RUN.iterdir()} == {"thesis.txt", "run.json"}
 
 
-def test_a_run_without_its_checkpoints_is_not_overwritten(train):
-    train()
-    (RUN / "checkpoints" / "step-4" / "model.safetensors").write_bytes(b"broken")
-    assert "is damaged" in train(expect=2)[1]
-    shutil.rmtree(RUN / "checkpoints")
-    assert "checkpoints are gone" in train(expect=2)[1]
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

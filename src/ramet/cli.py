@@ -3,26 +3,30 @@
 import io
 import os
 import shlex
+import signal
 import sys
-from collections.abc import Generator, Sequence
+import traceback
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
 import ramet
-from ramet.errors import UsageError, suggestion
+from ramet.credentials import hide_credentials
+from ramet.errors import StorageError, UsageError, suggestion
 from ramet.flags import flags_help, parse_flags
-from ramet.report.console import Display
+from ramet.report.console import Display, harmless
 from ramet.report.jsonl import to_lines
 from ramet.report.summary import print_summary
 from ramet.runtime import tools
 from ramet.runtime.allocator import keep_freed_memory
-from ramet.runtime.api import evaluation_config
+from ramet.runtime.api import check, evaluation_config
 from ramet.settings import load_config, recipe_names
 
 OVERVIEW = """\
 ramet: reinforcement learning of language models on rewards that a program can check.
 
 usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...]
+       ramet check [RECIPE | FILE.toml] [--section.key VALUE ...]
        ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
        ramet grade TASK FILE [--section.key VALUE ...]
        ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
@@ -38,6 +42,13 @@ Settings are the defaults, then the recipe or file, then the flags. Recipes: {re
 
   --accept-changes
       Resume although settings, data or reward code differ from those of the checkpoint."""
+
+CHECK_HELP = """\
+usage: ramet check [RECIPE | FILE.toml] [--section.key VALUE ...]
+
+Tries a run before you pay for it, with the arguments of `ramet train`, and saves nothing. It grades
+the gold answers, shows a prompt, samples a few groups and times an update. It then reports memory,
+time, truncation and the learning signal, and exits with 1 if the run is doomed."""
 
 EVAL_HELP = """\
 usage: ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
@@ -65,25 +76,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
     keep_freed_memory()
     try:
-        _dispatch(arguments)
-    except UsageError as error:
-        print(f"ramet: {error}", file=sys.stderr)
-        return 2
+        return _dispatch(arguments) or 0
+    except (UsageError, StorageError) as error:
+        _explain(f"ramet: {error}", error)
+        return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:  # As in `ramet data | head`. Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        print("\nramet: interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as error:
         if arguments[:1] == ["train"]:
-            again = shlex.join(["ramet", *arguments])
-            print(f"To resume from the last checkpoint: {again}", file=sys.stderr)
-        return 130
-    return 0
+            error.add_note(f"To resume: {shlex.join(['ramet', *arguments])}")
+        _explain("\nramet: interrupted.", error)
+        return 128 + getattr(error, "number", signal.SIGINT)
+    except Exception as error:
+        print(hide_credentials("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+        return 1
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _explain(message: str, error: BaseException) -> None:
+    text = "\n".join([message, *getattr(error, "__notes__", [])])
+    print(harmless(hide_credentials(text)), file=sys.stderr)
+
+
+def _dispatch(arguments: list[str]) -> int | None:
     command, *rest = arguments or ["--help"]
-    commands = {
+    commands: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
+        "check": (_check, CHECK_HELP),
         "train": (_train, TRAIN_HELP),
         "eval": (_evaluate, EVAL_HELP),
         "grade": (_grade, GRADE_HELP),
@@ -103,13 +121,22 @@ def _dispatch(arguments: list[str]) -> None:
             commands[command][1].format(recipes=", ".join(recipe_names())), flags_help(), sep="\n"
         )
     else:
-        commands[command][0](rest)
+        return commands[command][0](rest)
+    return None
 
 
 def _train(arguments: list[str]) -> None:
     positional, overrides = parse_flags([a for a in arguments if a != "--accept-changes"])
     config = load_config(_at_most_one(positional), overrides)
     print_summary(ramet.train(config, accept_changes="--accept-changes" in arguments))
+
+
+def _check(arguments: list[str]) -> int:
+    positional, overrides = parse_flags([a for a in arguments if a != "--accept-changes"])
+    config = load_config(_at_most_one(positional), overrides)
+    findings = check(config, accept_changes="--accept-changes" in arguments)
+    print(harmless(hide_credentials(findings.text())))
+    return int(findings.doomed)
 
 
 def _evaluate(arguments: list[str]) -> None:

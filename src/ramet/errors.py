@@ -1,6 +1,7 @@
-"""The one exception that stands for a user's mistake."""
+"""The exceptions that end in a message, and not in a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -8,10 +9,31 @@ class UsageError(ValueError):
     """A mistake in the settings, the data or the user's code. The message gives cause and fix."""
 
 
+class GradingError(UsageError):
+    """Grading failed on one response. Others may still be graded."""
+
+    trace = ""
+
+
+class DivergedError(UsageError):
+    """The weights are beyond use, and not worth saving."""
+
+
+class StorageError(OSError):
+    """A file of the run could not be written."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def grading_error(message: str, cause: BaseException) -> GradingError:
+    """With the traceback as text, since it may have to come back from another process."""
+    error = GradingError(message)
+    error.trace = "".join(traceback.format_exception(cause)).rstrip()
+    return error
 
 
 def first_line(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from statistics import fmean
 from torch import Tensor
 
 from ramet.data.splits import Data
+from ramet.grading.grader import check_failures
 from ramet.records import DEFAULT_FAMILY, MAIN_SET, Draw, Group, Metrics, Problem, Stream
 from ramet.report.console import Display, duration
 from ramet.report.folder import RunFolder
@@ -27,6 +28,7 @@ class Evaluator:
     families: Sequence[str]
     """Those in which the task's own problems are asked too."""
     ks: Sequence[int]
+    max_failures: float
     display: Display
 
     def __call__(
@@ -58,6 +60,7 @@ class Evaluator:
         draws = [Draw(problem, Stream.EVAL, i, family, i) for i, problem in enumerate(problems)]
         with self.display.phase(f"Evaluating {label}".strip()):
             groups = collect(self.rollouts, draws)
+        check_failures(groups, self.max_failures)
         rates = "  ".join(f"pass@{k} {fmean(pass_rates(groups, k)):.3f}" for k in self.ks)
         what = name if label == MAIN_SET else f"{name} on {label}"
         log.info("Evaluated %s: %s  (%s)", what, rates, duration(time.monotonic() - start))

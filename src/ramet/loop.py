@@ -18,16 +18,18 @@ def train(
     warm_batches: Sequence[Sequence[Example]],
 ) -> None:
     prompts, resample = run.config.rollout.prompts, algorithm_of(run.config).resample
-    if not run.resume():
-        with run.warming_up(len(warm_batches)) as report:
-            for step, batch in enumerate(warm_batches, 1):
-                report(step, learner.imitate(step, batch))
-    with run.training() as remaining_steps:
-        for step in remaining_steps:
+    with run.running():
+        for step in run.remaining_warm_steps():
+            with run.timing("warmstart"):
+                loss = learner.imitate(step, warm_batches[step - 1])
+            run.record_warm(step, loss)
+        for step in run.remaining_steps():
             with run.timing("rollout"):
                 rollouts.load(learner.weights())
                 groups = gather(sampler, rollouts, prompts, resample)
+                run.check(groups)
             with run.timing("update"):
                 update = learner.step(step, groups)
                 sampler.observe(groups, update)
-            run.record(step, groups, update)
+            run.record(step, groups, update, sampler.metrics())
+        run.finish()

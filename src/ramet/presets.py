@@ -128,6 +128,7 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "teacher": algorithm.distill_weight,
         "teacher.rate": teacher.model == "ema",
         "teacher.top_k teacher.alpha": teacher.loss == "top_k",
+        "checkpoint.best_by": config.checkpoint.best,
         "prompting.families": mode != "off" or reworded,
         "prompting.use prompting.signal prompting.decay": mode != "off",
         "prompting.prior_successes prompting.prior_rollouts": mode != "off",

@@ -127,6 +127,8 @@ class Rollout:
     """Left out of the baseline, the loss and the loss's denominator."""
     timed_out: bool = False
     """Whether grading ran out of time, so that the rewards are those of the group's worst."""
+    failure: str | None = None
+    """Why grading failed, if it did. The rewards are then missing."""
     signature: str | None = None
     """Responses with the same one are a cluster. None is no cluster."""
     solution: str | None = None

@@ -5,20 +5,23 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from ramet.atomic import replacing
 from ramet.config import Config
 from ramet.evaluation import Evaluator
-from ramet.learner.checkpoint import Checkpoints
-from ramet.learner.learner import Learner
+from ramet.grading.grader import check_failures
+from ramet.learner.checkpoint import Position
+from ramet.progress import Progress
 from ramet.records import Group, Metrics, Update
 from ramet.report.advice import Advice
+from ramet.report.best import Best
 from ramet.report.console import Display, Phase
 from ramet.report.folder import RunFolder
 from ramet.report.jsonl import rollout_rows
 from ramet.report.metrics import prefixed, token_metrics, train_metrics, under
 from ramet.report.result import Result, Stage
-from ramet.sampling.drawer import Drawer
 
 log = logging.getLogger(__name__)
 
@@ -30,54 +33,70 @@ class Run:
     config: Config
     steps: int
     folder: RunFolder
-    checkpoints: Checkpoints
-    learner: Learner
-    sampler: Drawer
+    progress: Progress
     evaluator: Evaluator
+    export: Callable[[Path], None]
+    """Writes the policy into a folder."""
     display: Display
     info: dict[str, Any]
     """What run.json says of this run."""
-    _done: int = 0
     _times: Metrics = field(default_factory=dict)
-    _phase: Phase | None = None
-    _advice: Advice = field(default_factory=Advice)
+    _phase: Phase = field(init=False)
+    _advice: Advice = field(init=False)
 
-    def resume(self) -> bool:
-        """Goes back to the newest checkpoint, if there is one."""
-        saved = self.checkpoints.steps()
-        if saved:
-            self._done = saved[-1]
-            state = self.checkpoints.restore(self._done, self.learner)
-            self.sampler.load_state_dict(state["sampler"])
-            log.info("Resuming after step %d of %d.", self._done, self.steps)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Resumes. However the run is stopped, saves what can be saved and says where it stood."""
+        progress, folder = self.progress, self.folder
+        if progress.restore():
+            log.info("Resuming after %s.", progress.position)
         # Only now, so that a checkpoint which does not load leaves the folder as it was.
-        self.folder.write_info({**self.info, "finished": False})
-        self.folder.write_config(self.config)
-        self.display.log_to(self.folder.log)
-        self.folder.rewind(self._done if saved else -1)
-        return bool(saved)
+        folder.write_info({**self.info, "finished": False})
+        folder.write_config(self.config)
+        self.display.log_to(folder.log)
+        step = None if progress.saved is None else progress.saved.step
+        rows = folder.rewind(step, complete=progress.row is None)
+        self._advice = Advice(
+            self.info["resolved"]["precision"], (row for row in rows if row["step"])
+        )
+        try:
+            yield
+        except BaseException as error:
+            self.display.log_error(error)
+            error.add_note(progress.save_on(error))
+            error.add_note(self._last_words())
+            raise
 
-    @contextmanager
-    def warming_up(self, steps: int) -> Iterator[Callable[[int, float], None]]:
-        """Records step 0 around a warm start, which may be empty. Yields a callback for losses."""
-        metrics = self._evaluate(BASE, "base", "base") if steps else {}
-        start = time.perf_counter()
+    def remaining_warm_steps(self) -> Iterator[int]:
+        position, steps = self.progress.position, self.config.warmstart.steps
+        if position.in_rl:
+            return
+        if steps and not position.number:
+            self.progress.reach(position, prefixed("base", self._evaluate(BASE, "base")))
+        with self.display.phase("Warm start", steps, position.number) as self._phase:
+            yield from range(position.number + 1, steps + 1)
+        self.progress.reach(Position(True, 0), self.progress.row)
 
-        def report(step: int, loss: float) -> None:
-            metrics.update({"warmstart/loss": loss, "time/warmstart": time.perf_counter() - start})
-            phase.reached(step, f"loss {loss:.3f}")
+    def record_warm(self, step: int, loss: float | None) -> None:
+        """`loss` is None if the update was skipped."""
+        row = dict(self.progress.row or {})
+        row["time/warmstart"] = row.get("time/warmstart", 0.0) + self._times.pop("warmstart")
+        if loss is None:
+            row["warmstart/skipped_updates"] = row.get("warmstart/skipped_updates", 0) + 1
+            log.warning("Warm start %d: a gradient was not finite, so it was skipped.", step)
+        else:
+            row["warmstart/loss"] = loss
+        self._phase.reached(step, "skipped" if loss is None else f"loss {loss:.3f}")
+        self.progress.reach(Position(False, step), row)
+        every = self.config.checkpoint.every
+        if every and step % every == 0 and step < self.config.warmstart.steps:
+            self.progress.save()
 
-        with self.display.phase("Warm start", steps) as phase:
-            yield report
-        metrics |= self._evaluate(WARM if steps else BASE, "eval", "eval-0")
-        self.folder.append_metrics({"step": 0, **metrics})
-        if steps or not self.steps:
-            self._save(0)
-
-    @contextmanager
-    def training(self) -> Iterator[range]:
-        with self.display.phase("Step", self.steps, self._done) as self._phase:
-            yield range(self._done + 1, self.steps + 1)
+    def remaining_steps(self) -> Iterator[int]:
+        done = self.progress.position.step
+        self._complete()
+        with self.display.phase("Step", self.steps, done) as self._phase:
+            yield from range(done + 1, self.steps + 1)
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -85,51 +104,80 @@ class Run:
         yield
         self._times[name] = time.perf_counter() - start
 
-    def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
-        metrics = prefixed("train", train_metrics(groups)) | update.metrics | self.sampler.metrics()
+    def check(self, groups: Sequence[Group]) -> None:
+        check_failures(groups, self.config.task.max_failures)
+
+    def record(self, step: int, groups: Sequence[Group], update: Update, sampler: Metrics) -> None:
+        metrics = prefixed("train", train_metrics(groups)) | update.metrics | sampler
         if replaced := len(groups) - self.config.rollout.prompts:
             metrics["train/replaced_groups"] = replaced
         metrics |= prefixed("tokens", token_metrics(groups))
         metrics |= prefixed("time", {"step": sum(self._times.values()), **self._times})
         self.folder.write_rollouts(f"train-{step}", rollout_rows(groups, update))
-        self._show(step, metrics)
-        if self._due(step, self.config.eval.every):
-            metrics |= self._evaluate(f"step {step}", "eval", f"eval-{step}")
-        self.folder.append_metrics({"step": step, **metrics})
-        if self._due(step, self.config.checkpoint.every):
-            self._save(step)
+        reward = f"{metrics['train/reward']:.3f}" if "train/reward" in metrics else "missing"
+        speed = metrics["tokens/completion"] / metrics["time/step"]
+        self._phase.reached(step, f"reward {reward}  {speed:.0f} tokens/s")
+        self._advice.observe(step, metrics)
+        self.progress.reach(Position(True, step), metrics)
+        self._complete()
 
-    def finish(self) -> Result:
-        """The result is read back from the folder, so a resumed run reports its beginning too."""
+    def finish(self) -> None:
+        with replacing(self.folder.model) as partial:
+            self.export(partial)
         self.folder.write_info({**self.info, "finished": True})
-        rows = self.folder.metrics()
-        first, last = rows[0], rows[-1]
+
+    def result(self) -> Result:
+        """It is read back from the folder, so a resumed run reports its beginning too."""
+        rows = self.folder.metrics() or [{"step": self.steps}]
+        first, last = {} if rows[0]["step"] else rows[0], rows[-1]
         stages = [
             (BASE, under("base", first), "base"),
-            (WARM if "warmstart/loss" in first else BASE, under("eval", first), "eval-0"),
+            (WARM if "time/warmstart" in first else BASE, under("eval", first), "eval-0"),
         ]
         if step := last["step"]:
             stages.append((f"RL step {step}", under("eval", last), f"eval-{step}"))
-        made = [
-            Stage(name, found, self.folder.rollouts(file)) for name, found, file in stages if found
-        ]
+        made = [Stage(name, own, self.folder.rollouts(file)) for name, own, file in stages if own]
         return Result(self.folder.path, last, made)
 
-    def _show(self, step: int, metrics: Metrics) -> None:
-        reward = f"{metrics['train/reward']:.3f}" if "train/reward" in metrics else "missing"
-        speed = metrics["tokens/completion"] / metrics["time/step"]
-        if self._phase is not None:
-            self._phase.reached(step, f"reward {reward}  {speed:.0f} tokens/s")
-        self._advice.observe(step, metrics)
+    def _complete(self) -> None:
+        """All that follows a step's update. After a stop in its evaluation, it is done again."""
+        progress, config = self.progress, self.config
+        if (row := progress.row) is None:
+            return
+        step, warmed = progress.position.step, "time/warmstart" in row
+        if step == 0 or self._due(step, config.eval.every):
+            name = f"step {step}" if step else WARM if warmed else BASE
+            evaluation = self._evaluate(name, f"eval-{step}")
+            row = row | prefixed("eval", evaluation)
+            if best := self._best():
+                best.consider(step, evaluation)
+        self.folder.append_metrics({"step": step, **row})
+        progress.reach(progress.position, None)
+        if self._due(step, config.checkpoint.every) if step else warmed or not self.steps:
+            progress.save()
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)
 
-    def _evaluate(self, name: str, prefix: str, file: str) -> Metrics:
+    def _evaluate(self, name: str, file: str) -> Metrics:
         if not self.config.eval.every:
             return {}
-        stage = self.evaluator(name, self.learner.weights(), self.folder, file)
-        return prefixed(prefix, stage.metrics)
+        metrics = self.evaluator(name, self.progress.learner.weights(), self.folder, file).metrics
+        if (best := self._best()) and not self.progress.position.step:
+            best.check(metrics)
+        return metrics
 
-    def _save(self, step: int) -> None:
-        self.checkpoints.save(step, self.learner, {"sampler": self.sampler.state_dict()})
+    def _best(self) -> Best | None:
+        own = self.config.checkpoint
+        return Best(self.folder.best, own.best_by, self.export) if own.best else None
+
+    def _last_words(self) -> str:
+        rows = [
+            *self.folder.metrics(),
+            {"step": self.progress.position.step, **(self.progress.row or {})},
+        ]
+        parts = []
+        for name in ("warmstart/loss", "train/reward", "train/entropy", "eval/pass@1"):
+            if last := next((row for row in reversed(rows) if name in row), None):
+                parts.append(f"{name} {last[name]:.3f} (step {last['step']})")
+        return f"Last metrics: {', '.join(parts) or 'none yet'}. The log is {self.folder.log}."

@@ -14,6 +14,7 @@ from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.evaluation import as_sets
 from ramet.config.fields import Section
+from ramet.credentials import holds_credential
 from ramet.errors import UsageError, suggestion
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -69,6 +70,11 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         earlier = values.get(key)
         mergeable = isinstance(earlier, Mapping) and isinstance(value, Mapping)
         values[key] = {**values[key], **value} if mergeable else value
+    for key in (key for key, value in values.items() if holds_credential(key, value)):
+        raise UsageError(
+            f"{key} seems to hold a key or a password, and settings are saved with the run. Put it "
+            "in an environment variable, and read it from there in your own code."
+        )
     try:
         return Config.model_validate(_nested(values))
     except ValidationError as error:

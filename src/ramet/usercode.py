@@ -1,12 +1,13 @@
 """Loads a user's function or class from `file.py:name`."""
 
+import ast
 import importlib.machinery
 import importlib.util
 import sys
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,29 @@ from ramet.errors import UsageError, first_line, suggestion
 
 def source_file(spec: str) -> Path:
     return Path(spec.rpartition(":")[0])
+
+
+def source_files(spec: str) -> list[Path]:
+    """The file, and those beside it that it imports, directly or through others."""
+    root = source_file(spec).resolve().parent
+    found = [source_file(spec).resolve()] * source_file(spec).is_file()
+    for path in found:
+        with suppress(SyntaxError, ValueError):  # That is reported when the file is loaded.
+            for module in _imported(path, root):
+                files = (module.with_name(f"{module.name}.py"), module / "__init__.py")
+                found += [file for file in files if file.is_file() and file not in found]
+    return found
+
+
+def _imported(path: Path, root: Path) -> Iterator[Path]:
+    """Where each module that the file names would be, without a suffix, if it is the user's."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            start = path.joinpath(*[".."] * level).resolve() if level else root
+            for alias in node.names:
+                parts = [part for part in f"{package}.{alias.name}".split(".") if part]
+                yield from (start.joinpath(*parts[:end]) for end in range(1, len(parts) + 1))
 
 
 def load_object(spec: str, setting: str) -> Any:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ramet.config.fields import (
     Auto,
     Count,
+    Length,
     Location,
     NonNegative,
     OneOrMore,
@@ -16,6 +17,7 @@ from ramet.config.fields import (
     is_plain_word,
     path_as_text,
 )
+from ramet.limits import STEP_ROLLOUTS
 
 
 def as_sets(value: object) -> object:
@@ -37,7 +39,7 @@ class EvalConfig(Section):
     sets: Annotated[dict[str, Location], BeforeValidator(as_sets)] = {}
     """Further evaluation sets, each reported apart, as NAME = LOCATION. A task's name brings that
     task's prompt and grader, and with the location auto its public data: math500 = "auto"."""
-    samples: Count = 8
+    samples: Annotated[int, Field(ge=1, le=STEP_ROLLOUTS)] = 8
     """Responses a problem."""
     k: Annotated[list[Count], OneOrMore, Field(min_length=1)] | Auto = "auto"
     """The k of each @k metric. auto: the powers of two below eval.samples, and eval.samples."""
@@ -45,7 +47,7 @@ class EvalConfig(Section):
     """The sampling temperature; 0 is greedy."""
     top_p: Share = 1.0
     """As rollout.top_p."""
-    max_tokens: Count | Auto = "auto"
+    max_tokens: Length | Auto = "auto"
     """The longest response, in tokens. auto: rollout.max_tokens."""
     families: Annotated[list[str], OneOrMore] = []
     """Prompt families to evaluate the task's own problems in too, each reported apart, or all."""

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ramet.limits import RESPONSE_TOKENS
+
 
 def path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -23,6 +25,7 @@ def _as_list(value: object) -> object:
 Auto = Literal["auto"]
 Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
+Length = Annotated[int, Field(ge=1, le=RESPONSE_TOKENS)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

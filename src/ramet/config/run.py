@@ -10,6 +10,7 @@ from ramet.config.fields import (
     Auto,
     Beta,
     Count,
+    Length,
     Location,
     NonNegative,
     OneOrMore,
@@ -20,6 +21,7 @@ from ramet.config.fields import (
 )
 from ramet.config.sampling import CurriculumConfig, PromptingConfig
 from ramet.config.task import TaskConfig
+from ramet.limits import STEP_ROLLOUTS
 from ramet.records import Sampling
 
 
@@ -30,7 +32,7 @@ class RolloutConfig(Section):
     """Prompts a step."""
     samples: Count = 8
     """Responses a prompt."""
-    max_tokens: Count = 256
+    max_tokens: Length = 256
     """The longest response, in tokens."""
     temperature: Positive = 1.0
     """The sampling temperature. The learner scores tokens at the same one."""
@@ -104,9 +106,14 @@ class CheckpointConfig(Section):
     """Saved state, from which the same command resumes."""
 
     every: Whole = 10
-    """Save every so many steps, and after a warm start and the last step; 0 is only those two."""
+    """Save every so many steps or warm-start updates. A run also saves after its warm start, after
+    its last step and when it is stopped; 0 is only then."""
     keep: Count = 2
     """How many of the newest checkpoints to keep."""
+    best: bool = False
+    """Whether to keep the best evaluated policy in best/."""
+    best_by: Location = "pass@1"
+    """The evaluation metric whose highest value is best, such as max@4 or math500/pass@1."""
 
 
 class Config(Section):
@@ -126,6 +133,8 @@ class Config(Section):
     """cpu, cuda, cuda:N or mps. auto: CUDA if there is one, else MPS, else the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """bf16 computes in bfloat16 on fp32 weights. auto: bf16 where CUDA supports it, else fp32."""
+    trust_remote_code: bool = False
+    """Whether to run Python code that comes with a model or its tokenizer."""
 
     task: TaskConfig = TaskConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -147,6 +156,11 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _step_is_possible(self) -> Self:
+        if self.rollout.prompts * self.rollout.samples > STEP_ROLLOUTS:
+            raise ValueError(
+                f"A step has at most {STEP_ROLLOUTS:,} responses. Lower rollout.prompts or "
+                "rollout.samples."
+            )
         if self.optim.minibatches > self.rollout.prompts:
             raise ValueError(
                 f"optim.minibatches is {self.optim.minibatches}, but a step has only "

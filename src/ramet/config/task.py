@@ -4,7 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ramet.config.fields import Auto, Count, Location, OneOrMore, Plain, Positive, Section, Whole
+from ramet.config.fields import (
+    Auto,
+    Count,
+    Location,
+    OneOrMore,
+    Plain,
+    Positive,
+    Proportion,
+    Section,
+    Whole,
+)
 
 MAX_PUZZLE_NUMBERS = 6
 
@@ -59,6 +69,9 @@ class TaskConfig(Section):
     timeout: Positive | Auto = "auto"
     """Seconds that grading one response may take; it then scores as its group's worst. auto: 60
     for task.reward, and 5 of processor time for symbolic mathematics and gym:NAME."""
+    max_failures: Proportion = 0.5
+    """A response on which grading raises, or returns what is no reward, counts as missing. The run
+    stops when that is more than this share of a step or of an evaluation."""
     weights: dict[str, float] = {}
     """Weights of the named rewards. One that is not listed keeps the task's weight, or 1.
     A weight for `length` adds that reward to a built-in grader."""

@@ -11,6 +11,7 @@ from ramet.data.messages import as_messages, is_rendered
 from ramet.data.sources import Part, sha256
 from ramet.data.verl import from_verl, grader_of, is_verl
 from ramet.errors import UsageError
+from ramet.limits import check_row, check_text
 from ramet.records import Form, Message, Problem, Row
 from ramet.tasks.questions import question
 from ramet.tasks.registry import STOCK, TASKS, Tasks
@@ -73,6 +74,7 @@ class Reader:
             if part.path is None:
                 digest.update(repr(raw).encode(errors="replace"))
             try:
+                check_row(raw)
                 problem = self._problem(part, f"{part.name}:{number}", raw)
             except UsageError:
                 raise
@@ -109,9 +111,11 @@ class Reader:
         row = task.read(row)
         problem = Problem(name, row, self._category_of(part, task, row), key, messages, form)
         if not self._responses:
-            question(task, problem)
+            check_text("prompt", sum(len(m["content"]) for m in question(task, problem)))
         elif not isinstance(row["response"], str | int | float | None):
             raise ValueError(f"`response` is {row['response']!r:.60}, and should be text")
+        else:
+            check_text("response", len(str(row["response"])))
         return problem
 
     def _category_of(self, part: Part, task: Task, row: Row) -> str | None:

@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, SupportsFloat
 
-from ramet.errors import UsageError
+from ramet.errors import GradingError, UsageError, grading_error
 from ramet.records import Message, Row, Tokens
 from ramet.usercode import failure, load_object, source_file
 
@@ -54,8 +55,8 @@ class Functions:
             result = function(call)
             result = dict(result) if isinstance(result, Mapping) else {bare: result}
             said = result.pop("correct", None)
-            if said is not None and not (isinstance(said, SupportsFloat) and said in (0, 1)):
-                raise UsageError(f"{spec} returned {said!r} as `correct`. {CONTRACT}")
+            if said is not None and not _is_truth(said):
+                raise GradingError(f"{spec} returned {said!r} as `correct`. {CONTRACT}")
             if correct is None and said is not None:
                 correct = bool(said)
             feedback.append(result.pop("feedback", None))
@@ -83,13 +84,14 @@ class _Function:
         try:
             # A copy, so that a function which sorts or pops cannot change the problem.
             return self._style(deepcopy(call))
-        except UsageError:
+        except GradingError:
             raise
         except (Exception, SystemExit) as error:
-            raise UsageError(
+            raise grading_error(
                 f"The reward function {self._spec} raised "
                 f"{failure(error, source_file(self._spec))} on the response "
-                f"{call.response[:200]!r}. The problem's keys are: {', '.join(call.row)}."
+                f"{call.response[:200]!r}. The problem's keys are: {', '.join(call.row)}.",
+                error,
             ) from error
 
     def _choose_style(self) -> Callable[[Call], Any]:
@@ -111,9 +113,9 @@ class _Function:
         if not isinstance(result, Mapping):
             return result[0] if isinstance(result, tuple | list) and result else result
         if "score" not in result:
-            raise UsageError(f"{self._spec} is written for verl, so its dict must have `score`.")
+            raise GradingError(f"{self._spec} is written for verl, so its dict must have `score`.")
         accuracy = result.get("acc")
-        correct = accuracy if isinstance(accuracy, SupportsFloat) and accuracy in (0, 1) else None
+        correct = accuracy if _is_truth(accuracy) else None
         return {None: result["score"], "correct": correct, "feedback": result.get("feedback")}
 
     def _as_trl(self, call: Call) -> Any:
@@ -127,7 +129,7 @@ class _Function:
             except Exception:
                 raise error from None
         if not hasattr(results, "__len__") or isinstance(results, Mapping) or len(results) != 1:
-            raise UsageError(
+            raise GradingError(
                 f"{self._spec} is written for TRL, so it must return one reward a completion."
             )
         return results[0]
@@ -166,12 +168,20 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
+def _is_truth(value: object) -> bool:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # As an array of two raises.
+        return isinstance(value, SupportsFloat) and float(value) in (0, 1)
+    return False
+
+
 def _number(spec: str, name: str, value: object) -> float | None:
     if value is None:
         return None
     try:
         if isinstance(value, SupportsFloat):
             return float(value)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
-    raise UsageError(f"{spec} returned {value!r:.100} as {name!r}, which is no number. {CONTRACT}")
+    raise GradingError(
+        f"{spec} returned {value!r:.100} as {name!r}, which is no number. {CONTRACT}"
+    )

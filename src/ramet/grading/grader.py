@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ramet.errors import UsageError, suggestion
+from ramet.errors import GradingError, UsageError, grading_error, suggestion
 from ramet.grading.functions import Call
 from ramet.grading.reward import UserReward
 from ramet.grading.signatures import Signatures
 from ramet.grading.totals import finite, weighted_sums
-from ramet.records import Completion, Problem, Rollout, Row, Verdict, reward_names
+from ramet.records import Completion, Group, Problem, Rollout, Row, Verdict, reward_names
 from ramet.tasks.registry import Tasks
 from ramet.tasks.task import Task
+from ramet.usercode import failure, source_file
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class Grader:
         self._reward = UserReward(config) if config.reward else None
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._warned: set[str] = set()
+        self.tolerant = False
+        """Whether a response on which grading fails counts as missing, or is an error."""
 
     def check_weights(self, problem: Problem) -> None:
         """A built-in task's rewards are known before any response is graded."""
@@ -67,16 +70,17 @@ class Grader:
         """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
         task = self._tasks[group[0].attempt.problem.task]
         weights = self.weights(group[0].attempt.problem)
-        raw = [pending.verdict() for pending in group]
+        raw, failures = zip(*map(self._awaited, group), strict=True)
         verdicts = self._with_same_names(task, raw)
         for i, pending in enumerate(group):
-            if pending.attempt.completion.truncated and truncated == "zero":
+            if pending.attempt.completion.truncated and truncated == "zero" and not failures[i]:
                 zeros = dict.fromkeys(verdicts[i].rewards, 0.0)
                 verdicts[i] = replace(verdicts[i], rewards=zeros, correct=False)
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
         scored = [(total, i) for i, total in enumerate(totals) if total is not None]
         rollouts = []
-        for pending, first, verdict, total in zip(group, raw, verdicts, totals, strict=True):
+        for i, (pending, first, verdict) in enumerate(zip(group, raw, verdicts, strict=True)):
+            total = totals[i]
             if first is TIMED_OUT and scored:  # It scores as the worst, so hanging never pays.
                 total, worst = min(scored)
                 verdict = replace(verdict, rewards=verdicts[worst].rewards)
@@ -85,6 +89,7 @@ class Grader:
             row, solution = pending.attempt.problem.row, task.traits.solution
             rollout = Rollout(
                 *(completion, response, verdict, total, masked, first is TIMED_OUT),
+                failure=failures[i],
                 signature=self._signatures.of(task, response, row),
                 solution=solution(response, row) if solution else None,
             )
@@ -95,6 +100,17 @@ class Grader:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._reward:
             self._reward.close()
+
+    def _awaited(self, pending: Pending) -> tuple[Verdict, str | None]:
+        """The verdict, and why there is none if grading failed."""
+        try:
+            return pending.verdict(), None
+        except GradingError as error:
+            if not self.tolerant:
+                raise
+            first = f"{error}\nSuch responses count as missing (see task.max_failures)."
+            self._warn_once("failure", f"{first}\n{error.trace}".rstrip())
+            return Verdict({}, correct=False), str(error)
 
     def _verdict(self, task: Task, attempt: Attempt) -> Verdict:
         tokens = len(attempt.completion.token_ids)
@@ -107,9 +123,14 @@ class Grader:
         except TimeoutError:
             return TIMED_OUT
         except UsageError as error:
-            raise UsageError(f"Grading {attempt.problem.id}: {error}") from error
+            error.args = (f"Grading {attempt.problem.id}: {error}",)
+            raise
+        except Exception as error:
+            reason = failure(error, source_file(task.config.name))
+            message = f"Grading {attempt.problem.id}: the task's `grade` raised {reason}."
+            raise grading_error(message, error) from error
         if not isinstance(verdict, Verdict):
-            raise UsageError(
+            raise GradingError(
                 f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
             )
         rewards = {name: finite(reward) for name, reward in verdict.rewards.items()}
@@ -117,7 +138,7 @@ class Grader:
             rewards["length"] = max(0.0, 1 - tokens / self._max_tokens)
         return replace(verdict, rewards=rewards)
 
-    def _with_same_names(self, task: Task, verdicts: list[Verdict]) -> list[Verdict]:
+    def _with_same_names(self, task: Task, verdicts: Sequence[Verdict]) -> list[Verdict]:
         """A reward that a verdict does not name, as after an early return, is 0 and not missing."""
         if any(verdict is TIMED_OUT for verdict in verdicts):
             self._warn_once("time", "Grading ran out of time on a response. See task.timeout.")
@@ -144,6 +165,17 @@ class Grader:
         if message and kind not in self._warned:
             log.warning(message)
         self._warned.add(kind)
+
+
+def check_failures(groups: Sequence[Group], allowed: float) -> None:
+    failures = [rollout.failure for group in groups for rollout in group.rollouts]
+    reasons = [reason for reason in failures if reason is not None]
+    if len(reasons) > allowed * len(failures):
+        raise UsageError(
+            f"Grading failed on {len(reasons)} of {len(failures)} responses, which is more than "
+            f"task.max_failures allows ({allowed:g}). {reasons[0]} Mend that and go on with "
+            "--accept-changes, or raise task.max_failures."
+        )
 
 
 def _has_reward(verdict: Verdict) -> bool:

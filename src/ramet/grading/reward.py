@@ -3,7 +3,7 @@
 from functools import partial
 
 from ramet.config import TaskConfig
-from ramet.errors import UsageError
+from ramet.errors import GradingError, UsageError
 from ramet.grading.functions import Call, Functions, Scores
 from ramet.records import Verdict
 from ramet.workers.pool import Pool, WorkerDiedError
@@ -26,7 +26,7 @@ class UserReward:
         try:
             scores: Scores = self._score(call)
         except WorkerDiedError:
-            raise UsageError(
+            raise GradingError(
                 f"The process that ran {', '.join(self._config.reward)} died on the response "
                 f"{call.response[:200]!r}. To debug it in this process, add --task.workers 0."
             ) from None

@@ -1,36 +1,41 @@
 """Checkpoints: tensors as safetensors by parameter name, the rest as JSON. Nothing is pickled."""
 
 import json
+import logging
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ramet.atomic import recover, remove, replacing
 from ramet.errors import UsageError, first_line
 
 if TYPE_CHECKING:  # Which steps are saved is asked before torch is imported.
     from ramet.learner.learner import Learner
 
+log = logging.getLogger(__name__)
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the name `path` only once it is complete."""
-    partial = path.with_name(f".partial-{path.name.split('-')[0]}")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    _remove(path)
-    partial.rename(path)
+STATE, CHECKSUMS = "state.json", "checksums.json"
 
 
-def _remove(path: Path) -> None:
-    """Renames first, so that a kill cannot leave half a folder under its real name."""
-    discarded = path.with_name(".discarded")
-    shutil.rmtree(discarded, ignore_errors=True)
-    if path.exists():
-        shutil.rmtree(path.rename(discarded))
+@dataclass(frozen=True, slots=True, order=True)
+class Position:
+    """How far a run is: so many updates into its warm start, or so many steps into RL."""
+
+    in_rl: bool
+    number: int
+
+    @property
+    def step(self) -> int:
+        return self.number if self.in_rl else 0
+
+    @property
+    def name(self) -> str:
+        return f"{'step' if self.in_rl else 'warm'}-{self.number}"
+
+    def __str__(self) -> str:
+        return f"step {self.number}" if self.in_rl else f"update {self.number} of the warm start"
 
 
 class Checkpoints:
@@ -38,38 +43,54 @@ class Checkpoints:
         self._folder = folder
         self._keep = keep
 
-    def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(match[1]) for match in names if match)
+    def newest(self) -> Position | None:
+        """The newest that is intact. None if there is none at all."""
+        recover(self._folder)
+        faults = []
+        for position in reversed(self._positions()):
+            if fault := _damage(self._folder / position.name):
+                faults.append(f"The checkpoint {self._folder / position.name} is damaged: {fault}.")
+                continue
+            for fault in faults:
+                log.warning("%s Going back to that of %s.", fault, position)
+            return position
+        if faults:
+            raise UsageError(
+                f"{' '.join(faults)} There is no older one. Restore it from a copy, or start again "
+                "in a new folder with --out."
+            )
+        return None
 
-    def save(self, step: int, learner: "Learner", state: dict[str, Any]) -> None:
+    def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
         from safetensors.torch import save_file
 
-        with replacing(self._path(step)) as path:
+        with replacing(self._folder / position.name) as path:
             for name, tensors in learner.state_dict().items():
-                save_file(
-                    {k: t.contiguous() for k, t in tensors.items()}, path / f"{name}.safetensors"
-                )
-            (path / "state.json").write_text(json.dumps({"step": step, **state}), encoding="utf-8")
-        for old in self.steps()[: -self._keep]:
-            _remove(self._path(old))
+                whole = {key: tensor.contiguous() for key, tensor in tensors.items()}
+                save_file(whole, path / f"{name}.safetensors")
+            (path / STATE).write_text(
+                json.dumps({"step": position.step, **state}), encoding="utf-8"
+            )
+            checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+            (path / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+        for old in self._positions()[: -self._keep]:
+            remove(self._folder / old.name)
 
-    def restore(self, step: int, learner: "Learner") -> dict[str, Any]:
+    def restore(self, position: Position, learner: "Learner") -> dict[str, Any]:
         """Loads the tensors into the learner, and returns the rest."""
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        path = self._path(step)
-        for name in learner.state_dict().keys() - {"model", "optimizer"}:
-            if not (path / f"{name}.safetensors").exists():
-                raise UsageError(
-                    f"The checkpoint {path} has no {name}, which these settings need. Start a new "
-                    "run with --out, and if you like from this one's model, with --model."
-                )
+        path = self._folder / position.name
+        files = {name: path / f"{name}.safetensors" for name in learner.state_dict()}
+        for name in (name for name, file in files.items() if not file.exists()):
+            raise UsageError(
+                f"The checkpoint {path} has no {name}, which these settings need. Start a new run "
+                "with --out, and if you like from this one's model, with --model."
+            )
         try:
-            parts = {name: load_file(path / f"{name}.safetensors") for name in learner.state_dict()}
-            learner.load_state_dict(parts)
-            state: dict[str, Any] = json.loads((path / "state.json").read_text(encoding="utf-8"))
+            learner.load_state_dict({name: load_file(file) for name, file in files.items()})
+            state: dict[str, Any] = json.loads((path / STATE).read_text(encoding="utf-8"))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise UsageError(
                 f"The checkpoint {path} is damaged or is another model's ({first_line(error)}). "
@@ -77,5 +98,38 @@ class Checkpoints:
             ) from error
         return state
 
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step}"
+    def forget_after(self, position: Position) -> None:
+        """Damaged ones would otherwise count as the newest, and have sound ones pruned."""
+        for later in (saved for saved in self._positions() if saved > position):
+            remove(self._folder / later.name)
+
+    def _positions(self) -> list[Position]:
+        names = (
+            re.fullmatch(r"(warm|step)-(0|[1-9]\d*)", p.name) for p in self._folder.glob("*-*")
+        )
+        return sorted(Position(match[1] == "step", int(match[2])) for match in names if match)
+
+
+def _damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint's files, if anything."""
+    try:
+        if not (path / CHECKSUMS).exists():  # As after a change by hand: loading is then the test.
+            json.loads((path / STATE).read_bytes())
+            return None
+        checksums = json.loads((path / CHECKSUMS).read_bytes())
+        wrong = [name for name, wanted in checksums.items() if _checksum(path / name) != wanted]
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, AttributeError):
+        return "its JSON cannot be read"
+    except OSError as error:  # The fault may pass, so nothing is given up for it.
+        raise UsageError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+    return f"{wrong[0]} is not as it was written" if wrong else None
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            total = zlib.crc32(block, total)
+    return total

@@ -52,8 +52,8 @@ class Learner:
         for part in self.parts:
             part.load_state_dict(state)
 
-    def imitate(self, step: int, examples: Sequence[Example]) -> float:
-        """One supervised update, on the mean of `-log p` over the completions' tokens."""
+    def imitate(self, step: int, examples: Sequence[Example]) -> float | None:
+        """One supervised update on the token mean of `-log p`, which it returns unless skipped."""
         tokens = sum(len(example.completion) for example in examples)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
@@ -65,7 +65,7 @@ class Learner:
             self.optimizer.reset()  # RL's gradients are of another scale than these moments.
             for part in self.parts:
                 part.restart()
-        return descent.losses["nll"]
+        return descent.losses["nll"] if math.isfinite(descent.grad_norm) else None
 
     def step(self, step: int, groups: Sequence[Group]) -> Update:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
@@ -88,6 +88,7 @@ class Learner:
             "logprob_gap": float(gaps.abs().mean()),
             "dead_groups": float((~batch.by_group(batch.informative).any(1)).double().mean()),
         }
+        self.passes.before_change()
         for part in self.parts:
             part.finish(batch, updates)
         means = (batch.token_mean(values) for values in (batch.advantages, batch.advantages.abs()))

@@ -35,7 +35,8 @@ class Teacher(Part):
         elif self._averaged:
             self.model = policy.frozen_copy()
         else:
-            self.model = load_policy(own.model, policy.device).requires_grad_(False)
+            other = load_policy(own.model, policy.device, trusted=config.trust_remote_code)
+            self.model = other.requires_grad_(False)
         self._temperature = teacher_temperature(config)
         self._is_self = own.model in SELF_TEACHERS
         self._same_temperature = self._temperature == config.rollout.temperature

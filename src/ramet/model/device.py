@@ -1,5 +1,6 @@
 """Where the model runs, in what precision and within what budgets."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +43,13 @@ def place(config: Config) -> Placement:
     else:
         cache = torch.cuda.get_device_properties(device).total_memory // 4 if cuda else 2 * GIGABYTE
     return Placement(device, precision, pack_tokens, cache)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU and on MPS, torch raises a plain RuntimeError."""
+    said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return typed or (isinstance(error, RuntimeError) and said is not None)
 
 
 def _device(name: str) -> torch.device:

@@ -44,18 +44,26 @@ class ModelCard:
         return str(self.tokenizer.bos_token) if starts else ""
 
 
-def read_card(name: str, setting: str = "model") -> ModelCard:
+def read_card(name: str, setting: str = "model", *, trusted: bool = False) -> ModelCard:
     if Path(name, "run.json").is_file():
         raise UsageError(f"{name} is a run folder. Its model is {Path(name, 'model')}.")
     if _is_missing_folder(name):
         raise UsageError(f"{setting} is {name!r}, but there is no such folder.")
+    if Path(name, "..", "run.json").is_file() and not any(Path(name).glob("*.safetensors")):
+        raise UsageError(
+            f"{name} has no safetensors file, and nothing else is read from a run folder. Run its "
+            "train command again, which writes the model anew."
+        )
     base = base_of(name)
-    config = _read(AutoConfig.from_pretrained, base, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    config = _read(AutoConfig.from_pretrained, base, trust_remote_code=trusted)
+    own_code = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
         raise UsageError(f"{name} is a {config.model_type} model. Choose a causal language model.")
     # An adapter may bring a tokenizer, with the template that it was trained in.
     own = base == name or _has_file(name, "tokenizer_config.json")
-    tokenizer = _read(AutoTokenizer.from_pretrained, name if own else base, trust_remote_code=False)
+    tokenizer = _read(
+        AutoTokenizer.from_pretrained, name if own else base, trust_remote_code=trusted
+    )
     if not tokenizer.encode("1 + 2", add_special_tokens=False):
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     text = config.get_text_config()
@@ -115,7 +123,12 @@ def _context(config: Any) -> int | None:
 
 
 def load_policy(
-    name: str, device: torch.device, lora: LoraConfig = NO_LORA, seed: int = 0
+    name: str,
+    device: torch.device,
+    lora: LoraConfig = NO_LORA,
+    seed: int = 0,
+    *,
+    trusted: bool = False,
 ) -> Policy:
     """Weights are fp32 whatever they were stored in: in bf16, most of a small update is lost."""
     base = base_of(name)
@@ -125,7 +138,7 @@ def load_policy(
         AutoModelForCausalLM.from_pretrained,
         base,
         dtype=torch.float32,
-        trust_remote_code=False,
+        trust_remote_code=trusted,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
@@ -146,6 +159,14 @@ def load_policy(
             reason,
         )
     return policy
+
+
+def count_parameters(card: ModelCard, *, trusted: bool) -> int:
+    """From the configuration alone, without memory for any weight."""
+    config = _read(AutoConfig.from_pretrained, card.name, trust_remote_code=trusted)
+    auto: Any = AutoModelForCausalLM
+    with torch.device("meta"):
+        return int(auto.from_config(config, trust_remote_code=trusted).num_parameters())
 
 
 def save_model(policy: Policy, card: ModelCard, template: str, path: Path, **sampling: Any) -> None:
@@ -174,6 +195,11 @@ def _read(load: Callable[..., Any], name: str, **options: Any) -> Any:
     except UsageError:
         raise
     except Exception as error:  # The Hub client, safetensors and tokenizers each have their own.
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"The model {name!r} needs Python code that comes with it. If you have read that "
+                "code and trust it, set trust_remote_code to true."
+            ) from None
         raise UsageError(
             f"The model {name!r} cannot be loaded ({first_line(error)}). model is a folder saved "
             "by transformers, or a name on the Hugging Face Hub, which must be within reach."

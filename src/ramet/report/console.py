@@ -1,15 +1,22 @@
 """Progress and warnings on standard error: a live bar in a terminal, and plain lines in a pipe."""
 
 import logging
+import re
 import time
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ramet.credentials import hide_credentials
+from ramet.errors import StorageError, UsageError
+
 log = logging.getLogger(__name__)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display(logging.Handler):
@@ -54,12 +61,28 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = "Warning: " * warning + record.getMessage()
+        text = "Warning: " * warning + hide_credentials(record.getMessage())
         if not (self._console.is_terminal and getattr(record, "routine", False)):
-            self._console.print(text, style="yellow" if warning else None, soft_wrap=True)
+            self._console.print(harmless(text), style="yellow" if warning else None, soft_wrap=True)
+        self._write(text)
+
+    def log_error(self, error: BaseException) -> None:
+        """Into the file only: whoever catches the error shows it."""
+        if isinstance(error, KeyboardInterrupt):
+            text = "Interrupted."
+        elif isinstance(error, UsageError | StorageError):
+            text = f"Stopped: {error}"
+        else:
+            text = "".join(traceback.format_exception(error)).rstrip()
+        self._write(hide_credentials(text))
+
+    def _write(self, text: str) -> None:
         self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-        if self._file is not None:
-            with self._file.open("a", encoding="utf-8") as file:
+        if self._file is None:
+            return
+        # A full disk is reported when something that matters more cannot be written.
+        with suppress(OSError):
+            with self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(self._unwritten)
             self._unwritten.clear()
 
@@ -102,6 +125,11 @@ class Phase:
         if self._total is None:
             rate = self._tokens / max(time.monotonic() - self._start, 1e-9)
             self._progress.update(self.task, status=f"{self._tokens:,} tokens  {rate:.0f} tokens/s")
+
+
+def harmless(text: str) -> str:
+    """A reward's error can quote a model's text, which must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """The run folder. Its format is described in docs/runs.md."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,13 +11,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ramet.atomic import append, recover, remove, write_whole
 from ramet.config import Config
+from ramet.credentials import hide_credentials
 from ramet.errors import UsageError
 from ramet.records import Metrics
-from ramet.report.jsonl import read_lines, to_lines, write_whole
+from ramet.report.jsonl import read_lines, to_lines
 from ramet.report.metrics import prefixed
 from ramet.report.result import Result, Stage
 from ramet.settings import load_config, to_toml
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -26,6 +31,7 @@ class RunFolder:
         self.path = path
         self.log = path / "train.log"
         self.model = path / "model"
+        self.best = path / "best"
         self.checkpoints = path / "checkpoints"
         self._config = path / "config.toml"
         self._info = path / "run.json"
@@ -39,6 +45,8 @@ class RunFolder:
         try:
             info: dict[str, Any] = json.loads(self._info.read_text(encoding="utf-8"))
             newer = info["format"] > FORMAT
+            if not newer and not {"hashes", "resolved", "finished"} <= info.keys():
+                raise KeyError
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"{self._info} is not ramet's. Choose another folder.") from None
         if newer:
@@ -71,8 +79,7 @@ class RunFolder:
         return read_lines(self._metrics)
 
     def append_metrics(self, metrics: Metrics) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(to_lines([metrics]))
+        append(self._metrics, to_lines([metrics]))
 
     def rollouts(self, name: str) -> list[dict[str, Any]]:
         return read_lines(self._rollouts / f"{name}.jsonl")
@@ -80,16 +87,27 @@ class RunFolder:
     def write_rollouts(
         self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""
     ) -> None:
-        (self._rollouts / subset).mkdir(parents=True, exist_ok=True)
-        write_whole(self._rollouts / subset / f"{name}.jsonl", to_lines(rows))
+        write_whole(self._rollouts / subset / f"{name}.jsonl", hide_credentials(to_lines(rows)))
 
-    def rewind(self, step: int) -> None:
-        """Forgets what came after `step`, which is about to be done again. -1 forgets it all."""
-        write_whole(self._metrics, to_lines(row for row in self.metrics() if row["step"] <= step))
+    def rewind(self, step: int | None, *, complete: bool) -> list[Metrics]:
+        """Forgets what came after `step`, or all for None. Returns the metrics that are left.
+
+        If the step is not `complete`, its own line goes too, to be written again.
+        """
+        count = 0 if step is None else step + complete
+        rows = {row["step"]: row for row in self.metrics() if row.get("step") in range(count)}
+        if len(rows) < count:
+            log.warning("%s has lost %d of its steps.", self._metrics, count - len(rows))
+        write_whole(self._metrics, to_lines(rows.values()))
+        for folder in (self.path, self._rollouts, *self._rollouts.rglob("*/")):
+            recover(folder)
         for path in self._rollouts.rglob("*.jsonl"):
             match = re.fullmatch(r"(?:train|eval)-(\d+)|base", path.stem)
-            if match and int(match[1] or 0) > step:
+            if match and (step is None or int(match[1] or 0) > step):
                 path.unlink()
+        if step is None:
+            remove(self.best)
+        return list(rows.values())
 
 
 def lone_evaluation(config: Config, stage: Stage, folder: RunFolder | None) -> Result:

@@ -1,17 +1,12 @@
-"""The JSON Lines files that a run stores, and writing a file so that a kill leaves it whole."""
+"""The JSON Lines files that a run stores."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ramet.records import Group, Rollout, Update
-
-
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -20,10 +15,12 @@ def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A last line without its newline was cut off by a kill, and is not a record."""
-    if not path.exists():
-        return []
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
+    """A line that a kill or a power cut has left unfinished is not a record."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
 
 
 def verdict_row(rollout: Rollout) -> dict[str, Any]:
@@ -36,6 +33,7 @@ def verdict_row(rollout: Rollout) -> dict[str, Any]:
         "reward": rollout.reward,
         "feedback": verdict.feedback,
         "timed_out": rollout.timed_out,
+        **({} if rollout.failure is None else {"failure": rollout.failure}),
     }
 
 

@@ -38,6 +38,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["entropy"] = sum(rollout.completion.entropy for rollout in rollouts) / tokens
     return metrics | {
         "missing_rewards": sum(values.count(None) for values in rewards.values()),
+        "failures": sum(rollout.failure is not None for rollout in rollouts),
         "timeouts": sum(rollout.timed_out for rollout in rollouts),
         "correct": fmean(rollout.verdict.correct for rollout in rollouts),
         "truncated": fmean(rollout.completion.truncated for rollout in rollouts),

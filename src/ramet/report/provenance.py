@@ -9,7 +9,7 @@ from typing import Any
 from ramet.config import Config
 from ramet.data.sources import sha256
 from ramet.settings import CODE, flatten
-from ramet.usercode import source_file
+from ramet.usercode import source_files
 
 FREE_SETTINGS = (
     "out",
@@ -17,6 +17,7 @@ FREE_SETTINGS = (
     "epochs",
     "device",
     "task.workers",
+    "task.max_failures",
     "checkpoint.every",
     "checkpoint.keep",
     "eval.every",
@@ -45,7 +46,8 @@ def hardware(device: str) -> dict[str, Any]:
 def code_hashes(config: Config) -> dict[str, list[str]]:
     values = flatten(config.model_dump())
     specs = {key: [spec for spec in _listed(values[key]) if ".py:" in spec] for key in CODE}
-    return {key: [sha256(source_file(s)) for s in found] for key, found in specs.items() if found}
+    files = {key: [f for spec in found for f in source_files(spec)] for key, found in specs.items()}
+    return {key: [sha256(file) for file in found] for key, found in files.items() if found}
 
 
 def differences(

@@ -54,7 +54,7 @@ def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
     most = max(int(name[5:]) for name in names if name.startswith("pass@"))
     names += [name for kind in DIVERSITY if (name := f"{kind}@{most}") in own]
     names += [name for name in ("reward", "valid", "truncated") if name in own]
-    names += ["timeouts"] * bool(metrics.get(f"{prefix}timeouts"))
+    names += [name for name in ("timeouts", "failures") if metrics.get(prefix + name)]
     labels = {prefix + name: name for name in names}
     for name in own:
         if match := re.fullmatch(f"family/([^/]+)/(pass@1|pass@{most})", name):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ramet.errors import UsageError
+from ramet.errors import DivergedError
 from ramet.model.head import tempered_logprobs
 from ramet.records import Sampling
 
@@ -38,7 +38,7 @@ def choose(logits: Tensor, draws: Sequence[list[float]], sampling: Sampling) -> 
         tokens = tokens.clamp(max=logits.shape[1] - 1)
     chosen = logprobs.gather(1, tokens)
     if chosen.isnan().any():
-        raise UsageError(
+        raise DivergedError(
             "The model's logits are not finite. If training made them so, start again with a "
             "lower optim.lr or warmstart.lr."
         )

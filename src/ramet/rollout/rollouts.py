@@ -82,14 +82,14 @@ def gather(sampler: Drawer, rollouts: Rollouts, prompts: int, resample: int) -> 
     groups: list[Group] = []
     for rounds_left in reversed(range(resample + 1)):
         fresh = collect(rollouts, sampler.draw(prompts))
-        dead = [rounds_left > 0 and _has_equal_rewards(group) for group in fresh]
+        dead = [rounds_left > 0 and has_equal_rewards(group) for group in fresh]
         groups += [_masked(g) if replaced else g for g, replaced in zip(fresh, dead, strict=True)]
         if not (prompts := sum(dead)):
             break
     return groups
 
 
-def _has_equal_rewards(group: Group) -> bool:
+def has_equal_rewards(group: Group) -> bool:
     return len({r.reward for r in group.rollouts if not r.masked} - {None}) < 2
 
 

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.interrupts import Interrupts
 from ramet.report.console import Display
+from ramet.report.findings import Findings
 from ramet.report.folder import check_free, load_run_config
 from ramet.report.result import Result
-from ramet.runtime.plan import claim_folder, planned
+from ramet.runtime.claim import claimed
+from ramet.runtime.golds import check_golds
+from ramet.runtime.plan import planned
 from ramet.runtime.tools import evaluate_saved
 from ramet.settings import load_config
 
@@ -18,14 +22,33 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
     """Trains by a Config, a recipe or a TOML file, or resumes the run that is in its folder.
 
     Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes`
-    resumes even if those differ from what the checkpoint was made with.
+    resumes even if those differ from what the checkpoint was made with. Ctrl-C and SIGTERM
+    save the run, and then raise KeyboardInterrupt.
     """
     config = load_config(config)
-    with Display().showing() as display, planned(config, training=True) as plan:
-        folder = claim_folder(plan, accept_changes=accept_changes)
+    with (
+        Interrupts().catching() as interrupts,
+        Display().showing() as display,
+        planned(config, training=True) as plan,
+        claimed(plan, accept_changes=accept_changes) as claim,
+    ):
         from ramet.runtime import local  # torch takes seconds to import
 
-        return local.train(plan, folder, display)
+        return local.train(plan, claim, display, interrupts)
+
+
+def check(config: Config, *, accept_changes: bool) -> Findings:
+    with (
+        Display().showing() as display,
+        planned(config, training=True) as plan,
+        claimed(plan, accept_changes=accept_changes) as claim,
+    ):
+        findings = Findings()
+        check_golds(plan, findings)
+        from ramet.runtime.trial import run_trial
+
+        run_trial(plan, claim, display, findings)
+        return findings
 
 
 def evaluation_config(

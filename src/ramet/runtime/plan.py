@@ -12,11 +12,10 @@ from ramet.data.splits import Data, Splitter, limited
 from ramet.errors import UsageError
 from ramet.grading.grader import Grader
 from ramet.grading.signatures import Signatures
-from ramet.learner.checkpoint import Checkpoints
 from ramet.presets import algorithm_of, doubts
 from ramet.records import MAIN_SET
-from ramet.report.folder import RunFolder, check_free, default_path
-from ramet.report.provenance import code_hashes, differences
+from ramet.report.folder import RunFolder
+from ramet.report.provenance import code_hashes
 from ramet.runtime.checks import (
     check_category_column,
     check_feedback_column,
@@ -74,6 +73,7 @@ def planned(config: Config, *, training: bool) -> Iterator[Plan]:
         opened_tasks(config) as tasks,
         closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader,
     ):
+        grader.tolerant = True
         splitter = Splitter(config, tasks)
         data = splitter.for_training() if training else splitter.for_evaluation(_seen(config.model))
         if not data.sets and (config.eval.every or not training):
@@ -93,6 +93,8 @@ def planned(config: Config, *, training: bool) -> Iterator[Plan]:
 def _check_training_settings(config: Config) -> None:
     if config.eval.responses:
         raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
+    if config.checkpoint.best and not config.eval.every:
+        raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     algorithm_of(config)
 
 
@@ -117,7 +119,7 @@ def _with_absolute_paths(config: Config) -> Config:
 def _seen(model: str) -> set[Hashable] | None:
     """If the model is a run's, the keys of the problems that it was trained on."""
     folder = RunFolder(Path(model).parent)
-    if Path(model) != folder.model or (info := folder.info()) is None:
+    if Path(model) not in (folder.model, folder.best) or (info := folder.info()) is None:
         return None
     config = folder.config()
     with suppress(UsageError), _quietly(), opened_tasks(config) as tasks:
@@ -141,42 +143,3 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def claim_folder(plan: Plan, *, accept_changes: bool) -> RunFolder:
-    """The run's folder, once it is known to be free or to hold this same run."""
-    config = plan.config
-    folder = RunFolder(
-        default_path(config, plan.data.train[0].task)
-        if config.out == "auto"
-        else Path(config.out).expanduser()
-    )
-    info = folder.info()
-    if info is None:
-        check_free(folder.path)
-        return folder
-    with folder.locked():
-        saved = Checkpoints(folder.checkpoints, config.checkpoint.keep).steps()
-    if not saved:
-        if folder.model.exists():
-            raise UsageError(
-                f"{folder.path} holds a finished run whose checkpoints are gone, so it cannot be "
-                "resumed. Choose a new folder with --out."
-            )
-        log.info("%s has no checkpoint yet, so the run starts from the beginning.", folder.path)
-        return folder
-    if saved[-1] > plan.steps:
-        raise UsageError(
-            f"{folder.path} is at step {saved[-1]}, past the {plan.steps} that are asked for. "
-            "Raise --steps, or choose a new folder with --out."
-        )
-    if changes := "; ".join(differences(folder.config(), info["hashes"], config, plan.hashes)):
-        if not accept_changes:
-            raise UsageError(
-                f"{folder.path} holds a different run: {changes}. Choose a new folder with --out, "
-                "or add --accept-changes to go on from its checkpoint all the same."
-            )
-        log.warning("Resuming although %s.", changes)
-    if config.optim.schedule != "constant" and plan.steps != info["resolved"]["steps"]:
-        log.warning("The run has a new length, so its falling learning rate jumps to match.")
-    return folder

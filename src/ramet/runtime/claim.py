@@ -1,0 +1,81 @@
+"""Whether a run may use its folder, and where in it the run goes on from."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ramet.errors import UsageError
+from ramet.learner.checkpoint import Checkpoints, Position
+from ramet.report.folder import RunFolder, check_free, default_path
+from ramet.report.provenance import differences
+from ramet.runtime.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+class Claim:
+    """A folder that holds a run is locked at once. A new one is not made until `occupy`."""
+
+    def __init__(self, plan: Plan, locks: ExitStack, *, accept_changes: bool) -> None:
+        config = plan.config
+        auto = default_path(config, plan.data.train[0].task)
+        self.folder = RunFolder(auto if config.out == "auto" else Path(config.out).expanduser())
+        self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
+        self.start: Position | None = None
+        self._locks, self._is_new = locks, self.folder.info() is None
+        if self._is_new:
+            check_free(self.folder.path)
+            return
+        locks.enter_context(self.folder.locked())
+        self.start = self.checkpoints.newest()
+        if self.start is not None:
+            _check_same_run(plan, self.folder, self.start, accept_changes=accept_changes)
+        elif self.folder.model.exists():
+            raise UsageError(
+                f"{self.folder.path} holds a finished run whose checkpoints are gone, so it cannot "
+                "be resumed. Choose a new folder with --out."
+            )
+        else:
+            log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
+
+    def occupy(self) -> None:
+        if self._is_new:
+            self._locks.enter_context(self.folder.locked())
+            check_free(self.folder.path)  # Another run may have come and gone while this loaded.
+
+
+@contextmanager
+def claimed(plan: Plan, *, accept_changes: bool) -> Iterator[Claim]:
+    with ExitStack() as locks:
+        yield Claim(plan, locks, accept_changes=accept_changes)
+
+
+def _check_same_run(
+    plan: Plan, folder: RunFolder, start: Position, *, accept_changes: bool
+) -> None:
+    config = plan.config
+    info: dict[str, Any] = folder.info() or {}
+    if start.step > plan.steps:
+        raise UsageError(
+            f"{folder.path} is at step {start.step}, past the {plan.steps} that are asked for. "
+            "Raise --steps, or choose a new folder with --out."
+        )
+    if (
+        not start.in_rl
+        and start.number >= config.warmstart.steps != folder.config().warmstart.steps
+    ):
+        raise UsageError(
+            f"{folder.path} is at {start}. Raise --warmstart.steps above that, or choose a new "
+            "folder with --out."
+        )
+    if changes := "; ".join(differences(folder.config(), info["hashes"], config, plan.hashes)):
+        if not accept_changes:
+            raise UsageError(
+                f"{folder.path} holds a different run: {changes}. Choose a new folder with --out, "
+                "or add --accept-changes to go on from its checkpoint all the same."
+            )
+        log.warning("Resuming although %s.", changes)
+    if config.optim.schedule != "constant" and plan.steps != info["resolved"]["steps"]:
+        log.warning("The run has a new length, so its falling learning rate jumps to match.")

@@ -1,0 +1,85 @@
+"""The memory and the disk that a run needs, against what there is."""
+
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from ramet.config import Config
+from ramet.learner.learner import Learner
+from ramet.model.device import GIGABYTE, Placement
+from ramet.presets import algorithm_of
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    what: str
+    needed: float
+    available: float
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.needed / GIGABYTE:.2f} GB of {self.available / GIGABYTE:.1f} GB"
+
+    def problem(self) -> str | None:
+        if self.needed <= self.available:
+            return None
+        return (
+            f"The run needs {self.needed / GIGABYTE:.1f} GB of {self.what}, and there are "
+            f"{self.available / GIGABYTE:.1f}. {self.fix}"
+        )
+
+
+def disk_need(config: Config, learner: Learner, folder: Path) -> Need:
+    """One more checkpoint than is kept exists while the newest is written."""
+    state = learner.state_dict()
+    sizes = {name: sum(tensor.nbytes for tensor in own.values()) for name, own in state.items()}
+    trained = sizes["model"] + sizes.get("critic", 0)
+    checkpoint = 2 * trained + sum(size for name, size in sizes.items() if "optimizer" not in name)
+    total = (config.checkpoint.keep + 1) * checkpoint + (1 + config.checkpoint.best) * sizes[
+        "model"
+    ]
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    fix = "Make room, choose another disk with --out, or lower checkpoint.keep."
+    return Need("disk", total, shutil.disk_usage(existing).free, fix)
+
+
+def weights_need(config: Config, placement: Placement, parameters: int, *, adapter: bool) -> Need:
+    """Of the weights, gradients and moments alone. An adapter's own are left out."""
+    algorithm, each = algorithm_of(config), 4 + 2 * (placement.precision == "bf16")
+    if not adapter:
+        each += 12 + 16 * (algorithm.advantage == "gae") + 4 * bool(algorithm.kl)
+        each += 4 * bool(algorithm.distill_weight and config.teacher.model == "ema")
+    fix = "That is for the weights alone. Choose a smaller model or a larger machine"
+    fix += "." if adapter else ", or train an adapter with lora.rank."
+    return Need("memory", each * parameters, available_memory(placement.device), fix)
+
+
+def available_memory(device: torch.device) -> int:
+    """What is free, and what this process holds already."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return int(min(limits))
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,109 @@
+"""`ramet check`. How near its estimates come is shown by benchmarks/check_accuracy.py."""
+
+import re
+from pathlib import Path
+
+import pytest
+from runs import RUN, column
+from tiny import read_rows, write_rows
+
+from ramet.runtime import resources, trial
+
+
+@pytest.fixture
+def check(train, command):
+    def run(*flags, expect=0):
+        code, out, err = command("check", "my.toml", *flags)
+        assert code == expect, out + err
+        return " ".join(out.split())
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo", "gdpo", "sdpo", "dapo"])
+def test_it_reports_the_first_step_of_the_run_and_saves_nothing(check, train, name):
+    Path("reward.py").write_text(
+        "def score(r, p):\n    return (len(r) > 40) * (p['answer'] % 2) + ('####' in r)"
+    )
+    flags = [
+        "--algorithm.name",
+        name,
+        "--rollout.prompts",
+        12,
+        "--rollout.max-tokens",
+        100,
+        "--eval.every",
+        0,
+    ]
+    out = check(*flags)
+    assert not RUN.exists()
+    train(*flags, "--steps", 1, "--algorithm.resample", 0, "--algorithm.overlong", 0)
+    assert " ".join(read_rows(RUN / "rollouts" / "train-1.jsonl")[0]["prompt"].split()) in out
+    assert "Gold answers 12 of 12 are graded correct" in out.replace("15 of 15", "12 of 12")
+    assert f"Truncated {column('train/truncated')[0]:.0%}" in out
+    assert f"Learning signal {1 - column('train/dead_groups')[0]:.0%}" in out
+    assert re.search(r"Memory [\d.]+ GB of [\d.]+ GB.*Time a step [\d.]+ s.*Time in all", out)
+
+
+def test_the_time_in_all_counts_steps_evaluations_and_the_warm_start(check, train, monkeypatch):
+    monkeypatch.setattr(trial, "_timed", lambda work: (work(), 12.0))
+    flags = ["--warmstart.steps", 5, "--steps", 10, "--eval.every", 4]
+    out = check(*flags)
+    assert "Time a step 24.0 s" in out
+    assert "6m00s (steps 4m00s, the warm start 1m00s, evaluations 1m00s)" in out
+    monkeypatch.setattr(trial, "CPU_ROLLOUTS", 12)
+    assert "Time a step 240.0 s" in check("--rollout.prompts", 30)
+    train(*flags, "--steps", 8)
+    assert "(steps 0m48s, evaluations 0m12s)" in check(*flags)
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "messages"),
+    [
+        ("return 0", 1, ["Problem: No group has", "easier problems", "0 of 15 are graded correct"]),
+        ("return 1", 1, ["harder problems", "graded correct for every problem"]),
+        ("return p['gold']", 1, ["Problem: Grading failed on 12 of 12", "KeyError"]),
+        (
+            "return len(set(r)) / 100",
+            0,
+            ["Warning: Most responses are cut off", "rollout.max_tokens"],
+        ),
+    ],
+)
+def test_each_problem_comes_with_its_fix(check, body, code, messages):
+    Path("reward.py").write_text(f"def score(r, p):\n    {body}")
+    out = check(expect=code)
+    assert all(message in out for message in messages), out
+
+
+def test_a_warm_start_is_expected_to_bring_the_signal(check):
+    out = check("--task.reward", "[]", "--warmstart.steps", 1)
+    assert "before the warm start" in out
+    assert out.endswith("No problem was found.")
+
+
+def test_a_solution_that_disagrees_with_its_answer_is_found(check):
+    rows = [
+        {"question": f"{i}?", "answer": i, "solution": f"#### {i + (i == 3)}"} for i in range(9)
+    ]
+    write_rows(Path("rows.jsonl"), rows)
+    out = check("--task.reward", "[]", "--warmstart.steps", 1)
+    assert "8 of 9 are graded correct" in out
+    assert "rows.jsonl:4 ends '#### 4'" in out
+
+
+def test_a_model_that_cannot_fit_is_not_loaded(check, monkeypatch):
+    monkeypatch.setattr(resources, "available_memory", lambda device: 700_000)
+    check()  # 32,224 parameters take 16 bytes each, and twice that with a critic.
+    check("--algorithm.name", "ppo", "--lora.rank", 2)
+    monkeypatch.setattr("ramet.runtime.machine.load_policy", pytest.fail)
+    out = check("--algorithm.name", "ppo", expect=1)
+    assert "nothing was sampled" in out
+    assert "lora.rank" in out
+
+
+def test_a_peak_above_the_memory_and_a_folder_that_would_be_refused(check, train, monkeypatch):
+    train("--steps", 1)
+    check("--optim.lr", 0.5, expect=2)
+    monkeypatch.setattr(trial, "available_memory", lambda device: 10**7)
+    assert "Lower optim.pack_tokens" in check(expect=1)

@@ -1,0 +1,166 @@
+"""Whatever our parsers are given, they return or refuse with a UsageError.
+
+RAMET_FUZZ_EXAMPLES=20000 runs them for longer.
+"""
+
+import json
+import os
+from contextlib import closing, suppress
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ramet import UsageError, load_config
+from ramet.credentials import hide_credentials
+from ramet.flags import parse_flags
+from ramet.presets import algorithm_of, doubts
+from ramet.runtime import tools
+from ramet.settings import FIELDS, to_toml
+from ramet.tasks.registry import Tasks
+
+fuzz = settings(
+    max_examples=int(os.environ.get("RAMET_FUZZ_EXAMPLES", 150)),
+    suppress_health_check=list(HealthCheck),
+)
+ROWS = {
+    "countdown": {"nums": [1, 2, 30], "target": 32},
+    "gsm8k": {"question": "?", "answer": "1200"},
+    "math": {"question": "?", "answer": r"\frac{1}{2}"},
+    "choice": {"question": "?\nA: one\nB: two", "answer": "B"},
+}
+MARKS = [
+    *"0123.,;:=+-*/^_()[]{}$%<> \n\t\\'\"xAB\0\u00b2\u0663\ud800",
+    *("<answer>", "</answer>", "<think>", "</think>", "####", r"\boxed{", r"\frac", r"\text{"),
+    *(r"\sqrt", r"\pm", r"\left(", " or ", "1e999", "30", "9" * 5000, "://", "sk-"),
+]
+TEXT = st.lists(st.sampled_from(MARKS), max_size=12).map("".join) | st.text(max_size=8)
+VALUE = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | TEXT
+    | st.sampled_from(["A", "2", "auto"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(
+                ["role", "content", "ground_truth", "target", "text", "label", "columns_json"]
+            ),
+            inner,
+        )
+    ),
+    max_leaves=5,
+)
+COLUMNS = [
+    *("question", "prompt", "answer", "solution", "nums", "target", "choices", "system", "level"),
+    *("category", "reward_model", "extra_info", "data_source", "response", "responses", "correct"),
+    *("rewards", "reward", "tokens", "group", "id", "domain", "messages"),
+]
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    with closing(Tasks(load_config(None, {"task.timeout": 1}).task)) as made:
+        yield made
+
+
+def grade(task, response):
+    row = task.read(ROWS[task.config.name])
+    with suppress(TimeoutError):
+        assert task.grade(response, row).correct in (True, False)
+    task.signature(response, row)
+
+
+@pytest.mark.parametrize("name", ROWS)
+@fuzz
+@given(TEXT, st.sampled_from(["{}", "<answer>{}</answer>", "#### {}", "\\boxed{{{}}}"]))
+def test_answers(tasks, name, text, frame):
+    grade(tasks[name], frame.format(text))
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_very_long_answer_of_one_thing_does_not_hang(tasks, name):
+    """A parser that is quadratic in these would take hours."""
+    for mark in (mark for mark in MARKS if len(mark) < 20):
+        for start, end in [("", ""), ("<answer>", "</answer>"), ("#### 1", "x"), ("\\boxed{", "}")]:
+            grade(tasks[name], text := start + mark * (100_000 // len(mark)) + end)
+        hide_credentials(text)
+
+
+def read_every_way(path, name):
+    config = load_config(None, {"task.name": name, "task.holdout": 0, "eval.responses": str(path)})
+    with suppress(UsageError):
+        json.dumps(
+            list(tools.list_problems(load_config(config, {"task.train": path}))), default=str
+        )
+    with suppress(UsageError):
+        json.dumps(tools.evaluate_saved(config, None).metrics, allow_nan=False)
+
+
+@fuzz
+@given(
+    st.sampled_from(["auto", "countdown", "gsm8k", "choice"]),
+    st.dictionaries(st.sampled_from(COLUMNS), VALUE, max_size=3),
+    st.sampled_from([{}, {"correct": True}, {"reward_model": {"ground_truth": 1}, "prompt": "?"}]),
+)
+def test_rows(tmp_path, name, changes, kind):
+    row = {**ROWS.get(name, {}), "response": "1", "problem_id": 1, **kind, **changes}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    read_every_way(tmp_path / "rows.jsonl", name)
+
+
+@fuzz
+@given(
+    st.sampled_from([".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt"]),
+    st.lists(
+        st.sampled_from(
+            [
+                *(b"question,answer,response\n", b"1?,2,3\n", b'{"question": "?", "answer": 1}\n'),
+                *(b"PAR1", b"\xff\xfe", b"\xef\xbb\xbf", b"[" * 5000, b"9" * 5000, b"x" * 140_000),
+                *(bytes([byte]) for byte in b'",;\t\r\n[]{}\0\x81\xe9'),
+            ]
+        )
+        | st.binary(max_size=6),
+        max_size=8,
+    ),
+)
+def test_files(tmp_path, suffix, pieces):
+    (tmp_path / f"rows{suffix}").write_bytes(b"".join(pieces))
+    read_every_way(tmp_path / f"rows{suffix}", "gsm8k")
+
+
+def check_settings(make):
+    with suppress(UsageError):
+        config = make()
+        to_toml(config).encode()
+        doubts(config, algorithm_of(config))
+
+
+@fuzz
+@given(
+    st.lists(
+        st.sampled_from([f"--{key}{end}" for key in FIELDS for end in ("", ".a")])
+        | TEXT
+        | VALUE.map(json.dumps),
+        max_size=4,
+    )
+)
+def test_flags(arguments):
+    check_settings(lambda: load_config(None, parse_flags(arguments)[1]))
+
+
+@fuzz
+@given(
+    st.sampled_from([*FIELDS, "task", "task.weights.a", "eval.sets.a", "a", '""']),
+    st.lists(
+        VALUE.map(json.dumps) | TEXT | st.sampled_from(["2020-01-01", "{a = 1}", "[" * 2000]),
+        min_size=1,
+        max_size=2,
+    ),
+)
+def test_files_of_settings(tmp_path, key, values):
+    text = "\n".join(f"{key}{'.a' * i} = {value}" for i, value in enumerate(values))
+    (tmp_path / "my.toml").write_bytes(text.encode(errors="surrogatepass"))
+    check_settings(lambda: load_config(tmp_path / "my.toml"))
