@@ -1,5 +1,6 @@
 """Times a step of GRPO, SDPO and PPO on the `short` workload, and every method's advantages.
 
+`adaptive` is GRPO with the prompt bandit and the curriculum.
 docs/performance.md gives the method.
 """
 
@@ -15,6 +16,12 @@ from step_speed import UNTIMED_STEPS, WORKLOADS, measure_ramet
 import ramet
 
 SHORT = WORKLOADS["short"]
+VARIANTS = {
+    "grpo": [],
+    "sdpo": ["--algorithm.name=sdpo"],
+    "ppo": ["--algorithm.name=ppo"],
+    "adaptive": ["--prompting.mode=adaptive", "--curriculum.objective=advantage"],
+}
 
 
 def advantage_seconds() -> dict[str, float]:
@@ -38,9 +45,9 @@ def main() -> None:
     options = parser.parse_args()
     steps, seconds = UNTIMED_STEPS + options.steps, {}
     print("algorithm  s a step  times GRPO's  peak GB  each step, s (the first is not counted)")
-    for name in ("grpo", "sdpo", "ppo"):
+    for name, flags in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            found = measure_ramet(options.gsm8k, SHORT, steps, Path(folder), name)
+            found = measure_ramet(options.gsm8k, SHORT, steps, Path(folder), *flags)
         seconds[name], each = found.step, " ".join(f"{s:.1f}" for s in found.seconds)
         ratio = found.step / seconds["grpo"]
         print(f"{name:<9} {found.step:9.1f} {ratio:13.2f} {found.peak_gb:8.2f}  {each}", flush=True)

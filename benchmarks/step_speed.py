@@ -57,9 +57,7 @@ def read_lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def measure_ramet(
-    data: Path, workload: Workload, steps: int, folder: Path, algorithm: str = "grpo"
-) -> Measurement:
+def ramet_command(verb: str, data: Path, workload: Workload, steps: int, folder: Path) -> list[str]:
     settings = {
         "model": MODEL,
         "out": folder / "ramet",
@@ -71,11 +69,17 @@ def measure_ramet(
         "task.reward": f"{HERE / 'coin.py'}:flip",
         "task.workers": 0,  # The coin has a state, and TRL calls it in its own process too.
         "eval.every": 0,
-        "algorithm.name": algorithm,
         **{f"rollout.{name}": value for name, value in asdict(workload).items()},
     }
-    flags = [f"--{key}={value}" for key, value in settings.items()]
-    peak = run([sys.executable, "-m", "ramet", "train", *flags], folder / "ramet.log")
+    return [sys.executable, "-m", "ramet", verb, *(f"--{k}={v}" for k, v in settings.items())]
+
+
+def measure_ramet(
+    data: Path, workload: Workload, steps: int, folder: Path, *flags: str
+) -> Measurement:
+    peak = run(
+        [*ramet_command("train", data, workload, steps, folder), *flags], folder / "ramet.log"
+    )
     rows = read_lines(folder / "ramet" / "metrics.jsonl")[1:]
     if any(row["train/dead_groups"] for row in rows):
         sys.exit("A group had equal rewards and was skipped, which would flatter ramet.")

@@ -131,7 +131,7 @@ if __name__ == "__main__":
         for algorithm in ALGORITHMS:
             runs, inside = torment(algorithm, options.kills, options.seed)
             print(
-                f"{algorithm}: {options.kills} kills, {inside} inside a checkpoint; all {runs} runs "
-                "ended identical",
+                f"{algorithm}: {options.kills} kills, {inside} inside a checkpoint; all {runs} "
+                "runs ended identical",
                 flush=True,
             )

@@ -76,6 +76,14 @@ def test_each_problem_comes_with_its_fix(check, body, code, messages):
     assert all(message in out for message in messages), out
 
 
+def test_rewards_that_differ_only_behind_the_gate_are_no_signal(check):
+    Path("reward.py").write_text(
+        "def score(r, p):\n    return {'hard': 0, 'easy': len(r.encode())}"
+    )
+    assert "Learning signal 100%" in check()
+    assert "Learning signal 0%" in check("--algorithm.name", "gdpo", expect=1)
+
+
 def test_a_warm_start_is_expected_to_bring_the_signal(check):
     out = check("--task.reward", "[]", "--warmstart.steps", 1)
     assert "before the warm start" in out
@@ -89,7 +97,7 @@ def test_a_solution_that_disagrees_with_its_answer_is_found(check):
     write_rows(Path("rows.jsonl"), rows)
     out = check("--task.reward", "[]", "--warmstart.steps", 1)
     assert "8 of 9 are graded correct" in out
-    assert "rows.jsonl:4 ends '#### 4'" in out
+    assert ":4 ends '#### 4'" in out
 
 
 def test_a_model_that_cannot_fit_is_not_loaded(check, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_reward_that_fails_now_and_then_counts_as_missing(train, fault, worker
 
 def test_too_many_failures_stop_the_run_with_its_state_saved(train):
     """The reward calls a service that goes down for a while."""
-    down = "    if os.path.exists('run/rollouts/train-3.jsonl') and os.path.exists('down'):\n        raise ConnectionError('refused')\n"
+    down = "    assert not all(map(os.path.exists, ['down', 'run/rollouts/train-3.jsonl']))\n"
     Path("reward.py").write_text("import os" + REWARD.replace("    return", down + "    return"))
     train("--out", "whole")
     Path("down").touch()

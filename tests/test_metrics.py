@@ -38,6 +38,7 @@ def test_problems_with_one_text_stay_two_and_format_credit_is_no_pass():
     metrics = eval_metrics(groups, [1, 4])
     assert (metrics["problems"], metrics["pass@1"], metrics["pass@4"]) == (2, 0.125, 0.5)
     assert metrics["max@1"] == pytest.approx(0.175)
+    assert metrics["max@4"] == pytest.approx(0.55)
     assert metrics["missing_rewards"] == 1
 
 

@@ -17,6 +17,8 @@ MAIN_SET = ""
 
 
 DEFAULT_FAMILY = "default"
+UNCATEGORISED = "(none)"
+"""What the problems without a category are called, where others have one."""
 
 
 class Stream(enum.IntEnum):
@@ -132,7 +134,7 @@ class Rollout:
     signature: str | None = None
     """Responses with the same one are a cluster. None is no cluster."""
     solution: str | None = None
-    """The answer in a canonical form, for a task that has several right ones."""
+    """The answer in a canonical form, for a task that has several right ones; else None."""
     teacher_prompt: Prompt | None = None
     """What a teacher reads before this response: the group's prompt, or that with a hint."""
 

@@ -157,10 +157,10 @@ def _read(source: str) -> dict[str, Any]:
     try:
         values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
         _check_length(values)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     except (UsageError, OSError) as error:
         raise UsageError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     return values if is_recipe else anchored(values, path.parent)
 
 

@@ -1,6 +1,7 @@
 """A problem's category: from a column that the user names, from verl's classes, or the task's."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 
 from ramet.data.columns import plain_name
@@ -21,7 +22,8 @@ def named_category(row: Row, path: str) -> str | None:
         raise ValueError(f"`{path}` holds further columns. Name one of them, such as {inner}")
     if isinstance(value, list):
         value = ", ".join(map(str, value))
-    text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", "" if value is None else " ".join(str(value).split()))
+    text = " ".join(unicodedata.normalize("NFKC", "" if value is None else str(value)).split())
+    text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)
     return (_class_in(text, path) if path in CLASS_PATHS else None) or text or None
 
 

@@ -19,6 +19,8 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "nums": (("nums", "numbers"),),
     "target": (("target",), ("answer",)),
     "response": (("response", "completion"),),
+    "correct": (("correct", "is_correct"),),
+    **{name: ((name,),) for name in ("reward", "parsed", "tokens", "truncated")},
     **{name: ((name,),) for name in ("system", "level", "domain", "category")},
 }
 """For each column, its names in tiers. A tier counts only if the row has none of those before."""

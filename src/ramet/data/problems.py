@@ -112,10 +112,8 @@ class Reader:
         problem = Problem(name, row, self._category_of(part, task, row), key, messages, form)
         if not self._responses:
             check_text("prompt", sum(len(m["content"]) for m in question(task, problem)))
-        elif not isinstance(row["response"], str | int | float | None):
-            raise ValueError(f"`response` is {row['response']!r:.60}, and should be text")
         else:
-            check_text("response", len(str(row["response"])))
+            check_response(row)
         return problem
 
     def _category_of(self, part: Part, task: Task, row: Row) -> str | None:
@@ -199,6 +197,12 @@ class Reader:
         )
         dropped = {problem.id for problem in unsolvable}
         return [problem for problem in problems if problem.id not in dropped]
+
+
+def check_response(row: Row) -> None:
+    if not isinstance(row["response"], str | int | float | None):
+        raise ValueError(f"`response` is {row['response']!r:.60}, and should be text")
+    check_text("response", len(str(row["response"])))
 
 
 def is_saved_rollout(row: Row) -> bool:

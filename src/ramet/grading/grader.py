@@ -91,7 +91,7 @@ class Grader:
                 *(completion, response, verdict, total, masked, first is TIMED_OUT),
                 failure=failures[i],
                 signature=self._signatures.of(task, response, row),
-                solution=solution(response, row) if solution else None,
+                solution=(solution(response, row) or "") if solution else None,
             )
             rollouts.append(rollout)
         return tuple(rollouts)

@@ -1,6 +1,7 @@
 """What makes two responses alike, for the diversity metrics: the task's rule or the user's own."""
 
 import json
+from collections.abc import Collection
 
 from ramet.errors import UsageError
 from ramet.records import Row
@@ -22,6 +23,8 @@ class Signatures:
             found = text_signature(response) if task is None else task.signature(response, row)
         if found is None or isinstance(found, str):
             return found or None
+        if isinstance(found, Collection) and not len(found):
+            return None
         try:
             return json.dumps(found, sort_keys=True, default=sorted)
         except (TypeError, ValueError):

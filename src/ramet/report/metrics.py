@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 
-from ramet.records import Group, Metrics, Rollout
+from ramet.records import UNCATEGORISED, Group, Metrics, Rollout
 from ramet.report.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 
 _LABELS: dict[str, Callable[[Rollout], str | None]] = {
     "clusters": lambda r: r.signature if r.verdict.parsed in (None, True) else None,
     "correct_clusters": lambda r: r.signature if r.verdict.correct else None,
-    "solutions": lambda r: r.solution if r.verdict.correct else None,
+    "solutions": lambda r: r.solution if r.solution and r.verdict.correct else None,
 }
 """What each measure of diversity counts the distinct values of."""
 
@@ -60,8 +60,8 @@ def eval_metrics(groups: Sequence[Group], ks: Sequence[int]) -> Metrics:
     for k in ks:
         metrics |= _passes(groups, k)
         metrics[f"pass_gain@{k}"] = metrics[f"pass@{k}"] - fmean(pass_rates(groups, 1))
-        if enough := [present for present in rewards if len(present) >= k]:
-            best, first = (fmean(max_at_k(own, size) for own in enough) for size in (k, 1))
+        if scored := list(filter(None, rewards)):
+            best, first = (fmean(max_at_k(r, min(size, len(r))) for r in scored) for size in (k, 1))
             metrics |= {f"max@{k}": best, f"max_gain@{k}": best - first}
         metrics |= _diversity(groups, k)
     metrics |= group_metrics(groups)
@@ -94,8 +94,9 @@ def _by_category(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """Numbers come first, in their order."""
     found: dict[str, list[Group]] = {}
     for group in groups:
-        if (category := group.draw.problem.category) is not None:
-            found.setdefault(category, []).append(group)
+        found.setdefault(group.draw.problem.category or UNCATEGORISED, []).append(group)
+    if found.keys() == {UNCATEGORISED}:
+        return {}
     names = sorted(
         found, key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name)
     )

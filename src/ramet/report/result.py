@@ -6,6 +6,9 @@ from typing import Any
 
 from ramet.records import Metrics
 
+SAVED = "saved responses"
+"""The name of the stage that is evaluated from a file."""
+
 
 @dataclass(frozen=True, slots=True)
 class Stage:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ramet.records import Metrics
-from ramet.report.result import Result, Stage
+from ramet.report.result import SAVED, Result, Stage
 
 SHOWN_PROBLEMS = 4
 SHOWN_CATEGORIES = 40
@@ -23,8 +23,8 @@ def print_summary(result: Result) -> None:
     last = result.stages[-1].metrics if result.stages else {}
     for key in (key for key in last if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
-        what = prefix.rstrip("/") or "held-out"
-        console.print(f"\nOn {last[key]:.0f} {what} problems, with 95% intervals:")
+        what = prefix.rstrip("/") or "held-out" * (result.stages[-1].name != SAVED)
+        console.print(f"\nOn {last[key]:.0f} {what}{' ' * bool(what)}problems, with 95% intervals:")
         console.print(_table(result.stages, prefix))
     if result.stages and result.stages[-1].rollouts:
         for line in _responses(result.stages):

@@ -75,14 +75,20 @@ def planned(config: Config, *, training: bool) -> Iterator[Plan]:
     ):
         grader.tolerant = True
         splitter = Splitter(config, tasks)
-        data = splitter.for_training() if training else splitter.for_evaluation(_seen(config.model))
+        seen = None if training else _seen(config.model)
+        data = splitter.for_training() if training else splitter.for_evaluation(seen)
         if not data.sets and (config.eval.every or not training):
             raise UsageError(
                 "task.holdout is 0, which leaves nothing to evaluate. Set eval.every to 0."
             )
         problems = data.train or next(iter(data.sets.values()))
         grader.check_weights(problems[0])
-        check_category_column(config, problems)
+        try:
+            check_category_column(config, problems)
+        except UsageError as error:
+            if seen is None:
+                raise
+            log.warning("%s", error)  # A run's column may be in its training problems alone.
         tasks.warn_of_unused_settings()
         asked, held = config.eval.families, data.sets.get(MAIN_SET) or problems
         families = tasks.families(held, asked, "eval.families") if asked else []

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.data.responses import ResponseFiles
 from ramet.data.splits import Splitter
 from ramet.data.verl import write_verl
 from ramet.errors import UsageError
@@ -13,21 +14,35 @@ from ramet.records import MAIN_SET, Problem
 from ramet.report.folder import RunFolder, check_free, lone_evaluation
 from ramet.report.jsonl import rollout_rows, verdict_row
 from ramet.report.metrics import eval_metrics
-from ramet.report.result import Result, Stage
+from ramet.report.result import SAVED, Result, Stage
 from ramet.runtime.checks import check_category_column
 from ramet.runtime.plan import opened_tasks
-from ramet.runtime.saved import graded, response_parts, saved_groups
+from ramet.runtime.saved import graded, read_responses, saved_groups
+from ramet.settings import flatten
 from ramet.tasks.questions import question
 from ramet.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+READ_WITH_RESPONSES = frozenset(
+    {
+        "out",
+        "eval.responses",
+        "eval.k",
+        "eval.signature",
+        "curriculum.category",
+        "rollout.max_tokens",
+    }
+)
+
 
 def grade(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
     """A verdict for each saved response, in order. All rows are checked before the first."""
     with opened_tasks(config) as tasks:
-        parts, rollouts = response_parts(location, "ramet grade TASK FILE"), []
-        for problem, rollout in graded(config, tasks, parts):
+        files = ResponseFiles(location, "ramet grade TASK FILE", config.task.columns)
+        problems, rollouts = read_responses(config, tasks, files.parts), []
+        verdicts = graded(config, tasks, [[problem] for problem in problems])
+        for [rollout], problem in zip(verdicts, problems, strict=True):
             rollouts.append(rollout)
             yield {"problem": problem.id, **verdict_row(rollout)}
     correct, late = sum(r.verdict.correct for r in rollouts), sum(r.timed_out for r in rollouts)
@@ -35,7 +50,15 @@ def grade(config: Config, location: str) -> Generator[dict[str, Any], None, None
 
 
 def evaluate_saved(config: Config, out: Path | None) -> Result:
-    groups = saved_groups(config)
+    if config.eval.families:
+        raise UsageError("Saved responses cannot be asked in other families. Drop eval.families.")
+    for key in flatten(config.model_dump(exclude_defaults=True)).keys() - READ_WITH_RESPONSES:
+        if not key.startswith("task."):
+            log.warning("%s has no effect on saved responses.", key)
+    files = ResponseFiles(config.eval.responses, "--eval.responses FILE", config.task.columns)
+    groups = saved_groups(config, files)
+    if files.empty:
+        log.warning("%d rows have no response, such as %s.", len(files.empty), min(files.empty))
     counts = sorted({len(group.rollouts) for group in groups})
     ks = config.eval.ks(counts[0])
     if ks[-1] > counts[0]:
@@ -48,7 +71,7 @@ def evaluate_saved(config: Config, out: Path | None) -> Result:
             "Problems have from %d to %d responses; k goes up to the least.", counts[0], counts[-1]
         )
     stage = Stage(
-        "responses", {"skipped": 0, **eval_metrics(groups, ks)}, list(rollout_rows(groups))
+        SAVED, {"skipped": len(files.empty), **eval_metrics(groups, ks)}, list(rollout_rows(groups))
     )
     folder = None if out is None else RunFolder(out)
     if folder is not None:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
+from ramet.config.algorithm import SELF_TEACHERS
 from ramet.errors import UsageError
 from ramet.grading.grader import check_failures
+from ramet.learner.baselines import GroupBaseline, NamedBaselines
+from ramet.learner.batch import Batch
 from ramet.learner.learner import Learner
 from ramet.model.files import count_parameters
 from ramet.presets import algorithm_of
-from ramet.records import Example, Group, Rollout, Verdict
+from ramet.records import Example, Group, Verdict
 from ramet.report.advice import GAPS, MESSAGES
 from ramet.report.console import Display, duration
 from ramet.report.findings import Findings
@@ -53,7 +56,7 @@ def run_trial(plan: Plan, claim: Claim, display: Display, findings: Findings) ->
     learner, rollouts, _ = load()
     with display.phase("Sampling"):
         groups, generating = _timed(lambda: collect(rollouts, draws))
-    _judge_samples(plan, groups, findings)
+    _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
     with display.phase("Updating"):
         seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
     _report_memory(machine, rollouts, groups, findings)
@@ -76,10 +79,9 @@ def _weights_fit(machine: Machine, findings: Findings) -> bool:
     return lack is None
 
 
-def _judge_samples(plan: Plan, groups: Sequence[Group], findings: Findings) -> None:
+def _judge_samples(plan: Plan, groups: Sequence[Group], signal: float, findings: Findings) -> None:
     config, rollouts = plan.config, [rollout for group in groups for rollout in group.rollouts]
     truncated = fmean(rollout.completion.truncated for rollout in rollouts)
-    signal = fmean(_teaches(plan, group, rollouts) for group in groups)
     tokens = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
     correct = fmean(rollout.verdict.correct for rollout in rollouts)
     when = ", before the warm start" * bool(config.warmstart.steps)
@@ -105,14 +107,22 @@ def _judge_samples(plan: Plan, groups: Sequence[Group], findings: Findings) -> N
         findings.add(f"{what} one response better than another. {fix}", fatal=not signal)
 
 
-def _teaches(plan: Plan, group: Group, step: Sequence[Rollout]) -> bool:
-    algorithm = algorithm_of(plan.config)
-    taught = [r.teacher_prompt for r in group.rollouts if r.teacher_prompt and not r.masked]
-    if plan.config.teacher.model in ("ema", "live"):
-        taught = [prompt for prompt in taught if prompt != group.prompt]
-    # A critic compares a response with all the others, and not only with its group.
-    compared = replace(group, rollouts=tuple(step)) if algorithm.advantage == "gae" else group
-    return bool(taught) or bool(algorithm.policy_weight and not has_equal_rewards(compared))
+def _signal(plan: Plan, learner: Learner, groups: Sequence[Group]) -> float:
+    """The share of the groups that have an advantage, or something for a teacher to teach."""
+    algorithm, batch = algorithm_of(plan.config), Batch(1, groups, None)
+    for part in learner.parts:
+        if isinstance(part, GroupBaseline | NamedBaselines):
+            part.prepare(batch)
+    advantaged = batch.by_group(batch.advantages.any(1)).any(1).tolist()
+    if algorithm.advantage == "gae":  # A critic compares a response with all the others.
+        whole = replace(groups[0], rollouts=tuple(batch.rollouts))
+        advantaged = [not has_equal_rewards(whole)] * len(groups)
+    needs_hint = plan.config.teacher.model in SELF_TEACHERS
+    return fmean(
+        bool(algorithm.policy_weight and has_advantage)
+        or any(r.teacher_prompt not in (None, needs_hint and group.prompt) for r in group.rollouts)
+        for group, has_advantage in zip(groups, advantaged, strict=True)
+    )
 
 
 def _time_updates(

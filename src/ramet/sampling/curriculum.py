@@ -9,11 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from ramet.config.sampling import CurriculumConfig, Drawing, FirstSignal, Objective, Undrawn
+from ramet.records import UNCATEGORISED
 from ramet.sampling.order import Shuffled
 from ramet.sampling.sampler import Outcome, Sampler, softmax
-
-UNCATEGORISED = "(none)"
-"""The arm of the problems without a category."""
 
 
 @dataclass(slots=True)

@@ -1,13 +1,23 @@
 """Puts a sampler of problems and one of prompt families together, into draws."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from ramet.config import Config
-from ramet.records import DEFAULT_FAMILY, Draw, Group, Metrics, Problem, Stream, Update
+from ramet.records import (
+    DEFAULT_FAMILY,
+    UNCATEGORISED,
+    Draw,
+    Group,
+    Metrics,
+    Problem,
+    Stream,
+    Update,
+)
 from ramet.sampling.bandit import PromptBandit, RoundRobin
-from ramet.sampling.curriculum import UNCATEGORISED, Curriculum
+from ramet.sampling.curriculum import Curriculum
 from ramet.sampling.order import Shuffled
 from ramet.sampling.own import OwnSampler
 from ramet.sampling.sampler import Outcome, Sampler
@@ -113,6 +123,11 @@ def warn_of_arms(config: Config, train: Sequence[Problem], evaluated: Collection
             "%d categories have no training problem, such as %r. They are evaluated, and never "
             "drawn.",
             *(len(empty), empty[0]),
+        )
+    spellings = Counter(name.casefold() for name in arms if name is not None)
+    if alike := sorted(name for name in arms if name and spellings[name.casefold()] > 1):
+        log.warning(
+            "Categories that differ only in case are arms of their own: %s.", ", ".join(alike[:6])
         )
     if len(arms) > 1 and len(arms) * own.floor >= 1:
         log.warning(
