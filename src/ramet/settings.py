@@ -1,5 +1,6 @@
 """Builds a Config from defaults, a recipe or TOML file, and overrides; and writes one back."""
 
+import json
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -70,6 +71,8 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         earlier = values.get(key)
         mergeable = isinstance(earlier, Mapping) and isinstance(value, Mapping)
         values[key] = {**values[key], **value} if mergeable else value
+    for key in (key for key, value in values.items() if not _is_storable(value)):
+        raise UsageError(f"{key} has bytes that are not UTF-8 text, or is nested too deeply.")
     for key in (key for key, value in values.items() if holds_credential(key, value)):
         raise UsageError(
             f"{key} seems to hold a key or a password, and settings are saved with the run. Put it "
@@ -162,6 +165,14 @@ def _read(source: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     return values if is_recipe else anchored(values, path.parent)
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _check_length(values: Mapping[str, Any]) -> None:

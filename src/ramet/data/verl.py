@@ -46,7 +46,10 @@ def from_verl(row: Row) -> Row:
     if isinstance(puzzle, Mapping) and "target" in puzzle:
         added |= {"nums": puzzle.get("numbers", puzzle.get("nums")), "target": puzzle["target"]}
     if isinstance(extra, Mapping):
-        row = {**json.loads(extra.get("columns_json") or "{}"), **row}
+        columns = as_structure(extra.get("columns_json") or {})
+        if not isinstance(columns, Mapping):
+            raise ValueError(f"`extra_info.columns_json` is {columns!r:.60}, and should be an object")
+        row = {**columns, **row}
         solution = extra.get("reference_solution") or extra.get("answer")
         found = {"solution": solution, "category": extra.get("category"), "extra_info": extra}
         added |= {name: value for name, value in found.items() if value}
