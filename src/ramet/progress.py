@@ -42,7 +42,7 @@ class Progress:
             self._sampler.load_state_dict(state["sampler"])
             self.learner.passes.load_state_dict(state.get("passes", {}))
             self.position, self.row = self.saved, state.get("metrics")
-            self._checkpoints.forget_after(self.saved)
+            self._checkpoints.prune(self.saved)
         self._sampler_state = self._sampler.state_dict()
         return self.saved is not None
 

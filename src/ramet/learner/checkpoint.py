@@ -73,8 +73,7 @@ class Checkpoints:
             )
             checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
             (path / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
-        for old in self._positions()[: -self._keep]:
-            remove(self._folder / old.name)
+        self.prune(position)
 
     def restore(self, position: Position, learner: "Learner") -> dict[str, Any]:
         """Loads the tensors into the learner, and returns the rest."""
@@ -98,10 +97,12 @@ class Checkpoints:
             ) from error
         return state
 
-    def forget_after(self, position: Position) -> None:
-        """Damaged ones would otherwise count as the newest, and have sound ones pruned."""
-        for later in (saved for saved in self._positions() if saved > position):
-            remove(self._folder / later.name)
+    def prune(self, newest: Position) -> None:
+        """Keeps the last few up to `newest`. Any after it are damaged."""
+        saved = self._positions()
+        kept = [position for position in saved if position <= newest][-self._keep :]
+        for position in set(saved) - set(kept):
+            remove(self._folder / position.name)
 
     def _positions(self) -> list[Position]:
         names = (
