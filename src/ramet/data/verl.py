@@ -48,7 +48,9 @@ def from_verl(row: Row) -> Row:
     if isinstance(extra, Mapping):
         columns = as_structure(extra.get("columns_json") or {})
         if not isinstance(columns, Mapping):
-            raise ValueError(f"`extra_info.columns_json` is {columns!r:.60}, and should be an object")
+            raise ValueError(
+                f"`extra_info.columns_json` is {columns!r:.60}, and should be an object"
+            )
         row = {**columns, **row}
         solution = extra.get("reference_solution") or extra.get("answer")
         found = {"solution": solution, "category": extra.get("category"), "extra_info": extra}
