@@ -19,8 +19,8 @@ format: .venv/.installed-dev
 	$(BIN)/python docs/settings.py > docs/settings.md
 
 benchmark: .venv/.installed .venv-trl/.installed
-	$(if $(GSM8K),,$(error Give a JSON Lines file of GSM8K problems: make benchmark GSM8K=train.jsonl))
-	$(BIN)/python benchmarks/step_speed.py "$(GSM8K)" --trl-python .venv-trl/bin/python
+	$(if $(DATA),,$(error Give the folder of data sets that CONTRIBUTING.md describes: make benchmark DATA=data))
+	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --trl-python .venv-trl/bin/python
 
 .venv/bin/pip .venv-trl/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -38,7 +38,7 @@ def main(folder: Path) -> None:
         gradient_accumulation_steps=job["prompts"] * job["samples"] // MICRO_BATCH,
         shuffle_dataset=False,
         use_cpu=True,
-        bf16=False,
+        bf16=job["bf16"],
         activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         lr_scheduler_type="constant",

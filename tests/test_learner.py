@@ -189,7 +189,8 @@ class PeakBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.untyped_storage().nbytes() > 10**5:
+        dense = isinstance(result, torch.Tensor) and not result.is_sparse
+        if dense and result.untyped_storage().nbytes() > 10**5:
             self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
             self.live[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
             self.peak = max(self.peak, sum(self.live.values()))

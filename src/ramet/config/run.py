@@ -133,6 +133,9 @@ class Config(Section):
     """cpu, cuda, cuda:N or mps. auto: CUDA if there is one, else MPS, else the CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """bf16 computes in bfloat16 on fp32 weights. auto: bf16 where CUDA supports it, else fp32."""
+    kernels: Literal["auto", "blas", "onednn"] = "auto"
+    """The library for matrix products on a CPU. auto: oneDNN on AMD's processors and in bf16 on any
+    with bfloat16 instructions, else torch's BLAS; on a resume, what the run began with."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with a model or its tokenizer."""
 

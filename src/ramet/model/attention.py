@@ -40,15 +40,37 @@ def additive_mask(
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
 
 
+def _logits(layer: Layer, scores: Tensor, mask: Tensor) -> Tensor:
+    logits = scores.float() * layer.scale
+    if layer.softcap is not None:
+        logits = torch.tanh(logits / layer.softcap) * layer.softcap
+    return logits + mask
+
+
+def attention_part(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, and the logsumexp by which it is weighed against the rest.
+
+    Each is [batch, heads, tokens, size], and the logsumexp has no size. Sinks are left out.
+    """
+    if query.is_cpu and layer.softcap is None:
+        fused: Any = torch._scaled_dot_product_flash_attention_for_cpu
+        both: tuple[Tensor, Tensor] = fused(query, key, value, attn_mask=mask, scale=layer.scale)
+        return both
+    # The query heads that share a key head become that head's queries, so no key is repeated.
+    scores = query.reshape(*key.shape[:2], -1, query.shape[3]) @ key.mT
+    logits = _logits(layer, scores.view(*query.shape[:3], -1), mask)
+    result = logits.softmax(-1).to(value.dtype).view(scores.shape) @ value
+    return result.view(*query.shape[:3], -1), logits.logsumexp(-1)
+
+
 def attention_weights(layer: Layer, scores: Tensor, mask: Tensor) -> Tensor:
     """softmax(softcap(scale * scores) + mask) over scores of shape [batch, heads, queries, keys].
 
     A sink is one more logit for each head, which takes its share of the softmax and has no value.
     """
-    logits = scores.float() * layer.scale
-    if layer.softcap is not None:
-        logits = torch.tanh(logits / layer.softcap) * layer.softcap
-    logits = logits + mask
+    logits = _logits(layer, scores, mask)
     if layer.sinks is None:
         return logits.softmax(-1).to(scores.dtype)
     sinks = layer.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)

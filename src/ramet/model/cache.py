@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ramet.model.attention import Layer, additive_mask, attention_weights
-from ramet.model.tree import Tree, TreeLayout
+from ramet.model.attention import Layer, additive_mask, attention_part
+from ramet.model.tree import Tree, TreeLayout, gather_tiles
 
 SLOT_BLOCK = 8
 TOKEN_BLOCK = 32
+MASK_TYPE = torch.float32
 
 
 class Store:
@@ -29,8 +30,12 @@ class Store:
         """A layer's first slots and tokens. `like` is a key and a value to take the shapes from."""
         if layer not in self._layers:
             self._layers[layer] = [x.new_zeros(0, x.shape[1], 0, x.shape[2]) for x in like]
-        room = min(slots + -slots % SLOT_BLOCK, max(slots, self._max_slots))
-        self._layers[layer] = [_grown(x, room, whole_blocks(tokens)) for x in self._layers[layer]]
+        held = self._layers[layer][0].shape
+        if slots > held[0] or tokens > held[2]:
+            room = min(slots + -slots % SLOT_BLOCK, max(slots, self._max_slots))
+            self._layers[layer] = [
+                _grown(x, room, whole_blocks(tokens)) for x in self._layers[layer]
+            ]
         return [x[:slots, :, :tokens] for x in self._layers[layer]]
 
     def rearrange(self, sources: Sequence[int], tokens: int, device: torch.device) -> None:
@@ -54,8 +59,6 @@ def whole_blocks(tokens: int) -> int:
 
 def _grown(states: Tensor, slots: int, tokens: int) -> Tensor:
     more_slots, more_tokens = slots - states.shape[0], tokens - states.shape[2]
-    if more_slots <= 0 and more_tokens <= 0:
-        return states
     # Zeros, because a masked weight of 0 times uninitialised memory can be NaN.
     return functional.pad(states, (0, 0, 0, max(more_tokens, 0), 0, 0, 0, max(more_slots, 0)))
 
@@ -97,45 +100,50 @@ class DecodeLayout:
             seats.append(len(members[prompt]))
             members[prompt].append(row)
         self._members = _padded(members, device)
+        width = self._members.shape[1]
+        seats = [prompt * width + seat for prompt, seat in zip(row_prompts, seats, strict=True)]
         starts = [prompt_lengths[prompt] for prompt in row_prompts]
-        table = [list(range(len(seats))), row_prompts, seats, row_lengths, starts]
-        self._row, self._prompt, self._seat, self._length, self._start = torch.tensor(
-            table, device=device
-        )
-        self._masks: dict[int | None, Tensor] = {}
+        table = [list(range(len(seats))), seats, row_lengths, starts]
+        self._row, self._seat, self._length, self._start = torch.tensor(table, device=device)
+        self._masks: dict[int | None, list[Tensor]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, _ = query.shape
-        prompt_keys, prompt_values = self._prompts.view(layer.index, *self._prompt_extent)
+        prompt_mask, own_mask = self._mask(layer.window)
         own_keys, own_values = self._rows.view(layer.index, *self._row_extent, like=(key, value))
         own_keys[self._row, :, self._length] = key
         own_values[self._row, :, self._length] = value
-        # The query heads that share a key head become that head's queries, so no key is repeated.
-        query = query.reshape(rows, key.shape[1], -1, query.shape[2])
-        scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
-        weights = attention_weights(
-            layer, scores.view(rows, heads, 1, -1), self._mask(layer.window)
-        )
-        weights, width = weights.reshape(scores.shape), self._prompt_extent[1]
-        result = self._by_prompt(weights[..., :width], prompt_values)
-        return (result + weights[..., width:] @ own_values).reshape(rows, heads, -1)
+        # The query heads that share a key head become that head's queries.
+        query = query.contiguous()
+        folded = query.view(*key.shape[:2], -1, query.shape[2])
+        own, own_weight = attention_part(layer, folded, own_keys, own_values, own_mask)
+        shared, weight = self._over_prompts(layer, query, prompt_mask)
+        weight = weight.view(own_weight.shape)
+        own_share = (own_weight - weight).sigmoid_().unsqueeze(-1).to(own.dtype)
+        result = shared.view(own.shape).lerp_(own, own_share)
+        if layer.sinks is not None:
+            total = torch.logaddexp(weight, own_weight)
+            result *= (total - layer.sinks.view(total.shape[1:])).sigmoid_().unsqueeze(-1)
+        return result.flatten(1, 2)
 
-    def _by_prompt(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left[row] @ right[row's prompt]`, as one product a prompt rather than a copy a row."""
-        seated = left[self._members].transpose(1, 2)  # [prompts, key heads, seats, queries, size]
-        product = (seated.flatten(2, 3) @ right).view(*seated.shape[:-1], -1)
-        return product[self._prompt, :, self._seat]
+    def _over_prompts(self, layer: Layer, query: Tensor, mask: Tensor) -> list[Tensor]:
+        """A prompt's rows are its queries, so its keys are read once and never copied."""
+        keys, values = self._prompts.view(layer.index, *self._prompt_extent)
+        parts = attention_part(layer, gather_tiles(query, self._members), keys, values, mask)
+        return [x.transpose(1, 2).flatten(0, 1).index_select(0, self._seat) for x in parts]
 
-    def _mask(self, window: int | None) -> Tensor:
-        """[rows, 1, 1, prompt tokens + own tokens]."""
+    def _mask(self, window: int | None) -> list[Tensor]:
+        """[prompts, 1, seats, prompt tokens] and [rows, 1, 1, own tokens]."""
         if window not in self._masks:
             start, length = self._start[:, None], self._length[:, None]
             in_prompt = torch.arange(self._prompt_extent[1], device=start.device)
             in_row = torch.arange(self._row_extent[1], device=start.device)
-            allowed = torch.cat([in_prompt < start, in_row <= length], 1)
-            distance = torch.cat([start + length - in_prompt, length - in_row], 1)
-            mask = additive_mask(allowed, distance, window, torch.float32)
-            self._masks[window] = mask[:, None, None]
+            shared = additive_mask(in_prompt < start, start + length - in_prompt, window, MASK_TYPE)
+            own = additive_mask(in_row <= length, length - in_row, window, MASK_TYPE)
+            # A window can hide a whole prompt, whose part must then weigh 0 and not be NaN.
+            self._masks[window] = [
+                shared.clamp(min=-1e30)[self._members, None].transpose(1, 2),
+                own[:, None, None],
+            ]
         return self._masks[window]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ class Placement:
 
     device: torch.device
     precision: str
+    kernels: str
     pack_tokens: int
     cache_bytes: int
 
@@ -29,7 +31,8 @@ class Placement:
         return "MPS"
 
 
-def place(config: Config) -> Placement:
+def place(config: Config, kernels: str | None = None) -> Placement:
+    """`kernels` are those that a resumed run began with. Others would round differently."""
     device = _device(config.device)
     cuda = device.type == "cuda"
     precision, pack_tokens = config.precision, config.optim.pack_tokens
@@ -42,7 +45,7 @@ def place(config: Config) -> Placement:
         cache = int(config.rollout.cache_gb * GIGABYTE)
     else:
         cache = torch.cuda.get_device_properties(device).total_memory // 4 if cuda else 2 * GIGABYTE
-    return Placement(device, precision, pack_tokens, cache)
+    return Placement(device, precision, _kernels(config, kernels, precision), pack_tokens, cache)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -50,6 +53,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return typed or (isinstance(error, RuntimeError) and said is not None)
+
+
+def _kernels(config: Config, earlier: str | None, precision: str) -> str:
+    onednn: Any = torch.backends.mkldnn
+    if not onednn.is_available():
+        if config.kernels == "onednn":
+            raise UsageError("This build of torch has no oneDNN. Set kernels to auto.")
+        return "blas"
+    if config.kernels != "auto":
+        return config.kernels
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    # SSE4a is AMD's alone, and torch's BLAS, Intel's MKL, is slow there.
+    wanted = ["sse4a", *["avx512_bf16", "amx_bf16"] * (precision == "bf16")]
+    return earlier or ("onednn" if any(map(features.get, wanted)) else "blas")
 
 
 def _device(name: str) -> torch.device:

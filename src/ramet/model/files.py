@@ -15,7 +15,7 @@ from transformers.utils.hub import cached_file
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError, first_line
-from ramet.model.linear import use_thin_products
+from ramet.model.linear import use_kernels
 from ramet.model.lora import ADAPTER_FILE, add_adapter, load_adapter, read_adapter
 from ramet.model.policy import Policy
 from ramet.model.probe import enable_fast_path
@@ -129,6 +129,7 @@ def load_policy(
     seed: int = 0,
     *,
     trusted: bool = False,
+    kernels: str = "blas",
 ) -> Policy:
     """Weights are fp32 whatever they were stored in: in bf16, most of a small update is lost."""
     base = base_of(name)
@@ -150,8 +151,8 @@ def load_policy(
         model = _read(partial(load_adapter, model, lora), name)
     elif lora.rank not in ("auto", 0):
         add_adapter(model, lora, seed)
-    use_thin_products(model)
-    policy = Policy(model.to(device))
+    use_kernels(model.to(device), kernels)
+    policy = Policy(model)
     if reason := enable_fast_path(policy):
         log.warning(
             "The fast path cannot serve this model: %s. Falling back to stock generation and "

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from ramet.model.linear import CpuLinear, product
 
 CPU_SLICE = 2**20
 ACCELERATOR_SLICE = 2**26
@@ -93,8 +94,9 @@ def sliced_scores(
         hidden = hidden.to(torch.get_autocast_dtype(device))
     apply: Any = _SlicedScores.apply
     transform, keep = transform.tempered(asked.temperature), torch.is_grad_enabled()
+    onednn = isinstance(head, CpuLinear) and head.uses_onednn(hidden)
     tokens, logprobs, entropy = apply(
-        hidden, head.weight, head.bias, rows, tokens, transform, asked, keep
+        hidden, head.weight, head.bias, rows, tokens, transform, asked, keep, onednn
     )
     return Scores(tokens, logprobs, entropy[rows])
 
@@ -117,14 +119,15 @@ class _SlicedScores(torch.autograd.Function):
         transform: LogitTransform,
         asked: Asked,
         keep: bool,
+        onednn: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         total = torch.full((len(hidden),), -torch.inf, device=hidden.device)
         mean_logit = torch.zeros_like(total)
         picked = torch.zeros(tokens.shape, device=hidden.device)
         top = (total.new_empty(len(hidden), 0), tokens.new_empty(len(hidden), 0))
-        ctx.kept = {}
+        ctx.kept, ctx.weight = {}, weight
         for span in _slices(hidden, weight):
-            logits = _logits(hidden, weight, bias, span, transform)
+            logits = _logits(hidden, weight, bias, span, transform, onednn)
             if keep and len(hidden) * span.stop <= KEPT_LOGITS:
                 ctx.kept[span.start] = logits
             inside, columns = _within(tokens, span)
@@ -138,7 +141,7 @@ class _SlicedScores(torch.autograd.Function):
         tokens, picked = torch.cat([tokens, top[1][rows]], 1), torch.cat([picked, top[0][rows]], 1)
         entropy = total - mean_logit if asked.entropy else mean_logit
         ctx.save_for_backward(hidden, weight, bias, rows, tokens, total, mean_logit)
-        ctx.transform, ctx.with_entropy = transform, asked.entropy
+        ctx.transform, ctx.with_entropy, ctx.onednn = transform, asked.entropy, onednn
         return tokens, picked - total[rows, None], entropy
 
     @staticmethod
@@ -148,26 +151,30 @@ class _SlicedScores(torch.autograd.Function):
         hidden, weight, bias, rows, tokens, total, mean_logit = ctx.saved_tensors
         by_row = torch.zeros_like(total).index_add_(0, rows, -d_logprobs.sum(1))[:, None]
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        # Added in place: returned, it would be a second vocabulary's worth until the pass ends.
+        if ctx.needs_input_grad[1] and ctx.weight.grad is None:
+            ctx.weight.grad = torch.zeros_like(weight)
+        d_weight = ctx.weight.grad if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for span in _slices(hidden, weight):
             logits = ctx.kept.pop(span.start, None)
             if logits is None:
-                logits = _logits(hidden, weight, bias, span, ctx.transform)
+                logits = _logits(hidden, weight, bias, span, ctx.transform, ctx.onednn)
             factor = by_row
             if ctx.with_entropy:  # log p + H is z - sum(p z).
                 factor = by_row - d_entropy[:, None] * (logits - mean_logit[:, None])
-            d_logits = (logits - total[:, None]).exp_().mul_(factor)
+            slope = ctx.transform.slope(logits)
+            d_logits = logits.sub_(total[:, None]).exp_().mul_(factor)
             inside, columns = _within(tokens, span)
             places = (rows[:, None] * logits.shape[1] + columns).flatten()
             d_logits.view(-1).index_add_(0, places, (d_logprobs * inside).flatten())
-            d_logits = d_logits.mul_(ctx.transform.slope(logits)).to(hidden.dtype)
+            d_logits = d_logits.mul_(slope).to(hidden.dtype)
             d_hidden += d_logits @ weight[span].to(hidden.dtype)
             if d_weight is not None:
-                d_weight[span] = d_logits.T @ hidden
+                d_weight[span] += d_logits.T @ hidden
             if d_bias is not None:
                 d_bias[span] = d_logits.sum(0)
-        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None, None
+        return d_hidden.to(hidden.dtype), None, d_bias, *[None] * 6
 
 
 def _merge_top(
@@ -186,11 +193,16 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, transform: LogitTransform
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    span: slice,
+    transform: LogitTransform,
+    onednn: bool,
 ) -> Tensor:
     """Computed in the precision of `hidden`, and returned in fp32."""
     shift = None if bias is None else bias[span].to(hidden.dtype)
-    return transform(functional.linear(hidden, weight[span].to(hidden.dtype), shift).float())
+    return transform(product(hidden, weight[span].to(hidden.dtype), shift, onednn=onednn).float())
 
 
 def _within(tokens: Tensor, span: slice) -> tuple[Tensor, Tensor]:

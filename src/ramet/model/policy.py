@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ramet.model.frugal import frugal_activations
 from ramet.model.head import Asked, LogitTransform, Scores, sliced_scores, whole_scores
 from ramet.model.packing import Inputs, Pack, padded_packs, shared_packs
 from ramet.records import Example
@@ -62,10 +63,11 @@ class Policy(nn.Module):
             arguments["attention_mask"] = torch.ones_like(inputs.token_ids)
         else:
             arguments |= {"position_ids": inputs.positions, "ramet_layout": inputs.layout}
-        if self.separate_head:
-            states: Tensor = self.model.base_model(**arguments).last_hidden_state
-        else:
-            states = self.model(**arguments).logits
+        with frugal_activations():
+            if self.separate_head:
+                states: Tensor = self.model.base_model(**arguments).last_hidden_state
+            else:
+                states = self.model(**arguments).logits
         return states.flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:

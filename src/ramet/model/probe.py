@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ramet.errors import first_line
 from ramet.model.attention import IMPLEMENTATION, Layer
 from ramet.model.decoder import Decoder
-from ramet.model.linear import ThinLinear
+from ramet.model.linear import CpuLinear
 from ramet.model.packing import Inputs
 from ramet.model.policy import Policy
 from ramet.model.tree import Tree, TreeLayout
@@ -53,7 +53,7 @@ def enable_fast_path(policy: Policy) -> str | None:
         expected = [_row_logits(policy, sequence) for sequence in sequences]
         policy.separate_head = True
         try:
-            if type(model.get_output_embeddings()) not in (nn.Linear, ThinLinear):
+            if type(model.get_output_embeddings()) not in (nn.Linear, CpuLinear):
                 raise _MismatchError("its output head is not one linear layer")
             _compare("its output head", _row_logits(policy, sequences[0]), expected[0])
         except Exception:

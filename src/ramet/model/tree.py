@@ -97,8 +97,8 @@ class TreeLayout:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         size = len(query)
         mask = self._mask(layer.window, query.dtype)
-        query = _tiles(query, self._queries)
-        key, value = _tiles(key, self._keys), _tiles(value, self._keys)
+        query = gather_tiles(query, self._queries)
+        key, value = gather_tiles(key, self._keys), gather_tiles(value, self._keys)
         fused = layer.softcap is None and layer.sinks is None
         # Of the fused kernels that take a mask, only the CPU's also takes grouped heads.
         grouped = fused and query.is_cpu
@@ -123,7 +123,7 @@ class TreeLayout:
         return self._masks[window]
 
 
-def _tiles(states: Tensor, index: Tensor) -> Tensor:
+def gather_tiles(states: Tensor, index: Tensor) -> Tensor:
     """[tokens, heads, size] gathered by a [tiles, width] index into [tiles, heads, width, size]."""
     gathered = states.index_select(0, index.flatten())
     return gathered.view(*index.shape, *states.shape[1:]).transpose(1, 2)

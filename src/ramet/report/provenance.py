@@ -16,6 +16,7 @@ FREE_SETTINGS = (
     "steps",
     "epochs",
     "device",
+    "kernels",
     "task.workers",
     "task.max_failures",
     "checkpoint.every",

@@ -10,6 +10,8 @@ from ramet.errors import DivergedError
 from ramet.model.head import tempered_logprobs
 from ramet.records import Sampling
 
+FIRST_CANDIDATES = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Choice:
@@ -36,16 +38,16 @@ def choose(logits: Tensor, draws: Sequence[list[float]], sampling: Sampling) -> 
         thresholds = torch.tensor(padded, device=logits.device) * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, thresholds, right=True)
         tokens = tokens.clamp(max=logits.shape[1] - 1)
-    chosen = logprobs.gather(1, tokens)
-    if chosen.isnan().any():
+    # One transfer, which is the only time in a decode step that the host waits for the device.
+    table = torch.cat([tokens.float(), logprobs.gather(1, tokens), entropy[:, None]], 1).cpu()
+    if table.isnan().any():
         raise DivergedError(
             "The model's logits are not finite. If training made them so, start again with a "
             "lower optim.lr or warmstart.lr."
         )
-    table = zip(draws, tokens.tolist(), chosen.tolist(), entropy.tolist(), strict=True)
     return [
-        [Choice(row_tokens[i], row_logprobs[i], row_entropy) for i in range(len(row))]
-        for row, row_tokens, row_logprobs, row_entropy in table
+        [Choice(int(found[i]), found[width + i], found[-1]) for i in range(len(row))]
+        for row, found in zip(draws, table.tolist(), strict=True)
     ]
 
 
@@ -53,8 +55,16 @@ def truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     """Zeroes all but the top k tokens, then all but the fewest that hold top_p of what is left."""
     if not top_k and top_p >= 1:
         return probs
-    top, tokens = probs.topk(min(top_k or probs.shape[1], probs.shape[1]))
+    vocabulary = probs.shape[1]
+    top, tokens = probs.topk(min(top_k or FIRST_CANDIDATES, vocabulary))
+    # Few tokens hold most of the probability, so the vocabulary is seldom sorted. Asking a GPU
+    # whether these are enough would cost more than the sort.
+    while (
+        not top_k and top.shape[1] < vocabulary and not (top.is_cpu and top.sum(-1).min() > top_p)
+    ):
+        top, tokens = probs.topk(min(16 * top.shape[1], vocabulary) if top.is_cpu else vocabulary)
     if top_p < 1:
         cumulative = top.cumsum(-1)
-        top = top.masked_fill(cumulative - top >= top_p * cumulative[:, -1:], 0.0)
+        whole = cumulative[:, -1:] if top_k else 1.0
+        top = top.masked_fill(cumulative - top >= top_p * whole, 0.0)
     return torch.zeros_like(probs).scatter_(1, tokens, top)

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3
 """The numbers of these options of glibc's `mallopt`."""
 
 
@@ -16,3 +16,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_TRIM_THRESHOLD, 2 * 10**9)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        # Aligning a tensor leaves slivers beside it. In fast bins they would keep its place from
+        # joining its neighbours, and so from ever holding a tensor of the same size again.
+        libc.mallopt(_LARGEST_FAST_BIN, 0)

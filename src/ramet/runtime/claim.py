@@ -40,6 +40,11 @@ class Claim:
         else:
             log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
 
+    def kernels(self) -> str | None:
+        """Those that the checkpoint was computed with."""
+        info = self.folder.info() if self.start else None
+        return info["resolved"].get("kernels") if info else None
+
     def occupy(self) -> None:
         if self._is_new:
             self._locks.enter_context(self.folder.locked())

@@ -45,7 +45,7 @@ def explaining_memory() -> Iterator[None]:
 def train(plan: Plan, claim: Claim, display: Display, interrupts: Interrupts) -> Result:
     start, config, folder = time.monotonic(), plan.config, claim.folder
     sampler = Drawer(config, plan.data.train, plan.families)
-    machine = Machine(plan, display)
+    machine = Machine(plan, display, claim.kernels())
     load = machine.training_loader()
     warm_batches = [] if claim.start and claim.start.in_rl else machine.warm_batches()
     learner, rollouts, evaluator = load()

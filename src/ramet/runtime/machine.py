@@ -35,10 +35,10 @@ log = logging.getLogger(__name__)
 class Machine:
     """A plan on this machine. Making one checks it against the model, short of loading weights."""
 
-    def __init__(self, plan: Plan, display: Display) -> None:
+    def __init__(self, plan: Plan, display: Display, kernels: str | None = None) -> None:
         self.plan = plan
         self.display = display
-        self.placement = place(plan.config)
+        self.placement = place(plan.config, kernels)
         self.dialogue = Dialogue(plan.tasks, self._card(plan.config.model, "model"))
 
     def load(self) -> tuple[Policy, LocalRollouts, Evaluator]:
@@ -50,6 +50,7 @@ class Machine:
             config.lora,
             config.seed,
             trusted=config.trust_remote_code,
+            kernels=placement.kernels,
         )
         generating = policy.frozen_copy(torch.bfloat16) if placement.precision == "bf16" else policy
         limits = Limits(config.rollout.max_rows, placement.cache_bytes, placement.pack_tokens)
@@ -137,6 +138,7 @@ class Machine:
             "steps": self.plan.steps,
             "device": str(placement.device),
             "precision": placement.precision,
+            "kernels": placement.kernels,
             "task.name": data.train[0].task,
             "task.frame": chat.frame.name,
             "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,

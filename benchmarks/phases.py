@@ -1,0 +1,82 @@
+"""ramet's side of step_speed.py: the command, with a count of the work in each phase of a step.
+
+python phases.py FILE ARGUMENT ... runs `ramet ARGUMENT ...`. With only a precision, fp32 or bf16,
+it prints what this processor can do.
+"""
+
+import json
+import sys
+import time
+import timeit
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from ramet.cli import main
+from ramet.learner.learner import Learner
+from ramet.model.cache import PrefillLayout
+from ramet.model.decoder import Decoder
+from ramet.model.linear import product
+from ramet.model.policy import Policy
+
+
+def processor(dtype: torch.dtype) -> dict[str, float]:
+    """The best of a few large products, by either library, and of a few passes over 512 MB."""
+    square, long = torch.randn(2048, 2048).to(dtype), torch.randn(2**27)
+
+    def best(work) -> float:
+        return min(timeit.repeat(work, number=1, repeat=8))
+
+    libraries = [False, *[True] * torch.backends.mkldnn.is_available()]
+    seconds = min(best(lambda o=o: product(square, square, None, onednn=o)) for o in libraries)
+    return {"flops": 2 * len(square) ** 3 / seconds, "bytes": long.nbytes / best(long.sum)}
+
+
+def counted(file: Path, arguments: list[str]) -> int:
+    """Counts the products with weights alone. Attention and all else is thereby overhead."""
+    steps = [{"prefill": Counter(), "decode": [], "update": 0}]
+    hidden, admit, step = Policy.hidden, Decoder.admit, Learner.step
+
+    def count_hidden(policy, inputs):
+        head = policy.model.get_output_embeddings().weight.numel()
+        body = sum(p.numel() for name, p in policy.named_parameters() if ".layers." in name)
+        tokens, own = inputs.token_ids.numel(), steps[-1]
+        if torch.is_grad_enabled():
+            own["update"] += 6 * body * tokens
+        elif isinstance(inputs.layout, PrefillLayout):
+            own["prefill"]["flops"] += 2 * body * tokens
+        else:
+            own["decode"].append(
+                (2 * (body + head) * tokens, (body + head) * policy.dtype.itemsize)
+            )
+        return hidden(policy, inputs)
+
+    def time_admit(decoder, prompts):
+        start, result = time.perf_counter(), admit(decoder, prompts)
+        steps[-1]["prefill"]["seconds"] += time.perf_counter() - start
+        return result
+
+    def end_step(learner, number, groups):
+        update = step(learner, number, groups)
+        prefixes = {
+            (g.prompt.token_ids, r.completion.token_ids[:end])
+            for g in groups
+            for r in g.rollouts
+            for end in range(len(r.completion.token_ids))
+        }
+        head = learner.policy.model.get_output_embeddings().weight.numel()
+        steps[-1]["update"] += 6 * head * len(prefixes)
+        steps.append({"prefill": Counter(), "decode": [], "update": 0})
+        return update
+
+    Policy.hidden, Decoder.admit, Learner.step = count_hidden, time_admit, end_step
+    code = main(arguments)
+    file.write_text(json.dumps(steps[:-1]))
+    return code
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        sys.exit(counted(Path(sys.argv[1]), sys.argv[2:]))
+    print(json.dumps(processor(torch.bfloat16 if sys.argv[1:] == ["bf16"] else torch.float32)))
