@@ -43,7 +43,7 @@ def loading(folder: Path, *, solvable: bool) -> None:
 def until_ready(flags: list[str]) -> None:
     """`ramet train`, up to the moment at which it would load the model's weights."""
     from ramet.cli import main
-    from ramet.runtime.local import Machine
+    from ramet.runtime.machine import Machine
 
     Machine.load = lambda machine: sys.exit(0)
     sys.exit(main(["train", *flags]) or "The run did not reach the model.")

@@ -23,7 +23,7 @@ from ramet.model.device import GIGABYTE, place
 from ramet.model.files import load_policy
 from ramet.records import Sampling
 from ramet.rollout.engine import Engine, Limits, Request
-from ramet.runtime.allocator import keep_freed_memory
+from ramet.runtime.allocator import keep_freed_memory, restart_tuned
 from ramet.runtime.resources import peak_memory
 
 SIZES = [(4, 64), (16, 64), (64, 64), (4, 256), (4, 1024)]
@@ -57,6 +57,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs=2, type=int, metavar=("SAMPLES", "TOKENS"))
     if size := parser.parse_args().only:
+        restart_tuned()
         keep_freed_memory()
         measure(MODEL, *size)
     else:

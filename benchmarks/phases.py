@@ -19,6 +19,7 @@ from ramet.model.cache import PrefillLayout
 from ramet.model.decoder import Decoder
 from ramet.model.linear import product
 from ramet.model.policy import Policy
+from ramet.runtime.allocator import restart_tuned
 
 
 def processor(dtype: torch.dtype) -> dict[str, float]:
@@ -78,5 +79,6 @@ def counted(file: Path, arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
+        restart_tuned()
         sys.exit(counted(Path(sys.argv[1]), sys.argv[2:]))
     print(json.dumps(processor(torch.bfloat16 if sys.argv[1:] == ["bf16"] else torch.float32)))

@@ -20,7 +20,7 @@ value exits with status 2 before a model loads.
 A relative path in a file is looked for beside that file, then in the current folder. A setting
 left at `auto` is stored so in the run's `config.toml`, and `run.json` has what it became.
 
-This page is generated from `src/ramet/config.py` by `make format`."""
+This page is generated from `src/ramet/config/` by `make format`."""
 
 print(INTRODUCTION)
 for section, keys in groupby(FIELDS, lambda key: key.rpartition(".")[0]):

@@ -33,6 +33,7 @@ def test_the_reward_rises(train, flags):
 def test_the_run_folder_and_the_output(train):
     out, err = train("--warmstart.steps", 2, "--steps", 5)
     assert {path.name for path in RUN.iterdir()} == {
+        "report.html",
         *("config.toml", "run.json", "train.log", "metrics.jsonl"),
         *("rollouts", "checkpoints", "model", ".lock"),
     }

@@ -17,6 +17,7 @@ from ramet.sampling.curriculum import Curriculum
 from ramet.sampling.sampler import Outcome, Sampler
 from ramet.settings import load_config
 from ramet.tasks.task import Task
+from ramet.version import VERSION
 
 if TYPE_CHECKING:
     from ramet.algorithms.advantages import (
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
         value_loss,
     )
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Config",

@@ -1,5 +1,5 @@
 import sys
 
-from ramet.cli import main
+from ramet.cli import program
 
-sys.exit(main())
+sys.exit(program())

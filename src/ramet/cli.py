@@ -8,66 +8,28 @@ import sys
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import ramet
+from ramet import usage
 from ramet.credentials import hide_credentials
-from ramet.errors import StorageError, UsageError, suggestion
-from ramet.flags import flags_help, parse_flags
+from ramet.errors import ClusterError, StorageError, UsageError, suggestion
+from ramet.flags import at_most_one, flags_help, parse_flags, take_options
 from ramet.report.console import Display, harmless
 from ramet.report.jsonl import to_lines
-from ramet.report.summary import print_summary
+from ramet.report.summary import print_summary, print_table
 from ramet.runtime import tools
-from ramet.runtime.allocator import keep_freed_memory
+from ramet.runtime.allocator import keep_freed_memory, restart_tuned
 from ramet.runtime.api import check, evaluation_config
-from ramet.settings import load_config, recipe_names
+from ramet.settings import STUDIES, load_config, recipe_names
 
-OVERVIEW = """\
-ramet: reinforcement learning of language models on rewards that a program can check.
 
-usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...]
-       ramet check [RECIPE | FILE.toml] [--section.key VALUE ...]
-       ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
-       ramet grade TASK FILE [--section.key VALUE ...]
-       ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
-       ramet --version
-
-Start with `ramet train quickstart`. `ramet train --help` explains every setting."""
-
-TRAIN_HELP = """\
-usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...] [--accept-changes]
-
-Trains a model. The same command again resumes the run, and a higher --steps extends it.
-Settings are the defaults, then the recipe or file, then the flags. Recipes: {recipes}.
-
-  --accept-changes
-      Resume although settings, data or reward code differ from those of the checkpoint."""
-
-CHECK_HELP = """\
-usage: ramet check [RECIPE | FILE.toml] [--section.key VALUE ...]
-
-Tries a run before you pay for it, with the arguments of `ramet train`, and saves nothing. It grades
-the gold answers, shows a prompt, samples a few groups and times an update. It then reports memory,
-time, truncation and the learning signal, and exits with 1 if the run is doomed."""
-
-EVAL_HELP = """\
-usage: ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
-
-Evaluates the final model of a run with that run's settings, or else the model given by --model.
-FILE holds saved responses, and needs no model: a run's rollouts, or rows as for `ramet grade`.
-With --out, the metrics and responses are saved there. Settings for training have no effect."""
-
-GRADE_HELP = """\
-usage: ramet grade TASK FILE [--section.key VALUE ...]
-
-Grades saved responses, and prints one JSON verdict a line, in order. Each row of FILE holds
-`response` and the task's columns: `answer`, or `nums` and `target`. Only task settings apply."""
-
-DATA_HELP = """\
-usage: ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
-
-Prints the training problems as they were read, one JSON object a line. With --out, writes
-train.parquet and test.parquet there in verl's format. Only task settings and eval.sets apply."""
+def program() -> int:
+    """`main`, in a process that is the command's own."""
+    if sys.argv[1:2] in (["train"], ["check"], ["eval"]):
+        restart_tuned()
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,14 +39,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     keep_freed_memory()
     try:
         return _dispatch(arguments) or 0
-    except (UsageError, StorageError) as error:
+    except (UsageError, StorageError, ClusterError) as error:
         _explain(f"ramet: {error}", error)
         return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:  # As in `ramet data | head`. Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt as error:
-        if arguments[:1] == ["train"]:
+        if arguments[:1] in (["train"], ["study"]):
             error.add_note(f"To resume: {shlex.join(['ramet', *arguments])}")
         _explain("\nramet: interrupted.", error)
         return 128 + getattr(error, "number", signal.SIGINT)
@@ -101,14 +63,17 @@ def _explain(message: str, error: BaseException) -> None:
 def _dispatch(arguments: list[str]) -> int | None:
     command, *rest = arguments or ["--help"]
     commands: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
-        "check": (_check, CHECK_HELP),
-        "train": (_train, TRAIN_HELP),
-        "eval": (_evaluate, EVAL_HELP),
-        "grade": (_grade, GRADE_HELP),
-        "data": (_data, DATA_HELP),
+        "check": (_check, usage.CHECK_HELP),
+        "train": (_train, usage.TRAIN_HELP),
+        "eval": (_evaluate, usage.EVAL_HELP),
+        "grade": (_grade, usage.GRADE_HELP),
+        "data": (_data, usage.DATA_HELP),
+        "study": (_study, usage.STUDY_HELP),
+        "report": (_report, usage.REPORT_HELP),
+        "modal": (_modal, usage.MODAL_HELP),
     }
     if command in ("-h", "--help"):
-        print(OVERVIEW)
+        print(usage.OVERVIEW)
     elif command == "--version":
         print(f"ramet {ramet.__version__}")
     elif command not in commands:
@@ -117,9 +82,10 @@ def _dispatch(arguments: list[str]) -> int | None:
             f"The commands are: {', '.join(commands)}."
         )
     elif {"-h", "--help"} & set(rest):
-        print(
-            commands[command][1].format(recipes=", ".join(recipe_names())), flags_help(), sep="\n"
-        )
+        recipes, studies = ", ".join(recipe_names()), ", ".join(recipe_names(STUDIES))
+        print(commands[command][1].format(recipes=recipes, studies=studies))
+        if command not in ("study", "report", "modal"):
+            print(flags_help())
     else:
         return commands[command][0](rest)
     return None
@@ -127,21 +93,22 @@ def _dispatch(arguments: list[str]) -> int | None:
 
 def _train(arguments: list[str]) -> None:
     positional, overrides = parse_flags([a for a in arguments if a != "--accept-changes"])
-    config = load_config(_at_most_one(positional), overrides)
+    config = load_config(at_most_one(positional), overrides)
     print_summary(ramet.train(config, accept_changes="--accept-changes" in arguments))
 
 
 def _check(arguments: list[str]) -> int:
     positional, overrides = parse_flags([a for a in arguments if a != "--accept-changes"])
-    config = load_config(_at_most_one(positional), overrides)
+    config = load_config(at_most_one(positional), overrides)
     findings = check(config, accept_changes="--accept-changes" in arguments)
-    print(harmless(hide_credentials(findings.text())))
+    if findings.figures:  # Under torchrun, only the first rank has any.
+        print(harmless(hide_credentials(findings.text())))
     return int(findings.doomed)
 
 
 def _evaluate(arguments: list[str]) -> None:
     positional, overrides = parse_flags(arguments)
-    source = _at_most_one(positional)
+    source = at_most_one(positional)
     if source is None and not {"model", "eval.responses"} & overrides.keys():
         raise UsageError(
             "There is nothing to evaluate. Give a run folder, a file of responses, or --model NAME."
@@ -162,7 +129,7 @@ def _grade(arguments: list[str]) -> None:
 
 def _data(arguments: list[str]) -> None:
     positional, overrides = parse_flags(arguments)
-    config = load_config(_at_most_one(positional), overrides)
+    config = load_config(at_most_one(positional), overrides)
     if "out" not in overrides:  # One in a file of settings is the run's folder.
         _print_lines(tools.list_problems(config))
         return
@@ -170,17 +137,36 @@ def _data(arguments: list[str]) -> None:
         tools.export_problems(config)
 
 
+def _study(arguments: list[str]) -> int:
+    from ramet.studies.command import study_command  # scipy is slow to import
+
+    return study_command(arguments)
+
+
+def _modal(arguments: list[str]) -> int:
+    from ramet.cloud.command import modal_command
+
+    return modal_command(arguments)
+
+
+def _report(arguments: list[str]) -> None:
+    from ramet.report.reports import write_report
+
+    options, folders = take_options(arguments, ("out", "save"))
+    if not folders or any(name.startswith("--") for name in folders):
+        raise UsageError("Give folders of runs, or of a study: ramet report DIR ... [--save png].")
+    formats = [kind for text in options.get("save", []) for kind in text.split(",")]
+    out = Path(options["out"][-1]).expanduser() if "out" in options else None
+    path, comparison = write_report([Path(name) for name in folders], out, formats)
+    if comparison is not None:
+        print_table(comparison)
+    print(
+        f"The report is {path}" + f", and its files are in {path.with_suffix('')}" * bool(formats)
+    )
+
+
 def _print_lines(rows: Generator[dict[str, Any], None, None]) -> None:
     with Display().showing(), closing(rows):
         for row in rows:
             sys.stdout.write(to_lines([row]))
     sys.stdout.flush()
-
-
-def _at_most_one(positional: list[str]) -> str | None:
-    if len(positional) > 1:
-        raise UsageError(
-            f"{positional[1]!r} belongs to no flag. Write a setting as --section.key VALUE, "
-            "and quote a value that has spaces."
-        )
-    return positional[0] if positional else None

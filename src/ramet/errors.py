@@ -19,6 +19,10 @@ class DivergedError(UsageError):
     """The weights are beyond use, and not worth saving."""
 
 
+class ClusterError(RuntimeError):
+    """Another process of the run has failed, or cannot be reached."""
+
+
 class StorageError(OSError):
     """A file of the run could not be written."""
 

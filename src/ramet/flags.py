@@ -6,14 +6,14 @@ import os
 import re
 import textwrap
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tomli_w
 
 from ramet.config import Config
 from ramet.errors import UsageError
-from ramet.settings import FIELDS, describe, load_config, recipe_names, split_key
+from ramet.settings import FIELDS, STUDIES, describe, load_config, recipe_names, split_key
 
 WIDTH = 100
 
@@ -43,10 +43,41 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     return positional, {key: _value(key, given) for key, given in texts.items()}
 
 
+def take_options(
+    arguments: Sequence[str], valued: Collection[str] = (), switches: Collection[str] = ()
+) -> tuple[dict[str, list[str]], list[str]]:
+    """A command's own options, with each value that they were given, and the other arguments."""
+    options: dict[str, list[str]] = {}
+    rest, waiting = [], list(reversed(arguments))
+    while waiting:
+        argument = waiting.pop()
+        flag, equals, text = argument.partition("=")
+        name = flag[2:].replace("_", "-") if flag.startswith("--") else ""
+        if name in switches and not equals:
+            options[name] = []
+        elif name not in valued:
+            rest.append(argument)
+        elif equals or (waiting and not waiting[-1].startswith("--")):
+            options.setdefault(name, []).append(text if equals else waiting.pop())
+        else:
+            raise UsageError(f"{argument} needs a value: {argument} VALUE.")
+    return options, rest
+
+
+def at_most_one(positional: list[str]) -> str | None:
+    if len(positional) > 1:
+        raise UsageError(
+            f"{positional[1]!r} belongs to no flag. Write a setting as --section.key VALUE, "
+            "and quote a value that has spaces."
+        )
+    return positional[0] if positional else None
+
+
 def _is_item(key: str, argument: str) -> bool:
     """Whether an argument goes on with a list, rather than being a flag, a recipe or a run."""
     is_source = argument.endswith(".toml") or os.path.isfile(os.path.join(argument, "run.json"))
     is_recipe = argument in recipe_names()
+    is_source |= argument in recipe_names(STUDIES)
     if is_recipe and key == "eval.sets":  # There, gsm8k is the task.
         is_recipe = load_config(argument).task.name != argument
     return not (argument.startswith("--") or is_recipe or is_source)

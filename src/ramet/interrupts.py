@@ -18,6 +18,7 @@ class Interrupts:
         self.held = False
         """Whether the state is between two steps, and so cannot be saved."""
         self._waiting: int | None = None
+        self._deferring = False
 
     @contextmanager
     def catching(self) -> Iterator["Interrupts"]:
@@ -31,6 +32,17 @@ class Interrupts:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """For work that leaves the state whole, but that other processes take part in."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+        if not self.held:
+            self.release()
+
     def hold(self) -> None:
         self.held = True
 
@@ -43,5 +55,5 @@ class Interrupts:
         """A second Ctrl-C does not wait. SIGTERM is often sent twice, so a second one does."""
         insists = self._waiting is not None and number == signal.SIGINT
         first, self._waiting = self._waiting is None, number
-        if insists or (first and not self.held):
+        if insists or (first and not (self.held or self._deferring)):
             raise Interrupted(number)

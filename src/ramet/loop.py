@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from ramet.learner.learner import Learner
 from ramet.presets import algorithm_of
 from ramet.records import Example
-from ramet.rollout.rollouts import Rollouts, gather
+from ramet.rollout.rollouts import Rollouts
+from ramet.rollout.supply import Supply
 from ramet.run import Run
 from ramet.sampling.drawer import Drawer
 
@@ -17,7 +18,9 @@ def train(
     learner: Learner,
     warm_batches: Sequence[Sequence[Example]],
 ) -> None:
-    prompts, resample = run.config.rollout.prompts, algorithm_of(run.config).resample
+    config, resample = run.config, algorithm_of(run.config).resample
+    staleness = config.cluster.staleness if config.cluster.mode == "async" else 0
+    supply = Supply(sampler, rollouts, config.rollout.prompts, resample, staleness, run.steps)
     with run.running():
         for step in run.remaining_warm_steps():
             with run.timing("warmstart"):
@@ -26,7 +29,7 @@ def train(
         for step in run.remaining_steps():
             with run.timing("rollout"):
                 rollouts.load(learner.weights())
-                groups = gather(sampler, rollouts, prompts, resample)
+                groups = supply.gather(step)
                 run.check(groups)
             with run.timing("update"):
                 update = learner.step(step, groups)

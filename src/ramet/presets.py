@@ -128,6 +128,8 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "teacher": algorithm.distill_weight,
         "teacher.rate": teacher.model == "ema",
         "teacher.top_k teacher.alpha": teacher.loss == "top_k",
+        "cluster.rollout_workers cluster.staleness cluster.address": config.cluster.mode == "async",
+        "log.project log.entity log.mode": "wandb" in config.log.to,
         "checkpoint.best_by": config.checkpoint.best,
         "prompting.families": mode != "off" or reworded,
         "prompting.use prompting.signal prompting.decay": mode != "off",

@@ -148,6 +148,8 @@ class Group:
     rollouts: tuple[Rollout, ...]
     weights: Mapping[str, float] = field(default_factory=dict)
     """Of the named rewards; 1 for one that is not listed."""
+    staleness: int = 0
+    """By how many steps the weights that generated it are behind the learner's."""
 
 
 @dataclass(frozen=True, slots=True)

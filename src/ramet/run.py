@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ramet.atomic import replacing
+from ramet.atomic import remove, replacing
 from ramet.config import Config
 from ramet.evaluation import Evaluator
 from ramet.grading.grader import check_failures
 from ramet.learner.checkpoint import Position
+from ramet.loggers import Loggers
 from ramet.progress import Progress
 from ramet.records import Group, Metrics, Update
 from ramet.report.advice import Advice
@@ -20,12 +21,11 @@ from ramet.report.best import Best
 from ramet.report.console import Display, Phase
 from ramet.report.folder import RunFolder
 from ramet.report.jsonl import rollout_rows
+from ramet.report.live import LiveReport
 from ramet.report.metrics import prefixed, token_metrics, train_metrics, under
-from ramet.report.result import Result, Stage
+from ramet.report.result import BASE, WARM
 
 log = logging.getLogger(__name__)
-
-BASE, WARM = "base model", "warm start"
 
 
 @dataclass(slots=True)
@@ -40,6 +40,10 @@ class Run:
     display: Display
     info: dict[str, Any]
     """What run.json says of this run."""
+    donor: RunFolder | None
+    """A run whose warm start is taken over."""
+    _loggers: Loggers = field(init=False)
+    _report: LiveReport = field(init=False)
     _times: Metrics = field(default_factory=dict)
     _phase: Phase = field(init=False)
     _advice: Advice = field(init=False)
@@ -59,6 +63,8 @@ class Run:
         self._advice = Advice(
             self.info["resolved"]["precision"], (row for row in rows if row["step"])
         )
+        self._report = LiveReport(folder)
+        self._loggers = Loggers(self.config, folder, rows)
         try:
             yield
         except BaseException as error:
@@ -66,10 +72,19 @@ class Run:
             error.add_note(progress.save_on(error))
             error.add_note(self._last_words())
             raise
+        finally:
+            self._loggers.close()
 
     def remaining_warm_steps(self) -> Iterator[int]:
         position, steps = self.progress.position, self.config.warmstart.steps
         if position.in_rl:
+            return
+        if self.donor is not None:
+            log.info("Taking over the warm start of %s.", self.donor.path)
+            self.progress.learner.start_from(
+                self.donor.checkpoints / "step-0" / "model.safetensors"
+            )
+            self.progress.reach(Position(True, 0), self.folder.copy_start(self.donor))
             return
         if steps and not position.number:
             self.progress.reach(position, prefixed("base", self._evaluate(BASE, "base")))
@@ -125,19 +140,9 @@ class Run:
         with replacing(self.folder.model) as partial:
             self.export(partial)
         self.folder.write_info({**self.info, "finished": True})
-
-    def result(self) -> Result:
-        """It is read back from the folder, so a resumed run reports its beginning too."""
-        rows = self.folder.metrics() or [{"step": self.steps}]
-        first, last = {} if rows[0]["step"] else rows[0], rows[-1]
-        stages = [
-            (BASE, under("base", first), "base"),
-            (WARM if "time/warmstart" in first else BASE, under("eval", first), "eval-0"),
-        ]
-        if step := last["step"]:
-            stages.append((f"RL step {step}", under("eval", last), f"eval-{step}"))
-        made = [Stage(name, own, self.folder.rollouts(file)) for name, own, file in stages if own]
-        return Result(self.folder.path, last, made)
+        self._report.write(final=True)
+        if not self.config.checkpoint.keep:
+            remove(self.folder.checkpoints)
 
     def _complete(self) -> None:
         """All that follows a step's update. After a stop in its evaluation, it is done again."""
@@ -145,16 +150,22 @@ class Run:
         if (row := progress.row) is None:
             return
         step, warmed = progress.position.step, "time/warmstart" in row
-        if step == 0 or self._due(step, config.eval.every):
-            name = f"step {step}" if step else WARM if warmed else BASE
-            evaluation = self._evaluate(name, f"eval-{step}")
-            row = row | prefixed("eval", evaluation)
-            if best := self._best():
-                best.consider(step, evaluation)
+        evaluates = bool(config.eval.every) and (not step or self._due(step, config.eval.every))
+        if evaluates and not under("eval", row):  # A reused warm start comes with its own.
+            name, start = f"step {step}" if step else WARM if warmed else BASE, time.perf_counter()
+            row = row | prefixed("eval", self._evaluate(name, f"eval-{step}"))
+            row["time/eval"] = time.perf_counter() - start
+        if evaluates and (best := self._best()):
+            if not step:
+                best.check(under("eval", row))
+            best.consider(step, under("eval", row))
         self.folder.append_metrics({"step": step, **row})
+        self._loggers.record(step, row, evaluated=evaluates)
         progress.reach(progress.position, None)
         if self._due(step, config.checkpoint.every) if step else warmed or not self.steps:
             progress.save()
+        if evaluates and step < self.steps:
+            self._report.write()
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)

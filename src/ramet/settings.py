@@ -19,6 +19,7 @@ from ramet.credentials import holds_credential
 from ramet.errors import UsageError, suggestion
 
 RECIPES = Path(__file__).parent / "recipes"
+STUDIES = RECIPES / "studies"
 CODE = (
     "task.name",
     "task.reward",
@@ -36,6 +37,7 @@ LOCATIONS = (
     "task.eval",
     "eval.sets",
     "eval.responses",
+    "warmstart.reuse",
 )
 """The settings that can name a file or a folder to read."""
 
@@ -84,14 +86,18 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         raise UsageError(_explain(error)) from None
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+def recipe_names(recipes: Path = RECIPES) -> list[str]:
+    return sorted(path.stem for path in recipes.glob("*.toml"))
 
 
 def to_toml(config: Config) -> str:
+    return tomli_w.dumps(stored_values(config))
+
+
+def stored_values(config: Config) -> dict[str, Any]:
     values = config.model_dump()
     del values["steps" if config.epochs else "epochs"]
-    return tomli_w.dumps(values)
+    return values
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -149,22 +155,34 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return {key: anchor(key, value) if key in LOCATIONS else value for key, value in values.items()}
 
 
-def _read(source: str) -> dict[str, Any]:
-    is_recipe = source in recipe_names()
-    path = RECIPES / f"{source}.toml" if is_recipe else Path(source)
+def read_toml(source: str, recipes: Path = RECIPES) -> tuple[dict[str, Any], Path | None]:
+    """A recipe or a file. With it, the folder that a file's relative paths start from."""
+    names = recipe_names(recipes)
+    path = recipes / f"{source}.toml" if source in names else Path(source)
     if not path.is_file():
         raise UsageError(
-            f"{source!r} is neither a TOML file nor a recipe.{suggestion(source, recipe_names())} "
-            f"The recipes are: {', '.join(recipe_names())}."
+            f"{source!r} is neither a TOML file nor a recipe.{suggestion(source, names)} "
+            f"The recipes are: {', '.join(names)}."
         )
     try:
-        values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        _check_length(values)
-    except (UsageError, OSError) as error:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
         raise UsageError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
-    return values if is_recipe else anchored(values, path.parent)
+    return values, None if source in names else path.parent
+
+
+def _read(source: str) -> dict[str, Any]:
+    nested, folder = read_toml(source)
+    if "arms" in nested:
+        raise UsageError(f"{source} has arms, so it is a study. Run it with `ramet study`.")
+    try:
+        values = flatten(nested)
+        _check_length(values)
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    return values if folder is None else anchored(values, folder)
 
 
 def _is_storable(value: Any) -> bool:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ramet.config.algorithm import AlgorithmConfig, CriticConfig, TeacherConfig
+from ramet.config.cluster import ClusterConfig, LogConfig
 from ramet.config.evaluation import EvalConfig
 from ramet.config.fields import (
     Auto,
@@ -18,6 +19,7 @@ from ramet.config.fields import (
     Section,
     Share,
     Whole,
+    path_as_text,
 )
 from ramet.config.sampling import CurriculumConfig, PromptingConfig
 from ramet.config.task import TaskConfig
@@ -46,7 +48,7 @@ class RolloutConfig(Section):
     max_rows: Count = 256
     """The most responses generated at a time."""
     cache_gb: Positive | Auto = "auto"
-    """Memory for keys and values while generating. auto: a quarter of a CUDA device's, else 2."""
+    """Memory for keys and values while generating. auto: most of what is free on CUDA, else 2."""
 
     def sampling(self) -> Sampling:
         return Sampling(self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k)
@@ -100,6 +102,9 @@ class WarmstartConfig(Section):
     """Solutions an update."""
     lr: NonNegative = 1e-5
     """The peak learning rate, reached after a tenth of the steps. It then falls toward 0."""
+    reuse: Annotated[str, BeforeValidator(path_as_text)] = ""
+    """A run of 0 steps with these same settings, whose warm start and evaluation are taken over in
+    place of computing them again."""
 
 
 class CheckpointConfig(Section):
@@ -108,8 +113,9 @@ class CheckpointConfig(Section):
     every: Whole = 10
     """Save every so many steps or warm-start updates. A run also saves after its warm start, after
     its last step and when it is stopped; 0 is only then."""
-    keep: Count = 2
-    """How many of the newest checkpoints to keep."""
+    keep: Whole = 2
+    """How many of the newest checkpoints to keep. 0 keeps one until the run has finished, after
+    which it cannot be extended."""
     best: bool = False
     """Whether to keep the best evaluated policy in best/."""
     best_by: Location = "pass@1"
@@ -151,6 +157,8 @@ class Config(Section):
     warmstart: WarmstartConfig = WarmstartConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    log: LogConfig = LogConfig()
 
     def eval_sampling(self) -> Sampling:
         own = self.eval

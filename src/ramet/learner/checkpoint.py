@@ -41,7 +41,7 @@ class Position:
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder = folder
-        self._keep = keep
+        self._keep = max(keep, 1)
 
     def newest(self) -> Position | None:
         """The newest that is intact. None if there is none at all."""
@@ -65,7 +65,7 @@ class Checkpoints:
         from safetensors.torch import save_file
 
         with replacing(self._folder / position.name) as path:
-            for name, tensors in learner.state_dict().items():
+            for name, tensors in learner.whole_state().items():
                 whole = {key: tensor.contiguous() for key, tensor in tensors.items()}
                 save_file(whole, path / f"{name}.safetensors")
             (path / STATE).write_text(
@@ -78,7 +78,6 @@ class Checkpoints:
     def restore(self, position: Position, learner: "Learner") -> dict[str, Any]:
         """Loads the tensors into the learner, and returns the rest."""
         from safetensors import SafetensorError
-        from safetensors.torch import load_file
 
         path = self._folder / position.name
         files = {name: path / f"{name}.safetensors" for name in learner.state_dict()}
@@ -88,7 +87,7 @@ class Checkpoints:
                 "with --out, and if you like from this one's model, with --model."
             )
         try:
-            learner.load_state_dict({name: load_file(file) for name, file in files.items()})
+            learner.restore(files)
             state: dict[str, Any] = json.loads((path / STATE).read_text(encoding="utf-8"))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise UsageError(

@@ -1,11 +1,13 @@
 """The one update step. What it computes is decided by its parts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ramet.algorithms.losses import importance_weights
@@ -18,6 +20,7 @@ from ramet.learner.passes import Descent, Passes
 from ramet.model.head import Asked, Scores
 from ramet.model.packing import Pack
 from ramet.model.policy import Policy
+from ramet.model.shards import whole
 from ramet.records import Example, Group, Metrics, Update
 
 
@@ -32,7 +35,7 @@ class Learner:
         average: Average,
     ) -> None:
         warm = config.warmstart
-        self.policy, self.parts, self.passes = policy, parts, passes
+        self.policy, self.parts, self.passes = passes.sharded(policy), parts, passes
         self.optimizer = Optimizer(policy.model, config.optim)
         self._config, self._schedule, self._average = config, schedule, average
         self._warm_schedule = Schedule(warm.lr, warm.steps, warm.steps // 10, "linear")
@@ -46,11 +49,25 @@ class Learner:
             state |= part.state_dict()
         return state
 
-    def load_state_dict(self, state: State) -> None:
+    def whole_weights(self) -> dict[str, Tensor]:
+        return self._whole(self.weights())
+
+    def whole_state(self) -> State:
+        """The same at any number of ranks, so that a checkpoint resumes at any other."""
+        return {name: self._whole(tensors) for name, tensors in self.state_dict().items()}
+
+    def restore(self, files: Mapping[str, Path]) -> None:
+        """From a safetensors file for each name of `state_dict`."""
+        state = {name: load_file(file) for name, file in files.items()}
         self.policy.load(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         for part in self.parts:
             part.load_state_dict(state)
+
+    def start_from(self, file: Path) -> None:
+        """Takes these weights as those of step 0, as if a warm start had just ended with them."""
+        self.policy.load(load_file(file))
+        self._restart()
 
     def imitate(self, step: int, examples: Sequence[Example]) -> float | None:
         """One supervised update on the token mean of `-log p`, which it returns unless skipped."""
@@ -62,14 +79,15 @@ class Learner:
         lr = self._warm_schedule(step)
         descent = self.passes.descend(self.policy, self.optimizer, lr, examples, losses)
         if step == self._warm_schedule.steps:
-            self.optimizer.reset()  # RL's gradients are of another scale than these moments.
-            for part in self.parts:
-                part.restart()
+            self._restart()
         return descent.losses["nll"] if math.isfinite(descent.grad_norm) else None
 
     def step(self, step: int, groups: Sequence[Group]) -> Update:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
-        batch = Batch(step, groups, self.score if self.passes.mixed_precision else None)
+        staleness = max(group.staleness for group in groups)
+        batch = Batch(
+            step, groups, self.score if self.passes.mixed_precision or staleness else None
+        )
         terms = [term for part in self.parts for term in part.prepare(batch)]
         live = torch.stack([term.live for term in terms]).any(0)
         updates = batch.minibatches(self._config.optim.minibatches) * self._config.optim.epochs
@@ -85,6 +103,7 @@ class Learner:
         gaps = (batch.old_logprobs - batch.sampler_logprobs)[batch.mask & first[:, None]]
         batch.metrics |= _descent_metrics(descents) | {
             "lr": self._schedule(step),
+            "staleness": staleness,
             "logprob_gap": float(gaps.abs().mean()),
             "dead_groups": float((~batch.by_group(batch.informative).any(1)).double().mean()),
         }
@@ -99,9 +118,23 @@ class Learner:
         """The completions' log-probabilities under the live weights, as padded rows."""
         return self.passes.logprobs(self.policy, examples, self._config.rollout.temperature)
 
+    def _restart(self) -> None:
+        self.optimizer.reset()  # RL's gradients are of another scale than a warm start's moments.
+        for part in self.parts:
+            part.restart()
+
+    def _whole(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Shards are gathered one tensor at a time, into the first rank's main memory."""
+        team = self.passes.team
+        if team.size == 1:
+            return tensors
+        gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
+        return {name: tensor.cpu() for name, tensor in gathered if team.rank == 0}
+
     def _update(
         self, batch: Batch, terms: Sequence[Term], minibatch: Tensor, *, on_policy: bool
     ) -> Descent:
+        terms = [term for term in terms if (term.live & minibatch).any()]
         factors = [(term, self._factors(batch, term, minibatch)) for term in terms]
         rows = indices(torch.stack([term.live for term in terms]).any(0) & minibatch)
         entropy, top_k = any(term.entropy for term in terms), max(term.top_k for term in terms)
@@ -114,11 +147,13 @@ class Learner:
             return {
                 term.name: (term.losses(scored) * window.take(factor))[window.mask].sum()
                 for term, factor in factors
-                if term.live[window.rows].any()
             }
 
         lr = self._schedule(batch.step)
-        return self.passes.descend(self.policy, self.optimizer, lr, batch.chosen(rows), losses)
+        descent = self.passes.descend(self.policy, self.optimizer, lr, batch.chosen(rows), losses)
+        for filled in (batch.old_logprobs, *(tensor for term in terms for tensor in term.fills)):
+            self.passes.merge(filled, [rows[i] for i in descent.own])
+        return descent
 
     def _factors(self, batch: Batch, term: Term, minibatch: Tensor) -> Tensor:
         """What each row's tokens weigh. A row that is not computed still counts in the mean."""
@@ -139,7 +174,7 @@ class Learner:
             put(batch.old_logprobs, window.rows, logprobs)
         old = window.take(batch.old_logprobs)
         correction: Tensor | float = 1.0
-        if self.passes.mixed_precision:
+        if batch.off_policy:
             correction = importance_weights(old, window.take(batch.sampler_logprobs))
         entropy, tokens = pack.padded(scores.entropy), pack.padded(scores.tokens)
         return Scored(window, logprobs, old, correction, entropy, tokens, every[..., 1:])

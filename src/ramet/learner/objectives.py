@@ -33,7 +33,8 @@ class PolicyGradient(Part):
         self._clipped = torch.zeros_like(batch.mask)
         batch.informative |= self._advantaged.any(1)
         live = self._advantaged.any(1) if self._proportional else batch.counted
-        return [Term("policy", self._weight, partial(self._losses, batch), batch.counted, live)]
+        losses = partial(self._losses, batch)
+        return [Term("policy", self._weight, losses, batch.counted, live, fills=[self._clipped])]
 
     def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
         clipped = (self._clipped & self._advantaged).sum()
@@ -62,7 +63,7 @@ class Reference(Part):
     def __init__(
         self, policy: Policy, passes: Passes, algorithm: Algorithm, temperature: float
     ) -> None:
-        self.model = policy.frozen_copy()
+        self.model = passes.sharded(policy.frozen_copy())
         self._policy, self._passes = policy, passes
         self._algorithm, self._temperature = algorithm, temperature
         self._estimate = partial(kl_estimate, estimator=algorithm.kl_estimator)

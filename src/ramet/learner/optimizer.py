@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.config.run import OptimConfig
+from ramet.model.shards import laid_out_as, whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Applies the accumulated gradient, unless it is not finite. Returns its unclipped norm."""
         gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
-        total = nn.utils.get_total_norm(gradients)
+        total = whole(nn.utils.get_total_norm(gradients))
         norm = float(total)
         if math.isfinite(norm):
             if norm > self._max_norm:
@@ -72,4 +73,5 @@ class Optimizer:
         for key, tensor in tensors.items():
             name, _, kind = key.rpartition(".")
             parameter = self._parameters[name]
-            self._adamw.state[parameter][kind] = tensor.to(parameter.device, copy=True)
+            placed = tensor if kind == "step" else laid_out_as(tensor, parameter)
+            self._adamw.state[parameter][kind] = placed.to(parameter.device, copy=True)

@@ -39,6 +39,8 @@ class Term:
     """The counted rows that have a gradient. The others need not be computed."""
     entropy: bool = False
     top_k: int = 0
+    fills: Sequence[Tensor] = ()
+    """Tensors of the batch's rows that `losses` writes into, for each rank its own rows."""
 
 
 class Part:

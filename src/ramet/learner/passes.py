@@ -3,8 +3,8 @@
 import gc
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,13 +16,17 @@ from ramet.model.device import is_out_of_memory
 from ramet.model.head import Asked
 from ramet.model.packing import Pack
 from ramet.model.policy import Policy
+from ramet.model.shards import shard
 from ramet.model.value import ValueModel
-from ramet.records import Example
+from ramet.records import Example, Tokens
+from ramet.team import Team
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Model = Policy | ValueModel
+M = TypeVar("M", Policy, ValueModel)
+FILLER = Example((0,), (0,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +35,28 @@ class Descent:
 
     losses: Mapping[str, float]
     grad_norm: float
+    own: list[int]
+    """Which of the examples this rank computed."""
 
 
 class Passes:
-    def __init__(self, pack_tokens: int, mixed_precision: bool) -> None:
+    """All the ranks are given all the examples, and each computes its share.
+
+    A sharded model runs on all the ranks at once, so those with fewer packs run fillers.
+    """
+
+    def __init__(self, pack_tokens: int, mixed_precision: bool, team: Team | None = None) -> None:
         self.pack_tokens, self.mixed_precision = pack_tokens, mixed_precision
+        self.team = team or Team()
         self.before_change: Callable[[], None] = lambda: None
         """Called before any weight is changed."""
         self._configured = pack_tokens
+
+    def sharded(self, model: M) -> M:
+        """Splits a model among the ranks. It can no longer be copied after that."""
+        if self.team.size > 1:
+            shard(model, self.team.size)
+        return model
 
     def forward(self, model: Model, pack: Pack, *arguments: Any) -> Any:
         with torch.autocast(model.device.type, torch.bfloat16, self.mixed_precision):
@@ -49,26 +67,39 @@ class Passes:
         asked = Asked(temperature)
         return self.score(
             policy, examples, lambda pack: self.forward(policy, pack, asked).logprobs[:, 0]
-        ).cpu()
+        )
 
-    @torch.no_grad()
     def score(
         self, model: Model, examples: Sequence[Example], of_pack: Callable[[Pack], Tensor]
     ) -> Tensor:
-        """`of_pack` gives [targets, ...]. The result is [examples, longest, ...], padded with 0."""
-        longest = max(len(example.completion) for example in examples)
+        """`of_pack` gives [targets]. The result is [examples, longest], padded with 0."""
+        found = torch.zeros(len(examples), max(len(example.completion) for example in examples))
+        own = self._share(examples)
 
-        def attempt() -> Tensor:
-            found: Tensor | None = None
-            for pack in model.packs(examples, self.pack_tokens):
-                values = pack.padded(of_pack(pack))
-                if found is None:
-                    found = values.new_zeros(len(examples), longest, *values.shape[2:])
-                put(found, pack.members, values)
-            assert found is not None
-            return found
+        def keep(pack: Pack) -> None:
+            put(found, [own[i] for i in pack.members], pack.padded(of_pack(pack)))
 
-        return self._within_memory(attempt, examples)
+        self.visit(model, [examples[i] for i in own], keep)
+        self.merge(found, own)
+        return found
+
+    @torch.no_grad()
+    def visit(self, model: Model, own: Sequence[Example], work: Callable[[Pack], None]) -> None:
+        """For examples that are this rank's alone. `work` runs the model once on each pack."""
+
+        def attempt() -> None:
+            packs, fillers = self._packs(model, own)
+            for pack in packs:
+                work(pack)
+            for _ in range(fillers):
+                self.forward(model, next(model.packs([FILLER], 1)))
+
+        self._within_memory(attempt, own)
+
+    def merge(self, whole: Tensor, own: list[int]) -> None:
+        """Gives every rank the rows that each has filled in."""
+        for rows, values in self.team.gathered((own, whole[own])):
+            whole[rows] = values
 
     def descend(
         self,
@@ -79,19 +110,30 @@ class Passes:
         losses: Callable[[Pack], Mapping[str, Tensor]],
     ) -> Descent:
         """One update on the sum of all packs' named losses, however the examples fall into them."""
+        own = self._share(examples)
+        # `losses` may run another sharded model, so a filler has to go through it too.
+        spare = [min(range(len(examples)), key=lambda i: _size(examples[i]))]
+
+        def add(pack: Pack, among: list[int], weight: int) -> dict[str, float]:
+            named = losses(replace(pack, members=[among[i] for i in pack.members]))
+            torch.autograd.backward(weight * torch.stack(list(named.values())).sum())
+            return {name: loss.item() for name, loss in named.items()}
 
         def attempt() -> Counter[str]:
             optimizer.discard_gradient()
             totals: Counter[str] = Counter()
-            for pack in model.packs(examples, self.pack_tokens):
-                named = losses(pack)
-                torch.autograd.backward(torch.stack(list(named.values())).sum())
-                totals.update({name: loss.item() for name, loss in named.items()})
+            packs, fillers = self._packs(model, [examples[i] for i in own])
+            for pack in packs:
+                totals.update(add(pack, own, self.team.size))  # FSDP averages over the ranks.
+            for _ in range(fillers):
+                add(next(model.packs([examples[spare[0]]], 1)), spare, 0)
             return totals
 
-        totals = self._within_memory(attempt, examples)
+        totals: Counter[str] = Counter()
+        for part in self.team.gathered(self._within_memory(attempt, examples)):
+            totals.update(part)
         self.before_change()
-        return Descent(totals, optimizer.step(lr))
+        return Descent(totals, optimizer.step(lr), own)
 
     def state_dict(self) -> dict[str, int]:
         return {"configured": self._configured, "pack_tokens": self.pack_tokens}
@@ -101,14 +143,26 @@ class Passes:
         if state.get("configured") == self._configured:
             self.pack_tokens = state["pack_tokens"]
 
+    def _share(self, examples: Sequence[Example]) -> list[int]:
+        return balanced(examples, self.team.size)[self.team.rank]
+
+    def _packs(self, model: Model, own: Sequence[Example]) -> tuple[Iterable[Pack], int]:
+        """With the number of fillers that must follow them."""
+        if self.team.size == 1:
+            return model.packs(own, self.pack_tokens), 0
+        packs = list(model.packs(own, self.pack_tokens))
+        return packs, max(self.team.gathered(len(packs))) - len(packs)
+
     def _within_memory(self, attempt: Callable[[], T], examples: Sequence[Example]) -> T:
         """Tries again with packs of half the size, until each is a single example."""
-        sizes = [len(example.prompt) + len(example.completion) for example in examples]
+        sizes = [_size(example) for example in examples]
         while True:
             try:
                 return attempt()
             except Exception as error:
-                if not is_out_of_memory(error) or self.pack_tokens < min(sizes):
+                # The other ranks are halfway through a pass, and cannot start again.
+                alone = self.team.size == 1
+                if not (alone and is_out_of_memory(error)) or self.pack_tokens < min(sizes):
                     raise
             # Outside the handler, whose traceback keeps the failed pass's tensors alive.
             gc.collect()
@@ -116,3 +170,22 @@ class Passes:
             log.warning(
                 "Out of memory in a pass. Going on with packs of %d tokens.", self.pack_tokens
             )
+
+
+def balanced(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Indices for each rank. Those of one prompt stay together, and the largest are dealt first."""
+    groups: dict[Tokens, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault(example.prompt, []).append(index)
+    sizes = {p: len(p) + sum(len(examples[i].completion) for i in own) for p, own in groups.items()}
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for prompt in sorted(groups, key=sizes.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest] += groups[prompt]
+        loads[lightest] += sizes[prompt]
+    return [sorted(share) for share in shares]
+
+
+def _size(example: Example) -> int:
+    return len(example.prompt) + len(example.completion)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from ramet.model.files import load_policy
 from ramet.model.head import Asked
 from ramet.model.packing import Pack
 from ramet.model.policy import Policy
+from ramet.model.shards import own_part
 from ramet.presets import teacher_temperature
 from ramet.records import Example
 
@@ -33,10 +33,10 @@ class Teacher(Part):
         if own.model == "live":
             self.model = policy
         elif self._averaged:
-            self.model = policy.frozen_copy()
+            self.model = passes.sharded(policy.frozen_copy())
         else:
             other = load_policy(own.model, policy.device, trusted=config.trust_remote_code)
-            self.model = other.requires_grad_(False)
+            self.model = passes.sharded(other.requires_grad_(False))
         self._temperature = teacher_temperature(config)
         self._is_self = own.model in SELF_TEACHERS
         self._same_temperature = self._temperature == config.rollout.temperature
@@ -59,7 +59,9 @@ class Teacher(Part):
         batch.informative |= self._hinted if self._is_self else self._counted
         term = partial(Term, "distill", self._weight, counted=self._counted, live=self._live)
         if self._config.loss == "top_k":
-            return [term(losses=self._divergences, top_k=self._config.top_k)]
+            return [
+                term(losses=self._divergences, top_k=self._config.top_k, fills=[self._logprobs])
+            ]
         if self._examples:
             found = self._passes.logprobs(self.model, [*self._examples.values()], self._temperature)
             put(self._logprobs, list(self._examples), found)
@@ -95,8 +97,9 @@ class Teacher(Part):
     def _is_student(self) -> bool:
         """The live teacher always is, and the average one until the policy first moves."""
         pairs = zip(self.model.weights().values(), self._policy.weights().values(), strict=False)
-        same = self.model is self._policy or (self._averaged and all(starmap(torch.equal, pairs)))
-        return same and self._same_temperature
+        equal = (torch.equal(own_part(ours), own_part(theirs)) for ours, theirs in pairs)
+        same = self.model is self._policy or (self._averaged and all(equal))
+        return all(self._passes.team.gathered(same)) and self._same_temperature
 
     def _sampled_losses(self, scored: Scored) -> Tensor:
         advantages = scored.window.take(self._logprobs) - scored.old_logprobs
@@ -106,17 +109,15 @@ class Teacher(Part):
         """The student's pass chooses the tokens, so the teacher's follows it, pack by pack."""
         window, asked = scored.window, Asked(self._temperature)
         places = [i for i, row in enumerate(window.rows) if row in self._examples]
-        rows = [window.rows[i] for i in places]
+        teacher = torch.zeros_like(scored.top_logprobs)
 
-        def logprobs(pack: Pack) -> Tensor:
+        def score(pack: Pack) -> None:
             members = [places[i] for i in pack.members]
             tokens = scored.tokens[members][window.mask[members]]
-            found: Tensor = self._passes.forward(self.model, pack, asked, tokens).logprobs
-            return found
+            found = pack.padded(self._passes.forward(self.model, pack, asked, tokens).logprobs)
+            put(self._logprobs, [window.rows[i] for i in members], found[..., 0])
+            put(teacher, members, found[..., 1:])
 
-        found = self._passes.score(self.model, [self._examples[row] for row in rows], logprobs)
-        put(self._logprobs, rows, found[..., 0])
-        teacher = torch.zeros_like(scored.top_logprobs)
-        put(teacher, places, found[..., 1:])
+        self._passes.visit(self.model, [self._examples[window.rows[i]] for i in places], score)
         mask = window.mask & window.take(self._live)
         return top_k_divergence(scored.top_logprobs, teacher, mask, alpha=self._config.alpha)

@@ -4,14 +4,19 @@ The model sees one flat row of tokens with explicit positions. Which token may a
 known only to the layout, so causality, sliding windows, soft-capping and sinks are applied here.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "ramet"
+_unsound: set[tuple[torch.device, torch.dtype]] = set()
+"""Where the fused kernel has failed its check."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,16 +70,59 @@ def attention_part(
     return result.view(*query.shape[:3], -1), logits.logsumexp(-1)
 
 
-def attention_weights(layer: Layer, scores: Tensor, mask: Tensor) -> Tensor:
-    """softmax(softcap(scale * scores) + mask) over scores of shape [batch, heads, queries, keys].
+def masked_attention(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """Each of query, key, value and the result is [batch, heads, tokens, size]."""
+    plain = layer.softcap is None and layer.sinks is None
+    fused = plain and (query.device, query.dtype) not in _unsound
+    return (_fused if fused else _portable)(layer, query, key, value, mask)
+
+
+def check_fused_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """Compares the device's fused kernel with plain arithmetic, and gives it up if they differ."""
+    draw, layer = torch.Generator().manual_seed(0), Layer(0, 0.125, None, None, None)
+    shapes = [(2, 4, 37, 64), (2, 2, 53, 64), (2, 2, 53, 64)]
+    inputs = [torch.randn(s, generator=draw).to(device, dtype).requires_grad_() for s in shapes]
+    allowed = (torch.rand(2, 1, 37, 53, generator=draw) < 0.5).to(device)
+    mask = additive_mask(allowed, allowed, None, dtype)
+
+    def results(attend: Callable[..., Tensor]) -> Tensor:
+        output = attend(layer, *inputs, mask)
+        gradients = torch.autograd.grad(output.square().sum(), inputs)
+        return torch.cat([x.detach().float().flatten() for x in (output, *gradients)])
+
+    wanted, tolerance = results(_portable), 1e-3 if dtype == torch.float32 else 3e-2
+    with suppress(RuntimeError):
+        if (results(_fused) - wanted).norm() <= tolerance * wanted.norm():
+            return True
+    _unsound.add((device, dtype))
+    return False
+
+
+def _fused(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    # Of the fused kernels that take a mask, only the CPU's also takes grouped heads.
+    if not query.is_cpu:
+        key, value = _repeated(key, query), _repeated(value, query)
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=layer.scale, enable_gqa=query.is_cpu
+    )
+
+
+def _portable(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """softmax(softcap(scale * query @ key.T) + mask) @ value.
 
     A sink is one more logit for each head, which takes its share of the softmax and has no value.
     """
-    logits = _logits(layer, scores, mask)
-    if layer.sinks is None:
-        return logits.softmax(-1).to(scores.dtype)
-    sinks = layer.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
-    return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1].to(scores.dtype)
+    logits = _logits(layer, query @ _repeated(key, query).mT, mask)
+    if layer.sinks is not None:
+        sinks = layer.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
+        logits = torch.cat([logits, sinks], -1)
+    return logits.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ _repeated(value, query)
+
+
+def _repeated(states: Tensor, query: Tensor) -> Tensor:
+    return states.repeat_interleave(query.shape[1] // states.shape[1], 1)
 
 
 def _attend(

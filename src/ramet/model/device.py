@@ -20,7 +20,12 @@ class Placement:
     precision: str
     kernels: str
     pack_tokens: int
-    cache_bytes: int
+    cache_bytes: int | None
+    """None on a GPU whose free memory decides, each time that generation starts."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     @property
     def name(self) -> str:
@@ -41,11 +46,36 @@ def place(config: Config, kernels: str | None = None) -> Placement:
     if pack_tokens == "auto":
         # Every pack computes its prompt again, so it should hold several responses.
         pack_tokens = 4096 if cuda else min(max(768, 5 * config.rollout.max_tokens), 2048)
+    cache = None if cuda else 2 * GIGABYTE
     if config.rollout.cache_gb != "auto":
         cache = int(config.rollout.cache_gb * GIGABYTE)
-    else:
-        cache = torch.cuda.get_device_properties(device).total_memory // 4 if cuda else 2 * GIGABYTE
     return Placement(device, precision, _kernels(config, kernels, precision), pack_tokens, cache)
+
+
+def free_cache_bytes(device: torch.device) -> int:
+    """Most of what is free on a GPU. The rest is for reading prompts and for the logits."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + idle))
+
+
+def on_own_device(config: Config, index: int) -> Config:
+    """The settings for one of several processes, each of which has a GPU if there are any."""
+    cuda = config.device in ("auto", "cuda") and torch.cuda.is_available()
+    return config.model_copy(update={"device": f"cuda:{index}" if cuda else "cpu"})
+
+
+def check_devices(config: Config, processes: int, why: str) -> None:
+    """For a run with several processes on this machine."""
+    if config.device not in ("auto", "cpu", "cuda"):
+        raise UsageError(
+            f"device is {config.device}, and {why} needs a device for each process. Set device to "
+            "auto, cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if _device(config.device).type == "cuda" and processes > torch.cuda.device_count():
+        raise UsageError(
+            f"{why} needs {processes} GPUs here, and torch finds {torch.cuda.device_count()}. "
+            "Lower the counts in [cluster]."
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -63,7 +93,7 @@ def _kernels(config: Config, earlier: str | None, precision: str) -> str:
         return "blas"
     if config.kernels != "auto":
         return config.kernels
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     # SSE4a is AMD's alone, and torch's BLAS, Intel's MKL, is slow there.
     wanted = ["sse4a", *["avx512_bf16", "amx_bf16"] * (precision == "bf16")]
     return earlier or ("onednn" if any(map(features.get, wanted)) else "blas")

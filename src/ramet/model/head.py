@@ -1,12 +1,12 @@
 """From hidden states to log-probabilities, without ever holding the logits of a whole pack."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ramet.model.linear import CpuLinear, product
+from ramet.model.linear import CpuLinear, dense_gradient, product
 
 CPU_SLICE = 2**20
 ACCELERATOR_SLICE = 2**26
@@ -59,8 +59,9 @@ class Asked:
     """The log-probabilities of this many likeliest tokens too."""
 
 
-@dataclass(frozen=True, slots=True)
-class Scores:
+class Scores(NamedTuple):
+    """A tuple, in which FSDP finds the tensors that start the backward pass."""
+
     tokens: Tensor
     """[targets, width]: the tokens that were given, then any likeliest ones."""
     logprobs: Tensor
@@ -152,9 +153,7 @@ class _SlicedScores(torch.autograd.Function):
         by_row = torch.zeros_like(total).index_add_(0, rows, -d_logprobs.sum(1))[:, None]
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # Added in place: returned, it would be a second vocabulary's worth until the pass ends.
-        if ctx.needs_input_grad[1] and ctx.weight.grad is None:
-            ctx.weight.grad = torch.zeros_like(weight)
-        d_weight = ctx.weight.grad if ctx.needs_input_grad[1] else None
+        d_weight = dense_gradient(ctx.weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for span in _slices(hidden, weight):
             logits = ctx.kept.pop(span.start, None)

@@ -44,33 +44,46 @@ class CpuLinear(nn.Linear):
             if self.bias is not None:
                 result += self.bias
             return result.view(*input.shape[:-1], -1)
-        if self.uses_onednn(input):
-            apply: Any = _OneDnnProduct.apply
-            wide: Tensor = apply(input, self.weight, self.bias)
-            return wide
-        return super().forward(input)
+        if not self._is_plain(input):
+            return super().forward(input)
+        apply: Any = _Product.apply
+        wide: Tensor = apply(input.reshape(rows, -1), self.weight, self.bias, self.onednn)
+        return wide.view(*input.shape[:-1], -1)
 
     def uses_onednn(self, input: Tensor) -> bool:
+        return self.onednn and self._is_plain(input)
+
+    def _is_plain(self, input: Tensor) -> bool:
         """In bfloat16, torch turns to oneDNN by itself."""
-        plain = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        return self.onednn and plain and input.numel() > 0
+        fp32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        return fp32 and input.numel() > 0
 
 
-class _OneDnnProduct(torch.autograd.Function):
+class _Product(torch.autograd.Function):
+    """The weight's gradient is added where it is kept, and never made apart."""
+
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return product(input, weight, bias, onednn=True).detach()
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool
+    ) -> Tensor:
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None)
+        ctx.weight, ctx.onednn = weight, onednn
+        return product(input, weight, bias, onednn=onednn).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        flat = gradient.reshape(-1, len(weight))
-        return (
-            product(gradient, weight.T, None, onednn=True) if wanted[0] else None,
-            flat.T @ input.reshape(len(flat), -1) if wanted[1] else None,
-            flat.sum(0) if wanted[2] else None,
-        )
+        [input], weight, wanted = ctx.saved_tensors, ctx.weight, ctx.needs_input_grad
+        if wanted[1]:
+            dense_gradient(weight).addmm_(gradient.T, input)
+        d_input = product(gradient, weight.T, None, onednn=ctx.onednn) if wanted[0] else None
+        return d_input, None, gradient.sum(0) if wanted[2] else None, None
+
+
+def dense_gradient(weight: Tensor) -> Tensor:
+    """The weight's gradient so far, to add to."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def use_kernels(model: nn.Module, kernels: str) -> None:
@@ -86,9 +99,8 @@ def use_kernels(model: nn.Module, kernels: str) -> None:
 
 def _keep_gradient_dense(embedding: Any, _: Any) -> None:
     """A pack then adds only its own tokens' rows, and makes no vocabulary's worth of zeros."""
-    weight = embedding.weight
-    if torch.is_grad_enabled() and weight.requires_grad and weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
+    if torch.is_grad_enabled() and embedding.weight.requires_grad:
+        dense_gradient(embedding.weight)
 
 
 @contextmanager

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from ramet.model.frugal import frugal_activations
 from ramet.model.head import Asked, LogitTransform, Scores, sliced_scores, whole_scores
 from ramet.model.packing import Inputs, Pack, padded_packs, shared_packs
+from ramet.model.shards import laid_out_as, own_part
 from ramet.records import Example
+
+PLAIN = Asked()
 
 
 class Policy(nn.Module):
@@ -41,7 +44,7 @@ class Policy(nn.Module):
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
         return (shared_packs if self.fast else padded_packs)(examples, budget, self.device)
 
-    def forward(self, pack: Pack, asked: Asked, tokens: Tensor | None = None) -> Scores:
+    def forward(self, pack: Pack, asked: Asked = PLAIN, tokens: Tensor | None = None) -> Scores:
         """Scores the pack's targets, or in their place `tokens` of shape [targets, width].
 
         Backbone and head both run in here, since sharded weights are whole only during `forward`.
@@ -106,5 +109,6 @@ def copy_into(own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
     for name, tensor in own.items():
         if tensor.shape != weights[name].shape:
             raise ValueError(f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}")
-        if tensor.data_ptr() != weights[name].data_ptr():
-            tensor.copy_(weights[name])
+        source = laid_out_as(weights[name], tensor)
+        if own_part(tensor).data_ptr() != own_part(source).data_ptr():
+            tensor.copy_(source)

@@ -9,9 +9,8 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ramet.model.attention import Layer, additive_mask, attention_weights
+from ramet.model.attention import Layer, additive_mask, masked_attention
 from ramet.records import Tokens
 
 MIN_TILE = 64
@@ -99,18 +98,7 @@ class TreeLayout:
         mask = self._mask(layer.window, query.dtype)
         query = gather_tiles(query, self._queries)
         key, value = gather_tiles(key, self._keys), gather_tiles(value, self._keys)
-        fused = layer.softcap is None and layer.sinks is None
-        # Of the fused kernels that take a mask, only the CPU's also takes grouped heads.
-        grouped = fused and query.is_cpu
-        if not grouped:
-            repeats = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        if fused:
-            result = functional.scaled_dot_product_attention(
-                query, key, value, mask, scale=layer.scale, enable_gqa=grouped
-            )
-        else:
-            result = attention_weights(layer, query @ key.mT, mask) @ value
+        result = masked_attention(layer, query, key, value, mask)
         return result.transpose(1, 2).flatten(0, 1)[:size]
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:

@@ -57,11 +57,12 @@ class Advice:
         self._first_entropy = self._first_entropy or metrics["train/entropy"]
         # A critic's errors give advantages even where all rewards are the same.
         flat = "train/value" in metrics and not metrics["train/reward_std"]
+        stale = metrics.get("train/staleness", 0)
         seen = {
             "truncated": (metrics["train/truncated"] > 0.5, 1),
             "no signal": (flat or metrics["train/dead_groups"] == 1, PATIENCE),
             "collapse": (metrics["train/entropy"] < COLLAPSE * self._first_entropy, PATIENCE),
-            "gap": (metrics["train/logprob_gap"] > self._gap, 1),
+            "gap": (metrics["train/logprob_gap"] > self._gap and not stale, 1),
         }
         for kind, (holds, _) in seen.items():
             self._streaks[kind] = (self._streaks[kind] + 1) * holds

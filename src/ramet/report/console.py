@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ramet.credentials import hide_credentials
-from ramet.errors import StorageError, UsageError
+from ramet.errors import ClusterError, StorageError, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Display(logging.Handler):
         """Into the file only: whoever catches the error shows it."""
         if isinstance(error, KeyboardInterrupt):
             text = "Interrupted."
-        elif isinstance(error, UsageError | StorageError):
+        elif isinstance(error, UsageError | StorageError | ClusterError):
             text = f"Stopped: {error}"
         else:
             text = "".join(traceback.format_exception(error)).rstrip()

@@ -17,8 +17,8 @@ from ramet.credentials import hide_credentials
 from ramet.errors import UsageError
 from ramet.records import Metrics
 from ramet.report.jsonl import read_lines, to_lines
-from ramet.report.metrics import prefixed
-from ramet.report.result import Result, Stage
+from ramet.report.metrics import prefixed, under
+from ramet.report.result import BASE, WARM, Result, Stage
 from ramet.settings import load_config, to_toml
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "train.log"
+        self.report = path / "report.html"
         self.model = path / "model"
         self.best = path / "best"
         self.checkpoints = path / "checkpoints"
@@ -81,8 +82,30 @@ class RunFolder:
     def append_metrics(self, metrics: Metrics) -> None:
         append(self._metrics, to_lines([metrics]))
 
-    def rollouts(self, name: str) -> list[dict[str, Any]]:
-        return read_lines(self._rollouts / f"{name}.jsonl")
+    def rollouts(self, name: str, subset: str = "") -> list[dict[str, Any]]:
+        return read_lines(self._rollouts / subset / f"{name}.jsonl")
+
+    def result(self) -> Result:
+        """It is read back from the folder, so a resumed run reports its beginning too."""
+        rows = self.metrics() or [{"step": 0}]
+        first, last = {} if rows[0]["step"] else rows[0], rows[-1]
+        stages = [
+            (BASE, under("base", first), "base"),
+            (WARM if "time/warmstart" in first else BASE, under("eval", first), "eval-0"),
+        ]
+        if step := last["step"]:
+            stages.append((f"RL step {step}", under("eval", last), f"eval-{step}"))
+        made = [Stage(name, own, self.rollouts(file)) for name, own, file in stages if own]
+        return Result(self.path, last, made)
+
+    def copy_start(self, other: "RunFolder") -> Metrics:
+        """Copies the responses of a run of 0 steps, and returns its metrics."""
+        for path in other._rollouts.rglob("*.jsonl"):
+            own = self._rollouts / path.relative_to(other._rollouts)
+            write_whole(own, path.read_text(encoding="utf-8"))
+        return {
+            key: value for row in other.metrics() for key, value in row.items() if key != "step"
+        }
 
     def write_rollouts(
         self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""

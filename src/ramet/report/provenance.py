@@ -26,6 +26,14 @@ FREE_SETTINGS = (
     "optim.activation_checkpointing",
     "rollout.max_rows",
     "rollout.cache_gb",
+    "warmstart.reuse",
+    "cluster.workers",
+    "cluster.rollout_workers",
+    "cluster.address",
+    "log.to",
+    "log.project",
+    "log.entity",
+    "log.mode",
 )
 """A resume may change these: they say how long and where a run goes on, not what a step does."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ramet.records import Metrics
 
+BASE, WARM = "base model", "warm start"
 SAVED = "saved responses"
 """The name of the stage that is evaluated from a file."""
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ramet.records import Metrics
+from ramet.report import charts
 from ramet.report.result import SAVED, Result, Stage
 
 SHOWN_PROBLEMS = 4
@@ -17,9 +18,7 @@ DIVERSITY = ("clusters", "correct_clusters", "solutions")
 
 
 def print_summary(result: Result) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 120
+    console = _console()
     last = result.stages[-1].metrics if result.stages else {}
     for key in (key for key in last if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
@@ -31,6 +30,20 @@ def print_summary(result: Result) -> None:
             console.print(line, soft_wrap=True)
     if result.out is not None:
         console.print(f"\nSaved in {result.out}", soft_wrap=True)
+
+
+def print_table(table: charts.Table) -> None:
+    shown = Table(*table.header, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in table.rows:
+        shown.add_row(*row)
+    _console().print("", shown, table.note, sep="\n")
+
+
+def _console() -> Console:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 120
+    return console
 
 
 def _table(stages: Sequence[Stage], prefix: str) -> Table:

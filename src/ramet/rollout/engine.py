@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ramet.model.cache import whole_blocks
 from ramet.model.decoder import Decoder
+from ramet.model.device import free_cache_bytes
 from ramet.model.linear import packed_weights
 from ramet.model.policy import Policy
 from ramet.model.stock import generate_stock
@@ -32,7 +33,7 @@ class Request:
 @dataclass(frozen=True, slots=True)
 class Limits:
     rows: int
-    cache_bytes: int
+    cache_bytes: int | None
     pack_tokens: int
 
 
@@ -108,7 +109,9 @@ class Engine:
         longest = max((len(request.prompt) for request in requests), default=0)
         tokens = whole_blocks(longest) + whole_blocks(sampling.max_tokens)
         row_bytes = tokens * self.policy.cached_per_token * self.policy.dtype.itemsize
-        return max(1, min(self.limits.rows, self.limits.cache_bytes // row_bytes))
+        budget = self.limits.cache_bytes
+        budget = free_cache_bytes(self.policy.device) if budget is None else budget
+        return max(1, min(self.limits.rows, budget // row_bytes))
 
     def _decode(
         self, waiting: deque[tuple[Tokens, Row]], capacity: int, sampling: Sampling

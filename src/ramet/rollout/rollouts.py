@@ -1,17 +1,16 @@
 """Where the loop gets its graded groups from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
 from ramet.grading.grader import Attempt, Grader, Pending
-from ramet.records import Completion, Draw, Group, Prompt, Sampling
+from ramet.records import Completion, Draw, Group, Prompt, Sampling, Stream
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Request
-from ramet.sampling.drawer import Drawer
 
 
 class Rollouts(Protocol):
@@ -22,6 +21,10 @@ class Rollouts(Protocol):
 
     def take(self) -> list[Group]:
         """Waits for at least one of the submitted groups."""
+
+
+Sources = Mapping[Stream, Rollouts]
+"""For training and for evaluation, which sample differently."""
 
 
 @dataclass(slots=True)
@@ -71,27 +74,3 @@ def collect(rollouts: Rollouts, draws: Sequence[Draw]) -> list[Group]:
     while len(groups) < len(draws):
         groups += rollouts.take()
     return sorted(groups, key=lambda group: group.draw.number)
-
-
-def gather(sampler: Drawer, rollouts: Rollouts, prompts: int, resample: int) -> list[Group]:
-    """A step's groups. Up to `resample` times, new prompts replace those with equal rewards.
-
-    A replaced group is kept with its rollouts masked, so that the metrics still describe the
-    policy and not the filter.
-    """
-    groups: list[Group] = []
-    for rounds_left in reversed(range(resample + 1)):
-        fresh = collect(rollouts, sampler.draw(prompts))
-        dead = [rounds_left > 0 and has_equal_rewards(group) for group in fresh]
-        groups += [_masked(g) if replaced else g for g, replaced in zip(fresh, dead, strict=True)]
-        if not (prompts := sum(dead)):
-            break
-    return groups
-
-
-def has_equal_rewards(group: Group) -> bool:
-    return len({r.reward for r in group.rollouts if not r.masked} - {None}) < 2
-
-
-def _masked(group: Group) -> Group:
-    return replace(group, rollouts=tuple(replace(r, masked=True) for r in group.rollouts))

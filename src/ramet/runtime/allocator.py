@@ -1,21 +1,30 @@
-"""Keeps freed memory in the process, where the C library would hand it back to the system."""
+"""Tunes glibc's allocator for tensors. That affects a whole process, so only the command does."""
 
 import ctypes
+import os
 import platform
+import sys
+from contextlib import suppress
 
 _LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3
 """The numbers of these options of glibc's `mallopt`."""
+TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
+"""Aligning a tensor leaves slivers beside it. Held in a cache or a fast bin, they keep its place
+from ever holding another of its size, which wastes as much memory as a pack uses."""
 
 
 def keep_freed_memory() -> None:
-    """Each pack frees and takes a gigabyte, and faulting it in again costs 5% of a step on a CPU.
-
-    This affects the whole process, so the command does it and the Python API does not.
-    """
+    """Each pack frees and takes half a gigabyte, and faulting it in again costs 5% of a step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_TRIM_THRESHOLD, 2 * 10**9)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
-        # Aligning a tensor leaves slivers beside it. In fast bins they would keep its place from
-        # joining its neighbours, and so from ever holding a tensor of the same size again.
         libc.mallopt(_LARGEST_FAST_BIN, 0)
+
+
+def restart_tuned() -> None:
+    """glibc reads its tunables only as a process starts. Any that the user has set are left."""
+    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
+        with suppress(OSError):
+            arguments = [sys.executable, *sys.orig_argv[1:]]
+            os.execve(sys.executable, arguments, os.environ | {"GLIBC_TUNABLES": TUNABLES})

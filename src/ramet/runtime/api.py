@@ -13,6 +13,7 @@ from ramet.report.folder import check_free, load_run_config
 from ramet.report.result import Result
 from ramet.runtime.claim import claimed
 from ramet.runtime.golds import check_golds
+from ramet.runtime.launcher import torchrun_place
 from ramet.runtime.plan import planned
 from ramet.runtime.tools import evaluate_saved
 from ramet.settings import load_config
@@ -23,21 +24,38 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
 
     Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes`
     resumes even if those differ from what the checkpoint was made with. Ctrl-C and SIGTERM
-    save the run, and then raise KeyboardInterrupt.
+    save the run, and then raise KeyboardInterrupt. Under torchrun, only rank 0 has a result.
     """
     config = load_config(config)
+    if _followed():
+        return Result(None, {}, [])
     with (
         Interrupts().catching() as interrupts,
         Display().showing() as display,
         planned(config, training=True) as plan,
         claimed(plan, accept_changes=accept_changes) as claim,
     ):
+        if claim.done:
+            return claim.folder.result()
         from ramet.runtime import local  # torch takes seconds to import
 
         return local.train(plan, claim, display, interrupts)
 
 
+def _followed() -> bool:
+    """Under torchrun, every rank but the first only does as it is told."""
+    place = torchrun_place()
+    if place is None or place.rank == 0:
+        return False
+    from ramet.runtime.ranks import follow
+
+    follow(*place)
+    return True
+
+
 def check(config: Config, *, accept_changes: bool) -> Findings:
+    if _followed():
+        return Findings()
     with (
         Display().showing() as display,
         planned(config, training=True) as plan,

@@ -10,6 +10,7 @@ from ramet.errors import UsageError
 from ramet.learner.checkpoint import Checkpoints, Position
 from ramet.report.folder import RunFolder, check_free, default_path
 from ramet.report.provenance import differences
+from ramet.runtime.donor import checked_donor
 from ramet.runtime.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,25 @@ class Claim:
         self.folder = RunFolder(auto if config.out == "auto" else Path(config.out).expanduser())
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
         self.start: Position | None = None
+        self.donor: RunFolder | None = None
+        """The run whose warm start this one takes over."""
+        self.done = False
+        """Whether the run has finished, and has removed its checkpoints as it was asked to."""
         self._locks, self._is_new = locks, self.folder.info() is None
         if self._is_new:
             check_free(self.folder.path)
-            return
-        locks.enter_context(self.folder.locked())
+        else:
+            locks.enter_context(self.folder.locked())
+            self._find_start(plan, accept_changes=accept_changes)
+        if self.start is None and not self.done:
+            self.donor = checked_donor(plan)
+
+    def _find_start(self, plan: Plan, *, accept_changes: bool) -> None:
         self.start = self.checkpoints.newest()
         if self.start is not None:
             _check_same_run(plan, self.folder, self.start, accept_changes=accept_changes)
+        elif not plan.config.checkpoint.keep and _is_finished(plan, self.folder):
+            self.done = True
         elif self.folder.model.exists():
             raise UsageError(
                 f"{self.folder.path} holds a finished run whose checkpoints are gone, so it cannot "
@@ -55,6 +67,13 @@ class Claim:
 def claimed(plan: Plan, *, accept_changes: bool) -> Iterator[Claim]:
     with ExitStack() as locks:
         yield Claim(plan, locks, accept_changes=accept_changes)
+
+
+def _is_finished(plan: Plan, folder: RunFolder) -> bool:
+    info: dict[str, Any] = folder.info() or {}
+    if not info["finished"] or info["resolved"]["steps"] != plan.steps:
+        return False
+    return not differences(folder.config(), info["hashes"], plan.config, plan.hashes)
 
 
 def _check_same_run(

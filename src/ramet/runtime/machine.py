@@ -1,7 +1,6 @@
 """Builds the parts of a run in this process."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -12,9 +11,8 @@ import torch
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.evaluation import Evaluator
 from ramet.learner.assembly import Assembly
-from ramet.learner.learner import Learner
-from ramet.learner.passes import Passes
-from ramet.model.device import GIGABYTE, place
+from ramet.model.attention import check_fused_attention
+from ramet.model.device import GIGABYTE, on_own_device, place
 from ramet.model.files import ModelCard, check_same_vocabulary, load_policy, read_card, save_model
 from ramet.model.lora import adapter_settings
 from ramet.model.policy import Policy
@@ -25,7 +23,7 @@ from ramet.report.console import Display
 from ramet.rollout.dialogue import Dialogue
 from ramet.rollout.engine import Engine, Limits
 from ramet.rollout.hints import Hints
-from ramet.rollout.rollouts import LocalRollouts
+from ramet.rollout.rollouts import LocalRollouts, Rollouts
 from ramet.runtime.plan import Plan
 from ramet.sampling.order import Shuffled
 
@@ -35,75 +33,83 @@ log = logging.getLogger(__name__)
 class Machine:
     """A plan on this machine. Making one checks it against the model, short of loading weights."""
 
-    def __init__(self, plan: Plan, display: Display, kernels: str | None = None) -> None:
+    def __init__(
+        self, plan: Plan, display: Display, kernels: str | None = None, index: int | None = None
+    ) -> None:
+        """`index` is that of this process, if there are several on the machine."""
         self.plan = plan
         self.display = display
-        self.placement = place(plan.config, kernels)
+        self.placement = place(
+            plan.config if index is None else on_own_device(plan.config, index), kernels
+        )
         self.dialogue = Dialogue(plan.tasks, self._card(plan.config.model, "model"))
 
-    def load(self) -> tuple[Policy, LocalRollouts, Evaluator]:
+    def load(self, device: torch.device | None = None) -> Policy:
         config, placement = self.plan.config, self.placement
-        log.info("Loading %s on %s, in %s.", config.model, placement.name, placement.precision)
-        policy = load_policy(
-            config.model,
-            placement.device,
-            config.lora,
-            config.seed,
-            trusted=config.trust_remote_code,
-            kernels=placement.kernels,
+        if device is None:
+            log.info("Loading %s on %s, in %s.", config.model, placement.name, placement.precision)
+            device = placement.device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        for dtype in {torch.float32, placement.dtype}:
+            if not check_fused_attention(device, dtype):
+                log.warning(
+                    "This device's fused attention is wrong in %s. Falling back to plain "
+                    "arithmetic, which is slower and takes more memory.",
+                    dtype,
+                )
+        trusted, kernels = config.trust_remote_code, placement.kernels
+        return load_policy(
+            config.model, device, config.lora, config.seed, trusted=trusted, kernels=kernels
         )
-        generating = policy.frozen_copy(torch.bfloat16) if placement.precision == "bf16" else policy
+
+    def rollouts(
+        self, policy: Policy, *, own_copy: bool = False, training: bool = True
+    ) -> dict[Stream, LocalRollouts]:
+        """In bf16 a copy of the policy generates, as it does when the policy is to be sharded."""
+        config, placement = self.plan.config, self.placement
+        if own_copy or placement.dtype != policy.dtype:
+            policy = policy.frozen_copy(placement.dtype)
         limits = Limits(config.rollout.max_rows, placement.cache_bytes, placement.pack_tokens)
-        rollouts = LocalRollouts(
-            Engine(generating, limits, self.display.count_tokens),
+        trained = LocalRollouts(
+            Engine(policy, limits, self.display.count_tokens),
             self.dialogue,
             self.plan.grader,
             config.rollout.sampling(),
             config.rollout.truncated,
             config.seed,
         )
-        held_out = replace(rollouts, sampling=config.eval_sampling(), truncated="grade")
-        evaluator = Evaluator(
-            held_out,
-            self.plan.data,
-            self.plan.eval_families,
-            config.eval.ks(),
-            config.task.max_failures,
-            self.display,
-        )
-        return policy, rollouts, evaluator
+        held_out = replace(trained, sampling=config.eval_sampling(), truncated="grade")
+        if training and algorithm_of(config).distill_weight:
+            trained.hints = self._hints()
+        return {Stream.TRAIN: trained, Stream.EVAL: held_out}
 
-    def training_loader(self) -> Callable[[], tuple[Learner, LocalRollouts, Evaluator]]:
-        """Makes the checks that training needs, and returns what then loads the weights."""
-        plan, config, placement = self.plan, self.plan.config, self.placement
-        longest = config.rollout.max_tokens
-        self.dialogue.check_lengths(plan.data.train, longest, "rollout.max_tokens", plan.families)
+    def evaluator(self, rollouts: Rollouts) -> Evaluator:
+        plan, config = self.plan, self.plan.config
+        ks, failures = config.eval.ks(), config.task.max_failures
+        return Evaluator(rollouts, plan.data, plan.eval_families, ks, failures, self.display)
+
+    def check_training(self) -> Assembly:
+        """Makes the checks that training needs, and returns what then makes the learner."""
+        plan, config = self.plan, self.plan.config
+        train, longest, setting = plan.data.train, config.rollout.max_tokens, "rollout.max_tokens"
+        self.dialogue.check_lengths(train, longest, setting, plan.families)
         if config.eval.every:
             self.check_eval_lengths()
-        hints = self._hints() if algorithm_of(config).distill_weight else None
-        assembly = Assembly(config, plan.gated)
+        if algorithm_of(config).distill_weight and config.teacher.model not in SELF_TEACHERS:
+            card = self._card(config.teacher.model, "teacher.model")
+            check_same_vocabulary(self.dialogue.chat.card, card)
+            self.dialogue.check_lengths(train, longest, setting, plan.families, card)
+        return Assembly(config, plan.gated)
 
-        def load() -> tuple[Learner, LocalRollouts, Evaluator]:
-            policy, rollouts, evaluator = self.load()
-            rollouts.hints = hints or rollouts.hints
-            passes = Passes(placement.pack_tokens, placement.precision == "bf16")
-            return assembly.learner(policy, passes, plan.steps), rollouts, evaluator
-
-        return load
+    def _hints(self) -> Hints:
+        teacher, card = self.plan.config.teacher, self.dialogue.chat.card
+        if teacher.model not in SELF_TEACHERS:
+            card = self._card(teacher.model, "teacher.model")
+        return Hints(self.dialogue, teacher, card.context)
 
     def _card(self, name: str, setting: str) -> ModelCard:
         return read_card(name, setting, trusted=self.plan.config.trust_remote_code)
-
-    def _hints(self) -> Hints:
-        plan, card = self.plan, self.dialogue.chat.card
-        teacher, longest = plan.config.teacher, plan.config.rollout.max_tokens
-        if teacher.model not in SELF_TEACHERS:
-            student, card = card, self._card(teacher.model, "teacher.model")
-            check_same_vocabulary(student, card)
-            self.dialogue.check_lengths(
-                plan.data.train, longest, "rollout.max_tokens", plan.families, card
-            )
-        return Hints(self.dialogue, teacher, card.context)
 
     def check_eval_lengths(self) -> None:
         config = self.plan.config
@@ -142,7 +148,7 @@ class Machine:
             "task.name": data.train[0].task,
             "task.frame": chat.frame.name,
             "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,
-            "rollout.cache_gb": placement.cache_bytes / GIGABYTE,
+            "rollout.cache_gb": placement.cache_bytes and placement.cache_bytes / GIGABYTE,
             **resolved_settings(config, self.plan.gated),
             **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
             "optim.pack_tokens": placement.pack_tokens,

@@ -10,6 +10,7 @@ from pathlib import Path
 from ramet.config import Config
 from ramet.data.splits import Data, Splitter, limited
 from ramet.errors import UsageError
+from ramet.extras import require
 from ramet.grading.grader import Grader
 from ramet.grading.signatures import Signatures
 from ramet.presets import algorithm_of, doubts
@@ -23,7 +24,7 @@ from ramet.runtime.checks import (
     training_families,
 )
 from ramet.sampling.drawer import warn_of_arms
-from ramet.settings import anchored, flatten, load_config
+from ramet.settings import anchored, flatten, load_config, stored_values
 from ramet.tasks.registry import Tasks
 from ramet.usercode import blaming
 
@@ -64,16 +65,25 @@ def opened_tasks(config: Config) -> Iterator[Tasks]:
 
 
 @contextmanager
-def planned(config: Config, *, training: bool) -> Iterator[Plan]:
-    config = _with_absolute_paths(config)
-    if training:
-        _check_training_settings(config)
+def without_data(config: Config) -> Iterator[Plan]:
+    """For a process that is handed its problems."""
     signatures = Signatures(config.eval.signature)
     with (
         opened_tasks(config) as tasks,
         closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader,
     ):
         grader.tolerant = True
+        yield Plan(config, tasks, grader, Data([], {}, {}), [])
+
+
+@contextmanager
+def planned(config: Config, *, training: bool) -> Iterator[Plan]:
+    config = with_absolute_paths(config)
+    if training:
+        check_training_settings(config)
+        _check_extras(config)
+    with without_data(config) as bare:
+        tasks, grader = bare.tasks, bare.grader
         splitter = Splitter(config, tasks)
         seen = None if training else _seen(config.model)
         data = splitter.for_training() if training else splitter.for_evaluation(seen)
@@ -96,12 +106,19 @@ def planned(config: Config, *, training: bool) -> Iterator[Plan]:
         yield _for_training(plan) if training else plan
 
 
-def _check_training_settings(config: Config) -> None:
+def check_training_settings(config: Config) -> None:
     if config.eval.responses:
         raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
     if config.checkpoint.best and not config.eval.every:
         raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     algorithm_of(config)
+
+
+def _check_extras(config: Config) -> None:
+    if config.cluster.mode == "async":
+        require("ray", "cluster.mode async")
+    for name in config.log.to:
+        require(name, "log.to")
 
 
 def _for_training(plan: Plan) -> Plan:
@@ -115,11 +132,9 @@ def _for_training(plan: Plan) -> Plan:
     return replace(plan, families=families, gated=gated)
 
 
-def _with_absolute_paths(config: Config) -> Config:
+def with_absolute_paths(config: Config) -> Config:
     """So that a stored config.toml works from any folder."""
-    values = anchored(flatten(config.model_dump()), Path.cwd())
-    del values["steps" if config.epochs else "epochs"]
-    return load_config(None, values)
+    return load_config(None, anchored(flatten(stored_values(config)), Path.cwd()))
 
 
 def _seen(model: str) -> set[Hashable] | None:

@@ -13,6 +13,7 @@ from ramet.config import Config
 from ramet.learner.learner import Learner
 from ramet.model.device import GIGABYTE, Placement
 from ramet.presets import algorithm_of
+from ramet.runtime.launcher import rank_count
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -39,12 +40,14 @@ class Need:
 def disk_need(config: Config, learner: Learner, folder: Path) -> Need:
     """One more checkpoint than is kept exists while the newest is written."""
     state = learner.state_dict()
-    sizes = {name: sum(tensor.nbytes for tensor in own.values()) for name, own in state.items()}
+    sizes = {
+        name: sum(4 * tensor.numel() for tensor in own.values()) for name, own in state.items()
+    }
     trained = sizes["model"] + sizes.get("critic", 0)
     checkpoint = 2 * trained + sum(size for name, size in sizes.items() if "optimizer" not in name)
-    total = (config.checkpoint.keep + 1) * checkpoint + (1 + config.checkpoint.best) * sizes[
-        "model"
-    ]
+    total = (max(config.checkpoint.keep, 1) + 1) * checkpoint + (
+        1 + config.checkpoint.best
+    ) * sizes["model"]
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     fix = "Make room, choose another disk with --out, or lower checkpoint.keep."
     return Need("disk", total, shutil.disk_usage(existing).free, fix)
@@ -52,10 +55,14 @@ def disk_need(config: Config, learner: Learner, folder: Path) -> Need:
 
 def weights_need(config: Config, placement: Placement, parameters: int, *, adapter: bool) -> Need:
     """Of the weights, gradients and moments alone. An adapter's own are left out."""
-    algorithm, each = algorithm_of(config), 4 + 2 * (placement.precision == "bf16")
+    algorithm, ranks, each = algorithm_of(config), rank_count(config), 4.0
     if not adapter:
         each += 12 + 16 * (algorithm.advantage == "gae") + 4 * bool(algorithm.kl)
         each += 4 * bool(algorithm.distill_weight and config.teacher.model == "ema")
+    copy = placement.dtype.itemsize * (ranks > 1 or placement.precision == "bf16")
+    each = each / ranks + copy
+    if placement.device.type == "cpu":  # There the ranks share one memory.
+        each *= ranks
     fix = "That is for the weights alone. Choose a smaller model or a larger machine"
     fix += "." if adapter else ", or train an adapter with lora.rank."
     return Need("memory", each * parameters, available_memory(placement.device), fix)

@@ -10,18 +10,20 @@ from typing import TypeVar
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.errors import UsageError
 from ramet.grading.grader import check_failures
+from ramet.interrupts import Interrupts
 from ramet.learner.baselines import GroupBaseline, NamedBaselines
 from ramet.learner.batch import Batch
 from ramet.learner.learner import Learner
 from ramet.model.files import count_parameters
 from ramet.presets import algorithm_of
-from ramet.records import Example, Group, Verdict
+from ramet.records import Example, Group, Stream, Verdict
 from ramet.report.advice import GAPS, MESSAGES
 from ramet.report.console import Display, duration
 from ramet.report.findings import Findings
-from ramet.rollout.rollouts import LocalRollouts, collect, has_equal_rewards
+from ramet.rollout.rollouts import LocalRollouts, collect
+from ramet.rollout.supply import has_equal_rewards
 from ramet.runtime.claim import Claim
-from ramet.runtime.local import explaining_memory
+from ramet.runtime.local import explaining_memory, started, training_machine
 from ramet.runtime.machine import Machine
 from ramet.runtime.plan import Plan
 from ramet.runtime.resources import Need, available_memory, disk_need, peak_memory, weights_need
@@ -45,20 +47,21 @@ class Seconds:
 
 @explaining_memory()
 def run_trial(plan: Plan, claim: Claim, display: Display, findings: Findings) -> None:
-    config, machine = plan.config, Machine(plan, display)
-    load, warm_batches = machine.training_loader(), machine.warm_batches()
+    config, machine = plan.config, training_machine(plan, display)
+    assembly, warm_batches = machine.check_training(), machine.warm_batches()
     rows = CPU_ROLLOUTS if machine.placement.device.type == "cpu" else config.rollout.max_rows
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
     draws = Drawer(config, plan.data.train, plan.families).draw(count)
     findings.prompt = machine.dialogue.prompt(draws[0].problem, draws[0].family).text
     if not _weights_fit(machine, findings):
         return
-    learner, rollouts, _ = load()
-    with display.phase("Sampling"):
-        groups, generating = _timed(lambda: collect(rollouts, draws))
-    _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
-    with display.phase("Updating"):
-        seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
+    with started(machine, assembly, Interrupts(), actors=False) as parts:
+        learner, rollouts = parts.learner, parts.local[Stream.TRAIN]
+        with display.phase("Sampling"):
+            groups, generating = _timed(lambda: collect(parts.sources[Stream.TRAIN], draws))
+        _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
+        with display.phase("Updating"):
+            seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
     _report_memory(machine, rollouts, groups, findings)
     _report_time(plan, claim, groups, seconds, findings)
     disk = disk_need(config, learner, claim.folder.path)
@@ -171,9 +174,8 @@ def _report_memory(
         min(count * own.samples, config.rollout.max_rows) * (own.max_tokens + prompt / own.samples)
         for count, own in batches
     )
-    cache = min(
-        tokens * policy.cached_per_token * policy.dtype.itemsize, machine.placement.cache_bytes
-    )
+    budget = machine.placement.cache_bytes or 0  # Without one, it takes only what is free.
+    cache = min(tokens * policy.cached_per_token * policy.dtype.itemsize, budget)
     # Gradients and activations are freed while generating, so the cache has at least that room.
     gradients = 4 * sum(weight.numel() for weight in policy.weights().values())
     peak = peak_memory(device) + max(0.0, cache - gradients)

@@ -33,8 +33,19 @@ class Drawer:
         self._kind, self._order = _problem_sampler(config, problems)
         self._bandit = _family_sampler(config, families)
         self._drawn = 0
+        self._ahead: list[Draw] = []
 
     def draw(self, count: int) -> list[Draw]:
+        draws, self._ahead = self.ahead(count), self._ahead[count:]
+        return draws
+
+    def ahead(self, count: int) -> list[Draw]:
+        """The draws that will come next, chosen now. They are saved, so a resume skips none."""
+        if count > len(self._ahead):
+            self._ahead += self._new(count - len(self._ahead))
+        return self._ahead[:count]
+
+    def _new(self, count: int) -> list[Draw]:
         families = [DEFAULT_FAMILY] * count
         if self._bandit is not None:
             families = [self._families[index] for index in self._bandit.draw(count)]
@@ -57,11 +68,17 @@ class Drawer:
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: sampler.state_dict() for name, sampler in self._adaptive().items()}
-        return {"drawn": self._drawn, **own}
+        ahead = [[draw.number, draw.family, draw.index] for draw in self._ahead]
+        return {"drawn": self._drawn, "ahead": ahead, **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A sampler that is turned on at a resume has no state, and starts afresh."""
         self._drawn = state["drawn"]
+        self._ahead = [
+            Draw(self._problems[index], Stream.TRAIN, number, family, index)
+            for number, family, index in state.get("ahead", [])
+            if index < len(self._problems) and family in self._families  # Or changes were accepted.
+        ]
         if self._kind is None:
             self._order.load_state_dict(state)
         for name, sampler in self._adaptive().items():

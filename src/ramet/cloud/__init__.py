@@ -1,0 +1,1 @@
+"""`ramet modal`: the same commands, on Modal's GPUs."""

@@ -1,0 +1,216 @@
+"""All that a launch will do, worked out and checked without Modal or an account."""
+
+import json
+import math
+import os
+import re
+import shlex
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ramet.cloud.attempt import Call
+from ramet.cloud.hardware import DEFAULT_GPU, Hardware
+from ramet.config import Config
+from ramet.credentials import holds_credential
+from ramet.data.files import SUFFIXES
+from ramet.errors import UsageError
+from ramet.report.folder import default_path
+from ramet.runtime.plan import check_training_settings, with_absolute_paths
+from ramet.runtime.shipping import code_files, code_specs, moved, real_spec, under
+from ramet.settings import CODE, LOCATIONS, flatten, load_config, to_toml
+from ramet.studies.spec import Study
+
+ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
+RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
+DEFAULT_HOURS = 24.0
+
+
+@dataclass(slots=True)
+class Launch:
+    hardware: Hardware
+    hours: float
+    secrets: list[str]
+    pip: list[str]
+    detach: bool
+    uploads: dict[str, str] = field(default_factory=dict)
+    """Local files and folders, with where each goes."""
+    extras: set[str] = field(default_factory=set)
+    stages: list[list[Call]] = field(default_factory=list)
+    """The calls of one stage run side by side."""
+    out: str | None = None
+    _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    @classmethod
+    def of(cls, options: Mapping[str, list[str]]) -> "Launch":
+        [*_, text] = options.get("max-hours", [str(DEFAULT_HOURS)])
+        hours = float(text) if re.fullmatch(r"\d*\.?\d+", text) else 0
+        if not 0.1 <= hours < math.inf:
+            raise UsageError(f"--max-hours is {text!r}. Give a number of hours, 0.1 or more.")
+        secrets, pip = options.get("secret", []), options.get("pip", [])
+        if any("=" in name for name in secrets) or holds_credential("", [*secrets, *pip]):
+            raise UsageError(
+                "A flag seems to hold a key. Store it with `modal secret create NAME KEY=VALUE`, "
+                "and give only its name, as --secret NAME."
+            )
+        hardware = Hardware.of(options.get("gpu", [DEFAULT_GPU])[-1])
+        launch = cls(hardware, hours, secrets, pip, "detach" in options)
+        for path in options.get("file", []):
+            if not os.path.exists(path):
+                raise UsageError(f"--file is {path}, which does not exist.")
+            launch._upload(str(Path(path).resolve()))
+        return launch
+
+    def add_run(self, verb: str, config: Config) -> None:
+        """`verb` is train or check."""
+        config = with_absolute_paths(config)
+        check_training_settings(config)
+        name = default_path(config, config.task.name.replace("auto", "run"))
+        self.out = on_volume(str(name) if config.out == "auto" else config.out)
+        config = load_config(self._placed(config), {"out": self.out})
+        file = f"launches/{self._id}.toml"
+        self.stages = [[self._call(verb, [verb, file], {file: to_toml(config)})]]
+        self.out = self.out if verb == "train" else None
+
+    def add_evaluation(self, run: str | None, overrides: Mapping[str, Any]) -> None:
+        """`run` is on the volume, and only there are its settings known."""
+        if run is None and "model" not in overrides:
+            raise UsageError(
+                "There is nothing to evaluate. Give a run on the volume, or --model NAME."
+            )
+        if self.hardware.count > 1:
+            raise UsageError(f"Evaluation uses one GPU. Give --gpu {self.hardware.gpu}.")
+        config = self._shipped(with_absolute_paths(load_config(None, overrides)))
+        given = {key: flatten(config.model_dump())[key] for key in flatten(overrides)}
+        if "out" in given:
+            self.out = given["out"] = on_volume(given["out"])
+        flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in given.items()]
+        self.stages = [[self._call("eval", ["eval", *([on_volume(run)] if run else []), *flags])]]
+
+    def add_study(self, study: Study) -> None:
+        if self.detach:
+            raise UsageError(
+                "A study cannot be detached, as its stages are started from here. Leave out "
+                "--detach; if this command is cut off, the same one goes on with the study."
+            )
+        self.out = on_volume(study.out.as_posix())
+        arms = {arm: self._placed(config) for arm, config in study.arms.items()}
+        study, file = replace(study, arms=arms, out=Path(self.out)), f"launches/{self._id}.toml"
+        prepare = ["study", file, "--out", self.out, "--prepare"]
+        trainings = [
+            [self._call(job.settings.stem, ["train", job.settings.as_posix()]) for job in jobs]
+            for jobs in study.jobs()
+        ]
+        self.stages = [
+            [self._call("prepare", prepare, {file: study.to_toml()})],
+            *filter(None, trainings),
+            [self._call("report", ["report", self.out])],
+        ]
+
+    def packages(self) -> list[str]:
+        """ramet's requirements, at the versions that are installed here."""
+        found = []
+        for requirement in metadata.requires("ramet") or []:
+            wanted, _, marker = requirement.partition(";")
+            if not marker or any(
+                re.search(rf"extra == .{extra}\b", marker) for extra in self.extras
+            ):
+                found.append(_pinned(wanted.strip()))
+        return [*found, *self.pip]
+
+    def text(self) -> str:
+        own, calls = self.hardware, [call for stage in self.stages for call in stage]
+        each = f" for each of {len(calls)} calls" * (len(calls) > 1)
+        rows = {
+            "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
+            "At most": [f"{self.hours:g} hours{each}, over all attempts"],
+            "Image": [f"Debian, Python {python_version()}, this copy of ramet", *self.packages()],
+            "Volumes": [
+                f"{RUNS_VOLUME} at {ROOT}",
+                f"{CACHE_VOLUME} at {CACHE}, for models and data",
+            ],
+            "Secrets": self.secrets or ["none"],
+            "Uploads": [f"{here} -> {there}" for here, there in self.uploads.items()] or ["none"],
+            "Detached": ["yes" if self.detach else "no"],
+            "Commands": [shlex.join(["ramet", *call.arguments]) for call in calls],
+        }
+        if self.out:
+            rows["Results"] = [f"ramet modal fetch {shlex.quote(self.out)}"]
+        return "\n".join(
+            f"{'' if i else name:<10} {line}" for name in rows for i, line in enumerate(rows[name])
+        )
+
+    def _call(
+        self, name: str, arguments: Sequence[str], files: dict[str, str] | None = None
+    ) -> Call:
+        count, seconds = self.hardware.count, self.hours * 3600
+        return Call(f"{self._id}-{name}", list(arguments), files or {}, str(ROOT), count, seconds)
+
+    def _placed(self, config: Config) -> Config:
+        """Every GPU is given work: a rank, or in async mode a rollout worker."""
+        cluster, count = config.cluster, self.hardware.count
+        if cluster.address:
+            raise UsageError("On Modal a run has a private Ray. Leave out cluster.address.")
+        if "wandb" in config.log.to and config.log.mode != "offline" and not self.secrets:
+            raise UsageError(
+                "W&B needs WANDB_API_KEY. Add --secret NAME, or set log.mode to offline."
+            )
+        actors = cluster.rollout_workers if cluster.mode == "async" else 0
+        ranks = count - actors if count else cluster.workers
+        if ranks < 1 or cluster.workers not in (1, ranks):
+            raise UsageError(
+                f"[cluster] asks for {cluster.workers + actors} GPUs, and --gpu for {count}. Make "
+                "them the same."
+            )
+        self.extras |= {*config.log.to, *["ray"] * bool(actors)}
+        return load_config(self._shipped(config), {"cluster.workers": ranks, "device": "auto"})
+
+    def _shipped(self, config: Config) -> Config:
+        """The settings, with each local file's place in the container."""
+        values = flatten(config.model_dump())
+        places = {spec: under(FILES, real_spec(spec)) for spec in code_specs(config)}
+        for spec in (spec for spec in places if not os.path.isfile(spec.rpartition(":")[0])):
+            raise UsageError(f"{spec.rpartition(':')[0]} does not exist.")
+        for path in code_files(config):
+            self._upload(path)
+        for key in (key for key in LOCATIONS if key not in CODE):
+            for location in values[key].values() if key == "eval.sets" else [values[key]]:
+                path = location if os.path.exists(location) else location.partition(":")[0]
+                if os.path.isabs(path) and os.path.exists(path):
+                    places[location] = self._upload(path) + location[len(path) :]
+                elif path.startswith((".", "/", "~")) or Path(path).suffix in SUFFIXES:
+                    raise UsageError(f"{key} is {location}, which does not exist on this machine.")
+        if any(name.startswith("gym:") for name in [config.task.name, *config.eval.sets]):
+            self.extras.add("gym")
+        return moved(config, LOCATIONS, places)
+
+    def _upload(self, path: str) -> str:
+        return self.uploads.setdefault(path, under(FILES, path))
+
+
+def python_version() -> str:
+    """The container's must be this one, for the function to be sent to it."""
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def on_volume(path: str) -> str:
+    own = PurePosixPath(path)
+    if own.is_absolute() or ".." in own.parts or path.startswith("~") or not own.parts:
+        raise UsageError(
+            f"{path} is to be on Modal's volume. Give a relative path, such as runs/mine."
+        )
+    return own.as_posix()
+
+
+def _pinned(requirement: str) -> str:
+    match = re.match(r"([\w.-]+)(\[.*?\])?", requirement)
+    assert match is not None
+    try:
+        # A local label such as +cpu names a build that the container must not have.
+        return f"{match[0]}=={metadata.version(match[1]).partition('+')[0]}"
+    except metadata.PackageNotFoundError:
+        return requirement

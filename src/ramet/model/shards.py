@@ -1,0 +1,43 @@
+"""Weights that FSDP2 has split among the ranks. Each function takes a whole tensor too."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def shard(model: nn.Module, ranks: int) -> None:
+    """A layer is whole only while it runs. Embedding and head stay together, and so stay tied."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(next(model.parameters()).device.type, (ranks,))
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    for module in [*reversed(layers), model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # Importing DTensor would cost every run a second.
+
+
+def own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def whole(tensor: Any) -> Tensor:
+    """All the ranks must ask together."""
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def laid_out_as(tensor: Tensor, like: Any) -> Tensor:
+    """`tensor`, whole or sharded as `like` is. A whole one must be the same on every rank."""
+    if not is_sharded(like):
+        return whole(tensor.to(like.dtype)) if is_sharded(tensor) else tensor
+    if is_sharded(tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

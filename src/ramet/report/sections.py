@@ -1,0 +1,146 @@
+"""Which charts and tables a report has, from whatever metrics its runs logged."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from ramet.report.charts import COLOURS, Chart, Line, Section, Table
+from ramet.report.console import duration
+from ramet.report.stored import Arms, StoredRun
+
+MAX_POINTS = 300
+MAX_CATEGORIES = 100
+TRAINING = {
+    "train/length": "Response length, in tokens",
+    "train/entropy": "Entropy, in nats a token",
+    "train/kl": "KL from the starting policy",
+    "train/dead_groups": "Share of groups that teach nothing",
+    "train/grad_norm": "Gradient norm",
+    "train/explained_variance": "Variance that the critic explains",
+}
+PHASES = {
+    "warmstart": "Warm start",
+    "rollout": "Generating",
+    "update": "Updating",
+    "eval": "Evaluating",
+}
+
+
+def sections(arms: Arms) -> list[Section]:
+    names = list(dict.fromkeys(n for runs in arms.values() for run in runs for n in run.columns))
+
+    def curves(pattern: str, title: Callable[[str], str] = str) -> list[Chart]:
+        return [_curve(arms, name, title(name)) for name in names if re.fullmatch(pattern, name)]
+
+    ks = sorted(int(name[10:]) for name in names if re.fullmatch(r"eval/pass@\d+", name))
+    most = ks[-1] if ks else 1
+    seeds = any(len(runs) > 1 for runs in arms.values())
+    bands = "the range of the seeds" if seeds else "a 95% interval over the problems"
+    learning = curves(rf"eval/([^/]+/)?pass@(1|{most})") + _by_k(arms, ks) + curves("train/reward")
+    found = [
+        Section("Learning", learning, note=f"A band is {bands}."),
+        Section("Diversity", curves(rf"eval/(clusters|correct_clusters|solutions)@{most}")),
+        Section("Rewards", curves("train/reward/.+")),
+        Section("Training", curves("|".join(TRAINING), TRAINING.__getitem__)),
+        Section("Prompts and curriculum", _weights(arms)),
+        Section("Accuracy by category", tables=_categories(arms, names)),
+        Section("Where the time went", tables=[_times(arms)]),
+    ]
+    return [section for section in found if section.charts or section.tables]
+
+
+def _curve(arms: Arms, name: str, title: str) -> Chart:
+    lines = (_line(label, runs, name, i) for i, (label, runs) in enumerate(arms.items()))
+    return Chart(title, [line for line in lines if line.x])
+
+
+def _line(label: str, runs: Sequence[StoredRun], name: str, colour: int) -> Line:
+    """A long run's points are means over equal spans of steps."""
+    columns = [run.columns[name] for run in runs if name in run.columns]
+    steps = sorted({step for column in columns for step in column})
+    size = max(1, math.ceil(len(steps) / MAX_POINTS))
+    spans = [steps[start : start + size] for start in range(0, len(steps), size)]
+
+    def means(own: Sequence[dict[float, float]]) -> list[list[float]]:
+        values = ([[c[step] for step in span if step in c] for c in own] for span in spans)
+        return [[fmean(run) for run in each if run] for each in values]
+
+    points, band = means(columns), []
+    ends = [runs[0].columns.get(name.replace("pass@", f"pass_{end}@")) for end in ("low", "high")]
+    if len(columns) > 1:
+        band = [(min(each), max(each)) for each in points]
+    elif len(runs) == 1 and "pass@" in name and all(ends):
+        band = [(each[0], each[-1]) for each in means([end for end in ends if end])]
+    return Line(label, [*map(fmean, spans)], [*map(fmean, points)], band, colour)
+
+
+def _at(runs: Sequence[StoredRun], name: str, end: int) -> float | None:
+    """The mean in the runs' first evaluations (0) or their last (-1)."""
+    columns = ((run.columns.get(name, {}), run.evaluations) for run in runs)
+    values = [column[steps[end]] for column, steps in columns if steps and steps[end] in column]
+    return fmean(values) if values else None
+
+
+def _has_trained(runs: Sequence[StoredRun]) -> bool:
+    return any(len(run.evaluations) > 1 for run in runs)
+
+
+def _by_k(arms: Arms, ks: Sequence[int]) -> list[Chart]:
+    lines: list[Line] = []
+    for colour, (label, runs) in enumerate(arms.items()):
+        for end, when in [(0, "before"), (-1, "after")][: 1 + _has_trained(runs)]:
+            known = {k: y for k in ks if (y := _at(runs, f"eval/pass@{k}", end)) is not None}
+            name = f"{label}, {when}" if len(arms) > 1 else when
+            line = Line(name, [*known], [*known.values()], [], colour, dashed=not end)
+            twins = [i for i, other in enumerate(lines) if other.dashed and other.y == line.y]
+            if twins and not end:  # Arms that share a warm start share this line.
+                lines[twins[0]] = replace(line, label=when, colour=len(COLOURS) - 1)
+            elif known:
+                lines.append(line)
+    return [Chart("pass@k against k, before and after RL", lines, "k")] * (len(ks) > 1)
+
+
+def _weights(arms: Arms) -> list[Chart]:
+    charts = []
+    kinds = {"prompting/(.+)/prob": "Prompt families", "curriculum/(.+)/weight": "Category weights"}
+    for label, runs in arms.items():
+        for pattern, title in kinds.items():
+            matches = [m for name in runs[0].columns if (m := re.fullmatch(pattern, name))]
+            if len(matches) > len(COLOURS):
+                matches.sort(key=lambda match: -max(runs[0].columns[match[0]].values()))
+                title += f", the {len(COLOURS)} highest of {len(matches)}"
+            lines = [_line(m[1], runs, m[0], i) for i, m in enumerate(matches[: len(COLOURS)])]
+            charts += [Chart(title + f": {label}" * (len(arms) > 1), lines)] * bool(lines)
+    return charts
+
+
+def _categories(arms: Arms, names: Sequence[str]) -> list[Table]:
+    def cell(runs: Sequence[StoredRun], name: str) -> str:
+        values = [_at(runs, name, end) for end in (0, -1)[: 1 + _has_trained(runs)]]
+        return " → ".join(f"{value:.3f}" for value in values if value is not None)
+
+    matches = [m for name in names if (m := re.fullmatch("(eval/category/(.+))/pass@1", name))]
+    every = [run for runs in arms.values() for run in runs]
+    rows = [
+        [
+            m[2],
+            f"{_at(every, f'{m[1]}/problems', 0) or 0:.0f}",
+            *(cell(r, m[0]) for r in arms.values()),
+        ]
+        for m in matches[:MAX_CATEGORIES]
+    ]
+    note = "pass@1, before and after RL."
+    if len(matches) > len(rows):
+        note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
+    return [Table("Categories", ["Category", "Problems", *arms], rows, note)] * bool(rows)
+
+
+def _times(arms: Arms) -> Table:
+    rows = []
+    for label, runs in arms.items():
+        spent = [fmean(sum(r.columns.get(f"time/{p}", {}).values()) for r in runs) for p in PHASES]
+        rows.append([label, *(f"{duration(s)} ({s / sum(spent):.0%})" if s else "" for s in spent)])
+    note = "For one run, without loading, checkpoints and the evaluation before a warm start."
+    return Table("Time", ["", *PHASES.values()], rows, note)

@@ -1,0 +1,182 @@
+"""A study's folder, and what its finished runs say. The format is described in docs/studies.md."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ramet.atomic import write_whole
+from ramet.errors import UsageError
+from ramet.report.charts import Table
+from ramet.report.comparison import MOST_SEEDS, Estimate
+from ramet.report.estimators import clusters_at_k, max_at_k, pass_at_k
+from ramet.report.folder import FORMAT, RunFolder
+
+Rows = Sequence[dict[str, Any]]
+METRIC = re.compile(
+    r"eval/(?:([\w-]+)/)?(?:(pass|max|clusters|correct_clusters)@([1-9]\d*)|reward)"
+)
+"""Those that have a value for each problem."""
+
+
+def _rewards(rows: Rows) -> list[float]:
+    return [row["reward"] for row in rows if row["reward"] is not None]
+
+
+def _clusters(rows: Rows, k: int, counts: Callable[[dict[str, Any]], bool]) -> float:
+    return clusters_at_k([row["signature"] if counts(row) else None for row in rows], k)
+
+
+_OF_PROBLEM: dict[str | None, Callable[[Rows, int], float | None]] = {
+    "pass": lambda rows, k: pass_at_k(len(rows), sum(row["correct"] for row in rows), k),
+    "max": lambda rows, k: max_at_k(r, min(k, len(r))) if (r := _rewards(rows)) else None,
+    "clusters": lambda rows, k: _clusters(rows, k, lambda row: row["parsed"] is not False),
+    "correct_clusters": lambda rows, k: _clusters(rows, k, lambda row: row["correct"]),
+    None: lambda rows, _: fmean(r) if (r := _rewards(rows)) else None,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """What study.json holds."""
+
+    arms: list[str]
+    seeds: list[int]
+    metric: str
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._outline = path / "study.json"
+
+    def run(self, arm: str, seed: int) -> RunFolder:
+        return RunFolder(self.path / arm / f"seed-{seed}")
+
+    def outline(self) -> Outline | None:
+        if not self._outline.is_file():
+            return None
+        try:
+            found = json.loads(self._outline.read_bytes())
+            if found["format"] <= FORMAT:
+                return Outline(found["arms"], found["seeds"], found["metric"])
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(f"{self._outline} is not ramet's. Choose another folder.") from None
+        raise UsageError(f"{self.path} was written by a newer ramet. Upgrade ramet to open it.")
+
+    def write_outline(self, outline: Outline) -> None:
+        write_whole(
+            self._outline, json.dumps({"format": FORMAT, **asdict(outline)}, indent=2) + "\n"
+        )
+
+    def summarise(self, outline: Outline) -> dict[str, Any]:
+        """Writes summary.json, and returns what it holds."""
+        scores = {arm: self._scores(arm, outline) for arm in outline.arms}
+        first, comparisons = scores[outline.arms[0]], max(1, len(outline.arms) - 1)
+        arms = {
+            arm: _level(own) | _difference(own, first, comparisons) | self._costs(arm, list(own))
+            for arm, own in scores.items()
+        }
+        arms[outline.arms[0]]["words"] = "the baseline"
+        unfinished = [f"{a}/seed-{s}" for a in scores for s in outline.seeds if s not in scores[a]]
+        summary = {"format": FORMAT, "metric": outline.metric, "baseline": outline.arms[0]}
+        summary |= {"arms": arms, "unfinished": unfinished}
+        write_whole(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        return summary
+
+    def _scores(self, arm: str, outline: Outline) -> dict[int, dict[str, float]]:
+        """By seed and problem, in each finished run's last evaluation."""
+        match = METRIC.fullmatch(outline.metric)
+        assert match is not None
+        subset, kind, k = match.groups()
+        found = {}
+        for seed in outline.seeds:
+            folder = self.run(arm, seed)
+            if (info := folder.info()) is None or not info["finished"]:
+                continue
+            groups: dict[str, list[dict[str, Any]]] = {}
+            for row in folder.rollouts(f"eval-{info['resolved']['steps']}", subset or ""):
+                groups.setdefault(row["problem"], []).append(row)
+            values = {name: _OF_PROBLEM[kind](rows, int(k or 1)) for name, rows in groups.items()}
+            if known := {name: value for name, value in values.items() if value is not None}:
+                found[seed] = known
+        return found
+
+    def _costs(self, arm: str, seeds: Sequence[int]) -> dict[str, float | None]:
+        """Of a run's RL steps, on average."""
+        runs = [self.run(arm, seed).metrics() for seed in seeds]
+        return {
+            name: fmean(sum(row.get(key, 0) for row in rows) for rows in runs) if runs else None
+            for name, key in (("tokens", "tokens/completion"), ("seconds", "time/step"))
+        }
+
+
+def _estimate(scores: dict[int, dict[str, float]]) -> Estimate | None:
+    """Over the problems that have a value under every seed."""
+    problems = sorted(set.intersection(*map(set, scores.values()))) if scores else []
+    table = [[own[problem] for problem in problems] for own in scores.values()]
+    return Estimate.of(np.array(table)) if problems else None
+
+
+def _level(scores: dict[int, dict[str, float]]) -> dict[str, Any]:
+    estimate = _estimate(scores)
+    low, high = (estimate and estimate.interval()) or (None, None)
+    by_seed = {str(seed): fmean(own.values()) for seed, own in scores.items()}
+    return {"mean": estimate and estimate.mean, "low": low, "high": high, "seeds": by_seed}
+
+
+def _difference(
+    scores: dict[int, dict[str, float]], first: dict[int, dict[str, float]], comparisons: int
+) -> dict[str, Any]:
+    paired = {
+        seed: {
+            name: value - first[seed][name] for name, value in own.items() if name in first[seed]
+        }
+        for seed, own in scores.items()
+        if seed in first
+    }
+    estimate = _estimate(paired)
+    low, high = (estimate and estimate.interval(comparisons)) or (None, None)
+    verdict = estimate.verdict(comparisons) if estimate else "not distinguishable"
+    needed, words = None, verdict
+    if estimate is None or estimate.seeds < 2:
+        words = f"cannot tell from {'one seed' if estimate else 'no finished pair of runs'}"
+    elif verdict == "not distinguishable" and (needed := estimate.seeds_needed(comparisons)):
+        words += f"; about {needed} seeds would tell a difference of this size"
+    elif verdict == "not distinguishable":
+        words += f"; a difference this small needs more problems, or over {MOST_SEEDS:,} seeds"
+    return {
+        "difference": estimate and estimate.mean,
+        "difference_low": low,
+        "difference_high": high,
+        "verdict": verdict,
+        "seeds_needed": needed,
+        "words": words,
+    }
+
+
+def summary_table(summary: dict[str, Any]) -> Table:
+    def ranged(value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
+        span = "" if low is None else f" ({low:{sign}.3f} to {high:{sign}.3f})"
+        return "" if value is None else f"{value:{sign}.3f}{span}"
+
+    rows = []
+    for name, arm in summary["arms"].items():
+        change, low, high = (arm[f"difference{end}"] for end in ("", "_low", "_high"))
+        costs = ["" if arm[key] is None else f"{arm[key]:,.0f}" for key in ("tokens", "seconds")]
+        level = ranged(arm["mean"], arm["low"], arm["high"])
+        shown = "" if name == summary["baseline"] else ranged(change, low, high, "+")
+        rows.append([name, arm["words"], shown, level, str(len(arm["seeds"])), *costs])
+    note = (
+        "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
+        "intervals hold for all the arms together. Tokens and seconds are of one run's RL steps."
+    )
+    if unfinished := summary["unfinished"]:
+        note += f" Left out as unfinished: {', '.join(unfinished)}."
+    header = ["Arm", "Verdict", "Difference", summary["metric"], "Seeds", "Tokens", "Seconds"]
+    return Table("Comparison", header, rows, note)

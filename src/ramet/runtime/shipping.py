@@ -1,0 +1,42 @@
+"""The user's files, for a process on another machine."""
+
+from pathlib import Path, PurePath
+from typing import Any
+
+from ramet.config import Config
+from ramet.settings import CODE, flatten, load_config
+from ramet.usercode import source_files
+
+
+def code_specs(config: Config) -> list[str]:
+    values = flatten(config.model_dump())
+    listed = ([values[key]] if isinstance(values[key], str) else values[key] for key in CODE)
+    return [spec for specs in listed for spec in specs if ".py:" in spec]
+
+
+def code_files(config: Config) -> dict[str, bytes]:
+    """By absolute path: those that the settings name, and those beside them that they import."""
+    return {str(f): f.read_bytes() for spec in code_specs(config) for f in source_files(spec)}
+
+
+def under(root: PurePath, location: str) -> str:
+    """Where an absolute path goes, so that files stay beside each other as they were."""
+    return root.joinpath(*PurePath(location).parts[1:]).as_posix()
+
+
+def moved(config: Config, keys: tuple[str, ...], places: dict[str, str]) -> Config:
+    """The settings, with each of these keys' values replaced if it is in `places`."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: move(item) for name, item in value.items()}
+        return [*map(move, value)] if isinstance(value, list) else places.get(value, value)
+
+    values = flatten(config.model_dump())
+    return load_config(config, {key: move(values[key]) for key in keys})
+
+
+def real_spec(spec: str) -> str:
+    """With links followed, as they are when the file is loaded."""
+    path, _, name = spec.rpartition(":")
+    return f"{Path(path).resolve()}:{name}"

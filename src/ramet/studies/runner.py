@@ -1,0 +1,112 @@
+"""Checks all of a study's runs, and then does each in a process of its own."""
+
+import logging
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ramet.atomic import write_whole
+from ramet.errors import UsageError
+from ramet.interrupts import Interrupts
+from ramet.report.console import Display
+from ramet.report.folder import RunFolder, check_free
+from ramet.report.reports import write_report
+from ramet.report.study import StudyFolder
+from ramet.runtime.claim import claimed
+from ramet.runtime.launcher import python_command
+from ramet.runtime.plan import Plan, planned
+from ramet.settings import load_config, to_toml
+from ramet.studies.spec import Job, Study
+
+log = logging.getLogger(__name__)
+
+
+def run_study(study: Study, *, prepare_only: bool = False) -> list[str]:
+    """Returns the runs that failed."""
+    study = replace(study, out=study.out.absolute())
+    folder = StudyFolder(study.out)
+    if folder.outline() is None:
+        check_free(study.out)
+    with Interrupts().catching(), Display().showing() as display:
+        warm, runs = _left_to_do(study, display)
+        study.out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(study.out / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UsageError(f"Another study is using {study.out}. Wait for it.") from None
+        with lock:
+            folder.write_outline(study.outline)
+            for jobs in study.jobs():
+                for job in jobs:
+                    write_whole(job.settings, to_toml(job.config))
+            return [] if prepare_only else _do(study, warm, runs)
+
+
+def execute(job: Job) -> int:
+    """A process of its own gives all its memory back, and takes no other run with it if it dies."""
+    command = python_command("ramet", "train", job.settings)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            return process.wait()
+        except KeyboardInterrupt:
+            process.terminate()
+            process.wait()
+            raise
+
+
+def _do(study: Study, warm: Sequence[Job], runs: Sequence[Job]) -> list[str]:
+    starts, broken, failed = {job.config.out: job for job in warm}, set(), []
+    for number, job in enumerate(runs, 1):
+        reused = job.config.warmstart.reuse
+        if start := starts.pop(reused, None):
+            log.info("\nThe warm start of seed %d.", job.config.seed)
+            if execute(start):
+                broken.add(reused)
+        log.info("\nRun %d of %d: %s.", number, len(runs), job.name)
+        if reused in broken or execute(job):
+            failed.append(job.name)
+            why = "cannot start, as its warm start failed" if reused in broken else "failed"
+            log.warning("%s %s. The study goes on with the others.", job.name, why)
+        write_report([study.out])
+    return failed
+
+
+def _left_to_do(study: Study, display: Display) -> tuple[list[Job], list[Job]]:
+    """Makes every check that a run would make, for all of them, short of loading weights."""
+    (warm, runs), problems = study.jobs(), {}
+    finished: set[str] = set()
+    for arm, config in study.arms.items():
+        log.info("Checking arm %s.", arm)
+        try:
+            with planned(config, training=True) as plan:
+                own = [job for job in (*warm, *runs) if job.name.split("/")[-2] == arm]
+                finished |= {job.name for job in own if _is_finished(plan, job)}
+                problems[arm] = {
+                    name: [(p.id, p.row) for p in found] for name, found in plan.data.sets.items()
+                }
+                if problems[arm] != next(iter(problems.values())):
+                    raise UsageError(
+                        f"It is evaluated on other problems than arm {next(iter(problems))}, so "
+                        "they cannot be compared. Give all arms the same task.eval, task.seed, "
+                        "eval.problems and eval.sets."
+                    )
+                if any(job.name not in finished for job in own):
+                    from ramet.runtime.local import training_machine  # torch is slow to import
+
+                    machine = training_machine(plan, display)
+                    machine.check_training()
+                    machine.warm_batches()
+        except UsageError as error:
+            raise UsageError(f"Arm {arm}: {error}") from None
+    return [j for j in warm if j.name not in finished], [j for j in runs if j.name not in finished]
+
+
+def _is_finished(arm: Plan, job: Job) -> bool:
+    """It refuses a folder that holds a different run."""
+    plan = replace(arm, config=load_config(job.config, {"warmstart.reuse": ""}))
+    info = RunFolder(Path(job.config.out)).info()
+    with claimed(plan, accept_changes=False):
+        return bool(info and info["finished"] and info["resolved"]["steps"] == plan.steps)

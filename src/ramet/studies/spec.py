@@ -1,0 +1,146 @@
+"""A study's file, and the runs that it stands for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ramet.config import Config
+from ramet.config.fields import is_plain_word
+from ramet.errors import UsageError
+from ramet.report.study import METRIC, Outline, StudyFolder
+from ramet.runtime.donor import warm_config
+from ramet.runtime.plan import check_training_settings, with_absolute_paths
+from ramet.settings import STUDIES, anchored, flatten, load_config, read_toml, stored_values
+
+OWN_KEYS = ("base", "seeds", "metric", "arms")
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One run of a study."""
+
+    name: str
+    config: Config
+    settings: Path
+    """Where its settings are written, for `ramet train`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    arms: dict[str, Config]
+    seeds: list[int]
+    metric: str
+    out: Path
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(list(self.arms), self.seeds, self.metric)
+
+    def jobs(self) -> tuple[list[Job], list[Job]]:
+        """The warm starts, each shared by all the arms that would compute the same, and the runs.
+
+        The runs go seed by seed, so that a study which is stopped has whole pairs.
+        """
+        warm: dict[str, Job] = {}
+        runs = []
+        for seed in self.seeds:
+            for arm, config in self.arms.items():
+                own: dict[str, Any] = {"seed": seed}
+                if config.warmstart.steps and not config.warmstart.reuse:
+                    start = warm_config(load_config(config, own))
+                    job = self._job(f"_warm/{arm}/seed-{seed}", start)
+                    own["warmstart.reuse"] = warm.setdefault(
+                        start.model_dump_json(), job
+                    ).config.out
+                path = StudyFolder(Path()).run(arm, seed).path
+                runs.append(self._job(path.as_posix(), load_config(config, own)))
+        return list(warm.values()), runs
+
+    def to_toml(self) -> str:
+        arms = {arm: stored_values(config) for arm, config in self.arms.items()}
+        for values in arms.values():
+            del values["seed"], values["out"]
+        return tomli_w.dumps({"seeds": self.seeds, "metric": self.metric, "arms": arms})
+
+    def _job(self, name: str, config: Config) -> Job:
+        settings = self.out / "_settings" / f"{name.replace('/', '.')}.toml"
+        return Job(name, load_config(config, {"out": self.out / name}), settings)
+
+
+def read_study(
+    source: str, flags: Mapping[str, Any], seeds: Any = None, metric: Any = None
+) -> Study:
+    """An arm is the `base`, then the file's settings, then its own, then the flags."""
+    values, folder = read_toml(source, STUDIES)
+    base, file_seeds, file_metric, arms = (values.pop(key, None) for key in OWN_KEYS)
+    if not isinstance(arms, dict) or len(arms) < 2:
+        raise UsageError(f"{source} needs two arms or more, each a table [arms.NAME] of settings.")
+    flags, shared = flatten(flags), _settings(values, folder, source)
+    out = flags.pop("out", shared.pop("out", "auto"))
+    if folder is not None and isinstance(base, str) and (folder / base).is_file():
+        base = str(folder / base)
+    if not isinstance(base, str | None):
+        raise UsageError(f"base is {base!r}. Name a recipe or a TOML file.")
+    if "seed" in flags or "seed" in shared:
+        raise UsageError("A study has no seed of its own. List them as seeds, or --seeds 1,2,3.")
+    start = load_config(load_config(base), shared)
+    configs = {name: _arm(name, own, start, flags, folder) for name, own in arms.items()}
+    if len({name.casefold() for name in configs}) < len(configs):
+        raise UsageError("Two arms differ only in case, and would share a folder on some disks.")
+    metric = metric or file_metric or "eval/pass@1"
+    return Study(
+        configs,
+        _seeds(file_seeds if seeds is None else seeds),
+        _metric(metric, configs),
+        Path("runs", Path(source).stem) if out == "auto" else Path(str(out)).expanduser(),
+    )
+
+
+def _settings(values: Mapping[str, Any], folder: Path | None, where: str) -> dict[str, Any]:
+    try:
+        return anchored(flatten(values), folder) if folder else flatten(values)
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def _arm(name: str, own: Any, start: Config, flags: dict[str, Any], folder: Path | None) -> Config:
+    if not is_plain_word(name) or not isinstance(own, dict):
+        raise UsageError(f"arms.{name} must be a table of settings, with a plain word as its name.")
+    own = _settings(own, folder, f"Arm {name}")
+    for key in (key for key in own if key in ("seed", "out")):
+        raise UsageError(f"Arm {name} sets {key}, which the study does for each run. Remove it.")
+    for key in (key for key in own if key in flags and not isinstance(own[key], dict)):
+        raise UsageError(f"--{key} would undo what arm {name} sets. Change it in the study's file.")
+    try:
+        config = with_absolute_paths(load_config(load_config(start, own), flags))
+        check_training_settings(config)
+    except UsageError as error:
+        raise UsageError(f"Arm {name}: {error}") from None
+    return config
+
+
+def _seeds(seeds: Any) -> list[int]:
+    whole = isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)
+    if not whole or not seeds or len(set(seeds)) < len(seeds):
+        raise UsageError(f"seeds is {seeds!r}. List different whole numbers: seeds = [1, 2, 3].")
+    return list(seeds)
+
+
+def _metric(metric: Any, arms: Mapping[str, Config]) -> str:
+    name = f"eval/{str(metric).removeprefix('eval/')}"
+    if not (match := METRIC.fullmatch(name)):
+        raise UsageError(
+            f"metric is {metric!r}. A study compares eval/pass@K, max@K, clusters@K, "
+            "correct_clusters@K or reward, of the task's own problems or as eval/SET/pass@K."
+        )
+    subset, _, k = match.groups()
+    for arm, config in arms.items():
+        own = config.eval
+        if not own.every or int(k or 1) > own.samples or (subset and subset not in own.sets):
+            raise UsageError(
+                f"Arm {arm} does not measure {name}. See eval.every, eval.samples and eval.sets."
+            )
+    return name
