@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test format benchmark
+.PHONY: quickstart test format benchmark gpu
 
 quickstart: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -21,6 +21,17 @@ format: .venv/.installed-dev
 benchmark: .venv/.installed .venv-trl/.installed
 	$(if $(DATA),,$(error Give the folder of data sets that CONTRIBUTING.md describes: make benchmark DATA=data))
 	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --trl-python .venv-trl/bin/python
+
+# For a machine that has torch and transformers, and no network. Run `make .gpu-deps` elsewhere first.
+gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu-deps
+gpu:
+	$(PYTHON) -m pytest tests/test_devices.py
+	$(PYTHON) benchmarks/gpu.py $(FLAGS)
+
+GPU_PYTHON ?= 3.12
+.gpu-deps:
+	$(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --only-binary :all: \
+		-c constraints.txt hypothesis psutil pydantic pytest rich tomli-w
 
 .venv/bin/pip .venv-trl/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

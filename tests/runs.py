@@ -1,8 +1,13 @@
 """What the tests of whole runs share: a tiny model learns to write letters."""
 
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 
+import psutil
 from tiny import read_rows
 
 REWARD = """
@@ -44,3 +49,50 @@ def gain(folder):
 def column(name, folder=RUN):
     """A metric at each step from the first."""
     return [row.get(name) for row in read_rows(folder / "metrics.jsonl")[1:]]
+
+
+@contextmanager
+def running(*arguments, module="ramet"):
+    """A command in a process of its own, whose output goes to the file `output`."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    with (
+        open("output", "w") as file,
+        psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT) as process,
+    ):
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+
+
+def wait_for(process, path, seconds=240):
+    end = time.monotonic() + seconds
+    while not Path(path).exists():
+        assert process.poll() is None, Path("output").read_text()
+        assert time.monotonic() < end, Path("output").read_text()
+        time.sleep(0.01)
+
+
+def assert_loopback_only(processes):
+    addresses = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            own = process.net_connections("inet")
+            addresses |= {end.ip for found in own for end in (found.laddr, found.raddr) if end}
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def assert_all_end(processes):
+    end = time.monotonic() + 60
+    while (alive := list(filter(_is_alive, processes))) and time.monotonic() < end:
+        time.sleep(0.1)
+    assert not [process.cmdline() for process in alive]
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

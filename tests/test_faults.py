@@ -331,3 +331,7 @@ def test_ordinary_text_is_not_taken_for_a_key(train, monkeypatch):
     )
     options = ["--task.options", "{eos_token = '<|im_end|>', answer_key = 'final_answer'}"]
     train("--task.name", "t.py:T", *options, "--steps", 0)
+
+
+def test_a_key_at_the_start_of_a_line_is_hidden_in_json_too():
+    assert hide_credentials('"failed:\\nsk-' + "a1" * 12 + '"') == '"failed:\\n[hidden]"'

@@ -15,7 +15,7 @@ DATA = {
     "choice": "sciknoweval/physics/test.jsonl",
 }
 TASKS = {"tinyzero": "countdown", "gdpo": "gsm8k", "sdpo": "choice", "sdpo_classic": "choice"}
-LARGE = sorted(set(recipe_names()) - {"quickstart"})
+LARGE = sorted(set(recipe_names()) - {"quickstart", "countdown_small"})
 
 
 @pytest.fixture

@@ -270,3 +270,19 @@ def test_a_run_that_an_earlier_version_stored_opens_whole(command, stored):
     assert read_rows(RUN / "metrics.jsonl")[:3] == metrics
     # The next step depends on all the state: weights, critic, reference, teacher and both samplers.
     assert {name: column(name)[-1] for name in ahead} == pytest.approx(ahead, rel=1e-3, abs=1e-6)
+
+
+def test_a_run_that_is_ended_where_it_stands_has_its_last_evaluation(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        signal_after(patch, Learner, "step", 3, signal.SIGINT)
+        train(expect=130)
+    train("--steps", 3)
+    train("--steps", 3, "--out", "whole")
+    assert contents(RUN) == contents(Path("whole"))
+
+
+def test_a_run_that_keeps_no_checkpoint_is_not_trained_again(train):
+    first, _ = train("--checkpoint.keep", 0)
+    assert not (RUN / "checkpoints").exists()
+    assert train("--checkpoint.keep", 0)[0] == first
+    assert "checkpoints are gone" in train("--checkpoint.keep", 0, "--steps", 5, expect=2)[1]

@@ -59,6 +59,10 @@ class Run:
         folder.write_config(self.config)
         self.display.log_to(folder.log)
         step = None if progress.saved is None else progress.saved.step
+        if step == self.steps and progress.row is None and self.config.eval.every:
+            # A run that is now to end where it stands has yet to have its last evaluation.
+            last = next((row for row in folder.metrics() if row.get("step") == step), None)
+            progress.row = None if last is None or under("eval", last) else last
         rows = folder.rewind(step, complete=progress.row is None)
         self._advice = Advice(
             self.info["resolved"]["precision"], (row for row in rows if row["step"])

@@ -59,6 +59,11 @@ def in_container(call: Call) -> int:
 
 def run(launch: Launch) -> int:
     """Returns 0, or the status of the first call that failed."""
+    if launch.evaluated:
+        with _explained(), _on_volume(launch.evaluated) as volume:
+            launch.add_files_of(
+                b"".join(volume.read_file(f"{launch.evaluated}/config.toml")).decode()
+            )
     app, function = build(launch)
     failed = 0
     with _explained(), modal.enable_output(), app.run(detach=launch.detach):
@@ -75,7 +80,8 @@ def run(launch: Launch) -> int:
                     failed = failed or (status if status > 0 else 128 - status)
             if failed and not number:  # A study's first stage checks all the others.
                 break
-    return failed
+        return failed
+    raise KeyboardInterrupt  # Modal has caught it, and has stopped the app.
 
 
 def _status(running: Any) -> int:
@@ -88,14 +94,10 @@ def _status(running: Any) -> int:
 
 def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
     """Copies a folder of the volume into `out`. Returns how many files that was."""
-    volume, count = modal.Volume.from_name(RUNS_VOLUME), 0
+    count = 0
     with _explained():
-        try:
+        with _on_volume(name) as volume:
             entries = volume.listdir(name, recursive=True)
-        except (modal.exception.NotFoundError, FileNotFoundError):
-            raise UsageError(
-                f"The volume has no {name}. `modal volume ls {RUNS_VOLUME} runs` lists its runs."
-            ) from None
         for entry in (entry for entry in entries if entry.type.name == "FILE"):
             parts = PurePosixPath(entry.path.lstrip("/")).relative_to(name).parts
             if any(p.startswith(".") or (p == "checkpoints" and not checkpoints) for p in parts):
@@ -108,6 +110,16 @@ def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
             partial.replace(path)
             count += 1
     return count
+
+
+@contextmanager
+def _on_volume(name: str) -> Iterator[Any]:
+    try:
+        yield modal.Volume.from_name(RUNS_VOLUME)
+    except (modal.exception.NotFoundError, FileNotFoundError):
+        raise UsageError(
+            f"The volume has no {name}. `modal volume ls {RUNS_VOLUME} runs` lists its runs."
+        ) from None
 
 
 @contextmanager

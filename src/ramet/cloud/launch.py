@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import tomllib
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,6 +44,8 @@ class Launch:
     stages: list[list[Call]] = field(default_factory=list)
     """The calls of one stage run side by side."""
     out: str | None = None
+    evaluated: str | None = None
+    """A run on the volume, whose files are known only once its settings have been fetched."""
     _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @classmethod
@@ -89,7 +92,16 @@ class Launch:
         if "out" in given:
             self.out = given["out"] = on_volume(given["out"])
         flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in given.items()]
-        self.stages = [[self._call("eval", ["eval", *([on_volume(run)] if run else []), *flags])]]
+        self.evaluated = run and on_volume(run)
+        self.stages = [[self._call("eval", ["eval", *filter(None, [self.evaluated]), *flags])]]
+
+    def add_files_of(self, settings: str) -> None:
+        """Uploads again what a run was trained with, given its config.toml."""
+        values = flatten(tomllib.loads(settings.replace(f'"{FILES}/', '"/')))
+        needed = {key: values[key] for key in values if key.startswith(("task.", "eval."))}
+        config = load_config(None, needed)
+        adapted = values["lora.rank"] not in (0, "auto") and os.path.isdir(values["model"])
+        self._shipped(load_config(config, {"model": values["model"]} if adapted else {}))
 
     def add_study(self, study: Study) -> None:
         if self.detach:
@@ -110,6 +122,8 @@ class Launch:
             *filter(None, trainings),
             [self._call("report", ["report", self.out])],
         ]
+        share = self.hours * 3600 / sum(map(len, self.stages))
+        self.stages = [[replace(call, seconds=share) for call in stage] for stage in self.stages]
 
     def packages(self) -> list[str]:
         """ramet's requirements, at the versions that are installed here."""
@@ -124,10 +138,10 @@ class Launch:
 
     def text(self) -> str:
         own, calls = self.hardware, [call for stage in self.stages for call in stage]
-        each = f" for each of {len(calls)} calls" * (len(calls) > 1)
+        each = f": {calls[0].seconds / 3600:.2g} for each of {len(calls)} calls" * (len(calls) > 1)
         rows = {
             "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
-            "At most": [f"{self.hours:g} hours{each}, over all attempts"],
+            "At most": [f"{self.hours:g} hours over all attempts{each}"],
             "Image": [f"Debian, Python {python_version()}, this copy of ramet", *self.packages()],
             "Volumes": [
                 f"{RUNS_VOLUME} at {ROOT}",

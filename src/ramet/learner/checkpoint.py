@@ -79,6 +79,8 @@ class Checkpoints:
         """Loads the tensors into the learner, and returns the rest."""
         from safetensors import SafetensorError
 
+        from ramet.model.device import is_out_of_memory
+
         path = self._folder / position.name
         files = {name: path / f"{name}.safetensors" for name in learner.state_dict()}
         for name in (name for name, file in files.items() if not file.exists()):
@@ -90,6 +92,8 @@ class Checkpoints:
             learner.restore(files)
             state: dict[str, Any] = json.loads((path / STATE).read_text(encoding="utf-8"))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+            if is_out_of_memory(error):
+                raise
             raise UsageError(
                 f"The checkpoint {path} is damaged or is another model's ({first_line(error)}). "
                 "Remove it to resume from the one before, or choose a new folder with --out."

@@ -55,11 +55,13 @@ class Passes:
     def sharded(self, model: M) -> M:
         """Splits a model among the ranks. It can no longer be copied after that."""
         if self.team.size > 1:
-            shard(model, self.team.size)
+            shard(model, self.team.size, mixed_precision=self.mixed_precision)
         return model
 
     def forward(self, model: Model, pack: Pack, *arguments: Any) -> Any:
-        with torch.autocast(model.device.type, torch.bfloat16, self.mixed_precision):
+        with torch.autocast(
+            model.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False
+        ):
             return model(pack, *arguments)
 
     def logprobs(self, policy: Policy, examples: Sequence[Example], temperature: float) -> Tensor:

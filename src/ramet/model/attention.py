@@ -45,8 +45,14 @@ def additive_mask(
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
 
 
+def _scores(query: Tensor, key: Tensor) -> Tensor:
+    """In fp32, as in the fused kernels. Qwen's keys are too large for bfloat16's three digits."""
+    with torch.autocast(query.device.type, enabled=False):
+        return query.float() @ key.float().mT
+
+
 def _logits(layer: Layer, scores: Tensor, mask: Tensor) -> Tensor:
-    logits = scores.float() * layer.scale
+    logits = scores * layer.scale
     if layer.softcap is not None:
         logits = torch.tanh(logits / layer.softcap) * layer.softcap
     return logits + mask
@@ -64,7 +70,7 @@ def attention_part(
         both: tuple[Tensor, Tensor] = fused(query, key, value, attn_mask=mask, scale=layer.scale)
         return both
     # The query heads that share a key head become that head's queries, so no key is repeated.
-    scores = query.reshape(*key.shape[:2], -1, query.shape[3]) @ key.mT
+    scores = _scores(query.reshape(*key.shape[:2], -1, query.shape[3]), key)
     logits = _logits(layer, scores.view(*query.shape[:3], -1), mask)
     result = logits.softmax(-1).to(value.dtype).view(scores.shape) @ value
     return result.view(*query.shape[:3], -1), logits.logsumexp(-1)
@@ -96,7 +102,7 @@ def check_fused_attention(device: torch.device, dtype: torch.dtype) -> bool:
     with suppress(RuntimeError):
         if (results(_fused) - wanted).norm() <= tolerance * wanted.norm():
             return True
-    _unsound.add((device, dtype))
+    _unsound.add((inputs[0].device, dtype))
     return False
 
 
@@ -114,7 +120,7 @@ def _portable(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Ten
 
     A sink is one more logit for each head, which takes its share of the softmax and has no value.
     """
-    logits = _logits(layer, query @ _repeated(key, query).mT, mask)
+    logits = _logits(layer, _scores(query, _repeated(key, query)), mask)
     if layer.sinks is not None:
         sinks = layer.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
         logits = torch.cat([logits, sinks], -1)

@@ -31,12 +31,13 @@ class Estimate:
         (seeds, problems), mean = table.shape, float(table.mean())
         if seeds < 2:
             return cls(mean, seeds, problems, math.nan, math.nan)
-        by_seed, by_problem, common = table.mean(1), table.mean(0), 0.0
+        by_seed, by_problem, noise, common = table.mean(1), table.mean(0), 0.0, 0.0
         if problems > 1:
             residuals = table - by_seed[:, None] - by_problem + mean
             noise = np.square(residuals).sum() / ((seeds - 1) * (problems - 1))
             common = max(0.0, float(by_problem.var(ddof=1) - noise / seeds))
-        return cls(mean, seeds, problems, float(by_seed.var(ddof=1)), common)
+        # Seeds that happen to tie are still no surer than the noise of sampling allows.
+        return cls(mean, seeds, problems, float(max(by_seed.var(ddof=1), noise / problems)), common)
 
     def interval(self, comparisons: int = 1) -> tuple[float, float] | None:
         """At 95% for all the `comparisons` together, by Bonferroni's rule."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from ramet.report.stored import Arms, StoredRun
 
+Asked = tuple[str, str]
+"""A problem's id and its prompt. Two runs can give one id to different problems."""
 PROBLEMS = 64
 CHARACTERS = 3_000_000
 """For all the texts together. A text over its share is shown with its middle left out."""
@@ -28,8 +30,8 @@ class Example:
 
 def examples(arms: Arms) -> list[Example]:
     """The first response to each of the first problems, under each arm's first seed."""
-    stages: dict[str, list[tuple[str, dict[str, Any]]]] = {}
-    changes: dict[str, set[str]] = {}
+    stages: dict[Asked, list[tuple[str, dict[str, Any]]]] = {}
+    changes: dict[Asked, set[str]] = {}
     for label, (run, *_) in arms.items():
         steps = run.evaluations
         if not steps:
@@ -38,7 +40,7 @@ def examples(arms: Arms) -> list[Example]:
         for problem in (problem for problem in before if problem in after):
             first, last, shown = before[problem], after[problem], stages.setdefault(problem, [])
             name = f"{label}, " * (len(arms) > 1)
-            if not shown or any(first[key] != shown[0][1][key] for key in ("prompt", "response")):
+            if not shown or first["response"] != shown[0][1]["response"]:
                 shown.append((f"{name * bool(shown)}step {steps[0]}", first))
             shown += [(f"{name}step {steps[-1]}", last)] * (len(steps) > 1)
             kinds = (("wrong", "gained"), ("lost", "right"))
@@ -46,8 +48,8 @@ def examples(arms: Arms) -> list[Example]:
     room = CHARACTERS // max(1, sum(len(shown) + 1 for shown in stages.values())) // 2
     return [
         Example(
-            problem,
-            _within(shown[0][1]["prompt"], room),
+            problem[0],
+            _within(problem[1], room),
             [Response(name, _within(row["response"], room), row["correct"]) for name, row in shown],
             " ".join(sorted(changes[problem])),
         )
@@ -55,11 +57,11 @@ def examples(arms: Arms) -> list[Example]:
     ]
 
 
-def _firsts(run: StoredRun, step: int) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
+def _firsts(run: StoredRun, step: int) -> dict[Asked, dict[str, Any]]:
+    found: dict[Asked, dict[str, Any]] = {}
     for row in run.folder.rollouts(f"eval-{step}"):
         if row["group"] < PROBLEMS:
-            found.setdefault(row["problem"], row)
+            found.setdefault((row["problem"], row["prompt"]), row)
     return found
 
 

@@ -77,9 +77,10 @@ def _line(label: str, runs: Sequence[StoredRun], name: str, colour: int) -> Line
 
 
 def _at(runs: Sequence[StoredRun], name: str, end: int) -> float | None:
-    """The mean in the runs' first evaluations (0) or their last (-1)."""
-    columns = ((run.columns.get(name, {}), run.evaluations) for run in runs)
-    values = [column[steps[end]] for column, steps in columns if steps and steps[end] in column]
+    """The mean in the first evaluation (0) or the latest (-1), of the runs that have had it."""
+    steps = sorted(step for run in runs for step in run.evaluations)
+    columns = (run.columns.get(name, {}) for run in runs)
+    values = [column[steps[end]] for column in columns if steps and steps[end] in column]
     return fmean(values) if values else None
 
 

@@ -3,13 +3,14 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ramet.records import Metrics
 from ramet.report.folder import RunFolder
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StoredRun:
     folder: RunFolder
     info: dict[str, Any]
@@ -29,7 +30,7 @@ class StoredRun:
                     columns.setdefault(name, {})[row["step"]] = value
         return cls(folder, info, rows, columns)
 
-    @property
+    @cached_property
     def evaluations(self) -> list[int]:
         """The steps that were evaluated."""
         names = (name for name in self.columns if name.startswith("eval/"))

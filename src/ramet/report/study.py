@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +14,7 @@ from ramet.atomic import write_whole
 from ramet.errors import UsageError
 from ramet.report.charts import Table
 from ramet.report.comparison import MOST_SEEDS, Estimate
-from ramet.report.estimators import clusters_at_k, max_at_k, pass_at_k
+from ramet.report.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.report.folder import FORMAT, RunFolder
 
 Rows = Sequence[dict[str, Any]]
@@ -48,6 +48,9 @@ class Outline:
     arms: list[str]
     seeds: list[int]
     metric: str
+    steps: dict[str, int]
+    """Each arm's. A run of another length is from before the study was extended."""
+    caveats: list[str]
 
 
 class StudyFolder:
@@ -64,7 +67,7 @@ class StudyFolder:
         try:
             found = json.loads(self._outline.read_bytes())
             if found["format"] <= FORMAT:
-                return Outline(found["arms"], found["seeds"], found["metric"])
+                return Outline(**{field.name: found[field.name] for field in fields(Outline)})
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"{self._outline} is not ramet's. Choose another folder.") from None
         raise UsageError(f"{self.path} was written by a newer ramet. Upgrade ramet to open it.")
@@ -79,13 +82,15 @@ class StudyFolder:
         scores = {arm: self._scores(arm, outline) for arm in outline.arms}
         first, comparisons = scores[outline.arms[0]], max(1, len(outline.arms) - 1)
         arms = {
-            arm: _level(own) | _difference(own, first, comparisons) | self._costs(arm, list(own))
+            arm: _level(own, rate="pass@" in outline.metric)
+            | _difference(own, first, comparisons)
+            | self._costs(arm, list(own))
             for arm, own in scores.items()
         }
         arms[outline.arms[0]]["words"] = "the baseline"
         unfinished = [f"{a}/seed-{s}" for a in scores for s in outline.seeds if s not in scores[a]]
         summary = {"format": FORMAT, "metric": outline.metric, "baseline": outline.arms[0]}
-        summary |= {"arms": arms, "unfinished": unfinished}
+        summary |= {"arms": arms, "unfinished": unfinished, "caveats": outline.caveats}
         write_whole(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
         return summary
 
@@ -97,10 +102,11 @@ class StudyFolder:
         found = {}
         for seed in outline.seeds:
             folder = self.run(arm, seed)
-            if (info := folder.info()) is None or not info["finished"]:
+            info, steps = folder.info(), outline.steps[arm]
+            if info is None or not info["finished"] or info["resolved"]["steps"] != steps:
                 continue
             groups: dict[str, list[dict[str, Any]]] = {}
-            for row in folder.rollouts(f"eval-{info['resolved']['steps']}", subset or ""):
+            for row in folder.rollouts(f"eval-{steps}", subset or ""):
                 groups.setdefault(row["problem"], []).append(row)
             values = {name: _OF_PROBLEM[kind](rows, int(k or 1)) for name, rows in groups.items()}
             if known := {name: value for name, value in values.items() if value is not None}:
@@ -123,9 +129,13 @@ def _estimate(scores: dict[int, dict[str, float]]) -> Estimate | None:
     return Estimate.of(np.array(table)) if problems else None
 
 
-def _level(scores: dict[int, dict[str, float]]) -> dict[str, Any]:
+def _level(scores: dict[int, dict[str, float]], *, rate: bool) -> dict[str, Any]:
     estimate = _estimate(scores)
     low, high = (estimate and estimate.interval()) or (None, None)
+    if rate and estimate and low is not None and high is not None:
+        # Where nothing is solved, or everything, there is no variance and still no certainty.
+        least = interval([estimate.mean] * estimate.problems) if low == high else (low, high)
+        low, high = max(0.0, least[0]), min(1.0, least[1])
     by_seed = {str(seed): fmean(own.values()) for seed, own in scores.items()}
     return {"mean": estimate and estimate.mean, "low": low, "high": high, "seeds": by_seed}
 
@@ -178,5 +188,6 @@ def summary_table(summary: dict[str, Any]) -> Table:
     )
     if unfinished := summary["unfinished"]:
         note += f" Left out as unfinished: {', '.join(unfinished)}."
+    note = " ".join([note, *summary["caveats"]])
     header = ["Arm", "Verdict", "Difference", summary["metric"], "Seeds", "Tokens", "Seconds"]
     return Table("Comparison", header, rows, note)

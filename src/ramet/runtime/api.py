@@ -36,6 +36,10 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
         claimed(plan, accept_changes=accept_changes) as claim,
     ):
         if claim.done:
+            if (place := torchrun_place()) is not None:
+                from ramet.runtime.ranks import release_torchrun
+
+                release_torchrun(place.size)
             return claim.folder.result()
         from ramet.runtime import local  # torch takes seconds to import
 

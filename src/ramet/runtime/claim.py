@@ -42,7 +42,7 @@ class Claim:
         self.start = self.checkpoints.newest()
         if self.start is not None:
             _check_same_run(plan, self.folder, self.start, accept_changes=accept_changes)
-        elif not plan.config.checkpoint.keep and _is_finished(plan, self.folder):
+        elif not plan.config.checkpoint.keep and is_finished(plan, self.folder):
             self.done = True
         elif self.folder.model.exists():
             raise UsageError(
@@ -69,9 +69,9 @@ def claimed(plan: Plan, *, accept_changes: bool) -> Iterator[Claim]:
         yield Claim(plan, locks, accept_changes=accept_changes)
 
 
-def _is_finished(plan: Plan, folder: RunFolder) -> bool:
-    info: dict[str, Any] = folder.info() or {}
-    if not info["finished"] or info["resolved"]["steps"] != plan.steps:
+def is_finished(plan: Plan, folder: RunFolder) -> bool:
+    info = folder.info()
+    if info is None or not info["finished"] or info["resolved"]["steps"] != plan.steps:
         return False
     return not differences(folder.config(), info["hashes"], plan.config, plan.hashes)
 

@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ramet import loop
-from ramet.errors import UsageError
 from ramet.interrupts import Interrupts
 from ramet.learner.assembly import Assembly
-from ramet.model.device import check_devices, is_out_of_memory
+from ramet.model.device import check_devices
 from ramet.progress import Progress
 from ramet.records import Stream
 from ramet.report.console import Display, duration
@@ -25,26 +24,10 @@ from ramet.runtime.machine import Machine
 from ramet.runtime.parts import Parts
 from ramet.runtime.plan import Plan
 from ramet.runtime.ranks import Briefing, leading, sharing_cores
-from ramet.runtime.resources import disk_need
+from ramet.runtime.resources import disk_need, explaining_memory
 from ramet.sampling.drawer import Drawer
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        mistake = UsageError(
-            "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
-            "rollout.max_rows, or set optim.activation_checkpointing, none of which changes what "
-            "is learned. Or train an adapter (lora.rank), or a smaller model."
-        )
-        mistake.__notes__ = getattr(error, "__notes__", [])
-        raise mistake from error
 
 
 def training_machine(plan: Plan, display: Display, kernels: str | None = None) -> Machine:
@@ -92,6 +75,12 @@ def train(plan: Plan, claim: Claim, display: Display, interrupts: Interrupts) ->
         if claim.start is None and (lack := disk_need(config, learner, folder.path).problem()):
             log.warning(lack)
         claim.occupy()
+        if not parts.seen_by_all(folder.path):
+            log.warning(
+                "Some ranks do not see %s, so they could not resume from it. Put --out on a disk "
+                "that all the machines share.",
+                folder.path,
+            )
         log.info("The run folder is %s.", folder.path)
         progress = Progress(learner, sampler, claim.checkpoints, claim.start, interrupts)
         info = machine.info(learner.policy)

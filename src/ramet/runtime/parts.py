@@ -32,6 +32,7 @@ class Parts:
         passes = Passes(placement.pack_tokens, placement.precision == "bf16", team)
         self.learner: Learner = assembly.learner(policy, passes, steps)
         self.sources: Sources = self.local
+        self.seen_by_all = team.shared(lambda path: all(team.gathered(Path.exists(path))))
         if team.size > 1:
             for name in SHARED_METHODS:
                 setattr(self.learner, name, team.shared(getattr(self.learner, name)))

@@ -30,6 +30,7 @@ from ramet.runtime.launcher import python_command, torchrun_place
 from ramet.runtime.machine import Machine
 from ramet.runtime.parts import Parts
 from ramet.runtime.plan import without_data
+from ramet.runtime.resources import explaining_memory
 from ramet.team import Team
 
 log = logging.getLogger(__name__)
@@ -68,9 +69,18 @@ def leading(size: int, briefing: Briefing, interrupts: Interrupts) -> Iterator[T
             yield team
 
 
+def release_torchrun(size: int) -> None:
+    """For a run that has nothing to do. The other ranks would wait for it."""
+    with _joined(0, size, "env://") as team:
+        team.dismiss()
+
+
+@explaining_memory()
 def follow(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> None:
     with _joined(rank, size, rendezvous) as team:
-        briefing: Briefing = team.told()
+        briefing: Briefing | None = team.told()
+        if briefing is None:
+            return
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):  # The first rank needs this one to save.
                 signal.signal(number, signal.SIG_IGN)
@@ -142,9 +152,8 @@ def _followers(size: int, folder: Path) -> Iterator[None]:
         # What torch says of a lost connection tells less than the rank's own end does.
         if ours or not (death := _death(processes, folder, time.monotonic() + 2)):
             raise
-        failure = ClusterError(death)
-        failure.__notes__ = getattr(error, "__notes__", [])
-        raise failure from None
+        death.__notes__ = getattr(error, "__notes__", [])
+        raise death from None
     finally:
         over.set()
         for name in added:
@@ -154,16 +163,19 @@ def _followers(size: int, folder: Path) -> Iterator[None]:
                 process.kill()
 
 
-def _death(processes: dict[int, subprocess.Popen[bytes]], folder: Path, until: float) -> str | None:
+def _death(
+    processes: dict[int, subprocess.Popen[bytes]], folder: Path, until: float
+) -> Exception | None:
     """What became of the first rank to fail, if one has by then."""
     while True:
         for rank, process in processes.items():
             words = folder / f"error-{rank}"
             if (code := process.poll()) and words.exists():
-                return f"Rank {rank} failed: {words.read_text(encoding='utf-8')}"
+                kind = UsageError if code == 2 else ClusterError
+                return kind(f"Rank {rank} failed: {words.read_text(encoding='utf-8')}")
             if code and code != _BYSTANDER:
                 how = f"signal {-code}" if code < 0 else f"status {code}"
-                return f"Rank {rank} was ended by {how}. The same command resumes the run."
+                return ClusterError(f"Rank {rank} was ended by {how}. The same command resumes.")
         if time.monotonic() >= until:
             return None
         time.sleep(0.05)
@@ -198,7 +210,7 @@ def _main(rank: int, size: int, folder: Path) -> None:
             os._exit(_BYSTANDER)
         text = str(error) if isinstance(error, UsageError) else traceback.format_exc()
         (folder / f"error-{rank}").write_text(text.strip(), encoding="utf-8")
-        os._exit(1)
+        os._exit(2 if isinstance(error, UsageError) else 1)
 
 
 if __name__ == "__main__":

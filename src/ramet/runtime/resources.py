@@ -2,7 +2,8 @@
 
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import psutil
 import torch
 
 from ramet.config import Config
+from ramet.errors import UsageError
 from ramet.learner.learner import Learner
-from ramet.model.device import GIGABYTE, Placement
+from ramet.model.device import GIGABYTE, Placement, is_out_of_memory
 from ramet.presets import algorithm_of
 from ramet.runtime.launcher import rank_count
 
@@ -37,6 +39,22 @@ class Need:
         )
 
 
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        mistake = UsageError(
+            "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
+            "rollout.max_rows, or set optim.activation_checkpointing, none of which changes what "
+            "is learned. Or use more GPUs, an adapter (lora.rank) or a smaller model."
+        )
+        mistake.__notes__ = getattr(error, "__notes__", [])
+        raise mistake from error
+
+
 def disk_need(config: Config, learner: Learner, folder: Path) -> Need:
     """One more checkpoint than is kept exists while the newest is written."""
     state = learner.state_dict()
@@ -60,7 +78,8 @@ def weights_need(config: Config, placement: Placement, parameters: int, *, adapt
         each += 12 + 16 * (algorithm.advantage == "gae") + 4 * bool(algorithm.kl)
         each += 4 * bool(algorithm.distill_weight and config.teacher.model == "ema")
     copy = placement.dtype.itemsize * (ranks > 1 or placement.precision == "bf16")
-    each = each / ranks + copy
+    # Each rank holds the model whole, and maybe one copy of it, before they are split.
+    each = max(each / ranks, 8 if each > 16 else 4) + copy
     if placement.device.type == "cpu":  # There the ranks share one memory.
         each *= ranks
     fix = "That is for the weights alone. Choose a smaller model or a larger machine"

@@ -23,10 +23,17 @@ from ramet.report.findings import Findings
 from ramet.rollout.rollouts import LocalRollouts, collect
 from ramet.rollout.supply import has_equal_rewards
 from ramet.runtime.claim import Claim
-from ramet.runtime.local import explaining_memory, started, training_machine
+from ramet.runtime.local import started, training_machine
 from ramet.runtime.machine import Machine
 from ramet.runtime.plan import Plan
-from ramet.runtime.resources import Need, available_memory, disk_need, peak_memory, weights_need
+from ramet.runtime.resources import (
+    Need,
+    available_memory,
+    disk_need,
+    explaining_memory,
+    peak_memory,
+    weights_need,
+)
 from ramet.sampling.drawer import Drawer
 
 T = TypeVar("T")

@@ -1,6 +1,7 @@
 """Checks all of a study's runs, and then does each in a process of its own."""
 
 import logging
+import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,11 +12,12 @@ from filelock import FileLock, Timeout
 from ramet.atomic import write_whole
 from ramet.errors import UsageError
 from ramet.interrupts import Interrupts
+from ramet.records import MAIN_SET, Row
 from ramet.report.console import Display
 from ramet.report.folder import RunFolder, check_free
 from ramet.report.reports import write_report
-from ramet.report.study import StudyFolder
-from ramet.runtime.claim import claimed
+from ramet.report.study import Outline, StudyFolder
+from ramet.runtime.claim import claimed, is_finished
 from ramet.runtime.launcher import python_command
 from ramet.runtime.plan import Plan, planned
 from ramet.settings import load_config, to_toml
@@ -31,14 +33,17 @@ def run_study(study: Study, *, prepare_only: bool = False) -> list[str]:
     if folder.outline() is None:
         check_free(study.out)
     with Interrupts().catching(), Display().showing() as display:
-        warm, runs = _left_to_do(study, display)
+        outline, finished = _checked(study, display)
+        warm, runs = ([job for job in jobs if job.name not in finished] for jobs in study.jobs())
+        for caveat in outline.caveats:
+            log.warning(caveat)
         study.out.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(study.out / ".lock").acquire(blocking=False)
         except Timeout:
             raise UsageError(f"Another study is using {study.out}. Wait for it.") from None
         with lock:
-            folder.write_outline(study.outline)
+            folder.write_outline(outline)
             for jobs in study.jobs():
                 for job in jobs:
                     write_whole(job.settings, to_toml(job.config))
@@ -74,25 +79,26 @@ def _do(study: Study, warm: Sequence[Job], runs: Sequence[Job]) -> list[str]:
     return failed
 
 
-def _left_to_do(study: Study, display: Display) -> tuple[list[Job], list[Job]]:
-    """Makes every check that a run would make, for all of them, short of loading weights."""
-    (warm, runs), problems = study.jobs(), {}
+def _checked(study: Study, display: Display) -> tuple[Outline, set[str]]:
+    """Makes every check that a run would make, for all of them, short of loading weights.
+
+    Returns the names of the finished runs too.
+    """
+    jobs, problems, steps = [job for kind in study.jobs() for job in kind], {}, {}
     finished: set[str] = set()
     for arm, config in study.arms.items():
         log.info("Checking arm %s.", arm)
         try:
             with planned(config, training=True) as plan:
-                own = [job for job in (*warm, *runs) if job.name.split("/")[-2] == arm]
-                finished |= {job.name for job in own if _is_finished(plan, job)}
-                problems[arm] = {
-                    name: [(p.id, p.row) for p in found] for name, found in plan.data.sets.items()
-                }
+                steps[arm], problems[arm] = plan.steps, _evaluated(plan, study.metric)
                 if problems[arm] != next(iter(problems.values())):
                     raise UsageError(
                         f"It is evaluated on other problems than arm {next(iter(problems))}, so "
                         "they cannot be compared. Give all arms the same task.eval, task.seed, "
                         "eval.problems and eval.sets."
                     )
+                own = [job for job in jobs if job.name.split("/")[-2] == arm]
+                finished |= {job.name for job in own if _is_finished(plan, job)}
                 if any(job.name not in finished for job in own):
                     from ramet.runtime.local import training_machine  # torch is slow to import
 
@@ -101,12 +107,28 @@ def _left_to_do(study: Study, display: Display) -> tuple[list[Job], list[Job]]:
                     machine.warm_batches()
         except UsageError as error:
             raise UsageError(f"Arm {arm}: {error}") from None
-    return [j for j in warm if j.name not in finished], [j for j in runs if j.name not in finished]
+    return Outline(list(study.arms), study.seeds, study.metric, steps, study.caveats()), finished
+
+
+def _evaluated(plan: Plan, metric: str) -> dict[str, list[tuple[str, Row]]]:
+    sets = plan.data.sets
+    if metric.count("/") == 1 and MAIN_SET not in sets:
+        raise UsageError(
+            f"None of the task's own problems are held out, so there is no {metric}. Set metric "
+            f"to eval/{next(iter(sets))}/{metric.partition('/')[2]}."
+        )
+    return {name: [(p.id, p.row) for p in problems] for name, problems in sets.items()}
 
 
 def _is_finished(arm: Plan, job: Job) -> bool:
-    """It refuses a folder that holds a different run."""
+    """It refuses a folder in which the run could not go on."""
     plan = replace(arm, config=load_config(job.config, {"warmstart.reuse": ""}))
-    info = RunFolder(Path(job.config.out)).info()
-    with claimed(plan, accept_changes=False):
-        return bool(info and info["finished"] and info["resolved"]["steps"] == plan.steps)
+    folder = RunFolder(Path(job.config.out))
+    if is_finished(plan, folder):
+        return True
+    try:
+        with claimed(plan, accept_changes=False):
+            return False
+    except UsageError as error:  # Accepting changes would make the arm's runs unlike each other.
+        cause = re.split(r" (?=Choose a new|Raise --)", str(error))[0]
+        raise UsageError(f"{cause} Delete that folder, or give the study another --out.") from None

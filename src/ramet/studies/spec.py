@@ -10,7 +10,7 @@ import tomli_w
 from ramet.config import Config
 from ramet.config.fields import is_plain_word
 from ramet.errors import UsageError
-from ramet.report.study import METRIC, Outline, StudyFolder
+from ramet.report.study import METRIC, StudyFolder
 from ramet.runtime.donor import warm_config
 from ramet.runtime.plan import check_training_settings, with_absolute_paths
 from ramet.settings import STUDIES, anchored, flatten, load_config, read_toml, stored_values
@@ -35,9 +35,26 @@ class Study:
     metric: str
     out: Path
 
-    @property
-    def outline(self) -> Outline:
-        return Outline(list(self.arms), self.seeds, self.metric)
+    def caveats(self) -> list[str]:
+        """Of the settings that change what an evaluation measures, those in which arms differ."""
+        keys = [
+            "task.reward",
+            "task.threshold",
+            "eval.temperature",
+            "eval.top_p",
+            "eval.max_tokens",
+        ]
+        keys += ["task.weights"] * ("max@" in self.metric or self.metric.endswith("reward"))
+        keys += ["eval.signature"] * ("clusters@" in self.metric)
+        first, *others = (
+            flatten(config.model_dump()) | {"eval.max_tokens": config.eval_sampling().max_tokens}
+            for config in self.arms.values()
+        )
+        return [
+            f"The arms are evaluated with different {key}, which alone can make a difference."
+            for key in keys
+            if any(other[key] != first[key] for other in others)
+        ]
 
     def jobs(self) -> tuple[list[Job], list[Job]]:
         """The warm starts, each shared by all the arms that would compute the same, and the runs.
@@ -112,7 +129,7 @@ def _arm(name: str, own: Any, start: Config, flags: dict[str, Any], folder: Path
     own = _settings(own, folder, f"Arm {name}")
     for key in (key for key in own if key in ("seed", "out")):
         raise UsageError(f"Arm {name} sets {key}, which the study does for each run. Remove it.")
-    for key in (key for key in own if key in flags and not isinstance(own[key], dict)):
+    for key in sorted(_entries(own) & _entries(flags)):
         raise UsageError(f"--{key} would undo what arm {name} sets. Change it in the study's file.")
     try:
         config = with_absolute_paths(load_config(load_config(start, own), flags))
@@ -120,6 +137,15 @@ def _arm(name: str, own: Any, start: Config, flags: dict[str, Any], folder: Path
     except UsageError as error:
         raise UsageError(f"Arm {name}: {error}") from None
     return config
+
+
+def _entries(values: Mapping[str, Any]) -> set[str]:
+    """What these settings decide: a table's entries one by one, and the run's length as one."""
+    found = set()
+    for key, value in values.items():
+        whole = "steps" if key == "epochs" else key
+        found |= {f"{key}.{entry}" for entry in value} if isinstance(value, dict) else {whole}
+    return found
 
 
 def _seeds(seeds: Any) -> list[int]:

@@ -1,0 +1,178 @@
+"""`ramet modal`, as far as it goes without Modal's service."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+
+import modal
+import pytest
+from runs import column
+
+from ramet import load_config
+from ramet.cloud import app, attempt, launch
+from ramet.cloud.attempt import AttemptOverError, Call
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
+
+
+@pytest.fixture
+def planned(train, command, monkeypatch):
+    """The launch that a command would send."""
+
+    def plan(*arguments):
+        sent = []
+        monkeypatch.setattr(app, "run", lambda own: sent.append(own) or 0)
+        code, _, err = command("modal", *arguments)
+        assert code == 0, err
+        return sent[0]
+
+    return plan
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """A call whose command is some Python, on a clock of fractions of a second."""
+    monkeypatch.setattr(attempt, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(attempt, "gpu_count", lambda: 1)
+    monkeypatch.setattr(attempt, "python_command", lambda _, code: [sys.executable, "-c", code])
+    return lambda code, seconds=60, gpus=1: Call("x", [code], {}, str(tmp_path), gpus, seconds)
+
+
+def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
+    planned, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(launch, "FILES", PurePosixPath(tmp_path / "container"))
+    own = planned("my.toml", "--gpu", "none", "--out", "runs/mine")
+    for here, there in own.uploads.items():
+        Path(there).parent.mkdir(parents=True, exist_ok=True)
+        Path(there).symlink_to(here) if Path(here).is_dir() else Path(here).rename(there)
+    [[call]] = own.stages
+    _, function = app.build(own)
+    assert function.local(replace(call, root=str(tmp_path / "volume"))) == 0
+    assert column("step", tmp_path / "volume/runs/mine") == [1, 2, 3, 4]
+
+
+def test_the_gpu_count_sets_the_ranks_and_the_container(planned):
+    own = planned("my.toml", "--secret", "hf", "--pip", "sympy>1", "--max-hours", 2)
+    info = app.build(own)[1].info()
+    assert (info.gpus, info.cpu, info.timeout) == ([("A100-80GB", 2)], 8, 7800)
+    Path("sent.toml").write_text(*own.stages[0][0].files.values())
+    config = load_config("sent.toml")
+    assert config.cluster.workers == 2
+    assert config.task.train == f"/files{Path('rows.jsonl').absolute()}"
+    assert {"sympy>1"} < set(own.packages())
+    assert not [name for name in own.packages() if "+" in name or name.startswith(("ray", "ruff"))]
+    own = planned("my.toml", "--gpu", "h100:4", "--cluster.mode", "async")
+    assert "\nworkers = 3" in next(iter(own.stages[0][0].files.values()))
+    assert any(name.startswith("ray==") for name in own.packages())
+
+
+def test_check_eval_and_study_are_launched_too(planned):
+    assert planned("check", "my.toml").stages[0][0].arguments[0] == "check"
+    own = planned("eval", "runs/mine", "--task.eval", "rows.jsonl", "--eval.k", "1,2")
+    rows = f"--task.eval=/files{Path('rows.jsonl').absolute()}"
+    assert own.stages[0][0].arguments == ["eval", "runs/mine", rows, "--eval.k=[1, 2]"]
+    assert own.hardware.spec == "A100-80GB:1"
+    trained = planned("my.toml")
+    own.add_files_of(*trained.stages[0][0].files.values())
+    assert str(Path("reward.py").absolute()) in own.uploads
+    own = planned("study", "prompting_small", "--gpu", "L4")
+    assert [len(stage) for stage in own.stages] == [1, 3, 9, 1]
+    assert sum(call.seconds for stage in own.stages for call in stage) == pytest.approx(24 * 3600)
+    assert len({call.name for stage in own.stages for call in stage}) == 14
+
+
+def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatch):
+    monkeypatch.setattr("ramet.extras.find_spec", lambda name: None)
+    code, out, _ = command("modal", "my.toml", "--dry-run")
+    assert code == 0
+    for part in (
+        "A100-80GB:2",
+        "reward.py -> /files/",
+        "ramet modal fetch run",
+        "[rollout]",
+        "torch==",
+    ):
+        assert part in out
+    assert 'pip install ".[modal]"' in command("modal", "my.toml")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu", "A101"], "T4, L4, A10, L40S"),
+        (["--gpu", "A10:5"], "one of: 1, 2, 3, 4."),
+        (["--gpu", "H100:0"], "7, 8."),
+        (["--gpu", "H100", "--cluster.mode", "async"], "asks for 2 GPUs"),
+        (["--cluster.workers", 3], "asks for 3 GPUs"),
+        (["--max-hours", "soon"], "number of hours"),
+        (["--secret", "HF_TOKEN=abc"], "modal secret create"),
+        (["--task.train", "lost.jsonl"], "does not exist"),
+        (["--task.reward", "lost.py:score"], "does not exist"),
+        (["--out", "/elsewhere"], "relative path"),
+        (["--log.to", "wandb"], "WANDB_API_KEY"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_sent(train, command, flags, message):
+    code, _, err = command("modal", "my.toml", "--dry-run", *flags)
+    assert code == 2
+    assert message in err
+
+
+def test_a_failure_of_the_runs_own_is_never_tried_again(script, tmp_path):
+    call = script("open('tries', 'a').write('x'); raise SystemExit(2)")
+    assert [attempt.attempt(call, lambda: None) for _ in range(2)] == [2, 2]
+    assert (tmp_path / "tries").read_text() == "x"
+
+
+def test_attempts_go_on_after_a_time_out_until_the_hours_are_used(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(attempt, "LONGEST_SECONDS", 1.0)
+    call, timeouts = script("import time; time.sleep(600)", seconds=2.5), 0
+    while True:
+        try:
+            assert attempt.attempt(call, lambda: None) == attempt.OUT_OF_HOURS
+            break
+        except AttemptOverError:
+            timeouts += 1
+    assert 1 <= timeouts <= 3
+    assert json.loads((tmp_path / "launches/x.json").read_text())["seconds"] >= 2.2
+
+
+def test_a_pre_emption_lets_the_run_save_and_leaves_it_to_be_resumed(script, tmp_path):
+    saving = "lambda *_: (open('saved', 'w'), exit(143))"
+    call = script(
+        f"import signal, time; signal.signal(15, {saving}); open('up', 'w'); time.sleep(600)"
+    )
+
+    def commit():
+        if (tmp_path / "up").exists() and not (tmp_path / "saved").exists():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        attempt.attempt(call, commit)
+    assert (tmp_path / "saved").exists()
+    assert attempt.attempt(script("pass"), lambda: None) == 0
+
+
+def test_a_container_with_too_few_gpus_stops(script, tmp_path):
+    assert attempt.attempt(script("open('ran', 'w')", gpus=2), lambda: None) == attempt.TOO_FEW_GPUS
+    assert not (tmp_path / "ran").exists()
+
+
+def test_fetch_leaves_out_checkpoints_and_writes_over_nothing_else(command, monkeypatch):
+    names = [
+        "runs/a/metrics.jsonl",
+        "runs/a/model/config.json",
+        "runs/a/checkpoints/step-1/state.json",
+    ]
+    entries = [SimpleNamespace(path=name, type=SimpleNamespace(name="FILE")) for name in names]
+    volume = SimpleNamespace(
+        listdir=lambda *_, **__: entries, read_file=lambda path: [path.encode()]
+    )
+    monkeypatch.setattr(modal.Volume, "from_name", lambda name: volume)
+    for _ in range(2):
+        assert command("modal", "fetch", "runs/a")[:2] == (0, "Fetched 2 files into runs/a\n")
+    assert Path(names[1]).read_text() == names[1]
+    assert command("modal", "fetch", "runs/a", "--out", "runs")[0] == 2
