@@ -92,7 +92,8 @@ def use_kernels(model: nn.Module, kernels: str) -> None:
             module.__class__ = CpuLinear
         if isinstance(module, CpuLinear):
             module.onednn, module.any_strides = kernels == "onednn", name.endswith(GATES)
-        if isinstance(module, nn.Embedding) and module.weight.is_cpu:
+        # Not under an adapter, which would take over the setting and cannot work with it.
+        if isinstance(module, nn.Embedding) and module.weight.is_cpu and module.weight.requires_grad:
             module.sparse = True
             module.register_forward_pre_hook(_keep_gradient_dense)
 
