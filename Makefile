@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CHOSEN := -m "not thorough"
 
-.PHONY: quickstart test format benchmark gpu
+.PHONY: quickstart test test-all format benchmark gpu
 
 quickstart: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -11,7 +12,10 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(CHOSEN)
+
+test-all:
+	$(MAKE) test CHOSEN=
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .

@@ -41,11 +41,10 @@ if __name__ == "__main__":
             Path("rows.jsonl"), [{"question": f"{i}+1?", "answer": i + 1} for i in range(99)]
         )
         serial, overlapped = seconds("sync"), seconds("async")
+    saved = serial["step"] - overlapped["step"]
     possible = min(serial["rollout"], serial["update"])
     print(
         f"sync:  {serial['step']:.2f} s a step ({serial['rollout']:.2f} + {serial['update']:.2f})"
     )
     print(f"async: {overlapped['step']:.2f} s a step")
-    print(
-        f"{(serial['step'] - overlapped['step']) / possible:.0%} of the possible {possible:.2f} s saved"
-    )
+    print(f"{saved / possible:.0%} of the possible {possible:.2f} s saved")

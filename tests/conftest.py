@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from ramet.cli import main
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 torch.set_num_threads(1)  # Threads only slow down models this small.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of torch and transformers.
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Two real ranks against one, on many algorithms in one pair of processes. test_ranks.py runs it."""
+"""Two real ranks against one, on many algorithms in one pair of processes, for test_ranks.py."""
 
 import json
 import os

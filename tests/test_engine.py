@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import CPU, generate, make_group, make_learner, save_tiny, stock_model
+from tiny import CPU, generate, make_group, make_learner, save_tiny, stock_model, thorough
 
 from ramet.model.cache import Store
 from ramet.model.decoder import fewest_moves
@@ -119,7 +119,7 @@ def test_shared_and_finished_tokens_are_not_computed(llama):
     assert sum(read) == len(prefixes)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 9, 16])
+@pytest.mark.parametrize("rows", [thorough(1), thorough(3), 9, 16])
 def test_the_cache_stays_within_its_budget(llama, monkeypatch, rows):
     policy, sizes, view = load_policy(llama, CPU), {}, Store.view
 

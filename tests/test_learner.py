@@ -15,6 +15,7 @@ from tiny import (
     save_tiny,
     step_gradients,
     stock_model,
+    thorough,
 )
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -116,7 +117,7 @@ def test_dropout_in_the_config_leaves_the_first_ratio_at_one(tmp_path, kind, dro
     assert learner.step(1, sampled_groups(learner.policy)).metrics["train/logprob_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("mixed", [thorough(False), True])
 def test_small_steps_move_a_model_stored_in_bf16_as_they_move_fp32(tmp_path, mixed):
     half = save_tiny(tmp_path / "half", dtype=torch.bfloat16)
     stock_model(half).save_pretrained(tmp_path / "full")

@@ -13,6 +13,7 @@ from tiny import (
     make_learner,
     save_tiny,
     stock_model,
+    thorough,
 )
 
 from ramet.learner.critic import Critic
@@ -212,7 +213,7 @@ def narrow_slices(monkeypatch):
     monkeypatch.setattr(head, "KEPT_LOGITS", 2000)
 
 
-@pytest.mark.parametrize("pack_tokens", [1, 24, 4096])
+@pytest.mark.parametrize("pack_tokens", [thorough(1), 24, thorough(4096)])
 @pytest.mark.parametrize("name", CASES)
 def test_losses_and_gradients_equal_the_naive_ones(llama, name, pack_tokens):
     check(llama, name, pack_tokens)

@@ -17,6 +17,7 @@ from tiny import (
     save_tiny,
     step_gradients,
     stock_model,
+    thorough,
 )
 from torch.nn.utils.rnn import pad_sequence
 
@@ -60,7 +61,7 @@ def test_sampled_logprobs_equal_stock(model):
     torch.testing.assert_close(found, torch.cat(wanted), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("pack_tokens", [1, 100, 4096])
+@pytest.mark.parametrize("pack_tokens", [thorough(1), 100, thorough(4096)])
 def test_loss_and_gradients_equal_stock(model, pack_tokens):
     _, path = model
     learner = make_learner(path, {"rollout.temperature": TEMPERATURE}, pack_tokens=pack_tokens)

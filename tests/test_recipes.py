@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from runs import column
-from tiny import save_tiny, write_rows
+from tiny import save_tiny, thorough, write_rows
 
 from ramet.settings import RECIPES, recipe_names
 
@@ -44,7 +44,7 @@ def test_a_recipe_runs_and_says_what_it_needs(small, name):
     assert "Meant for one" in (RECIPES / f"{name}.toml").read_text()
 
 
-@pytest.mark.parametrize("task", DATA)
+@pytest.mark.parametrize("task", ["choice", *map(thorough, ["countdown", "gsm8k", "math"])])
 @pytest.mark.parametrize("name", ["ppo", "gdpo", "sdpo"])
 def test_only_the_name_changes_between_algorithms(small, task, name):
     small(task, "--task.name", task, "--algorithm.name", name, "--rollout.samples", 2)

@@ -438,6 +438,6 @@ def test_categories_that_leave_little_to_choose_get_a_warning(train, levels, fla
     write_rows(Path("rows.jsonl"), [{"question": f"{i}?", "n": n} for i, n in enumerate(levels)])
     write_rows(Path("held.jsonl"), [{"question": "Why?", "n": 1}])
     flags = [*flags, "--curriculum.category", "n", "--task.eval", "held.jsonl", "--steps", 1]
-    _, err = train(*BOTH, *flags, "--rollout.max-tokens", 300)
+    _, err = train(*BOTH, *flags)
     assert message in err
     assert (column("curriculum/(none)/weight") != [None]) == (None in levels)

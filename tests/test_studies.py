@@ -137,6 +137,7 @@ def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train):
     assert len(study.done) == 9
 
 
+@pytest.mark.thorough
 def test_a_run_that_dies_does_not_stop_the_others(study, monkeypatch):
     dying = "import os\ndef loss(new, old, advantages, mask):\n    return -new * advantages"
     Path("own.py").write_text(f"{dying} if len(new) < 4 else os._exit(9)")

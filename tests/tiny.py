@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -50,6 +51,11 @@ STOCK = {
     },
     "bloom": {},
 }
+
+
+def thorough(value):
+    """A parameter that only `make test-all` tries."""
+    return pytest.param(value, marks=pytest.mark.thorough)
 
 
 def make_tokenizer(template=TEMPLATE, *, reverse=False):

@@ -93,7 +93,11 @@ def use_kernels(model: nn.Module, kernels: str) -> None:
         if isinstance(module, CpuLinear):
             module.onednn, module.any_strides = kernels == "onednn", name.endswith(GATES)
         # Not under an adapter, which would take over the setting and cannot work with it.
-        if isinstance(module, nn.Embedding) and module.weight.is_cpu and module.weight.requires_grad:
+        if (
+            isinstance(module, nn.Embedding)
+            and module.weight.is_cpu
+            and module.weight.requires_grad
+        ):
             module.sparse = True
             module.register_forward_pre_hook(_keep_gradient_dense)
 
