@@ -42,12 +42,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that the tests use")
     parser.add_argument("--steps", type=int, choices=range(1, 21), default=3, metavar="TIMED")
+    parser.add_argument("--beside-grpo", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
     steps, seconds = UNTIMED_STEPS + options.steps, {}
     print("algorithm  s a step  times GRPO's  peak GB  each step, s (the first is not counted)")
-    for name, flags in VARIANTS.items():
+    for name in dict.fromkeys(["grpo", *options.beside_grpo]):
         with tempfile.TemporaryDirectory() as folder:
-            found = measure_ramet(options.data, SHORT, steps, Path(folder), *flags)
+            found = measure_ramet(options.data, SHORT, steps, Path(folder), *VARIANTS[name])
         seconds[name], each = found.step, " ".join(f"{s:.1f}" for s in found.seconds)
         ratio = found.step / seconds["grpo"]
         print(f"{name:<9} {found.step:9.1f} {ratio:13.2f} {found.peak_gb:8.2f}  {each}", flush=True)

@@ -40,7 +40,7 @@ def counted(file: Path, arguments: list[str]) -> int:
     hidden, admit, step = Policy.hidden, Decoder.admit, Learner.step
 
     def count_hidden(policy, inputs):
-        head = policy.model.get_output_embeddings().weight.numel()
+        head = policy.model.get_input_embeddings().weight.numel()  # A critic has no head.
         body = sum(p.numel() for name, p in policy.named_parameters() if ".layers." in name)
         tokens, own = inputs.token_ids.numel(), steps[-1]
         if torch.is_grad_enabled():
