@@ -166,9 +166,9 @@ def test_it_learns_on_two_nodes_with_shipped_code_and_survives_a_killed_worker(t
         with running("train", "my.toml", *flags) as run:
             wait_for(run, RUN / "rollouts" / "train-3.jsonl")
             shutil.rmtree("code")  # The new worker has only what was shipped.
+            psutil.Process(int(Path("worker").read_text())).kill()
             family = [cluster, run, *cluster.children(recursive=True)]
             assert_loopback_only(family)
-            psutil.Process(int(Path("worker").read_text())).kill()
             assert run.wait(240) == 0, Path("output").read_text()
     assert_all_end(family)
     assert "A rollout worker died" in Path("output").read_text()
