@@ -4,12 +4,11 @@ import pytest
 import torch
 from runs import RUN, column, gain
 from test_parity import PROMPTS
-from tiny import assert_same_gradients, generate, naive_logprobs, save_tiny, stock_model
+from tiny import assert_like_stock, save_tiny
 
 from ramet.model import attention
 from ramet.model.files import load_policy
-from ramet.model.head import Asked
-from ramet.records import Example, Sampling
+from ramet.records import Sampling
 
 GPUS = torch.cuda.device_count()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not GPUS, reason="no GPU"))]
@@ -19,17 +18,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not GPUS, reason
 @pytest.mark.parametrize("device", DEVICES)
 def test_logprobs_and_gradients_equal_stock_on_the_cpu(tmp_path, device, kind):
     path = save_tiny(tmp_path, kind)
-    policy, stock = load_policy(path, torch.device(device)), stock_model(path)
+    policy = load_policy(path, torch.device(device))
     assert policy.fast
-    groups = generate(policy, PROMPTS, Sampling(3, 12), rows=5)
-    pairs = [(tuple(p), c.token_ids) for p, own in zip(PROMPTS, groups, strict=True) for c in own]
-    wanted = torch.cat(naive_logprobs(stock, pairs))
-    found = torch.tensor([logprob for own in groups for c in own for logprob in c.logprobs])
-    torch.testing.assert_close(found, wanted.detach(), atol=1e-3, rtol=0)
-    wanted.sum().backward()
-    for pack in policy.packs([Example(*pair) for pair in pairs], 100):
-        policy(pack, Asked()).logprobs.sum().backward()
-    assert_same_gradients({n: p.grad.cpu() for n, p in policy.model.named_parameters()}, stock)
+    assert_like_stock(policy, path, PROMPTS, Sampling(3, 12), pack_tokens=100, atol=1e-3, rows=5)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,14 +7,13 @@ import pytest
 import torch
 from runs import RUN
 from test_learner import PROMPTS, PeakBytes
-from tiny import CPU, assert_same_gradients, generate, naive_logprobs, save_tiny, stock_model
+from tiny import CPU, assert_like_stock, generate, save_tiny
 
 from ramet import load_config
 from ramet.model import policy as policy_module
 from ramet.model.device import place
 from ramet.model.files import load_policy
 from ramet.model.frugal import frugal_activations
-from ramet.model.head import Asked
 from ramet.records import Example, Sampling
 from ramet.rollout.choice import truncate
 
@@ -25,16 +24,8 @@ onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="to
 @pytest.mark.parametrize("kind", ["llama", "phi"])  # The second has biases.
 def test_onednn_gives_stock_logprobs_and_gradients(tmp_path, kind):
     path = save_tiny(tmp_path, kind)
-    policy, stock = load_policy(path, CPU, kernels="onednn"), stock_model(path)
-    groups = generate(policy, PROMPTS, Sampling(3, 30))
-    pairs = [(tuple(p), c.token_ids) for p, own in zip(PROMPTS, groups, strict=True) for c in own]
-    wanted = torch.cat(naive_logprobs(stock, pairs))
-    found = torch.tensor([logprob for own in groups for c in own for logprob in c.logprobs])
-    torch.testing.assert_close(found, wanted.detach(), atol=1e-4, rtol=0)
-    wanted.sum().backward()
-    for pack in policy.packs([Example(*pair) for pair in pairs], 40):
-        policy(pack, Asked()).logprobs.sum().backward()
-    assert_same_gradients({name: p.grad for name, p in policy.model.named_parameters()}, stock)
+    policy = load_policy(path, CPU, kernels="onednn")
+    groups = assert_like_stock(policy, path, PROMPTS, Sampling(3, 30), pack_tokens=40, atol=1e-4)
     half = generate(policy.frozen_copy(torch.bfloat16), PROMPTS, Sampling(3, 30))
     assert half[0][0].logprobs[0] == pytest.approx(groups[0][0].logprobs[0], abs=0.1)
 

@@ -11,7 +11,18 @@ from ramet import load_config
 from ramet.learner.assembly import Assembly
 from ramet.learner.passes import Passes
 from ramet.model.files import load_policy
-from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
+from ramet.model.head import Asked
+from ramet.records import (
+    Completion,
+    Draw,
+    Example,
+    Group,
+    Problem,
+    Prompt,
+    Rollout,
+    Stream,
+    Verdict,
+)
 from ramet.rollout.engine import Engine, Limits, Request
 
 CPU = torch.device("cpu")
@@ -169,6 +180,20 @@ def assert_same_gradients(found, model):
     assert largest > 1e-3
     for name, gradient in wanted.items():
         torch.testing.assert_close(found[name], gradient, rtol=1e-4, atol=2e-5 * largest, msg=name)
+
+
+def assert_like_stock(policy, path, prompts, sampling, *, pack_tokens, atol, rows=64):
+    """The log-probabilities of what it generates, and their gradients. Returns the completions."""
+    stock, groups = stock_model(path), generate(policy, prompts, sampling, rows=rows)
+    pairs = [(tuple(p), c.token_ids) for p, own in zip(prompts, groups, strict=True) for c in own]
+    wanted = torch.cat(naive_logprobs(stock, pairs))
+    found = torch.tensor([logprob for own in groups for c in own for logprob in c.logprobs])
+    torch.testing.assert_close(found, wanted.detach(), atol=atol, rtol=0)
+    wanted.sum().backward()
+    for pack in policy.packs([Example(*pair) for pair in pairs], pack_tokens):
+        policy(pack, Asked()).logprobs.sum().backward()
+    assert_same_gradients({n: p.grad.cpu() for n, p in policy.model.named_parameters()}, stock)
+    return groups
 
 
 def write_rows(path, rows):

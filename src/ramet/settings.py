@@ -56,6 +56,14 @@ FIELDS = dict(_walk(Config))
 SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
 
 
+def code_specs(config: Config) -> dict[str, list[str]]:
+    """Each file.py:name that the settings hold, under its setting."""
+    values = flatten(config.model_dump())
+    listed = {key: [values[key]] if isinstance(values[key], str) else values[key] for key in CODE}
+    specs = {key: [spec for spec in own if ".py:" in spec] for key, own in listed.items()}
+    return {key: own for key, own in specs.items() if own}
+
+
 def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """The defaults, then `source` (a recipe's name, a TOML file or a Config), then `overrides`.
 

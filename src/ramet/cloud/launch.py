@@ -22,7 +22,7 @@ from ramet.data.files import SUFFIXES
 from ramet.errors import UsageError
 from ramet.report.folder import default_path
 from ramet.runtime.plan import check_training_settings, with_absolute_paths
-from ramet.runtime.shipping import code_files, code_specs, moved, real_spec, under
+from ramet.runtime.shipping import code_files, moved, real_specs, under
 from ramet.settings import CODE, LOCATIONS, flatten, load_config, to_toml
 from ramet.studies.spec import Study
 
@@ -186,7 +186,7 @@ class Launch:
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
         values = flatten(config.model_dump())
-        places = {spec: under(FILES, real_spec(spec)) for spec in code_specs(config)}
+        places = {spec: under(FILES, real) for spec, real in real_specs(config).items()}
         for spec in (spec for spec in places if not os.path.isfile(spec.rpartition(":")[0])):
             raise UsageError(f"{spec.rpartition(':')[0]} does not exist.")
         for path in code_files(config):

@@ -57,19 +57,6 @@ class RunFolder:
     def config(self) -> Config:
         return load_config(self._config)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Makes the folder and keeps other runs out of it. A killed process leaves no lock."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UsageError(
-                f"Another run is using {self.path}. Wait for it, or choose a folder with --out."
-            ) from None
-        with lock:
-            yield
-
     def write_info(self, info: Mapping[str, Any]) -> None:
         write_whole(self._info, json.dumps({"format": FORMAT, **info}, indent=2) + "\n")
 
@@ -131,6 +118,20 @@ class RunFolder:
         if step is None:
             remove(self.best)
         return list(rows.values())
+
+
+@contextmanager
+def locked(path: Path, user: str = "run") -> Iterator[None]:
+    """Makes the folder and keeps others out of it. A killed process leaves no lock."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UsageError(
+            f"Another {user} is using {path}. Wait for it, or choose a folder with --out."
+        ) from None
+    with lock:
+        yield
 
 
 def lone_evaluation(config: Config, stage: Stage, folder: RunFolder | None) -> Result:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.data.sources import sha256
-from ramet.settings import CODE, flatten
+from ramet.settings import code_specs, flatten
 from ramet.usercode import source_files
 
 FREE_SETTINGS = (
@@ -53,10 +53,10 @@ def hardware(device: str) -> dict[str, Any]:
 
 
 def code_hashes(config: Config) -> dict[str, list[str]]:
-    values = flatten(config.model_dump())
-    specs = {key: [spec for spec in _listed(values[key]) if ".py:" in spec] for key in CODE}
-    files = {key: [f for spec in found for f in source_files(spec)] for key, found in specs.items()}
-    return {key: [sha256(file) for file in found] for key, found in files.items() if found}
+    return {
+        key: [sha256(file) for spec in specs for file in source_files(spec)]
+        for key, specs in code_specs(config).items()
+    }
 
 
 def differences(
@@ -80,8 +80,5 @@ def _names(locations: str | list[str] | dict[str, str]) -> list[str]:
     """What a setting says beside its files: the functions, the class, or the names of the sets."""
     if isinstance(locations, dict):
         return sorted(locations)
-    return [spec.partition(".py:")[2] for spec in _listed(locations)]
-
-
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
+    specs = [locations] if isinstance(locations, str) else locations
+    return [spec.partition(".py:")[2] for spec in specs]

@@ -19,7 +19,7 @@ from ramet.records import Draw, Group, Stream
 from ramet.rollout.rollouts import Sources
 from ramet.runtime.actor import RolloutWorker, Setup, as_arrays
 from ramet.runtime.relay import Relay
-from ramet.runtime.shipping import code_files, code_specs, real_spec
+from ramet.runtime.shipping import code_files, real_specs
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def started_actors(config: Config, placement: Placement, first_gpu: int) -> Iter
             num_cpus=1, num_gpus=wanted.get("GPU", 0), max_restarts=-1, max_task_retries=RETRIES
         )(RolloutWorker)
         threads, files, workers = torch.get_num_threads(), code_files(config), []
-        specs = {spec: real_spec(spec) for spec in code_specs(config)}
+        specs = real_specs(config)
         for index in range(cluster.rollout_workers):
             device = f"cuda:{first_gpu + index if private else 0}" if cuda else "cpu"
             own = config.model_copy(update={"device": device, "precision": placement.precision})

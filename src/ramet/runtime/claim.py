@@ -8,12 +8,20 @@ from typing import Any
 
 from ramet.errors import UsageError
 from ramet.learner.checkpoint import Checkpoints, Position
-from ramet.report.folder import RunFolder, check_free, default_path
+from ramet.report.folder import RunFolder, check_free, default_path, locked
 from ramet.report.provenance import differences
 from ramet.runtime.donor import checked_donor
 from ramet.runtime.plan import Plan
 
 log = logging.getLogger(__name__)
+
+
+class OtherRunError(UsageError):
+    """The folder holds a run that cannot go on as this one."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause} {fix}".rstrip())
+        self.cause = cause
 
 
 class Claim:
@@ -33,7 +41,7 @@ class Claim:
         if self._is_new:
             check_free(self.folder.path)
         else:
-            locks.enter_context(self.folder.locked())
+            locks.enter_context(locked(self.folder.path))
             self._find_start(plan, accept_changes=accept_changes)
         if self.start is None and not self.done:
             self.donor = checked_donor(plan)
@@ -45,9 +53,10 @@ class Claim:
         elif not plan.config.checkpoint.keep and is_finished(plan, self.folder):
             self.done = True
         elif self.folder.model.exists():
-            raise UsageError(
+            raise OtherRunError(
                 f"{self.folder.path} holds a finished run whose checkpoints are gone, so it cannot "
-                "be resumed. Choose a new folder with --out."
+                "be resumed.",
+                "Choose a new folder with --out.",
             )
         else:
             log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
@@ -59,7 +68,7 @@ class Claim:
 
     def occupy(self) -> None:
         if self._is_new:
-            self._locks.enter_context(self.folder.locked())
+            self._locks.enter_context(locked(self.folder.path))
             check_free(self.folder.path)  # Another run may have come and gone while this loaded.
 
 
@@ -82,23 +91,24 @@ def _check_same_run(
     config = plan.config
     info: dict[str, Any] = folder.info() or {}
     if start.step > plan.steps:
-        raise UsageError(
-            f"{folder.path} is at step {start.step}, past the {plan.steps} that are asked for. "
-            "Raise --steps, or choose a new folder with --out."
+        raise OtherRunError(
+            f"{folder.path} is at step {start.step}, past the {plan.steps} that are asked for.",
+            "Raise --steps, or choose a new folder with --out.",
         )
     if (
         not start.in_rl
         and start.number >= config.warmstart.steps != folder.config().warmstart.steps
     ):
-        raise UsageError(
-            f"{folder.path} is at {start}. Raise --warmstart.steps above that, or choose a new "
-            "folder with --out."
+        raise OtherRunError(
+            f"{folder.path} is at {start}.",
+            "Raise --warmstart.steps above that, or choose a new folder with --out.",
         )
     if changes := "; ".join(differences(folder.config(), info["hashes"], config, plan.hashes)):
         if not accept_changes:
-            raise UsageError(
-                f"{folder.path} holds a different run: {changes}. Choose a new folder with --out, "
-                "or add --accept-changes to go on from its checkpoint all the same."
+            raise OtherRunError(
+                f"{folder.path} holds a different run: {changes}.",
+                "Choose a new folder with --out, or add --accept-changes to go on from its "
+                "checkpoint all the same.",
             )
         log.warning("Resuming although %s.", changes)
     if config.optim.schedule != "constant" and plan.steps != info["resolved"]["steps"]:

@@ -4,19 +4,19 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ramet.config import Config
-from ramet.settings import CODE, flatten, load_config
+from ramet.settings import code_specs, flatten, load_config
 from ramet.usercode import source_files
 
 
-def code_specs(config: Config) -> list[str]:
-    values = flatten(config.model_dump())
-    listed = ([values[key]] if isinstance(values[key], str) else values[key] for key in CODE)
-    return [spec for specs in listed for spec in specs if ".py:" in spec]
+def real_specs(config: Config) -> dict[str, str]:
+    """Each file.py:name, and the same with links followed, as they are when the file is loaded."""
+    parts = (spec.rpartition(":") for specs in code_specs(config).values() for spec in specs)
+    return {f"{path}:{name}": f"{Path(path).resolve()}:{name}" for path, _, name in parts}
 
 
 def code_files(config: Config) -> dict[str, bytes]:
     """By absolute path: those that the settings name, and those beside them that they import."""
-    return {str(f): f.read_bytes() for spec in code_specs(config) for f in source_files(spec)}
+    return {str(f): f.read_bytes() for spec in real_specs(config) for f in source_files(spec)}
 
 
 def under(root: PurePath, location: str) -> str:
@@ -34,9 +34,3 @@ def moved(config: Config, keys: tuple[str, ...], places: dict[str, str]) -> Conf
 
     values = flatten(config.model_dump())
     return load_config(config, {key: move(values[key]) for key in keys})
-
-
-def real_spec(spec: str) -> str:
-    """With links followed, as they are when the file is loaded."""
-    path, _, name = spec.rpartition(":")
-    return f"{Path(path).resolve()}:{name}"

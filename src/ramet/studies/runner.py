@@ -1,23 +1,20 @@
 """Checks all of a study's runs, and then does each in a process of its own."""
 
 import logging
-import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from ramet.atomic import write_whole
 from ramet.errors import UsageError
 from ramet.interrupts import Interrupts
 from ramet.records import MAIN_SET, Row
 from ramet.report.console import Display
-from ramet.report.folder import RunFolder, check_free
+from ramet.report.folder import RunFolder, check_free, locked
 from ramet.report.reports import write_report
 from ramet.report.study import Outline, StudyFolder
-from ramet.runtime.claim import claimed, is_finished
+from ramet.runtime.claim import OtherRunError, claimed, is_finished
 from ramet.runtime.launcher import python_command
 from ramet.runtime.plan import Plan, planned
 from ramet.settings import load_config, to_toml
@@ -37,12 +34,7 @@ def run_study(study: Study, *, prepare_only: bool = False) -> list[str]:
         warm, runs = ([job for job in jobs if job.name not in finished] for jobs in study.jobs())
         for caveat in outline.caveats:
             log.warning(caveat)
-        study.out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(study.out / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UsageError(f"Another study is using {study.out}. Wait for it.") from None
-        with lock:
+        with locked(study.out, "study"):
             folder.write_outline(outline)
             for jobs in study.jobs():
                 for job in jobs:
@@ -129,6 +121,6 @@ def _is_finished(arm: Plan, job: Job) -> bool:
     try:
         with claimed(plan, accept_changes=False):
             return False
-    except UsageError as error:  # Accepting changes would make the arm's runs unlike each other.
-        cause = re.split(r" (?=Choose a new|Raise --)", str(error))[0]
-        raise UsageError(f"{cause} Delete that folder, or give the study another --out.") from None
+    except OtherRunError as error:  # Accepting changes would make the arm's runs unlike each other.
+        fix = "Delete that folder, or give the study another --out."
+        raise UsageError(f"{error.cause} {fix}") from None
