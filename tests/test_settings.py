@@ -80,6 +80,7 @@ def test_flag_values(flags, key, value):
         (["trian"], "Did you mean 'train'?"),
         (["eval"], "nothing to evaluate"),
         (["eval", "nowhere"], "not a run folder"),
+        (["eval", "quickstart"], "add --model NAME"),
     ],
 )
 def test_a_mistake_exits_2_with_one_message(command, tmp_path, arguments, message):

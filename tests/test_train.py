@@ -16,7 +16,7 @@ import ramet
 from ramet.grading.grader import Grader
 from ramet.learner.learner import Learner
 from ramet.model.decoder import Decoder
-from ramet.report.folder import RunFolder
+from ramet.report.folder import RunFolder, locked
 from ramet.report.summary import print_summary
 from ramet.tasks.countdown.task import Countdown
 
@@ -162,7 +162,7 @@ def test_settings_that_cannot_do_what_was_meant_are_pointed_out(train):
 
 def test_a_folder_in_use_is_refused(train):
     train()
-    with RunFolder(RUN).locked():
+    with locked(RUN):
         assert "Another run is using" in train("--steps", 5, expect=2)[1]
 
 
@@ -178,6 +178,12 @@ def test_eval_refuses_the_model_of_before_an_extension(train, command):
     Path("reward.py").write_text("def score(response, problem):\n    raise ValueError")
     train("--steps", 9, "--accept-changes", expect=2)
     assert "no final model yet" in command("eval", "run")[2]
+
+
+def test_eval_takes_a_file_of_settings_only_with_a_model(train, command, llama):
+    assert "Give the run's folder" in command("eval", "my.toml")[2]
+    assert "On 3 held-out problems" in command("eval", "my.toml", "--model", llama)[1]
+    assert not RUN.exists()  # The file's `out` is for training.
 
 
 def test_eval_leaves_out_what_the_run_was_trained_on(train, command):

@@ -32,7 +32,8 @@ the gold answers, shows a prompt, samples a few groups and times an update. It t
 time, truncation and the learning signal, and exits with 1 if the run is doomed."""
 
 EVAL_HELP = """\
-usage: ramet eval [RUN_DIR | FILE] [--out DIR] [--section.key VALUE ...]
+usage: ramet eval RUN_DIR | FILE [--out DIR] [--section.key VALUE ...]
+       ramet eval [RECIPE | FILE.toml] --model NAME [--out DIR] [--section.key VALUE ...]
 
 Evaluates the final model of a run with that run's settings, or else the model given by --model.
 FILE holds saved responses, and needs no model: a run's rollouts, or rows as for `ramet grade`.

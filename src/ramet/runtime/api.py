@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.errors import UsageError
 from ramet.interrupts import Interrupts
 from ramet.report.console import Display
 from ramet.report.findings import Findings
@@ -16,7 +17,7 @@ from ramet.runtime.golds import check_golds
 from ramet.runtime.launcher import torchrun_place
 from ramet.runtime.plan import planned
 from ramet.runtime.tools import evaluate_saved
-from ramet.settings import load_config
+from ramet.settings import load_config, recipe_names
 
 
 def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
@@ -76,8 +77,16 @@ def check(config: Config, *, accept_changes: bool) -> Findings:
 def evaluation_config(
     path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> Config:
-    if os.path.isfile(path) and Path(path).suffix != ".toml":
-        return load_config(None, {"eval.responses": path, **(overrides or {})})
+    overrides = overrides or {}
+    if Path(path).suffix == ".toml" or (path in recipe_names() and not os.path.exists(path)):
+        if "model" not in overrides:  # Their `model` is the untrained one, which few would mean.
+            raise UsageError(
+                f"{path} holds settings, and is not a run folder. Give the run's folder, or add "
+                "--model NAME to evaluate that model with these settings."
+            )
+        return load_config(path, {"out": "auto", **overrides})
+    if os.path.isfile(path):
+        return load_config(None, {"eval.responses": path, **overrides})
     return load_config(load_run_config(path), overrides)
 
 
