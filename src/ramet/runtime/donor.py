@@ -5,14 +5,13 @@ from pathlib import Path
 from ramet.config import Config
 from ramet.errors import UsageError
 from ramet.learner.checkpoint import Checkpoints, Position
+from ramet.records import DEFAULT_FAMILY
 from ramet.report.folder import RunFolder
 from ramet.report.provenance import differences
 from ramet.runtime.plan import Plan
 from ramet.settings import flatten, load_config
 
 _RL_SECTIONS = ("algorithm", "critic", "teacher", "prompting", "curriculum", "log")
-_READ_EARLY = ("prompting.families", "curriculum.category")
-"""Evaluation reads these."""
 _RL_SETTINGS = (
     *(f"optim.{key}" for key in ("lr", "warmup", "schedule", "minibatches", "epochs")),
     *(
@@ -26,12 +25,16 @@ _RL_SETTINGS = (
 
 def warm_config(config: Config) -> Config:
     """The run of 0 steps that ends where this one's RL begins."""
+    families = config.prompting.families
+    if not config.eval.families:  # The warm start and its evaluation then read only the default.
+        families = {name: line for name, line in families.items() if name == DEFAULT_FAMILY}
+    read_early = {"prompting.families": families, "curriculum.category": config.curriculum.category}
     values = {
         key: value
         for key, value in flatten(config.model_dump()).items()
-        if key in _READ_EARLY or not (key in _RL_SETTINGS or key.partition(".")[0] in _RL_SECTIONS)
+        if key not in _RL_SETTINGS and key.partition(".")[0] not in _RL_SECTIONS
     }
-    return load_config(None, values | {"steps": 0, "checkpoint.keep": 1})
+    return load_config(None, values | read_early | {"steps": 0, "checkpoint.keep": 1})
 
 
 def checked_donor(plan: Plan) -> RunFolder | None:
