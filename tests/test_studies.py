@@ -106,7 +106,7 @@ def summary():
     return json.loads(Path("study/summary.json").read_text())
 
 
-def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train):
+def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train, command):
     assert "cannot tell from one seed" in study("--seeds", 1, "--checkpoint.keep", 0)
     assert study.done == ["_warm/still/seed-1", "still/seed-1", "moving/seed-1"]
     assert summary()["arms"]["moving"]["low"] is None
@@ -119,7 +119,10 @@ def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train):
     assert moving["low"] < moving["mean"] < moving["high"]
     assert moving["tokens"] > 0
     assert moving["words"][:6] in output
-    assert "Did it help?" in Path("study/report.html").read_text()
+    assert "eval/reward: difference from still" in Path("study/report.html").read_text()
+    assert command("report", "study", "--save", "csv")[0] == 0
+    drawn = Path("study/report/eval-reward-difference-from-still.csv").read_text().splitlines()[1]
+    assert drawn == "moving,{difference},{difference_low},{difference_high}".format(**moving)
     assert not Path("study/moving/seed-2/checkpoints").exists()
 
     flags = ["--steps", 6, "--eval.every", 6, "--warmstart.steps", 2, "--warmstart.lr", 1e-4]
@@ -189,6 +192,20 @@ def test_runs_of_another_length_are_left_out_and_unlike_evaluations_pointed_out(
 def test_a_flag_may_not_undo_an_arm_and_train_points_to_study(study, command):
     assert "would undo what arm still sets" in study("--optim.lr", 0.1, expect=2)
     assert "ramet study" in command("train", "study.toml")[2]
+
+
+@pytest.mark.parametrize(
+    ("own", "starts"),
+    [
+        ('prompting = { mode = "mixed", families.new = "Think." }', 1),
+        ('prompting.families.default = "Think."', 2),
+        ('eval.families = ["new"]\nprompting.families.new = "Think."', 2),
+    ],
+)
+def test_a_family_splits_the_warm_start_only_if_that_reads_it(tmp_path, own, starts):
+    path = tmp_path / "study.toml"
+    path.write_text(f'base = "quickstart"\nseeds = [1]\n[arms.first]\n[arms.second]\n{own}')
+    assert len(read_study(str(path), {}).jobs()[0]) == starts
 
 
 @pytest.mark.parametrize("name", recipe_names(STUDIES))

@@ -18,7 +18,7 @@ from ramet.errors import ClusterError, StorageError, UsageError, suggestion
 from ramet.flags import at_most_one, flags_help, parse_flags, take_options
 from ramet.report.console import Display, harmless
 from ramet.report.jsonl import to_lines
-from ramet.report.summary import print_summary, print_table
+from ramet.report.summary import print_summary, print_verdicts
 from ramet.runtime import tools
 from ramet.runtime.allocator import keep_freed_memory, restart_tuned
 from ramet.runtime.api import check, evaluation_config
@@ -159,7 +159,7 @@ def _report(arguments: list[str]) -> None:
     out = Path(options["out"][-1]).expanduser() if "out" in options else None
     path, comparison = write_report([Path(name) for name in folders], out, formats)
     if comparison is not None:
-        print_table(comparison)
+        print_verdicts(comparison)
     print(
         f"The report is {path}" + f", and its files are in {path.with_suffix('')}" * bool(formats)
     )

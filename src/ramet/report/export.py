@@ -4,8 +4,9 @@ import csv
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from ramet.report.charts import Chart, Section, colour
+from ramet.report.charts import FEW_POINTS, Chart, Effects, Section, colour
 
 FORMATS = ("png", "svg", "csv")
 
@@ -30,7 +31,11 @@ def export(sections: Sequence[Section], folder: Path, formats: Collection[str]) 
             _write_rows(folder / f"{stem(table.title)}.csv", [table.header, *table.rows])
 
 
-def _write_points(chart: Chart, path: Path) -> None:
+def _write_points(chart: Chart | Effects, path: Path) -> None:
+    if isinstance(chart, Effects):
+        effects = [[row.label, row.mean, *(row.interval or ("", ""))] for row in chart.rows]
+        _write_rows(path, [["series", "value", "low", "high"], *effects])
+        return
     rows = [
         [line.label, x, y, *(line.band[i] if line.band else ("", ""))]
         for line in chart.lines
@@ -44,24 +49,46 @@ def _write_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
         csv.writer(file).writerows(rows)
 
 
-def _plot(chart: Chart, path: Path) -> None:
+def _plot(chart: Chart | Effects, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
 
     with rc_context(
         {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     ):
-        figure = Figure((6, 3.6), 150, layout="constrained")
+        height = 0.9 + 0.45 * len(chart.rows) if isinstance(chart, Effects) else 3.6
+        figure = Figure((6, height), 150, layout="constrained")
         axes = figure.subplots()
-        for line in chart.lines:
-            style = "o" * (len(line.x) <= 24) + ("--" if line.dashed else "-")
-            axes.plot(line.x, line.y, style, color=colour(line), label=line.label, markersize=4)
-            if line.band:
-                low, high = zip(*line.band, strict=True)
-                axes.fill_between(line.x, low, high, color=colour(line), alpha=0.16, linewidth=0)
-        axes.set(title=chart.title, xlabel=chart.axis)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(axis="y", alpha=0.3)
-        axes.legend(frameon=False)
+        axes.set_title(chart.title)
+        if isinstance(chart, Effects):
+            _plot_effects(chart, axes)
+        else:
+            _plot_curves(chart, axes)
         figure.savefig(path)
+
+
+def _plot_curves(chart: Chart, axes: Any) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    for line in chart.lines:
+        style = "o" * (len(line.x) <= FEW_POINTS) + ("--" if line.dashed else "-")
+        axes.plot(line.x, line.y, style, color=colour(line), label=line.label, markersize=4)
+        if line.band:
+            low, high = zip(*line.band, strict=True)
+            axes.fill_between(line.x, low, high, color=colour(line), alpha=0.16, linewidth=0)
+    axes.set_xlabel(chart.axis)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(frameon=False)
+
+
+def _plot_effects(chart: Effects, axes: Any) -> None:
+    axes.axvline(0, color="black", linewidth=0.8)
+    for y, row in enumerate(chart.rows):
+        if row.interval:
+            axes.plot(row.interval, [y, y], color=colour(row))
+        axes.plot(row.seeds, [y] * len(row.seeds), "|", color=colour(row), markersize=12)
+        axes.plot(row.mean, y, "o", color=colour(row))
+    axes.set_yticks(range(len(chart.rows)), [row.label for row in chart.rows])
+    axes.set_ylim(len(chart.rows) - 0.5, -0.5)
+    axes.grid(axis="x", alpha=0.3)

@@ -19,10 +19,10 @@ MAX_WARNINGS = 50
 
 
 def write_page(
-    path: Path, title: str, arms: Arms, comparison: Table | None = None
+    path: Path, title: str, arms: Arms, comparison: Section | None = None
 ) -> list[Section]:
     """Returns what it shows."""
-    shown = [Section("Did it help?", tables=[comparison])] if comparison else []
+    shown = [comparison] if comparison else []
     shown += sections(arms) if arms else []
     runs = [
         (f"{label}/{run.folder.path.name}" if comparison else label, run)

@@ -5,17 +5,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ramet.errors import UsageError
-from ramet.report.charts import Table
+from ramet.report.charts import Section
 from ramet.report.export import FORMATS, export
 from ramet.report.folder import RunFolder
 from ramet.report.page import write_page
 from ramet.report.stored import Arms, StoredRun
-from ramet.report.study import StudyFolder, summary_table
+from ramet.report.study import StudyFolder
+from ramet.report.verdicts import verdicts
 
 
 def write_report(
     folders: Sequence[Path], out: Path | None = None, formats: Collection[str] = ()
-) -> tuple[Path, Table | None]:
+) -> tuple[Path, Section | None]:
     """Returns where it is, and a study's comparison."""
     if unknown := set(formats) - set(FORMATS):
         raise UsageError(f"--save cannot be {min(unknown)!r}. It takes: {', '.join(FORMATS)}.")
@@ -25,7 +26,7 @@ def write_report(
     if len(folders) == 1 and (outline := study.outline()):
         found = {a: [StoredRun.read(study.run(a, s)) for s in outline.seeds] for a in outline.arms}
         arms = {arm: started for arm, runs in found.items() if (started := [r for r in runs if r])}
-        comparison = summary_table(study.summarise(outline))
+        comparison = verdicts(study.summarise(outline))
     else:
         arms = _runs(folders)
     title = folders[0].resolve().name if len(folders) == 1 else f"{len(arms)} runs"

@@ -12,7 +12,6 @@ import numpy as np
 
 from ramet.atomic import write_whole
 from ramet.errors import UsageError
-from ramet.report.charts import Table
 from ramet.report.comparison import MOST_SEEDS, Estimate
 from ramet.report.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.report.folder import FORMAT, RunFolder
@@ -168,26 +167,3 @@ def _difference(
         "seeds_needed": needed,
         "words": words,
     }
-
-
-def summary_table(summary: dict[str, Any]) -> Table:
-    def ranged(value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
-        span = "" if low is None else f" ({low:{sign}.3f} to {high:{sign}.3f})"
-        return "" if value is None else f"{value:{sign}.3f}{span}"
-
-    rows = []
-    for name, arm in summary["arms"].items():
-        change, low, high = (arm[f"difference{end}"] for end in ("", "_low", "_high"))
-        costs = ["" if arm[key] is None else f"{arm[key]:,.0f}" for key in ("tokens", "seconds")]
-        level = ranged(arm["mean"], arm["low"], arm["high"])
-        shown = "" if name == summary["baseline"] else ranged(change, low, high, "+")
-        rows.append([name, arm["words"], shown, level, str(len(arm["seeds"])), *costs])
-    note = (
-        "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
-        "intervals hold for all the arms together. Tokens and seconds are of one run's RL steps."
-    )
-    if unfinished := summary["unfinished"]:
-        note += f" Left out as unfinished: {', '.join(unfinished)}."
-    note = " ".join([note, *summary["caveats"]])
-    header = ["Arm", "Verdict", "Difference", summary["metric"], "Seeds", "Tokens", "Seconds"]
-    return Table("Comparison", header, rows, note)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ramet.records import Metrics
-from ramet.report import charts
+from ramet.report.charts import Section
 from ramet.report.result import SAVED, Result, Stage
 
 SHOWN_PROBLEMS = 4
@@ -32,7 +32,8 @@ def print_summary(result: Result) -> None:
         console.print(f"\nSaved in {result.out}", soft_wrap=True)
 
 
-def print_table(table: charts.Table) -> None:
+def print_verdicts(section: Section) -> None:
+    [table] = section.tables
     shown = Table(*table.header, box=box.SIMPLE_HEAD, show_edge=False)
     for row in table.rows:
         shown.add_row(*row)

@@ -1,14 +1,15 @@
 """A chart as inline SVG. It takes a millisecond, so a run can redraw its report as it goes."""
 
+import html
 import math
 from collections.abc import Callable, Iterable
 
-from ramet.report.charts import Chart, Line, colour
+from ramet.report.charts import FEW_POINTS, Chart, Effects, Line, colour
 
 WIDTH, HEIGHT = 360, 210
 LEFT, RIGHT, TOP, BOTTOM = 46, 14, 8, 34
-FEW_POINTS = 24
-"""Up to this many are marked."""
+ROW = 44
+"""The height of an effect with its label."""
 Scale = Callable[[float], float]
 
 
@@ -23,8 +24,13 @@ def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
     return [i * step for i in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]
 
 
-def draw(chart: Chart) -> str:
-    """No text of the user's or the model's is in it: the page has the title and the legend."""
+def draw(chart: Chart | Effects) -> str:
+    """The page has the title and the legend."""
+    parts, height = _effects(chart) if isinstance(chart, Effects) else (_curves(chart), HEIGHT)
+    return f'<svg viewBox="0 0 {WIDTH} {height}" role="img">{"".join(parts)}</svg>'
+
+
+def _curves(chart: Chart) -> list[str]:
     xs = [x for line in chart.lines for x in line.x]
     ys = [
         y for line in chart.lines for y in (*line.y, *(end for pair in line.band for end in pair))
@@ -44,8 +50,27 @@ def draw(chart: Chart) -> str:
     parts += [
         f'<text x="{a:.1f}" y="{b}" text-anchor="middle">{text}</text>' for a, b, text in labels
     ]
-    parts += [_line(line, x, y) for line in chart.lines]
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
+    return parts + [_line(line, x, y) for line in chart.lines]
+
+
+def _effects(chart: Effects) -> tuple[list[str], int]:
+    values = [0, *(v for row in chart.rows for v in (row.mean, *row.seeds, *(row.interval or ())))]
+    across, bottom = ticks(min(values), max(values)), TOP + ROW * len(chart.rows)
+    x = _scale(across[0], across[-1], LEFT / 2, WIDTH - LEFT / 2)
+    parts = [
+        f'<path class="{"grid" if tick else "zero"}" d="M{x(tick):.1f} {TOP}V{bottom}"/>'
+        f'<text x="{x(tick):.1f}" y="{bottom + 15}" text-anchor="middle">{tick:.4g}</text>'
+        for tick in across
+    ]
+    for number, row in enumerate(chart.rows):
+        y, paint = TOP + ROW * number + 28, colour(row)
+        parts.append(f'<text class="name" x="2" y="{y - 13}">{html.escape(row.label)}</text>')
+        if row.interval:
+            low, high = map(x, row.interval)
+            parts.append(f'<path d="M{low:.1f} {y}H{high:.1f}" stroke="{paint}" stroke-width="2"/>')
+        parts += [f'<path d="M{x(v):.1f} {y - 7}v14" stroke="{paint}"/>' for v in row.seeds]
+        parts.append(f'<circle cx="{x(row.mean):.1f}" cy="{y}" r="4" fill="{paint}"/>')
+    return parts, bottom + 20
 
 
 def _scale(low: float, high: float, start: float, end: float) -> Scale:

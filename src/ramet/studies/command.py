@@ -3,7 +3,7 @@
 from ramet.errors import UsageError
 from ramet.flags import at_most_one, parse_flags, take_options
 from ramet.report.reports import write_report
-from ramet.report.summary import print_table
+from ramet.report.summary import print_verdicts
 from ramet.settings import STUDIES, recipe_names
 from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
@@ -30,7 +30,7 @@ def study_command(arguments: list[str]) -> int:
         return 0
     path, comparison = write_report([study.out])
     assert comparison is not None
-    print_table(comparison)
+    print_verdicts(comparison)
     print(f"\nThe report is {path}")
     if failed:
         print(f"These failed, and the same command tries them again: {', '.join(failed)}")

@@ -1,0 +1,47 @@
+"""A study's summary, as a chart and a table."""
+
+from typing import Any
+
+from ramet.report.charts import Effect, Effects, Section, Table
+
+
+def verdicts(summary: dict[str, Any]) -> Section:
+    chart = _effects(summary)
+    if not chart.rows:
+        return Section("Did it help?", tables=[_table(summary)])
+    note = "A dot is the mean difference, its bar the 95% interval, and a tick one seed."
+    return Section("Did it help?", [chart], [_table(summary)], note)
+
+
+def _effects(summary: dict[str, Any]) -> Effects:
+    first, rows = summary["arms"][summary["baseline"]]["seeds"], []
+    for colour, (name, arm) in enumerate(summary["arms"].items()):
+        if name != summary["baseline"] and arm["difference"] is not None:
+            low, high = arm["difference_low"], arm["difference_high"]
+            seeds = [value - first[seed] for seed, value in arm["seeds"].items() if seed in first]
+            interval = None if low is None else (low, high)
+            rows.append(Effect(name, arm["difference"], interval, seeds, colour))
+    return Effects(f"{summary['metric']}: difference from {summary['baseline']}", rows)
+
+
+def _table(summary: dict[str, Any]) -> Table:
+    def ranged(value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
+        span = "" if low is None else f" ({low:{sign}.3f} to {high:{sign}.3f})"
+        return "" if value is None else f"{value:{sign}.3f}{span}"
+
+    rows = []
+    for name, arm in summary["arms"].items():
+        change, low, high = (arm[f"difference{end}"] for end in ("", "_low", "_high"))
+        costs = ["" if arm[key] is None else f"{arm[key]:,.0f}" for key in ("tokens", "seconds")]
+        level = ranged(arm["mean"], arm["low"], arm["high"])
+        shown = "" if name == summary["baseline"] else ranged(change, low, high, "+")
+        rows.append([name, arm["words"], shown, level, str(len(arm["seeds"])), *costs])
+    note = (
+        "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
+        "intervals hold for all the arms together. Tokens and seconds are of one run's RL steps."
+    )
+    if unfinished := summary["unfinished"]:
+        note += f" Left out as unfinished: {', '.join(unfinished)}."
+    note = " ".join([note, *summary["caveats"]])
+    header = ["Arm", "Verdict", "Difference", summary["metric"], "Seeds", "Tokens", "Seconds"]
+    return Table("Comparison", header, rows, note)
