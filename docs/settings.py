@@ -27,5 +27,5 @@ for section, keys in groupby(FIELDS, lambda key: key.rpartition(".")[0]):
     print(f"\n## {f'[{section}]' if section else 'Top level'}\n\n{section_summary(section)}\n")
     print("| Setting | Default | Meaning |\n|---|---|---|")
     for key in keys:
-        meaning = describe(FIELDS[key]).replace("<", "&lt;")
+        meaning = describe(FIELDS[key]).replace("<", "&lt;").replace("|", r"\|")
         print(f"| `{key}` | `{written(FIELDS[key].default)}` | {meaning} |")

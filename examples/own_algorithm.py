@@ -1,7 +1,9 @@
-"""An advantage and a loss of your own.
+r"""An advantage and a loss of your own.
 
-ramet train quickstart --algorithm.advantage examples/own_algorithm.py:above_median
-ramet train quickstart --algorithm.loss examples/own_algorithm.py:soft_clip --optim.minibatches 4
+ramet train quickstart --out runs/median \
+    --algorithm.advantage examples/own_algorithm.py:above_median
+ramet train quickstart --out runs/soft \
+    --algorithm.loss examples/own_algorithm.py:soft_clip --optim.minibatches 4
 """
 
 import torch

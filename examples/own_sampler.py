@@ -1,6 +1,6 @@
 """A sampler of your own, which comes back sooner to problems that were only partly solved.
 
-ramet train quickstart --curriculum.sampler examples/own_sampler.py:Frontier
+ramet train quickstart --curriculum.sampler examples/own_sampler.py:Frontier --out runs/frontier
 """
 
 import random

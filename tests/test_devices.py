@@ -35,7 +35,7 @@ def test_mixed_precision_learns_and_resumes(train, device):
 @pytest.mark.skipif(GPUS < 2, reason="fewer than two GPUs")
 @pytest.mark.parametrize("name", ["grpo", "ppo", "sdpo"])
 def test_two_gpus_take_the_step_that_one_does(train, name):
-    flags = ["--algorithm.name", name, "--algorithm.policy-weight", 1, "--precision", "fp32"]
+    flags = ["--algorithm.name", name, "--algorithm.policy-weight", 0.9, "--precision", "fp32"]
     train(*flags, "--cluster.workers", 2)
     train(*flags, "--out", "one")
     wanted = column("train/grad_norm", RUN.with_name("one"))[0]

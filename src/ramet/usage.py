@@ -10,7 +10,8 @@ usage: ramet train [RECIPE | FILE.toml] [--out DIR] [--section.key VALUE ...]
        ramet data [RECIPE | FILE.toml] [--out DIR] [--task.key VALUE ...]
        ramet study RECIPE | FILE.toml [--out DIR] [--seeds 1,2,3] [--section.key VALUE ...]
        ramet report DIR ... [--out FILE.html] [--save png,svg,csv]
-       ramet modal [check | eval | study | fetch] [RECIPE | FILE.toml] [--gpu TYPE:N] [...]
+       ramet modal [check | study] [RECIPE | FILE.toml] [--gpu TYPE:N] [...]
+       ramet modal eval | fetch RUN [...]
        ramet --version
 
 Start with `ramet train quickstart`. `ramet train --help` explains every setting."""
