@@ -4,6 +4,7 @@ import os
 import re
 
 HIDDEN = "[hidden]"
+_SHORTEST = 8
 _NAME = re.compile(
     r"(?:\A|[_-])(?:(?:api)?key|token|secret|passw(?:or)?d|credentials?)(?:_id)?\Z", re.IGNORECASE
 )
@@ -33,7 +34,7 @@ def holds_credential(name: str, value: object) -> bool:
         return any(holds_credential(str(key), inner) for key, inner in value.items())
     if isinstance(value, list):
         return any(holds_credential(name, inner) for inner in value)
-    if not isinstance(value, str):
+    if not isinstance(value, str) or len(value) < _SHORTEST:
         return False
     return hide_credentials(value) != value or bool(_SETTING.search(name) and _could_be_key(value))
 
@@ -42,4 +43,4 @@ def _could_be_key(value: str) -> bool:
     """Not a path, a number or an ordinary word, which would be hidden wherever it stood."""
     wordlike = value.isalpha() and len(value) < 16
     plain = value.startswith(("/", "~", "./")) or " " in value or not re.search("[A-Za-z]", value)
-    return len(value) >= 8 and not wordlike and not plain
+    return len(value) >= _SHORTEST and not wordlike and not plain
