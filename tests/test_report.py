@@ -97,6 +97,24 @@ def test_several_runs_and_their_files(train, command):
         assert command("report", *mistake)[0] == 2
 
 
+def test_accuracy_is_tabled_by_category_and_by_family(train, command):
+    train("--steps", 1)
+    names = ["category/a/b", "family/verify", "family/verify/category/a/b"]
+    rows = [
+        {"step": step}
+        | {f"eval/{name}/pass@1": (step + i) / 10 for i, name in enumerate(names)}
+        | {f"eval/{name}/problems": 7 for name in names}
+        for step in (0, 1)
+    ]
+    write_rows(RUN / "metrics.jsonl", rows)
+    command("report", RUN, "--save", "csv")
+    tables = [(RUN / f"report/by-{kind}.csv").read_text() for kind in ("category", "family")]
+    assert [table.splitlines()[1:] for table in tables] == [
+        ["a/b,7,0.000 → 0.100"],
+        ["verify,7,0.100 → 0.200"],
+    ]
+
+
 def test_a_long_run_has_a_small_report(train, command):
     train(*ADAPTIVE, "--steps", 2)
     last = read_rows(RUN / "metrics.jsonl")[-1]

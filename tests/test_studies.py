@@ -141,6 +141,11 @@ def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train, 
 
 
 @pytest.mark.thorough
+def test_what_is_true_of_every_arm_is_said_once(study):
+    output = study("--prepare")
+    assert (output.count("Checking arm"), output.count("Training on")) == (2, 1)
+
+
 def test_a_run_that_dies_does_not_stop_the_others(study, monkeypatch):
     dying = "import os\ndef loss(new, old, advantages, mask):\n    return -new * advantages"
     Path("own.py").write_text(f"{dying} if len(new) < 4 else os._exit(9)")

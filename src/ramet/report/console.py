@@ -55,6 +55,22 @@ class Display(logging.Handler):
             self._logger.setLevel(level)
             self._logger.propagate = propagate
 
+    @contextmanager
+    def without_repeats(self) -> Iterator[None]:
+        """Shows each line once, unless it is a warning."""
+        seen: set[str] = set()
+
+        def is_new(record: logging.LogRecord) -> bool:
+            known = record.getMessage() in seen
+            seen.add(record.getMessage())
+            return record.levelno >= logging.WARNING or not known
+
+        self.addFilter(is_new)
+        try:
+            yield
+        finally:
+            self.removeFilter(is_new)
+
     def log_to(self, path: Path) -> None:
         """Appends to this file what was logged so far, and all that follows."""
         self._file = path

@@ -11,7 +11,7 @@ from ramet.report.console import duration
 from ramet.report.stored import Arms, StoredRun
 
 MAX_POINTS = 300
-MAX_CATEGORIES = 100
+MAX_ROWS = 100
 TRAINING = {
     "train/length": "Response length, in tokens",
     "train/entropy": "Entropy, in nats a token",
@@ -45,7 +45,8 @@ def sections(arms: Arms) -> list[Section]:
         Section("Rewards", curves("train/reward/.+")),
         Section("Training", curves("|".join(TRAINING), TRAINING.__getitem__)),
         Section("Prompts and curriculum", _weights(arms)),
-        Section("Accuracy by category", tables=_categories(arms, names)),
+        Section("Accuracy by category", tables=_accuracy(arms, names, "category", ".+")),
+        Section("Accuracy by prompt family", tables=_accuracy(arms, names, "family", "[^/]+")),
         Section("Where the time went", tables=[_times(arms)]),
     ]
     return [section for section in found if section.charts or section.tables]
@@ -117,12 +118,13 @@ def _weights(arms: Arms) -> list[Chart]:
     return charts
 
 
-def _categories(arms: Arms, names: Sequence[str]) -> list[Table]:
+def _accuracy(arms: Arms, names: Sequence[str], kind: str, pattern: str) -> list[Table]:
     def cell(runs: Sequence[StoredRun], name: str) -> str:
         values = [_at(runs, name, end) for end in (0, -1)[: 1 + _has_trained(runs)]]
         return " → ".join(f"{value:.3f}" for value in values if value is not None)
 
-    matches = [m for name in names if (m := re.fullmatch("(eval/category/(.+))/pass@1", name))]
+    wanted = re.compile(f"(eval/{kind}/({pattern}))/pass@1")
+    matches = [m for name in names if (m := wanted.fullmatch(name))]
     every = [run for runs in arms.values() for run in runs]
     rows = [
         [
@@ -130,12 +132,12 @@ def _categories(arms: Arms, names: Sequence[str]) -> list[Table]:
             f"{_at(every, f'{m[1]}/problems', 0) or 0:.0f}",
             *(cell(r, m[0]) for r in arms.values()),
         ]
-        for m in matches[:MAX_CATEGORIES]
+        for m in matches[:MAX_ROWS]
     ]
     note = "pass@1, before and after RL."
     if len(matches) > len(rows):
         note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
-    return [Table("Categories", ["Category", "Problems", *arms], rows, note)] * bool(rows)
+    return [Table(f"By {kind}", [kind.title(), "Problems", *arms], rows, note)] * bool(rows)
 
 
 def _times(arms: Arms) -> Table:

@@ -30,7 +30,8 @@ def run_study(study: Study, *, prepare_only: bool = False) -> list[str]:
     if folder.outline() is None:
         check_free(study.out)
     with Interrupts().catching(), Display().showing() as display:
-        outline, finished = _checked(study, display)
+        with display.without_repeats():
+            outline, finished = _checked(study, display)
         warm, runs = ([job for job in jobs if job.name not in finished] for jobs in study.jobs())
         for caveat in outline.caveats:
             log.warning(caveat)
