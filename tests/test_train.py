@@ -369,6 +369,14 @@ def test_a_models_text_cannot_steer_the_terminal(train, capsys):
     assert r"\x1b]0;title\x07[/bold] :smile:" in capsys.readouterr().out
 
 
+def test_the_summary_shows_questions_without_their_frame(train, capsys):
+    result = ramet.train(ramet.load_config("my.toml", {"steps": 1}))
+    for row in result.stages[-1].rollouts:
+        row["prompt"] = f"<|user|>\nIs {row['problem']} <b>?<|end|>\n<|assistant|>"
+    print_summary(result)
+    assert f"\n\nIs {row['problem']} <b>?\n" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("example", ["gsm8k.toml", "sorting.toml"])
 def test_the_examples_run(command, llama, example):
     write_rows(Path("rows.jsonl"), [{"question": f"{i}+1?", "answer": i + 1} for i in range(5)])

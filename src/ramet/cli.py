@@ -1,5 +1,6 @@
 """The `ramet` command."""
 
+import gc
 import io
 import os
 import shlex
@@ -29,7 +30,9 @@ def program() -> int:
     """`main`, in a process that is the command's own."""
     if sys.argv[1:2] in (["train"], ["check"], ["eval"]):
         restart_tuned()
-    return main()
+    status = main()
+    gc.freeze()  # Or Python, as it exits, spends a second searching torch's modules for garbage.
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -36,9 +36,9 @@ def modal_command(arguments: list[str]) -> int:
     if "accept-changes" in options:
         launch.stages[0][0].arguments.append("--accept-changes")
     if "dry-run" in options:
-        print(launch.text())
         for name, text in launch.stages[0][0].files.items():
-            print(f"\n# {name}\n{text}")
+            print(f"# {name}\n{text}")
+        print(launch.text())  # Last, or the settings would push it off the screen.
         return 0
     require("modal", "`ramet modal`")
     print(launch.text(), file=sys.stderr)

@@ -153,8 +153,10 @@ def _difference(
     low, high = (estimate and estimate.interval(comparisons)) or (None, None)
     verdict = estimate.verdict(comparisons) if estimate else "not distinguishable"
     needed, words = None, verdict
-    if estimate is None or estimate.seeds < 2:
-        words = f"cannot tell from {'one seed' if estimate else 'no finished pair of runs'}"
+    if estimate is None:
+        words = "cannot tell: no pair of runs has finished"
+    elif estimate.seeds < 2:
+        words = "cannot tell from one seed"
     elif verdict == "not distinguishable" and (needed := estimate.seeds_needed(comparisons)):
         words += f"; about {needed} seeds would tell a difference of this size"
     elif verdict == "not distinguishable":

@@ -117,10 +117,14 @@ def _own_lines(prompts: dict[str, str]) -> dict[str, str]:
     if len(set(prompts.values())) < 2:
         return prompts
     common = set.intersection(*(set(text.split("\n")) for text in prompts.values()))
-    return {
+    own = {
         problem: "\n".join(line for line in text.split("\n") if line not in common)
         for problem, text in prompts.items()
     }
+    tag = re.search(r"<[^<>]+>$", next(iter(own.values())))  # A template ends the turn with one.
+    if tag and all(text.endswith(tag[0]) for text in own.values()):
+        return {problem: text.removesuffix(tag[0]) for problem, text in own.items()}
+    return own
 
 
 def _printable(text: str) -> str:
