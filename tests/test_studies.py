@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from runs import column, contents
 from scipy import stats
+from tiny import write_rows
 
 from ramet.cli import main
 from ramet.report.comparison import Estimate
+from ramet.report.study import Outline, StudyFolder
 from ramet.settings import STUDIES, recipe_names
 from ramet.studies import runner
 from ramet.studies.spec import read_study
@@ -140,12 +142,12 @@ def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train, 
     assert len(study.done) == 9
 
 
-@pytest.mark.thorough
 def test_what_is_true_of_every_arm_is_said_once(study):
     output = study("--prepare")
     assert (output.count("Checking arm"), output.count("Training on")) == (2, 1)
 
 
+@pytest.mark.thorough
 def test_a_run_that_dies_does_not_stop_the_others(study, monkeypatch):
     dying = "import os\ndef loss(new, old, advantages, mask):\n    return -new * advantages"
     Path("own.py").write_text(f"{dying} if len(new) < 4 else os._exit(9)")
@@ -169,6 +171,7 @@ def test_a_run_that_dies_does_not_stop_the_others(study, monkeypatch):
         ("algorithm.kl = 0.001", "rollout.max_tokens = 600", "Arm moving: The prompt"),
         ("algorithm.kl = 0.001", "task.seed = 5", "other problems than arm still"),
         ("algorithm.kl = 0.001", "seed = 5", "sets seed"),
+        ("algorithm.kl = 0.001", 'warmstart.reuse = "nowhere"', "not a finished run of 0 steps"),
         ("[arms.moving]", "", "two arms or more"),
         ("[arms.moving]", '[arms."../up"]', "plain word"),
         ("[1, 2, 3]", "[1, 1]", "different whole numbers"),
@@ -192,6 +195,77 @@ def test_runs_of_another_length_are_left_out_and_unlike_evaluations_pointed_out(
     command("report", "study")
     assert summary()["unfinished"] == ["still/seed-1", "moving/seed-1"]
     assert summary()["caveats"]
+
+
+def test_a_falling_learning_rate_is_not_stretched(study):
+    flags = ["--seeds", 1, "--warmstart.steps", 0, "--optim.schedule", "linear"]
+    study(*flags, "--steps", 1)
+    assert "begun for another number of steps" in study(*flags, "--steps", 2, expect=2)
+
+
+@pytest.mark.parametrize("own", ['name = "math"', "timeout = 9", "options.strict = true"])
+def test_arms_that_are_graded_differently_are_pointed_out(tmp_path, own):
+    path = tmp_path / "study.toml"
+    path.write_text(f'seeds = [1]\ntask.name = "gsm8k"\n[arms.first]\n[arms.second]\ntask.{own}')
+    [caveat] = read_study(str(path), {}).caveats()
+    assert f"different task.{own.split()[0].split('.')[0]}," in caveat
+
+
+def stored_study(metric, seeds, runs):
+    """Each of `runs` is the reward of one response to each problem, at steps 0 and 1."""
+    folder = StudyFolder(Path("study"))
+    folder.path.mkdir()
+    folder.write_outline(Outline(["a", "b"], seeds, metric, {"a": 1, "b": 1}, []))
+    for (arm, seed), stages in runs.items():
+        path, rows = folder.run(arm, seed).path, []
+        (path / "rollouts").mkdir(parents=True)
+        info = {"format": 1, "hashes": {}, "finished": len(stages) == 2, "resolved": {"steps": 1}}
+        (path / "run.json").write_text(json.dumps(info))
+        for step, rewards in enumerate(stages):
+            same = {"prompt": "", "response": ""}
+            responses = [
+                same | {"problem": str(i), "group": i, "reward": r, "correct": r == 1}
+                for i, r in enumerate(rewards)
+            ]
+            write_rows(path / f"rollouts/eval-{step}.jsonl", responses)
+            rate = rewards.count(1) / len(rewards)
+            ends = {"eval/pass_low@1": 0, "eval/pass_high@1": 1}
+            rows.append({"step": step, "eval/pass@1": rate, "eval/reward": rate, **ends})
+        write_rows(path / "metrics.jsonl", rows)
+
+
+def test_problems_without_a_reward_and_unlisted_runs_are_not_left_out_silently(command):
+    runs = {("a", seed): [[0] * 5, [1, 0, 0, 0, 0]] for seed in (1, 2, 3)}
+    runs |= {("b", 1): [[0] * 5, [1, None, None, 0, 0]], ("b", 2): [[0] * 5, [1, 1, 1, None, 0]]}
+    stored_study("eval/reward", [1, 2], runs)
+    assert command("report", "study", "--save", "csv")[0] == 0
+    unlisted, gaps = summary()["caveats"]
+    assert unlisted.endswith(": a/seed-3.")
+    assert "Arm b has no reward on 3 of" in gaps
+    assert summary()["arms"]["b"]["seeds"] == {"1": 0.5, "2": 0.5}
+    assert summary()["arms"]["b"]["difference_high"] is None
+    assert Path("study/report/eval-reward.csv").exists()
+
+
+def test_arms_that_solve_nothing_are_not_said_to_be_equal(command):
+    runs = {(arm, seed): [[0] * 30] * 2 for arm in "ab" for seed in (1, 2)}
+    stored_study("eval/pass@1", [1, 2], runs)
+    assert "tie on every problem" in command("report", "study")[1]
+    wilson = stats.binomtest(0, 30).proportion_ci(method="wilson").high
+    b = summary()["arms"]["b"]
+    assert (b["difference_low"], b["difference_high"]) == pytest.approx((-wilson, wilson))
+
+
+def test_an_unfinished_seed_does_not_bend_its_arms_curve(command):
+    rising = [[0, 0, 0, 0], [1, 0, 0, 0]]
+    runs = {("a", 1): rising, ("a", 2): rising, ("b", 1): rising, ("b", 2): [[1, 1, 1, 1]]}
+    stored_study("eval/pass@1", [1, 2], runs)
+    command("report", "study", "--save", "csv")
+    assert Path("study/report/eval-pass-1.csv").read_text().split()[-2:] == [
+        "b,0.0,0.0,,",
+        "b,1.0,0.25,,",
+    ]
+    assert "behind the others of its arm" in Path("study/report.html").read_text()
 
 
 def test_a_flag_may_not_undo_an_arm_and_train_points_to_study(study, command):

@@ -32,7 +32,8 @@ class Placement:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
         if self.device.type == "cpu":
-            return f"CPU ({torch.get_num_threads()} threads)"
+            threads = torch.get_num_threads()
+            return f"CPU ({threads} thread{'s' * (threads > 1)})"
         return "MPS"
 
 

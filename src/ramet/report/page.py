@@ -19,11 +19,11 @@ MAX_WARNINGS = 50
 
 
 def write_page(
-    path: Path, title: str, arms: Arms, comparison: Section | None = None
+    path: Path, title: str, arms: Arms, comparison: Section | None = None, metric: str = ""
 ) -> list[Section]:
     """Returns what it shows."""
     shown = [comparison] if comparison else []
-    shown += sections(arms) if arms else []
+    shown += sections(arms, metric) if arms else []
     runs = [
         (f"{label}/{run.folder.path.name}" if comparison else label, run)
         for label, own in arms.items()

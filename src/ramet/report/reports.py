@@ -22,15 +22,15 @@ def write_report(
         raise UsageError(f"--save cannot be {min(unknown)!r}. It takes: {', '.join(FORMATS)}.")
     out = out or (folders[0] if len(folders) == 1 else Path())
     path = out if out.suffix == ".html" else out / "report.html"
-    study, comparison = StudyFolder(folders[0]), None
+    study, comparison, metric = StudyFolder(folders[0]), None, ""
     if len(folders) == 1 and (outline := study.outline()):
         found = {a: [StoredRun.read(study.run(a, s)) for s in outline.seeds] for a in outline.arms}
         arms = {arm: started for arm, runs in found.items() if (started := [r for r in runs if r])}
-        comparison = verdicts(study.summarise(outline))
+        comparison, metric = verdicts(study.summarise(outline)), outline.metric
     else:
         arms = _runs(folders)
     title = folders[0].resolve().name if len(folders) == 1 else f"{len(arms)} runs"
-    shown = write_page(path, title, arms, comparison)
+    shown = write_page(path, title, arms, comparison, metric)
     if formats:
         export(shown, path.with_suffix(""), formats)
     return path, comparison

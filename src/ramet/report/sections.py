@@ -28,7 +28,9 @@ PHASES = {
 }
 
 
-def sections(arms: Arms) -> list[Section]:
+def sections(started: Arms, metric: str = "") -> list[Section]:
+    """`metric` is one that a study is judged by."""
+    arms = {label: _furthest(runs) for label, runs in started.items()}
     names = list(dict.fromkeys(n for runs in arms.values() for run in runs for n in run.columns))
 
     def curves(pattern: str, title: Callable[[str], str] = str) -> list[Chart]:
@@ -36,11 +38,13 @@ def sections(arms: Arms) -> list[Section]:
 
     ks = sorted(int(name[10:]) for name in names if re.fullmatch(r"eval/pass@\d+", name))
     most = ks[-1] if ks else 1
-    seeds = any(len(runs) > 1 for runs in arms.values())
-    bands = "the range of the seeds" if seeds else "a 95% interval over the problems"
-    learning = curves(rf"eval/([^/]+/)?pass@(1|{most})") + _by_k(arms, ks) + curves("train/reward")
+    bands = "the range of the seeds" if _has_seeds(arms) else "a 95% interval over the problems"
+    note = f"A band is {bands}."
+    if any(len(arms[label]) < len(runs) for label, runs in started.items()):
+        note += " From here on, a run that is behind the others of its arm is left out."
+    learning = curves(rf"eval/([^/]+/)?pass@(1|{most})|{re.escape(metric)}") + _by_k(arms, ks)
     found = [
-        Section("Learning", learning, note=f"A band is {bands}."),
+        Section("Learning", learning + curves("train/reward"), note=note),
         Section("Diversity", curves(rf"eval/(clusters|correct_clusters|solutions)@{most}")),
         Section("Rewards", curves("train/reward/.+")),
         Section("Training", curves("|".join(TRAINING), TRAINING.__getitem__)),
@@ -52,12 +56,26 @@ def sections(arms: Arms) -> list[Section]:
     return [section for section in found if section.charts or section.tables]
 
 
+def _furthest(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """A mean over other seeds at its end than at its start would move though no run had."""
+    return [run for run in runs if run.step == max(other.step for other in runs)]
+
+
+def _has_seeds(arms: Arms) -> bool:
+    return any(len(runs) > 1 for runs in arms.values())
+
+
 def _curve(arms: Arms, name: str, title: str) -> Chart:
-    lines = (_line(label, runs, name, i) for i, (label, runs) in enumerate(arms.items()))
+    lines = (
+        _line(label, runs, name, i, interval=not _has_seeds(arms))
+        for i, (label, runs) in enumerate(arms.items())
+    )
     return Chart(title, [line for line in lines if line.x])
 
 
-def _line(label: str, runs: Sequence[StoredRun], name: str, colour: int) -> Line:
+def _line(
+    label: str, runs: Sequence[StoredRun], name: str, colour: int, *, interval: bool = False
+) -> Line:
     """A long run's points are means over equal spans of steps."""
     columns = [run.columns[name] for run in runs if name in run.columns]
     steps = sorted({step for column in columns for step in column})
@@ -72,7 +90,7 @@ def _line(label: str, runs: Sequence[StoredRun], name: str, colour: int) -> Line
     ends = [runs[0].columns.get(name.replace("pass@", f"pass_{end}@")) for end in ("low", "high")]
     if len(columns) > 1:
         band = [(min(each), max(each)) for each in points]
-    elif len(runs) == 1 and "pass@" in name and all(ends):
+    elif interval and "pass@" in name and all(ends):
         band = [(each[0], each[-1]) for each in means([end for end in ends if end])]
     return Line(label, [*map(fmean, spans)], [*map(fmean, points)], band, colour)
 

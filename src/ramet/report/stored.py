@@ -37,11 +37,15 @@ class StoredRun:
         return sorted({int(step) for name in names for step in self.columns[name]})
 
     @property
+    def step(self) -> int:
+        return int(self.rows[-1]["step"]) if self.rows else 0
+
+    @property
     def progress(self) -> str:
         steps = self.info["resolved"]["steps"]
         if self.info["finished"]:
             return f"finished, {steps} steps"
-        return f"unfinished, at step {self.rows[-1]['step'] if self.rows else 0} of {steps}"
+        return f"unfinished, at step {self.step} of {steps}"
 
     def warnings(self) -> list[str]:
         path = self.folder.log

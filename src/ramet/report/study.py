@@ -17,6 +17,8 @@ from ramet.report.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.report.folder import FORMAT, RunFolder
 
 Rows = Sequence[dict[str, Any]]
+Scores = dict[int, dict[str, float]]
+"""By seed and problem."""
 METRIC = re.compile(
     r"eval/(?:([\w-]+)/)?(?:(pass|max|clusters|correct_clusters)@([1-9]\d*)|reward)"
 )
@@ -78,23 +80,37 @@ class StudyFolder:
 
     def summarise(self, outline: Outline) -> dict[str, Any]:
         """Writes summary.json, and returns what it holds."""
-        scores = {arm: self._scores(arm, outline) for arm in outline.arms}
+        scores, caveats = {}, [*outline.caveats, *self._unlisted(outline)]
+        for arm in outline.arms:
+            scores[arm], gaps = _complete(self._scores(arm, outline))
+            if gaps:
+                caveats.append(
+                    f"Arm {arm} has no reward on {gaps} of the problems under some seed. They are "
+                    "left out of its figures, which may flatter it."
+                )
         first, comparisons = scores[outline.arms[0]], max(1, len(outline.arms) - 1)
+        rate = "pass@" in outline.metric
         arms = {
-            arm: _level(own, rate="pass@" in outline.metric)
-            | _difference(own, first, comparisons)
+            arm: _level(own, rate=rate)
+            | _difference(own, first, comparisons, rate=rate)
             | self._costs(arm, list(own))
             for arm, own in scores.items()
         }
         arms[outline.arms[0]]["words"] = "the baseline"
         unfinished = [f"{a}/seed-{s}" for a in scores for s in outline.seeds if s not in scores[a]]
         summary = {"format": FORMAT, "metric": outline.metric, "baseline": outline.arms[0]}
-        summary |= {"arms": arms, "unfinished": unfinished, "caveats": outline.caveats}
+        summary |= {"arms": arms, "unfinished": unfinished, "caveats": caveats}
         write_whole(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
         return summary
 
-    def _scores(self, arm: str, outline: Outline) -> dict[int, dict[str, float]]:
-        """By seed and problem, in each finished run's last evaluation."""
+    def _unlisted(self, outline: Outline) -> list[str]:
+        listed = {self.run(arm, seed).path for arm in outline.arms for seed in outline.seeds}
+        others = sorted(path for path in set(self.path.glob("*/seed-*")) - listed if path.is_dir())
+        names = ", ".join(path.relative_to(self.path).as_posix() for path in others)
+        return [f"Left out as not among the study's arms and seeds: {names}."] * bool(names)
+
+    def _scores(self, arm: str, outline: Outline) -> dict[int, dict[str, float | None]]:
+        """In each finished run's last evaluation."""
         match = METRIC.fullmatch(outline.metric)
         assert match is not None
         subset, kind, k = match.groups()
@@ -108,8 +124,8 @@ class StudyFolder:
             for row in folder.rollouts(f"eval-{steps}", subset or ""):
                 groups.setdefault(row["problem"], []).append(row)
             values = {name: _OF_PROBLEM[kind](rows, int(k or 1)) for name, rows in groups.items()}
-            if known := {name: value for name, value in values.items() if value is not None}:
-                found[seed] = known
+            if values:
+                found[seed] = values
         return found
 
     def _costs(self, arm: str, seeds: Sequence[int]) -> dict[str, float | None]:
@@ -121,14 +137,23 @@ class StudyFolder:
         }
 
 
-def _estimate(scores: dict[int, dict[str, float]]) -> Estimate | None:
-    """Over the problems that have a value under every seed."""
+def _complete(found: dict[int, dict[str, float | None]]) -> tuple[Scores, int]:
+    """The problems that have a value under every seed, and how many others there are."""
+    gaps = {name for own in found.values() for name, value in own.items() if value is None}
+    known = {
+        seed: {name: value for name, value in own.items() if value is not None and name not in gaps}
+        for seed, own in found.items()
+    }
+    return {seed: own for seed, own in known.items() if own}, len(gaps)
+
+
+def _estimate(scores: Scores) -> Estimate | None:
     problems = sorted(set.intersection(*map(set, scores.values()))) if scores else []
     table = [[own[problem] for problem in problems] for own in scores.values()]
     return Estimate.of(np.array(table)) if problems else None
 
 
-def _level(scores: dict[int, dict[str, float]], *, rate: bool) -> dict[str, Any]:
+def _level(scores: Scores, *, rate: bool) -> dict[str, Any]:
     estimate = _estimate(scores)
     low, high = (estimate and estimate.interval()) or (None, None)
     if rate and estimate and low is not None and high is not None:
@@ -139,9 +164,7 @@ def _level(scores: dict[int, dict[str, float]], *, rate: bool) -> dict[str, Any]
     return {"mean": estimate and estimate.mean, "low": low, "high": high, "seeds": by_seed}
 
 
-def _difference(
-    scores: dict[int, dict[str, float]], first: dict[int, dict[str, float]], comparisons: int
-) -> dict[str, Any]:
+def _difference(scores: Scores, first: Scores, comparisons: int, *, rate: bool) -> dict[str, Any]:
     paired = {
         seed: {
             name: value - first[seed][name] for name, value in own.items() if name in first[seed]
@@ -157,6 +180,10 @@ def _difference(
         words = "cannot tell: no pair of runs has finished"
     elif estimate.seeds < 2:
         words = "cannot tell from one seed"
+    elif low == high == 0:  # Other problems might part them. Only a rate bounds by how much.
+        most = interval([0.0] * estimate.problems)[1]
+        low, high = (-most, most) if rate else (None, None)
+        words += "; the arms tie on every problem"
     elif verdict == "not distinguishable" and (needed := estimate.seeds_needed(comparisons)):
         words += f"; about {needed} seeds would tell a difference of this size"
     elif verdict == "not distinguishable":

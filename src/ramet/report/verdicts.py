@@ -38,7 +38,8 @@ def _table(summary: dict[str, Any]) -> Table:
         rows.append([name, arm["words"], shown, level, str(len(arm["seeds"])), *costs])
     note = (
         "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
-        "intervals hold for all the arms together. Tokens and seconds are of one run's RL steps."
+        "intervals hold for all the arms together. The tokens generated and the seconds are those "
+        "of one run's RL steps."
     )
     if unfinished := summary["unfinished"]:
         note += f" Left out as unfinished: {', '.join(unfinished)}."

@@ -113,14 +113,27 @@ def _evaluated(plan: Plan, metric: str) -> dict[str, list[tuple[str, Row]]]:
     return {name: [(p.id, p.row) for p in problems] for name, problems in sets.items()}
 
 
+def _changes_schedule(plan: Plan, folder: RunFolder) -> bool:
+    info = folder.info()
+    falls = plan.config.optim.schedule != "constant"
+    return falls and info is not None and info["resolved"]["steps"] != plan.steps
+
+
 def _is_finished(arm: Plan, job: Job) -> bool:
     """It refuses a folder in which the run could not go on."""
-    plan = replace(arm, config=load_config(job.config, {"warmstart.reuse": ""}))
+    # The study's own warm starts do not exist yet. One that the user names must.
+    own = {"warmstart.reuse": arm.config.warmstart.reuse}
+    plan = replace(arm, config=load_config(job.config, own))
     folder = RunFolder(Path(job.config.out))
     if is_finished(plan, folder):
         return True
     try:
-        with claimed(plan, accept_changes=False):
+        with claimed(plan, accept_changes=False) as claim:
+            if claim.start and claim.start.step and _changes_schedule(plan, folder):
+                raise OtherRunError(
+                    f"{folder.path} was begun for another number of steps, and its learning rate "
+                    "has fallen to match, unlike a new run's."
+                )
             return False
     except OtherRunError as error:  # Accepting changes would make the arm's runs unlike each other.
         fix = "Delete that folder, or give the study another --out."

@@ -38,6 +38,9 @@ class Study:
     def caveats(self) -> list[str]:
         """Of the settings that change what an evaluation measures, those in which arms differ."""
         keys = [
+            "task.name",
+            "task.options",
+            "task.timeout",
             "task.reward",
             "task.threshold",
             "eval.temperature",
