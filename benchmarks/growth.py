@@ -14,6 +14,7 @@ import torch
 from step_speed import MODEL
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from ramet.rollout.engine import Engine, Limits, Request
 from tiny import make_group
 
 from ramet import load_config
@@ -22,7 +23,6 @@ from ramet.learner.passes import Passes
 from ramet.model.device import GIGABYTE, place
 from ramet.model.files import load_policy
 from ramet.records import Sampling
-from ramet.rollout.engine import Engine, Limits, Request
 from ramet.runtime.allocator import keep_freed_memory, restart_tuned
 from ramet.runtime.resources import peak_memory
 

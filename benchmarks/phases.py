@@ -12,11 +12,11 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from ramet.model.cache import PrefillLayout
+from ramet.model.decoder import Decoder
 
 from ramet.cli import main
 from ramet.learner.learner import Learner
-from ramet.model.cache import PrefillLayout
-from ramet.model.decoder import Decoder
 from ramet.model.linear import product
 from ramet.model.policy import Policy
 from ramet.runtime.allocator import restart_tuned

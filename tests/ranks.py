@@ -51,7 +51,7 @@ def two_steps(path, settings, groups, team):
     """Every gradient that an optimiser was given, the metrics, and this rank's optimiser state."""
     config = load_config(None, {"optim.lr": 1e-4, **settings})
     policy = load_policy(path, CPU, config.lora)
-    learner = Assembly(config).learner(policy, Passes(24, False, team), 2)
+    learner = Assembly(config).learner(policy, Passes(24, torch.float32, team), 2)
     optimizers = [
         owner.optimizer for owner in (learner, *learner.parts) if hasattr(owner, "optimizer")
     ]

@@ -6,7 +6,7 @@ from runs import RUN, column, gain
 from test_parity import PROMPTS
 from tiny import assert_like_stock, save_tiny
 
-from ramet.model import attention
+from ramet.kernels import attention
 from ramet.model.files import load_policy
 from ramet.records import Sampling
 
@@ -43,10 +43,9 @@ def test_two_gpus_take_the_step_that_one_does(train, name):
 
 
 def test_a_fused_kernel_that_is_wrong_is_given_up_with_a_warning(train, monkeypatch):
-    fused = attention._fused
-    monkeypatch.setattr(attention, "_unsound", set())
-    monkeypatch.setattr(attention, "_fused", lambda *arguments: 1.1 * fused(*arguments))
-    assert "fused attention is wrong" in train("--steps", 1)[1]
+    fused = attention.fused_attention
+    monkeypatch.setattr(attention, "fused_attention", lambda *arguments: 1.1 * fused(*arguments))
+    assert "fused attention cannot be used here" in train("--steps", 1)[1]
     assert column("train/logprob_gap")[0] < 1e-5
 
 
@@ -55,7 +54,7 @@ def test_large_keys_keep_their_attention_scores_in_bf16(device):
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, 2, size, 16).to(device) for size in (3, 9, 9))
     query, key, value = query.bfloat16(), (key + 100).bfloat16(), value.bfloat16()
-    layer = attention.Layer(0, 0.25, None, 1e6, None)  # A cap takes the CPU off its fused kernel.
+    layer = attention.Layer(0.25, None, 1e6, None)  # A cap takes the CPU off its fused kernel.
     found, _ = attention.attention_part(layer, query, key, value, torch.zeros(9, device=device))
     wanted = (0.25 * query.double() @ key.double().mT).softmax(-1) @ value.double()
     torch.testing.assert_close(found.double(), wanted, atol=0.02, rtol=0)

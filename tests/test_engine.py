@@ -1,27 +1,39 @@
+"""The engines as their callers see them."""
+
+import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from tiny import CPU, generate, make_group, make_learner, save_tiny, stock_model, thorough
+from runs import RUN, contents
+from tiny import (
+    CPU,
+    NEVER,
+    STOCK,
+    add_requests,
+    drain,
+    generate,
+    make_engine,
+    make_group,
+    make_learner,
+    make_tokenizer,
+    naive_logprobs,
+    run_engine,
+    save_tiny,
+    stock_model,
+    thorough,
+    token_ids,
+)
 
-from ramet.model.cache import Store
-from ramet.model.decoder import fewest_moves
+from ramet.inference import transformers as stock_engine
+from ramet.inference.base import Distribution, SamplingParams, StopTexts
+from ramet.inference.sampler import read_choices, sample
 from ramet.model.files import load_policy
+from ramet.model.stock import ignores_left_padding
 from ramet.records import Sampling
-from ramet.rollout.choice import choose
-from ramet.rollout.engine import Engine, Limits, Request
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9, 9]]
-
-
-def token_ids(groups):
-    return [[completion.token_ids for completion in group] for group in groups]
-
-
-def never(tokens):
-    return False
 
 
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.7}, {"top_k": 3}])
@@ -69,18 +81,30 @@ def test_tokens_are_drawn_from_the_tempered_softmax(llama):
 def test_even_draws_give_each_kept_token_its_share(options, shares):
     probs = torch.tensor([[0.1, 0.4, 0.0, 0.2, 0.3]])
     draws = [i / 1000 for i in range(1000)] + [1 - 2**-24]
-    [choices] = choose(probs.log(), [draws], Sampling(1, 1, **options))
-    counts = Counter(choice.token for choice in choices)
+    sampled = sample(probs.log(), torch.tensor([draws]), Distribution(**options))
+    [tokens], [logprobs], _ = read_choices(sampled)
+    counts = Counter(tokens)
     assert set(counts) == {token for token, share in enumerate(shares) if share}
     assert [counts[token] / 1000 for token in range(5)] == pytest.approx(shares, abs=0.003)
-    for choice in choices:
-        assert choice.logprob == pytest.approx(float(probs[0, choice.token].log()), abs=1e-6)
+    assert logprobs == pytest.approx(probs[0, tokens].log().tolist(), abs=1e-6)
+
+
+def test_a_draw_picks_the_token_that_a_running_sum_over_the_vocabulary_does():
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(6, 3000)).masked_fill(torch.rand(6, 3000) < 0.7, -torch.inf)
+    logits[0, :1000] = logits[1, 2000:] = -torch.inf
+    draws = torch.cat([torch.rand(6, 500), torch.tensor([[0, 1 - 2**-24]] * 6)], 1)
+    tokens = torch.tensor(read_choices(sample(logits, draws, Distribution()))[0])
+    probs = logits.double().softmax(-1)
+    ends, own = probs.cumsum(-1).gather(1, tokens), probs.gather(1, tokens)
+    assert (own > 0).all()
+    assert ((ends - own - 1e-6 <= draws) & (draws < ends + 1e-6)).all()
 
 
 def test_samples_differ_within_a_group_and_between_seeds_and_repeat_for_one_seed(llama):
     policy, sampling = load_policy(llama, CPU), Sampling(8, 10)
     first, again, other = (
-        generate(policy, PROMPTS, sampling, seed=s, ends=never) for s in (1, 1, 2)
+        generate(policy, PROMPTS, sampling, seed=s, ends=NEVER) for s in (1, 1, 2)
     )
     assert first == again
     assert all(len(set(group)) == 8 for group in token_ids(first))
@@ -99,13 +123,14 @@ def test_a_prompt_gives_the_same_result_alone_and_in_any_batch(tmp_path, kind):
 
 
 def test_greedy_decoding_equals_stock_generate(llama):
-    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], Sampling(2, 9, 0), ends=never)
+    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], Sampling(2, 9, 0), ends=NEVER)
     options = {"do_sample": False, "max_new_tokens": 9, "min_new_tokens": 9}
     wanted = stock_model(llama).generate(torch.tensor(PROMPTS[:1]), **options)[0, 4:].tolist()
     assert [list(completion.token_ids) for completion in group] == [wanted, wanted]
 
 
-def test_shared_and_finished_tokens_are_not_computed(llama):
+def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
+    monkeypatch.setattr("ramet.inference.model_runner.bucket_size", lambda rows, device: rows)
     policy, read = load_policy(llama, CPU), []
     embedding = policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
@@ -119,26 +144,113 @@ def test_shared_and_finished_tokens_are_not_computed(llama):
     assert sum(read) == len(prefixes)
 
 
-@pytest.mark.parametrize("rows", [thorough(1), thorough(3), 9, 16])
-def test_the_cache_stays_within_its_budget(llama, monkeypatch, rows):
-    policy, sizes, view = load_policy(llama, CPU), {}, Store.view
-
-    def watch(store, layer, *arguments, **options):
-        views = view(store, layer, *arguments, **options)
-        sizes[id(store), layer] = sum(x.untyped_storage().nbytes() for x in views)
-        return views
-
-    monkeypatch.setattr(Store, "view", watch)
-    requests = [Request((1, i, *range(30)), (i,), never) for i in range(12)]
+@pytest.mark.parametrize("rows", [thorough(2), 3, 9])
+def test_a_small_cache_is_allocated_once_within_its_budget_and_changes_no_token(llama, rows):
+    policy, sampling = load_policy(llama, CPU), Sampling(4, 64)
+    prompts = [(1, i, *range(30)) for i in range(5)]
     budget = rows * 96 * policy.cached_per_token * 4
-    groups = Engine(policy, Limits(256, budget, 64)).generate(requests, Sampling(4, 64))
-    assert [len(c.token_ids) for group in groups for c in group] == [64] * 48
-    assert budget / 2 < sum(sizes.values()) <= budget
+    engine, allocations, recomputed = make_engine(policy, cache_bytes=budget), [], []
+    allocate, prefill = engine.runner.allocate, engine.runner.prefill
+    engine.runner.allocate = lambda blocks: allocations.append(blocks) or allocate(blocks)
+    engine.runner.prefill = lambda own: (
+        recomputed.extend(p for p in own if len(p.tokens) > 32) or prefill(own)
+    )
+    found = run_engine(engine, prompts, sampling, ends=NEVER)
+    assert len(allocations) == 1
+    assert recomputed
+    assert budget / 2 < sum(cache.nbytes for cache in engine.runner.caches) <= budget
+    assert token_ids(found) == token_ids(generate(policy, prompts, sampling, ends=NEVER))
+    engine.sleep()
+    assert not engine.runner.caches
 
 
-@given(st.lists(st.integers(0, 8), max_size=12))
-def test_rows_move_only_when_they_must(sources):
-    order = fewest_moves(sources)
-    assert sorted(order) == list(range(len(sources)))
-    stayed = sum(sources[i] == slot for slot, i in enumerate(order))
-    assert stayed == len({slot for slot in sources if slot < len(sources)})
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_requests_can_be_added_while_others_run(tmp_path, kind):
+    """The later ones are longer, and one has another temperature."""
+    policy = load_policy(save_tiny(tmp_path, kind), CPU)
+    batches = [
+        (PROMPTS[0], Sampling(3, 9)),
+        (PROMPTS[1] * 3, Sampling(3, 70)),
+        (PROMPTS[0], Sampling(3, 9, 0.5)),
+    ]
+    engine, found = make_engine(policy, rows=4), {}
+    for number, (prompt, sampling) in enumerate(batches):
+        add_requests(engine, [prompt], sampling, ends=NEVER, first=3 * number)
+        found |= {finished.id: finished.completion.token_ids for finished in engine.step()}
+    for _ in range(200):
+        found |= {finished.id: finished.completion.token_ids for finished in engine.step()}
+    alone = [c.token_ids for p, own in batches for c in generate(policy, [p], own, ends=NEVER)[0]]
+    assert [found[number] for number in range(9)] == alone
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_continued_request_ends_as_an_unbroken_one(tmp_path, kind):
+    engine = make_engine(load_policy(save_tiny(tmp_path, kind), CPU))
+
+    def complete(params):
+        engine.add_request(0, (1, 2, 3), params)
+        return drain(engine, 1, 1)[0][0]
+
+    params = SamplingParams(30, (7,))
+    whole, start = complete(params), complete(replace(params, max_tokens=17))
+    continued = complete(replace(params, written=start))
+    assert continued.token_ids == whole.token_ids
+    assert continued.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+    assert continued.entropy == pytest.approx(whole.entropy, abs=1e-3)
+
+
+def test_an_update_in_mid_generation_leaves_no_key_of_the_old_weights(llama, tmp_path):
+    engine = make_engine(load_policy(llama, CPU))
+    add_requests(engine, PROMPTS[1:2], Sampling(2, 8), ends=NEVER)
+    for _ in range(3):
+        engine.step()
+    other = stock_model(save_tiny(tmp_path, initializer_range=0.3)).requires_grad_(False)
+    engine.update_weights(other.named_parameters(), 1)
+    for completion in drain(engine, 1, 2)[0]:
+        [wanted] = naive_logprobs(other, [(PROMPTS[1], completion.token_ids)])
+        assert completion.logprobs[3:] == pytest.approx(wanted[3:].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("stop", ["</a>", "\nUser: ", "\N{SNOWMAN}"])
+def test_a_stop_text_is_found_at_the_token_that_completes_it(stop):
+    tokenizer = make_tokenizer()
+    before, after = (tokenizer.encode(t, add_special_tokens=False) for t in (f"a > b{stop}", "xy"))
+    stops, tokens = StopTexts(tokenizer.decode), before + after
+    ends = [n for n in range(1, len(tokens) + 1) if stops.ends_with(tokens[:n], stop)]
+    assert ends[0] == len(before)
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_the_fall_back_generates_many_prompts_a_call(tmp_path, monkeypatch, kind):
+    engine, calls = make_engine(load_policy(save_tiny(tmp_path, kind), CPU)), []
+    original = stock_engine.generate_stock
+    monkeypatch.setattr(
+        stock_engine, "generate_stock", lambda *a: calls.append(a[1]) or original(*a)
+    )
+    run_engine(engine, PROMPTS, Sampling(2, 4))
+    assert [len(prompts) for prompts in calls] == [6]
+
+
+def test_a_model_that_reads_its_padding_is_never_padded(tmp_path):
+    path = save_tiny(tmp_path, "lfm2")
+    policy = load_policy(path, CPU)
+    policy.model.base_model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+    assert not ignores_left_padding(policy.model)
+    sampling = Sampling(2, 6)
+    wanted = generate(load_policy(path, CPU), PROMPTS, sampling)
+    assert token_ids(generate(policy, PROMPTS, sampling)) == token_ids(wanted)
+
+
+def test_either_engine_can_be_chosen_and_samples_the_same(train, tmp_path):
+    found = {}
+    for engine in ("native", "transformers"):
+        train("--rollout.engine", engine, "--out", engine, "--steps", 1)
+        folder = RUN.with_name(engine)
+        assert json.loads((folder / "run.json").read_text())["resolved"]["rollout.engine"] == engine
+        rows = contents(folder)[1]["train-1.jsonl"].splitlines()
+        found[engine] = [json.loads(row)["response"] for row in rows]
+    assert found["native"] == found["transformers"]
+    hybrid = ["--model", save_tiny(tmp_path / "hybrid", "lfm2"), "--rollout.engine", "native"]
+    assert "Set it to auto" in train(*hybrid, expect=2)[1]

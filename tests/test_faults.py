@@ -17,9 +17,9 @@ from tiny import read_rows, save_tiny, write_rows
 
 from ramet import limits
 from ramet.credentials import hide_credentials
+from ramet.inference import build, model_runner
 from ramet.learner.learner import Learner
 from ramet.model.policy import Policy
-from ramet.rollout import engine
 
 FLAKY = """
 import math, os
@@ -233,8 +233,10 @@ def test_a_collapse_of_entropy_is_pointed_out_once_even_across_a_resume(train):
 
 def test_a_sampler_that_disagrees_with_the_learner_is_pointed_out_once(train, monkeypatch):
     assert "disagree" not in train("--precision", "bf16", "--out", "rounding")[1]
-    choose = engine.choose
-    monkeypatch.setattr(engine, "choose", lambda logits, *rest: choose(1.05 * logits, *rest))
+    sample = model_runner.sample
+    monkeypatch.setattr(model_runner, "sample", lambda logits, *rest: sample(1.05 * logits, *rest))
+    assert "The native engine fails" in train("--out", "caught")[1]
+    monkeypatch.setattr(build, "_failure", lambda engine: None)
     _, err = train()
     assert err.count("The sampler and the learner disagree") == 1
     assert err.count("Most responses are cut off") == 1

@@ -10,12 +10,12 @@ from test_learner import PROMPTS, PeakBytes
 from tiny import CPU, assert_like_stock, generate, save_tiny
 
 from ramet import load_config
+from ramet.kernels.truncate import truncate
 from ramet.model import policy as policy_module
 from ramet.model.device import place
 from ramet.model.files import load_policy
 from ramet.model.frugal import frugal_activations
 from ramet.records import Example, Sampling
-from ramet.rollout.choice import truncate
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 

@@ -135,8 +135,8 @@ def test_small_steps_move_a_model_stored_in_bf16_as_they_move_fp32(tmp_path, mix
 def test_the_bf16_rollout_copy_follows_the_learner_in_place(llama):
     learner = make_learner(llama, {"optim.lr": 1e-2}, mixed=True)
     copy = learner.policy.frozen_copy(torch.bfloat16)
-    addresses = [weight.data_ptr() for weight in copy.weights().values()]
     assert 0 < learner.step(1, sampled_groups(copy)).metrics["train/logprob_gap"] < 0.1
+    addresses = [weight.data_ptr() for weight in copy.weights().values()]
     copy.load(learner.weights())
     assert addresses == [weight.data_ptr() for weight in copy.weights().values()]
     for name, weight in learner.weights().items():

@@ -29,7 +29,7 @@ PAIR = ((1, 2, 3), (4, 5, 6))
 
 
 def scores(policy):
-    return Passes(64, mixed_precision=False).logprobs(policy, [Example(*PAIR)], 1.0)[0].float()
+    return Passes(64, torch.float32).logprobs(policy, [Example(*PAIR)], 1.0)[0].float()
 
 
 def with_adapter(path, weights):

@@ -44,12 +44,17 @@ def test_the_fast_path_is_taken_only_where_it_is_right(model, caplog):
     assert ("Falling back to stock generation" in caplog.text) == (kind in STOCK)
 
 
-def test_sampled_logprobs_equal_stock(model):
+@pytest.mark.parametrize("kernels", ["blas", "cpp"])
+def test_sampled_logprobs_equal_stock(model, kernels):
     _, path = model
     # Six rows make the engine retire, admit and move rows; 40 tokens outgrow a block of the cache.
     sampling = Sampling(4, 40, TEMPERATURE)
     groups = generate(
-        load_policy(path, CPU), PROMPTS, sampling, rows=6, ends=lambda tokens: tokens[-1] % 32 == 0
+        load_policy(path, CPU, kernels=kernels),
+        PROMPTS,
+        sampling,
+        rows=6,
+        ends=frozenset(range(0, 261, 32)),
     )
     pairs = [(p, c) for p, group in zip(PROMPTS, groups, strict=True) for c in group]
     assert len({len(c.token_ids) for _, c in pairs}) > 2

@@ -18,11 +18,11 @@ from tiny import read_rows
 
 import ramet
 from ramet.evaluation import Evaluator
+from ramet.inference.engine import Engine
 from ramet.learner.checkpoint import Checkpoints
 from ramet.learner.learner import Learner
 from ramet.learner.optimizer import Optimizer
 from ramet.learner.teacher import Teacher
-from ramet.model.decoder import Decoder
 from ramet.sampling.drawer import Drawer
 
 HERE = Path(__file__).parent
@@ -102,9 +102,9 @@ def test_a_second_ctrl_c_does_not_wait_and_saves_nothing_half_done(train, monkey
 
 def test_a_signal_does_not_wait_for_generation_to_end(train, monkeypatch):
     steps = []
-    signal_after(monkeypatch, Decoder, "step", 4, signal.SIGTERM)
-    patched = Decoder.step
-    monkeypatch.setattr(Decoder, "step", lambda *a: steps.append(1) or patched(*a))
+    signal_after(monkeypatch, Engine, "step", 4, signal.SIGTERM)
+    patched = Engine.step
+    monkeypatch.setattr(Engine, "step", lambda *a: steps.append(1) or patched(*a))
     assert "There is no checkpoint yet" in train("--rollout.max-tokens", 400, expect=143)[1]
     assert len(steps) == 4
 

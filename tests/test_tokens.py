@@ -6,10 +6,11 @@ from tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenize
 
 from ramet import UsageError, load_config
 from ramet.grading.grader import Grader
+from ramet.inference.base import Limits
+from ramet.inference.build import build_engine
 from ramet.model.files import load_policy, read_card
 from ramet.records import Draw, Problem, Sampling, Stream
 from ramet.rollout.dialogue import Dialogue
-from ramet.rollout.engine import Engine, Limits
 from ramet.rollout.rollouts import LocalRollouts, collect
 from ramet.tasks.registry import Tasks
 
@@ -31,13 +32,13 @@ def encode(text):
 def roll_out(path, sampling, *, script=None, truncated="grade", **task):
     """One group. With a `script`, the model is made to write that text."""
     dialogue, policy = dialogue_for(path, **task), load_policy(path, CPU)
+    engine = build_engine(policy, Limits(64, 10**9, 512), dialogue.chat.decode)
     if script is not None:
         tokens = iter(encode(script))
-        head = policy.model.get_output_embeddings()
+        head = engine.runner.model.model.get_output_embeddings()
         head.register_forward_hook(
             lambda _, __, out: out.index_fill(-1, torch.tensor(next(tokens)), 99)
         )
-    engine = Engine(policy, Limits(64, 10**9, 512))
     rollouts = LocalRollouts(
         engine, dialogue, Grader(dialogue.tasks, 99), sampling, truncated, seed=1
     )

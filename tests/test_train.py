@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 
 import ramet
 from ramet.grading.grader import Grader
+from ramet.inference.engine import Engine
 from ramet.learner.learner import Learner
-from ramet.model.decoder import Decoder
 from ramet.report.folder import RunFolder, locked
 from ramet.report.summary import print_summary
 from ramet.tasks.countdown.task import Countdown
@@ -292,9 +292,9 @@ def test_time_outs_are_counted_in_the_metrics(train):
 
 
 def test_grading_starts_while_other_responses_are_still_generated(train, monkeypatch):
-    events, start, step = [], Grader.start, Decoder.step
+    events, start, step = [], Grader.start, Engine.step
     monkeypatch.setattr(Grader, "start", lambda *a: events.append("grade") or start(*a))
-    monkeypatch.setattr(Decoder, "step", lambda *a: events.append("decode") or step(*a))
+    monkeypatch.setattr(Engine, "step", lambda *a: events.append("decode") or step(*a))
     train("--steps", 1, "--eval.every", 0, "--rollout.max-tokens", 200)
     assert "decode" in events[events.index("grade") :]
 

@@ -1,6 +1,7 @@
 """Tiny random models, a byte-level tokenizer for them, and naive computations to compare with."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ramet import load_config
+from ramet.inference.base import Distribution, Limits, SamplingParams
+from ramet.inference.engine import Engine
+from ramet.inference.transformers import TransformersEngine
 from ramet.learner.assembly import Assembly
 from ramet.learner.passes import Passes
 from ramet.model.files import load_policy
@@ -23,7 +27,6 @@ from ramet.records import (
     Stream,
     Verdict,
 )
-from ramet.rollout.engine import Engine, Limits, Request
 
 CPU = torch.device("cpu")
 SPECIAL = ["<eos>", "<bos>", "<turn>", "<think>", "</think>"]
@@ -130,14 +133,43 @@ def naive_advantages(rewards):
     return [(r - mean) / (std + 1e-6) for r in rewards]
 
 
-def ends_sometimes(tokens):
-    """One token in eight ends a completion, so that lengths differ."""
-    return tokens[-1] % 8 == 0
+SOMETIMES = frozenset(range(0, VOCABULARY, 8))
+"""One token in eight ends a completion, so that lengths differ."""
+NEVER = frozenset()
 
 
-def generate(policy, prompts, sampling, *, seed=1, rows=64, pack_tokens=64, ends=ends_sometimes):
-    engine = Engine(policy, Limits(rows, 10**9, pack_tokens))
-    return engine.generate([Request(tuple(p), (seed, *p), ends) for p in prompts], sampling)
+def make_engine(policy, *, rows=64, pack_tokens=64, cache_bytes=10**9):
+    kind = Engine if policy.fast else TransformersEngine
+    return kind(policy, Limits(rows, cache_bytes, pack_tokens), lambda tokens: "")
+
+
+def add_requests(engine, prompts, sampling, *, seed=1, ends=SOMETIMES, first=0):
+    distribution = Distribution(sampling.temperature, sampling.top_p, sampling.top_k)
+    for number, (prompt, i) in enumerate(product(prompts, range(sampling.samples)), first):
+        params = SamplingParams(sampling.max_tokens, (seed, *prompt, i), distribution, ends)
+        engine.add_request(number, tuple(prompt), params)
+
+
+def drain(engine, groups, samples):
+    """Steps until so many groups have finished, and returns their completions."""
+    found = {}
+    while len(found) < groups * samples:
+        found |= {finished.id: finished.completion for finished in engine.step()}
+    return [[found[group * samples + i] for i in range(samples)] for group in range(groups)]
+
+
+def run_engine(engine, prompts, sampling, **options):
+    add_requests(engine, prompts, sampling, **options)
+    return drain(engine, len(prompts), sampling.samples)
+
+
+def generate(policy, prompts, sampling, *, rows=64, pack_tokens=64, **options):
+    engine = make_engine(policy, rows=rows, pack_tokens=pack_tokens)
+    return run_engine(engine, prompts, sampling, **options)
+
+
+def token_ids(groups):
+    return [[completion.token_ids for completion in group] for group in groups]
 
 
 def make_group(prompt, completions, rewards, masked=()):
@@ -154,8 +186,9 @@ def make_group(prompt, completions, rewards, masked=()):
 
 def make_learner(path, settings=(), *, pack_tokens=1024, mixed=False):
     config = load_config(None, dict(settings))
-    policy = load_policy(path, CPU, config.lora)
-    return Assembly(config).learner(policy, Passes(pack_tokens, mixed), config.steps)
+    dtype = torch.bfloat16 if mixed else torch.float32
+    policy = load_policy(path, CPU, config.lora, dtype=dtype)
+    return Assembly(config).learner(policy, Passes(pack_tokens, dtype), config.steps)
 
 
 def step_gradients(learner, groups):

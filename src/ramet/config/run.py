@@ -45,8 +45,14 @@ class RolloutConfig(Section):
     truncated: Literal["grade", "zero", "mask"] = "grade"
     """What training does with a response cut off at max_tokens: grade it as it stands, give it zero
     reward, or leave it out of the update. Evaluation always grades it."""
-    max_rows: Count = 256
-    """The most responses generated at a time."""
+    engine: Literal["auto", "native", "transformers"] = "auto"
+    """What generates: ramet's own engine, or `generate` of transformers. auto: native where the
+    model allows it."""
+    compile: bool | Auto = "auto"
+    """Runs generation and the update under torch.compile, with CUDA graphs on a GPU. auto: where
+    the run is long enough to win back the compiling; on a resume, what the run began with."""
+    max_rows: Count | Auto = "auto"
+    """The most responses generated at a time. auto: 64 to 1,024 by a GPU's memory, else 256."""
     cache_gb: Positive | Auto = "auto"
     """Memory for keys and values while generating. auto: most of what is free on CUDA, else 2."""
 
@@ -78,7 +84,8 @@ class OptimConfig(Section):
     """Computes each layer again in the backward pass: less memory, more time, the same gradient."""
     pack_tokens: Count | Auto = "auto"
     """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
-    auto: 4,096 on CUDA, else five times rollout.max_tokens, from 768 to 2,048."""
+    auto: 512 to 16,384 by the memory that the weights leave on a GPU; else five
+    times rollout.max_tokens, from 768 to 2,048."""
 
 
 class LoraConfig(Section):
@@ -137,11 +144,12 @@ class Config(Section):
     """If above 0, train for this many passes over the problems, in place of `steps`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """cpu, cuda, cuda:N or mps. auto: CUDA if there is one, else MPS, else the CPU."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """bf16 computes in bfloat16 on fp32 weights. auto: bf16 where CUDA supports it, else fp32."""
-    kernels: Literal["auto", "blas", "onednn"] = "auto"
-    """The library for matrix products on a CPU. auto: oneDNN on AMD's processors and in bf16 on any
-    with bfloat16 instructions, else torch's BLAS; on a resume, what the run began with."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """bf16 and fp16 compute in half precision on fp32 weights. auto: bf16 on a GPU that has it and
+    on a CPU where it is timed to be faster, else fp32; on a resume, what the run began with."""
+    kernels: Literal["auto", "cpp", "blas", "onednn"] = "auto"
+    """The kernels on a CPU: ramet's own in C++, torch's BLAS, or oneDNN. auto: cpp on x86-64 with a
+    C++ compiler, else the faster library; on a resume, what the run began with."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with a model or its tokenizer."""
 

@@ -17,8 +17,8 @@ from ramet.learner.optimizer import Schedule
 from ramet.learner.part import Part
 from ramet.learner.passes import Passes
 from ramet.learner.teacher import Teacher
+from ramet.model.layers import recompute_activations
 from ramet.model.policy import Policy
-from ramet.model.recompute import recompute_activations
 from ramet.presets import Algorithm, algorithm_of, critic_lr
 from ramet.usercode import load_function
 

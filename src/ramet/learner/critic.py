@@ -23,7 +23,7 @@ from ramet.model.value import ValueModel
 class Critic(Part):
     def __init__(self, policy: Policy, passes: Passes, config: Config, schedule: Schedule) -> None:
         self.model = passes.sharded(ValueModel(policy))
-        self.optimizer = Optimizer(self.model, config.optim)
+        self.optimizer = Optimizer(self.model, config.optim, passes.dtype)
         self._policy, self._passes, self._schedule = policy, passes, schedule
         self._config, self._epsilon = config.critic, config.algorithm.epsilon
         self._values = self._returns = torch.empty(0)

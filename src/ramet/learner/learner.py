@@ -36,7 +36,7 @@ class Learner:
     ) -> None:
         warm = config.warmstart
         self.policy, self.parts, self.passes = passes.sharded(policy), parts, passes
-        self.optimizer = Optimizer(policy.model, config.optim)
+        self.optimizer = Optimizer(policy.model, config.optim, passes.dtype)
         self._config, self._schedule, self._average = config, schedule, average
         self._warm_schedule = Schedule(warm.lr, warm.steps, warm.steps // 10, "linear")
 

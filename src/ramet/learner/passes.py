@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ramet.learner.batch import put
 from ramet.learner.optimizer import Optimizer
-from ramet.model.device import is_out_of_memory
+from ramet.model.device import autocast, is_out_of_memory
 from ramet.model.head import Asked
 from ramet.model.packing import Pack
 from ramet.model.policy import Policy
@@ -45,8 +45,10 @@ class Passes:
     A sharded model runs on all the ranks at once, so those with fewer packs run fillers.
     """
 
-    def __init__(self, pack_tokens: int, mixed_precision: bool, team: Team | None = None) -> None:
-        self.pack_tokens, self.mixed_precision = pack_tokens, mixed_precision
+    def __init__(self, pack_tokens: int, dtype: torch.dtype, team: Team | None = None) -> None:
+        """`dtype` is what the products are computed in."""
+        self.pack_tokens, self.dtype = pack_tokens, dtype
+        self.mixed_precision = dtype != torch.float32
         self.team = team or Team()
         self.before_change: Callable[[], None] = lambda: None
         """Called before any weight is changed."""
@@ -55,13 +57,11 @@ class Passes:
     def sharded(self, model: M) -> M:
         """Splits a model among the ranks. It can no longer be copied after that."""
         if self.team.size > 1:
-            shard(model, self.team.size, mixed_precision=self.mixed_precision)
+            shard(model, self.team.size, self.dtype)
         return model
 
     def forward(self, model: Model, pack: Pack, *arguments: Any) -> Any:
-        with torch.autocast(
-            model.device.type, torch.bfloat16, self.mixed_precision, cache_enabled=False
-        ):
+        with autocast(model.device, self.dtype):
             return model(pack, *arguments)
 
     def logprobs(self, policy: Policy, examples: Sequence[Example], temperature: float) -> Tensor:
@@ -116,23 +116,29 @@ class Passes:
         # `losses` may run another sharded model, so a filler has to go through it too.
         spare = [min(range(len(examples)), key=lambda i: _size(examples[i]))]
 
-        def add(pack: Pack, among: list[int], weight: int) -> dict[str, float]:
+        def add(pack: Pack, among: list[int], weight: int) -> dict[str, Tensor]:
             named = losses(replace(pack, members=[among[i] for i in pack.members]))
-            torch.autograd.backward(weight * torch.stack(list(named.values())).sum())
-            return {name: loss.item() for name, loss in named.items()}
+            total = torch.stack(list(named.values())).sum()
+            torch.autograd.backward(weight * optimizer.loss_scale * total)
+            return {name: loss.detach() for name, loss in named.items()}
 
         def attempt() -> Counter[str]:
             optimizer.discard_gradient()
-            totals: Counter[str] = Counter()
             packs, fillers = self._packs(model, [examples[i] for i in own])
-            for pack in packs:
-                totals.update(add(pack, own, self.team.size))  # FSDP averages over the ranks.
+            parts = [add(pack, own, self.team.size) for pack in packs]  # FSDP averages over ranks.
             for _ in range(fillers):
                 add(next(model.packs([examples[spare[0]]], 1)), spare, 0)
+            # Read only now, so that the next pack is built while a GPU still works on the last.
+            totals: Counter[str] = Counter()
+            for part in parts:
+                totals.update({name: loss.item() for name, loss in part.items()})
             return totals
 
+        own_totals = self._within_memory(attempt, examples)
+        while optimizer.lower_scale_on_overflow():
+            own_totals = self._within_memory(attempt, examples)
         totals: Counter[str] = Counter()
-        for part in self.team.gathered(self._within_memory(attempt, examples)):
+        for part in self.team.gathered(own_totals):
             totals.update(part)
         self.before_change()
         return Descent(totals, optimizer.step(lr), own)

@@ -35,7 +35,9 @@ class Teacher(Part):
         elif self._averaged:
             self.model = passes.sharded(policy.frozen_copy())
         else:
-            other = load_policy(own.model, policy.device, trusted=config.trust_remote_code)
+            other = load_policy(
+                own.model, policy.device, trusted=config.trust_remote_code, dtype=passes.dtype
+            )
             self.model = passes.sharded(other.requires_grad_(False))
         self._temperature = teacher_temperature(config)
         self._is_self = own.model in SELF_TEACHERS

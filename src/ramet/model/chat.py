@@ -46,7 +46,7 @@ class Chat:
             tokens = tokens[:-1]
         # Decoded after the prompt's last token, or a SentencePiece model would lose a first space.
         context = prompt.token_ids[-1:]
-        text = self._decode([*context, *tokens]).removeprefix(self._decode(context))
+        text = self.decode([*context, *tokens]).removeprefix(self.decode(context))
         return prompt.prefill + (text.partition(NEXT_TURN)[0] if prompt.plain else text)
 
     def example(self, prompt: Prompt, reply: str) -> Example:
@@ -67,13 +67,13 @@ class Chat:
 
     def just_wrote(self, tokens: Sequence[int], text: str) -> bool:
         """Whether the text is in the last few tokens, which are cheap to decode at every step."""
-        return text in self._decode(tokens[-len(text.encode()) - 1 :])
+        return text in self.decode(tokens[-len(text.encode()) - 1 :])
 
     def _encode(self, text: str) -> Tokens:
         # The frame has written any BOS token already.
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(
             list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False
         )

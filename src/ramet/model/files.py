@@ -15,7 +15,9 @@ from transformers.utils.hub import cached_file
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError, first_line
-from ramet.model.linear import use_kernels
+from ramet.kernels.selection import select_kernels
+from ramet.model.device import ModelSize
+from ramet.model.linear import use_cpu_layers
 from ramet.model.lora import ADAPTER_FILE, add_adapter, load_adapter, read_adapter
 from ramet.model.policy import Policy
 from ramet.model.probe import enable_fast_path
@@ -35,6 +37,8 @@ class ModelCard:
     context: int | None
     vocabulary: int
     """The width of the output head, which can exceed the tokenizer's."""
+    is_adapter: bool = False
+    """Whether an adapter was named. `name` is then that of its base."""
 
     @cached_property
     def bos(self) -> str:
@@ -73,7 +77,7 @@ def read_card(name: str, setting: str = "model", *, trusted: bool = False) -> Mo
             ends.append(GenerationConfig.from_pretrained(source).eos_token_id)
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
     end_tokens = frozenset(token for token in tokens if token is not None)
-    return ModelCard(base, tokenizer, end_tokens, _context(text), text.vocab_size)
+    return ModelCard(base, tokenizer, end_tokens, _context(text), text.vocab_size, base != name)
 
 
 def check_same_vocabulary(student: ModelCard, teacher: ModelCard) -> None:
@@ -130,8 +134,12 @@ def load_policy(
     *,
     trusted: bool = False,
     kernels: str = "blas",
+    dtype: torch.dtype = torch.float32,
 ) -> Policy:
-    """Weights are fp32 whatever they were stored in: in bf16, most of a small update is lost."""
+    """A model that computes in `dtype`, which is also the type of an adapter's frozen base.
+
+    Trained weights are fp32 whatever they were stored in: in bf16, most of a small update is lost.
+    """
     base = base_of(name)
     if base == name and lora.rank in ("auto", 0) and (lora.alpha != "auto" or lora.targets):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
@@ -151,23 +159,29 @@ def load_policy(
         model = _read(partial(load_adapter, model, lora), name)
     elif lora.rank not in ("auto", 0):
         add_adapter(model, lora, seed)
-    use_kernels(model.to(device), kernels)
-    policy = Policy(model)
+    policy = Policy(model.to(device))
     if reason := enable_fast_path(policy):
         log.warning(
             "The fast path cannot serve this model: %s. Falling back to stock generation and "
             "unshared rows, which is slower.",
             reason,
         )
+    policy.kernels = select_kernels(kernels, policy.attention, device, dtype)
+    use_cpu_layers(model, onednn=policy.kernels.onednn)
+    for weight in model.parameters():
+        if not weight.requires_grad:
+            weight.data = weight.data.to(dtype)
     return policy
 
 
-def count_parameters(card: ModelCard, *, trusted: bool) -> int:
+def read_size(card: ModelCard, *, trusted: bool) -> ModelSize:
     """From the configuration alone, without memory for any weight."""
     config = _read(AutoConfig.from_pretrained, card.name, trust_remote_code=trusted)
     auto: Any = AutoModelForCausalLM
     with torch.device("meta"):
-        return int(auto.from_config(config, trust_remote_code=trusted).num_parameters())
+        model = auto.from_config(config, trust_remote_code=trusted)
+    width = model.get_input_embeddings().weight.shape[1]
+    return ModelSize(model.num_parameters(), width, card.vocabulary, card.is_adapter)
 
 
 def save_model(policy: Policy, card: ModelCard, template: str, path: Path, **sampling: Any) -> None:

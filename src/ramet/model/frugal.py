@@ -64,8 +64,8 @@ class _Noting(TorchFunctionMode):
 
 
 @contextmanager
-def frugal_activations() -> Iterator[None]:
-    if not torch.is_grad_enabled():
+def frugal_activations(enabled: bool = True) -> Iterator[None]:
+    if not enabled:
         yield
         return
     with _Noting(), torch.autograd.graph.saved_tensors_hooks(_Saved, _Saved.tensor):

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ramet.model.linear import CpuLinear, dense_gradient, product
+from ramet.kernels.compiled import compiled
+from ramet.kernels.cpu import product
+from ramet.model.linear import CpuLinear, dense_gradient
 
 CPU_SLICE = 2**20
 ACCELERATOR_SLICE = 2**26
@@ -88,8 +90,13 @@ def sliced_scores(
     rows: Tensor,
     tokens: Tensor,
     asked: Asked,
+    *,
+    fused: bool = False,
 ) -> Scores:
-    """Under `softmax(transform(head(hidden)))[rows]`, with tokens [targets, width]."""
+    """Under `softmax(transform(head(hidden)))[rows]`, with tokens [targets, width].
+
+    With `fused`, all that is done to a slice's logits between its products is compiled.
+    """
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         hidden = hidden.to(torch.get_autocast_dtype(device))
@@ -97,7 +104,7 @@ def sliced_scores(
     transform, keep = transform.tempered(asked.temperature), torch.is_grad_enabled()
     onednn = isinstance(head, CpuLinear) and head.uses_onednn(hidden)
     tokens, logprobs, entropy = apply(
-        hidden, head.weight, head.bias, rows, tokens, transform, asked, keep, onednn
+        hidden, head.weight, head.bias, rows, tokens, transform, asked, keep, onednn, fused
     )
     return Scores(tokens, logprobs, entropy[rows])
 
@@ -121,24 +128,25 @@ class _SlicedScores(torch.autograd.Function):
         asked: Asked,
         keep: bool,
         onednn: bool,
+        fused: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         total = torch.full((len(hidden),), -torch.inf, device=hidden.device)
         mean_logit = torch.zeros_like(total)
         picked = torch.zeros(tokens.shape, device=hidden.device)
         top = (total.new_empty(len(hidden), 0), tokens.new_empty(len(hidden), 0))
-        ctx.kept, ctx.weight = {}, weight
+        ctx.kept, ctx.weight, ctx.fused = {}, weight, fused and len(hidden) > 1
+        summarise = compiled(_summarise) if ctx.fused else _summarise
         for span in _slices(hidden, weight):
-            logits = _logits(hidden, weight, bias, span, transform, onednn)
+            raw = _raw_logits(hidden, weight, bias, span, onednn)
             if keep and len(hidden) * span.stop <= KEPT_LOGITS:
-                ctx.kept[span.start] = logits
+                ctx.kept[span.start] = raw
             inside, columns = _within(tokens, span)
-            picked = torch.where(inside, logits[rows[:, None], columns], picked)
-            before, total = total, torch.logaddexp(total, logits.logsumexp(-1))
-            if asked.entropy:
-                added = (logits - total[:, None]).exp_().mul_(logits).sum(-1)
-                mean_logit = mean_logit * (before - total).exp() + added
+            picked = torch.where(inside, transform(raw[rows[:, None], columns].float()), picked)
+            own_total, own_mean = summarise(raw, transform, asked.entropy)
+            mean_logit = mean_logit.lerp(own_mean, (own_total - total).sigmoid())
+            total = torch.logaddexp(total, own_total)
             if asked.top_k:
-                top = _merge_top(*top, logits, span.start, asked.top_k)
+                top = _merge_top(*top, transform(raw.float()), span.start, asked.top_k)
         tokens, picked = torch.cat([tokens, top[1][rows]], 1), torch.cat([picked, top[0][rows]], 1)
         entropy = total - mean_logit if asked.entropy else mean_logit
         ctx.save_for_backward(hidden, weight, bias, rows, tokens, total, mean_logit)
@@ -150,30 +158,61 @@ class _SlicedScores(torch.autograd.Function):
         ctx: Any, _: Tensor, d_logprobs: Tensor, d_entropy: Tensor
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, rows, tokens, total, mean_logit = ctx.saved_tensors
-        by_row = torch.zeros_like(total).index_add_(0, rows, -d_logprobs.sum(1))[:, None]
+        d_total = torch.zeros_like(total).index_add_(0, rows, -d_logprobs.sum(1))
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # Added in place: returned, it would be a second vocabulary's worth until the pass ends.
         d_weight = dense_gradient(ctx.weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        differentiate = compiled(_differentiate) if ctx.fused else _differentiate
+        entropy = (mean_logit, d_entropy) if ctx.with_entropy else None
         for span in _slices(hidden, weight):
-            logits = ctx.kept.pop(span.start, None)
-            if logits is None:
-                logits = _logits(hidden, weight, bias, span, ctx.transform, ctx.onednn)
-            factor = by_row
-            if ctx.with_entropy:  # log p + H is z - sum(p z).
-                factor = by_row - d_entropy[:, None] * (logits - mean_logit[:, None])
-            slope = ctx.transform.slope(logits)
-            d_logits = logits.sub_(total[:, None]).exp_().mul_(factor)
+            raw = ctx.kept.pop(span.start, None)
+            if raw is None:
+                raw = _raw_logits(hidden, weight, bias, span, ctx.onednn)
             inside, columns = _within(tokens, span)
-            places = (rows[:, None] * logits.shape[1] + columns).flatten()
-            d_logits.view(-1).index_add_(0, places, (d_logprobs * inside).flatten())
-            d_logits = d_logits.mul_(slope).to(hidden.dtype)
-            d_hidden += d_logits @ weight[span].to(hidden.dtype)
+            places = (rows[:, None] * raw.shape[1] + columns).flatten()
+            d_picked = (d_logprobs * inside).flatten()
+            d_raw = differentiate(raw, ctx.transform, total, d_total, entropy, places, d_picked)
+            _add_product(d_hidden, d_raw, weight[span].to(hidden.dtype))
             if d_weight is not None:
-                d_weight[span] += d_logits.T @ hidden
+                _add_product(d_weight[span], d_raw.T, hidden)
             if d_bias is not None:
-                d_bias[span] = d_logits.sum(0)
-        return d_hidden.to(hidden.dtype), None, d_bias, *[None] * 6
+                d_bias[span] = d_raw.sum(0)
+        return d_hidden.to(hidden.dtype), None, d_bias, *[None] * 7
+
+
+def _summarise(raw: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
+    """A slice's logsumexp and, for the entropy, its mean logit under its own softmax."""
+    logits = transform(raw.float())
+    total = logits.logsumexp(-1)
+    if not entropy:
+        return total, torch.zeros_like(total)
+    return total, (logits - total[:, None]).exp_().mul_(logits).sum(-1)
+
+
+def _differentiate(
+    raw: Tensor,
+    transform: LogitTransform,
+    total: Tensor,
+    d_total: Tensor,
+    entropy: tuple[Tensor, Tensor] | None,
+    places: Tensor,
+    d_picked: Tensor,
+) -> Tensor:
+    """The gradient of a slice. `entropy` has each row's mean logit and its entropy's gradient."""
+    logits, factor = transform(raw.float()), d_total[:, None]
+    if entropy is not None:  # log p + H is z - sum(p z).
+        factor = factor - entropy[1][:, None] * (logits - entropy[0][:, None])
+    d_logits = (logits - total[:, None]).exp_().mul_(factor)
+    d_logits.view(-1).index_add_(0, places, d_picked)
+    return d_logits.mul_(transform.slope(logits)).to(raw.dtype)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
 
 
 def _merge_top(
@@ -191,17 +230,12 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(at, min(at + width, len(weight))) for at in range(0, len(weight), width)]
 
 
-def _logits(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    span: slice,
-    transform: LogitTransform,
-    onednn: bool,
+def _raw_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, onednn: bool
 ) -> Tensor:
-    """Computed in the precision of `hidden`, and returned in fp32."""
+    """Before the transform, in the precision of `hidden`."""
     shift = None if bias is None else bias[span].to(hidden.dtype)
-    return transform(product(hidden, weight[span].to(hidden.dtype), shift, onednn=onednn).float())
+    return product(hidden, weight[span].to(hidden.dtype), shift, onednn=onednn)
 
 
 def _within(tokens: Tensor, span: slice) -> tuple[Tensor, Tensor]:

@@ -80,6 +80,16 @@ def adapter_settings(model: Any) -> dict[str, Any]:
     return {"rank": 0} if config is None else {"rank": config.r, "alpha": config.lora_alpha}
 
 
+def plain_adapter(module: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+    """A, B and the scale, if the module computes `base_layer(x) + scale * x @ A.T @ B.T`."""
+    if not (hasattr(module, "lora_A") and isinstance(module.base_layer, torch.nn.Linear)):
+        return None
+    first, second = module.lora_A["default"], module.lora_B["default"]
+    if module.lora_variant or second.bias is not None:  # Such as DoRA.
+        return None
+    return first.weight, second.weight, module.scaling["default"]
+
+
 def _saved_weights(name: str) -> dict[str, torch.Tensor]:
     import peft
 

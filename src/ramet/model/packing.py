@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ramet.model.attention import Layout
-from ramet.model.tree import Tree, TreeLayout, split_trees
+from ramet.model.tree import Tree, split_trees, tree_layout
 from ramet.records import Example, Tokens
 
 
@@ -47,12 +47,14 @@ class Pack:
         return self.padded(torch.ones_like(self.targets, dtype=torch.bool))
 
 
-def shared_packs(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[Pack]:
+def shared_packs(
+    examples: Sequence[Example], budget: int, device: torch.device, kernel: str
+) -> Iterator[Pack]:
     """Packs in which a common prefix appears once. A group over the budget spans several."""
     sequences = [_read_tokens(example) for example in examples]
     for members in split_trees(sequences, budget):
         tree = Tree([sequences[i] for i in members])
-        inputs = Inputs.flat(tree.tokens, tree.positions, TreeLayout(tree, device), device)
+        inputs = Inputs.flat(tree.tokens, tree.positions, tree_layout(tree, device, kernel), device)
         yield _pack(examples, members, inputs, tree.paths)
 
 

@@ -1,14 +1,16 @@
 """A Hugging Face causal model, as the engine and the learner use it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ramet.kernels.selection import AttentionShape, Kernels
 from ramet.model.frugal import frugal_activations
 from ramet.model.head import Asked, LogitTransform, Scores, sliced_scores, whole_scores
+from ramet.model.layers import compile_layers
 from ramet.model.packing import Inputs, Pack, padded_packs, shared_packs
 from ramet.model.shards import laid_out_as, own_part
 from ramet.records import Example
@@ -30,8 +32,15 @@ class Policy(nn.Module):
         """Whether the head can be applied apart from the backbone."""
         self.fast = False
         """Whether attention goes through our layouts."""
-        self.cached_per_token = 0
-        """On the fast path, how many numbers a token's keys and values take in all the layers."""
+        self.attention: list[AttentionShape] = []
+        """On the fast path, every call of attention in a forward pass, in order."""
+        self.kernels = Kernels()
+        self.compiled = False
+
+    @property
+    def cached_per_token(self) -> int:
+        """How many numbers a token's keys and values take in all the layers."""
+        return sum(2 * shape.key_heads * shape.size for shape in self.attention)
 
     @property
     def device(self) -> torch.device:
@@ -42,7 +51,14 @@ class Policy(nn.Module):
         return next(self.parameters()).dtype
 
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
-        return (shared_packs if self.fast else padded_packs)(examples, budget, self.device)
+        if self.fast:
+            return shared_packs(examples, budget, self.device, self.kernels.packs)
+        return padded_packs(examples, budget, self.device)
+
+    def set_compiled(self, enabled: bool) -> None:
+        """Whether the layers and the head run under `torch.compile`. It needs the fast path."""
+        self.compiled = enabled
+        compile_layers(self.model, enabled)
 
     def forward(self, pack: Pack, asked: Asked = PLAIN, tokens: Tensor | None = None) -> Scores:
         """Scores the pack's targets, or in their place `tokens` of shape [targets, width].
@@ -57,7 +73,7 @@ class Policy(nn.Module):
         if not self.separate_head:
             return whole_scores(hidden.float(), rows, tokens, asked)
         head = self.model.get_output_embeddings()
-        return sliced_scores(head, self.transform, hidden, rows, tokens, asked)
+        return sliced_scores(head, self.transform, hidden, rows, tokens, asked, fused=self.compiled)
 
     def hidden(self, inputs: Inputs) -> Tensor:
         """What `logits` takes, for every input token: [tokens, size]."""
@@ -66,7 +82,8 @@ class Policy(nn.Module):
             arguments["attention_mask"] = torch.ones_like(inputs.token_ids)
         else:
             arguments |= {"position_ids": inputs.positions, "ramet_layout": inputs.layout}
-        with frugal_activations():
+        # A compiled layer chooses for itself what to keep for the backward pass.
+        with frugal_activations(torch.is_grad_enabled() and not self.compiled):
             if self.separate_head:
                 states: Tensor = self.model.base_model(**arguments).last_hidden_state
             else:
@@ -87,19 +104,25 @@ class Policy(nn.Module):
     def load(self, weights: dict[str, Tensor]) -> None:
         copy_into(self.weights(), weights)
 
+    def update(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """As `load`, one tensor at a time."""
+        own = self.weights()
+        for name, weight in weights:
+            copy_into({name: own[name]}, {name: weight})
+
     def frozen_copy(self, dtype: torch.dtype | None = None) -> "Policy":
-        """A copy that is not trained. Unless the type changes, it shares an adapter's base."""
-        return self._copy(dtype or self.dtype, trained=False)
+        """A copy that is not trained. It shares an adapter's base, if that has the same type."""
+        return self._copy(dtype, trained=False)
 
     def trained_copy(self) -> "Policy":
-        return self._copy(self.dtype, trained=True)
+        return self._copy(None, trained=True)
 
-    def _copy(self, dtype: torch.dtype, *, trained: bool) -> "Policy":
+    def _copy(self, dtype: torch.dtype | None, *, trained: bool) -> "Policy":
         # Buffers, such as rotary angles, keep their type and so stay exact.
         replacements: dict[int, Any] = {}
         for name, weight in self.model.named_parameters():
             own = name in self._trained
-            data = weight.detach().to(dtype, copy=own)
+            data = weight.detach().to(dtype or weight.dtype, copy=own)
             replacements[id(weight)] = nn.Parameter(data, requires_grad=own and trained)
         return copy.deepcopy(self, replacements)
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ramet.errors import first_line
-from ramet.model.attention import IMPLEMENTATION, Layer
-from ramet.model.decoder import Decoder
-from ramet.model.linear import CpuLinear
+from ramet.kernels.attention import Layer
+from ramet.kernels.selection import AttentionShape
+from ramet.model.attention import IMPLEMENTATION
+from ramet.model.device import autocast
 from ramet.model.packing import Inputs
 from ramet.model.policy import Policy
 from ramet.model.tree import Tree, TreeLayout
-from ramet.records import Tokens
+from ramet.records import Example, Tokens
 
 SERVED_LAYERS = {"full_attention", "sliding_attention"}
 TOLERANCE = 5e-4
@@ -31,10 +32,16 @@ class _MismatchError(Exception):
 class _RecordingLayout(TreeLayout):
     def __init__(self, tree: Tree, device: torch.device) -> None:
         super().__init__(tree, device)
-        self.windows: set[int | None] = set()
+        self.shapes: list[AttentionShape] = []
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.windows.add(layer.window)
+        if key.shape != value.shape:
+            raise _MismatchError("its keys and values differ in size")
+        heads, key_heads, size = query.shape[1], key.shape[1], key.shape[2]
+        sinks = layer.sinks is not None
+        self.shapes.append(
+            AttentionShape(heads, key_heads, size, layer.scale, layer.window, layer.softcap, sinks)
+        )
         return super().attend(layer, query, key, value)
 
 
@@ -43,17 +50,16 @@ def enable_fast_path(policy: Policy) -> str | None:
     """Turns on each part of the fast path that passes. Returns why the rest is off, if any is."""
     model = policy.model
     stock = model.config._attn_implementation
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    tokens = torch.randint(vocabulary, (20,), generator=torch.Generator().manual_seed(0)).tolist()
+    tokens = random_tokens(policy, 20)
     # Two sequences that part after a common prefix, and a shorter one that shares nothing.
-    sequences = [tuple(tokens[:8]), tuple(tokens[:4] + tokens[8:12]), tuple(tokens[14:])]
+    sequences = [tokens[:8], tokens[:4] + tokens[8:12], tokens[14:]]
     try:
         # Eager attention is the reference because SDPA leaves out soft-capping.
         model.set_attn_implementation("eager")
         expected = [_row_logits(policy, sequence) for sequence in sequences]
         policy.separate_head = True
         try:
-            if type(model.get_output_embeddings()) not in (nn.Linear, CpuLinear):
+            if type(model.get_output_embeddings()) is not nn.Linear:
                 raise _MismatchError("its output head is not one linear layer")
             _compare("its output head", _row_logits(policy, sequences[0]), expected[0])
         except Exception:
@@ -61,8 +67,7 @@ def enable_fast_path(policy: Policy) -> str | None:
             raise
         _check_layer_types(model)
         model.set_attn_implementation(IMPLEMENTATION)
-        _check_tree(policy, sequences, expected)
-        _check_decoding(policy, sequences, expected)
+        policy.attention = _check_tree(policy, sequences, expected)
     except Exception as error:  # An unknown architecture can fail under the hook in any way.
         model.set_attn_implementation(stock)
         return str(error) if isinstance(error, _MismatchError) else first_line(error)
@@ -82,7 +87,9 @@ def _check_layer_types(model: Any) -> None:
         raise _MismatchError("its attention cannot be replaced")
 
 
-def _check_tree(policy: Policy, sequences: Sequence[Tokens], expected: list[Tensor]) -> None:
+def _check_tree(
+    policy: Policy, sequences: Sequence[Tokens], expected: list[Tensor]
+) -> list[AttentionShape]:
     tree = Tree(sequences)
     layout = _RecordingLayout(tree, policy.device)
     inputs = Inputs.flat(tree.tokens, tree.positions, layout, policy.device)
@@ -93,17 +100,50 @@ def _check_tree(policy: Policy, sequences: Sequence[Tokens], expected: list[Tens
     config = policy.model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
     types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    if layout.windows != {window if kind == "sliding_attention" else None for kind in types}:
+    windows = {window if kind == "sliding_attention" else None for kind in types}
+    if {shape.window for shape in layout.shapes} != windows:
         raise _MismatchError("its sliding window does not reach the attention function")
+    return layout.shapes
 
 
-def _check_decoding(policy: Policy, sequences: Sequence[Tokens], expected: list[Tensor]) -> None:
-    decoder = Decoder(policy, len(sequences), pack_tokens=64)
-    decoder.admit([sequence[:-2] for sequence in sequences])
-    for back in (-2, -1):
-        logits = policy.logits(decoder.step([sequence[back] for sequence in sequences]))
-        _compare("decoding", logits, torch.stack([wanted[back] for wanted in expected]))
-    policy.cached_per_token = decoder.numbers_per_token()
+def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:
+    """Compiles the update, if that gives eager's results. Returns why not, if it does not.
+
+    The compiler tunes its code to the first sizes that it sees. They are always those of this
+    pack, so a resumed run rounds as an unbroken one does.
+    """
+    tokens = random_tokens(policy, 300)
+    examples = [Example(tokens[:60], tokens[at : at + 80]) for at in (60, 140, 220)]
+
+    def results() -> list[Tensor]:
+        [pack] = policy.packs(examples, len(tokens))
+        with autocast(policy.device, dtype):
+            logprobs = policy(pack).logprobs
+        logprobs.mean().backward()
+        starts = [p.grad.flatten()[:4096] for p in policy.parameters() if p.grad is not None]
+        return [logprobs.detach(), torch.cat(starts)]
+
+    try:
+        wanted = results()
+        policy.zero_grad()
+        policy.set_compiled(True)
+        tolerance = 0.01 if dtype == torch.float32 else 0.3
+        for found, eager in zip(results(), wanted, strict=True):
+            if not (found - eager).norm() <= tolerance * eager.norm():
+                raise ArithmeticError("its results are wrong")
+    except Exception as error:  # The compiler can fail in any way.
+        policy.set_compiled(False)
+        return first_line(error)
+    finally:
+        policy.zero_grad()
+    return None
+
+
+def random_tokens(policy: Policy, count: int) -> Tokens:
+    """The same at every call."""
+    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+    draw = torch.Generator().manual_seed(0)
+    return tuple(torch.randint(vocabulary, (count,), generator=draw).tolist())
 
 
 def _compare(what: str, found: Tensor, wanted: Tensor) -> None:

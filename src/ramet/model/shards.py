@@ -4,20 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ramet.model.layers import decoder_layers
 
 
-def shard(model: nn.Module, ranks: int, *, mixed_precision: bool) -> None:
+def shard(model: nn.Module, ranks: int, dtype: torch.dtype) -> None:
     """A layer is whole only while it runs. Embedding and head stay together, and so stay tied."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(next(model.parameters()).device.type, (ranks,))
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    # Gathered in bf16, or autocast's copies of the weights would stay whole for the whole pass.
-    dtype = torch.bfloat16 if mixed_precision else None
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for layer in reversed(layers):
+    # Gathered in the compute type, or autocast's copies would stay whole for the whole pass.
+    gathered = None if dtype == torch.float32 else dtype
+    policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+    for layer in reversed(decoder_layers(model)):
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
 

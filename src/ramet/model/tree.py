@@ -5,12 +5,13 @@ prompt. The same rule shares a system prompt between groups, and merges equal co
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from ramet.model.attention import Layer, additive_mask, masked_attention
+from ramet.kernels import attention
+from ramet.kernels.attention import Layer, additive_mask
 from ramet.records import Tokens
 
 MIN_TILE = 64
@@ -79,7 +80,8 @@ class TreeLayout:
     into tiles, and a tile is given only its own keys and those of its first token's ancestors.
     """
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: Tree, device: torch.device, *, fused: bool = False) -> None:
+        self._fused = fused
         size = len(tree.tokens)
         # Tiles grow with the longest sequence, which bounds how often a key is copied.
         tile = min(size, max(MIN_TILE, max(tree.positions) // 4))
@@ -94,24 +96,70 @@ class TreeLayout:
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        size = len(query)
+        size = query.shape[0]
         mask = self._mask(layer.window, query.dtype)
-        query = gather_tiles(query, self._queries)
-        key, value = gather_tiles(key, self._keys), gather_tiles(value, self._keys)
-        result = masked_attention(layer, query, key, value, mask)
-        return result.transpose(1, 2).flatten(0, 1)[:size]
+        query = _gather_tiles(query, self._queries)
+        key, value = _gather_tiles(key, self._keys), _gather_tiles(value, self._keys)
+        fused = self._fused and layer.plain
+        attend = attention.fused_attention if fused else attention.plain_attention
+        return attend(layer, query, key, value, mask).transpose(1, 2).flatten(0, 1)[:size]
+
+    def for_compiled_layer(self) -> "TreeLayout | None":
+        """Torch would compile again for a single tile, which is too little work to repay it."""
+        return self if len(self._queries) > 1 else None
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[tiles, 1, queries, keys], made once for all the layers with this window."""
+        """[tiles, 1, queries, keys]. Eager layers with the same window share one."""
+        if torch.compiler.is_compiling():
+            return self._new_mask(window, dtype)
         if window not in self._masks:
-            queries, keys = self._queries[:, None, :, None], self._keys[:, None, None, :]
-            allowed = (keys <= queries) & (queries < self._ends[keys])
-            distance = self._positions[queries] - self._positions[keys]
-            self._masks[window] = additive_mask(allowed, distance, window, dtype)
+            self._masks[window] = self._new_mask(window, dtype)
         return self._masks[window]
 
+    def _new_mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        queries, keys = self._queries[:, None, :, None], self._keys[:, None, None, :]
+        allowed = (keys <= queries) & (queries < self._ends[keys])
+        distance = self._positions[queries] - self._positions[keys]
+        return additive_mask(allowed, distance, window, dtype)
 
-def gather_tiles(states: Tensor, index: Tensor) -> Tensor:
+
+class VarlenLayout:
+    """Attention within a tree by FlashAttention, which needs no mask.
+
+    The tokens that a sequence adds to the tree are its queries, and its whole path gives its keys.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        query_starts, paths = [0], []
+        for path in tree.paths:
+            if path and path[-1] >= query_starts[-1]:
+                query_starts.append(path[-1] + 1)
+                paths.append(path)
+        key_starts = [0, *accumulate(map(len, paths))]
+        self._query_starts = torch.tensor(query_starts, dtype=torch.int32, device=device)
+        self._key_starts = torch.tensor(key_starts, dtype=torch.int32, device=device)
+        self._keys = torch.tensor([index for path in paths for index in path], device=device)
+        # Kept as a tensor's size, which a compiled layer lets vary.
+        self._longest = torch.empty(max(map(len, paths)), device=device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
+        return attention.varlen_attention(
+            layer, query, key, value, self._query_starts, self._key_starts, self._longest.shape[0]
+        )
+
+    def for_compiled_layer(self) -> "VarlenLayout | None":
+        return self if len(self._longest) > 1 else None
+
+
+def tree_layout(tree: Tree, device: torch.device, kernel: str) -> TreeLayout | VarlenLayout:
+    """`kernel` is that of `Kernels.packs`."""
+    if kernel == "varlen":
+        return VarlenLayout(tree, device)
+    return TreeLayout(tree, device, fused=kernel == "fused")
+
+
+def _gather_tiles(states: Tensor, index: Tensor) -> Tensor:
     """[tokens, heads, size] gathered by a [tiles, width] index into [tiles, heads, width, size]."""
     gathered = states.index_select(0, index.flatten())
     return gathered.view(*index.shape, *states.shape[1:]).transpose(1, 2)

@@ -12,7 +12,7 @@ PATIENCE = 3
 """Steps in a row without a signal, or with collapsed entropy, before that is pointed out."""
 COLLAPSE = 0.1
 """Entropy has collapsed below this share of the first step's."""
-GAPS = {"fp32": 1e-3, "bf16": 0.1}
+GAPS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
 """The most by which rounding parts the sampler's log-probabilities from the learner's."""
 
 MESSAGES = {

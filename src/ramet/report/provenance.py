@@ -24,6 +24,8 @@ FREE_SETTINGS = (
     "eval.every",
     "optim.pack_tokens",
     "optim.activation_checkpointing",
+    "rollout.engine",
+    "rollout.compile",
     "rollout.max_rows",
     "rollout.cache_gb",
     "warmstart.reuse",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from ramet.errors import UsageError
-from ramet.model.chat import Chat
+from ramet.model.chat import NEXT_TURN, Chat
 from ramet.model.files import ModelCard
 from ramet.model.frames import choose_frame
 from ramet.records import DEFAULT_FAMILY, Example, Problem, Prompt
@@ -69,6 +69,11 @@ class Dialogue:
         sizes = len(example.prompt), len(example.completion)
         _check_fit(self.chat.card, problem, *sizes, "its solution")
         return example
+
+    def stop_texts(self, problem: Problem, prompt: Prompt) -> tuple[str, ...]:
+        """Those at which a response may end. `ends` says whether it does."""
+        texts = [self.tasks[problem.task].stop, NEXT_TURN if prompt.plain else None]
+        return tuple(filter(None, texts))
 
     def ends(self, problem: Problem, prompt: Prompt, tokens: Sequence[int]) -> bool:
         """Whether a response ends here: with its turn, or at the stop text outside thinking."""

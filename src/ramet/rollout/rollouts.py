@@ -1,16 +1,15 @@
 """Where the loop gets its graded groups from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
 
 from ramet.grading.grader import Attempt, Grader, Pending
-from ramet.records import Completion, Draw, Group, Prompt, Sampling, Stream
+from ramet.inference.base import Distribution, Generator, SamplingParams
+from ramet.records import Completion, Draw, Group, Problem, Prompt, Sampling, Stream
 from ramet.rollout.dialogue import Dialogue
-from ramet.rollout.engine import Engine, Request
 
 
 class Rollouts(Protocol):
@@ -27,44 +26,91 @@ Sources = Mapping[Stream, Rollouts]
 """For training and for evaluation, which sample differently."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Request:
+    problem: Problem
+    prompt: Prompt
+    params: SamplingParams
+
+
 @dataclass(slots=True)
 class LocalRollouts:
     """Generates in this process, all that was submitted at once, and grades as it goes."""
 
-    engine: Engine
+    engine: Generator
     dialogue: Dialogue
     grader: Grader
     sampling: Sampling
     truncated: str
     seed: int
     hints: Callable[[Group], Group] = lambda group: group
+    on_tokens: Callable[[int], None] = lambda count: None
+    """Told how many tokens were just generated."""
     _waiting: tuple[Draw, ...] = ()
+    _version: int = 0
 
     def load(self, weights: dict[str, Tensor]) -> None:
-        self.engine.policy.load(weights)
+        self._version += 1
+        self.engine.update_weights(weights.items(), self._version)
 
     def submit(self, draws: Sequence[Draw]) -> None:
         self._waiting += tuple(draws)
 
     def take(self) -> list[Group]:
-        draws, self._waiting = self._waiting, ()
+        draws, self._waiting, samples = self._waiting, (), self.sampling.samples
         prompts = [self.dialogue.prompt(draw.problem, draw.family) for draw in draws]
-        pending: list[dict[int, Pending]] = [{} for _ in draws]
-        self.engine.generate(list(map(self._request, draws, prompts, pending)), self.sampling)
-        return list(map(self._group, draws, prompts, pending))
+        requests = [
+            self._request(draw, prompt, index)
+            for draw, prompt in zip(draws, prompts, strict=True)
+            for index in range(samples)
+        ]
+        pending = self._generate(requests)
+        groups = []
+        for start, draw, prompt in zip(
+            range(0, len(requests), samples), draws, prompts, strict=True
+        ):
+            graded = self.grader.finish(pending[start : start + samples], self.truncated)
+            groups.append(
+                self.hints(Group(draw, prompt, graded, self.grader.weights(draw.problem)))
+            )
+        return groups
 
-    def _group(self, draw: Draw, prompt: Prompt, pending: dict[int, Pending]) -> Group:
-        rollouts = self.grader.finish([pending[i] for i in sorted(pending)], self.truncated)
-        return self.hints(Group(draw, prompt, rollouts, self.grader.weights(draw.problem)))
+    def _request(self, draw: Draw, prompt: Prompt, index: int) -> _Request:
+        own = self.sampling
+        params = SamplingParams(
+            own.max_tokens,
+            (self.seed, draw.stream, draw.number, index),
+            Distribution(own.temperature, own.top_p, own.top_k),
+            self.dialogue.chat.end_tokens,
+            self.dialogue.stop_texts(draw.problem, prompt),
+        )
+        return _Request(draw.problem, prompt, params)
 
-    def _request(self, draw: Draw, prompt: Prompt, pending: dict[int, Pending]) -> Request:
-        def start_grading(index: int, completion: Completion) -> None:
-            response = self.dialogue.chat.response(prompt, completion.token_ids)
-            attempt = Attempt(draw.problem, completion, response, prompt.prefill)
-            pending[index] = self.grader.start(attempt)
+    def _generate(self, requests: Sequence[_Request]) -> list[Pending]:
+        """Starts to grade each response as soon as it is finished, while the others go on."""
+        engine, pending = self.engine, {}
+        for number, request in enumerate(requests):
+            engine.add_request(number, request.prompt.token_ids, request.params)
+        while len(pending) < len(requests):
+            before, finished = engine.generated, engine.step()
+            self.on_tokens(engine.generated - before)
+            for result in finished:
+                request = requests[result.id]
+                completion = self._checked(request, result.completion)
+                if completion.truncated and len(completion.token_ids) < request.params.max_tokens:
+                    params = replace(request.params, written=completion)
+                    engine.add_request(result.id, request.prompt.token_ids, params)
+                    continue
+                response = self.dialogue.chat.response(request.prompt, completion.token_ids)
+                attempt = Attempt(request.problem, completion, response, request.prompt.prefill)
+                pending[result.id] = self.grader.start(attempt)
+        engine.sleep()
+        return [pending[number] for number in range(len(requests))]
 
-        ends = partial(self.dialogue.ends, draw.problem, prompt)
-        return Request(prompt.token_ids, (self.seed, draw.stream, draw.number), ends, start_grading)
+    def _checked(self, request: _Request, completion: Completion) -> Completion:
+        """The engine also stops at a stop text inside thinking, which ends no response."""
+        ended = self.dialogue.ends(request.problem, request.prompt, completion.token_ids)
+        return replace(completion, truncated=not ended)
 
 
 def collect(rollouts: Rollouts, draws: Sequence[Draw]) -> list[Group]:

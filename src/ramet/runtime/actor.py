@@ -33,7 +33,7 @@ class Setup:
     files: dict[str, bytes]
     specs: dict[str, str]
     """Each file.py:name of the settings, with the path that its file has in `files`."""
-    kernels: str | None
+    choices: dict[str, Any]
     threads: int
     version: str = VERSION
 
@@ -52,6 +52,7 @@ class RolloutWorker:
         self._sources: dict[Stream, LocalRollouts] = {}
         self._places: dict[str, str] = {}
         self._version: int | None = None
+        self._dtype = torch.float32
         self._open = ExitStack()
 
     def generate(self, draws: Sequence[Draw], version: int, arrays: dict[str, Any]) -> Reply:
@@ -61,8 +62,10 @@ class RolloutWorker:
         self._sources = self._sources or self._load()
         rollouts = self._sources[draws[0].stream]
         if version != self._version:
-            dtype = rollouts.engine.policy.dtype
-            rollouts.load({name: torch.tensor(data).view(dtype) for name, data in arrays.items()})
+            weights = (
+                (name, torch.tensor(data).view(self._dtype)) for name, data in arrays.items()
+            )
+            rollouts.engine.update_weights(weights, version)
             self._version = version
         groups = collect(rollouts, [self._here(draw) for draw in draws])
         return [replace(group, draw=draw) for group, draw in zip(groups, draws, strict=True)]
@@ -89,5 +92,6 @@ class RolloutWorker:
             file.write_bytes(data)
         self._places = {spec: under(root, real) for spec, real in setup.specs.items()}
         plan = self._open.enter_context(without_data(moved(setup.config, CODE, self._places)))
-        machine = Machine(plan, Display(), setup.kernels)
+        machine = Machine(plan, Display(), setup.choices)
+        self._dtype = machine.placement.dtype
         return machine.rollouts(machine.load())

@@ -100,11 +100,13 @@ def started_actors(config: Config, placement: Placement, first_gpu: int) -> Iter
             num_cpus=1, num_gpus=wanted.get("GPU", 0), max_restarts=-1, max_task_retries=RETRIES
         )(RolloutWorker)
         threads, files, workers = torch.get_num_threads(), code_files(config), []
-        specs = real_specs(config)
+        specs, choices = real_specs(config), placement.choices()
+        if not private:  # Another machine may have another processor.
+            del choices["kernels"]
         for index in range(cluster.rollout_workers):
             device = f"cuda:{first_gpu + index if private else 0}" if cuda else "cpu"
             own = config.model_copy(update={"device": device, "precision": placement.precision})
-            setup = Setup(own, files, specs, placement.kernels if private else None, threads)
+            setup = Setup(own, files, specs, choices, threads)
             workers.append(actor.remote(setup, _was_restarted))
         try:
             yield Actors(ray, workers, placement.dtype)

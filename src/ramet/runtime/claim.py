@@ -61,10 +61,10 @@ class Claim:
         else:
             log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
 
-    def kernels(self) -> str | None:
-        """Those that the checkpoint was computed with."""
+    def earlier(self) -> dict[str, Any] | None:
+        """What the settings came to when the checkpoint was computed."""
         info = self.folder.info() if self.start else None
-        return info["resolved"].get("kernels") if info else None
+        return info["resolved"] if info else None
 
     def occupy(self) -> None:
         if self._is_new:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ramet import loop
 from ramet.interrupts import Interrupts
@@ -30,15 +31,17 @@ from ramet.sampling.drawer import Drawer
 log = logging.getLogger(__name__)
 
 
-def training_machine(plan: Plan, display: Display, kernels: str | None = None) -> Machine:
+def training_machine(
+    plan: Plan, display: Display, earlier: dict[str, Any] | None = None
+) -> Machine:
     cluster, place = plan.config.cluster, torchrun_place()
     here = rank_count(plan.config) if place is None else int(os.environ["LOCAL_WORLD_SIZE"])
     if cluster.mode == "sync" and rank_count(plan.config) == 1:
-        return Machine(plan, display, kernels)
+        return Machine(plan, display, earlier)
     actors = cluster.rollout_workers if cluster.mode == "async" and not cluster.address else 0
     why = f"A run with {here} learner rank{'s' * (here > 1)}"
     check_devices(plan.config, here + actors, why + f" and {actors} rollout workers" * bool(actors))
-    return Machine(plan, display, kernels, index=0)
+    return Machine(plan, display, earlier, index=0)
 
 
 @contextmanager
@@ -48,7 +51,7 @@ def started(
     """The parts of a run, with all the processes that they need."""
     plan, config, placement = machine.plan, machine.plan.config, machine.placement
     size, gated = rank_count(config), tuple(plan.gated)
-    briefing = Briefing(config, plan.steps, gated, placement.kernels, generates=not actors)
+    briefing = Briefing(config, plan.steps, gated, placement.choices(), generates=not actors)
     private = actors and not config.cluster.address
     with ExitStack() as stack:
         stack.enter_context(sharing_cores(size + config.cluster.rollout_workers * private))
@@ -66,7 +69,7 @@ def started(
 def train(plan: Plan, claim: Claim, display: Display, interrupts: Interrupts) -> Result:
     start, config, folder = time.monotonic(), plan.config, claim.folder
     sampler = Drawer(config, plan.data.train, plan.families)
-    machine = training_machine(plan, display, claim.kernels())
+    machine = training_machine(plan, display, claim.earlier())
     assembly = machine.check_training()
     warmed = claim.donor or (claim.start and claim.start.in_rl)
     warm_batches = [] if warmed else machine.warm_batches()
@@ -102,7 +105,7 @@ def train(plan: Plan, claim: Claim, display: Display, interrupts: Interrupts) ->
 
 @explaining_memory()
 def evaluate(plan: Plan, out: Path | None, display: Display) -> Result:
-    machine = Machine(plan, display)
+    machine = Machine(plan, display, training=False)
     machine.check_eval_lengths()
     policy = machine.load()
     evaluator = machine.evaluator(machine.rollouts(policy, training=False)[Stream.EVAL])

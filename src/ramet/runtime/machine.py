@@ -1,7 +1,9 @@
 """Builds the parts of a run in this process."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -10,20 +12,29 @@ import torch
 
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.evaluation import Evaluator
+from ramet.inference.base import Limits
+from ramet.inference.build import build_engine, engine_name
 from ramet.learner.assembly import Assembly
-from ramet.model.attention import check_fused_attention
-from ramet.model.device import GIGABYTE, on_own_device, place
-from ramet.model.files import ModelCard, check_same_vocabulary, load_policy, read_card, save_model
+from ramet.model.device import GIGABYTE, on_own_device, place, use_device
+from ramet.model.files import (
+    ModelCard,
+    check_same_vocabulary,
+    load_policy,
+    read_card,
+    read_size,
+    save_model,
+)
 from ramet.model.lora import adapter_settings
 from ramet.model.policy import Policy
+from ramet.model.probe import enable_compiling
 from ramet.presets import algorithm_of, resolved_settings
 from ramet.records import DEFAULT_FAMILY, MAIN_SET, Example, Stream
 from ramet.report import provenance
 from ramet.report.console import Display
 from ramet.rollout.dialogue import Dialogue
-from ramet.rollout.engine import Engine, Limits
 from ramet.rollout.hints import Hints
 from ramet.rollout.rollouts import LocalRollouts, Rollouts
+from ramet.runtime.launcher import rank_count
 from ramet.runtime.plan import Plan
 from ramet.sampling.order import Shuffled
 
@@ -34,50 +45,82 @@ class Machine:
     """A plan on this machine. Making one checks it against the model, short of loading weights."""
 
     def __init__(
-        self, plan: Plan, display: Display, kernels: str | None = None, index: int | None = None
+        self,
+        plan: Plan,
+        display: Display,
+        earlier: Mapping[str, Any] | None = None,
+        index: int | None = None,
+        *,
+        training: bool = True,
     ) -> None:
-        """`index` is that of this process, if there are several on the machine."""
+        """`earlier` has the choices of the run's start, or of its first process.
+
+        `index` is that of this process, if there are several on the machine.
+        """
         self.plan = plan
         self.display = display
-        self.placement = place(
-            plan.config if index is None else on_own_device(plan.config, index), kernels
-        )
-        self.dialogue = Dialogue(plan.tasks, self._card(plan.config.model, "model"))
+        config = plan.config if index is None else on_own_device(plan.config, index)
+        card = self._card(config.model, "model")
+        self.size = read_size(card, trusted=config.trust_remote_code)
+        if training:
+            own = config.rollout
+            tokens = plan.steps * own.prompts * own.samples * own.max_tokens
+        else:
+            problems = sum(map(len, plan.data.sets.values()))
+            tokens = problems * config.eval.samples * config.eval_sampling().max_tokens
+        ranks = rank_count(config) if training else 1
+        self.placement = place(config, self.size, tokens, ranks, earlier)
+        self.dialogue = Dialogue(plan.tasks, card)
+        self._engine: str | None = None
 
     def load(self, device: torch.device | None = None) -> Policy:
+        """On another device than the run's, the policy is only to be saved."""
         config, placement = self.plan.config, self.placement
-        if device is None:
-            log.info("Loading %s on %s, in %s.", config.model, placement.name, placement.precision)
-            device = placement.device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        for dtype in {torch.float32, placement.dtype}:
-            if not check_fused_attention(device, dtype):
-                log.warning(
-                    "This device's fused attention is wrong in %s. Falling back to plain "
-                    "arithmetic, which is slower and takes more memory.",
-                    dtype,
-                )
-        trusted, kernels = config.trust_remote_code, placement.kernels
-        return load_policy(
-            config.model, device, config.lora, config.seed, trusted=trusted, kernels=kernels
+        load = partial(
+            load_policy,
+            config.model,
+            lora=config.lora,
+            seed=config.seed,
+            trusted=config.trust_remote_code,
         )
+        if device is not None:
+            return load(device)
+        log.info("Loading %s on %s, in %s.", config.model, placement.name, placement.precision)
+        use_device(placement.device)
+        return load(placement.device, kernels=placement.kernels, dtype=placement.dtype)
+
+    def compile_update(self, policy: Policy) -> None:
+        if self.placement.compile and policy.fast:
+            log.info("Compiling the update. Torch keeps the result for later runs.")
+            if reason := enable_compiling(policy, self.placement.dtype):
+                log.warning("The update cannot be compiled (%s). It runs eagerly.", reason)
 
     def rollouts(
         self, policy: Policy, *, own_copy: bool = False, training: bool = True
     ) -> dict[Stream, LocalRollouts]:
-        """In bf16 a copy of the policy generates, as it does when the policy is to be sharded."""
+        """In half precision a copy of the policy generates, as it does if that is to be sharded."""
         config, placement = self.plan.config, self.placement
-        if own_copy or placement.dtype != policy.dtype:
+        if own_copy or placement.precision != "fp32":
             policy = policy.frozen_copy(placement.dtype)
-        limits = Limits(config.rollout.max_rows, placement.cache_bytes, placement.pack_tokens)
+        limits = Limits(placement.max_rows, placement.cache_bytes, placement.pack_tokens)
+        if placement.compile and policy.fast:
+            log.info("Compiling generation.")
+        engine = build_engine(
+            policy,
+            limits,
+            self.dialogue.chat.decode,
+            config.rollout.engine,
+            compiles=placement.compile,
+        )
+        self._engine = engine.name
         trained = LocalRollouts(
-            Engine(policy, limits, self.display.count_tokens),
+            engine,
             self.dialogue,
             self.plan.grader,
             config.rollout.sampling(),
             config.rollout.truncated,
             config.seed,
+            on_tokens=self.display.count_tokens,
         )
         held_out = replace(trained, sampling=config.eval_sampling(), truncated="grade")
         if training and algorithm_of(config).distill_weight:
@@ -142,9 +185,9 @@ class Machine:
         data = self.plan.data
         resolved = {
             "steps": self.plan.steps,
-            "device": str(placement.device),
-            "precision": placement.precision,
-            "kernels": placement.kernels,
+            **placement.choices(),
+            "rollout.engine": self._engine or engine_name(policy, config.rollout.engine),
+            "rollout.max_rows": placement.max_rows,
             "task.name": data.train[0].task,
             "task.frame": chat.frame.name,
             "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,

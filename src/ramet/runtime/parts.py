@@ -29,7 +29,8 @@ class Parts:
         self.local: dict[Stream, LocalRollouts] = {}
         if generates:
             self.local = machine.rollouts(policy, own_copy=team.size > 1)
-        passes = Passes(placement.pack_tokens, placement.precision == "bf16", team)
+        machine.compile_update(policy)
+        passes = Passes(placement.pack_tokens, placement.dtype, team)
         self.learner: Learner = assembly.learner(policy, passes, steps)
         self.sources: Sources = self.local
         self.seen_by_all = team.shared(lambda path: all(team.gathered(Path.exists(path))))

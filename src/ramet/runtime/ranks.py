@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -48,7 +49,7 @@ class Briefing:
     config: Config
     steps: int
     gated: tuple[str, ...]
-    kernels: str
+    choices: dict[str, Any]
     generates: bool
 
 
@@ -86,7 +87,7 @@ def follow(rank: int, size: int, local_rank: int, rendezvous: str = "env://") ->
                 signal.signal(number, signal.SIG_IGN)
         logging.getLogger("ramet").addHandler(logging.NullHandler())
         with without_data(briefing.config) as plan:
-            machine = Machine(plan, Display(), briefing.kernels, local_rank)
+            machine = Machine(plan, Display(), briefing.choices, local_rank)
             assembly = Assembly(briefing.config, briefing.gated)
             Parts(machine, assembly, team, briefing.steps, generates=briefing.generates)
             team.follow()

@@ -13,8 +13,14 @@ import torch
 from ramet.config import Config
 from ramet.errors import UsageError
 from ramet.learner.learner import Learner
-from ramet.model.device import GIGABYTE, Placement, is_out_of_memory
-from ramet.presets import algorithm_of
+from ramet.model.device import (
+    GIGABYTE,
+    ModelSize,
+    Placement,
+    is_out_of_memory,
+    trains_adapter,
+    weight_bytes,
+)
 from ramet.runtime.launcher import rank_count
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -71,20 +77,15 @@ def disk_need(config: Config, learner: Learner, folder: Path) -> Need:
     return Need("disk", total, shutil.disk_usage(existing).free, fix)
 
 
-def weights_need(config: Config, placement: Placement, parameters: int, *, adapter: bool) -> Need:
-    """Of the weights, gradients and moments alone. An adapter's own are left out."""
-    algorithm, ranks, each = algorithm_of(config), rank_count(config), 4.0
-    if not adapter:
-        each += 12 + 16 * (algorithm.advantage == "gae") + 4 * bool(algorithm.kl)
-        each += 4 * bool(algorithm.distill_weight and config.teacher.model == "ema")
-    copy = placement.dtype.itemsize * (ranks > 1 or placement.precision == "bf16")
-    # Each rank holds the model whole, and maybe one copy of it, before they are split.
-    each = max(each / ranks, 8 if each > 16 else 4) + copy
+def weights_need(config: Config, placement: Placement, size: ModelSize) -> Need:
+    """Of the weights, gradients and moments alone."""
+    ranks = rank_count(config)
+    needed = weight_bytes(config, size, placement.precision, ranks)
     if placement.device.type == "cpu":  # There the ranks share one memory.
-        each *= ranks
+        needed *= ranks
     fix = "That is for the weights alone. Choose a smaller model or a larger machine"
-    fix += "." if adapter else ", or train an adapter with lora.rank."
-    return Need("memory", each * parameters, available_memory(placement.device), fix)
+    fix += "." if trains_adapter(config, size) else ", or train an adapter with lora.rank."
+    return Need("memory", needed, available_memory(placement.device), fix)
 
 
 def available_memory(device: torch.device) -> int:

@@ -14,7 +14,7 @@ from ramet.interrupts import Interrupts
 from ramet.learner.baselines import GroupBaseline, NamedBaselines
 from ramet.learner.batch import Batch
 from ramet.learner.learner import Learner
-from ramet.model.files import count_parameters
+from ramet.model.policy import Policy
 from ramet.presets import algorithm_of
 from ramet.records import Example, Group, Stream, Verdict
 from ramet.report.advice import GAPS, MESSAGES
@@ -56,7 +56,7 @@ class Seconds:
 def run_trial(plan: Plan, claim: Claim, display: Display, findings: Findings) -> None:
     config, machine = plan.config, training_machine(plan, display)
     assembly, warm_batches = machine.check_training(), machine.warm_batches()
-    rows = CPU_ROLLOUTS if machine.placement.device.type == "cpu" else config.rollout.max_rows
+    rows = CPU_ROLLOUTS if machine.placement.device.type == "cpu" else machine.placement.max_rows
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
     draws = Drawer(config, plan.data.train, plan.families).draw(count)
     findings.prompt = machine.dialogue.prompt(draws[0].problem, draws[0].family).text
@@ -69,7 +69,7 @@ def run_trial(plan: Plan, claim: Claim, display: Display, findings: Findings) ->
         _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
         with display.phase("Updating"):
             seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
-    _report_memory(machine, rollouts, groups, findings)
+    _report_memory(machine, learner.policy, groups, findings)
     _report_time(plan, claim, groups, seconds, findings)
     disk = disk_need(config, learner, claim.folder.path)
     findings.figures["Disk"] = f"{disk}, at most"
@@ -79,10 +79,7 @@ def run_trial(plan: Plan, claim: Claim, display: Display, findings: Findings) ->
 
 def _weights_fit(machine: Machine, findings: Findings) -> bool:
     """Calculated first: on a CPU, trying would have the process killed without a word."""
-    config, card = machine.plan.config, machine.dialogue.chat.card
-    adapter = card.name != config.model if config.lora.rank == "auto" else bool(config.lora.rank)
-    parameters = count_parameters(card, trusted=config.trust_remote_code)
-    need = weights_need(config, machine.placement, parameters, adapter=adapter)
+    need = weights_need(machine.plan.config, machine.placement, machine.size)
     if lack := need.problem():
         findings.figures["Memory"] = f"at least {need}, so nothing was sampled"
         findings.add(lack, fatal=True)
@@ -169,20 +166,20 @@ def _with_signal(group: Group) -> Group:
 
 
 def _report_memory(
-    machine: Machine, rollouts: LocalRollouts, groups: Sequence[Group], findings: Findings
+    machine: Machine, policy: Policy, groups: Sequence[Group], findings: Findings
 ) -> None:
     """The trial's peak, or what generating a full batch of the longest responses could reach."""
-    config, device, policy = machine.plan.config, machine.placement.device, rollouts.engine.policy
+    config, placement, device = machine.plan.config, machine.placement, machine.placement.device
     prompt = max(len(group.prompt.token_ids) for group in groups)
     batches = [(config.rollout.prompts, config.rollout.sampling())]
     if config.eval.every:
         batches.append((max(map(len, machine.plan.data.sets.values())), config.eval_sampling()))
     tokens = max(
-        min(count * own.samples, config.rollout.max_rows) * (own.max_tokens + prompt / own.samples)
+        min(count * own.samples, placement.max_rows) * (own.max_tokens + prompt / own.samples)
         for count, own in batches
     )
-    budget = machine.placement.cache_bytes or 0  # Without one, it takes only what is free.
-    cache = min(tokens * policy.cached_per_token * policy.dtype.itemsize, budget)
+    budget = placement.cache_bytes or 0  # Without one, it takes only what is free.
+    cache = min(tokens * policy.cached_per_token * placement.dtype.itemsize, budget)
     # Gradients and activations are freed while generating, so the cache has at least that room.
     gradients = 4 * sum(weight.numel() for weight in policy.weights().values())
     peak = peak_memory(device) + max(0.0, cache - gradients)

@@ -1,0 +1,1 @@
+"""Generation engines: from token ids to sampled token ids."""

@@ -1,0 +1,122 @@
+"""What every generation engine offers, and the state of one request."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from ramet.records import Completion, Tokens
+
+Detokenize = Callable[[Sequence[int]], str]
+NOTHING_WRITTEN = Completion((), (), 0.0, truncated=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    """What is done to the logits. Only requests with the same one run together."""
+
+    temperature: float = 1.0
+    """0 is greedy decoding."""
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """How one completion is drawn. It is data only, so it can leave the process."""
+
+    max_tokens: int
+    seed: tuple[int, ...]
+    """With a token's position, this fixes the token's random draw."""
+    distribution: Distribution = Distribution()
+    stop_token_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    """Texts that end the completion, with the token that completes them."""
+    written: Completion = NOTHING_WRITTEN
+    """A completion to continue. It counts toward `max_tokens`, and is part of the result."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    id: int
+    completion: Completion
+    version: int
+    """Of the weights that the request started under."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    rows: int
+    """The most requests that run at a time."""
+    cache_bytes: int | None
+    """None takes most of a GPU's free memory."""
+    pack_tokens: int
+
+
+class Generator(Protocol):
+    """A generation engine. A request is one completion, and can be added while others run."""
+
+    generated: int
+    """How many tokens it has sampled in all."""
+
+    def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None: ...
+
+    def step(self) -> list[Finished]:
+        """Does some of the work, and returns the requests that have finished in it."""
+        ...
+
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """Takes trained weights by Hugging Face's names, one tensor at a time."""
+
+    def sleep(self) -> None:
+        """Gives back the memory that only generation needs. The next `step` takes it again."""
+
+
+class StopTexts:
+    """Finds a stop text at the end of a completion. Few tokens have to be decoded to tell."""
+
+    def __init__(self, detokenize: Detokenize) -> None:
+        self._detokenize = detokenize
+        self._piece = lru_cache(maxsize=None)(lambda token: detokenize([token]))
+
+    def ends_with(self, tokens: Sequence[int], text: str) -> bool:
+        # By itself a token can lose a leading space, or be only a part of a character.
+        piece = self._piece(tokens[-1])
+        if text[-1] not in f" {piece}" and "\N{REPLACEMENT CHARACTER}" not in piece:
+            return False
+        return text in self._detokenize(tokens[-len(text.encode()) - 1 :])
+
+
+class Sample:
+    """A request that has not finished: one completion in the making."""
+
+    def __init__(self, id: int, prompt: Tokens, params: SamplingParams, version: int) -> None:
+        written = params.written
+        if not prompt or len(written.token_ids) >= params.max_tokens:
+            raise ValueError("a request needs a prompt, and room for a token")
+        self.id, self.prompt, self.params, self._version = id, prompt, params, version
+        self.tokens, self._logprobs = list(written.token_ids), list(written.logprobs)
+        self._entropy, self._stopped = written.entropy, False
+        self._draws = np.random.default_rng(params.seed).random(params.max_tokens, np.float32)
+        self.finished = False
+
+    def next_draw(self) -> float:
+        return self._draws.item(len(self.tokens))
+
+    def append(self, token: int, logprob: float, entropy: float, stops: StopTexts) -> None:
+        params = self.params
+        self.tokens.append(token)
+        self._logprobs.append(logprob)
+        self._entropy += entropy
+        self._stopped = token in params.stop_token_ids
+        for text in params.stop:
+            self._stopped = self._stopped or stops.ends_with(self.tokens, text)
+        self.finished = self._stopped or len(self.tokens) == params.max_tokens
+
+    def result(self) -> Finished:
+        tokens, logprobs = tuple(self.tokens), tuple(self._logprobs)
+        completion = Completion(tokens, logprobs, self._entropy, truncated=not self._stopped)
+        return Finished(self.id, completion, self._version)

@@ -1,0 +1,247 @@
+"""Runs the scheduler's steps on the device. Decoding is one function of tensors of fixed shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.inference.base import Distribution
+from ramet.inference.block_manager import blocks_for, slot
+from ramet.inference.projections import generation_model
+from ramet.inference.sampler import Choices, read_choices, sample
+from ramet.inference.scheduler import ROW_SAMPLES, Prefill, PromptGroup
+from ramet.kernels import paged
+from ramet.kernels.attention import Layer
+from ramet.kernels.compiled import compiled
+from ramet.kernels.paged import BLOCK_SIZE, BlockTables
+from ramet.model.attention import Layout
+from ramet.model.packing import Inputs
+from ramet.model.policy import Policy
+from ramet.model.tree import Tree, split_trees, tree_layout
+
+MAX_SPAN = 16
+"""The most rows that read a prompt's keys together. More would leave a GPU too few programs."""
+
+Work = Callable[[], object]
+Capture = Callable[[Work], Work]
+"""Records work on fixed buffers, and returns what replays it."""
+
+
+class DecodeInputs(NamedTuple):
+    """One new token for each row of a bucket. A row of padding writes to block 0."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    draws: Tensor
+    """[rows, ROW_SAMPLES]: a uniform number for each sample of the row."""
+    tables: BlockTables
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tokens, self.positions, self.slots, self.draws, *self.tables]
+
+
+@dataclass(slots=True)
+class Bucket:
+    """The buffers of one shape of the decode step, and its graph once that is captured."""
+
+    inputs: DecodeInputs
+    sampled: Tensor
+    replay: Work | None = None
+
+
+@dataclass(slots=True)
+class DecodeLayout:
+    """Each call of attention takes the next cache, stores the new keys in it and attends to it."""
+
+    caches: list[Tensor]
+    slots: Tensor
+    tables: BlockTables
+    kernel: str
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache = self.caches.pop(0)
+        paged.store(cache, self.slots, key, value)
+        return paged.paged_attention(layer, query, cache, self.tables, self.kernel)
+
+    def for_compiled_layer(self) -> "DecodeLayout":
+        return DecodeLayout([self.caches.pop(0)], self.slots, self.tables, self.kernel)
+
+
+@dataclass(slots=True)
+class PrefillLayout:
+    """Attends within a tree of prompts, and stores the keys of its tokens `kept` in `slots`."""
+
+    caches: list[Tensor]
+    slots: Tensor
+    kept: Tensor
+    tree: Layout
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        paged.store(self.caches.pop(0), self.slots, key[self.kept], value[self.kept])
+        return self.tree.attend(layer, query, key, value)
+
+    def for_compiled_layer(self) -> None:
+        """Prefills are too few to repay compiling."""
+
+
+class CudaGraphs:
+    """Captures work as CUDA graphs, which share one pool of memory."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, or NCCL's own thread would break the capture.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+class ModelRunner:
+    """Owns the KV cache and the buckets. Weights change in place, so graphs outlive an update."""
+
+    def __init__(self, policy: Policy, pack_tokens: int) -> None:
+        self.model, self.projections = generation_model(policy)
+        self.model.set_compiled(False)
+        self.device, self.dtype, self._pack_tokens = policy.device, policy.dtype, pack_tokens
+        self.graphs: Callable[[], Capture] | None = None
+        """Makes what captures the decode step, if it is captured."""
+        self.caches: list[Tensor] = []
+        self._buckets: dict[tuple[int, Distribution], Bucket] = {}
+        self._capture: Capture | None = None
+        self._widths = (2, 2)
+        """Of the block tables, for the prompts and for the rows' own tokens."""
+
+    @property
+    def block_bytes(self) -> int:
+        return BLOCK_SIZE * self.model.cached_per_token * self.dtype.itemsize
+
+    def allocate(self, blocks: int) -> None:
+        self.free()
+        self.caches = [
+            paged.new_cache(blocks + 1, shape.key_heads, shape.size, self.dtype, self.device)
+            for shape in self.model.attention
+        ]
+
+    def free(self) -> None:
+        """Frees the cache, and with it the graphs, which hold its address."""
+        self._drop_buckets()
+        self.caches = []
+
+    def fit_tables(self, prompt_tokens: int, own_tokens: int) -> None:
+        """Makes the block tables wide enough for such a request. They at least double."""
+        needed = blocks_for(prompt_tokens), blocks_for(own_tokens)
+        if needed[0] > self._widths[0] or needed[1] > self._widths[1]:
+            prompt, own = (
+                1 << (max(pair) - 1).bit_length() for pair in zip(needed, self._widths, strict=True)
+            )
+            self._widths = prompt, own
+            self._drop_buckets()
+
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
+        for members in split_trees([prefill.tokens for prefill in prefills], self._pack_tokens):
+            tree, slots, kept = Tree([prefills[i].tokens for i in members]), [], []
+            for member, path in zip(members, tree.paths, strict=True):
+                slots += prefills[member].slots
+                kept += path[-len(prefills[member].slots) :]
+            indices = torch.tensor([slots, kept], device=self.device)
+            within = tree_layout(tree, self.device, self.model.kernels.packs)
+            layout = PrefillLayout(list(self.caches), indices[0], indices[1], within)
+            self.model.hidden(Inputs.flat(tree.tokens, tree.positions, layout, self.device))
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        sources, targets = torch.tensor(copies, device=self.device).T
+        for cache in self.caches:
+            cache.index_copy_(0, targets, cache.index_select(0, sources))
+
+    def step(self, groups: Sequence[PromptGroup]) -> Choices:
+        """The next tokens of the groups' rows, in their order."""
+        rows = sum(len(group.rows) for group in groups)
+        key = bucket_size(rows, self.device), groups[0].rows[0].samples[0].params.distribution
+        inputs = _decode_inputs(groups, key[0], *self._widths)
+        if key not in self._buckets:
+            self._buckets[key] = _new_bucket(inputs, self.device)
+        bucket = self._buckets[key]
+        for buffer, values in zip(bucket.inputs.tensors(), inputs.tensors(), strict=True):
+            buffer.copy_(values)
+        if bucket.replay is not None:
+            bucket.replay()
+        else:
+            # A first run also compiles and loads the kernels, which cannot be done in a capture.
+            work = partial(self._decode_into, bucket, key[1])
+            work()
+            if self.graphs is not None:
+                self._capture = self._capture or self.graphs()
+                bucket.replay = self._capture(work)
+        return read_choices(bucket.sampled[:rows])
+
+    def decode(self, inputs: DecodeInputs, distribution: Distribution) -> Tensor:
+        """The decode step, from tokens to sampled tokens. It reads no value on the host."""
+        model = self.model
+        layout = DecodeLayout(list(self.caches), inputs.slots, inputs.tables, model.kernels.paged)
+        hidden = model.hidden(Inputs(inputs.tokens[None], inputs.positions[None], layout))
+        choose = compiled(sample) if model.compiled else sample
+        return choose(model.logits(hidden), inputs.draws, distribution)
+
+    def _decode_into(self, bucket: Bucket, distribution: Distribution) -> None:
+        bucket.sampled.copy_(self.decode(bucket.inputs, distribution))
+
+    def _drop_buckets(self) -> None:
+        self._buckets.clear()
+        self._capture = None  # A pool cannot be used again once its last graph is gone.
+
+
+def bucket_size(rows: int, device: torch.device) -> int:
+    """The rows of a step, with its padding. Never 1, for which torch would compile again."""
+    if rows <= 8:
+        return max(2, 1 << (rows - 1).bit_length())
+    # A CPU pays for each row. A GPU pays for each graph, and little for rows up to a tile's worth.
+    multiple = 8 if device.type == "cpu" else 16 if rows <= 64 else 64
+    return rows + -rows % multiple
+
+
+def _decode_inputs(
+    groups: Sequence[PromptGroup], size: int, prompt_width: int, own_width: int
+) -> DecodeInputs:
+    """On the host, through numpy, which writes small pieces much faster than torch does."""
+    prompt_blocks = np.zeros((size, prompt_width), np.int32)
+    own_blocks = np.zeros((size, own_width), np.int32)
+    draws = np.zeros((size, ROW_SAMPLES), np.float32)
+    table: list[tuple[int, int, int, int, int]] = []
+    for group in groups:
+        shared = len(group.prompt) - 1
+        for seat, row in enumerate(group.rows):
+            index, tokens, span = len(table), row.samples[0].tokens, 0
+            if seat % MAX_SPAN == 0:
+                span = min(MAX_SPAN, len(group.rows) - seat)
+                prompt_blocks[index, : len(group.blocks)] = group.blocks
+            own_blocks[index, : len(row.blocks)] = row.blocks
+            for place, own in enumerate(row.samples):
+                draws[index, place] = own.next_draw()
+            token = tokens[-1] if tokens else group.prompt[-1]
+            table.append((token, slot(row.blocks, len(tokens)), shared, span, len(tokens) + 1))
+    table += [(table[0][0], 0, 0, 1, 1)] * (size - len(table))
+    new, slots, prompt_lengths, spans, own_lengths = torch.from_numpy(np.array(table, np.int32)).T
+    tables = BlockTables(
+        torch.from_numpy(prompt_blocks),
+        prompt_lengths,
+        spans,
+        torch.from_numpy(own_blocks),
+        own_lengths,
+    )
+    positions = prompt_lengths + own_lengths - 1
+    return DecodeInputs(new.long(), positions.long(), slots.long(), torch.from_numpy(draws), tables)
+
+
+def _new_bucket(like: DecodeInputs, device: torch.device) -> Bucket:
+    tokens, positions, slots, draws, *tables = (
+        torch.empty(x.shape, dtype=x.dtype, device=device) for x in like.tensors()
+    )
+    sampled = torch.empty(len(tokens), 2 * ROW_SAMPLES + 1, device=device)
+    return Bucket(DecodeInputs(tokens, positions, slots, draws, BlockTables(*tables)), sampled)

@@ -1,0 +1,146 @@
+"""The model that generates: the policy's own weights, in fewer and thinner matrix products."""
+
+import copy
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ramet.kernels import cpu
+from ramet.kernels.selection import Kernels
+from ramet.model.linear import CpuLinear
+from ramet.model.lora import plain_adapter
+from ramet.model.policy import Policy
+
+FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+"""Layers that read the same input, by the names that most architectures give them."""
+TRANSPOSED_ROWS = range(3, 129)
+"""For this many rows, a CPU's BLAS runs `W @ x.T` at up to twice the speed of `x @ W.T`."""
+WORTH_PACKING = 24
+"""Decode steps after which the time to pack the weights for oneDNN has been won back."""
+
+
+class Projection(nn.Module):
+    """One product in place of one or more linear layers, with any adapters merged in."""
+
+    def __init__(self, layers: Sequence[Any], kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self._adapters = [plain_adapter(layer) for layer in layers]
+        self._bases = [_base(layer) for layer in layers]
+        self.merged = any(self._adapters)
+        weights, biases = [b.weight for b in self._bases], [b.bias for b in self._bases]
+        self.starts = [0, *accumulate(len(weight) for weight in weights)]
+        self.weight = nn.Parameter(weights[0].new_empty(0) if self.merged else _joined(weights))
+        self.bias = None if biases[0] is None else nn.Parameter(_joined(biases))
+        self.packed: Tensor | None = None
+        self.requires_grad_(False)
+
+    def refresh(self, decode_steps: int) -> None:
+        """Makes what is derived from the policy's weights. On a GPU it stays where it was."""
+        if self.merged:
+            first = self._bases[0].weight
+            if not self.weight.numel():
+                self.weight.data = first.new_empty(self.starts[-1], first.shape[1])
+            for start, base, adapter in zip(self.starts, self._bases, self._adapters, strict=False):
+                merged = self.weight[start : start + len(base.weight)].copy_(base.weight)
+                if adapter is not None:
+                    merged.addmm_(adapter[1], adapter[0], alpha=adapter[2])
+        packs = self._kernels.onednn and not self._kernels.thin and decode_steps >= WORTH_PACKING
+        self.packed = cpu.pack(self.weight) if packs else None
+
+    def release(self) -> None:
+        self.packed = None
+        if self.merged:
+            self.weight.data = self.weight.new_empty(0)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, input.shape[-1])
+        if self.packed is not None:
+            result = cpu.product(rows, self.packed, self.bias, onednn=True)
+        elif self._kernels.thin:
+            result = cpu.thin_product(rows, self.weight, self._kernels.onednn)
+            result = result if self.bias is None else result + self.bias
+        elif rows.is_cpu and not torch.compiler.is_compiling() and len(rows) in TRANSPOSED_ROWS:
+            # In three dimensions, because torch copies a transposed matrix on one thread.
+            result = (self.weight @ rows.T).T[None].contiguous()
+            result = result if self.bias is None else result + self.bias
+        else:
+            result = nn.functional.linear(rows, self.weight, self.bias)
+        return result.view(*input.shape[:-1], -1)
+
+
+class _Shared:
+    """The last input of a fused projection, with the parts of its result not yet handed out."""
+
+    def __init__(self) -> None:
+        self.input: Tensor | None = None
+        self.parts: dict[int, Tensor] = {}
+
+
+class _Part(nn.Module):
+    """Stands in for one layer of a fused projection. The first to be called computes for all."""
+
+    def __init__(self, projection: Projection, index: int, shared: _Shared) -> None:
+        super().__init__()
+        self.projection, self._index, self._shared = projection, index, shared
+
+    def forward(self, input: Tensor) -> Tensor:
+        shared = self._shared
+        if shared.input is not input or self._index not in shared.parts:
+            parts = self.projection(input).tensor_split(self.projection.starts[1:-1], -1)
+            shared.input, shared.parts = input, dict(enumerate(parts))
+        part = shared.parts.pop(self._index)
+        if not shared.parts:
+            shared.input = None
+        return part
+
+
+def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
+    """A copy of the policy's modules that shares all its weights, and the projections in it."""
+    model = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters()})
+    trained = {weight.data_ptr() for weight in policy.weights().values()}
+    projections = []
+    for parent in list(model.modules()):
+        if hasattr(parent, "base_layer") or isinstance(parent, nn.ModuleDict):
+            continue  # The inside of an adapter.
+        layers = {
+            n: m for n, m in parent.named_children() if type(_base(m)) in (nn.Linear, CpuLinear)
+        }
+        for names in FUSED:
+            if all(name in layers for name in names) and _fusable(
+                [layers[n] for n in names], trained
+            ):
+                projection = Projection([layers.pop(name) for name in names], policy.kernels)
+                shared = _Shared()
+                for index, name in enumerate(names):
+                    setattr(parent, name, _Part(projection, index, shared))
+                projections.append(projection)
+        for name, layer in layers.items():
+            projections.append(Projection([layer], policy.kernels))
+            setattr(parent, name, projections[-1])
+    return model, projections
+
+
+def _base(layer: Any) -> Any:
+    return layer.base_layer if plain_adapter(layer) else layer
+
+
+def _fusable(layers: Sequence[Any], trained: set[int]) -> bool:
+    """Frozen weights without an adapter stay apart: joined, they would be a second copy."""
+    bases = [_base(layer) for layer in layers]
+    alike = len({(base.in_features, base.bias is None) for base in bases}) == 1
+    own = all(base.weight.data_ptr() in trained for base in bases)
+    return alike and (own or any(map(plain_adapter, layers)))
+
+
+def _joined(weights: Sequence[Tensor]) -> Tensor:
+    """One tensor, of which each weight becomes a view. An update of theirs is then one of it."""
+    if len(weights) == 1:
+        return weights[0].detach()
+    joined = torch.cat([weight.detach() for weight in weights])
+    for weight, part in zip(weights, joined.split([len(w) for w in weights]), strict=True):
+        weight.data = part
+    return joined

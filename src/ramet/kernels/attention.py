@@ -1,0 +1,127 @@
+"""Attention over keys that are at hand: under a mask, or in sequences of variable length."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ramet.kernels import cpu
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """How one layer attends."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether torch's fused kernels can compute it."""
+        return self.softcap is None and self.sinks is None
+
+
+def additive_mask(
+    allowed: Tensor, distance: Tensor, window: int | None, dtype: torch.dtype
+) -> Tensor:
+    """0 where a key is allowed and fewer than `window` positions behind its query, else -inf."""
+    if window is not None:
+        allowed = allowed & (distance < window)
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
+
+
+def plain_attention(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """softmax(softcap(scale * query @ key.T) + mask) @ value, the reference for the other kernels.
+
+    Each of query, key, value and the result is [batch, heads, tokens, size]. A sink is one more
+    logit for each head, which takes its share of the softmax and has no value.
+    """
+    logits = _logits(layer, _scores(query, _repeated(key, query)), mask)
+    if layer.sinks is not None:
+        sinks = layer.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
+        logits = torch.cat([logits, sinks], -1)
+    return logits.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ _repeated(value, query)
+
+
+def fused_attention(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """As `plain_attention`, by torch's fused kernel. The layer must be plain."""
+    # Of the fused kernels that take a mask, only the CPU's also takes grouped heads.
+    if not query.is_cpu:
+        key, value = _repeated(key, query), _repeated(value, query)
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=layer.scale, enable_gqa=query.is_cpu
+    )
+
+
+def attention_part(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, and the logsumexp by which it is weighed against the rest.
+
+    Each is [batch, heads, tokens, size], and the logsumexp has no size. Sinks are left out.
+    """
+    if query.is_cpu and layer.softcap is None:
+        return cpu.flash_attention(query, key, value, mask, layer.scale)
+    # The query heads that share a key head become that head's queries, so no key is repeated.
+    scores = _scores(query.reshape(*key.shape[:2], -1, query.shape[3]), key)
+    logits = _logits(layer, scores.view(*query.shape[:3], -1), mask)
+    result = logits.softmax(-1).to(value.dtype).view(scores.shape) @ value
+    return result.view(*query.shape[:3], -1), logits.logsumexp(-1)
+
+
+def varlen_attention(
+    layer: Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    longest: int,
+) -> Tensor:
+    """Causal attention by FlashAttention, for a plain layer in half precision on CUDA.
+
+    Tensors are [tokens, heads, size], and hold sequences one after another. The starts are int32
+    and end with the total. A sequence's queries are those of its last keys.
+    """
+    # `torch.nn.attention.varlen` calls this too, but takes grouped heads only from torch 2.12.
+    results = torch.ops.aten._flash_attention_forward.default(
+        query.contiguous(),
+        key,
+        value,
+        query_starts,
+        key_starts,
+        longest,
+        longest,
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=layer.scale,
+        window_size_left=None if layer.window is None else layer.window - 1,
+        window_size_right=None if layer.window is None else 0,
+    )
+    result: Tensor = results[0]
+    return result
+
+
+def _scores(query: Tensor, key: Tensor) -> Tensor:
+    """In fp32, as in the fused kernels. Qwen's keys are too large for bfloat16's three digits."""
+    with torch.autocast(query.device.type, enabled=False):
+        return query.float() @ key.float().mT
+
+
+def _logits(layer: Layer, scores: Tensor, mask: Tensor) -> Tensor:
+    logits = scores * layer.scale
+    if layer.softcap is not None:
+        logits = torch.tanh(logits / layer.softcap) * layer.softcap
+    return logits + mask
+
+
+def _repeated(states: Tensor, query: Tensor) -> Tensor:
+    return states.repeat_interleave(query.shape[1] // states.shape[1], 1)

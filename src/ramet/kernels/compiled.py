@@ -1,0 +1,28 @@
+"""`torch.compile`, as all of ramet uses it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+RECOMPILATIONS = 256
+"""One layer's code serves decoding, scoring and training, for every model in the process."""
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as one graph, for any number of rows. Torch caches its kernels on the disk."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+    from torch.fx.experimental import _config as shapes
+
+    graph = torch.compile(function, fullgraph=True, dynamic=True)
+    patches: list[Any] = [
+        dynamo.patch(recompile_limit=RECOMPILATIONS, specialize_float=True),  # type: ignore
+        shapes.patch(use_duck_shape=False),  # type: ignore  # Sizes that are equal only by chance.
+        autograd.patch(aggressive_recomputation=True),  # type: ignore  # Keeps only the products.
+    ]
+    for patch in patches:
+        graph = patch(graph)
+    return graph

@@ -1,0 +1,153 @@
+"""Paged attention on a GPU. One kernel runs twice: over the prompts, and over the rows' own keys.
+
+The first launch leaves each query's softmax unfinished, and the second takes it up from there.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ramet.kernels.attention import Layer
+from ramet.kernels.paged import BLOCK_SIZE, BlockTables
+
+
+def paged_attention(layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables) -> Tensor:
+    """See `paged.paged_attention`. It reads no value on the host."""
+    result = query.new_empty(query.shape)
+    for arguments in launches(layer, query.contiguous(), cache, tables, result):
+        attend[len(query), cache.shape[2]](**arguments)
+    return result
+
+
+def launches(
+    layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables, result: Tensor
+) -> list[dict[str, Any]]:
+    """The arguments of the two launches."""
+    rows, heads, size = query.shape
+    group, padded_size = heads // cache.shape[2], max(16, triton.next_power_of_2(size))
+    # A tile of keys is at most 16 KB, so that every card since Turing has the shared memory.
+    keys = max(16, min(64, 2**14 // (padded_size * cache.element_size())))
+    both = {
+        "query": query,
+        "cache": cache,
+        "prompt_lengths": tables.prompt_lengths,
+        "own_lengths": tables.own_lengths,
+        "spans": tables.spans,
+        "sinks": query if layer.sinks is None else layer.sinks,
+        "sums": query.new_empty(rows, heads, size, dtype=torch.float32),
+        "softmaxes": query.new_empty(rows, heads, 2, dtype=torch.float32),
+        "result": result,
+        "scale": layer.scale,
+        "window": layer.window or 0,
+        "softcap": layer.softcap or 0.0,
+        "has_sinks": layer.sinks is not None,
+        "key_heads": cache.shape[2],
+        "group": group,
+        "size": size,
+        "padded_size": padded_size,
+        "block_size": BLOCK_SIZE,
+        "tile_keys": keys,
+        "num_warps": 4,
+        "num_stages": 2,
+    }
+    parts = [(tables.prompt_blocks, False, keys), (tables.own_blocks, True, 16)]
+    return [
+        both | {"blocks": blocks, "width": blocks.shape[1], "own": own, "tile_queries": queries}
+        for blocks, own, queries in parts
+    ]
+
+
+@triton.jit(do_not_specialize=["width"])  # type: ignore[untyped-decorator]
+def attend(
+    query: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    prompt_lengths: tl.tensor,
+    own_lengths: tl.tensor,
+    spans: tl.tensor,
+    sinks: tl.tensor,
+    sums: tl.tensor,
+    softmaxes: tl.tensor,
+    result: tl.tensor,
+    width: tl.tensor,
+    scale: tl.constexpr,
+    window: tl.constexpr,
+    softcap: tl.constexpr,
+    has_sinks: tl.constexpr,
+    own: tl.constexpr,
+    key_heads: tl.constexpr,
+    group: tl.constexpr,
+    size: tl.constexpr,
+    padded_size: tl.constexpr,
+    block_size: tl.constexpr,
+    tile_queries: tl.constexpr,
+    tile_keys: tl.constexpr,
+) -> None:
+    """One program serves one key head, for one row's own keys or for one span's prompt."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    if own:
+        start, length, count = tl.load(prompt_lengths + row), tl.load(own_lengths + row), group
+    else:
+        start, length, count = 0, tl.load(prompt_lengths + row), tl.load(spans + row) * group
+    columns = tl.arange(0, padded_size)
+    in_head = columns[None, :] < size
+
+    for first_query in range(0, count, tile_queries):
+        members = first_query + tl.arange(0, tile_queries)
+        live = members < count
+        rows, heads = row + members // group, head * group + members % group
+        queries = rows * (key_heads * group) + heads
+        places, filled = queries[:, None] * size + columns[None, :], live[:, None] & in_head
+        q = tl.load(query + places, mask=filled, other=0.0)
+        if own:
+            highest = tl.load(softmaxes + 2 * queries, mask=live, other=0.0)
+            total = tl.load(softmaxes + 2 * queries + 1, mask=live, other=1.0)
+            weighted = tl.load(sums + places, mask=filled, other=0.0)
+        else:
+            highest = tl.full([tile_queries], -1e30, tl.float32)
+            total = tl.zeros([tile_queries], tl.float32)
+            weighted = tl.zeros([tile_queries, padded_size], tl.float32)
+        first_key = 0
+        if window:
+            read = tl.load(prompt_lengths + rows, mask=live, other=0)
+            read += tl.load(own_lengths + rows, mask=live, other=0)
+            visible_from = read - window - start
+            first_key = tl.maximum(tl.min(tl.where(live, visible_from, length)), 0)
+
+        for at in range(first_key, length, tile_keys):
+            tokens = at + tl.arange(0, tile_keys)
+            written = tokens < length
+            block = tl.load(blocks + row * width + tokens // block_size, mask=written, other=0)
+            slots = (block.to(tl.int64) * 2 * key_heads + head) * block_size + tokens % block_size
+            keys, held = (
+                cache + slots[:, None] * size + columns[None, :],
+                written[:, None] & in_head,
+            )
+            k = tl.load(keys, mask=held, other=0.0)
+            v = tl.load(keys + key_heads * block_size * size, mask=held, other=0.0)
+            # "ieee" concerns only fp32, which would else be rounded to tf32.
+            logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+            if softcap:
+                logits = softcap * (2 * tl.sigmoid(2 * logits / softcap) - 1)  # tanh
+            logits = tl.where(written[None, :], logits, float("-inf"))
+            if window:
+                logits = tl.where(tokens[None, :] >= visible_from[:, None], logits, float("-inf"))
+            raised = tl.maximum(highest, tl.max(logits, 1))
+            kept, weights = tl.exp(highest - raised), tl.exp(logits - raised[:, None])
+            total = total * kept + tl.sum(weights, 1)
+            weighted = weighted * kept[:, None]
+            weighted += tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+            highest = raised
+
+        if own:
+            if has_sinks:
+                sink = tl.load(sinks + heads, mask=live, other=0.0).to(tl.float32)
+                total += tl.exp(sink - highest)
+            tl.store(result + places, weighted / total[:, None], mask=filled)
+        else:
+            tl.store(softmaxes + 2 * queries, highest, mask=live)
+            tl.store(softmaxes + 2 * queries + 1, total, mask=live)
+            tl.store(sums + places, weighted, mask=filled)
