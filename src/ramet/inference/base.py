@@ -37,6 +37,8 @@ class SamplingParams:
     """Texts that end the completion, with the token that completes them."""
     written: Completion = NOTHING_WRITTEN
     """A completion to continue. It counts toward `max_tokens`, and is part of the result."""
+    for_training: bool = False
+    """Whether an update will read the completion, so that the engine may keep work for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,8 @@ class Limits:
     cache_bytes: int | None
     """None takes most of a GPU's free memory."""
     pack_tokens: int
+    kept_tokens: int = 0
+    """For how many tokens the products are kept for the update."""
 
 
 class Generator(Protocol):

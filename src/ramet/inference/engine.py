@@ -8,6 +8,8 @@ from torch import Tensor
 from ramet.inference.base import Detokenize, Finished, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.block_manager import BlockManager
 from ramet.inference.model_runner import ModelRunner
+from ramet.inference.projections import layer_projections
+from ramet.inference.recorder import Recorder
 from ramet.inference.scheduler import Scheduler, most_blocks
 from ramet.model.device import free_cache_bytes
 from ramet.model.policy import Policy
@@ -27,6 +29,8 @@ class Engine:
         self.scheduler = Scheduler(limits.rows)
         self.runner = ModelRunner(policy, limits.pack_tokens)
         self.generated = 0
+        recorded = layer_projections(self.runner.model) if limits.kept_tokens else []
+        self._recorder = Recorder(policy.kept, recorded, limits.kept_tokens if recorded else 0)
         self._stops = StopTexts(detokenize)
         self._version = 0
         self._refreshed = False
@@ -50,20 +54,26 @@ class Engine:
             if schedule.copies:
                 runner.copy_blocks(schedule.copies)
             choices = runner.step(schedule.groups)
+            self._recorder.record(schedule.groups)
         for row, tokens, logprobs, entropy in zip(scheduler.rows(), *choices, strict=True):
             for place, sample in enumerate(row.samples):
                 sample.append(tokens[place], logprobs[place], entropy, self._stops)
             self.generated += len(row.samples)
-        return [sample.result() for sample in scheduler.advance()]
+        finished = scheduler.advance()
+        for sample in finished:
+            self._recorder.finish(sample)
+        return [sample.result() for sample in finished]
 
     def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Requests that are running are recomputed, so no key of the old weights is used."""
         self.scheduler.preempt_all()
+        self._recorder.let_go()
         self.policy.update(weights)
         self._version, self._refreshed = version, False
 
     def sleep(self) -> None:
         self.scheduler.preempt_all()
+        self._recorder.let_go()
         if not self._is_worth_keeping():
             self.free()
 

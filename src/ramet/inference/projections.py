@@ -1,6 +1,7 @@
 """The model that generates: the policy's own weights, in fewer and thinner matrix products."""
 
 import copy
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,12 +11,14 @@ from torch import Tensor, nn
 
 from ramet.kernels import cpu
 from ramet.kernels.selection import Kernels
+from ramet.model.layers import decoder_layers
 from ramet.model.linear import CpuLinear
 from ramet.model.lora import plain_adapter
 from ramet.model.policy import Policy
 
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Layers that read the same input, by the names that most architectures give them."""
+LAYER_PRODUCT = re.compile(r"self_attn\.(q|k|v|qkv|o)_proj|mlp\.(gate|up|gate_up|down)_proj")
 TRANSPOSED_ROWS = range(3, 129)
 """For this many rows, a CPU's BLAS runs `W @ x.T` at up to twice the speed of `x @ W.T`."""
 WORTH_PACKING = 24
@@ -36,7 +39,14 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(weights[0].new_empty(0) if self.merged else _joined(weights))
         self.bias = None if biases[0] is None else nn.Parameter(_joined(biases))
         self.packed: Tensor | None = None
+        self.records = False
+        self.result: Tensor | None = None
+        """Of the last call, if it records."""
         self.requires_grad_(False)
+
+    def addresses(self) -> list[int]:
+        """Of the weights of the layers that it stands for."""
+        return [base.weight.data_ptr() for base in self._bases]
 
     def refresh(self, decode_steps: int) -> None:
         """Makes what is derived from the policy's weights. On a GPU it stays where it was."""
@@ -69,6 +79,8 @@ class Projection(nn.Module):
             result = result if self.bias is None else result + self.bias
         else:
             result = nn.functional.linear(rows, self.weight, self.bias)
+        if self.records:
+            self.result = result.view(rows.shape[0], -1)
         return result.view(*input.shape[:-1], -1)
 
 
@@ -122,6 +134,16 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
             projections.append(Projection([layer], policy.kernels))
             setattr(parent, name, projections[-1])
     return model, projections
+
+
+def layer_projections(model: Policy) -> list[Projection]:
+    """Those of attention and of a dense MLP, which see every token once, in order."""
+    found: dict[Projection, None] = {}
+    for layer in decoder_layers(model):
+        for name, module in layer.named_modules():
+            if LAYER_PRODUCT.fullmatch(name) and isinstance(module, Projection | _Part):
+                found[module.projection if isinstance(module, _Part) else module] = None
+    return list(found)
 
 
 def _base(layer: Any) -> Any:

@@ -40,7 +40,7 @@ static void product_tile(const Vector* x, const float* w, const float* upcoming,
                          float (*y)[2 * LANES]) {
   Vector sums[OUTPUTS][VECTORS] = {};
   for (int64_t k = 0; k < inputs; k++) {
-    __builtin_prefetch(upcoming + k * OUTPUTS, 0, 2);
+    __builtin_prefetch(upcoming + k * OUTPUTS);
     for (int o = 0; o < OUTPUTS; o++)
       for (int v = 0; v < VECTORS; v++) sums[o][v] += w[o * inputs + k] * x[2 * k + v];
   }
@@ -98,29 +98,53 @@ struct Softmax {
   float highest = -1e30f, total = 0;
 };
 
+// Heads are read eight numbers at a time, so their size must be a multiple of eight.
+typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int32_t EightIntegers __attribute__((vector_size(32)));
+
+static inline float sum_of(Eight x) {
+  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+// exp(x) for x from -60 to 0, as 2^n exp(r) with n = round(x / log 2), and exp(r) by its series.
+static inline Eight exp_of(Eight x) {
+  EightIntegers n = __builtin_convertvector(x * 1.44269504f - 0.5f, EightIntegers);
+  Eight whole = __builtin_convertvector(n, Eight);
+  Eight r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f, series = r * (1.f / 7) + 1;
+  for (int term = 6; term > 0; term--) series = series * r * (1.f / term) + 1;
+  return series * (Eight)((n + 127) << 23);
+}
+
 // Adds the keys from `first` to `count` of one block to a query's softmax and weighted sum.
 // SIZE is the size of a head where that is one of the usual two, and else 0.
 template <int SIZE>
 static void attend_block(const Attention& a, const float* query, const float* keys,
-                         const float* values, int first, int count, Softmax& softmax,
-                         float* __restrict sum) {
+                         const float* values, int first, int count, Softmax& softmax, float* sum) {
   const int64_t size = SIZE ? SIZE : a.size;
   float weights[BLOCK], highest = softmax.highest;
+  std::fill(weights, weights + BLOCK, -1e30f);
   for (int t = first; t < count; t++) {
-    float score = 0;
-#pragma omp simd reduction(+ : score)
-    for (int64_t d = 0; d < size; d++) score += query[d] * keys[t * size + d];
-    score *= a.scale;
-    weights[t] = a.softcap ? a.softcap * std::tanh(score / a.softcap) : score;
-    highest = std::max(highest, weights[t]);
+    Eight products = {};
+    for (int64_t d = 0; d < size; d += 8)
+      products += *(const Eight*)(query + d) * *(const Eight*)(keys + t * size + d);
+    weights[t] = a.scale * sum_of(products);
   }
-  float kept = std::exp(softmax.highest - highest), total = softmax.total * kept;
-  for (int t = first; t < count; t++) total += weights[t] = std::exp(weights[t] - highest);
-  softmax = {highest, total};
-  for (int64_t d = 0; d < size; d++) sum[d] *= kept;
-  for (int t = first; t < count; t++)
-#pragma omp simd
-    for (int64_t d = 0; d < size; d++) sum[d] += weights[t] * values[t * size + d];
+  if (a.softcap)
+    for (int t = first; t < count; t++) weights[t] = a.softcap * std::tanh(weights[t] / a.softcap);
+  for (int t = first; t < count; t++) highest = std::max(highest, weights[t]);
+  for (float& weight : weights) weight = std::max(weight - highest, -60.f);
+  Eight* halves = (Eight*)weights;
+  halves[0] = exp_of(halves[0]), halves[1] = exp_of(halves[1]);
+  float kept = highest == softmax.highest ? 1 : std::exp(softmax.highest - highest);
+  softmax = {highest, softmax.total * kept + sum_of(halves[0] + halves[1])};
+  constexpr int HELD = SIZE ? 8 : 1;  // So many vectors of the sum stay in registers at a time.
+  for (int64_t d = 0; d < size; d += 8 * HELD) {
+    Eight held[HELD];
+    for (int i = 0; i < HELD; i++) held[i] = ((Eight*)(sum + d))[i] * kept;
+    for (int t = first; t < count; t++)
+      for (int i = 0; i < HELD; i++) held[i] += weights[t] * ((const Eight*)(values + t * size + d))[i];
+    for (int i = 0; i < HELD; i++) ((Eight*)(sum + d))[i] = held[i];
+  }
 }
 
 // The keys (kind 0) or values (kind 1) of one block and head, in fp32.
@@ -136,6 +160,15 @@ static const float* read_block(const Attention& a, int64_t block, int kind, int6
   return widened.data();
 }
 
+// Blocks lie anywhere, so the processor cannot foresee the next one.
+static void prefetch_block(const Attention& a, int64_t block, int64_t head) {
+  int64_t bytes = BLOCK * a.size * (a.bfloat16 ? 2 : 4);
+  for (int kind = 0; kind < 2; kind++) {
+    auto start = static_cast<const char*>(a.cache) + ((block * 2 + kind) * a.key_heads + head) * bytes;
+    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(start + line, 0, 2);
+  }
+}
+
 // The `span` rows from `row` on attend to the same `length` keys, the first at position `start`.
 static void attend_part(const Attention& a, Softmax* softmaxes, int64_t row, int64_t span,
                         int64_t head, const int32_t* blocks, int64_t start, int64_t length) {
@@ -146,6 +179,7 @@ static void attend_part(const Attention& a, Softmax* softmaxes, int64_t row, int
     const float* keys = read_block(a, blocks[at / BLOCK], 0, head, wide_keys);
     const float* values = read_block(a, blocks[at / BLOCK], 1, head, wide_values);
     int64_t count = std::min<int64_t>(BLOCK, length - at);
+    if (at + BLOCK < length) prefetch_block(a, blocks[at / BLOCK + 1], head);
     for (int64_t r = row; r < row + span; r++) {
       int64_t hidden = a.window ? a.prompt_lengths[r] + a.own_lengths[r] - a.window : 0;
       int64_t first = std::max<int64_t>(0, hidden - start - at);

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 SOURCE = Path(__file__).with_name("cpu.cpp")
-FLAGS = ("-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-fopenmp-simd", "-fPIC")
+FLAGS = ("-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-fPIC")
 THIN_ROWS = 256
 """The most rows for which `thin_product` is faster than a BLAS."""
 THIN_OUTPUTS = 6
@@ -135,7 +135,7 @@ def paged_attention(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """See `paged.paged_attention`. The cache is fp32 or bfloat16."""
+    """See `paged.paged_attention`. The cache is fp32 or bfloat16, and its size a multiple of 8."""
     library, parallel_for = _library()
     wide = query.float().contiguous()
     result = torch.zeros_like(wide)

@@ -73,7 +73,7 @@ def select_kernels(
     kernels = Kernels(onednn)
     if cpp and dtype == torch.float32 and passes("The C++ product", _compare_thin, [None]):
         kernels = replace(kernels, thin=True)
-    if cuda or (cpp and dtype != torch.float16):
+    if cuda or (cpp and dtype != torch.float16 and all(shape.size % 8 == 0 for shape in distinct)):
         kernel, name = ("triton", "Triton attention") if cuda else ("cpp", "C++ attention")
         if passes(name, partial(_compare_paged, kernel), distinct):
             kernels = replace(kernels, paged=kernel)

@@ -13,7 +13,7 @@ from ramet.model.linear import CpuLinear, dense_gradient
 CPU_SLICE = 2**20
 ACCELERATOR_SLICE = 2**26
 """How many logits are made at a time. On a CPU, few enough to stay in its cache."""
-KEPT_LOGITS = 2**25
+KEPT_LOGITS = 2**26
 """How many are kept for the backward pass, which makes the others again."""
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.kernels.cpu import product
+from ramet.model.kept import recalled_product
 
 
 class CpuLinear(nn.Linear):
@@ -39,7 +40,8 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(input if weight.requires_grad else None)
         ctx.weight, ctx.onednn = weight, onednn
-        return product(input, weight, bias, onednn=onednn).detach()
+        result: Tensor = recalled_product(input, weight, bias, onednn)
+        return result.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,8 @@
 """Examples gathered into packs, each of which is one forward pass within a token budget."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,8 @@ class Pack:
     """For each target, the input token that predicts it. Many targets can have one source."""
     lengths: list[int]
     """Of each member's completion."""
+    recall: dict[int, Any] = field(default_factory=dict)
+    """The products that decoding has kept for it. See `kept.Recall`."""
 
     def padded(self, values: Tensor) -> Tensor:
         """From [targets, ...] to [members, longest, ...], padded with 0."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ramet.kernels.selection import AttentionShape, Kernels
 from ramet.model.frugal import frugal_activations
 from ramet.model.head import Asked, LogitTransform, Scores, sliced_scores, whole_scores
+from ramet.model.kept import KeptProducts, recalling
 from ramet.model.layers import compile_layers
 from ramet.model.packing import Inputs, Pack, padded_packs, shared_packs
 from ramet.model.shards import laid_out_as, own_part
@@ -36,6 +37,7 @@ class Policy(nn.Module):
         """On the fast path, every call of attention in a forward pass, in order."""
         self.kernels = Kernels()
         self.compiled = False
+        self.kept = KeptProducts()
 
     @property
     def cached_per_token(self) -> int:
@@ -51,9 +53,13 @@ class Policy(nn.Module):
         return next(self.parameters()).dtype
 
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
-        if self.fast:
-            return shared_packs(examples, budget, self.device, self.kernels.packs)
-        return padded_packs(examples, budget, self.device)
+        """With gradients on, they take any kept products: the weights are about to change."""
+        if not self.fast:
+            return padded_packs(examples, budget, self.device)
+        packs = shared_packs(examples, budget, self.device, self.kernels.packs)
+        if self.kept.groups and torch.is_grad_enabled():
+            return iter(self.kept.attach(packs, examples))
+        return packs
 
     def set_compiled(self, enabled: bool) -> None:
         """Whether the layers and the head run under `torch.compile`. It needs the fast path."""
@@ -65,7 +71,8 @@ class Policy(nn.Module):
 
         Backbone and head both run in here, since sharded weights are whole only during `forward`.
         """
-        hidden = self.hidden(pack.inputs)
+        with recalling(pack):
+            hidden = self.hidden(pack.inputs)
         # Many targets can have one source, which goes through the head once.
         distinct, rows = torch.unique(pack.sources, return_inverse=True)
         hidden = hidden.index_select(0, distinct)
@@ -102,10 +109,12 @@ class Policy(nn.Module):
         return {name: weight.detach() for name, weight in named if name in self._trained}
 
     def load(self, weights: dict[str, Tensor]) -> None:
+        self.kept.groups.clear()
         copy_into(self.weights(), weights)
 
     def update(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """As `load`, one tensor at a time."""
+        self.kept.groups.clear()
         own = self.weights()
         for name, weight in weights:
             copy_into({name: own[name]}, {name: weight})

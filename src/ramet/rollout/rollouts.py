@@ -83,6 +83,7 @@ class LocalRollouts:
             Distribution(own.temperature, own.top_p, own.top_k),
             self.dialogue.chat.end_tokens,
             self.dialogue.stop_texts(draw.problem, prompt),
+            for_training=draw.stream == Stream.TRAIN,
         )
         return _Request(draw.problem, prompt, params)
 

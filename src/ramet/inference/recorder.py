@@ -1,0 +1,78 @@
+"""Copies the products of each decode step to where the update finds them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ramet.inference.base import Sample
+from ramet.inference.projections import Projection
+from ramet.inference.scheduler import PromptGroup
+from ramet.model.kept import KeptGroup, KeptProducts
+from ramet.records import Tokens
+
+FEWEST_TOKENS = 128
+"""For a smaller group, the copying would cost more than it saves."""
+
+
+@dataclass(slots=True)
+class _Buffers:
+    tensors: list[Tensor]
+    """One for each projection."""
+    used: int = 0
+    rows: dict[int, dict[int, int]] = field(default_factory=dict)
+    """For a request, the row of the token that predicts each of its positions."""
+
+
+class Recorder:
+    """Groups get room for their longest responses, in the order of their start, while it lasts."""
+
+    def __init__(self, kept: KeptProducts, projections: Sequence[Projection], tokens: int) -> None:
+        self._kept, self._projections, self._tokens = kept, projections, tokens
+        self._buffers: dict[Tokens, _Buffers] = {}
+        for projection in projections:
+            projection.records = True
+
+    def record(self, groups: Sequence[PromptGroup]) -> None:
+        """After a decode step of these groups, and before their samples are given its tokens."""
+        start = 0
+        for group in groups:
+            buffers = self._buffers.get(group.prompt) or self._new_buffers(group)
+            if buffers is not None and buffers.used + len(group.rows) <= len(buffers.tensors[0]):
+                count = len(group.rows)
+                for tensor, projection in zip(buffers.tensors, self._projections, strict=True):
+                    assert projection.result is not None
+                    tensor[buffers.used : buffers.used + count] = projection.result[start : start + count]
+                for place, row in enumerate(group.rows, buffers.used):
+                    for sample in row.samples:
+                        buffers.rows.setdefault(sample.id, {})[row.written] = place
+                buffers.used += count
+            start += len(group.rows)
+
+    def finish(self, sample: Sample) -> None:
+        if sample.prompt in self._buffers:
+            rows = self._buffers[sample.prompt].rows.pop(sample.id, {})
+            self._kept.groups[sample.prompt].rows[tuple(sample.tokens)] = rows
+
+    def let_go(self) -> None:
+        """From now on only the policy holds the results, and can free them as it uses them."""
+        self._buffers.clear()
+        for projection in self._projections:
+            projection.result = None
+
+    def _new_buffers(self, group: PromptGroup) -> _Buffers | None:
+        samples = [sample for row in group.rows for sample in row.samples]
+        if not samples[0].params.for_training or group.prompt in self._kept.groups:
+            return None
+        held = sum(len(next(iter(own.results.values()))) for own in self._kept.groups.values())
+        size = min(sum(sample.params.max_tokens for sample in samples), self._tokens - held)
+        if size < FEWEST_TOKENS:
+            return None
+        tensors = [p.weight.new_empty(size, len(p.weight)) for p in self._projections]
+        results = {}
+        for projection, tensor in zip(self._projections, tensors, strict=True):
+            parts = tensor.tensor_split(projection.starts[1:-1], 1)
+            results |= dict(zip(projection.addresses(), parts, strict=True))
+        self._kept.groups[group.prompt] = KeptGroup(results)
+        self._buffers[group.prompt] = _Buffers(tensors)
+        return self._buffers[group.prompt]
