@@ -22,9 +22,10 @@ format: .venv/.installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/python docs/settings.py > docs/settings.md
 
-benchmark: .venv/.installed .venv-trl/.installed
+# Each trainer has an environment with only what it needs. Importing Triton alone takes 0.15 GB.
+benchmark: .venv-plain/.installed .venv-trl/.installed
 	$(if $(DATA),,$(error Give the folder of data sets that CONTRIBUTING.md describes: make benchmark DATA=data))
-	$(BIN)/python benchmarks/step_speed.py "$(DATA)" --trl-python .venv-trl/bin/python
+	.venv-plain/bin/python benchmarks/step_speed.py "$(DATA)" --trl-python .venv-trl/bin/python $(FLAGS)
 
 # For a machine that has torch and transformers, and no network. Run `make .gpu-deps` elsewhere first.
 gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu-deps
@@ -37,13 +38,13 @@ GPU_PYTHON ?= 3.12
 	$(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --only-binary :all: \
 		-c constraints.txt hypothesis psutil pydantic pytest rich tomli-w
 
-.venv/bin/pip .venv-trl/bin/pip:
+.venv/bin/pip .venv-plain/bin/pip .venv-trl/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"ramet needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
-.venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip
-	$(BIN)/pip install -c constraints.txt -e .
+.venv/.installed .venv-plain/.installed: %/.installed: pyproject.toml constraints.txt | %/bin/pip
+	$*/bin/pip install -c constraints.txt -e .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | .venv/bin/pip

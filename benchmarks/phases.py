@@ -12,12 +12,11 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from ramet.model.cache import PrefillLayout
-from ramet.model.decoder import Decoder
 
 from ramet.cli import main
+from ramet.inference.model_runner import ModelRunner, PrefillLayout
+from ramet.kernels.cpu import product
 from ramet.learner.learner import Learner
-from ramet.model.linear import product
 from ramet.model.policy import Policy
 from ramet.runtime.allocator import restart_tuned
 
@@ -35,28 +34,39 @@ def processor(dtype: torch.dtype) -> dict[str, float]:
 
 
 def counted(file: Path, arguments: list[str]) -> int:
-    """Counts the products with weights alone. Attention and all else is thereby overhead."""
+    """Counts the products with weights alone. Attention and all else is thereby overhead.
+
+    The update's count includes the products that it takes over from decoding.
+    """
     steps = [{"prefill": Counter(), "decode": [], "update": 0}]
-    hidden, admit, step = Policy.hidden, Decoder.admit, Learner.step
+    hidden, prefill, decode, step = (
+        Policy.hidden,
+        ModelRunner.prefill,
+        ModelRunner.step,
+        Learner.step,
+    )
+    sizes = {}
 
     def count_hidden(policy, inputs):
-        head = policy.model.get_input_embeddings().weight.numel()  # A critic has no head.
-        body = sum(p.numel() for name, p in policy.named_parameters() if ".layers." in name)
-        tokens, own = inputs.token_ids.numel(), steps[-1]
+        if not sizes:  # The first call is the probe's, on the model as it was loaded.
+            sizes["body"] = sum(p.numel() for n, p in policy.named_parameters() if ".layers." in n)
+            sizes["all"] = sizes["body"] + policy.model.get_output_embeddings().weight.numel()
+        work = sizes["body"] * inputs.token_ids.numel()
         if torch.is_grad_enabled():
-            own["update"] += 6 * body * tokens
+            steps[-1]["update"] += 6 * work
         elif isinstance(inputs.layout, PrefillLayout):
-            own["prefill"]["flops"] += 2 * body * tokens
-        else:
-            own["decode"].append(
-                (2 * (body + head) * tokens, (body + head) * policy.dtype.itemsize)
-            )
+            steps[-1]["prefill"]["flops"] += 2 * work
         return hidden(policy, inputs)
 
-    def time_admit(decoder, prompts):
-        start, result = time.perf_counter(), admit(decoder, prompts)
+    def time_prefill(runner, prefills):
+        start = time.perf_counter()
+        prefill(runner, prefills)
         steps[-1]["prefill"]["seconds"] += time.perf_counter() - start
-        return result
+
+    def count_decode(runner, groups):
+        rows = sum(len(group.rows) for group in groups)
+        steps[-1]["decode"].append((2 * sizes["all"] * rows, sizes["all"] * runner.dtype.itemsize))
+        return decode(runner, groups)
 
     def end_step(learner, number, groups):
         update = step(learner, number, groups)
@@ -71,7 +81,8 @@ def counted(file: Path, arguments: list[str]) -> int:
         steps.append({"prefill": Counter(), "decode": [], "update": 0})
         return update
 
-    Policy.hidden, Decoder.admit, Learner.step = count_hidden, time_admit, end_step
+    Policy.hidden, Learner.step = count_hidden, end_step
+    ModelRunner.prefill, ModelRunner.step = time_prefill, count_decode
     code = main(arguments)
     file.write_text(json.dumps(steps[:-1]))
     return code

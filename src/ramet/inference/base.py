@@ -56,8 +56,8 @@ class Limits:
     cache_bytes: int | None
     """None takes most of a GPU's free memory."""
     pack_tokens: int
-    kept_tokens: int = 0
-    """For how many tokens the products are kept for the update."""
+    kept_bytes: int = 0
+    """For the products that are kept for the update."""
 
 
 class Generator(Protocol):

@@ -82,8 +82,7 @@ def _failure(engine: Engine) -> str | None:
     except Exception as error:  # An architecture, the compiler or a capture can fail in any way.
         return first_line(error)
     finally:
-        engine.free()
-        engine.scheduler.waiting.clear()
+        engine.abort()
     return None
 
 

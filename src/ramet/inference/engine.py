@@ -29,37 +29,44 @@ class Engine:
         self.scheduler = Scheduler(limits.rows)
         self.runner = ModelRunner(policy, limits.pack_tokens)
         self.generated = 0
-        recorded = layer_projections(self.runner.model) if limits.kept_tokens else []
-        self._recorder = Recorder(policy.kept, recorded, limits.kept_tokens if recorded else 0)
+        self._recorder = Recorder(
+            policy.kept, layer_projections(self.runner.model), limits.kept_bytes
+        )
         self._stops = StopTexts(detokenize)
         self._version = 0
         self._refreshed = False
-        self._wanted_blocks = 0
-        """What the cache was allocated for. Its budget may have given it fewer."""
+        self._unfinished = self._longest = 0
+        """How many requests there are, and the most blocks that one of them can take."""
+        self._at_budget = False
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
-        self.scheduler.waiting.append(Sample(id, prompt, params, self._version))
+        sample = Sample(id, prompt, params, self._version)
+        self.scheduler.waiting.append(sample)
+        self._longest = max(self._longest if self._unfinished else 0, most_blocks(sample))
+        self._unfinished += 1
         self.runner.fit_tables(len(prompt), params.max_tokens)
 
     def step(self) -> list[Finished]:
         scheduler, runner = self.scheduler, self.runner
-        if not scheduler.running:
-            if not scheduler.waiting:
-                return []
-            self._wake()
+        if not self._unfinished:
+            return []
+        if not self._refreshed:
+            self._refresh()
+        self._fit_cache()
         schedule = scheduler.schedule()
         with torch.inference_mode():
             if schedule.prefills:
                 runner.prefill(schedule.prefills)
             if schedule.copies:
                 runner.copy_blocks(schedule.copies)
-            choices = runner.step(schedule.groups)
-            self._recorder.record(schedule.groups)
+            with self._recorder.recording(schedule.groups):
+                choices = runner.step(schedule.groups)
         for row, tokens, logprobs, entropy in zip(scheduler.rows(), *choices, strict=True):
             for place, sample in enumerate(row.samples):
                 sample.append(tokens[place], logprobs[place], entropy, self._stops)
             self.generated += len(row.samples)
         finished = scheduler.advance()
+        self._unfinished -= len(finished)
         for sample in finished:
             self._recorder.finish(sample)
         return [sample.result() for sample in finished]
@@ -82,27 +89,40 @@ class Engine:
         self.runner.free()
         for projection in self.runner.projections:
             projection.release()
-        self._wanted_blocks, self._refreshed = 0, False
+        self.scheduler.blocks = BlockManager(0)
+        self._at_budget = self._refreshed = False
+
+    def abort(self) -> None:
+        """Forgets all requests."""
+        self.free()
+        self.scheduler.waiting.clear()
+        self._unfinished = 0
 
     @torch.no_grad()
-    def _wake(self) -> None:
-        """Readies the weights and the cache for the waiting requests, while none is running."""
-        waiting, runner = self.scheduler.waiting, self.runner
-        if not self._refreshed:
-            decode_steps = max(sample.params.max_tokens for sample in waiting)
-            for projection in runner.projections:
-                projection.refresh(decode_steps)
-            self._refreshed = True
-        longest = max(map(most_blocks, waiting))
-        wanted = self._limits.rows * longest
-        if wanted > self._wanted_blocks:
-            runner.free()
-            budget = self._limits.cache_bytes
-            budget = free_cache_bytes(runner.device) if budget is None else budget
-            # One block is the padding's. A single request runs even if it is over the budget.
-            blocks = max(longest, min(wanted, budget // runner.block_bytes - 1))
-            runner.allocate(blocks)
-            self.scheduler.blocks, self._wanted_blocks = BlockManager(blocks), wanted
+    def _refresh(self) -> None:
+        decode_steps = max(sample.params.max_tokens for sample in self.scheduler.waiting)
+        for projection in self.runner.projections:
+            projection.refresh(decode_steps)
+        self._refreshed = True
+
+    def _fit_cache(self) -> None:
+        """Allocates the cache for all the requests at their longest, as far as the budget allows.
+
+        Requests that come later can outgrow it. It then at least doubles, and is filled again.
+        """
+        runner, held = self.runner, self.scheduler.blocks.count
+        wanted = min(self._limits.rows, self._unfinished) * self._longest
+        if held >= (self._longest if self._at_budget else wanted):
+            return
+        self.scheduler.preempt_all()
+        runner.free()
+        budget = self._limits.cache_bytes
+        budget = free_cache_bytes(runner.device) if budget is None else budget
+        affordable = budget // runner.block_bytes - 1  # One block is the padding's.
+        # A single request runs even if it is over the budget.
+        blocks = max(self._longest, min(max(wanted, 2 * held), affordable))
+        runner.allocate(blocks)
+        self.scheduler.blocks, self._at_budget = BlockManager(blocks), blocks >= affordable
 
     def _is_worth_keeping(self) -> bool:
         runner = self.runner

@@ -1,6 +1,7 @@
 """Copies the products of each decode step to where the update finds them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -27,14 +28,28 @@ class _Buffers:
 class Recorder:
     """Groups get room for their longest responses, in the order of their start, while it lasts."""
 
-    def __init__(self, kept: KeptProducts, projections: Sequence[Projection], tokens: int) -> None:
-        self._kept, self._projections, self._tokens = kept, projections, tokens
+    def __init__(self, kept: KeptProducts, projections: Sequence[Projection], budget: int) -> None:
+        self._kept, self._projections = kept, projections
+        token_bytes = sum(p.starts[-1] * p.weight.itemsize for p in projections)
+        self._tokens = budget // token_bytes if projections else 0
         self._buffers: dict[Tokens, _Buffers] = {}
-        for projection in projections:
-            projection.records = True
 
-    def record(self, groups: Sequence[PromptGroup]) -> None:
-        """After a decode step of these groups, and before their samples are given its tokens."""
+    @contextmanager
+    def recording(self, groups: Sequence[PromptGroup]) -> Iterator[None]:
+        """Around a decode step of these groups."""
+        if self._tokens < FEWEST_TOKENS:
+            yield
+            return
+        for projection in self._projections:
+            projection.records = True
+        try:
+            yield
+            self._copy(groups)
+        finally:
+            for projection in self._projections:
+                projection.records, projection.result = False, None
+
+    def _copy(self, groups: Sequence[PromptGroup]) -> None:
         start = 0
         for group in groups:
             buffers = self._buffers.get(group.prompt) or self._new_buffers(group)
@@ -42,7 +57,9 @@ class Recorder:
                 count = len(group.rows)
                 for tensor, projection in zip(buffers.tensors, self._projections, strict=True):
                     assert projection.result is not None
-                    tensor[buffers.used : buffers.used + count] = projection.result[start : start + count]
+                    tensor[buffers.used : buffers.used + count] = projection.result[
+                        start : start + count
+                    ]
                 for place, row in enumerate(group.rows, buffers.used):
                     for sample in row.samples:
                         buffers.rows.setdefault(sample.id, {})[row.written] = place
@@ -57,8 +74,6 @@ class Recorder:
     def let_go(self) -> None:
         """From now on only the policy holds the results, and can free them as it uses them."""
         self._buffers.clear()
-        for projection in self._projections:
-            projection.result = None
 
     def _new_buffers(self, group: PromptGroup) -> _Buffers | None:
         samples = [sample for row in group.rows for sample in row.samples]

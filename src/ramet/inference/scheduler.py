@@ -61,7 +61,10 @@ def most_blocks(sample: Sample) -> int:
 
 
 class Scheduler:
-    """Admits requests in their order. When blocks run out, the newest wait and are recomputed."""
+    """Admits requests in their order. When blocks run out, the newest wait and are recomputed.
+
+    `blocks` must have `most_blocks` for each request by itself.
+    """
 
     def __init__(self, max_samples: int) -> None:
         self.max_samples = max_samples
@@ -138,8 +141,7 @@ class Scheduler:
             if sample.prompt not in self.running:
                 needed += blocks_for(len(sample.prompt) - 1)
             fits = needed + (reserved if self.running else 0) <= self.blocks.free
-            possible = most_blocks(sample) <= self.blocks.count
-            if not (fits and possible and sample.params.distribution == distribution):
+            if not fits or sample.params.distribution != distribution:
                 break
             key = (sample.prompt, tuple(sample.tokens))
             if key not in new_rows or len(new_rows[key].samples) == ROW_SAMPLES:

@@ -43,7 +43,7 @@ class KeptProducts:
         return KeptProducts()  # A copy of the policy has other weights.
 
     def attach(self, packs: Iterator[Pack], examples: Sequence[Example]) -> list[Pack]:
-        """The packs with their results. Those that have any come first, which frees them soonest."""
+        """The packs with their results. Those that have any come first, to free them soonest."""
         groups, self.groups = self.groups, {}
         attached = [replace(pack, recall=_recall_of(pack, examples, groups)) for pack in packs]
         return sorted(attached, key=lambda pack: not pack.recall)
@@ -85,8 +85,10 @@ def recalled_product(input: Tensor, weight: Tensor, bias: Tensor | None, onednn:
     if active is None or weight.data_ptr() not in active[0]:
         return product(input, weight, bias, onednn=onednn)
     recall, missing = active
-    result = input.new_empty(len(input), len(weight))
-    for results, rows, places in recall.pop(weight.data_ptr()):
+    (results, rows, places), *others = recall.pop(weight.data_ptr())
+    # The first group's rows go straight to their places. The rest is written over below.
+    result = results.index_select(0, rows.new_zeros(len(input)).index_copy_(0, places, rows))
+    for results, rows, places in others:
         result.index_copy_(0, places, results.index_select(0, rows))
     if len(missing):
         result.index_copy_(0, missing, product(input[missing], weight, bias, onednn=onednn))

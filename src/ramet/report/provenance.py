@@ -28,6 +28,7 @@ FREE_SETTINGS = (
     "rollout.compile",
     "rollout.max_rows",
     "rollout.cache_gb",
+    "rollout.reuse_gb",
     "warmstart.reuse",
     "cluster.workers",
     "cluster.rollout_workers",

@@ -8,14 +8,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
 import torch
 
 from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.run import RolloutConfig
 from ramet.evaluation import Evaluator
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine, engine_name
 from ramet.learner.assembly import Assembly
-from ramet.model.device import GIGABYTE, on_own_device, place, use_device
+from ramet.model.device import GIGABYTE, on_own_device, place, trains_adapter, use_device
 from ramet.model.files import (
     ModelCard,
     check_same_vocabulary,
@@ -39,6 +41,9 @@ from ramet.runtime.plan import Plan
 from ramet.sampling.order import Shuffled
 
 log = logging.getLogger(__name__)
+
+REUSE_TOKENS = 128
+"""With shorter responses, much of a pack is its prompt, and reuse saves little for its memory."""
 
 
 class Machine:
@@ -96,13 +101,20 @@ class Machine:
                 log.warning("The update cannot be compiled (%s). It runs eagerly.", reason)
 
     def rollouts(
-        self, policy: Policy, *, own_copy: bool = False, training: bool = True
+        self,
+        policy: Policy,
+        *,
+        own_copy: bool = False,
+        training: bool = True,
+        updated_here: bool = False,
     ) -> dict[Stream, LocalRollouts]:
         """In half precision a copy of the policy generates, as it does if that is to be sharded."""
         config, placement = self.plan.config, self.placement
+        limits = Limits(placement.max_rows, placement.cache_bytes, placement.pack_tokens)
         if own_copy or placement.precision != "fp32":
             policy = policy.frozen_copy(placement.dtype)
-        limits = Limits(placement.max_rows, placement.cache_bytes, placement.pack_tokens)
+        elif updated_here and policy.device.type == "cpu" and not trains_adapter(config, self.size):
+            limits = replace(limits, kept_bytes=_reuse_bytes(config.rollout))
         if placement.compile and policy.fast:
             log.info("Compiling generation.")
         engine = build_engine(
@@ -222,3 +234,11 @@ class Machine:
             top_p=config.rollout.top_p,
             top_k=config.rollout.top_k,
         )
+
+
+def _reuse_bytes(config: RolloutConfig) -> int:
+    if config.reuse_gb != "auto":
+        return int(config.reuse_gb * GIGABYTE)
+    if config.max_tokens < REUSE_TOKENS:
+        return 0
+    return int(min(1.3 * GIGABYTE, psutil.virtual_memory().total / 16))

@@ -28,7 +28,7 @@ class Parts:
         policy, placement = machine.load(), machine.placement
         self.local: dict[Stream, LocalRollouts] = {}
         if generates:
-            self.local = machine.rollouts(policy, own_copy=team.size > 1)
+            self.local = machine.rollouts(policy, own_copy=team.size > 1, updated_here=True)
         machine.compile_update(policy)
         passes = Passes(placement.pack_tokens, placement.dtype, team)
         self.learner: Learner = assembly.learner(policy, passes, steps)
