@@ -20,7 +20,10 @@ from tiny import (
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ramet import load_config
+from ramet.learner.assembly import Assembly
 from ramet.learner.optimizer import Schedule
+from ramet.learner.passes import Passes
 from ramet.model.files import load_policy
 from ramet.model.head import Asked
 from ramet.model.tree import Tree, TreeLayout
@@ -219,3 +222,23 @@ def test_attention_grows_in_proportion_to_the_group():
         return TreeLayout(tree, CPU)._mask(None, torch.float32).numel()
 
     assert scores(64) < 4.2 * scores(16)
+
+
+def test_fp16_scales_the_loss_and_repeats_an_update_that_overflows(llama):
+    config = load_config(None, {"optim.lr": 1e-3})
+    learners = [
+        Assembly(config).learner(load_policy(llama, CPU), Passes(64, dtype), 9)
+        for dtype in (torch.float32, torch.float16)
+    ]
+    groups, start = sampled_groups(learners[0].policy), snapshot(learners[0])
+    learners[1].optimizer.loss_scale = 2.0**30
+    full, half = (learner.step(1, groups).metrics for learner in learners)
+    assert 1 < learners[1].optimizer.loss_scale < 2**30
+    assert half["train/skipped_updates"] == 0
+    assert half["train/grad_norm"] == pytest.approx(full["train/grad_norm"], rel=0.01)
+    moves = [snapshot(learner) - start for learner in learners]
+    assert torch.cosine_similarity(*moves, dim=0) > 0.99
+    optimizer = learners[1].optimizer
+    optimizer.loss_scale = 512.0
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.loss_scale == 512

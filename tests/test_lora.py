@@ -11,18 +11,22 @@ from test_objectives import groups_for, shaken
 from tiny import (
     CPU,
     assert_same_gradients,
+    generate,
+    make_engine,
     make_learner,
     naive_logprobs,
     read_rows,
+    run_engine,
     save_tiny,
     step_gradients,
     stock_model,
+    thorough,
 )
 from transformers import AutoTokenizer, GenerationConfig
 
 from ramet.learner.passes import Passes
 from ramet.model.files import load_policy
-from ramet.records import Example
+from ramet.records import Example, Sampling
 
 LORA = ["--lora.rank", 4, "--eval.every", 0]
 PAIR = ((1, 2, 3), (4, 5, 6))
@@ -70,22 +74,50 @@ def test_reference_teacher_and_critic_share_the_base(llama):
 
 def test_after_1000_syncs_in_bf16_the_base_is_unchanged_and_the_copy_equals_a_fresh_merge(llama):
     learner = make_learner(llama, {"lora.rank": 4}, mixed=True)
-    rollout_copy = learner.policy.frozen_copy(torch.bfloat16)
-    start = copy.deepcopy((learner.policy.state_dict(), rollout_copy.state_dict()))
-    before = scores(rollout_copy)
-    for _ in range(1000):
+    engine = make_engine(learner.policy.frozen_copy(torch.bfloat16))
+    start = copy.deepcopy((learner.policy.state_dict(), engine.policy.state_dict()))
+    before = scores(engine.policy)
+    for version in range(1000):
         for weight in learner.weights().values():
             weight.add_(0.003 * torch.randn_like(weight))
-        rollout_copy.load(learner.weights())
-    for model, saved in zip((learner.policy, rollout_copy), start, strict=True):
+        engine.update_weights(learner.weights().items(), version)
+        if version % 50 == 0:
+            run_engine(engine, [PAIR[0]], Sampling(1, 1))
+    for model, saved in zip((learner.policy, engine.policy), start, strict=True):
         for name, weight in model.state_dict().items():
             assert torch.equal(weight, saved[name]) == ("lora_" not in name)
-    assert torch.equal(scores(rollout_copy), scores(learner.policy.frozen_copy(torch.bfloat16)))
+    fresh = learner.policy.frozen_copy(torch.bfloat16)
+    assert run_engine(engine, [PAIR[0]], Sampling(4, 9)) == generate(
+        fresh, [PAIR[0]], Sampling(4, 9)
+    )
     [merged] = naive_logprobs(with_adapter(llama, learner.weights()).merge_and_unload(), [PAIR])
-    assert (scores(rollout_copy) - merged).abs().max() < 0.1 * (before - merged).abs().max()
+    assert (scores(engine.runner.model) - merged).abs().max() < 0.1 * (before - merged).abs().max()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("targets", [[], ["q_proj", "down_proj"]])
+def test_an_adapter_generates_from_merged_weights_which_sleep_frees(llama, targets):
+    learner = make_learner(llama, {"lora.rank": 4, "lora.targets": targets})
+    shaken(learner.policy)
+    engine = make_engine(learner.policy)
+    [[completion]] = run_engine(engine, [PAIR[0]], Sampling(1, 12))
+    [wanted] = learner.score([Example(PAIR[0], completion.token_ids)])
+    assert completion.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
+    assert not [name for name, _ in engine.runner.model.named_modules() if "lora" in name]
+    engine.sleep()
+    held = {p.data_ptr() for p in engine.runner.model.parameters() if p.numel()}
+    assert held <= {p.data_ptr() for p in learner.policy.parameters()}
+
+
+def test_the_frozen_base_is_stored_once_in_the_compute_type(llama):
+    learner = make_learner(llama, {"lora.rank": 4, "algorithm.kl": 0.1}, mixed=True)
+    reference = next(part.model for part in learner.parts if hasattr(part, "model"))
+    copies = [learner.policy, reference, learner.policy.frozen_copy(torch.bfloat16)]
+    base = {p.data_ptr(): p for own in copies for n, p in own.named_parameters() if "lora" not in n}
+    assert sum(p.nbytes for p in base.values()) == 2 * stock_model(llama).num_parameters()
+    assert {w.dtype for own in copies[:2] for w in own.weights().values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", thorough("fp16")])
 def test_an_adapter_learns(train, precision):
     train(
         *LORA, "--steps", 25, "--rollout.samples", 8, "--precision", precision, "--optim.lr", 0.02

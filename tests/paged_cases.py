@@ -1,0 +1,111 @@
+"""Paged attention against a naive one. As a script it checks the Triton kernel without a GPU."""
+
+import random
+import sys
+from itertools import product
+
+import torch
+
+from ramet.kernels.attention import Layer
+from ramet.kernels.paged import BLOCK_SIZE, BlockTables, paged_attention
+
+CASES = {
+    "grouped": {"heads": 12, "key_heads": 2, "size": 128},
+    "ungrouped": {"heads": 2, "key_heads": 2, "size": 24},
+    "window": {"heads": 4, "key_heads": 2, "size": 8, "window": 21},
+    "all": {"heads": 20, "key_heads": 1, "size": 64, "window": 70, "softcap": 1.5, "sinks": True},
+}
+PROMPTS = {75: [1, 16, 17, 40], 0: [3], 32: [2, 70, 5, 1, 1, 9, 9, 9, 30, 2, 4, 6], 1: [1]}
+"""For each prompt's length, the lengths of its rows."""
+
+
+def naive(layer, query, keys, values):
+    """One query [heads, size] over keys and values [tokens, key heads, size], in float64."""
+    results, group = [], len(query) // keys.shape[1]
+    for head, own in enumerate(query.double()):
+        logits = keys[:, head // group].double() @ own * layer.scale
+        if layer.softcap:
+            logits = layer.softcap * torch.tanh(logits / layer.softcap)
+        total = logits.exp().sum() + (
+            0 if layer.sinks is None else layer.sinks[head].double().exp()
+        )
+        results.append(logits.exp() / total @ values[:, head // group].double())
+    return torch.stack(results)
+
+
+def problem(dtype, heads, key_heads, size, window=None, softcap=None, sinks=False):
+    """A layer, queries, a cache that is NaN wherever it is unwritten, tables, and the result."""
+    torch.manual_seed(0)
+    layer = Layer(size**-0.5, window, softcap, torch.randn(heads).to(dtype) if sinks else None)
+    cache = torch.full((64, 2, key_heads, BLOCK_SIZE, size), torch.nan, dtype=dtype)
+    cache[0] = 0
+    free = random.Random(0).sample(range(1, 64), 63)
+
+    def written(length):
+        states = torch.randn(length, 2, key_heads, size).to(dtype)
+        blocks = [free.pop() for _ in range(0, length, BLOCK_SIZE)]
+        for i, state in enumerate(states):
+            cache[blocks[i // BLOCK_SIZE], :, :, i % BLOCK_SIZE] = state
+        return states, blocks + [0] * (8 - len(blocks))
+
+    rows, queries, wanted = [], [], []
+    for length, own_lengths in PROMPTS.items():
+        shared, shared_blocks = written(length)
+        for seat, own_length in enumerate(own_lengths):
+            own, blocks = written(own_length)
+            span = 0 if seat else len(own_lengths)
+            rows.append((shared_blocks if span else [0] * 8, length, span, blocks, own_length))
+            queries.append(torch.randn(heads, size).to(dtype))
+            seen = torch.cat([shared, own])[-(window or 999) :]
+            wanted.append(naive(layer, queries[-1], seen[:, 0], seen[:, 1]))
+    tables = BlockTables(*(torch.tensor(x, dtype=torch.int32) for x in zip(*rows, strict=True)))
+    return layer, torch.stack(queries), cache, tables, torch.stack(wanted)
+
+
+def check(kernel, case, dtype, device):
+    layer, query, cache, tables, wanted = problem(dtype, **CASES[case])
+    if layer.sinks is not None:
+        layer = Layer(layer.scale, layer.window, layer.softcap, layer.sinks.to(device))
+    tables = BlockTables(*(x.to(device) for x in tables))
+    found = paged_attention(layer, query.to(device), cache.to(device), tables, kernel)
+    tolerance = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
+    torch.testing.assert_close(found.double().cpu(), wanted, atol=tolerance, rtol=0)
+
+
+def compile_for(capability, dtype, shape):
+    """Both launches, with the arguments that a real call gives them."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from ramet.kernels.paged_triton import attend, launches
+
+    types = {
+        torch.float32: "fp32",
+        torch.float16: "fp16",
+        torch.bfloat16: "bf16",
+        torch.int32: "i32",
+    }
+    layer, query, cache, tables, _ = problem(dtype, **shape)
+    for arguments in launches(layer, query, cache, tables, query):
+        options = {name: arguments.pop(name) for name in ("num_warps", "num_stages")}
+        constants = {p.name: arguments[p.name] for p in attend.params if p.is_constexpr}
+        pointers = {n: f"*{types[x.dtype]}" for n, x in arguments.items() if torch.is_tensor(x)}
+        kinds = pointers | dict.fromkeys(constants, "constexpr") | {"width": "i32"}
+        aligned = {(attend.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
+        source = triton.compiler.ASTSource(
+            attend, {n: kinds[n] for n in attend.arg_names}, constants, aligned
+        )
+        kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= 99 * 1024  # The most that an sm_89 gives to a block.
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "interpret":  # The interpreter has no bfloat16.
+        for case, dtype in [*product(CASES, [torch.float32]), ("all", torch.float16)]:
+            check("triton", case, dtype, torch.device("cpu"))
+    else:
+        for capability, case in product([80, 89, 90], ["grouped", "all"]):
+            compile_for(capability, torch.bfloat16, CASES[case])
+        compile_for(89, torch.float16, {"heads": 8, "key_heads": 4, "size": 256})
+        compile_for(90, torch.float32, CASES["window"])

@@ -1,0 +1,175 @@
+"""What a GPU needs of the decode step and of the update, checked without one."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from runs import RUN, column, contents
+from tiny import CPU, FAST, add_requests, make_engine, run_engine, save_tiny, token_ids
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ramet.config.run import LoraConfig
+from ramet.inference import build
+from ramet.inference.base import Distribution, Limits
+from ramet.inference.model_runner import DecodeInputs, ModelRunner
+from ramet.kernels import compiled
+from ramet.kernels.paged import BlockTables
+from ramet.model import probe
+from ramet.model.files import load_policy
+from ramet.records import Example, Sampling
+
+PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9]]
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Has torch trace as ever, and run the trace in place of generating code. Counts the traces."""
+    counter, original = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: original(f, backend=counter, **options)
+    )
+    compiled.compiled.cache_clear()
+    torch.compiler.reset()
+    yield counter
+    compiled.compiled.cache_clear()
+    torch.compiler.reset()
+
+
+def scaled(engine, factor):
+    return [(name, weight * factor) for name, weight in engine.policy.weights().items()]
+
+
+def first_bucket(engine):
+    add_requests(engine, PROMPTS, Sampling(2, 9))
+    engine.step()
+    return next(iter(engine.runner._buckets.values()))
+
+
+@pytest.mark.parametrize("kind", FAST)
+def test_the_decode_step_is_one_graph_and_reads_no_value(tmp_path, kind):
+    policy = load_policy(save_tiny(tmp_path, kind), CPU)
+    engine, distribution = make_engine(policy), Distribution(0.7, top_p=0.9)
+    inputs = first_bucket(engine).inputs
+    torch.compiler.reset()
+    whole = torch.compile(engine.runner.decode, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        wanted = engine.runner.decode(inputs, distribution)
+        torch.testing.assert_close(whole(inputs, distribution), wanted)
+
+        # A meta tensor has no values, so asking for one raises.
+        runner = ModelRunner(policy.frozen_copy(torch.bfloat16).to("meta"), 64)
+        runner.allocate(9)
+        tensors = [tensor.to("meta") for tensor in inputs.tensors()]
+        on_meta = DecodeInputs(*tensors[:4], BlockTables(*tensors[4:]))
+        assert runner.decode(on_meta, distribution).shape == wanted.shape
+
+
+def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, compilations):
+    path = save_tiny(tmp_path, num_hidden_layers=5)
+    engine, eager = (make_engine(load_policy(path, CPU, kernels="cpp")) for _ in range(2))
+    engine.runner.model.set_compiled(True)
+    for version, sampling in enumerate([Sampling(8, 20), Sampling(3, 70), Sampling(1, 3)]):
+        found, wanted = (run_engine(own, PROMPTS, sampling) for own in (engine, eager))
+        assert token_ids(found) == token_ids(wanted)
+        assert compilations.frame_count == 2  # The layer, and the sampler.
+        for own in (engine, eager):
+            own.sleep()
+            own.update_weights(scaled(own, 1.1), version)
+
+
+def test_replayed_traces_give_eagers_tokens(tmp_path):
+    """Like a CUDA graph, a trace holds its buffers and weights, and runs none of our Python."""
+    path, captures, replays = save_tiny(tmp_path, "gemma2"), [], []
+    graphed, eager = (make_engine(load_policy(path, CPU), rows=20) for _ in range(2))
+
+    def capture(work):
+        trace = make_fx(lambda: work())()  # make_fx takes no partial.
+        captures.append(trace)
+        return lambda: replays.append(trace) or trace()
+
+    graphed.runner.graphs = lambda: capture
+    sampling, ends = Sampling(8, 40, 0.5), frozenset(range(0, 261, 16))
+    before = run_engine(graphed, PROMPTS, sampling, ends=ends)
+    assert before == run_engine(eager, PROMPTS, sampling, ends=ends)
+    assert len({len(c.token_ids) for group in before for c in group}) > 5
+    assert len(replays) > 5 * len(captures) > 15
+
+    captured = list(captures)
+    for engine in (graphed, eager):
+        engine.update_weights(scaled(engine, 1.2), 1)
+    replays.clear()
+    after = run_engine(graphed, PROMPTS, sampling, ends=ends)
+    assert after == run_engine(eager, PROMPTS, sampling, ends=ends) != before
+    assert sum(trace in captured for trace in replays) > len(replays) / 2
+
+    graphed.sleep()  # The cache is freed, so no old trace may run again.
+    captured, replays[:] = list(captures), []
+    assert run_engine(graphed, PROMPTS, sampling, ends=ends) == after
+    assert replays
+    assert not any(trace in captured for trace in replays)
+
+
+def test_the_update_in_bf16_with_flash_attention_is_compiled_once(tmp_path, compilations):
+    """On meta tensors, which FlashAttention's declaration serves."""
+    policy = load_policy(save_tiny(tmp_path, "qwen3", num_hidden_layers=3), CPU)
+    policy = policy.to("meta", torch.bfloat16)
+    policy.kernels = replace(policy.kernels, packs="varlen")
+    policy.set_compiled(True)
+    for samples, length in [(3, 20), (5, 77), (1, 9)]:
+        examples = [Example((1, 2, 3), (i, *range(length))) for i in range(samples)]
+        [pack] = policy.packs(examples, 999)
+        policy.hidden(pack.inputs).sum().backward()
+    assert compilations.frame_count == 1
+    assert policy.model.model.layers[0].self_attn.k_proj.weight.grad is not None
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "dtype"),
+    [("gpt_oss", 0, torch.float32), ("qwen2", 4, torch.bfloat16), ("gpt2", 0, torch.float32)],
+)
+def test_other_models_compile_for_both_passes(tmp_path, compilations, caplog, kind, lora, dtype):
+    policy = load_policy(
+        save_tiny(tmp_path, kind), CPU, LoraConfig(rank=lora), kernels="cpp", dtype=dtype
+    )
+    engine = build.build_engine(
+        policy.frozen_copy(dtype), Limits(8, 10**8, 64), None, compiles=True
+    )
+    assert engine.runner.model.compiled, caplog.text
+    assert probe.enable_compiling(policy, dtype) is None
+
+
+def test_what_cannot_be_compiled_runs_eagerly_with_a_warning(train, monkeypatch):
+    def broken(function):
+        raise RuntimeError("no compiling today")
+
+    monkeypatch.setattr("ramet.model.layers.compiled", broken)
+    _, err = train("--rollout.compile", "true")
+    assert "Decoding cannot be compiled (RuntimeError: no compiling today)" in err
+    assert "The update cannot be compiled" in err
+    train("--out", "eager")
+    assert contents(RUN) == contents(RUN.with_name("eager"))
+
+
+def test_a_compiled_run_takes_eagers_steps_and_resumes_exactly(train):
+    """With the real compiler, kept products and the entropy."""
+    flags = [
+        "--rollout.max-tokens",
+        40,
+        "--rollout.reuse-gb",
+        0.1,
+        "--eval.every",
+        0,
+        "--algorithm.entropy",
+        0.01,
+    ]
+    _, err = train(*flags, "--rollout.compile", "true", "--steps", 3, "--out", "whole")
+    assert "cannot be compiled" not in err
+    train(*flags, "--rollout.compile", "true", "--steps", 1)
+    train(*flags, "--steps", 3)
+    assert json.loads((RUN / "run.json").read_text())["resolved"]["rollout.compile"] is True
+    assert contents(RUN) == contents(RUN.with_name("whole"))
+    train(*flags, "--steps", 1, "--out", "eager")
+    for name in ("train/reward", "train/grad_norm", "train/loss"):
+        assert column(name)[0] == pytest.approx(column(name, RUN.with_name("eager"))[0], rel=1e-4)

@@ -1,0 +1,83 @@
+"""The scheduler and the block manager, against a model of the cache that holds tokens."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ramet.inference.base import Sample, SamplingParams
+from ramet.inference.block_manager import BlockManager, slot
+from ramet.inference.scheduler import Scheduler, most_blocks
+from ramet.kernels.paged import BLOCK_SIZE
+
+REQUESTS = st.lists(
+    st.tuples(
+        st.sampled_from([1, 2, 16, 17, 40]),
+        st.integers(1, 6),
+        st.integers(1, 50),
+        st.integers(0, 30),
+    ),
+    min_size=1,
+    max_size=6,
+)
+"""Of each group: the prompt's length, the samples, max_tokens, and the step at which it comes."""
+
+
+def assert_every_block_is_free_or_counted(scheduler):
+    tables = [own.blocks for own in (*scheduler.running.values(), *scheduler.rows())]
+    held, blocks = Counter(block for table in tables for block in table), scheduler.blocks
+    assert sorted([*held, *blocks._free]) == list(range(1, blocks.count + 1))
+    assert blocks._references == [held[block] for block in range(blocks.count + 1)]
+    return held
+
+
+def run(schedule, cache, held):
+    """A slot holds the whole prefix that its key stands for. Each row must read back its own."""
+    for prefill in schedule.prefills:
+        first = len(prefill.tokens) - len(prefill.slots) + 1
+        for length, place in enumerate(prefill.slots, first):
+            assert held[place // BLOCK_SIZE] == 1
+            cache[place] = prefill.tokens[:length]
+    cache |= {
+        to * BLOCK_SIZE + i: cache.get(source * BLOCK_SIZE + i)
+        for source, to in schedule.copies
+        for i in range(BLOCK_SIZE)
+    }
+    rows = [(group, row) for group in schedule.groups for row in group.rows]
+    for group, row in rows:
+        assert held[row.blocks[-1]] == 1
+        cache[slot(row.blocks, row.written)] = (*group.prompt, *row.samples[0].tokens)
+    for group, row in rows:
+        places = [slot(group.blocks, i) for i in range(len(group.prompt) - 1)]
+        places += [slot(row.blocks, i) for i in range(row.written + 1)]
+        for sample in row.samples:
+            whole = (*sample.prompt, *sample.tokens)
+            assert [cache[place] for place in places] == [whole[: i + 1] for i in range(len(whole))]
+
+
+@settings(max_examples=150)
+@given(REQUESTS, st.integers(1, 20), st.integers(0, 12), st.randoms(use_true_random=True))
+def test_no_block_is_leaked_shared_while_written_or_freed_twice(groups, rows, spare, random):
+    arrivals = [
+        (step, Sample(0, (length,) * length, SamplingParams(most, (0,), stop_token_ids={0}), 0))
+        for length, samples, most, step in groups
+        for _ in range(samples)
+    ]
+    scheduler, cache, finished = Scheduler(rows), {}, []
+    scheduler.blocks = BlockManager(max(most_blocks(sample) for _, sample in arrivals) + spare)
+    for step in range(31 + 50 * len(arrivals)):
+        scheduler.waiting += [sample for at, sample in arrivals if at == step]
+        if random.random() < 0.02:
+            scheduler.preempt_all()
+        if not (scheduler.waiting or scheduler.running):
+            continue
+        schedule = scheduler.schedule()
+        run(schedule, cache, assert_every_block_is_free_or_counted(scheduler))
+        running = [sample for row in scheduler.rows() for sample in row.samples]
+        assert 0 < len(running) <= rows
+        for sample in running:
+            sample.append(random.choices([0, 1, 2], [1, 60, 4])[0], 0.0, 0.0, None)
+        finished += scheduler.advance()
+        assert_every_block_is_free_or_counted(scheduler)
+    assert Counter(map(id, finished)) == Counter(id(sample) for _, sample in arrivals)
+    assert scheduler.blocks.free == scheduler.blocks.count
