@@ -1,29 +1,114 @@
-"""Times a step on a random model of Qwen2.5-1.5B's shape. It downloads nothing."""
+"""`make gpu`: tests and measures ramet on one GPU, in under eight minutes and with no network.
+
+Each item runs in a process of its own, within a time limit. Its log and its figures are written as
+it goes, so a failure costs only that item. With --toy it is rehearsed on the CPU, at tiny sizes.
+"""
 
 import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
 import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
 
-import torch
-from growth import measure
-from transformers import AutoConfig, AutoModelForCausalLM
-
-SHAPE = {
-    "vocab_size": 151_936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
+HERE = Path(__file__).resolve().parent
+STAGES = [
+    (("tests", "countdown"), 110),  # Neither is timed, so they share the card.
+    (("generation",), 70),
+    (("nano",), 60),
+    (("step",), 110),
+    (("trl",), 120),
+]
+"""Items and their seconds. What a stage does not use goes to the next."""
+TARGETS = {
+    "generation/tokens_per_second": 40_000,
+    "nano/tokens_per_second": 30_000,
+    "step/updated_tokens_per_second": 30_000,
+    "step/times_trl": 8,
 }
 
-if __name__ == "__main__":
+
+def start(item: str, out: Path, scratch: str, toy: bool) -> subprocess.Popen:
+    command = [sys.executable, HERE / "gpu_items.py", item, out, scratch, *["--toy"] * toy]
+    if item == "tests":
+        command = [sys.executable, "-m", "pytest", "-v", HERE.parent / "tests" / "test_devices.py"]
+        command += [] if toy else ["-k", "not [cpu", "--numprocesses", "6"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    if toy:
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    (out / f"{item}.json").unlink(missing_ok=True)
+    with (out / f"{item}.log").open("w") as log:
+        return subprocess.Popen(
+            command, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
+
+
+def finish(process: subprocess.Popen, deadline: float) -> str:
+    try:
+        return "failed" if process.wait(max(0, deadline - time.monotonic())) else "done"
+    except subprocess.TimeoutExpired:
+        return "out of time"
+
+
+def kill(process: subprocess.Popen) -> None:
+    """With its children, or they would keep the card's memory from the next item."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def report(item: str, outcome: str, out: Path, results: dict[str, object], toy: bool) -> None:
+    file = out / f"{item}.json"
+    figures = json.loads(file.read_text()) if file.exists() else {}
+    new = {f"{item}/{name}": value for name, value in ({"outcome": outcome} | figures).items()}
+    if "trl/seconds" in new and "step/seconds" in results:
+        new["step/times_trl"] = round(new["trl/seconds"] / results["step/seconds"], 2)
+    results |= new
+    (out / "results.json").write_text(json.dumps(results, indent=1))
+    for name, value in new.items():
+        target = f" (the target on an H100 is {TARGETS[name]:,})" if name in TARGETS else ""
+        print(f"{name:<34} {value}{'' if toy else target}", flush=True)
+    lines = (out / f"{item}.log").read_text(errors="replace").splitlines()
+    # A fallback is only a warning, and it explains a slow figure.
+    shown = [line for line in lines if "cannot be" in line] if outcome == "done" else lines[-12:]
+    for line in shown:
+        print(f"    {line[:200]}", flush=True)
+
+
+def main() -> int:
+    items = [item for stage, _ in STAGES for item in stage]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    for name, default in {"layers": 28, "prompts": 16, "samples": 8, "tokens": 256}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="for logs and results")
+    parser.add_argument("--items", nargs="+", choices=items, default=items)
+    parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()
-    config = AutoConfig.for_model("qwen2", num_hidden_layers=options.layers, **SHAPE)
-    with tempfile.TemporaryDirectory() as folder:
-        with torch.device(options.device):
-            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        measure(folder, options.samples, options.tokens, options.prompts, options.device)
+    has_gpu = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
+    begun = time.monotonic()
+    if not options.toy and subprocess.run(has_gpu, check=False).returncode:
+        sys.exit("Torch finds no GPU. To rehearse on the CPU: make gpu FLAGS=--toy")
+    out, results = options.out.resolve(), {}
+    out.mkdir(parents=True, exist_ok=True)
+    stages = [([i for i in stage if i in options.items], seconds) for stage, seconds in STAGES]
+    # The items that are left out give their time to the others.
+    stretch = sum(seconds for _, seconds in stages) / sum(s for stage, s in stages if stage)
+    deadline = begun
+    with tempfile.TemporaryDirectory() as scratch:
+        for stage, seconds in stages:
+            deadline += seconds * stretch * bool(stage)
+            processes = {item: start(item, out, scratch, options.toy) for item in stage}
+            try:
+                for item, process in processes.items():
+                    report(item, finish(process, deadline), out, results, options.toy)
+            finally:
+                for process in processes.values():
+                    kill(process)
+    print(f"It took {time.monotonic() - begun:.0f} s. The logs and results.json are in {out}.")
+    return int(any(results[f"{item}/outcome"] != "done" for item in options.items))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

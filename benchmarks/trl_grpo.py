@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=job["prompts"] * job["samples"] // MICRO_BATCH,
         shuffle_dataset=False,
-        use_cpu=True,
+        use_cpu=job["cpu"],
         bf16=job["bf16"],
         activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},

@@ -115,6 +115,7 @@ def test_the_update_in_bf16_with_flash_attention_is_compiled_once(tmp_path, comp
     """On meta tensors, which FlashAttention's declaration serves."""
     policy = load_policy(save_tiny(tmp_path, "qwen3", num_hidden_layers=3), CPU)
     policy = policy.to("meta", torch.bfloat16)
+    policy.model.get_input_embeddings().sparse = False  # As on a GPU.
     policy.kernels = replace(policy.kernels, packs="varlen")
     policy.set_compiled(True)
     for samples, length in [(3, 20), (5, 77), (1, 9)]:

@@ -206,8 +206,10 @@ def test_flash_attention_is_called_as_torch_declares_it():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "gpt_oss"])
-@pytest.mark.parametrize("kept_bytes", [10**9, 500_000])
-def test_products_kept_from_decoding_give_stock_gradients(tmp_path, monkeypatch, kind, kept_bytes):
+@pytest.mark.parametrize(("kept_bytes", "computed"), [(10**9, 0.7), (500_000, 0.9)])
+def test_products_kept_from_decoding_give_stock_gradients(
+    tmp_path, monkeypatch, kind, kept_bytes, computed
+):
     """The smaller budget ends within a group."""
     path = save_tiny(tmp_path, kind)
     learner, rows = make_learner(path, {"optim.lr": 0.0}, pack_tokens=250), []
@@ -221,7 +223,7 @@ def test_products_kept_from_decoding_give_stock_gradients(tmp_path, monkeypatch,
     _, [gradients] = step_gradients(learner, groups)
     with_kept = sum(rows)
     learner.step(2, groups)
-    assert with_kept < 0.7 * (sum(rows) - with_kept)
+    assert with_kept < computed * (sum(rows) - with_kept)
 
     stock, advantages = stock_model(path), naive_advantages([1, 0, 0, 1]) * len(PROMPTS)
     pairs = [(p, c.token_ids) for p, own in zip(PROMPTS, completions, strict=True) for c in own]

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.real_model
 
 def test_a_short_quickstart_learns_the_format_and_saves_a_usable_model(command):
     flags = ["--warmstart.steps", 6, "--warmstart.batch", 4, "--rollout.prompts", 4]
-    flags += ["--checkpoint.keep", 0]
+    flags += ["--checkpoint.keep", 0, "--precision", "fp32"]
     code, _, err = command(
         "train", "quickstart", "--steps", 1, "--eval.problems", 4, "--out", "run", *flags
     )

@@ -13,7 +13,7 @@ from ramet.inference.model_runner import Capture, CudaGraphs, Work
 from ramet.inference.transformers import TransformersEngine
 from ramet.model.policy import Policy
 from ramet.model.probe import random_tokens
-from ramet.records import Example
+from ramet.records import Completion, Example
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def _failure(engine: Engine) -> str | None:
     try:
         for i, prompt in enumerate(prompts):
             engine.add_request(i, prompt, SamplingParams(max_tokens=3 + i % 2, seed=(i,)))
-        completions = {}
+        completions: dict[int, Completion] = {}
         while len(completions) < len(prompts):
             completions |= {finished.id: finished.completion for finished in engine.step()}
         examples = [Example(prompts[i], completions[i].token_ids) for i in range(len(prompts))]

@@ -163,6 +163,6 @@ def _joined(weights: Sequence[Tensor]) -> Tensor:
     if len(weights) == 1:
         return weights[0].detach()
     joined = torch.cat([weight.detach() for weight in weights])
-    for weight, part in zip(weights, joined.split([len(w) for w in weights]), strict=True):
+    for weight, part in zip(weights, torch.split(joined, [len(w) for w in weights]), strict=True):
         weight.data = part
     return joined

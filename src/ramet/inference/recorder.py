@@ -84,7 +84,7 @@ class Recorder:
         if size < FEWEST_TOKENS:
             return None
         tensors = [p.weight.new_empty(size, len(p.weight)) for p in self._projections]
-        results = {}
+        results: dict[int, Tensor] = {}
         for projection, tensor in zip(self._projections, tensors, strict=True):
             parts = tensor.tensor_split(projection.starts[1:-1], 1)
             results |= dict(zip(projection.addresses(), parts, strict=True))

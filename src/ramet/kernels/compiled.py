@@ -22,7 +22,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         dynamo.patch(recompile_limit=RECOMPILATIONS, specialize_float=True),  # type: ignore
         shapes.patch(use_duck_shape=False),  # type: ignore  # Sizes that are equal only by chance.
         # The backward pass makes element-wise results again, which halves what a layer keeps.
-        autograd.patch(  # type: ignore
+        autograd.patch(
             ban_recompute_materialized_backward=False,
             ban_recompute_used_far_apart=False,
             ban_recompute_long_fusible_chains=False,

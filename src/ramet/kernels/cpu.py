@@ -42,12 +42,34 @@ def has_onednn() -> bool:
     return bool(onednn.is_available())
 
 
+def has_thin_product(dtype: torch.dtype) -> bool:
+    """Where there is AMX, oneDNN's tiles are several times as fast as AVX-512 in bfloat16."""
+    if dtype == torch.bfloat16:
+        return bool(features().get("avx512_bf16") and not features().get("amx_bf16"))
+    return dtype == torch.float32
+
+
 def product(input: Tensor, weight: Tensor, bias: Tensor | None, *, onednn: bool) -> Tensor:
-    """`input @ weight.T + bias`. With oneDNN it has no gradient."""
+    """`input @ weight.T + bias`, for matrices. With oneDNN it has no gradient."""
     if not onednn:
         return functional.linear(input, weight, bias)
+    result: Tensor = torch.ops.ramet.onednn_product.default(input, weight, bias)
+    return result
+
+
+def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     result: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
     return result
+
+
+def _empty_product(input: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return input.new_empty(input.shape[0], weight.shape[0])
+
+
+# An operation of our own, because torch's compiler takes oneDNN's only with constant weights.
+torch.library.define("ramet::onednn_product", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("ramet::onednn_product", "default", _onednn_product)
+torch.library.register_fake("ramet::onednn_product", _empty_product)
 
 
 def pack(weight: Tensor) -> Tensor | None:
@@ -82,9 +104,7 @@ def _library() -> tuple[ctypes.CDLL, Any]:
             built = Path(scratch, path.name)
             _run([*command, "-shared", str(SOURCE), "-o", str(built)])
             built.replace(path)
-    library = ctypes.CDLL(str(path))
-    library.thin_product.argtypes = [c_void_p] * 4 + [c_int64] * 3
-    return library, ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return ctypes.CDLL(str(path)), ctypes.CDLL(torch._C.__file__).torch_parallel_for
 
 
 def _run(command: list[str]) -> bytes:
@@ -96,26 +116,26 @@ def _run(command: list[str]) -> bytes:
 
 def _thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
     rows, (outputs, inputs) = len(input), weight.shape
-    if rows > THIN_ROWS or outputs < THIN_OUTPUTS or not weight.is_contiguous():
+    whole_entries = inputs * weight.itemsize % 4 == 0 and weight.is_contiguous()
+    if rows > THIN_ROWS or outputs < THIN_OUTPUTS or not whole_entries:
         return product(input, weight, None, onednn=onednn)
-    if not (input.dtype == weight.dtype == torch.float32 and input.shape[1] == inputs):
-        raise ValueError("a thin product takes fp32 matrices of one width")
+    if input.dtype != weight.dtype or input.shape[1] != inputs:
+        raise ValueError("a thin product takes matrices of one type and width")
     library, parallel_for = _library()
     input, result = input.contiguous(), input.new_empty(rows, outputs)
-    pointers = input.data_ptr(), weight.data_ptr(), result.data_ptr()
-    library.thin_product(parallel_for, *pointers, rows, inputs, outputs)
+    pointers = (c_void_p(x.data_ptr()) for x in (input, weight, result))
+    kernel = getattr(library, f"thin_product_{str(input.dtype).removeprefix('torch.')}")
+    kernel(parallel_for, *pointers, *map(c_int64, (rows, inputs, outputs)))
     return result
 
 
 torch.library.define("ramet::thin_product", "(Tensor input, Tensor weight, bool onednn) -> Tensor")
 torch.library.impl("ramet::thin_product", "cpu", _thin_product)
-torch.library.register_fake(
-    "ramet::thin_product", lambda input, weight, _: input.new_empty(input.shape[0], weight.shape[0])
-)
+torch.library.register_fake("ramet::thin_product", _empty_product)
 
 
 def thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
-    """`input @ weight.T` for fp32 matrices, without a gradient. Many rows go to `product`."""
+    """`input @ weight.T` for matrices, without a gradient. Many rows go to `product`."""
     result: Tensor = torch.ops.ramet.thin_product.default(input, weight, onednn)
     return result
 

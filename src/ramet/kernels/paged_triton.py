@@ -130,7 +130,7 @@ def attend(
             v = tl.load(keys + key_heads * block_size * size, mask=held, other=0.0)
             # "ieee" concerns only fp32, which would else be rounded to tf32.
             logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-            if softcap:
+            if softcap > 0:
                 logits = softcap * (2 * tl.sigmoid(2 * logits / softcap) - 1)  # tanh
             logits = tl.where(written[None, :], logits, float("-inf"))
             if window:

@@ -71,7 +71,7 @@ def select_kernels(
 
     onednn = device.type == "cpu" and (library == "onednn" or (cpp and _onednn_is_faster(dtype)))
     kernels = Kernels(onednn)
-    if cpp and dtype == torch.float32 and passes("The C++ product", _compare_thin, [None]):
+    if cpp and cpu.has_thin_product(dtype) and passes("The C++ product", _compare_thin, [None]):
         kernels = replace(kernels, thin=True)
     if cuda or (cpp and dtype != torch.float16 and all(shape.size % 8 == 0 for shape in distinct)):
         kernel, name = ("triton", "Triton attention") if cuda else ("cpp", "C++ attention")

@@ -48,7 +48,7 @@ class Optimizer:
             fused=True,
         )
         self._highest_scale = HIGHEST_LOSS_SCALE if dtype == torch.float16 else 1.0
-        self.reset()
+        self.loss_scale, self._scale_age = self._highest_scale, 0
 
     def lower_scale_on_overflow(self) -> bool:
         """Whether the gradient has to be computed again, with the new `loss_scale`."""

@@ -89,7 +89,8 @@ class LocalRollouts:
 
     def _generate(self, requests: Sequence[_Request]) -> list[Pending]:
         """Starts to grade each response as soon as it is finished, while the others go on."""
-        engine, pending = self.engine, {}
+        engine = self.engine
+        pending: dict[int, Pending] = {}
         for number, request in enumerate(requests):
             engine.add_request(number, request.prompt.token_ids, request.params)
         while len(pending) < len(requests):
