@@ -41,6 +41,7 @@ from ramet.model.device import ModelSize, place
 from ramet.model.files import load_policy
 from ramet.model.frugal import frugal_activations
 from ramet.model.tree import Tree, VarlenLayout
+from ramet.model.tree import CppLayout, Tree
 from ramet.records import Example, Sampling
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
@@ -138,10 +139,10 @@ def test_without_a_compiler_a_run_is_eager_and_says_so(train, monkeypatch):
     assert resolved["kernels"] != "cpp"
 
 
-@pytest.mark.parametrize("name", ["thin_product", "paged_attention"])
+@pytest.mark.parametrize("name", ["thin_product", "paged_attention", "tree_attention"])
 def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, caplog, name):
     original = getattr(cpu, name)
-    monkeypatch.setattr(cpu, name, lambda *arguments: 1.1 * original(*arguments))
+    monkeypatch.setattr(cpu, name, lambda first, *others: original(1.1 * first, *others))
     policy = load_policy(llama, CPU, kernels="cpp")
     assert caplog.text.count("its results are wrong") == 1
     assert_like_stock(policy, llama, PROMPTS, Sampling(3, 9), pack_tokens=40, atol=1e-4)
@@ -153,6 +154,36 @@ def test_the_thin_product_equals_a_plain_one(rows, outputs, inputs):
     input, weight = torch.randn(inputs, rows).T, torch.randn(outputs, inputs)
     wanted = (input.double() @ weight.double().T).float()
     torch.testing.assert_close(cpu.thin_product(input, weight, False), wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not cpu.has_thin_product(torch.bfloat16), reason="no bfloat16 instructions")
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 2), (17, 70), (33, 64), (8, 7)])
+def test_the_thin_product_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
+    """Sums of small integers are exact in fp32, so only the last rounding is left."""
+    input, weight = (torch.randint(-30, 30, (size, inputs)).bfloat16() for size in (rows, 13))
+    wanted = (input.double() @ weight.double().T).bfloat16()
+    assert torch.equal(cpu.thin_product(input, weight, False), wanted)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "window", "parts"),
+    [(6, 2, 64, None, 1), (2, 2, 10, None, 3), (4, 1, 40, 9, 2)],
+)
+def test_tree_attention_and_its_gradient_equal_naive_ones(
+    monkeypatch, heads, key_heads, size, window, parts
+):
+    monkeypatch.setattr(cpu, "_tree_parts", lambda heads: parts)
+    prompt, layer = (1,) * 37, attention.Layer(0.3, window)
+    tree = Tree([prompt + (2,) * 50, prompt + (2, 2, 3), prompt + (4,) * 20, (1, 5), (6,)])
+    shapes = [(len(tree.tokens), count, size) for count in (heads, key_heads, key_heads)]
+    query, key, value = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    seen = {i: path[: n + 1][-(window or 99) :] for path in tree.paths for n, i in enumerate(path)}
+    wanted = [paged_cases.naive(layer, query[i], key[own], value[own]) for i, own in seen.items()]
+    results = CppLayout(tree).attend(layer, *inputs), torch.stack(wanted).float()
+    torch.testing.assert_close(*results)
+    direction = torch.randn(query.shape)
+    gradients = [torch.autograd.grad(result, inputs, direction) for result in results]
+    torch.testing.assert_close(*gradients, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("case", paged_cases.CASES)

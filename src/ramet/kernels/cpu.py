@@ -1,11 +1,13 @@
-"""The CPU's kernels: ramet's own in cpu.cpp, and torch's private entries to oneDNN."""
+"""The CPU's kernels: ramet's own in csrc/, and torch's private entries to oneDNN."""
 
 import ctypes
 import hashlib
+import math
 import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -15,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-SOURCE = Path(__file__).with_name("cpu.cpp")
+SOURCES = Path(__file__).with_name("csrc")
 FLAGS = ("-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-fPIC")
 THIN_ROWS = 256
 """The most rows for which `thin_product` is faster than a BLAS."""
@@ -92,17 +94,18 @@ def flash_attention(
 
 @cache
 def _library() -> tuple[ctypes.CDLL, Any]:
-    """cpu.cpp, compiled once for each compiler and processor, and torch's parallel loop."""
+    """The sources, compiled once for each compiler and processor, and torch's parallel loop."""
     command = [compiler() or "g++", *FLAGS]
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-    key = hashlib.sha256(SOURCE.read_bytes() + repr(FLAGS).encode() + macros).hexdigest()
+    texts = b"".join(file.read_bytes() for file in sorted(SOURCES.iterdir()))
+    key = hashlib.sha256(texts + repr(FLAGS).encode() + macros).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ramet")
     path = folder / f"cpu-{key[:16]}.so"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch, path.name)
-            _run([*command, "-shared", str(SOURCE), "-o", str(built)])
+            _run([*command, "-shared", *map(str, sorted(SOURCES.glob("*.cpp"))), "-o", str(built)])
             built.replace(path)
     return ctypes.CDLL(str(path)), ctypes.CDLL(torch._C.__file__).torch_parallel_for
 
@@ -141,7 +144,7 @@ def thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
 
 
 class _Attention(ctypes.Structure):
-    """The `Attention` of cpu.cpp."""
+    """The `Attention` of paged_attention.cpp."""
 
     _fields_ = (("pointers", c_void_p * 9), ("sizes", c_int64 * 8), ("factors", c_float * 2))
 
@@ -169,3 +172,75 @@ def paged_attention(
     )
     library.paged_attention(parallel_for, ctypes.byref(arguments))
     return result.to(query.dtype)
+
+
+class _Tree(ctypes.Structure):
+    """The `Tree` of tree_attention.cpp."""
+
+    _fields_ = (("pointers", c_void_p * 11), ("sizes", c_int64 * 6), ("scale", c_float))
+
+
+def _tree_parts(heads: int) -> int:
+    """Into how many tasks a head is split, so that the threads have even shares."""
+    threads = torch.get_num_threads()
+    return min(threads // math.gcd(threads, heads), -(-4 * threads // heads))
+
+
+def _run_tree(name: str, tensors: Sequence[Tensor], scale: float, window: int) -> None:
+    library, parallel_for = _library()
+    tensors = [tensor.contiguous() for tensor in tensors]
+    (tokens, heads, size), key_heads = tensors[0].shape, tensors[1].shape[1]
+    sizes = tokens, heads, key_heads, size, window, _tree_parts(heads)
+    arguments = _Tree(tuple(tensor.data_ptr() for tensor in tensors), sizes, scale)
+    getattr(library, name)(parallel_for, ctypes.byref(arguments))
+
+
+@torch.library.custom_op("ramet::tree_attention", mutates_args=())
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    ends: Tensor,
+    scale: float,
+    window: int,
+) -> tuple[Tensor, Tensor]:
+    """Attention of [tokens, heads, size], and its logsumexp, which has no gradient.
+
+    Query i sees key j if `j <= i < ends[j]` and it is within the window, where 0 is no window.
+    `positions` and `ends` are int32.
+    """
+    result, logsumexp = torch.empty(query.shape), torch.empty(query.shape[:2])
+    inputs = query.float(), key.float(), value.float(), positions, ends
+    _run_tree("tree_attention", [*inputs, result, logsumexp], scale, window)
+    return result.to(query.dtype), logsumexp
+
+
+@torch.library.custom_op("ramet::tree_attention_backward", mutates_args=())
+def _tree_backward(
+    saved: list[Tensor], d_result: Tensor, scale: float, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key = saved[:2]
+    tokens, heads, size = query.shape
+    d_query = torch.empty(query.shape)
+    by_head = torch.zeros(2, _tree_parts(heads), tokens, key.shape[1], heads // key.shape[1], size)
+    inputs = [x.float() if x.is_floating_point() else x for x in (*saved, d_result)]
+    _run_tree("tree_attention_backward", [*inputs, d_query, *by_head], scale, window)
+    d_key, d_value = (own.sum((0, 3)).to(key.dtype) for own in by_head)
+    return d_query.to(query.dtype), d_key, d_value
+
+
+def _save_tree(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.settings = inputs[5:]
+
+
+def _tree_gradients(ctx: Any, d_result: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_tree_backward(list(ctx.saved_tensors), d_result, *ctx.settings), *[None] * 4
+
+
+tree_attention.register_fake(
+    lambda query, *_: (query.new_empty(query.shape), query.new_empty(query.shape[:2]).float())
+)
+tree_attention.register_autograd(_tree_gradients, setup_context=_save_tree)
+_tree_backward.register_fake(lambda saved, *_: tuple(x.new_empty(x.shape) for x in saved[:3]))

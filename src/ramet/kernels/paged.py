@@ -13,7 +13,7 @@ from ramet.kernels import cpu
 from ramet.kernels.attention import Layer, additive_mask, attention_part
 
 BLOCK_SIZE = 16
-"""Tokens in a block of the cache. cpu.cpp has the same number."""
+"""Tokens in a block of the cache. paged_attention.cpp has the same number."""
 
 
 class BlockTables(NamedTuple):

@@ -27,7 +27,7 @@ class Kernels:
     paged: str = "torch"
     """Attention while decoding: torch, cpp or triton."""
     packs: str = "plain"
-    """Attention in a pack: plain or fused in tiles, or varlen."""
+    """Attention in a pack: plain or fused in tiles, varlen or cpp."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +80,8 @@ def select_kernels(
     flash = cuda and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
     if flash and plain == distinct and passes("FlashAttention", _compare_varlen, distinct):
         return replace(kernels, packs="varlen")
+    if cpp and plain == distinct and passes("C++ attention in packs", _compare_tree, distinct):
+        return replace(kernels, packs="cpp")
     if passes("Torch's fused attention", _compare_fused, plain):
         return replace(kernels, packs="fused")
     return kernels
@@ -159,6 +161,23 @@ def _compare_varlen(shape: AttentionShape, device: torch.device, dtype: torch.dt
     own = torch.cat([places[:40], places[100:]])[:, None]
     allowed = (places <= own) & ((places < 40) == (own < 40))
     mask = additive_mask(allowed, own - places, layer.window, dtype)
+    query, key, value = (x.transpose(0, 1)[None] for x in inputs)
+    wanted = plain_attention(layer, query, key, value, mask)[0].transpose(0, 1)
+    _require_close(_with_gradients(found, inputs), _with_gradients(wanted, inputs), dtype)
+
+
+def _compare_tree(shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> None:
+    """A prompt of 40 tokens, with responses of 10 and 25."""
+    keys = (75, shape.key_heads, shape.size)
+    inputs = _random(device, dtype, (75, shape.heads, shape.size), keys, keys)
+    query, key, value = (x.requires_grad_() for x in inputs)
+    layer = replace(_layer(shape, device, dtype), window=shape.window and min(shape.window, 20))
+    positions = torch.tensor([*range(50), *range(40, 65)], dtype=torch.int32)
+    ends = torch.tensor([75] * 40 + [50] * 10 + [75] * 25, dtype=torch.int32)
+    found, _ = cpu.tree_attention(query, key, value, positions, ends, layer.scale, layer.window or 0)
+    places = torch.arange(75)
+    allowed = (places <= places[:, None]) & (places[:, None] < ends)
+    mask = additive_mask(allowed, positions[:, None] - positions, layer.window, dtype)
     query, key, value = (x.transpose(0, 1)[None] for x in inputs)
     wanted = plain_attention(layer, query, key, value, mask)[0].transpose(0, 1)
     _require_close(_with_gradients(found, inputs), _with_gradients(wanted, inputs), dtype)

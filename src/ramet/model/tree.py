@@ -10,8 +10,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from ramet.kernels import attention
+from ramet.kernels import attention, cpu
 from ramet.kernels.attention import Layer, additive_mask
+from ramet.model.attention import Layout
 from ramet.records import Tokens
 
 MIN_TILE = 64
@@ -152,8 +153,26 @@ class VarlenLayout:
         return self if len(self._longest) > 1 else None
 
 
-def tree_layout(tree: Tree, device: torch.device, kernel: str) -> TreeLayout | VarlenLayout:
+class CppLayout:
+    """Attention within a tree by ramet's kernel for a CPU, which takes the tree as it is."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._positions = torch.tensor(tree.positions, dtype=torch.int32)
+        self._ends = torch.tensor(tree.ends, dtype=torch.int32)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        tree = self._positions, self._ends
+        result: Tensor = cpu.tree_attention(query, key, value, *tree, layer.scale, layer.window or 0)[0]
+        return result
+
+    def for_compiled_layer(self) -> "CppLayout | None":
+        return self if len(self._ends) > 1 else None
+
+
+def tree_layout(tree: Tree, device: torch.device, kernel: str) -> Layout:
     """`kernel` is that of `Kernels.packs`."""
+    if kernel == "cpp":
+        return CppLayout(tree)
     if kernel == "varlen":
         return VarlenLayout(tree, device)
     return TreeLayout(tree, device, fused=kernel == "fused")
