@@ -103,6 +103,7 @@ def measure_trl(
         "model": MODEL,
         "steps": steps,
         "texts": texts,
+        "cpu": True,
         "bf16": precision == "bf16",
         **asdict(workload),
     }

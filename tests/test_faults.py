@@ -93,8 +93,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted(train, monkeypatch
 
     def poisoned(policy, *arguments):
         scores = forward(policy, *arguments)
-        calls.append(1)
-        if len(calls) in (1, 4):
+        calls.append(scores.logprobs.requires_grad)
+        if calls[-1] and sum(calls) in (1, 4):
             scores.logprobs.register_hook(lambda gradient: gradient * math.inf)
         return scores
 

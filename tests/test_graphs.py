@@ -14,7 +14,7 @@ from ramet.config.run import LoraConfig
 from ramet.inference import build
 from ramet.inference.base import Distribution, Limits
 from ramet.inference.model_runner import DecodeInputs, ModelRunner
-from ramet.kernels import compiled
+from ramet.kernels import compiled, cpu
 from ramet.kernels.paged import BlockTables
 from ramet.model import probe
 from ramet.model.files import load_policy
@@ -141,6 +141,18 @@ def test_other_models_compile_for_both_passes(tmp_path, compilations, caplog, ki
     assert probe.enable_compiling(policy, dtype) is None
 
 
+@pytest.mark.skipif(not cpu.has_onednn(), reason="torch has no oneDNN")
+def test_a_compiled_step_uses_weights_that_are_packed_for_onednn(llama, compilations):
+    policy, sampling = load_policy(llama, CPU, kernels="onednn"), Sampling(3, 30)
+    eager = build.build_engine(policy.frozen_copy(), Limits(8, 10**8, 64), None)
+    wanted = token_ids(run_engine(eager, [[1, 2, 3]], sampling))
+    engine = build.build_engine(policy, Limits(8, 10**8, 64), None, compiles=True)
+    frames = compilations.frame_count
+    assert token_ids(run_engine(engine, [[1, 2, 3]], sampling)) == wanted
+    assert all(projection.packed is not None for projection in engine.runner.projections)
+    assert compilations.frame_count == frames > 0
+
+
 def test_what_cannot_be_compiled_runs_eagerly_with_a_warning(train, monkeypatch):
     def broken(function):
         raise RuntimeError("no compiling today")
@@ -155,16 +167,8 @@ def test_what_cannot_be_compiled_runs_eagerly_with_a_warning(train, monkeypatch)
 
 def test_a_compiled_run_takes_eagers_steps_and_resumes_exactly(train):
     """With the real compiler, kept products and the entropy."""
-    flags = [
-        "--rollout.max-tokens",
-        40,
-        "--rollout.reuse-gb",
-        0.1,
-        "--eval.every",
-        0,
-        "--algorithm.entropy",
-        0.01,
-    ]
+    flags = ["--rollout.max-tokens", 40, "--rollout.reuse-gb", 0.1]
+    flags += ["--eval.every", 0, "--algorithm.entropy", 0.01]
     _, err = train(*flags, "--rollout.compile", "true", "--steps", 3, "--out", "whole")
     assert "cannot be compiled" not in err
     train(*flags, "--rollout.compile", "true", "--steps", 1)

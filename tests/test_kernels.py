@@ -40,8 +40,7 @@ from ramet.model import policy as policy_module
 from ramet.model.device import ModelSize, place
 from ramet.model.files import load_policy
 from ramet.model.frugal import frugal_activations
-from ramet.model.tree import Tree, VarlenLayout
-from ramet.model.tree import CppLayout, Tree
+from ramet.model.tree import CppLayout, Tree, VarlenLayout
 from ramet.records import Example, Sampling
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")

@@ -101,12 +101,13 @@ def test_a_second_ctrl_c_does_not_wait_and_saves_nothing_half_done(train, monkey
 
 
 def test_a_signal_does_not_wait_for_generation_to_end(train, monkeypatch):
+    """The engine's check at the start takes fewer steps than these."""
     steps = []
-    signal_after(monkeypatch, Engine, "step", 4, signal.SIGTERM)
+    signal_after(monkeypatch, Engine, "step", 9, signal.SIGTERM)
     patched = Engine.step
     monkeypatch.setattr(Engine, "step", lambda *a: steps.append(1) or patched(*a))
     assert "There is no checkpoint yet" in train("--rollout.max-tokens", 400, expect=143)[1]
-    assert len(steps) == 4
+    assert len(steps) == 9
 
 
 def test_sigterm_to_the_real_command_while_another_is_refused(train):

@@ -15,6 +15,8 @@ from ramet.model.device import free_cache_bytes
 from ramet.model.policy import Policy
 from ramet.records import Tokens
 
+WORTH_PACKING = 24
+"""Decode steps after which the time to pack the weights for oneDNN has been won back."""
 KEPT_SHARE = 1 / 8
 """The share of a GPU that the engine keeps while it sleeps, to spare capturing its graphs again."""
 
@@ -101,8 +103,10 @@ class Engine:
     @torch.no_grad()
     def _refresh(self) -> None:
         decode_steps = max(sample.params.max_tokens for sample in self.scheduler.waiting)
+        # Compiled code is for packed weights or for plain ones, so it always has the former.
+        pack = self.runner.model.compiled or decode_steps >= WORTH_PACKING
         for projection in self.runner.projections:
-            projection.refresh(decode_steps)
+            projection.refresh(pack=pack)
         self._refreshed = True
 
     def _fit_cache(self) -> None:

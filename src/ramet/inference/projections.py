@@ -21,8 +21,6 @@ FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 LAYER_PRODUCT = re.compile(r"self_attn\.(q|k|v|qkv|o)_proj|mlp\.(gate|up|gate_up|down)_proj")
 TRANSPOSED_ROWS = range(3, 129)
 """For this many rows, a CPU's BLAS runs `W @ x.T` at up to twice the speed of `x @ W.T`."""
-WORTH_PACKING = 24
-"""Decode steps after which the time to pack the weights for oneDNN has been won back."""
 
 
 class Projection(nn.Module):
@@ -48,7 +46,7 @@ class Projection(nn.Module):
         """Of the weights of the layers that it stands for."""
         return [base.weight.data_ptr() for base in self._bases]
 
-    def refresh(self, decode_steps: int) -> None:
+    def refresh(self, *, pack: bool) -> None:
         """Makes what is derived from the policy's weights. On a GPU it stays where it was."""
         if self.merged:
             first = self._bases[0].weight
@@ -58,7 +56,7 @@ class Projection(nn.Module):
                 merged = self.weight[start : start + len(base.weight)].copy_(base.weight)
                 if adapter is not None:
                     merged.addmm_(adapter[1], adapter[0], alpha=adapter[2])
-        packs = self._kernels.onednn and not self._kernels.thin and decode_steps >= WORTH_PACKING
+        packs = pack and self._kernels.onednn and not self._kernels.thin
         self.packed = cpu.pack(self.weight) if packs else None
 
     def release(self) -> None:
@@ -111,7 +109,10 @@ class _Part(nn.Module):
 
 
 def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
-    """A copy of the policy's modules that shares all its weights, and the projections in it."""
+    """A copy of the policy's modules that shares all its weights, and the projections in it.
+
+    It moves the weights that it joins, so a policy serves only the newest copy made from it.
+    """
     model = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters()})
     trained = {weight.data_ptr() for weight in policy.weights().values()}
     projections = []

@@ -69,7 +69,9 @@ def _empty_product(input: Tensor, weight: Tensor, *_: object) -> Tensor:
 
 
 # An operation of our own, because torch's compiler takes oneDNN's only with constant weights.
-torch.library.define("ramet::onednn_product", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.define(
+    "ramet::onednn_product", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor"
+)
 torch.library.impl("ramet::onednn_product", "default", _onednn_product)
 torch.library.register_fake("ramet::onednn_product", _empty_product)
 

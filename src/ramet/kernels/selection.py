@@ -174,7 +174,9 @@ def _compare_tree(shape: AttentionShape, device: torch.device, dtype: torch.dtyp
     layer = replace(_layer(shape, device, dtype), window=shape.window and min(shape.window, 20))
     positions = torch.tensor([*range(50), *range(40, 65)], dtype=torch.int32)
     ends = torch.tensor([75] * 40 + [50] * 10 + [75] * 25, dtype=torch.int32)
-    found, _ = cpu.tree_attention(query, key, value, positions, ends, layer.scale, layer.window or 0)
+    found, _ = cpu.tree_attention(
+        query, key, value, positions, ends, layer.scale, layer.window or 0
+    )
     places = torch.arange(75)
     allowed = (places <= places[:, None]) & (places[:, None] < ends)
     mask = additive_mask(allowed, positions[:, None] - positions, layer.window, dtype)

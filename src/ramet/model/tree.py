@@ -162,7 +162,9 @@ class CppLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         tree = self._positions, self._ends
-        result: Tensor = cpu.tree_attention(query, key, value, *tree, layer.scale, layer.window or 0)[0]
+        result: Tensor = cpu.tree_attention(
+            query, key, value, *tree, layer.scale, layer.window or 0
+        )[0]
         return result
 
     def for_compiled_layer(self) -> "CppLayout | None":

@@ -6,7 +6,7 @@ import platform
 import sys
 from contextlib import suppress
 
-_LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3
+_LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
 """The numbers of these options of glibc's `mallopt`."""
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
 """Aligning a tensor leaves slivers beside it. Held in a cache or a fast bin, they keep its place
@@ -20,6 +20,8 @@ def keep_freed_memory() -> None:
         libc.mallopt(_TRIM_THRESHOLD, 2 * 10**9)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_LARGEST_FAST_BIN, 0)
+        # Transformers loads weights in threads. Freed in their arenas, the memory would lie idle.
+        libc.mallopt(_ARENAS, 1)
 
 
 def restart_tuned() -> None:
