@@ -262,6 +262,24 @@ def test_products_kept_from_decoding_give_stock_gradients(
     assert_same_gradients(gradients, stock)
 
 
+def test_products_kept_by_a_bfloat16_copy_give_about_the_same_gradients(llama, monkeypatch):
+    learner, rows = make_learner(llama, {"optim.lr": 0.0}, mixed=True), []
+    twin = learner.policy.generating_copy(torch.bfloat16)
+    engine = Engine(twin, Limits(64, 10**9, 64, 10**9), None)
+    completions = run_engine(engine, PROMPTS, Sampling(4, 40), ends=frozenset())
+    engine.sleep()
+    groups = [make_group(p, own, [1, 0, 0, 1]) for p, own in zip(PROMPTS, completions, strict=True)]
+    monkeypatch.setattr(
+        kept, "product", lambda x, *a, **k: rows.append(len(x)) or cpu.product(x, *a, **k)
+    )
+    _, [found] = step_gradients(learner, groups)
+    with_kept = sum(rows)
+    _, [wanted] = step_gradients(learner, groups)
+    assert with_kept < 0.5 * (sum(rows) - with_kept)
+    for name, gradient in wanted.items():
+        assert (found[name] - gradient).norm() < 0.1 * gradient.norm(), name
+
+
 def test_kept_products_serve_only_the_first_update_and_change_no_result(train):
     flags = [
         "--rollout.max-tokens",

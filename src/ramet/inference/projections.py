@@ -42,9 +42,9 @@ class Projection(nn.Module):
         """Of the last call, if it records."""
         self.requires_grad_(False)
 
-    def addresses(self) -> list[int]:
-        """Of the weights of the layers that it stands for."""
-        return [base.weight.data_ptr() for base in self._bases]
+    def source_weights(self) -> list[Tensor]:
+        """Those of the layers that it stands for."""
+        return [base.weight for base in self._bases]
 
     def refresh(self, *, pack: bool) -> None:
         """Makes what is derived from the policy's weights. On a GPU it stays where it was."""

@@ -87,7 +87,8 @@ class Recorder:
         results: dict[int, Tensor] = {}
         for projection, tensor in zip(self._projections, tensors, strict=True):
             parts = tensor.tensor_split(projection.starts[1:-1], 1)
-            results |= dict(zip(projection.addresses(), parts, strict=True))
+            addresses = map(self._kept.address, projection.source_weights())
+            results |= dict(zip(addresses, parts, strict=True))
         self._kept.groups[group.prompt] = KeptGroup(results)
         self._buffers[group.prompt] = _Buffers(tensors)
         return self._buffers[group.prompt]

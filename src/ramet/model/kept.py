@@ -38,6 +38,12 @@ class KeptProducts:
 
     def __init__(self) -> None:
         self.groups: dict[Tokens, KeptGroup] = {}
+        self.originals: dict[Tensor, Tensor] = {}
+        """If a copy of the policy generates, the policy's weight for each of the copy's."""
+
+    def address(self, weight: Tensor) -> int:
+        """What the results of one of the engine's weights are kept under."""
+        return self.originals.get(weight, weight).data_ptr()
 
     def __deepcopy__(self, memo: object) -> "KeptProducts":
         return KeptProducts()  # A copy of the policy has other weights.
@@ -80,12 +86,13 @@ def recalling(pack: Pack) -> Iterator[None]:
 # An operation, so that a compiled layer is the same with and without kept results.
 @torch.library.custom_op("ramet::recalled_product", mutates_args=())
 def recalled_product(input: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool) -> Tensor:
-    """`input @ weight.T + bias`, of which only the rows that were not kept are computed."""
-    active = _recall.get()
-    if active is None or weight.data_ptr() not in active[0]:
+    """`input @ weight.T + bias` in the input's type. Only rows that were not kept are computed."""
+    active, address = _recall.get(), weight.data_ptr()
+    weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
+    if active is None or address not in active[0]:
         return product(input, weight, bias, onednn=onednn)
     recall, missing = active
-    (results, rows, places), *others = recall.pop(weight.data_ptr())
+    (results, rows, places), *others = recall.pop(address)
     # The first group's rows go straight to their places. The rest is written over below.
     result = results.index_select(0, rows.new_zeros(len(input)).index_copy_(0, places, rows))
     for results, rows, places in others:

@@ -10,29 +10,27 @@ from ramet.model.kept import recalled_product
 
 
 class CpuLinear(nn.Linear):
-    """A linear layer in fp32. In half precision, torch turns to oneDNN by itself."""
+    """A linear layer. Under autocast it keeps no rounded copy of its weight for the backward pass."""
 
     onednn = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self._is_plain(input):
+        if not input.numel() or not input.is_cpu:
             return super().forward(input)
+        rows = input.reshape(-1, self.in_features)
+        if torch.is_autocast_enabled("cpu"):
+            rows = rows.to(torch.get_autocast_dtype("cpu"))
         apply: Any = _Product.apply
-        wide: Tensor = apply(
-            input.reshape(-1, self.in_features), self.weight, self.bias, self.onednn
-        )
-        return wide.view(*input.shape[:-1], -1)
+        result: Tensor = apply(rows, self.weight, self.bias, self.uses_onednn(rows))
+        return result.view(*input.shape[:-1], -1)
 
     def uses_onednn(self, input: Tensor) -> bool:
-        return self.onednn and self._is_plain(input)
-
-    def _is_plain(self, input: Tensor) -> bool:
-        fp32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        return fp32 and input.numel() > 0
+        """In half precision, torch turns to oneDNN by itself."""
+        return self.onednn and input.dtype == torch.float32 and input.numel() > 0
 
 
 class _Product(torch.autograd.Function):
-    """The weight's gradient is never made apart, except in a compiled graph."""
+    """In the input's type. In fp32 the weight's gradient is made apart only in a compiled graph."""
 
     @staticmethod
     def forward(
@@ -46,13 +44,15 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         [input], weight, wanted = ctx.saved_tensors, ctx.weight, ctx.needs_input_grad
-        d_weight = None
-        if wanted[1] and torch.compiler.is_compiling():
-            d_weight = gradient.T @ input
+        d_input = d_weight = None
+        if wanted[0]:
+            d_input = product(gradient, weight.to(gradient.dtype).T, None, onednn=ctx.onednn)
+        if wanted[1] and (torch.compiler.is_compiling() or gradient.dtype != torch.float32):
+            d_weight = (gradient.T @ input).to(weight.dtype)
         elif wanted[1]:
             dense_gradient(weight).addmm_(gradient.T, input)
-        d_input = product(gradient, weight.T, None, onednn=ctx.onednn) if wanted[0] else None
-        return d_input, d_weight, gradient.sum(0) if wanted[2] else None, None
+        d_bias = gradient.sum(0, dtype=weight.dtype) if wanted[2] else None
+        return d_input, d_weight, d_bias, None
 
 
 def dense_gradient(weight: Tensor) -> Tensor:

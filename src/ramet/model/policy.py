@@ -123,6 +123,13 @@ class Policy(nn.Module):
         """A copy that is not trained. It shares an adapter's base, if that has the same type."""
         return self._copy(dtype, trained=False)
 
+    def generating_copy(self, dtype: torch.dtype) -> "Policy":
+        """A frozen copy whose kept products are for this policy."""
+        twin = self.frozen_copy(dtype)
+        twin.kept = self.kept
+        self.kept.originals = dict(zip(twin.parameters(), self.parameters(), strict=True))
+        return twin
+
     def trained_copy(self) -> "Policy":
         return self._copy(None, trained=True)
 

@@ -12,7 +12,6 @@ import psutil
 import torch
 
 from ramet.config.algorithm import SELF_TEACHERS
-from ramet.config.run import RolloutConfig
 from ramet.evaluation import Evaluator
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine, engine_name
@@ -111,10 +110,12 @@ class Machine:
         """In half precision a copy of the policy generates, as it does if that is to be sharded."""
         config, placement = self.plan.config, self.placement
         limits = Limits(placement.max_rows, placement.cache_bytes, placement.pack_tokens)
-        if own_copy or placement.precision != "fp32":
+        if updated_here:
+            limits = replace(limits, kept_bytes=self.reuse_bytes())
+        if limits.kept_bytes and placement.precision != "fp32":
+            policy = policy.generating_copy(placement.dtype)
+        elif own_copy or placement.precision != "fp32":
             policy = policy.frozen_copy(placement.dtype)
-        elif updated_here and policy.device.type == "cpu" and not trains_adapter(config, self.size):
-            limits = replace(limits, kept_bytes=_reuse_bytes(config.rollout))
         if placement.compile and policy.fast:
             log.info("Compiling generation.")
         engine = build_engine(
@@ -138,6 +139,18 @@ class Machine:
         if training and algorithm_of(config).distill_weight:
             trained.hints = self._hints()
         return {Stream.TRAIN: trained, Stream.EVAL: held_out}
+
+    def reuse_bytes(self) -> int:
+        """What the setting `rollout.reuse_gb` comes to."""
+        config, own = self.plan.config, self.plan.config.rollout
+        one_cpu = self.placement.device.type == "cpu" and rank_count(config) == 1
+        if not one_cpu or trains_adapter(config, self.size):
+            return 0
+        if own.reuse_gb != "auto":
+            return int(own.reuse_gb * GIGABYTE)
+        if own.max_tokens < REUSE_TOKENS:
+            return 0
+        return int(min(1.3 * GIGABYTE, psutil.virtual_memory().total / 16))
 
     def evaluator(self, rollouts: Rollouts) -> Evaluator:
         plan, config = self.plan, self.plan.config
@@ -234,11 +247,3 @@ class Machine:
             top_p=config.rollout.top_p,
             top_k=config.rollout.top_k,
         )
-
-
-def _reuse_bytes(config: RolloutConfig) -> int:
-    if config.reuse_gb != "auto":
-        return int(config.reuse_gb * GIGABYTE)
-    if config.max_tokens < REUSE_TOKENS:
-        return 0
-    return int(min(1.3 * GIGABYTE, psutil.virtual_memory().total / 16))
