@@ -27,16 +27,18 @@ benchmark: .venv-plain/.installed .venv-trl/.installed
 	$(if $(DATA),,$(error Give the folder of data sets that CONTRIBUTING.md describes: make benchmark DATA=data))
 	.venv-plain/bin/python benchmarks/step_speed.py "$(DATA)" --trl-python .venv-trl/bin/python $(FLAGS)
 
-# For a machine that has torch and transformers, and no network. Run `make .gpu-deps` elsewhere first.
+# For a machine with no network. Run `make .gpu-deps` elsewhere first, and copy the clone with it.
 gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu-deps
 gpu:
-	$(PYTHON) -m pytest tests/test_devices.py
 	$(PYTHON) benchmarks/gpu.py $(FLAGS)
 
+# docs/cluster.md lists what that machine must have. These are the small packages beside them.
 GPU_PYTHON ?= 3.12
+GPU_PIP = $(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --only-binary :all: \
+	-c constraints.txt
 .gpu-deps:
-	$(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --only-binary :all: \
-		-c constraints.txt hypothesis psutil pydantic pytest rich tomli-w
+	$(GPU_PIP) hypothesis psutil pydantic pytest pytest-xdist rich tomli-w
+	$(GPU_PIP) --no-deps datasets dill multiprocess xxhash trl==1.20.0
 
 .venv/bin/pip .venv-plain/bin/pip .venv-trl/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -33,6 +34,8 @@ class Measurement:
     seconds: list[float]
     tokens: list[float]
     peak_gb: float
+    other_seconds: float = 0.0
+    """Outside the steps: to start, to compile and to save."""
 
     @property
     def step(self) -> float:
@@ -86,11 +89,15 @@ def measure_ramet(
     data: Path, workload: Workload, steps: int, folder: Path, *flags: str
 ) -> Measurement:
     command = [sys.executable, HERE / "phases.py", folder / "phases.json", "train", *flags]
+    folder.mkdir(exist_ok=True)
+    start = time.perf_counter()
     peak = run([*command, *ramet_flags(data, workload, steps, folder)], folder / "ramet.log")
+    whole = time.perf_counter() - start
     rows = read_lines(folder / "ramet" / "metrics.jsonl")[1:]
     if any(row["train/dead_groups"] for row in rows):
         sys.exit("A group had equal rewards and was skipped, which would flatter ramet.")
-    return Measurement([r["time/step"] for r in rows], [r["tokens/completion"] for r in rows], peak)
+    seconds, tokens = ([row[key] for row in rows] for key in ("time/step", "tokens/completion"))
+    return Measurement(seconds, tokens, peak, whole - sum(seconds))
 
 
 def measure_trl(
@@ -112,25 +119,52 @@ def measure_trl(
     return Measurement(**json.loads((folder / "trl.json").read_text()), peak_gb=peak)
 
 
-def report(name: str, ramet: Measurement, trl: Measurement) -> None:
-    print(f"\n{name:<7}  s a step  tokens a step  peak GB  each step, s (the first is not counted)")
-    for trainer, found in (("ramet", ramet), ("TRL", trl)):
-        each = " ".join(f"{seconds:.1f}" for seconds in found.seconds)
-        print(
-            f"{trainer:<7} {found.step:9.1f} {found.generated:14.0f} {found.peak_gb:8.2f}  {each}"
-        )
+def measure_llama(
+    python: str, program: str, workload: Workload, folder: Path, precision: str
+) -> float:
+    """Its tokens a second, with prompts of the mean length of those that ramet has just read."""
+    length = fmean(row["tokens/prompt"] for row in timed_rows(folder)) / workload.prompts
+    job = {"model": MODEL, "bf16": precision == "bf16", "prompt_tokens": round(length)}
+    (folder / "job.json").write_text(json.dumps(job | asdict(workload)))
+    run([python, HERE / "llama_cpp.py", program, folder], folder / "llama.log")
+    found = json.loads((folder / "llama.json").read_text())
+    return found["tokens"] / found["seconds"]
+
+
+def timed_rows(folder: Path) -> list[dict]:
+    return read_lines(folder / "ramet" / "metrics.jsonl")[1 + UNTIMED_STEPS :]
+
+
+def report(trainer: str, found: Measurement) -> None:
+    each = " ".join(f"{seconds:.1f}" for seconds in found.seconds)
+    print(
+        f"{trainer}: {found.step:.1f} s and {found.generated:.0f} tokens a step, "
+        f"{found.peak_gb:.2f} GB. Each step, of which the first is not counted: {each}",
+        flush=True,
+    )
+
+
+def report_against(ramet: Measurement, trl: Measurement) -> None:
     speed = trl.step / ramet.step
     print(
-        f"ramet has {speed:.2f} times TRL's speed ({speed * ramet.generated / trl.generated:.2f} "
-        f"a generated token) and {ramet.peak_gb / trl.peak_gb:.2f} of its peak memory.",
-        flush=True,
+        f"  {speed:.2f} times TRL's speed ({speed * ramet.generated / trl.generated:.2f} a "
+        f"generated token), in {ramet.peak_gb / trl.peak_gb:.2f} of its peak memory\n"
+        f"  {ramet.other_seconds:.0f} s outside the steps"
+    )
+
+
+def report_generation(folder: Path, llama: float) -> None:
+    rows = timed_rows(folder)
+    rate = sum(row["tokens/completion"] for row in rows) / sum(row["time/rollout"] for row in rows)
+    print(
+        f"  generates {rate:.0f} tokens a second, {rate / llama:.2f} times llama.cpp's {llama:.0f}"
     )
 
 
 def report_shares(folder: Path, limits: dict[str, float]) -> None:
     """A decode step is bound by its products or by reading the weights, whichever is slower."""
     steps = json.loads((folder / "phases.json").read_text())[UNTIMED_STEPS:]
-    rows = read_lines(folder / "ramet" / "metrics.jsonl")[1 + UNTIMED_STEPS :]
+    rows = timed_rows(folder)
     rate, bandwidth = limits["flops"], limits["bytes"]
     prefill = fmean(step["prefill"]["seconds"] for step in steps)
     phases = {
@@ -161,6 +195,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, choices=range(1, 21), default=3, metavar="TIMED")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--llama", metavar="PROGRAM", help="llama.cpp's llama-batched-bench")
     parser.add_argument("--check", action="store_true", help="compare what `ramet check` expects")
     options = parser.parse_args()
     data, steps, precision = options.data, UNTIMED_STEPS + options.steps, options.precision
@@ -168,12 +203,30 @@ def main() -> None:
     print(f"This processor: {limits['flops'] / 1e9:.0f} GFLOP/s, {limits['bytes'] / 1e9:.1f} GB/s")
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            workload, folder, flag = WORKLOADS[name], Path(scratch), f"--precision={precision}"
-            ramet = measure_ramet(data, workload, steps, folder, flag)
-            report(name, ramet, measure_trl(options.trl_python, workload, steps, folder, precision))
-            report_shares(folder, limits)
+            workload, python = WORKLOADS[name], options.trl_python
+            eager, compiled = Path(scratch, "eager"), Path(scratch, "compiled")
+            flags = {
+                folder: [f"--precision={precision}", f"--rollout.compile={setting}"]
+                for folder, setting in ((eager, "false"), (compiled, "true"))
+            }
+            # An empty cache, so that the time of compiling is that of a first run.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "kernels"))
+            runs = {f: measure_ramet(data, workload, steps, f, *own) for f, own in flags.items()}
+            llama = options.llama and measure_llama(
+                python, options.llama, workload, eager, precision
+            )
+            trl = measure_trl(python, workload, steps, eager, precision)
+            print(f"\n{name}, in {precision}")
+            report("TRL", trl)
+            for folder, found in runs.items():
+                report(f"ramet, {folder.name}", found)
+                report_against(found, trl)
+                if llama:
+                    report_generation(folder, llama)
+                report_shares(folder, limits)
             if options.check:
-                report_check([*ramet_flags(data, workload, steps, folder / "new"), flag], ramet)
+                new = ramet_flags(data, workload, steps, Path(scratch, "new"))
+                report_check([*new, *flags[eager]], runs[eager])
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +119,14 @@ def _run(command: list[str]) -> bytes:
     return done.stdout
 
 
+@cache
+def _thin_kernel(dtype: torch.dtype) -> Callable[..., None]:
+    library, parallel_for = _library()
+    kernel = library[f"thin_product_{str(dtype).removeprefix('torch.')}"]
+    kernel.argtypes, kernel.restype = [c_void_p] * 4 + [c_int64] * 3, None
+    return partial(kernel, parallel_for)
+
+
 def _thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
     rows, (outputs, inputs) = len(input), weight.shape
     whole_entries = inputs * weight.itemsize % 4 == 0 and weight.is_contiguous()
@@ -126,11 +134,9 @@ def _thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
         return product(input, weight, None, onednn=onednn)
     if input.dtype != weight.dtype or input.shape[1] != inputs:
         raise ValueError("a thin product takes matrices of one type and width")
-    library, parallel_for = _library()
     input, result = input.contiguous(), input.new_empty(rows, outputs)
-    pointers = (c_void_p(x.data_ptr()) for x in (input, weight, result))
-    kernel = getattr(library, f"thin_product_{str(input.dtype).removeprefix('torch.')}")
-    kernel(parallel_for, *pointers, *map(c_int64, (rows, inputs, outputs)))
+    pointers = input.data_ptr(), weight.data_ptr(), result.data_ptr()
+    _thin_kernel(input.dtype)(*pointers, rows, inputs, outputs)
     return result
 
 
