@@ -35,7 +35,7 @@ gpu:
 # docs/cluster.md lists what that machine must have. These are the small packages beside them.
 GPU_PYTHON ?= 3.12
 GPU_PIP = $(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --only-binary :all: \
-	-c constraints.txt
+	--no-compile -c constraints.txt
 .gpu-deps:
 	$(GPU_PIP) hypothesis psutil pydantic pytest pytest-xdist rich tomli-w
 	$(GPU_PIP) --no-deps datasets dill multiprocess xxhash trl==1.20.0

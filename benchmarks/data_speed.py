@@ -72,7 +72,7 @@ def grading_seconds(name: str, cases: list[tuple[dict, str]], **task: object) ->
 
 def grading(data: Path, folder: Path) -> None:
     """Each problem is answered with the next one's real solution, so no comparison is trivial."""
-    step = measure_ramet(data / "gsm8k" / "train.jsonl", WORKLOADS["short"], 2, folder).step
+    step = measure_ramet(data, WORKLOADS["short"], 2, folder).step
     print(
         f"A `short` training step of {RESPONSES} responses takes {step:.1f} s. Grading them takes:"
     )

@@ -95,6 +95,7 @@ def main() -> int:
     stages = [([i for i in stage if i in options.items], seconds) for stage, seconds in STAGES]
     # The items that are left out give their time to the others.
     stretch = sum(seconds for _, seconds in stages) / sum(s for stage, s in stages if stage)
+    stretch *= 3 if options.toy else 1
     deadline = begun
     with tempfile.TemporaryDirectory() as scratch:
         for stage, seconds in stages:

@@ -1,12 +1,12 @@
 """llama.cpp's side of step_speed.py, run in TRL's environment: reads job.json, writes llama.json.
 
 Its benchmark feeds random tokens and samples nothing, so the model needs only the right shape.
+It is in fp32.
 """
 
 import json
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 
 import gguf
@@ -15,7 +15,7 @@ import torch
 from transformers import AutoConfig
 
 
-def write_model(name: str, path: Path, bf16: bool) -> None:
+def write_model(name: str, path: Path) -> None:
     config, writer = AutoConfig.from_pretrained(name), gguf.GGUFWriter(path, "llama")
     width, inner = config.hidden_size, config.intermediate_size
     keys = width // config.num_attention_heads * config.num_key_value_heads
@@ -36,9 +36,7 @@ def write_model(name: str, path: Path, bf16: bool) -> None:
         shapes |= {f"blk.{index}.{part}": shape for part, shape in layer.items()}
     draw = np.random.default_rng(0)
     for part, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType["BF16" if bf16 and len(shape) == 2 else "F32"]
-        values = gguf.quantize(0.02 * draw.standard_normal(shape, np.float32), kind)
-        writer.add_tensor(f"{part}.weight", values, raw_dtype=kind)
+        writer.add_tensor(f"{part}.weight", 0.02 * draw.standard_normal(shape, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -46,16 +44,16 @@ def write_model(name: str, path: Path, bf16: bool) -> None:
 
 
 def main(program: str, folder: Path) -> None:
-    """Keeps the fastest of four ways to run it, and charges it for reading each prompt once."""
+    """Keeps the faster of two ways to run it, and charges it for reading each prompt once."""
     job, model = json.loads((folder / "job.json").read_text()), folder / "model.gguf"
-    write_model(job["model"], model, job["bf16"])
+    write_model(job["model"], model)
     rows, length = job["prompts"] * job["samples"], job["prompt_tokens"]
     command = [program, "-m", model, "-t", torch.get_num_threads(), "--output-format", "jsonl"]
     command += ["-npp", length, "-ntg", job["max_tokens"], "-npl", rows]
     command += ["-c", rows * (length + job["max_tokens"] + 256), "-pps"]
     found = []
-    for flash, unified in product(("on", "off"), (["-kvu"], [])):
-        flags = [*map(str, command), "-fa", flash, *unified]
+    for attention in (["-fa", "on", "-kvu"], ["-fa", "off"]):
+        flags = [*map(str, command), *attention]
         output = subprocess.run(flags, capture_output=True, text=True, check=True).stdout
         [row] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
         found.append(job["prompts"] * row["t_pp"] + row["t_tg"])

@@ -119,12 +119,10 @@ def measure_trl(
     return Measurement(**json.loads((folder / "trl.json").read_text()), peak_gb=peak)
 
 
-def measure_llama(
-    python: str, program: str, workload: Workload, folder: Path, precision: str
-) -> float:
+def measure_llama(python: str, program: str, workload: Workload, folder: Path) -> float:
     """Its tokens a second, with prompts of the mean length of those that ramet has just read."""
     length = fmean(row["tokens/prompt"] for row in timed_rows(folder)) / workload.prompts
-    job = {"model": MODEL, "bf16": precision == "bf16", "prompt_tokens": round(length)}
+    job = {"model": MODEL, "prompt_tokens": round(length)}
     (folder / "job.json").write_text(json.dumps(job | asdict(workload)))
     run([python, HERE / "llama_cpp.py", program, folder], folder / "llama.log")
     found = json.loads((folder / "llama.json").read_text())
@@ -198,6 +196,8 @@ def main() -> None:
     parser.add_argument("--llama", metavar="PROGRAM", help="llama.cpp's llama-batched-bench")
     parser.add_argument("--check", action="store_true", help="compare what `ramet check` expects")
     options = parser.parse_args()
+    if options.llama and options.precision != "fp32":
+        parser.error("llama.cpp is compared in fp32 only")
     data, steps, precision = options.data, UNTIMED_STEPS + options.steps, options.precision
     limits = json.loads(subprocess.check_output([sys.executable, HERE / "phases.py", precision]))
     print(f"This processor: {limits['flops'] / 1e9:.0f} GFLOP/s, {limits['bytes'] / 1e9:.1f} GB/s")
@@ -212,9 +212,7 @@ def main() -> None:
             # An empty cache, so that the time of compiling is that of a first run.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "kernels"))
             runs = {f: measure_ramet(data, workload, steps, f, *own) for f, own in flags.items()}
-            llama = options.llama and measure_llama(
-                python, options.llama, workload, eager, precision
-            )
+            llama = options.llama and measure_llama(python, options.llama, workload, eager)
             trl = measure_trl(python, workload, steps, eager, precision)
             print(f"\n{name}, in {precision}")
             report("TRL", trl)

@@ -12,6 +12,12 @@ from trl import GRPOConfig, GRPOTrainer
 
 MICRO_BATCH = 8
 """TRL's default. The rest of a step is accumulated, which takes less memory than one batch."""
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if name in GRPOConfig.__dataclass_fields__
+)
+"""Transformers has renamed it."""
 
 
 def main(folder: Path) -> None:
@@ -39,11 +45,11 @@ def main(folder: Path) -> None:
         shuffle_dataset=False,
         use_cpu=job["cpu"],
         bf16=job["bf16"],
-        activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         lr_scheduler_type="constant",
         save_strategy="no",
         report_to="none",
+        **{CHECKPOINTING: False},
     )
     problems = Dataset.from_dict({"prompt": job["texts"]})
     GRPOTrainer(job["model"], reward, config, problems, callbacks=[Timer()]).train()
