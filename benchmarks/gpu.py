@@ -7,6 +7,7 @@ it goes, so a failure costs only that item. With --toy it is rehearsed on the CP
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ STAGES = [
     (("trl",), 120),
 ]
 """Items and their seconds. What a stage does not use goes to the next."""
+FALLBACK = re.compile("cannot be|Falling back|Out of memory")
 TARGETS = {
     "generation/tokens_per_second": 40_000,
     "nano/tokens_per_second": 30_000,
@@ -74,7 +76,7 @@ def report(item: str, outcome: str, out: Path, results: dict[str, object], toy: 
         print(f"{name:<34} {value}{'' if toy else target}", flush=True)
     lines = (out / f"{item}.log").read_text(errors="replace").splitlines()
     # A fallback is only a warning, and it explains a slow figure.
-    shown = [line for line in lines if "cannot be" in line] if outcome == "done" else lines[-12:]
+    shown = list(filter(FALLBACK.search, lines)) if outcome == "done" else lines[-12:]
     for line in shown:
         print(f"    {line[:200]}", flush=True)
 

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 import torch
 from step_speed import HERE, read_lines
@@ -19,6 +20,8 @@ from ramet.inference.base import Limits, SamplingParams
 from ramet.inference.build import build_engine
 from ramet.model.device import GIGABYTE, place, use_device
 from ramet.model.files import load_policy, read_card, read_size
+from ramet.progress import Progress
+from ramet.runtime.parts import Parts
 from ramet.runtime.resources import peak_memory
 
 FIELDS = [
@@ -159,7 +162,12 @@ def step(bench: Bench) -> None:
         "rollout.samples": SAMPLES,
         "rollout.max_tokens": tokens,
     }
-    ramet.train(ramet.load_config(None, bench.settings() | settings))
+    # Saving would write 25 GB, and take longer than the steps.
+    with (
+        patch.object(Progress, "_write"),
+        patch.object(Parts, "export", lambda _, path: path.mkdir()),
+    ):
+        ramet.train(ramet.load_config(None, bench.settings() | settings))
     _, first, second = read_lines(out / "metrics.jsonl")
     bench.record(
         first_seconds=first["time/step"],
@@ -175,15 +183,17 @@ def trl(bench: Bench) -> None:
     """The second step of TRL's GRPOTrainer, with the model and the prompts of `step`."""
     import trl_grpo
 
+    use_device(
+        torch.device("cpu" if bench.toy else "cuda:0")
+    )  # It spares TRL cuDNN's planning too.
     count, _, tokens = bench.workload
     job = {"model": bench.random_model("1.5B"), "steps": 2, "texts": bench.prompts(2)}
     job |= {"bf16": True, "cpu": bench.toy}
     job |= {"prompts": count, "samples": SAMPLES, "max_tokens": tokens}
     (bench.scratch / "job.json").write_text(json.dumps(job))
-    trl_grpo.main(bench.scratch)
-    first, second = json.loads((bench.scratch / "trl.json").read_text())["seconds"]
-    peak = peak_memory(torch.device(bench.device)) / GIGABYTE
-    bench.record(first_seconds=first, seconds=second, peak_gb=peak)
+    names = iter(("first_seconds", "seconds"))
+    trl_grpo.main(bench.scratch, lambda seconds: bench.record(**{next(names): seconds}))
+    bench.record(peak_gb=peak_memory(torch.device(bench.device)) / GIGABYTE)
 
 
 def countdown(bench: Bench) -> None:

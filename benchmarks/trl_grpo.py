@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from coin import flip
@@ -20,7 +21,7 @@ CHECKPOINTING = next(
 """Transformers has renamed it."""
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, on_step: Callable[[float], None] = lambda seconds: None) -> None:
     job = json.loads((folder / "job.json").read_text())
     seconds, tokens = [], []
 
@@ -34,6 +35,7 @@ def main(folder: Path) -> None:
 
         def on_step_end(self, *_, **__):
             seconds.append(time.perf_counter() - self.start)
+            on_step(seconds[-1])
 
     config = GRPOConfig(
         output_dir=str(folder / "trl"),

@@ -8,11 +8,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import paged_cases
 import pytest
 import torch
+from runs import RUN, column
 from test_learner import PROMPTS, PeakBytes
 from tiny import (
     CPU,
@@ -30,8 +32,10 @@ from tiny import (
 )
 
 from ramet import UsageError, load_config
+from ramet.inference import build
 from ramet.inference.base import Limits
 from ramet.inference.engine import Engine
+from ramet.inference.model_runner import DecodeLayout
 from ramet.kernels import attention, cpu, selection
 from ramet.kernels.truncate import truncate
 from ramet.model import device, kept
@@ -41,7 +45,6 @@ from ramet.model.files import load_policy
 from ramet.model.frugal import frugal_activations
 from ramet.model.tree import CppLayout, Tree, VarlenLayout
 from ramet.records import Example, Sampling
-from runs import RUN, column
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -101,9 +104,9 @@ def test_a_resume_keeps_its_choices_on_the_same_kind_of_device(monkeypatch):
         "kernels": "cpp",
         "rollout.compile": True,
     }
-    earlier = {"device": "cpu", "precision": "fp32", "kernels": "onednn"}
+    earlier = {"device": "cpu", "precision": "fp32", "kernels": "onednn", "rollout.compile": False}
     kept = placed(monkeypatch, features, tokens, 1, earlier).choices()
-    assert kept == earlier | {"rollout.compile": False}
+    assert kept == earlier
     moved = placed(monkeypatch, features, tokens, 1, earlier | {"device": "cuda:0"})
     assert moved.choices() == fresh
 
@@ -173,7 +176,7 @@ def test_tree_attention_and_its_gradient_equal_naive_ones(
 ):
     monkeypatch.setattr(cpu, "_tree_parts", lambda heads: parts)
     prompt, layer = (1,) * 37, attention.Layer(0.3, window)
-    tree = Tree([prompt + (2,) * 50, prompt + (2, 2, 3), prompt + (4,) * 20, (1, 5), (6,)])
+    tree = Tree([prompt + (2,) * 50, (*prompt, 2, 2, 3), prompt + (4,) * 20, (1, 5), (6,)])
     shapes = [(len(tree.tokens), count, size) for count in (heads, key_heads, key_heads)]
     query, key, value = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     seen = {i: path[: n + 1][-(window or 99) :] for path in tree.paths for n, i in enumerate(path)}
@@ -278,6 +281,62 @@ def test_products_kept_by_a_bfloat16_copy_give_about_the_same_gradients(llama, m
     assert with_kept < 0.5 * (sum(rows) - with_kept)
     for name, gradient in wanted.items():
         assert (found[name] - gradient).norm() < 0.1 * gradient.norm(), name
+
+
+def test_nothing_is_kept_for_a_model_that_runs_its_layers_twice(llama):
+    policy = load_policy(llama, CPU)
+    policy.model.model.layers.extend(list(policy.model.model.layers))
+    policy.model.config.num_hidden_layers *= 2
+    policy.attention *= 2
+    engine = Engine(policy, Limits(64, 10**9, 64, 10**9), None)
+    run_engine(engine, PROMPTS, Sampling(4, 40))
+    assert not policy.kept.groups
+
+
+def test_kept_products_do_not_hide_a_faulty_sampler(train, monkeypatch):
+    attend = DecodeLayout.attend
+    monkeypatch.setattr(build, "_failure", lambda engine: None)
+    monkeypatch.setattr(DecodeLayout, "attend", lambda *arguments: 2 * attend(*arguments))
+    train("--rollout.max-tokens", 40, "--rollout.reuse-gb", 0.1, "--steps", 1)
+    assert column("train/logprob_gap")[0] > 0.1
+
+
+def test_a_resume_keeps_the_memory_for_reuse_that_the_run_began_with(train, monkeypatch):
+    for steps, memory in [(1, 8e9), (2, 16e9)]:
+        monkeypatch.setattr("ramet.runtime.machine.total_memory", lambda memory=memory: memory)
+        train("--rollout.max-tokens", 128, "--steps", steps, "--eval.every", 0)
+        assert json.loads((RUN / "run.json").read_text())["resolved"]["rollout.reuse_gb"] == 0.5
+
+
+@pytest.mark.parametrize("related", ["study", "donor"])
+def test_runs_that_are_compared_share_the_precision_that_a_timing_chose(
+    train, monkeypatch, related
+):
+    first, second = Path("study/a/seed-1"), Path("study/b/seed-1")
+    monkeypatch.setattr(device, "_fastest_precision", lambda *_: "bf16")
+    train("--out", first, "--steps", 0, "--warmstart.steps", 1)
+    monkeypatch.setattr(device, "_fastest_precision", lambda *_: "fp32")
+    if related == "study":
+        Path("study/study.json").write_text("{}")
+    reuse = ["--warmstart.reuse", first] * (related == "donor")
+    train("--out", second, "--steps", 1, "--warmstart.steps", 1, *reuse)
+    assert json.loads((second / "run.json").read_text())["resolved"]["precision"] == "bf16"
+
+
+def test_tree_attention_does_not_follow_torchs_default_type():
+    layout, layer = CppLayout(Tree([(1,) * 70])), attention.Layer(0.3)
+    query = torch.randn(70, 2, 8, requires_grad=True)
+
+    def gradient():
+        return torch.autograd.grad(layout.attend(layer, query, query, query).sum(), query)
+
+    wanted = gradient()
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = gradient()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, wanted)
 
 
 def test_kept_products_serve_only_the_first_update_and_change_no_result(train):

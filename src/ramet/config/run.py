@@ -57,8 +57,8 @@ class RolloutConfig(Section):
     """Memory for keys and values while generating. auto: most of what is free on CUDA, else 2."""
     reuse_gb: NonNegative | Auto = "auto"
     """Memory for the products of decoding, which the update then need not compute again. It applies
-    when all weights are trained in one CPU process. auto: if max_tokens is 128 or more, a sixteenth of
-    the machine's memory, up to 1.3; else 0."""
+    when all weights are trained in one CPU process. auto: if max_tokens is 128 or more, a
+    sixteenth of the machine's memory, up to 1.3; else 0."""
 
     def sampling(self) -> Sampling:
         return Sampling(self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k)

@@ -17,7 +17,7 @@ from ramet.records import Tokens
 
 WORTH_PACKING = 24
 """Decode steps after which the time to pack the weights for oneDNN has been won back."""
-KEPT_SHARE = 1 / 8
+KEPT_SHARE = 0.15
 """The share of a GPU that the engine keeps while it sleeps, to spare capturing its graphs again."""
 
 

@@ -140,6 +140,8 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
 def layer_projections(model: Policy) -> list[Projection]:
     """Those of attention and of a dense MLP, which see every token once, in order."""
     found: dict[Projection, None] = {}
+    if len(model.attention) != len(decoder_layers(model)):  # Some layers run more than once.
+        return []
     for layer in decoder_layers(model):
         for name, module in layer.named_modules():
             if LAYER_PRODUCT.fullmatch(name) and isinstance(module, Projection | _Part):

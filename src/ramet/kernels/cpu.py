@@ -196,7 +196,7 @@ def _tree_parts(heads: int) -> int:
 
 def _run_tree(name: str, tensors: Sequence[Tensor], scale: float, window: int) -> None:
     library, parallel_for = _library()
-    tensors = [tensor.contiguous() for tensor in tensors]
+    tensors = [tensor.cpu().contiguous() for tensor in tensors]
     (tokens, heads, size), key_heads = tensors[0].shape, tensors[1].shape[1]
     sizes = tokens, heads, key_heads, size, window, _tree_parts(heads)
     arguments = _Tree(tuple(tensor.data_ptr() for tensor in tensors), sizes, scale)
@@ -218,7 +218,7 @@ def tree_attention(
     Query i sees key j if `j <= i < ends[j]` and it is within the window, where 0 is no window.
     `positions` and `ends` are int32.
     """
-    result, logsumexp = torch.empty(query.shape), torch.empty(query.shape[:2])
+    result, logsumexp = (query.new_empty(query.shape[:n], dtype=torch.float32) for n in (3, 2))
     inputs = query.float(), key.float(), value.float(), positions, ends
     _run_tree("tree_attention", [*inputs, result, logsumexp], scale, window)
     return result.to(query.dtype), logsumexp
@@ -229,9 +229,9 @@ def _tree_backward(
     saved: list[Tensor], d_result: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     query, key = saved[:2]
-    tokens, heads, size = query.shape
-    d_query = torch.empty(query.shape)
-    by_head = torch.zeros(2, _tree_parts(heads), tokens, key.shape[1], heads // key.shape[1], size)
+    (tokens, heads, size), key_heads = query.shape, key.shape[1]
+    d_query = query.new_empty(query.shape, dtype=torch.float32)
+    by_head = d_query.new_zeros(2, _tree_parts(heads), tokens, key_heads, heads // key_heads, size)
     inputs = [x.float() if x.is_floating_point() else x for x in (*saved, d_result)]
     _run_tree("tree_attention_backward", [*inputs, d_query, *by_head], scale, window)
     d_key, d_value = (own.sum((0, 3)).to(key.dtype) for own in by_head)

@@ -87,11 +87,11 @@ def place(
         earlier = {}
     precision: str = config.precision
     if precision == "auto":
-        precision = earlier.get("precision") or _fastest_precision(device, size.width)
+        precision = earlier.get("precision") or _fastest_precision(config, device, size.width)
     kernels = _kernels(config, device, precision, earlier.get("kernels"))
     compiles = config.rollout.compile
-    if compiles == "auto" and earlier:
-        compiles = bool(earlier.get("rollout.compile"))
+    if compiles == "auto" and "rollout.compile" in earlier:
+        compiles = bool(earlier["rollout.compile"])
     elif compiles == "auto":
         compiles = size.parameters * tokens >= WORTH_COMPILING.get(device.type, math.inf)
     if compiles and device.type == "cpu" and not cpu.compiler():
@@ -178,9 +178,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return typed or (isinstance(error, RuntimeError) and said is not None)
 
 
-def _fastest_precision(device: torch.device, width: int) -> str:
+def _fastest_precision(config: Config, device: torch.device, width: int) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    if config.cluster.address:  # The rollout workers may have other processors.
+        return "fp32"
     # A narrow model spends its time outside the products, and bf16 only adds conversions.
     timed = device.type == "cpu" and width >= 512 and cpu.has_bfloat16() and cpu.has_onednn()
     return "bf16" if timed and bf16_speedup(width) >= BF16_SPEEDUP else "fp32"

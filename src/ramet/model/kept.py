@@ -41,6 +41,10 @@ class KeptProducts:
         self.originals: dict[Tensor, Tensor] = {}
         """If a copy of the policy generates, the policy's weight for each of the copy's."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for group in self.groups.values() for part in group.results.values())
+
     def address(self, weight: Tensor) -> int:
         """What the results of one of the engine's weights are kept under."""
         return self.originals.get(weight, weight).data_ptr()

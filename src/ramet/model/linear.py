@@ -10,7 +10,7 @@ from ramet.model.kept import recalled_product
 
 
 class CpuLinear(nn.Linear):
-    """A linear layer. Under autocast it keeps no rounded copy of its weight for the backward pass."""
+    """A linear layer that, under autocast, saves no rounded copy of its weight."""
 
     onednn = False
 

@@ -16,6 +16,7 @@ from ramet.report.comparison import MOST_SEEDS, Estimate
 from ramet.report.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.report.folder import FORMAT, RunFolder
 
+OUTLINE = "study.json"
 Rows = Sequence[dict[str, Any]]
 Scores = dict[int, dict[str, float]]
 """By seed and problem."""
@@ -54,10 +55,19 @@ class Outline:
     caveats: list[str]
 
 
+def runs_of_study(run: Path) -> list[RunFolder]:
+    """All the runs and warm starts of the study that this run belongs to, if there is one."""
+    for parent in run.absolute().parents[1:3]:
+        if (parent / OUTLINE).is_file():
+            paths = [*parent.glob("*/seed-*"), *parent.glob("_warm/*/seed-*")]
+            return [RunFolder(path) for path in sorted(paths)]
+    return []
+
+
 class StudyFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._outline = path / "study.json"
+        self._outline = path / OUTLINE
 
     def run(self, arm: str, seed: int) -> RunFolder:
         return RunFolder(self.path / arm / f"seed-{seed}")

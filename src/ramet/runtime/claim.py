@@ -10,10 +10,14 @@ from ramet.errors import UsageError
 from ramet.learner.checkpoint import Checkpoints, Position
 from ramet.report.folder import RunFolder, check_free, default_path, locked
 from ramet.report.provenance import differences
+from ramet.report.study import runs_of_study
 from ramet.runtime.donor import checked_donor
 from ramet.runtime.plan import Plan
 
 log = logging.getLogger(__name__)
+
+BEFORE_THEY_WERE_SETTINGS = {"rollout.compile": False, "rollout.reuse_gb": 0}
+"""What holds for a stored run whose run.json lacks these."""
 
 
 class OtherRunError(UsageError):
@@ -62,9 +66,17 @@ class Claim:
             log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
 
     def earlier(self) -> dict[str, Any] | None:
-        """What the settings came to when the checkpoint was computed."""
-        info = self.folder.info() if self.start else None
-        return info["resolved"] if info else None
+        """What the settings came to when the checkpoint was computed.
+
+        A new run has the CPU's precision of its donor or its study, since a timing chose that.
+        """
+        if self.start and (info := self.folder.info()):
+            return {**BEFORE_THEY_WERE_SETTINGS, **info["resolved"]}
+        for folder in [self.donor] if self.donor else runs_of_study(self.folder.path):
+            info = folder.info()
+            if info and info["resolved"]["device"] == "cpu" and folder.config().precision == "auto":
+                return {"device": "cpu", "precision": info["resolved"]["precision"]}
+        return None
 
     def occupy(self) -> None:
         if self._is_new:

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import torch
 
 from ramet.config.algorithm import SELF_TEACHERS
@@ -37,6 +36,7 @@ from ramet.rollout.hints import Hints
 from ramet.rollout.rollouts import LocalRollouts, Rollouts
 from ramet.runtime.launcher import rank_count
 from ramet.runtime.plan import Plan
+from ramet.runtime.resources import total_memory
 from ramet.sampling.order import Shuffled
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ class Machine:
             tokens = problems * config.eval.samples * config.eval_sampling().max_tokens
         ranks = rank_count(config) if training else 1
         self.placement = place(config, self.size, tokens, ranks, earlier)
+        self.reuse_gb = self._reuse_gb(earlier or {}) if training else 0
         self.dialogue = Dialogue(plan.tasks, card)
         self._engine: str | None = None
 
@@ -111,7 +112,7 @@ class Machine:
         config, placement = self.plan.config, self.placement
         limits = Limits(placement.max_rows, placement.cache_bytes, placement.pack_tokens)
         if updated_here:
-            limits = replace(limits, kept_bytes=self.reuse_bytes())
+            limits = replace(limits, kept_bytes=int(self.reuse_gb * GIGABYTE))
         if limits.kept_bytes and placement.precision != "fp32":
             policy = policy.generating_copy(placement.dtype)
         elif own_copy or placement.precision != "fp32":
@@ -140,17 +141,17 @@ class Machine:
             trained.hints = self._hints()
         return {Stream.TRAIN: trained, Stream.EVAL: held_out}
 
-    def reuse_bytes(self) -> int:
+    def _reuse_gb(self, earlier: Mapping[str, Any]) -> float:
         """What the setting `rollout.reuse_gb` comes to."""
         config, own = self.plan.config, self.plan.config.rollout
         one_cpu = self.placement.device.type == "cpu" and rank_count(config) == 1
         if not one_cpu or trains_adapter(config, self.size):
             return 0
         if own.reuse_gb != "auto":
-            return int(own.reuse_gb * GIGABYTE)
-        if own.max_tokens < REUSE_TOKENS:
-            return 0
-        return int(min(1.3 * GIGABYTE, psutil.virtual_memory().total / 16))
+            return own.reuse_gb
+        if "rollout.reuse_gb" in earlier:
+            return float(earlier["rollout.reuse_gb"])
+        return min(1.3, total_memory() / 16 / GIGABYTE) if own.max_tokens >= REUSE_TOKENS else 0
 
     def evaluator(self, rollouts: Rollouts) -> Evaluator:
         plan, config = self.plan, self.plan.config
@@ -213,6 +214,7 @@ class Machine:
             **placement.choices(),
             "rollout.engine": self._engine or engine_name(policy, config.rollout.engine),
             "rollout.max_rows": placement.max_rows,
+            "rollout.reuse_gb": self.reuse_gb,
             "task.name": data.train[0].task,
             "task.frame": chat.frame.name,
             "task.reply_prefix": self.dialogue.prompt(data.train[0]).prefill,

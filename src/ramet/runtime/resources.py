@@ -92,7 +92,13 @@ def available_memory(device: torch.device) -> int:
     """What is free, and what this process holds already."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return int(min(free, total_memory()))
+
+
+def total_memory() -> int:
+    """Of the machine, or of the container that this runs in."""
+    limits = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))

@@ -67,9 +67,10 @@ def run_trial(plan: Plan, claim: Claim, display: Display, findings: Findings) ->
         with display.phase("Sampling"):
             groups, generating = _timed(lambda: collect(parts.sources[Stream.TRAIN], draws))
         _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
+        kept = learner.policy.kept.nbytes  # The trial frees them before it has the moments.
         with display.phase("Updating"):
             seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
-    _report_memory(machine, learner.policy, groups, findings)
+    _report_memory(machine, learner.policy, groups, kept, findings)
     _report_time(plan, claim, groups, seconds, findings)
     disk = disk_need(config, learner, claim.folder.path)
     findings.figures["Disk"] = f"{disk}, at most"
@@ -166,7 +167,7 @@ def _with_signal(group: Group) -> Group:
 
 
 def _report_memory(
-    machine: Machine, policy: Policy, groups: Sequence[Group], findings: Findings
+    machine: Machine, policy: Policy, groups: Sequence[Group], kept: int, findings: Findings
 ) -> None:
     """The trial's peak, or what generating a full batch of the longest responses could reach."""
     config, placement, device = machine.plan.config, machine.placement, machine.placement.device
@@ -182,8 +183,9 @@ def _report_memory(
     cache = min(tokens * policy.cached_per_token * placement.dtype.itemsize, budget)
     # Gradients and activations are freed while generating, so the cache has at least that room.
     gradients = 4 * sum(weight.numel() for weight in policy.weights().values())
-    peak = peak_memory(device) + max(0.0, cache - gradients)
-    fix = "Lower optim.pack_tokens or rollout.cache_gb, or set optim.activation_checkpointing."
+    peak = peak_memory(device) + kept + max(0.0, cache - gradients)
+    fix = "Lower optim.pack_tokens, rollout.cache_gb or rollout.reuse_gb"
+    fix += ", or set optim.activation_checkpointing."
     need = Need("memory", peak, available_memory(device), fix)
     findings.figures["Memory"] = f"{need}, at the peak"
     if lack := need.problem():
