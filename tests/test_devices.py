@@ -3,6 +3,7 @@
 import paged_cases
 import pytest
 import torch
+from runs import RUN, column, gain
 from test_parity import PROMPTS
 from tiny import (
     CPU,
@@ -22,7 +23,6 @@ from ramet.model.device import autocast, use_device
 from ramet.model.files import load_policy
 from ramet.model.probe import enable_compiling
 from ramet.records import Example, Sampling
-from runs import RUN, column, gain
 
 GPUS = torch.cuda.device_count()
 CUDA = torch.device("cuda", 0)

@@ -128,7 +128,11 @@ def test_the_update_in_bf16_with_flash_attention_is_compiled_once(tmp_path, comp
 
 @pytest.mark.parametrize(
     ("kind", "lora", "dtype"),
-    [("gpt_oss", 0, torch.float32), ("qwen2", 4, torch.bfloat16), ("gpt2", 0, torch.float32)],
+    [
+        pytest.param("gpt_oss", 0, torch.float32, marks=pytest.mark.thorough),
+        ("qwen2", 4, torch.bfloat16),
+        ("gpt2", 0, torch.float32),
+    ],
 )
 def test_other_models_compile_for_both_passes(tmp_path, compilations, caplog, kind, lora, dtype):
     policy = load_policy(

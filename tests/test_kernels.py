@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import paged_cases
 import pytest
 import torch
+from runs import RUN, column
 from test_learner import PROMPTS, PeakBytes
 from tiny import (
     CPU,
@@ -44,7 +45,6 @@ from ramet.model.files import load_policy
 from ramet.model.frugal import frugal_activations
 from ramet.model.tree import CppLayout, Tree, VarlenLayout
 from ramet.records import Example, Sampling
-from runs import RUN, column
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
