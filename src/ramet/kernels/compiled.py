@@ -19,7 +19,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     graph = torch.compile(function, fullgraph=True, dynamic=True)
     patches: list[Any] = [
-        dynamo.patch(recompile_limit=RECOMPILATIONS, specialize_float=True),  # type: ignore
+        dynamo.patch(recompile_limit=RECOMPILATIONS, specialize_float=True),
         shapes.patch(use_duck_shape=False),  # type: ignore  # Sizes that are equal only by chance.
         # The backward pass makes element-wise results again, which halves what a layer keeps.
         autograd.patch(
