@@ -253,10 +253,14 @@ def test_products_kept_from_decoding_give_stock_gradients(
     monkeypatch.setattr(
         kept, "product", lambda x, *a, **k: rows.append(len(x)) or cpu.product(x, *a, **k)
     )
+    learner.score([Example(tuple(PROMPTS[0]), completions[0][0].token_ids)])
+    for_gap = sum(rows)  # A step that reuses products also makes this pass.
+    rows.clear()
     _, [gradients] = step_gradients(learner, groups)
-    with_kept = sum(rows)
+    with_kept = sum(rows) - for_gap
+    rows.clear()
     learner.step(2, groups)
-    assert with_kept < computed * (sum(rows) - with_kept)
+    assert with_kept < computed * sum(rows)
 
     stock, advantages = stock_model(path), naive_advantages([1, 0, 0, 1]) * len(PROMPTS)
     pairs = [(p, c.token_ids) for p, own in zip(PROMPTS, completions, strict=True) for c in own]
