@@ -163,10 +163,7 @@ def step(bench: Bench) -> None:
         "rollout.max_tokens": tokens,
     }
     # Saving would write 25 GB, and take longer than the steps.
-    with (
-        patch.object(Progress, "_write"),
-        patch.object(Parts, "export", lambda _, path: path.mkdir()),
-    ):
+    with patch.object(Progress, "_write"), patch.object(Parts, "export"):
         ramet.train(ramet.load_config(None, bench.settings() | settings))
     _, first, second = read_lines(out / "metrics.jsonl")
     bench.record(
