@@ -116,6 +116,13 @@ def _with_gradients(result: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [result.detach(), *torch.autograd.grad(result.float().square().sum(), inputs)]
 
 
+def _require_plain(found: Tensor, layer: Layer, inputs: Sequence[Tensor], mask: Tensor) -> None:
+    """That attention over [tokens, heads, size], and its gradients, are those under the mask."""
+    query, key, value = (x.transpose(0, 1)[None] for x in inputs)
+    wanted = plain_attention(layer, query, key, value, mask)[0].transpose(0, 1)
+    _require_close(_with_gradients(found, inputs), _with_gradients(wanted, inputs), mask.dtype)
+
+
 def _compare_thin(_: None, device: torch.device, dtype: torch.dtype) -> None:
     input, weight = _random(device, dtype, (37, 50), (45, 50))
     _require_close([cpu.thin_product(input, weight, False)], [input @ weight.T], dtype)
@@ -161,9 +168,7 @@ def _compare_varlen(shape: AttentionShape, device: torch.device, dtype: torch.dt
     own = torch.cat([places[:40], places[100:]])[:, None]
     allowed = (places <= own) & ((places < 40) == (own < 40))
     mask = additive_mask(allowed, own - places, layer.window, dtype)
-    query, key, value = (x.transpose(0, 1)[None] for x in inputs)
-    wanted = plain_attention(layer, query, key, value, mask)[0].transpose(0, 1)
-    _require_close(_with_gradients(found, inputs), _with_gradients(wanted, inputs), dtype)
+    _require_plain(found, layer, inputs, mask)
 
 
 def _compare_tree(shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> None:
@@ -180,6 +185,4 @@ def _compare_tree(shape: AttentionShape, device: torch.device, dtype: torch.dtyp
     places = torch.arange(75)
     allowed = (places <= places[:, None]) & (places[:, None] < ends)
     mask = additive_mask(allowed, positions[:, None] - positions, layer.window, dtype)
-    query, key, value = (x.transpose(0, 1)[None] for x in inputs)
-    wanted = plain_attention(layer, query, key, value, mask)[0].transpose(0, 1)
-    _require_close(_with_gradients(found, inputs), _with_gradients(wanted, inputs), dtype)
+    _require_plain(found, layer, inputs, mask)

@@ -95,8 +95,12 @@ class Learner:
         # The first update finds its own old log-probabilities. With none, one row shows the gap.
         first = work[0] & live if work else torch.arange(len(live)) == 0
         batch.fix_old_logprobs(live & ~first)
-        # A pass that takes over decoding's products would agree with a faulty sampler.
-        checked = self.score(batch.examples[:1]) if self.policy.kept.groups or not work else None
+        checked = None
+        if not work:
+            put(batch.old_logprobs, [0], self.score(batch.examples[:1]))
+        elif self.policy.kept.groups:
+            # A pass that takes over decoding's products would agree with a faulty sampler.
+            checked = self.score(batch.examples[:1])
         descents = [
             self._update(batch, terms, rows, on_policy=not i) for i, rows in enumerate(work)
         ]
@@ -104,8 +108,6 @@ class Learner:
             gaps = (batch.old_logprobs - batch.sampler_logprobs)[batch.mask & first[:, None]]
         else:
             gaps = checked[0] - batch.sampler_logprobs[0, : checked.shape[1]]
-        if not work and checked is not None:
-            put(batch.old_logprobs, [0], checked)
         batch.metrics |= _descent_metrics(descents) | {
             "lr": self._schedule(step),
             "staleness": staleness,
