@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from runs import REWARD, SETTINGS
-from tiny import save_tiny, write_rows
+from helpers.runs import REWARD, SETTINGS
+from helpers.tiny import save_tiny, write_rows
 
 from ramet.cli import main
 

@@ -2,7 +2,7 @@
 
 import math
 
-import naive
+from helpers import naive
 import numpy as np
 import pytest
 import torch

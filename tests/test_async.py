@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from runs import (
+from helpers.runs import (
     REWARD,
     RUN,
     assert_all_end,
@@ -23,7 +23,7 @@ from runs import (
     running,
     wait_for,
 )
-from tiny import (
+from helpers.tiny import (
     assert_same_gradients,
     generate,
     make_group,

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
-from runs import RUN, column
-from tiny import read_rows, write_rows
+from helpers.runs import RUN, column
+from helpers.tiny import read_rows, write_rows
 
 from ramet.runtime import resources, trial
 

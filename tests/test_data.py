@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tiny import write_rows
+from helpers.tiny import write_rows
 
 from ramet import load_config
 from ramet.data.splits import Splitter, limited

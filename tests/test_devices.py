@@ -1,11 +1,11 @@
 """What must hold on every device. `make gpu` runs these on a machine that has one."""
 
-import paged_cases
+from helpers import paged_cases
 import pytest
 import torch
-from runs import RUN, column, gain
+from helpers.runs import RUN, column, gain
 from test_parity import PROMPTS
-from tiny import (
+from helpers.tiny import (
     CPU,
     NEVER,
     assert_like_stock,

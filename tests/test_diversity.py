@@ -8,8 +8,8 @@ from statistics import fmean
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import RUN, column
-from tiny import read_rows, write_rows
+from helpers.runs import RUN, column
+from helpers.tiny import read_rows, write_rows
 
 import ramet
 from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict

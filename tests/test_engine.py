@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from runs import RUN, contents
-from tiny import (
+from helpers.runs import RUN, contents
+from helpers.tiny import (
     CPU,
     NEVER,
     STOCK,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import REWARD, RUN, column, contents
+from helpers.runs import REWARD, RUN, column, contents
 from safetensors.torch import load_file
-from tiny import read_rows, save_tiny, write_rows
+from helpers.tiny import read_rows, save_tiny, write_rows
 
 from ramet import limits
 from ramet.credentials import hide_credentials

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import read_rows, write_rows
+from helpers.tiny import read_rows, write_rows
 
 from ramet import load_config
 from ramet.tasks.countdown.expression import InvalidAnswerError, value_of

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from runs import RUN, column, contents
-from tiny import CPU, FAST, add_requests, make_engine, run_engine, save_tiny, token_ids
+from helpers.runs import RUN, column, contents
+from helpers.tiny import CPU, FAST, add_requests, make_engine, run_engine, save_tiny, token_ids
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -11,12 +11,12 @@ from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
-import paged_cases
+from helpers import paged_cases
 import pytest
 import torch
-from runs import RUN, column
+from helpers.runs import RUN, column
 from test_learner import PROMPTS, PeakBytes
-from tiny import (
+from helpers.tiny import (
     CPU,
     assert_like_stock,
     assert_same_gradients,

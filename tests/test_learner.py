@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from tiny import (
+from helpers.tiny import (
     CPU,
     EOS,
     assert_same_gradients,

@@ -2,13 +2,13 @@ import copy
 import json
 from pathlib import Path
 
-import naive
+from helpers import naive
 import peft
 import pytest
 import torch
-from runs import RUN, column, gain
+from helpers.runs import RUN, column, gain
 from test_objectives import groups_for, shaken
-from tiny import (
+from helpers.tiny import (
     CPU,
     assert_same_gradients,
     generate,

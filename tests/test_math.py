@@ -9,7 +9,7 @@ import pytest
 import sympy
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import read_rows
+from helpers.tiny import read_rows
 
 from ramet import load_config
 from ramet.tasks.math import symbolic

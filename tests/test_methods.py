@@ -6,9 +6,9 @@ from statistics import fmean
 
 import pytest
 import torch
-from runs import RUN, column, contents, gain
+from helpers.runs import RUN, column, contents, gain
 from safetensors.torch import load_file
-from tiny import TEMPLATE, make_tokenizer, read_rows, save_tiny, write_rows
+from helpers.tiny import TEMPLATE, make_tokenizer, read_rows, save_tiny, write_rows
 
 from ramet.learner.batch import Batch
 from ramet.learner.learner import Learner

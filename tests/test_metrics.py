@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import make_group
+from helpers.tiny import make_group
 
 from ramet import max_at_k, pass_at_k
 from ramet.report.estimators import interval

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import modal
 import pytest
-from runs import column
+from helpers.runs import column
 
 from ramet import load_config
 from ramet.cloud import app, attempt, launch

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from statistics import fmean, median
 
-import naive
+from helpers import naive
 import pytest
 import torch
-from tiny import (
+from helpers.tiny import (
     assert_same_gradients,
     generate,
     make_group,

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from tiny import (
+from helpers.tiny import (
     CPU,
     FAST,
     STOCK,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import RUN, assert_all_end, assert_loopback_only, column, running, wait_for
-from tiny import read_rows, save_tiny, stock_model
+from helpers.runs import RUN, assert_all_end, assert_loopback_only, column, running, wait_for
+from helpers.tiny import read_rows, save_tiny, stock_model
 from torch.nn.utils import parameters_to_vector as to_vector
 
 from ramet.learner.passes import balanced

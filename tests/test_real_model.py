@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import read_rows, stock_model
+from helpers.tiny import read_rows, stock_model
 from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.real_model

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-from runs import column
-from tiny import save_tiny, thorough, write_rows
+from helpers.runs import column
+from helpers.tiny import save_tiny, thorough, write_rows
 
 from ramet.settings import RECIPES, recipe_names
 

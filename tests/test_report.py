@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import RUN, column
+from helpers.runs import RUN, column
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import read_rows, write_rows
+from helpers.tiny import read_rows, write_rows
 
 from ramet import loggers
 from ramet.learner.learner import Learner

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import REWARD, RUN, column, contents
+from helpers.runs import REWARD, RUN, column, contents
 from safetensors.torch import load_file
-from tiny import read_rows
+from helpers.tiny import read_rows
 
 import ramet
 from ramet.evaluation import Evaluator

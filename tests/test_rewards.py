@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from tiny import write_rows
+from helpers.tiny import write_rows
 
 from ramet import UsageError, load_config
 from ramet.grading.grader import Attempt, Grader

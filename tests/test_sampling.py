@@ -10,8 +10,8 @@ from statistics import fmean, stdev
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import RUN, column, contents
-from tiny import read_rows, write_rows
+from helpers.runs import RUN, column, contents
+from helpers.tiny import read_rows, write_rows
 
 import ramet
 from ramet.model.policy import Policy

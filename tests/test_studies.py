@@ -6,9 +6,9 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from runs import column, contents
+from helpers.runs import column, contents
 from scipy import stats
-from tiny import write_rows
+from helpers.tiny import write_rows
 
 from ramet.cli import main
 from ramet.report.comparison import Estimate

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenizer, save_tiny
+from helpers.tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenizer, save_tiny
 
 from ramet import UsageError, load_config
 from ramet.grading.grader import Grader

@@ -7,9 +7,9 @@ from statistics import fmean
 
 import pytest
 import torch
-from runs import REWARD, RUN, contents, gain
+from helpers.runs import REWARD, RUN, contents, gain
 from safetensors.torch import load_file
-from tiny import THINKING_TEMPLATE, read_rows, save_tiny, stock_model, write_rows
+from helpers.tiny import THINKING_TEMPLATE, read_rows, save_tiny, stock_model, write_rows
 from transformers import AutoTokenizer
 
 import ramet

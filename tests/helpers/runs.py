@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
-from tiny import read_rows
+from helpers.tiny import read_rows
 
 REWARD = """
 def score(response, problem):

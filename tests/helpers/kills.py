@@ -18,8 +18,8 @@ from pathlib import Path
 
 import peft  # noqa: F401
 import torch
-from runs import SETTINGS
-from tiny import read_rows, save_tiny, write_rows
+from helpers.runs import SETTINGS
+from helpers.tiny import read_rows, save_tiny, write_rows
 
 import ramet.runtime.local  # noqa: F401 (imported once, for all the forks)
 from ramet.cli import main

@@ -9,7 +9,7 @@ from pathlib import Path
 import peft  # noqa: F401 (imported once, before the fork)
 import torch
 import torch.distributed.fsdp
-from tiny import CPU, generate, make_group, save_tiny
+from helpers.tiny import CPU, generate, make_group, save_tiny
 from torch import distributed
 
 from ramet import load_config

@@ -1,0 +1,1 @@
+"""What several tests share. A test file imports from here, and never from another test file."""
