@@ -37,7 +37,7 @@ TARGETS = {
 def start(item: str, out: Path, scratch: str, toy: bool) -> subprocess.Popen:
     command = [sys.executable, HERE / "gpu_items.py", item, out, scratch, *["--toy"] * toy]
     if item == "tests":
-        command = [sys.executable, "-m", "pytest", "-v", HERE.parent / "tests" / "test_devices.py"]
+        command = [sys.executable, "-m", "pytest", "-v", HERE.parent / "tests" / "gpu"]
         command += [] if toy else ["-k", "not [cpu", "--numprocesses", "6"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if toy:

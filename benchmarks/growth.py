@@ -13,7 +13,7 @@ from pathlib import Path
 from step_speed import MODEL
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from tiny import NEVER, make_engine, make_group, run_engine
+from helpers.tiny import NEVER, make_engine, make_group, run_engine
 
 from ramet import load_config
 from ramet.learner.assembly import Assembly

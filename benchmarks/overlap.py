@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import fmean
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from runs import SETTINGS
-from tiny import read_rows, save_tiny, write_rows
+from helpers.runs import SETTINGS
+from helpers.tiny import read_rows, save_tiny, write_rows
 
 REWARD = "import time\ndef score(r, p):\n    time.sleep(0.1)\n    return sum(r.encode()) % 7"
 STEPS, UNTIMED = 16, 3

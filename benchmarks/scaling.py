@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from runs import SETTINGS
-from tiny import save_tiny, write_rows
+from helpers.runs import SETTINGS
+from helpers.tiny import save_tiny, write_rows
 
 REWARD = "def score(r, p):\n    return {'score': sum(r.encode()) % 7, 'feedback': 'No.'}"
 ADAPTIVE = ["--prompting.mode=adaptive", "--curriculum.objective=advantage"]

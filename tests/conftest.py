@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 from helpers.runs import REWARD, SETTINGS
 from helpers.tiny import save_tiny, write_rows
+from hypothesis import settings
 
 from ramet.cli import main
 

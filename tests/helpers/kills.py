@@ -1,6 +1,6 @@
 """Kills runs with SIGKILL at seeded moments, and compares what they end with to an unbroken run.
 
-python tests/kills.py --kills 100
+cd tests && python -m helpers.kills --kills 100
 
 Half the kills come after a random time. The others come at a random operation on a file in the run
 folder, which puts many of them inside the writing of a checkpoint.

@@ -34,7 +34,9 @@ def class_facts(name, kind):
         yield f"exception {name}: {kind.__base__.__name__}"
         return
     yield from signature_facts(name, kind)
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields = (
+        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
     for member in sorted({*fields, *dir(kind)} - {"traits"}):
         if member.startswith("_"):
             continue

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
+from helpers import TESTS
 from helpers.tiny import read_rows
 
 REWARD = """
@@ -96,3 +97,13 @@ def _is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def run_helper(module, *arguments, **options):
+    """Runs a script of this folder in a process of its own, and returns its output."""
+    command = [sys.executable, "-m", f"helpers.{module}", *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=TESTS, capture_output=True, text=True, check=False, **options
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

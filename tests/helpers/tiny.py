@@ -1,11 +1,14 @@
 """Tiny random models, a byte-level tokenizer for them, and naive computations to compare with."""
 
 import json
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ramet import load_config
@@ -24,6 +27,7 @@ from ramet.records import (
     Problem,
     Prompt,
     Rollout,
+    Sampling,
     Stream,
     Verdict,
 )
@@ -238,3 +242,61 @@ def write_rows(path, rows):
 
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most bytes that tensors made inside it hold at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        dense = isinstance(result, torch.Tensor) and not result.is_sparse
+        if dense and result.untyped_storage().nbytes() > 10**5:
+            self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
+            self.live[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
+            self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+PROMPTS = [[1, 5, 6, 7], [1, 40, 41], [9, 9], [1, 5, 80, 81, 82]]
+
+
+HARD = [[0, 1, 0.2, 0.6], [0.35] * 4, [1, 0, 0, 0], [0.7, 0.9, -1, 0.1]]
+
+
+EASY = [[0.9, 0.1, 0.5, 0.4], [0.5] * 4, [-1, 2, 0, 1], [0, 1, 1, 0]]
+
+
+HINTS = [(30, 31, 32), (30, 31, 32), None, (30, 50)]
+
+
+def groups_for(policy):
+    """The same rollouts as ramet's groups and as the dicts of helpers/naive.py."""
+    groups, plain = [], []
+    generated = generate(policy, PROMPTS, Sampling(4, 10, 0.8))
+    for prompt, completions, hard, easy in zip(PROMPTS, generated, HARD, EASY, strict=True):
+        group, rollouts = make_group(prompt, completions, hard), []
+        plain.append([])
+        for rollout, *named, hint in zip(group.rollouts, hard, easy, HINTS, strict=True):
+            hinted = hint and (*prompt, *hint)
+            verdict = Verdict(dict(zip(["hard", "easy"], named, strict=True)), False)
+            rollouts.append(
+                replace(rollout, verdict=verdict, teacher_prompt=hinted and Prompt("", hinted))
+            )
+            own = {"tokens": rollout.completion.token_ids, "reward": rollout.reward}
+            plain[-1].append({"prompt": prompt, "named": named, "hinted": hinted, **own})
+        groups.append(replace(group, rollouts=tuple(rollouts), weights={"easy": 0.5}))
+    return groups, plain
+
+
+def shaken(model):
+    for weight in model.weights().values():
+        weight.add_(0.03 * torch.randn_like(weight))
+    return {name: weight.clone() for name, weight in model.weights().items()}
+
+
+SYSTEM = [1, 9, 0, 33, 47, 21, 90]
+OVERLAPPING_PROMPTS = [[*SYSTEM, 5, 6, 7], [*SYSTEM, *range(100, 170)], [200], [*SYSTEM, 5]]

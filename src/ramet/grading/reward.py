@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ramet.config import TaskConfig
+from ramet.config.task import TaskConfig
 from ramet.errors import GradingError, UsageError
 from ramet.grading.functions import Call, Functions, Scores
 from ramet.records import Verdict

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from types import MappingProxyType
 from typing import Any
 
-from ramet.config import TaskConfig
+from ramet.config.task import TaskConfig
 from ramet.errors import UsageError
 from ramet.records import Row, Verdict
 from ramet.tasks.cells import question_text

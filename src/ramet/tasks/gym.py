@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ramet.config import TaskConfig
+from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.records import Row, Verdict
 from ramet.tasks.asked import SOLVING_FAMILIES, AskedTask

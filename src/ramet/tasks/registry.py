@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-from ramet.config import TaskConfig
+from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.records import DEFAULT_FAMILY, Problem
 from ramet.tasks import gym

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from ramet.config import TaskConfig
+from ramet.config.task import TaskConfig
 from ramet.records import DEFAULT_FAMILY, Row, Verdict
 from ramet.tasks.signature import text_signature
 

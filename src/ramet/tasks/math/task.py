@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from ramet.config import TaskConfig
+from ramet.config.task import TaskConfig
 from ramet.records import Row, Verdict
 from ramet.tasks.asked import COLUMNS, SOLVING_FAMILIES, AskedTask, verdict
 from ramet.tasks.cells import answer_text

@@ -1,0 +1,144 @@
+"""What must hold on every device. `make gpu` runs these on a machine that has one."""
+
+import pytest
+import torch
+from helpers import paged_cases
+from helpers.runs import RUN, column, gain
+from helpers.tiny import (
+    CPU,
+    NEVER,
+    OVERLAPPING_PROMPTS,
+    assert_like_stock,
+    naive_logprobs,
+    run_engine,
+    save_tiny,
+    stock_model,
+    token_ids,
+)
+
+from ramet.inference.base import Limits
+from ramet.inference.build import build_engine
+from ramet.kernels import attention
+from ramet.model.device import autocast, use_device
+from ramet.model.files import load_policy
+from ramet.model.probe import enable_compiling
+from ramet.records import Example, Sampling
+
+GPUS = torch.cuda.device_count()
+CUDA = torch.device("cuda", 0)
+needs_gpu = pytest.mark.skipif(not GPUS, reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_logprobs_and_gradients_equal_stock_on_the_cpu(tmp_path, device, kind):
+    path = save_tiny(tmp_path, kind)
+    policy = load_policy(path, torch.device(device))
+    assert policy.fast
+    assert (policy.kernels.paged == "triton") == (device == "cuda")
+    assert_like_stock(
+        policy, path, OVERLAPPING_PROMPTS, Sampling(3, 12), pack_tokens=100, atol=1e-3, rows=5
+    )
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_triton_attention_equals_a_naive_one(dtype):
+    for case in paged_cases.CASES:
+        paged_cases.check("triton", case, dtype, CUDA)
+
+
+@needs_gpu
+def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog):
+    path, limits = save_tiny(tmp_path, "qwen2"), Limits(24, 10**8, 64)
+    policy = load_policy(path, CUDA)
+    graphed = build_engine(policy.frozen_copy(), limits, None, compiles=True)
+    eager = build_engine(policy.frozen_copy(), limits, None)
+    assert graphed.runner.graphs is not None, caplog.text
+    assert graphed.runner.model.compiled, caplog.text
+    for version in range(3):
+        found, wanted = (
+            run_engine(e, OVERLAPPING_PROMPTS, Sampling(8, 40, 0.6)) for e in (graphed, eager)
+        )
+        assert token_ids(found) == token_ids(wanted)
+        changed = [(name, weight * 1.1) for name, weight in eager.policy.weights().items()]
+        graphed.sleep() if version else graphed.free()
+        for engine in (graphed, eager):
+            engine.update_weights(changed, version)
+
+
+@needs_gpu
+def test_the_compiled_update_in_bf16_follows_stock(tmp_path, caplog):
+    use_device(CUDA)
+    path = save_tiny(tmp_path, "qwen2")
+    policy = load_policy(path, CUDA, dtype=torch.bfloat16)
+    assert policy.kernels.packs == "varlen", caplog.text
+    assert enable_compiling(policy, torch.bfloat16) is None
+    engine = build_engine(load_policy(path, CPU), Limits(64, 10**8, 64), None)
+    groups = token_ids(run_engine(engine, OVERLAPPING_PROMPTS, Sampling(4, 20), ends=NEVER))
+    pairs = [
+        (tuple(p), tokens)
+        for p, own in zip(OVERLAPPING_PROMPTS, groups, strict=True)
+        for tokens in own
+    ]
+    for pack in policy.packs([Example(*pair) for pair in pairs], 200):
+        with autocast(CUDA, torch.bfloat16):
+            logprobs = policy(pack).logprobs
+        logprobs.sum().backward()
+    stock = stock_model(path)
+    torch.cat(naive_logprobs(stock, pairs)).sum().backward()
+    found, wanted = (
+        torch.cat([p.grad.cpu().flatten() for p in m.parameters()]) for m in (policy, stock)
+    )
+    assert (found - wanted).norm() < 0.1 * wanted.norm()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_mixed_precision_learns_and_resumes(train, device, precision):
+    flags = [
+        "--device",
+        device,
+        "--precision",
+        precision,
+        "--eval.every",
+        0,
+        "--checkpoint.every",
+        0,
+    ]
+    for steps in (10, 20):
+        assert "Falling back" not in train(*flags, "--steps", steps)[1]
+    assert gain(RUN) > 0.2
+    assert 0 < max(column("train/logprob_gap")) < 0.1
+
+
+@pytest.mark.skipif(GPUS < 2, reason="fewer than two GPUs")
+@pytest.mark.parametrize("name", ["grpo", "ppo", "sdpo"])
+def test_two_gpus_take_the_step_that_one_does(train, name):
+    flags = ["--algorithm.name", name, "--algorithm.policy-weight", 0.9, "--precision", "fp32"]
+    train(*flags, "--cluster.workers", 2)
+    train(*flags, "--out", "one")
+    wanted = column("train/grad_norm", RUN.with_name("one"))[0]
+    assert column("train/grad_norm")[0] == pytest.approx(wanted, rel=1e-3)
+
+
+def test_a_fused_kernel_that_is_wrong_is_given_up_with_a_warning(train, monkeypatch):
+    fused = attention.fused_attention
+    monkeypatch.setattr(attention, "fused_attention", lambda *arguments: 1.1 * fused(*arguments))
+    assert (
+        "fused attention cannot be used here"
+        in train("--steps", 1, "--kernels", "blas", "--device", "cpu")[1]
+    )
+    assert column("train/logprob_gap")[0] < 1e-5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_large_keys_keep_their_attention_scores_in_bf16(device):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, 2, size, 16).to(device) for size in (3, 9, 9))
+    query, key, value = query.bfloat16(), (key + 100).bfloat16(), value.bfloat16()
+    layer = attention.Layer(0.25, None, 1e6, None)  # A cap takes the CPU off its fused kernel.
+    found, _ = attention.attention_part(layer, query, key, value, torch.zeros(9, device=device))
+    wanted = (0.25 * query.double() @ key.double().mT).softmax(-1) @ value.double()
+    torch.testing.assert_close(found.double(), wanted, atol=0.02, rtol=0)

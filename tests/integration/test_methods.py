@@ -1,0 +1,452 @@
+"""Whole runs of a tiny model under each algorithm."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from helpers import ROOT
+from helpers.runs import RUN, column, contents, gain
+from helpers.tiny import TEMPLATE, make_tokenizer, read_rows, save_tiny, write_rows
+from safetensors.torch import load_file
+
+from ramet.learner.batch import Batch
+from ramet.learner.learner import Learner
+
+NAMES = ["grpo", "ppo", "gdpo", "sdpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"]
+LONG = ["--steps", 20, "--rollout.samples", 8, "--eval.every", 0, "--checkpoint.every", 0]
+ONE_STEP = ["--steps", 1, "--eval.every", 0]
+HINTING = """
+def score(response, problem):
+    letters = sum(c.isascii() and c.isalpha() for c in response) / problem["tokens"]
+    return {"letters": letters, "short": -len(response), "feedback": "Letters!" * (letters < 0.5)}
+"""
+EXAMPLE = ROOT / "examples" / "own_algorithm.py"
+
+
+def reward(text):
+    Path("reward.py").write_text(text)
+
+
+def rollouts(step=1):
+    return read_rows(RUN / "rollouts" / f"train-{step}.jsonl")
+
+
+def by_group(rows):
+    return [[row for row in rows if row["group"] == i] for i in range(rows[-1]["group"] + 1)]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "sdpo"])
+def test_the_reward_rises_and_falls_if_the_advantage_is_flipped(train, monkeypatch, name, sign):
+    keep = Batch.set_advantages
+    monkeypatch.setattr(Batch, "set_advantages", lambda batch, found: keep(batch, sign * found))
+    train("--algorithm.name", name, *LONG, *["--critic.lr", 1e-2] * (name == "ppo"))
+    assert gain(RUN) > 0.3 if sign == 1 else gain(RUN) < -0.05
+
+
+@pytest.mark.parametrize("loss", ["top_k", "sampled"])
+def test_a_student_moves_toward_a_teacher_that_has_learned_and_so_gains_its_reward(train, loss):
+    train(*LONG, "--out", "taught")
+    flags = ["--teacher.model", "taught/model", "--teacher.loss", loss]
+    flags += ["--teacher.demonstration", "none", "--teacher.feedback", "none"]
+    train("--algorithm.name", "sdpo", *LONG, "--steps", 30, *flags)
+    gaps = column("train/teacher_gap/unhinted")
+    assert fmean(gaps[-3:]) < 0.5 * fmean(gaps[:3])
+    assert gain(RUN) > 0.3
+    assert set(column("train/hinted")) == {0}
+
+
+@pytest.mark.parametrize("loss", ["top_k", "sampled"])
+def test_a_student_moves_toward_itself_with_a_hint(train, loss):
+    reward("def score(r, p):\n    return {'score': 0, 'feedback': 'No.'}")
+    _, err = train("--algorithm.name", "sdpo", *LONG, "--teacher.loss", loss, "--optim.lr", 3e-3)
+    gaps = column("train/teacher_gap/hinted")
+    assert fmean(gaps[-3:]) < 0.7 * fmean(gaps[:3])
+    assert "nothing is learned" not in err
+
+
+def test_the_critic_explains_more_of_the_variance_as_it_trains(train):
+    flags = ["--optim.lr", 0, "--critic.lr", 3e-3, "--rollout.samples", 1, "--rollout.prompts", 24]
+    reward("def score(r, p):\n    return int(p['answer']) % 2")
+    train("--algorithm.name", "ppo", *LONG, *flags, "--steps", 40)
+    explained = column("train/explained_variance")
+    assert explained[0] == 0
+    assert fmean(explained[-3:]) > 0.5
+
+
+@pytest.mark.parametrize("flags", [[], ["--algorithm.kl-in", "reward", "--algorithm.name", "rloo"]])
+def test_a_kl_term_alone_pulls_the_policy_toward_the_reference(train, flags):
+    flags = [*LONG, "--algorithm.kl", 1e-3, "--optim.lr", 2e-3, "--optim.betas", "0,0.5", *flags]
+    train(*flags, "--steps", 10)
+    reward("def score(r, p):\n    return 0")
+    train(*flags, "--steps", 30, "--accept-changes")
+    kl = column("train/kl")
+    assert kl[0] == pytest.approx(0, abs=1e-6)
+    assert fmean(kl[-3:]) < 0.6 * fmean(kl[10:13])
+
+
+def test_the_entropy_bonus_alone_raises_the_entropy(train):
+    train(*LONG, "--steps", 8, "--algorithm.entropy", 1, "--algorithm.policy-weight", 0)
+    assert column("train/entropy")[-1] > column("train/entropy")[0] + 0.3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_the_reference_is_the_policy_after_the_warm_start_without_dropout(train, name, precision):
+    save_tiny("dropping", "gpt2", resid_pdrop=0.5, attn_pdrop=0.5)
+    flags = ["--warmstart.steps", 2, "--warmstart.lr", 0.01, "--precision", precision]
+    train(
+        "--model", "dropping", "--algorithm.name", name, "--algorithm.kl", 0.1, *flags, "--steps", 2
+    )
+    first, second = column("train/kl")
+    assert first == pytest.approx(0, abs=1e-6)
+    assert abs(second) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("flags", "files"),
+    [
+        (["--algorithm.name", "grpo"], []),
+        (
+            ["--algorithm.name", "ppo", "--algorithm.kl", 0.1],
+            ["critic", "critic_optimizer", "reference"],
+        ),
+        (["--algorithm.name", "sdpo", "--optim.epochs", 2], ["teacher"]),
+        (["--algorithm.name", "sdpo", "--teacher.model", "live"], []),
+        (["--algorithm.name", "dapo", "--lora.rank", 2, "--algorithm.kl", 0.1], ["reference"]),
+        (["--algorithm.name", "ppo", "--lora.rank", 2], ["critic", "critic_optimizer"]),
+    ],
+)
+def test_only_what_is_needed_is_kept_and_a_resume_has_it_all(train, flags, files):
+    reward(HINTING)
+    flags = [*flags, "--warmstart.steps", 1, "--warmstart.lr", 0.01, "--eval.every", 0]
+    train(*flags, "--out", "whole")
+    train(*flags, "--steps", 2)
+    train(*flags)
+    assert contents(RUN) == contents(Path("whole"))
+    saved = {path.stem for path in RUN.glob("checkpoints/step-4/*.safetensors")}
+    assert saved == {"model", "optimizer", *files}
+
+
+def test_a_resume_cannot_conjure_up_a_critic(train):
+    train("--steps", 1)
+    assert "has no critic" in train("--algorithm.name", "ppo", "--accept-changes", expect=2)[1]
+
+
+def test_the_average_teacher_follows_the_policy(train, llama):
+    reward(HINTING)
+    train("--algorithm.name", "sdpo", *ONE_STEP)
+    start, step = load_file(Path(llama, "model.safetensors")), RUN / "checkpoints" / "step-1"
+    student, teacher = (load_file(step / f"{name}.safetensors") for name in ("model", "teacher"))
+    for name, weight in teacher.items():
+        assert not torch.equal(student[name], start[name])
+        torch.testing.assert_close(weight, 0.95 * start[name] + 0.05 * student[name])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_rewards_that_are_missing_or_infinite_leave_all_finite(train, name):
+    reward(
+        "import itertools, math\n"
+        "odd = itertools.cycle([math.inf, None, -math.inf, math.nan, 1, 1e300, 0])\n"
+        "def score(r, p):\n    return {'a': next(odd), 'b': next(odd), 'feedback': 'No.'}"
+    )
+    train("--algorithm.name", name, "--steps", 3, "--eval.every", 0, "--optim.minibatches", 2)
+    assert column("train/skipped_updates") == [0] * 3
+    assert min(column("train/grad_norm")) > 0
+    for path in [RUN / "metrics.jsonl", *RUN.glob("rollouts/*")]:
+        for line in path.read_text().splitlines():
+            json.loads(line, parse_constant=pytest.fail)
+    assert all(w.isfinite().all() for w in load_file(RUN / "model" / "model.safetensors").values())
+
+
+@pytest.mark.parametrize("name", ["ppo", "gdpo", "sdpo", "dapo"])
+@pytest.mark.parametrize("flags", [["--rollout.truncated", "mask"], ["--task.reward", "none.py:f"]])
+def test_a_step_with_nothing_to_go_on_changes_nothing(train, llama, name, flags):
+    Path("none.py").write_text("def f(r, p):\n    return None")
+    train("--algorithm.name", name, *ONE_STEP, "--rollout.max-tokens", 1, *flags)
+    before, after = (load_file(Path(p, "model.safetensors")) for p in (llama, RUN / "model"))
+    assert all(torch.equal(before[key], after[key]) for key in before)
+
+
+@pytest.mark.parametrize("gate", ["off", "auto"])
+def test_the_gate_keeps_a_wrong_short_answer_from_being_advantaged(train, gate):
+    reward(
+        "def score(r, p):\n"
+        "    return {'accuracy': float(sum(r.encode()) % 3 == 0), 'length': 1 - p['tokens'] / 200}"
+    )
+    flags = ["--rollout.max-tokens", 200, "--rollout.samples", 12, "--algorithm.gate", gate]
+    train("--algorithm.name", "gdpo", *ONE_STEP, *flags)
+    wrong = [row for row in rollouts() if not row["correct"]]
+    assert any(row["advantage"] > 0 for row in wrong) == (gate == "off")
+    assert column("train/gated_out") == [None if gate == "off" else pytest.approx(len(wrong) / 36)]
+    assert column("train/dead_groups/length") == [0]
+    resolved = json.loads((RUN / "run.json").read_text())["resolved"]
+    assert resolved["algorithm.gate"] == {"off": "off", "auto": "fixed"}[gate]
+
+
+EARLY_RETURN = """
+def score(r, p):
+    if sum(r.encode()) % 12 and r != "{probe}":
+        return {{"easy": len(r.encode()), "correct": False}}
+    return {{"hard": 1, "easy": 0.5, "correct": True}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("probe", "flags"), [("I do not know.", []), ("", ["--algorithm.hard-reward", "hard"])]
+)
+def test_the_hard_reward_gates_even_in_a_step_in_which_no_verdict_names_it(train, probe, flags):
+    reward(EARLY_RETURN.format(probe=probe))
+    train(
+        "--algorithm.name",
+        "gdpo",
+        "--steps",
+        8,
+        "--eval.every",
+        0,
+        "--task.weights.hard",
+        9,
+        *flags,
+    )
+    assert all(r["advantage"] <= 0 for s in range(1, 9) for r in rollouts(s) if not r["correct"])
+    assert column("train/gated_out") == pytest.approx([1 - c for c in column("train/correct")])
+    assert min(column("train/correct")) == 0 < max(column("train/correct"))
+
+
+def test_a_hard_reward_that_turns_up_only_in_training_must_be_named(train):
+    reward(EARLY_RETURN.format(probe="").replace("% 12 and", "% 3 or p['tokens'] == 1 and"))
+    assert "in algorithm.hard_reward" in train("--algorithm.name", "gdpo", expect=2)[1]
+
+
+def test_failing_the_gate_does_not_pay_under_a_cost_with_a_negative_weight(train):
+    reward(
+        "def score(r, p):\n    return {'right': sum(r.encode()) % 2, 'cost': len(r.encode()) + 9}"
+    )
+    train(
+        "--algorithm.name", "gdpo", *ONE_STEP, "--task.weights.cost", -1.5, "--rollout.samples", 12
+    )
+    assert all(row["advantage"] < 0 for row in rollouts() if not row["correct"])
+
+
+def test_problems_that_the_gate_leaves_untrained_are_pointed_out(train):
+    reward("def score(r, p):\n    return {'a': 1 if p['answer'] % 2 else None, 'b': len(r)}")
+    assert train("--algorithm.name", "gdpo")[1].count("A whole group has no reward 'a'") == 1
+
+
+def test_dapo_replaces_groups_of_equal_rewards_up_to_its_bound(train, monkeypatch):
+    reward("def score(r, p):\n    return sum(r.encode()) * (p['answer'] % 3 == 0)")
+    trained, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *a: trained.append(a[2]) or step(*a))
+    train("--algorithm.name", "dapo", "--algorithm.resample", 2, "--eval.every", 0)
+    for number, groups in enumerate(trained, 1):
+        saved = by_group(rollouts(number))
+        replaced = [group for group in saved if group[0]["masked"]]
+        assert len(groups) - len(replaced) == 3
+        assert len(replaced) == (column("train/replaced_groups")[number - 1] or 0) <= 6
+        assert all(row["reward"] == row["advantage"] == 0 for group in replaced for row in group)
+    assert fmean(len(groups) for groups in trained) > 5
+    reward("def score(r, p):\n    return 1")
+    train("--algorithm.name", "dapo", *ONE_STEP, "--out", "dead")
+    assert column("train/replaced_groups", Path("dead")) == [9]
+
+
+def teacher_adds(row):
+    """What the teacher's prompt has beyond the student's, which must otherwise be the same."""
+    start, end = row["prompt"].rsplit("<eos>", 1)
+    prompt = row["teacher_prompt"]
+    assert prompt.startswith(start)
+    assert prompt.endswith("<eos>" + end)
+    return prompt[len(start) : -len("<eos>" + end)]
+
+
+TEMPLATES = [
+    *("--algorithm.name", "sdpo", *ONE_STEP, "--rollout.prompts", 12, "--task.system", "Be good."),
+    *(
+        "--teacher.demonstration-template",
+        "D({demonstration})",
+        "--task.reply-prefix",
+        "<think>a</think>",
+    ),
+    *("--teacher.feedback-template", "F({feedback})", "--teacher.request-template", "Go"),
+]
+GRADED = """
+def score(r, p):
+    n = sum(r.encode())
+    return {"score": float(n % 4 == 0), "feedback": f"n={n}" * (n % 4 == 1)}
+"""
+
+
+def test_a_sibling_is_shown_without_its_thinking_or_else_the_feedback(train):
+    reward(GRADED)
+    train(*TEMPLATES)
+    kinds = set()
+    for group in by_group(rollouts()):
+        for row in group:
+            others = [r["response"] for r in group if r["correct"] and r is not row]
+            shown = [
+                text.rpartition("</think>")[2].partition("<think>")[0].strip() for text in others
+            ]
+            if shown:
+                assert teacher_adds(row) == f"D({shown[0]})Go"
+            elif row["feedback"]:
+                assert teacher_adds(row) == f"F({row['feedback']})Go"
+            else:
+                assert "teacher_prompt" not in row
+            kinds.add("sibling" if shown else bool(row["feedback"]))
+    assert len(kinds) == 3
+    assert column("train/hinted") == [
+        pytest.approx(fmean("teacher_prompt" in r for r in rollouts()))
+    ]
+
+
+@pytest.mark.parametrize("lone", [False, True])
+def test_a_correct_response_sees_itself_and_the_column(train, lone):
+    reward(GRADED)
+    rows = [{"question": f"{i}?", "notes": {"why": f"{{feedback}} {i}"}} for i in range(15)]
+    write_rows(Path("rows.jsonl"), rows)
+    flags = ["--teacher.demonstration", "own", "--teacher.feedback", "notes.why"]
+    train(*TEMPLATES, *flags, "--teacher.lone-turn", lone, "--teacher.model", "live")
+    for row in rollouts():
+        why = rows[int(row["problem"].split(":")[1]) - 1]["notes"]["why"]
+        if lone and row["correct"]:
+            row["prompt"] = row["prompt"].replace("[system]Be good.<eos>", "")
+        assert teacher_adds(row) == f"D({row['response'].strip()})F({why})Go" * row["correct"]
+    assert column("train/teacher_gap/unhinted") == [0]
+    assert column("train/teacher_gap/hinted")[0] > 1
+
+
+@pytest.mark.parametrize("teacher", ["live", "ema"])
+def test_a_self_teacher_without_a_hint_teaches_nothing_not_even_rounding_errors(train, teacher):
+    reward("def score(r, p):\n    return 0")
+    flags = [
+        "--teacher.demonstration",
+        "own",
+        "--teacher.model",
+        teacher,
+        "--rollout.temperature",
+        0.6,
+    ]
+    _, err = train("--algorithm.name", "sdpo", *flags, "--teacher.loss", "sampled")
+    assert column("train/grad_norm") == [0] * 4
+    assert "nothing is learned" in err
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("User: 1?", "\nAssistant: So\n<think>"),
+        (
+            "<|im_start|>system\nHi<|im_end|><|im_start|>user\n1?",
+            "<|im_end|><|im_start|>assistant\n",
+        ),
+        ("[INST] 1? ", "[/INST]"),
+    ],
+)
+def test_a_hint_goes_inside_a_prompt_that_is_already_rendered(train, start, end):
+    reward("def score(r, p):\n    return {'score': 0, 'feedback': 'No'}")
+    write_rows(Path("rows.jsonl"), [{"question": start + end}])
+    train(*TEMPLATES, "--task.holdout", 0, "--rollout.prompts", 1)
+    assert rollouts()[0]["teacher_prompt"] == f"<bos>{start}F(No)Go{end}"
+
+
+def test_a_hint_that_the_teacher_cannot_read_is_left_out_with_a_warning(train):
+    reward("def score(r, p):\n    return {'score': 0, 'feedback': 'No' * 300}")
+    assert train("--algorithm.name", "sdpo")[1].count("go without a hint") == 1
+    assert column("train/hinted") == [0] * 4
+
+
+def test_evaluation_never_runs_the_teacher(train):
+    reward(HINTING)
+    train("--algorithm.name", "sdpo", "--steps", 1)
+    assert not any("teacher_prompt" in row for row in read_rows(RUN / "rollouts" / "eval-1.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--algorithm.advantage", f"{EXAMPLE}:above_median"],
+        ["--algorithm.loss", f"{EXAMPLE}:soft_clip", "--optim.minibatches", 2],
+    ],
+)
+def test_the_examples_own_advantage_and_loss_learn(train, flags):
+    train(*LONG, *flags)
+    assert gain(RUN) > 0.3
+
+
+def test_an_own_loss_is_given_rollouts_without_advantage_and_is_watched_for_changes(train, llama):
+    reward("def score(r, p):\n    return 0")
+    Path("own.py").write_text("def loss(logprobs, old, advantages, mask):\n    return -logprobs")
+    train("--algorithm.loss", "own.py:loss", *ONE_STEP)
+    assert column("train/loss")[0] == pytest.approx(column("train/entropy")[0], rel=0.2)
+    Path("own.py").write_text("def loss(logprobs, old, advantages, mask):\n    return logprobs")
+    assert "contents of algorithm.loss" in train("--algorithm.loss", "own.py:loss", expect=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        *((["--algorithm.name", n, "--rollout.samples", 1], "2 or more") for n in ("gdpo", "dapo")),
+        (["--algorithm.name", "sdpo", "--rollout.samples", 1], "no response has a sibling"),
+        (["--algorithm.name", "gdpo", "--algorithm.gate", "fixed"], "'score' is the only reward"),
+        (["--algorithm.name", "gdpo", "--algorithm.overlong", 0.1], "gdpo has no such sum"),
+        (["--algorithm.name", "sdpo", "--teacher.model", "other"], "another vocabulary"),
+        (
+            ["--algorithm.name", "sdpo", "--teacher.model", "narrow", "--model", "wide"],
+            "scores 261",
+        ),
+        (["--algorithm.name", "sdpo", "--teacher.model", "./absent"], "teacher.model is"),
+        (["--algorithm.name", "sdpo", "--teacher.feedback", "anser"], "Did you mean 'answer'?"),
+        (["--algorithm.name", "sdpo", "--algorithm.policy-weight", 1], "leaves none"),
+        (
+            [
+                "--algorithm.name",
+                "sdpo",
+                "--teacher.feedback",
+                "none",
+                "--teacher.demonstration",
+                "none",
+            ],
+            "nothing to teach itself",
+        ),
+        (["--teacher.feedback-template", "{fedback}"], "must hold {feedback}"),
+        (["--algorithm.policy-weight", 0], "Every term"),
+        (["--algorithm.name", "sdpo", "--algorithm.advantage", "gae"], "A critic would be"),
+        (["--algorithm.name", "sdpo", "--teacher.model", "brief"], "reads 16 at most"),
+        (["--algorithm.name", "gdpo", "--algorithm.hard-reward", "scor"], "Did you mean 'score'?"),
+        (["--algorithm.name", "reinforce"], "'grpo', 'ppo'"),
+        (["--algorithm.loss", "clip"], "Did you mean 'clipped'?"),
+        (["--algorithm.advantage", "own.py:scalar"], "[groups, samples]"),
+        (["--algorithm.advantage", "own.py:unguarded"], "not finite for the rewards [0.0, 0.0"),
+        (["--algorithm.loss", "own.py:scalar"], "[sequences, tokens]"),
+        (["--algorithm.loss", "own.py:unguarded"], "raised TypeError"),
+        (["--algorithm.loss", "own.py:constant"], "no gradient"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused_before_the_weights_load(
+    train, flags, message
+):
+    Path("own.py").write_text(
+        "scalar = lambda x, *_: x.mean()\nunguarded = lambda r: r / r.std(1, keepdim=True)\n"
+        "constant = lambda logprobs, old, *_: old"
+    )
+    if "--teacher.model" in flags:
+        save_tiny("narrow")
+        save_tiny("brief", max_position_embeddings=16)
+        save_tiny("wide", vocab_size=320)
+        other = make_tokenizer(TEMPLATE, reverse=True)
+        other.save_pretrained(save_tiny("other"))
+    _, err = train(*flags, expect=2)
+    assert message in err
+    assert "Loading" not in err
+    assert not RUN.exists()
+
+
+def test_settings_without_effect_are_pointed_out(train):
+    flags = ["--critic.gamma", 0.5, "--teacher.rate", 0.5, "--algorithm.gate", "fixed"]
+    flags += ["--algorithm.loss", "cispo", "--algorithm.clip-low", 0.1, "--algorithm.clip-high", 1]
+    _, err = train(*flags, "--algorithm.kl", 0.1, "--algorithm.kl-estimator", "k1", "--steps", 0)
+    assert err.count("has no effect") == 4
+    assert "k1's gradient is 0 on average" in err
+    assert "Warning" not in train("--algorithm.name", "gdpo", "--steps", 0, "--out", "quiet")[1]

@@ -1,0 +1,108 @@
+import random
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+from helpers.tiny import make_group
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ramet
+from ramet import max_at_k, pass_at_k
+from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
+from ramet.report.estimators import interval
+from ramet.report.metrics import eval_metrics
+
+
+def test_worked_values():
+    assert pass_at_k(16, 2, 8) == pytest.approx(0.7667, abs=5e-5)
+    assert pass_at_k(4, 1, 4) == 1
+
+
+@given(st.lists(st.floats(-5, 5), min_size=1, max_size=8), st.data())
+def test_estimators_equal_the_mean_over_all_subsets(rewards, data):
+    k = data.draw(st.integers(1, len(rewards)))
+    best = [max(subset) for subset in combinations(rewards, k)]
+    assert max_at_k(rewards, k) == pytest.approx(fmean(best), abs=1e-9)
+    correct = sum(reward > 0 for reward in rewards)
+    assert pass_at_k(len(rewards), correct, k) == pytest.approx(fmean(b > 0 for b in best))
+
+
+def test_k_above_the_samples_is_an_error():
+    with pytest.raises(ValueError, match="k is 5"):
+        pass_at_k(4, 1, 5)
+    with pytest.raises(ValueError, match="k is 3"):
+        max_at_k([0, 1], 3)
+
+
+def test_problems_with_one_text_stay_two_and_format_credit_is_no_pass():
+    groups = [make_group([1], [[2]] * 4, r) for r in ([1, 0, 0, 0], [0.1, 0.1, 0.1, None])]
+    metrics = eval_metrics(groups, [1, 4])
+    assert (metrics["problems"], metrics["pass@1"], metrics["pass@4"]) == (2, 0.125, 0.5)
+    assert metrics["max@1"] == pytest.approx(0.175)
+    assert metrics["max@4"] == pytest.approx(0.55)
+    assert metrics["missing_rewards"] == 1
+
+
+def test_the_interval_covers_the_truth():
+    rng = random.Random(0)
+
+    def covers():
+        chances = [rng.betavariate(0.5, 1.5) for _ in range(100)]
+        low, high = interval([fmean(rng.random() < p for _ in range(4)) for p in chances])
+        return low <= 0.25 <= high
+
+    assert 0.93 <= fmean(covers() for _ in range(1000)) <= 0.97
+    assert interval([0.0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
+
+
+LABEL = st.sampled_from([None, "a", "b", "c"])
+
+
+SAMPLE = st.builds(
+    lambda grade, reward, signature, solution: Rollout(
+        Completion((1,), (0.0,), 0.0, False),
+        "",
+        Verdict({"score": reward}, correct=grade == 2, parsed=grade > 0),
+        reward,
+        signature=signature,
+        solution=solution,
+    ),
+    *(st.integers(0, 2), st.floats(-5, 5), LABEL, LABEL.filter(bool)),
+)
+
+
+@given(
+    st.lists(st.lists(SAMPLE, min_size=5, max_size=7), min_size=1, max_size=3), st.integers(1, 5)
+)
+def test_every_figure_at_k_equals_the_mean_over_all_subsets(problems, k):
+    def expected(measure, size=k):
+        return fmean(fmean(map(measure, combinations(own, size))) for own in problems)
+
+    def passes(subset):
+        return any(r.verdict.correct for r in subset)
+
+    def best(subset):
+        return max(r.reward for r in subset)
+
+    wanted = {
+        "pass": expected(passes),
+        "max": expected(best),
+        "pass_gain": expected(passes) - expected(passes, 1),
+        "max_gain": expected(best) - expected(best, 1),
+        "clusters": expected(lambda s: len({r.signature for r in s if r.verdict.parsed} - {None})),
+        "correct_clusters": expected(
+            lambda s: len({r.signature for r in s if r.verdict.correct} - {None})
+        ),
+        "solutions": expected(lambda s: len({r.solution for r in s if r.verdict.correct})),
+    }
+    draw = Draw(Problem("p", {}), Stream.EVAL, 0)
+    found = eval_metrics([Group(draw, Prompt("", ()), tuple(own)) for own in problems], [k])
+    assert {name: found[f"{name}@{k}"] for name in wanted} == pytest.approx(wanted, abs=1e-9)
+
+
+def test_clusters_at_k_by_itself():
+    assert ramet.clusters_at_k(["a", "a", "b", None], 4) == 2
+    assert ramet.clusters_at_k(["a", "a", "b", None], 1) == 0.75
+    with pytest.raises(ValueError, match="k is 3"):
+        ramet.clusters_at_k([None, None], 3)

@@ -1,0 +1,296 @@
+"""Studies, and the statistics that they rest on."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pytest
+from helpers.runs import column, contents
+from helpers.tiny import write_rows
+from scipy import stats
+
+from ramet.cli import main
+from ramet.report.comparison import Estimate
+from ramet.report.study import Outline, StudyFolder
+from ramet.settings import STUDIES, recipe_names
+from ramet.studies import runner
+from ramet.studies.spec import read_study
+
+STUDY = """
+base = "my.toml"
+seeds = [1, 2, 3]
+metric = "reward"
+out = "study"
+steps = 6
+eval.every = 6
+warmstart = { steps = 2, lr = 1e-4 }
+[arms.still]
+optim.lr = 0.0
+[arms.moving]
+algorithm.kl = 0.001
+"""
+
+
+def simulated(rng, arms, seed_spread, problem_spread, problems=64):
+    """Pass rates of four samples: [arms, seeds, problems]. Every arm's true mean is 0.5."""
+    logits = rng.normal(0, 1.5, problems) + rng.normal(0, 0.3, (3, 1))
+    logits = logits + rng.normal(0, seed_spread, (arms, 3, 1))
+    logits = logits + rng.normal(0, problem_spread, (arms, 1, problems))
+    return rng.binomial(4, 1 / (1 + np.exp(-logits))) / 4
+
+
+@pytest.mark.parametrize("arms", [2, 4])
+@pytest.mark.parametrize("spreads", [(0, 0), (0.4, 0), (0, 1), (0.15, 0.7)])
+def test_intervals_cover_the_truth_and_equal_arms_are_seldom_called_different(arms, spreads):
+    rng, alarms, covered = np.random.default_rng(0), [], []
+    for _ in range(2000):
+        first, *others = simulated(rng, arms, *spreads)
+        verdicts = {Estimate.of(other - first).verdict(arms - 1) for other in others}
+        alarms.append(verdicts != {"not distinguishable"})
+        low, high = Estimate.of(first).interval()
+        covered.append(low <= 0.5 <= high)
+    print(f"false alarms {fmean(alarms):.3f}, coverage {fmean(covered):.3f}")
+    assert fmean(alarms) <= 0.065
+    assert fmean(covered) >= 0.93
+
+
+@pytest.mark.parametrize("arms", [2, 4])
+def test_an_effect_of_six_deviations_is_found(arms):
+    rng = np.random.default_rng(0)
+    tables = [np.subtract(*simulated(rng, 2, 0.15, 0.3)) for _ in range(2000)]
+    effect = 6 * np.std([table.mean(1) for table in tables])
+    found = fmean(Estimate.of(table + effect).verdict(arms - 1) == "better" for table in tables)
+    print(f"found in {found:.3f}")
+    assert found >= 0.8
+
+
+def test_seeds_that_tie_on_a_few_lucky_problems_prove_nothing():
+    assert Estimate.of(np.eye(3, 30)).verdict() == "not distinguishable"
+
+
+def test_with_one_source_of_noise_the_interval_is_students():
+    values = np.array([0.1, 0.4, 0.35, 0.2])
+    wanted = tuple(stats.ttest_1samp(values, 0).confidence_interval())
+    assert Estimate.of(np.tile(values[:, None], 9)).interval() == pytest.approx(wanted)
+    assert Estimate.of(np.tile(values, (3, 1))).interval() == pytest.approx(wanted)
+
+
+def test_the_suggested_seeds_tell_in_about_four_studies_of_five():
+    needed = Estimate(0.02, 3, 50, 0.03**2, 0.0).seeds_needed()
+    tables = np.random.default_rng(0).normal(0.02, 0.03, (1000, needed, 1))
+    assert fmean(Estimate.of(table).verdict() == "better" for table in tables) == pytest.approx(
+        0.8, abs=0.06
+    )
+    assert Estimate(0.02, 3, 50, 0.03**2, 0.1).seeds_needed() is None
+
+
+@pytest.fixture
+def study(train, command, monkeypatch):
+    """Its runs are done in this process, and listed in `done`."""
+    Path("study.toml").write_text(STUDY)
+
+    def run(*flags, expect=0):
+        code, out, err = command("study", "study.toml", *flags)
+        assert code == expect, err
+        return out + err
+
+    run.done, run.execute = [], runner.execute
+    monkeypatch.setattr(
+        runner,
+        "execute",
+        lambda job: run.done.append(job.name) or main(["train", str(job.settings)]),
+    )
+    return run
+
+
+def summary():
+    return json.loads(Path("study/summary.json").read_text())
+
+
+def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train, command):
+    assert "cannot tell from one seed" in study("--seeds", 1, "--checkpoint.keep", 0)
+    assert study.done == ["_warm/still/seed-1", "still/seed-1", "moving/seed-1"]
+    assert summary()["arms"]["moving"]["low"] is None
+    output = study("--checkpoint.keep", 0)
+    assert len(study.done) == 9
+    still, moving = summary()["arms"].values()
+    finals = [column("eval/reward", Path(f"study/moving/seed-{s}"))[-1] for s in (1, 2, 3)]
+    assert moving["mean"] == pytest.approx(fmean(finals))
+    assert moving["difference"] == pytest.approx(moving["mean"] - still["mean"])
+    assert moving["low"] < moving["mean"] < moving["high"]
+    assert moving["tokens"] > 0
+    assert moving["words"][:6] in output
+    assert "eval/reward: difference from still" in Path("study/report.html").read_text()
+    assert command("report", "study", "--save", "csv")[0] == 0
+    drawn = Path("study/report/eval-reward-difference-from-still.csv").read_text().splitlines()[1]
+    assert drawn == "moving,{difference},{difference_low},{difference_high}".format(**moving)
+    assert not Path("study/moving/seed-2/checkpoints").exists()
+
+    flags = ["--steps", 6, "--eval.every", 6, "--warmstart.steps", 2, "--warmstart.lr", 1e-4]
+    train(*flags, "--algorithm.kl", 0.001, "--seed", 2)
+    assert contents(Path("run")) == contents(Path("study/moving/seed-2"))
+    assert (
+        "another warm start"
+        in train(*flags, "--out", "new", "--warmstart.reuse", "study/_warm/still/seed-2", expect=2)[
+            1
+        ]
+    )
+    assert "Delete that folder" in study(
+        "--checkpoint.keep", 0, "--rollout.max-tokens", 5, expect=2
+    )
+    assert len(study.done) == 9
+
+
+def test_what_is_true_of_every_arm_is_said_once(study):
+    output = study("--prepare")
+    assert (output.count("Checking arm"), output.count("Training on")) == (2, 1)
+
+
+@pytest.mark.thorough
+def test_a_run_that_dies_does_not_stop_the_others(study, monkeypatch):
+    dying = "import os\ndef loss(new, old, advantages, mask):\n    return -new * advantages"
+    Path("own.py").write_text(f"{dying} if len(new) < 4 else os._exit(9)")
+    Path("study.toml").write_text(STUDY.replace("optim.lr = 0.0", 'algorithm.loss = "own.py:loss"'))
+    in_process = runner.execute
+    monkeypatch.setattr(
+        runner,
+        "execute",
+        lambda job: (study.execute if job.name == "still/seed-1" else in_process)(job),
+    )
+    assert "tries them again: still/seed-1" in study("--seeds", 1, expect=1)
+    assert summary()["unfinished"] == ["still/seed-1"]
+    assert summary()["arms"]["moving"]["mean"] > 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("algorithm.kl", "algorithm.kll", "Arm moving: There is no setting"),
+        ("algorithm.kl = 0.001", "rollout.samples = 1", "Arm moving: grpo compares"),
+        ("algorithm.kl = 0.001", "rollout.max_tokens = 600", "Arm moving: The prompt"),
+        ("algorithm.kl = 0.001", "task.seed = 5", "other problems than arm still"),
+        ("algorithm.kl = 0.001", "seed = 5", "sets seed"),
+        ("algorithm.kl = 0.001", 'warmstart.reuse = "nowhere"', "not a finished run of 0 steps"),
+        ("[arms.moving]", "", "two arms or more"),
+        ("[arms.moving]", '[arms."../up"]', "plain word"),
+        ("[1, 2, 3]", "[1, 1]", "different whole numbers"),
+        ('"reward"', '"pass@8"', "does not measure eval/pass@8"),
+        ('"reward"', '"train/reward2"', "A study compares"),
+    ],
+)
+def test_every_arm_is_checked_before_the_first_starts(study, old, new, message):
+    Path("study.toml").write_text(STUDY.replace(old, new))
+    assert message in study(expect=2)
+    assert not study.done
+    assert not Path("study").exists()
+
+
+def test_runs_of_another_length_are_left_out_and_unlike_evaluations_pointed_out(study, command):
+    Path("study.toml").write_text(STUDY.replace("algorithm.kl = 0.001", "eval.top_p = 0.9"))
+    assert "evaluated with different eval.top_p" in study(
+        "--seeds", 1, "--steps", 1, "--warmstart.steps", 0
+    )
+    study("--seeds", 1, "--steps", 2, "--warmstart.steps", 0, "--prepare")
+    command("report", "study")
+    assert summary()["unfinished"] == ["still/seed-1", "moving/seed-1"]
+    assert summary()["caveats"]
+
+
+def test_a_falling_learning_rate_is_not_stretched(study):
+    flags = ["--seeds", 1, "--warmstart.steps", 0, "--optim.schedule", "linear"]
+    study(*flags, "--steps", 1)
+    assert "begun for another number of steps" in study(*flags, "--steps", 2, expect=2)
+
+
+@pytest.mark.parametrize("own", ['name = "math"', "timeout = 9", "options.strict = true"])
+def test_arms_that_are_graded_differently_are_pointed_out(tmp_path, own):
+    path = tmp_path / "study.toml"
+    path.write_text(f'seeds = [1]\ntask.name = "gsm8k"\n[arms.first]\n[arms.second]\ntask.{own}')
+    [caveat] = read_study(str(path), {}).caveats()
+    assert f"different task.{own.split()[0].split('.')[0]}," in caveat
+
+
+def stored_study(metric, seeds, runs):
+    """Each of `runs` is the reward of one response to each problem, at steps 0 and 1."""
+    folder = StudyFolder(Path("study"))
+    folder.path.mkdir()
+    folder.write_outline(Outline(["a", "b"], seeds, metric, {"a": 1, "b": 1}, []))
+    for (arm, seed), stages in runs.items():
+        path, rows = folder.run(arm, seed).path, []
+        (path / "rollouts").mkdir(parents=True)
+        info = {"format": 1, "hashes": {}, "finished": len(stages) == 2, "resolved": {"steps": 1}}
+        (path / "run.json").write_text(json.dumps(info))
+        for step, rewards in enumerate(stages):
+            same = {"prompt": "", "response": ""}
+            responses = [
+                same | {"problem": str(i), "group": i, "reward": r, "correct": r == 1}
+                for i, r in enumerate(rewards)
+            ]
+            write_rows(path / f"rollouts/eval-{step}.jsonl", responses)
+            rate = rewards.count(1) / len(rewards)
+            ends = {"eval/pass_low@1": 0, "eval/pass_high@1": 1}
+            rows.append({"step": step, "eval/pass@1": rate, "eval/reward": rate, **ends})
+        write_rows(path / "metrics.jsonl", rows)
+
+
+def test_problems_without_a_reward_and_unlisted_runs_are_not_left_out_silently(command):
+    runs = {("a", seed): [[0] * 5, [1, 0, 0, 0, 0]] for seed in (1, 2, 3)}
+    runs |= {("b", 1): [[0] * 5, [1, None, None, 0, 0]], ("b", 2): [[0] * 5, [1, 1, 1, None, 0]]}
+    stored_study("eval/reward", [1, 2], runs)
+    assert command("report", "study", "--save", "csv")[0] == 0
+    unlisted, gaps = summary()["caveats"]
+    assert unlisted.endswith(": a/seed-3.")
+    assert "Arm b has no reward on 3 of" in gaps
+    assert summary()["arms"]["b"]["seeds"] == {"1": 0.5, "2": 0.5}
+    assert summary()["arms"]["b"]["difference_high"] is None
+    assert Path("study/report/eval-reward.csv").exists()
+
+
+def test_arms_that_solve_nothing_are_not_said_to_be_equal(command):
+    runs = {(arm, seed): [[0] * 30] * 2 for arm in "ab" for seed in (1, 2)}
+    stored_study("eval/pass@1", [1, 2], runs)
+    assert "tie on every problem" in command("report", "study")[1]
+    wilson = stats.binomtest(0, 30).proportion_ci(method="wilson").high
+    b = summary()["arms"]["b"]
+    assert (b["difference_low"], b["difference_high"]) == pytest.approx((-wilson, wilson))
+
+
+def test_an_unfinished_seed_does_not_bend_its_arms_curve(command):
+    rising = [[0, 0, 0, 0], [1, 0, 0, 0]]
+    runs = {("a", 1): rising, ("a", 2): rising, ("b", 1): rising, ("b", 2): [[1, 1, 1, 1]]}
+    stored_study("eval/pass@1", [1, 2], runs)
+    command("report", "study", "--save", "csv")
+    assert Path("study/report/eval-pass-1.csv").read_text().split()[-2:] == [
+        "b,0.0,0.0,,",
+        "b,1.0,0.25,,",
+    ]
+    assert "behind the others of its arm" in Path("study/report.html").read_text()
+
+
+def test_a_flag_may_not_undo_an_arm_and_train_points_to_study(study, command):
+    assert "would undo what arm still sets" in study("--optim.lr", 0.1, expect=2)
+    assert "ramet study" in command("train", "study.toml")[2]
+
+
+@pytest.mark.parametrize(
+    ("own", "starts"),
+    [
+        ('prompting = { mode = "mixed", families.new = "Think." }', 1),
+        ('prompting.families.default = "Think."', 2),
+        ('eval.families = ["new"]\nprompting.families.new = "Think."', 2),
+    ],
+)
+def test_a_family_splits_the_warm_start_only_if_that_reads_it(tmp_path, own, starts):
+    path = tmp_path / "study.toml"
+    path.write_text(f'base = "quickstart"\nseeds = [1]\n[arms.first]\n[arms.second]\n{own}')
+    assert len(read_study(str(path), {}).jobs()[0]) == starts
+
+
+@pytest.mark.parametrize("name", recipe_names(STUDIES))
+def test_a_recipe_has_distinct_arms_and_survives_being_sent(name, tmp_path):
+    own = read_study(name, {})
+    assert len({config.model_dump_json() for config in own.arms.values()}) == len(own.arms) > 2
+    assert len(own.jobs()[0]) == 3 * name.endswith("small")
+    (tmp_path / f"{name}.toml").write_text(own.to_toml())
+    assert read_study(str(tmp_path / f"{name}.toml"), {}) == own

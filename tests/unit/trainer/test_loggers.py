@@ -1,0 +1,52 @@
+"""Weights & Biases and TensorBoard, with their real packages."""
+
+import json
+import shutil
+
+import pytest
+from helpers.runs import RUN, column
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ramet import loggers
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(train):
+    train("--log.to", "tensorboard")
+    shutil.rmtree(RUN / "checkpoints/step-4")
+    train("--log.to", "tensorboard", "--steps", 5)
+    events = EventAccumulator(str(RUN / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/reward")] == [1, 2, 3, 4, 5]
+    assert [e.value for e in events.Scalars("train/reward")] == pytest.approx(
+        column("train/reward")
+    )
+    assert (
+        b"    response: " in events.Tensors("samples/text_summary")[-1].tensor_proto.string_val[0]
+    )
+
+
+def test_wandb_offline_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
+    import wandb
+
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    flags = ["--log.to", "wandb", "--log.mode", "offline", "--log.project", "mine"]
+    try:
+        for steps in (2, 3):
+            assert "has failed" not in train(*flags, "--steps", steps)[1]
+    finally:
+        wandb.teardown()
+    files = sorted(RUN.glob("wandb/offline-*/run-*.wandb"))
+    assert {file.name for file in files} == {f"run-{(RUN / 'wandb/run-id').read_text()}.wandb"}
+    assert b"train/reward" in files[-1].read_bytes()
+    table = json.loads(next(RUN.glob("wandb/offline-*/files/media/table/*.json")).read_text())
+    assert (table["columns"], len(table["data"])) == (loggers.COLUMNS, 3)
+
+
+def test_a_failing_logger_or_report_does_not_stop_training(train, monkeypatch):
+    monkeypatch.setattr(loggers._TensorBoard, "record", lambda *_: 1 / 0)
+    monkeypatch.setattr("ramet.report.live.write_page", lambda *_: 1 / 0)
+    _, err = train("--log.to", "tensorboard")
+    assert err.count("tensorboard has failed") == 1
+    assert "report.html could not be written" in err
+    assert column("step") == [1, 2, 3, 4]
