@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 from step_speed import WORKLOADS, measure_ramet, read_lines, run
 
 import ramet
-from ramet.grading.grader import Attempt, Grader
-from ramet.records import Completion, Problem
+from ramet.rewards.grader import Grader, GradeRequest
 from ramet.tasks.registry import Tasks
+from ramet.types import Completion, Problem
 
 ROWS = 1_000_000
 RESPONSES = WORKLOADS["short"].prompts * WORKLOADS["short"].samples
@@ -42,10 +42,10 @@ def loading(folder: Path, *, solvable: bool) -> None:
 
 def until_ready(flags: list[str]) -> None:
     """`ramet train`, up to the moment at which it would load the model's weights."""
-    from ramet.cli import main
-    from ramet.runtime.machine import Machine
+    from ramet.cli.main import main
+    from ramet.launch.local import ModelSetup
 
-    Machine.load = lambda machine: sys.exit(0)
+    ModelSetup.load = lambda machine: sys.exit(0)
     sys.exit(main(["train", *flags]) or "The run did not reach the model.")
 
 
@@ -57,7 +57,7 @@ def grading_seconds(name: str, cases: list[tuple[dict, str]], **task: object) ->
         closing(Grader(tasks, 64)) as grader,
     ):
         attempts = [
-            Attempt(
+            GradeRequest(
                 Problem("", tasks[name].read(row), task=name), Completion((), (), 0, False), text
             )
             for row, text in cases

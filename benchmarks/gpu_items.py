@@ -18,11 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import ramet
 from ramet.inference.base import Limits, SamplingParams
 from ramet.inference.build import build_engine
-from ramet.model.device import GIGABYTE, place, use_device
-from ramet.model.files import load_policy, read_card, read_size
-from ramet.progress import Progress
-from ramet.runtime.parts import Parts
-from ramet.runtime.resources import peak_memory
+from ramet.launch.local import LearnerRank
+from ramet.launch.resources import peak_memory
+from ramet.models.device import GIGABYTE, resolve_device_config, use_device
+from ramet.models.loading import load_policy, read_model_info, read_size
+from ramet.trainer.state import TrainerState
 
 FIELDS = [
     "vocab_size",
@@ -101,7 +101,7 @@ def random_ids(draw: random.Random, length: int) -> tuple[int, ...]:
 def time_generation(bench: Bench, shape: str, requests: list[tuple[tuple[int, ...], int]]) -> None:
     """The requests run twice, with an update between. Only the first run captures graphs."""
     path, config = bench.random_model(shape), ramet.load_config(None, bench.settings())
-    placed = place(config, read_size(read_card(path), trusted=False))
+    placed = resolve_device_config(config, read_size(read_model_info(path), trusted=False))
     use_device(placed.device)
     policy = load_policy(path, placed.device, kernels=placed.kernels, dtype=placed.dtype)
     limits = Limits(placed.max_rows, placed.cache_bytes, placed.pack_tokens)
@@ -163,7 +163,7 @@ def step(bench: Bench) -> None:
         "rollout.max_tokens": tokens,
     }
     # Saving would write 25 GB, and take longer than the steps.
-    with patch.object(Progress, "_write"), patch.object(Parts, "export"):
+    with patch.object(TrainerState, "_write"), patch.object(LearnerRank, "export"):
         ramet.train(ramet.load_config(None, bench.settings() | settings))
     _, first, second = read_lines(out / "metrics.jsonl")
     bench.record(

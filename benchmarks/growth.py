@@ -16,26 +16,28 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from helpers.tiny import NEVER, make_engine, make_group, run_engine
 
 from ramet import load_config
-from ramet.learner.assembly import Assembly
-from ramet.learner.passes import Passes
-from ramet.model.device import GIGABYTE, place
-from ramet.model.files import load_policy, read_card, read_size
-from ramet.records import Sampling
-from ramet.runtime.allocator import keep_freed_memory, restart_tuned
-from ramet.runtime.resources import peak_memory
+from ramet.launch.process import keep_freed_memory, restart_tuned
+from ramet.launch.resources import peak_memory
+from ramet.learner.build import Assembly
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.device import GIGABYTE, resolve_device_config
+from ramet.models.loading import load_policy, read_model_info, read_size
+from ramet.types import GroupSampling
 
 SIZES = [(4, 64), (16, 64), (64, 64), (4, 256), (4, 1024)]
 
 
 def measure(samples: int, tokens: int) -> None:
     config = load_config(None, {"device": "cpu", "precision": "fp32", "rollout.max_tokens": tokens})
-    placed = place(config, read_size(read_card(MODEL), trusted=False))
+    placed = resolve_device_config(config, read_size(read_model_info(MODEL), trusted=False))
     policy = load_policy(MODEL, placed.device, kernels=placed.kernels)
     engine = make_engine(policy, rows=placed.max_rows, pack_tokens=placed.pack_tokens)
-    learner = Assembly(config).learner(policy, Passes(placed.pack_tokens, placed.dtype), 2)
+    learner = Assembly(config).learner(
+        policy, MicroBatchRunner(placed.pack_tokens, placed.dtype), 2
+    )
     learner.step(1, [make_group([1, 2], [[3], [4]], [0, 1])])
     prompt, start = range(1000, 1100), time.perf_counter()
-    [found] = run_engine(engine, [prompt], Sampling(samples, tokens), ends=NEVER)
+    [found] = run_engine(engine, [prompt], GroupSampling(samples, tokens), ends=NEVER)
     engine.sleep()
     middle = time.perf_counter()
     learner.step(2, [make_group(prompt, found, [i % 2 for i in range(samples)])])

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 
-from ramet.cli import main
-from ramet.inference.model_runner import ModelRunner, PrefillLayout
+from ramet.cli.main import main
+from ramet.inference.model_runner import ModelRunner, PrefillBackend
 from ramet.kernels.cpu import product
+from ramet.launch.process import restart_tuned
 from ramet.learner.learner import Learner
-from ramet.model.policy import Policy
-from ramet.runtime.allocator import restart_tuned
+from ramet.models.policy import Policy
 
 
 def processor(dtype: torch.dtype) -> dict[str, float]:
@@ -54,7 +54,7 @@ def counted(file: Path, arguments: list[str]) -> int:
         work = sizes["body"] * inputs.token_ids.numel()
         if torch.is_grad_enabled():
             steps[-1]["update"] += 6 * work
-        elif isinstance(inputs.layout, PrefillLayout):
+        elif isinstance(inputs.backend, PrefillBackend):
             steps[-1]["prefill"]["flops"] += 2 * work
         return hidden(policy, inputs)
 

@@ -30,7 +30,7 @@ def draw_speed() -> None:
     categories = [str(i % 1000) for i in range(10**6)]
     for draw in ("refill", "epoch", "replace"):
         start = time.perf_counter()
-        curriculum = ramet.Curriculum(categories, draw=draw, floor=1e-4)
+        curriculum = ramet.Curriculum(categories, request=draw, floor=1e-4)
         bandit, built, steps = ramet.PromptBandit("abcd"), time.perf_counter() - start, []
         for _ in range(100):
             start = time.perf_counter()

@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from ramet.flags import section_summary, written
-from ramet.settings import FIELDS, describe
+from ramet.cli.overrides import format_value, section_summary
+from ramet.config.load import FIELDS, describe
 
 INTRODUCTION = """\
 # Settings
@@ -28,4 +28,4 @@ for section, keys in groupby(FIELDS, lambda key: key.rpartition(".")[0]):
     print("| Setting | Default | Meaning |\n|---|---|---|")
     for key in keys:
         meaning = describe(FIELDS[key]).replace("<", "&lt;").replace("|", r"\|")
-        print(f"| `{key}` | `{written(FIELDS[key].default)}` | {meaning} |")
+        print(f"| `{key}` | `{format_value(FIELDS[key].default)}` | {meaning} |")

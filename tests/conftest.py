@@ -8,7 +8,7 @@ from helpers.runs import REWARD, SETTINGS
 from helpers.tiny import save_tiny, write_rows
 from hypothesis import settings
 
-from ramet.cli import main
+from ramet.cli.main import main
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

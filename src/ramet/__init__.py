@@ -6,17 +6,16 @@ The names in `__all__` are the public API. Only the functions on tensors import 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ramet.api import evaluate, train
 from ramet.config import Config
+from ramet.config.load import load_config
+from ramet.curriculum.bandit import PromptBandit
+from ramet.curriculum.base import Outcome, Sampler
+from ramet.curriculum.curriculum import Curriculum
 from ramet.errors import UsageError
-from ramet.records import Verdict
-from ramet.report.estimators import clusters_at_k, max_at_k, pass_at_k
-from ramet.report.result import Result
-from ramet.runtime.api import evaluate, train
-from ramet.sampling.bandit import PromptBandit
-from ramet.sampling.curriculum import Curriculum
-from ramet.sampling.sampler import Outcome, Sampler
-from ramet.settings import load_config
-from ramet.tasks.task import Task
+from ramet.metrics.estimators import clusters_at_k, max_at_k, pass_at_k
+from ramet.tasks.base import Task
+from ramet.types import Result, Verdict
 from ramet.version import VERSION
 
 if TYPE_CHECKING:

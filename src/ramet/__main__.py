@@ -1,5 +1,5 @@
 import sys
 
-from ramet.cli import program
+from ramet.cli.main import program
 
 sys.exit(program())

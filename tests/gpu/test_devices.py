@@ -19,10 +19,10 @@ from helpers.tiny import (
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine
 from ramet.kernels import attention
-from ramet.model.device import autocast, use_device
-from ramet.model.files import load_policy
-from ramet.model.probe import enable_compiling
-from ramet.records import Example, Sampling
+from ramet.models.device import autocast, use_device
+from ramet.models.loading import load_policy
+from ramet.models.verify import enable_compiling
+from ramet.types import Example, GroupSampling
 
 GPUS = torch.cuda.device_count()
 CUDA = torch.device("cuda", 0)
@@ -38,7 +38,7 @@ def test_logprobs_and_gradients_equal_stock_on_the_cpu(tmp_path, device, kind):
     assert policy.fast
     assert (policy.kernels.paged == "triton") == (device == "cuda")
     assert_like_stock(
-        policy, path, OVERLAPPING_PROMPTS, Sampling(3, 12), pack_tokens=100, atol=1e-3, rows=5
+        policy, path, OVERLAPPING_PROMPTS, GroupSampling(3, 12), pack_tokens=100, atol=1e-3, rows=5
     )
 
 
@@ -59,7 +59,7 @@ def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog):
     assert graphed.runner.model.compiled, caplog.text
     for version in range(3):
         found, wanted = (
-            run_engine(e, OVERLAPPING_PROMPTS, Sampling(8, 40, 0.6)) for e in (graphed, eager)
+            run_engine(e, OVERLAPPING_PROMPTS, GroupSampling(8, 40, 0.6)) for e in (graphed, eager)
         )
         assert token_ids(found) == token_ids(wanted)
         changed = [(name, weight * 1.1) for name, weight in eager.policy.weights().items()]
@@ -76,7 +76,7 @@ def test_the_compiled_update_in_bf16_follows_stock(tmp_path, caplog):
     assert policy.kernels.packs == "varlen", caplog.text
     assert enable_compiling(policy, torch.bfloat16) is None
     engine = build_engine(load_policy(path, CPU), Limits(64, 10**8, 64), None)
-    groups = token_ids(run_engine(engine, OVERLAPPING_PROMPTS, Sampling(4, 20), ends=NEVER))
+    groups = token_ids(run_engine(engine, OVERLAPPING_PROMPTS, GroupSampling(4, 20), ends=NEVER))
     pairs = [
         (tuple(p), tokens)
         for p, own in zip(OVERLAPPING_PROMPTS, groups, strict=True)

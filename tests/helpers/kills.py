@@ -21,8 +21,8 @@ import torch
 from helpers.runs import SETTINGS
 from helpers.tiny import read_rows, save_tiny, write_rows
 
-import ramet.runtime.local  # noqa: F401 (imported once, for all the forks)
-from ramet.cli import main
+import ramet.trainer.build  # noqa: F401 (imported once, for all the forks)
+from ramet.cli.main import main
 
 REWARD = """
 def score(response, problem):

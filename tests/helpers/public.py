@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import ramet
-from ramet.cli import main
+from ramet.cli.main import main
 
 REFERENCE_RUNS = Path(__file__).parents[1] / "compat" / "reference_runs"
 RECIPES = Path(ramet.__file__).parent / "recipes"

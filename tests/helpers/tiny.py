@@ -15,19 +15,19 @@ from ramet import load_config
 from ramet.inference.base import Distribution, Limits, SamplingParams
 from ramet.inference.engine import Engine
 from ramet.inference.transformers import TransformersEngine
-from ramet.learner.assembly import Assembly
-from ramet.learner.passes import Passes
-from ramet.model.files import load_policy
-from ramet.model.head import Asked
-from ramet.records import (
+from ramet.learner.build import Assembly
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.lm_head import LogprobOptions
+from ramet.models.loading import load_policy
+from ramet.types import (
     Completion,
-    Draw,
     Example,
     Group,
+    GroupRequest,
+    GroupSampling,
     Problem,
     Prompt,
     Rollout,
-    Sampling,
     Stream,
     Verdict,
 )
@@ -186,7 +186,7 @@ def make_group(prompt, completions, rewards, masked=()):
         verdict = Verdict({"score": reward}, correct=reward == 1)
         rollouts.append(Rollout(completion, "", verdict, reward, i in masked))
     return Group(
-        Draw(Problem("p", {}), Stream.TRAIN, 0), Prompt("", tuple(prompt)), tuple(rollouts)
+        GroupRequest(Problem("p", {}), Stream.TRAIN, 0), Prompt("", tuple(prompt)), tuple(rollouts)
     )
 
 
@@ -194,7 +194,7 @@ def make_learner(path, settings=(), *, pack_tokens=1024, mixed=False):
     config = load_config(None, dict(settings))
     dtype = torch.bfloat16 if mixed else torch.float32
     policy = load_policy(path, CPU, config.lora, dtype=dtype)
-    return Assembly(config).learner(policy, Passes(pack_tokens, dtype), config.steps)
+    return Assembly(config).learner(policy, MicroBatchRunner(pack_tokens, dtype), config.steps)
 
 
 def step_gradients(learner, groups):
@@ -230,7 +230,7 @@ def assert_like_stock(policy, path, prompts, sampling, *, pack_tokens, atol, row
     torch.testing.assert_close(found, wanted.detach(), atol=atol, rtol=0)
     wanted.sum().backward()
     for pack in policy.packs([Example(*pair) for pair in pairs], pack_tokens):
-        policy(pack, Asked()).logprobs.sum().backward()
+        policy(pack, LogprobOptions()).logprobs.sum().backward()
     assert_same_gradients({n: p.grad.cpu() for n, p in policy.model.named_parameters()}, stock)
     return groups
 
@@ -276,7 +276,7 @@ HINTS = [(30, 31, 32), (30, 31, 32), None, (30, 50)]
 def groups_for(policy):
     """The same rollouts as ramet's groups and as the dicts of helpers/naive.py."""
     groups, plain = [], []
-    generated = generate(policy, PROMPTS, Sampling(4, 10, 0.8))
+    generated = generate(policy, PROMPTS, GroupSampling(4, 10, 0.8))
     for prompt, completions, hard, easy in zip(PROMPTS, generated, HARD, EASY, strict=True):
         group, rollouts = make_group(prompt, completions, hard), []
         plain.append([])

@@ -13,12 +13,12 @@ from helpers.tiny import CPU, generate, make_group, save_tiny
 from torch import distributed
 
 from ramet import load_config
-from ramet.learner.assembly import Assembly
-from ramet.learner.passes import Passes
-from ramet.model.files import load_policy
-from ramet.model.shards import own_part, whole
-from ramet.records import Prompt, Sampling
-from ramet.team import Team
+from ramet.distributed.fsdp import full_tensor, to_local
+from ramet.distributed.group import WorkerGroup
+from ramet.learner.build import Assembly
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.loading import load_policy
+from ramet.types import GroupSampling, Prompt
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(40, 70)], [9, 9]]
 LIVE, DEAD = [0, 1, 0.2, 0], [1, 1, 1, 1]
@@ -39,7 +39,7 @@ CASES = {
 
 def groups_of(path, rewards):
     """Only the first group has hints, so one rank has nothing for the teacher."""
-    completions = generate(load_policy(path, CPU), PROMPTS, Sampling(4, 10))
+    completions = generate(load_policy(path, CPU), PROMPTS, GroupSampling(4, 10))
     first, *others = map(make_group, PROMPTS, completions, rewards)
     hinted = [
         replace(r, teacher_prompt=Prompt("", (3, i, 4))) for i, r in enumerate(first.rollouts)
@@ -47,25 +47,25 @@ def groups_of(path, rewards):
     return [replace(first, rollouts=tuple(hinted)), *others]
 
 
-def two_steps(path, settings, groups, team):
+def two_steps(path, settings, groups, workers):
     """Every gradient that an optimiser was given, the metrics, and this rank's optimiser state."""
     config = load_config(None, {"optim.lr": 1e-4, **settings})
     policy = load_policy(path, CPU, config.lora)
-    learner = Assembly(config).learner(policy, Passes(24, torch.float32, team), 2)
+    learner = Assembly(config).learner(policy, MicroBatchRunner(24, torch.float32, workers), 2)
     optimizers = [
-        owner.optimizer for owner in (learner, *learner.parts) if hasattr(owner, "optimizer")
+        owner.optimizer for owner in (learner, *learner.components) if hasattr(owner, "optimizer")
     ]
     gradients = []
     for optimizer in optimizers:
 
         def watch(lr, optimizer=optimizer, step=optimizer.step):
             found = [p.grad for p in optimizer._parameters.values() if p.grad is not None]
-            gradients.append(torch.cat([whole(gradient).flatten() for gradient in found]))
+            gradients.append(torch.cat([full_tensor(gradient).flatten() for gradient in found]))
             return step(lr)
 
         optimizer.step = watch
     metrics = [learner.step(step, groups).metrics for step in (1, 2)]
-    held = sum(own_part(t).numel() for o in optimizers for t in o.state_dict().values())
+    held = sum(to_local(t).numel() for o in optimizers for t in o.state_dict().values())
     return gradients, metrics, held
 
 
@@ -79,8 +79,8 @@ def main(folder):
     distributed.init_process_group("gloo", store, world_size=2, rank=rank)
     found = {}
     for name, (settings, _) in CASES.items():
-        split, metrics, held = two_steps(path, settings, groups[name], Team(rank, 2))
-        alone, wanted, all_held = two_steps(path, settings, groups[name], Team())
+        split, metrics, held = two_steps(path, settings, groups[name], WorkerGroup(rank, 2))
+        alone, wanted, all_held = two_steps(path, settings, groups[name], WorkerGroup())
         errors = [float((a - b).norm() / b.norm()) for a, b in zip(split, alone, strict=True)]
         found[name] = {"errors": errors, "metrics": [metrics, wanted], "held": [held, all_held]}
     (folder / f"rank-{rank}.json").write_text(json.dumps(found))

@@ -22,7 +22,7 @@ from helpers.tiny import (
     read_rows,
 )
 
-from ramet.runtime.actors import PRIVATE
+from ramet.launch.ray import PRIVATE
 
 TWO_NODES = """
 import os, sys
@@ -100,5 +100,5 @@ def test_it_learns_on_two_nodes_with_shipped_code_and_survives_a_killed_worker(t
 
 
 def test_async_without_ray_says_what_to_install(train, monkeypatch):
-    monkeypatch.setattr("ramet.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("ramet.utils.extras.find_spec", lambda name: None)
     assert 'pip install ".[ray]"' in train("--cluster.mode", "async", expect=2)[1]

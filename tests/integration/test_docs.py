@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 
 from ramet import load_config
-from ramet.flags import at_most_one, parse_flags
+from ramet.cli.overrides import at_most_one, parse_flags
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 

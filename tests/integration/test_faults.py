@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from ramet import limits
 from ramet.inference import build, model_runner
 from ramet.learner.learner import Learner
-from ramet.model.policy import Policy
+from ramet.models.policy import Policy
 
 FLAKY = """
 import math, os
@@ -125,13 +125,13 @@ def room_for(monkeypatch, tokens, error):
     def fail(gradient):
         raise error
 
-    def limited(policy, inputs):
+    def limit_eval_sets(policy, inputs):
         states = hidden(policy, inputs)
         if states.requires_grad and len(states) > tokens:
             states.register_hook(fail)
         return states
 
-    monkeypatch.setattr(Policy, "hidden", limited)
+    monkeypatch.setattr(Policy, "hidden", limit_eval_sets)
 
 
 def real_allocation_failure():

@@ -12,12 +12,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ramet import UsageError, load_config
-from ramet.credentials import hide_credentials
-from ramet.flags import parse_flags
-from ramet.presets import algorithm_of, doubts
-from ramet.runtime import tools
-from ramet.settings import FIELDS, to_toml
+from ramet.cli import data as tools
+from ramet.cli.overrides import parse_flags
+from ramet.config.load import FIELDS, to_toml
+from ramet.config.presets import config_warnings, resolve_algorithm
 from ramet.tasks.registry import Tasks
+from ramet.utils.redact import hide_credentials
 
 fuzz = settings(
     max_examples=int(os.environ.get("RAMET_FUZZ_EXAMPLES", 150)),
@@ -135,7 +135,7 @@ def check_settings(make):
     with suppress(UsageError):
         config = make()
         to_toml(config).encode()
-        doubts(config, algorithm_of(config))
+        config_warnings(config, resolve_algorithm(config))
 
 
 @fuzz

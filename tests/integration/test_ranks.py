@@ -19,8 +19,8 @@ from helpers.runs import (
 from helpers.tiny import read_rows, save_tiny, stock_model
 from torch.nn.utils import parameters_to_vector as to_vector
 
-from ramet.learner.passes import balanced
-from ramet.records import Example
+from ramet.learner.microbatch import balance_ranks
+from ramet.types import Example
 
 
 def responses(folder, name):
@@ -42,8 +42,8 @@ def test_two_ranks_compute_what_one_does_with_half_the_optimiser_state(tmp_path)
 def test_groups_are_dealt_whole_and_by_their_tokens():
     lengths = {1: [50, 40], 2: [10, 10], 3: [30, 5], 4: [20, 12]}
     examples = [Example((p,), (0,) * n) for p, own in lengths.items() for n in own]
-    assert balanced(examples, 2) == [[0, 1], [2, 3, 4, 5, 6, 7]]
-    assert balanced(examples[:2], 3) == [[0, 1], [], []]
+    assert balance_ranks(examples, 2) == [[0, 1], [2, 3, 4, 5, 6, 7]]
+    assert balance_ranks(examples[:2], 3) == [[0, 1], [], []]
 
 
 def test_a_killed_rank_ends_the_run_which_resumes_at_other_rank_counts(train, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_killed_rank_ends_the_run_which_resumes_at_other_rank_counts(train, mo
     with running("train", "my.toml", *flags, "--steps", 9999, "--cluster.workers", 2) as leader:
         wait_for(leader, RUN / "rollouts" / "train-3.jsonl")
         [follower] = [
-            child for child in leader.children() if "ramet.runtime.ranks" in child.cmdline()
+            child for child in leader.children() if "ramet.launch.ranks" in child.cmdline()
         ]
         assert_loopback_only([leader, follower])
         follower.kill()

@@ -6,7 +6,7 @@ import pytest
 from helpers.runs import column
 from helpers.tiny import save_tiny, thorough, write_rows
 
-from ramet.settings import RECIPES, recipe_names
+from ramet.config.load import RECIPES, recipe_names
 
 DATA = {
     "countdown": "countdown/train.jsonl",

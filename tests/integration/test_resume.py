@@ -16,13 +16,13 @@ from helpers.runs import REWARD, RUN, contents, run_helper
 from helpers.tiny import read_rows
 from safetensors.torch import load_file
 
-from ramet.evaluation import Evaluator
+from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.evaluation.evaluator import Evaluator
 from ramet.inference.engine import Engine
-from ramet.learner.checkpoint import Checkpoints
 from ramet.learner.learner import Learner
 from ramet.learner.optimizer import Optimizer
 from ramet.learner.teacher import Teacher
-from ramet.sampling.drawer import Drawer
+from ramet.runs.checkpoint import Checkpoints
 
 EVERYTHING = [
     *("--algorithm.name", "ppo", "--algorithm.distill-weight", 0.5, "--optim.minibatches", 2),
@@ -64,7 +64,7 @@ def test_runs_that_are_killed_end_bit_for_bit_as_an_unbroken_one():
         (Optimizer, "step", 2, signal.SIGTERM, "warm-2"),
         (Evaluator, "__call__", 2, signal.SIGTERM, "step-0"),
         (Checkpoints, "save", 1, signal.SIGTERM, "step-0"),
-        (Drawer, "draw", 2, signal.SIGINT, "step-1"),
+        (ProblemSampler, "draw", 2, signal.SIGINT, "step-1"),
         (Teacher, "prepare", 2, signal.SIGTERM, "step-1"),
         (Optimizer, "step", 3, signal.SIGTERM, "step-1"),
         (Teacher, "finish", 2, signal.SIGINT, "step-2"),
@@ -209,7 +209,7 @@ def test_after_a_peak_a_collapse_and_a_resume_best_holds_the_peak(train, command
     step = Learner.step
 
     def turning(learner, number, groups):
-        learner.parts[-1]._weight = 1 if number <= 8 else -1
+        learner.components[-1]._weight = 1 if number <= 8 else -1
         return step(learner, number, groups)
 
     monkeypatch.setattr(Learner, "step", turning)

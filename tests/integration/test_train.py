@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import ramet
-from ramet.grading.grader import Grader
 from ramet.inference.engine import Engine
 from ramet.learner.learner import Learner
-from ramet.report.folder import RunFolder, locked
-from ramet.report.summary import print_summary
+from ramet.metrics.summary import print_summary
+from ramet.rewards.grader import Grader
+from ramet.runs.folder import RunFolder, lock_folder
 from ramet.tasks.countdown.task import Countdown
 
 
@@ -163,7 +163,7 @@ def test_settings_that_cannot_do_what_was_meant_are_pointed_out(train):
 
 def test_a_folder_in_use_is_refused(train):
     train()
-    with locked(RUN):
+    with lock_folder(RUN):
         assert "Another run is using" in train("--steps", 5, expect=2)[1]
 
 

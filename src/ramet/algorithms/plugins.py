@@ -10,7 +10,7 @@ from ramet.errors import UsageError
 Guarded = Callable[..., object]
 
 
-def own_advantages(spec: str, function: Guarded) -> Callable[[Tensor], Tensor]:
+def wrap_advantages(spec: str, function: Guarded) -> Callable[[Tensor], Tensor]:
     def advantages(rewards: Tensor) -> Tensor:
         missing = rewards.isnan()
         found = _shaped(spec, function(rewards.clone()), rewards, "[groups, samples]")
@@ -25,7 +25,7 @@ def own_advantages(spec: str, function: Guarded) -> Callable[[Tensor], Tensor]:
     return advantages
 
 
-def own_loss(spec: str, function: Guarded) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+def wrap_loss(spec: str, function: Guarded) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     def loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
         result = function(logprobs, old_logprobs, advantages, mask)
         found = _shaped(spec, result, logprobs, "[sequences, tokens]")

@@ -17,7 +17,7 @@ from ramet.config.fields import (
     is_plain_word,
     path_as_text,
 )
-from ramet.limits import STEP_ROLLOUTS
+from ramet.config.limits import STEP_ROLLOUTS
 
 
 def as_sets(value: object) -> object:

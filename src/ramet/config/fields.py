@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ramet.limits import RESPONSE_TOKENS
+from ramet.config.limits import RESPONSE_TOKENS
 
 
 def path_as_text(value: object) -> object:

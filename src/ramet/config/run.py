@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ramet.config.algorithm import AlgorithmConfig, CriticConfig, TeacherConfig
 from ramet.config.cluster import ClusterConfig, LogConfig
+from ramet.config.curriculum import CurriculumConfig, PromptingConfig
 from ramet.config.evaluation import EvalConfig
 from ramet.config.fields import (
     Auto,
@@ -21,10 +22,9 @@ from ramet.config.fields import (
     Whole,
     path_as_text,
 )
-from ramet.config.sampling import CurriculumConfig, PromptingConfig
+from ramet.config.limits import STEP_ROLLOUTS
 from ramet.config.task import TaskConfig
-from ramet.limits import STEP_ROLLOUTS
-from ramet.records import Sampling
+from ramet.types import GroupSampling
 
 
 class RolloutConfig(Section):
@@ -60,8 +60,10 @@ class RolloutConfig(Section):
     when all weights are trained in one CPU process. auto: if max_tokens is 128 or more, a
     sixteenth of the machine's memory, up to 1.3; else 0."""
 
-    def sampling(self) -> Sampling:
-        return Sampling(self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k)
+    def sampling(self) -> GroupSampling:
+        return GroupSampling(
+            self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k
+        )
 
 
 class OptimConfig(Section):
@@ -172,10 +174,10 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     log: LogConfig = LogConfig()
 
-    def eval_sampling(self) -> Sampling:
+    def eval_sampling(self) -> GroupSampling:
         own = self.eval
         max_tokens = self.rollout.max_tokens if own.max_tokens == "auto" else own.max_tokens
-        return Sampling(own.samples, max_tokens, own.temperature, own.top_p)
+        return GroupSampling(own.samples, max_tokens, own.temperature, own.top_p)
 
     @model_validator(mode="after")
     def _step_is_possible(self) -> Self:

@@ -1,11 +1,12 @@
-"""Finds the columns that a task needs, under the names that they usually have."""
+"""Finds a row's columns under their usual names, its category, and any conversation in it."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ramet.data.messages import as_messages
-from ramet.records import Row
+from ramet.tasks.cells import as_structure, cell_at
+from ramet.types import Message, Row
 
 USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "question": (("question", "problem", "prompt"), ("messages", "query", "instruction", "input")),
@@ -91,3 +92,70 @@ class Columns:
 
 def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+CLASS_PATHS = ("reward_model.task_id", "extra_info.original_task_id", "extra_info.complexity_class")
+_CLASS = re.compile(r"_(C[1-9])_")
+
+
+def named_category(row: Row, path: str) -> str | None:
+    """The same whether a file stored 3, 3.0 or " 3". A blank is no category."""
+    if path not in row:
+        path = next((key for key in row if plain_name(key) == plain_name(path)), path)
+    value = cell_at(row, path)
+    if isinstance(value, Mapping):
+        inner = f"{path}.{next(iter(value), 'NAME')}"
+        raise ValueError(f"`{path}` holds further columns. Name one of them, such as {inner}")
+    if isinstance(value, list):
+        value = ", ".join(map(str, value))
+    text = " ".join(unicodedata.normalize("NFKC", "" if value is None else str(value)).split())
+    text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)
+    return (_class_in(text, path) if path in CLASS_PATHS else None) or text or None
+
+
+def complexity_class(row: Row) -> str | None:
+    """C1 to C9, where a row in verl's format names one."""
+    found = (named_category(row, path) for path in CLASS_PATHS)
+    return next((name for name in found if name and re.fullmatch("C[1-9]", name)), None)
+
+
+def _class_in(text: str, path: str) -> str | None:
+    if match := _CLASS.search(text):
+        return match[1]
+    bare = re.fullmatch("[Cc]?([1-9])", text) if path == CLASS_PATHS[-1] else None
+    return f"C{bare[1]}" if bare else None
+
+
+_TEMPLATE_MARK = re.compile(
+    r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|assistant\|>|\[/INST\]|<\uff5cAssistant\uff5c>"
+)
+_PLAIN_TURN = re.compile(r"Assistant:[^\n?]{0,80}\s*(?:<\w+>\s*)?\Z")
+
+
+def as_messages(value: Any) -> list[Message] | None:
+    """The messages of a conversation, which may be stored as text. None if it is not one."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and "role" in value:
+        value = as_structure(value)
+    if not (isinstance(value, list) and value and all(isinstance(m, dict) for m in value)):
+        return None
+    return [_message(message) for message in value]
+
+
+def _message(message: dict[str, Any]) -> Message:
+    role, content = message.get("role"), message.get("content")
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise ValueError(f"the message {message!r:.80} should have a `role` and text as `content`")
+    return {"role": role, "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def is_rendered(text: str) -> bool:
+    """Whether the text has been through a chat template, or ends where an assistant would speak."""
+    if _TEMPLATE_MARK.search(text):
+        return True
+    return "User:" in text and _PLAIN_TURN.search(text[-200:]) is not None

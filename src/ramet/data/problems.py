@@ -5,17 +5,23 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ramet.data.categories import complexity_class, named_category
-from ramet.data.columns import Columns, known_names, plain_name
-from ramet.data.messages import as_messages, is_rendered
-from ramet.data.sources import Part, sha256
+from ramet.config.limits import check_row, check_text
+from ramet.data.columns import (
+    Columns,
+    as_messages,
+    complexity_class,
+    is_rendered,
+    known_names,
+    named_category,
+    plain_name,
+)
+from ramet.data.sources import DataFile, sha256
 from ramet.data.verl import from_verl, grader_of, is_verl
 from ramet.errors import UsageError
-from ramet.limits import check_row, check_text
-from ramet.records import Form, Message, Problem, Row
-from ramet.tasks.questions import question
+from ramet.tasks.base import Task
+from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import STOCK, TASKS, Tasks
-from ramet.tasks.task import Task
+from ramet.types import Form, Message, Problem, Row
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +57,7 @@ class Reader:
         self._named = {} if stock else tasks.config.columns
         self._columns: dict[tuple[str, bool], Columns] = {}
 
-    def load(self, parts: Sequence[Part]) -> Loaded:
+    def load(self, parts: Sequence[DataFile]) -> Loaded:
         problems, hashes = [], []
         for part in parts:
             found, digest = self._read(part)
@@ -67,7 +73,7 @@ class Reader:
                 problems = [replace(p, category=c) for p, c in zip(problems, classes, strict=True)]
         return Loaded(problems, hashes)
 
-    def _read(self, part: Part) -> tuple[list[Problem], str]:
+    def _read(self, part: DataFile) -> tuple[list[Problem], str]:
         problems: list[Problem] = []
         digest, others = hashlib.sha256(), 0
         for number, (place, raw) in enumerate(part.rows(known_names(self._named)), 1):
@@ -91,7 +97,7 @@ class Reader:
             )
         return problems, sha256(part.path) if part.path else digest.hexdigest()
 
-    def _problem(self, part: Part, name: str, raw: Row) -> Problem | None:
+    def _problem(self, part: DataFile, name: str, raw: Row) -> Problem | None:
         verl = is_verl(raw)
         key = self._prefix + (self._verl_task(raw) if verl else self._task(raw))
         task = self._tasks[key]
@@ -111,12 +117,12 @@ class Reader:
         row = task.read(row)
         problem = Problem(name, row, self._category_of(part, task, row), key, messages, form)
         if not self._responses:
-            check_text("prompt", sum(len(m["content"]) for m in question(task, problem)))
+            check_text("prompt", sum(len(m["content"]) for m in build_messages(task, problem)))
         else:
             check_response(row)
         return problem
 
-    def _category_of(self, part: Part, task: Task, row: Row) -> str | None:
+    def _category_of(self, part: DataFile, task: Task, row: Row) -> str | None:
         if self._category != "auto":
             found = named_category(row, self._category)
             # The folder stands in for a `domain` column.
@@ -170,7 +176,7 @@ class Reader:
             self._columns[key, verl] = Columns(wanted, self._named, strict)
         return self._columns[key, verl]
 
-    def _usable(self, part: Part, problems: list[Problem]) -> list[Problem]:
+    def _usable(self, part: DataFile, problems: list[Problem]) -> list[Problem]:
         """Leaves out what has no solution, and says what is unusual about the rest."""
         unsolvable: list[Problem] = []
         for key in dict.fromkeys(problem.task for problem in problems):

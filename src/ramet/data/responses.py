@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from ramet.data.categories import named_category
-from ramet.data.columns import plain_name
-from ramet.data.files import Rows
-from ramet.data.sources import Part, open_source
+from ramet.data.columns import named_category, plain_name
+from ramet.data.readers import Rows
+from ramet.data.sources import DataFile, open_source
 from ramet.errors import UsageError
-from ramet.records import Problem
 from ramet.tasks.cells import as_structure
+from ramet.types import Problem
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ class ResponseFiles:
         """The rows read so far whose list has no response."""
         self._parallel = {plain_name(named.get(name, name)) for name in PER_RESPONSE}
 
-    def _spread(self, part: Part) -> Part:
+    def _spread(self, part: DataFile) -> DataFile:
         def rows(known: Collection[str]) -> Rows:
             for place, row in part.rows(known):
                 several = None if "response" in row else as_structure(row.get("responses"))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ramet.data.files import SUFFIXES, Rows, numbered, read_rows
+from ramet.data.readers import SUFFIXES, Rows, number_rows, read_rows
 from ramet.errors import UsageError, first_line, suggestion
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class DataFile:
     """One file, or one split of a data set."""
 
     where: str
@@ -34,9 +34,9 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    parts: list[Part]
+    parts: list[DataFile]
     """The training split, or all there is."""
-    test: list[Part]
+    test: list[DataFile]
     """A split to evaluate on, if it comes with one."""
 
 
@@ -61,11 +61,11 @@ def open_source(location: str, default_subset: str | None, flag: str) -> Source:
     )
 
 
-def file_part(path: Path, root: Path | None = None) -> Part:
+def file_part(path: Path, root: Path | None = None) -> DataFile:
     inside = path.relative_to(root) if root else Path(path.name)
     subfolder = inside.parent.name or None
     name = inside.with_suffix("").as_posix()
-    return Part(str(path), name, partial(read_rows, path), path, subfolder)
+    return DataFile(str(path), name, partial(read_rows, path), path, subfolder)
 
 
 def sha256(path: Path) -> str:
@@ -86,7 +86,7 @@ def _was_saved(folder: Path) -> bool:
 
 def _folder(folder: Path, split: str) -> Source:
     """A file's split is a word in its name or in its subfolder's, such as `train`."""
-    splits: dict[str, list[Part]] = {}
+    splits: dict[str, list[DataFile]] = {}
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
         hidden = any(name.startswith(".") for name in inside.parts)
@@ -119,14 +119,14 @@ def _data_set(name: str, subset: str, default_subset: str | None, split: str, fl
             f"reach, give a local file or folder: {flag}. Name a subset as {name}:SUBSET."
         ) from error
 
-    def part(split_name: str, table: Any) -> list[Part]:
-        return [Part(f"{name} ({split_name})", split_name, lambda _: numbered(iter(table)))]
+    def part(split_name: str, table: Any) -> list[DataFile]:
+        return [DataFile(f"{name} ({split_name})", split_name, lambda _: number_rows(iter(table)))]
 
     tables = loaded if isinstance(loaded, dict) else {"train": loaded}
     return _choose_splits(name, {str(key): part(str(key), t) for key, t in tables.items()}, split)
 
 
-def _choose_splits(where: str, splits: dict[str, list[Part]], wanted: str) -> Source:
+def _choose_splits(where: str, splits: dict[str, list[DataFile]], wanted: str) -> Source:
     test = next((name for name in TEST_NAMES if name in splits), None)
     only = next(iter(splits)) if len(splits) == 1 else None
     main = wanted or only or ("train" if "train" in splits else test)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ramet.config import Config
-from ramet.data.files import numbered
 from ramet.data.problems import OWN, Reader
-from ramet.data.sources import Part, Source, open_source
+from ramet.data.readers import number_rows
+from ramet.data.sources import DataFile, Source, open_source
 from ramet.errors import UsageError
-from ramet.records import MAIN_SET, Problem
-from ramet.tasks.questions import question
+from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import STOCK, TASKS, Tasks
+from ramet.types import MAIN_SET, Problem
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ MAX_HOLDOUT = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Data:
+class Datasets:
     train: list[Problem]
     sets: dict[str, list[Problem]]
     """The evaluation sets, by name; the task's own is MAIN_SET."""
@@ -40,7 +40,7 @@ class Splitter:
         self._reader = Reader(tasks, name, config.curriculum.category)
         self._hashes: dict[str, list[str]] = {}
 
-    def for_training(self) -> Data:
+    def for_training(self) -> Datasets:
         """The evaluation sets are whole: `limited` applies eval.problems, and changes no split."""
         train, held = self._split()
         further = self._further_sets()
@@ -62,9 +62,9 @@ class Splitter:
                 "To evaluate on all of it, train on other problems and add it to eval.sets.",
                 train[0].task,
             )
-        return Data(train, sets, self._hashes)
+        return Datasets(train, sets, self._hashes)
 
-    def for_evaluation(self, trained: set[Hashable] | None) -> Data:
+    def for_evaluation(self, trained: set[Hashable] | None) -> Datasets:
         """`trained` has the keys of what the model was trained on, if that is known."""
         sets = {MAIN_SET: self._held_out(whole_benchmark=trained is None)} | self._further_sets()
         skipped = {}
@@ -80,12 +80,12 @@ class Splitter:
                     "The model was trained on %d of these problems, which are left out.", count
                 )
         kept = {name: problems for name, problems in sets.items() if problems}
-        return Data([], kept, self._hashes, skipped)
+        return Datasets([], kept, self._hashes, skipped)
 
     def key(self, problem: Problem) -> Hashable:
         task = self._tasks[problem.task]
         # Without a question column, task.prompt makes the text from others.
-        key = task.key(problem.row) or question(task, problem)[-1]["content"]
+        key = task.key(problem.row) or build_messages(task, problem)[-1]["content"]
         if len(problem.messages) < 3:
             return key
         return key, *(m["content"] for m in problem.messages[:-1] if m["role"] != "system")
@@ -115,7 +115,7 @@ class Splitter:
         whole = source.test or (whole_benchmark and is_benchmark and config.split != "classic")
         return problems if whole else self._hold_out(problems)[1]
 
-    def _given(self) -> list[Part]:
+    def _given(self) -> list[DataFile]:
         source = self._source(self._config.task.eval, self._config.task.name, "--task.eval FILE")
         return source.test or source.parts
 
@@ -142,14 +142,14 @@ class Splitter:
             return open_source(location, subset or None, flag)
         if (rows := task.problems()) is not None:
             return Source(
-                [Part("The task's own problems", OWN, lambda _: numbered(iter(rows)))], []
+                [DataFile("The task's own problems", OWN, lambda _: number_rows(iter(rows)))], []
             )
         if not hub:
             raise UsageError(f"The task {name} has no problems of its own. Give some with {flag}.")
         log.info("Loading %s from the Hugging Face Hub.", hub)
         return open_source(hub, subset or None, flag)
 
-    def _load(self, setting: str, parts: Sequence[Part]) -> list[Problem]:
+    def _load(self, setting: str, parts: Sequence[DataFile]) -> list[Problem]:
         loaded = self._reader.load(parts)
         self._hashes[setting] = loaded.hashes
         return loaded.problems
@@ -196,7 +196,7 @@ class Splitter:
         return self._without(problems[: sizes[0]], held, "the held-out part"), held
 
 
-def limited(data: Data, config: Config) -> Data:
+def limit_eval_sets(data: Datasets, config: Config) -> Datasets:
     """With at most eval.problems in each evaluation set."""
     sets, limit = {}, config.eval.problems
     for name, problems in data.sets.items():
@@ -207,7 +207,7 @@ def limited(data: Data, config: Config) -> Data:
         name: data.skipped.get(name, 0) + len(data.sets[name]) - len(kept)
         for name, kept in sets.items()
     }
-    return Data(data.train, sets, data.hashes, skipped)
+    return Datasets(data.train, sets, data.hashes, skipped)
 
 
 def _choice(items: list[T], count: int, seed: str) -> list[T]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ramet.data.columns import plain_name
 from ramet.errors import UsageError
-from ramet.records import Row
+from ramet.types import Row
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ramet.records import Problem, Row
 from ramet.tasks.cells import as_structure
-from ramet.tasks.questions import question
+from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import Tasks
+from ramet.types import Problem, Row
 
 _GRADERS = {
     "countdown": "countdown",
@@ -74,8 +74,8 @@ def write_verl(path: Path, problems: Sequence[Problem], tasks: Tasks) -> None:
 
 def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str, Any]:
     task, row = tasks[problem.task], problem.row
-    variants = {family: question(task, problem, family) for family in task.families}
-    prompt, solution = question(task, problem), task.solution(row)
+    variants = {family: build_messages(task, problem, family) for family in task.families}
+    prompt, solution = build_messages(task, problem), task.solution(row)
     reply = [] if solution is None else [{"role": "assistant", "content": solution}]
     return {
         "data_source": row.get("data_source") or task.traits.data_source or task.config.name,

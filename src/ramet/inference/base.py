@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from ramet.records import Completion, Tokens
+from ramet.types import Completion, Tokens
 
 Detokenize = Callable[[Sequence[int]], str]
 NOTHING_WRITTEN = Completion((), (), 0.0, truncated=True)

@@ -11,9 +11,9 @@ from ramet.inference.base import Detokenize, Limits, SamplingParams
 from ramet.inference.engine import Engine
 from ramet.inference.model_runner import Capture, CudaGraphs, Work
 from ramet.inference.transformers import TransformersEngine
-from ramet.model.policy import Policy
-from ramet.model.probe import random_tokens
-from ramet.records import Completion, Example
+from ramet.models.policy import Policy
+from ramet.models.verify import random_tokens
+from ramet.types import Completion, Example
 
 log = logging.getLogger(__name__)
 

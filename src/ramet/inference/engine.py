@@ -11,9 +11,9 @@ from ramet.inference.model_runner import ModelRunner
 from ramet.inference.projections import layer_projections
 from ramet.inference.recorder import Recorder
 from ramet.inference.scheduler import Scheduler, most_blocks
-from ramet.model.device import free_cache_bytes
-from ramet.model.policy import Policy
-from ramet.records import Tokens
+from ramet.models.device import free_cache_bytes
+from ramet.models.policy import Policy
+from ramet.types import Tokens
 
 WORTH_PACKING = 24
 """Decode steps after which the time to pack the weights for oneDNN has been won back."""

@@ -12,16 +12,16 @@ from torch import Tensor
 from ramet.inference.base import Distribution
 from ramet.inference.block_manager import blocks_for, slot
 from ramet.inference.projections import generation_model
-from ramet.inference.sampler import Choices, read_choices, sample
+from ramet.inference.sampler import SampledTokens, read_sampled, sample
 from ramet.inference.scheduler import ROW_SAMPLES, Prefill, PromptGroup
 from ramet.kernels import paged
 from ramet.kernels.attention import Layer
 from ramet.kernels.compiled import compiled
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables
-from ramet.model.attention import Layout
-from ramet.model.packing import Inputs
-from ramet.model.policy import Policy
-from ramet.model.tree import Tree, split_trees, tree_layout
+from ramet.models.attention import AttentionBackend
+from ramet.models.packing import Inputs
+from ramet.models.policy import Policy
+from ramet.models.tree import Tree, split_trees, tree_backend
 
 MAX_SPAN = 16
 """The most rows that read a prompt's keys together. More would leave a GPU too few programs."""
@@ -55,7 +55,7 @@ class Bucket:
 
 
 @dataclass(slots=True)
-class DecodeLayout:
+class DecodeBackend:
     """Each call of attention takes the next cache, stores the new keys in it and attends to it."""
 
     caches: list[Tensor]
@@ -68,18 +68,18 @@ class DecodeLayout:
         paged.store(cache, self.slots, key, value)
         return paged.paged_attention(layer, query, cache, self.tables, self.kernel)
 
-    def for_compiled_layer(self) -> "DecodeLayout":
-        return DecodeLayout([self.caches.pop(0)], self.slots, self.tables, self.kernel)
+    def for_compiled_layer(self) -> "DecodeBackend":
+        return DecodeBackend([self.caches.pop(0)], self.slots, self.tables, self.kernel)
 
 
 @dataclass(slots=True)
-class PrefillLayout:
+class PrefillBackend:
     """Attends within a tree of prompts, and stores the keys of its tokens `kept` in `slots`."""
 
     caches: list[Tensor]
     slots: Tensor
     kept: Tensor
-    tree: Layout
+    tree: AttentionBackend
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         paged.store(self.caches.pop(0), self.slots, key[self.kept], value[self.kept])
@@ -151,16 +151,16 @@ class ModelRunner:
                 slots += prefills[member].slots
                 kept += path[-len(prefills[member].slots) :]
             indices = torch.tensor([slots, kept], device=self.device)
-            within = tree_layout(tree, self.device, self.model.kernels.packs)
-            layout = PrefillLayout(list(self.caches), indices[0], indices[1], within)
-            self.model.hidden(Inputs.flat(tree.tokens, tree.positions, layout, self.device))
+            within = tree_backend(tree, self.device, self.model.kernels.packs)
+            backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
+            self.model.hidden(Inputs.flat(tree.tokens, tree.positions, backend, self.device))
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(copies, device=self.device).T
         for cache in self.caches:
             cache.index_copy_(0, targets, cache.index_select(0, sources))
 
-    def step(self, groups: Sequence[PromptGroup]) -> Choices:
+    def step(self, groups: Sequence[PromptGroup]) -> SampledTokens:
         """The next tokens of the groups' rows, in their order."""
         rows = sum(len(group.rows) for group in groups)
         key = bucket_size(rows, self.device), groups[0].rows[0].samples[0].params.distribution
@@ -179,13 +179,13 @@ class ModelRunner:
             if self.graphs is not None:
                 self._capture = self._capture or self.graphs()
                 bucket.replay = self._capture(work)
-        return read_choices(bucket.sampled[:rows])
+        return read_sampled(bucket.sampled[:rows])
 
     def decode(self, inputs: DecodeInputs, distribution: Distribution) -> Tensor:
         """The decode step, from tokens to sampled tokens. It reads no value on the host."""
         model = self.model
-        layout = DecodeLayout(list(self.caches), inputs.slots, inputs.tables, model.kernels.paged)
-        hidden = model.hidden(Inputs(inputs.tokens[None], inputs.positions[None], layout))
+        backend = DecodeBackend(list(self.caches), inputs.slots, inputs.tables, model.kernels.paged)
+        hidden = model.hidden(Inputs(inputs.tokens[None], inputs.positions[None], backend))
         choose = compiled(sample) if model.compiled else sample
         return choose(model.logits(hidden), inputs.draws, distribution)
 

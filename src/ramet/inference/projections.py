@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ramet.kernels import cpu
 from ramet.kernels.selection import Kernels
-from ramet.model.layers import decoder_layers
-from ramet.model.linear import CpuLinear
-from ramet.model.lora import plain_adapter
-from ramet.model.policy import Policy
+from ramet.models.layers import decoder_layers
+from ramet.models.linear import CpuLinear
+from ramet.models.lora import plain_adapter
+from ramet.models.policy import Policy
 
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Layers that read the same input, by the names that most architectures give them."""
@@ -90,7 +90,7 @@ class _Shared:
         self.parts: dict[int, Tensor] = {}
 
 
-class _Part(nn.Module):
+class _FusedSlice(nn.Module):
     """Stands in for one layer of a fused projection. The first to be called computes for all."""
 
     def __init__(self, projection: Projection, index: int, shared: _Shared) -> None:
@@ -129,7 +129,7 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
                 projection = Projection([layers.pop(name) for name in names], policy.kernels)
                 shared = _Shared()
                 for index, name in enumerate(names):
-                    setattr(parent, name, _Part(projection, index, shared))
+                    setattr(parent, name, _FusedSlice(projection, index, shared))
                 projections.append(projection)
         for name, layer in layers.items():
             projections.append(Projection([layer], policy.kernels))
@@ -144,8 +144,8 @@ def layer_projections(model: Policy) -> list[Projection]:
         return []
     for layer in decoder_layers(model):
         for name, module in layer.named_modules():
-            if LAYER_PRODUCT.fullmatch(name) and isinstance(module, Projection | _Part):
-                found[module.projection if isinstance(module, _Part) else module] = None
+            if LAYER_PRODUCT.fullmatch(name) and isinstance(module, Projection | _FusedSlice):
+                found[module.projection if isinstance(module, _FusedSlice) else module] = None
     return list(found)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from ramet.inference.base import Sample
 from ramet.inference.projections import Projection
 from ramet.inference.scheduler import PromptGroup
-from ramet.model.kept import KeptGroup, KeptProducts
-from ramet.records import Tokens
+from ramet.models.reuse import KeptGroup, KeptProducts
+from ramet.types import Tokens
 
 FEWEST_TOKENS = 128
 """For a smaller group, the copying would cost more than it saves."""

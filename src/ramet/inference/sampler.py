@@ -12,12 +12,12 @@ CHUNK = 256
 """A draw picks a chunk of the vocabulary and then a token, which spares a running sum over all."""
 BELOW_ONE = 1 - 2**-24
 
-Choices = tuple[list[list[int]], list[list[float]], list[float]]
+SampledTokens = tuple[list[list[int]], list[list[float]], list[float]]
 """For each row: a token for each of its draws, their log-probabilities, and the entropy."""
 
 
 def sample(logits: Tensor, draws: Tensor, distribution: Distribution) -> Tensor:
-    """From logits [rows, vocabulary] and uniform draws [rows, n] to what `read_choices` reads.
+    """From logits [rows, vocabulary] and uniform draws [rows, n] to what `read_sampled` reads.
 
     A draw u picks the first token at which the cumulative probability exceeds u. Log-probabilities
     are those of the tempered softmax before top-p and top-k, at temperature 1 if it is greedy.
@@ -36,7 +36,7 @@ def sample(logits: Tensor, draws: Tensor, distribution: Distribution) -> Tensor:
     return torch.cat([tokens.float(), logprobs.gather(1, tokens), entropy], 1)
 
 
-def read_choices(sampled: Tensor) -> Choices:
+def read_sampled(sampled: Tensor) -> SampledTokens:
     """The one transfer of a decode step, and the only time that the host waits for the device."""
     sampled, draws = sampled.cpu(), sampled.shape[1] // 2
     if sampled.isnan().any():

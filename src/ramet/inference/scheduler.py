@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ramet.inference.base import Sample
 from ramet.inference.block_manager import BlockManager, blocks_for, slot
-from ramet.records import Tokens
+from ramet.types import Tokens
 
 ROW_SAMPLES = 16
 """The most samples in one row."""

@@ -1,18 +1,20 @@
 """Stock `generate` for the models that the fast path cannot serve, steered by our own sampler."""
 
+import copy
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ramet.inference.base import Detokenize, Finished, Limits, Sample, SamplingParams, StopTexts
-from ramet.inference.sampler import read_choices, sample
-from ramet.model.device import free_cache_bytes
-from ramet.model.policy import Policy
-from ramet.model.stock import generate_stock, ignores_left_padding, stock_copy
-from ramet.records import Tokens
+from ramet.inference.sampler import read_sampled, sample
+from ramet.models.device import free_cache_bytes
+from ramet.models.layers import compile_layers
+from ramet.models.policy import Policy
+from ramet.types import Tokens
 
 
 class TransformersEngine:
@@ -83,8 +85,70 @@ class TransformersEngine:
         # `generate` may run a step past the one on which it was told to stop.
         if live := [i for i, own in enumerate(batch) if not own.finished]:
             draws = torch.tensor([[batch[i].next_draw()] for i in live], device=logits.device)
-            choices = read_choices(sample(logits[live], draws, batch[0].params.distribution))
+            choices = read_sampled(sample(logits[live], draws, batch[0].params.distribution))
             for i, [token], [logprob], entropy in zip(live, *choices, strict=True):
                 batch[i].append(token, logprob, entropy, self._stops)
             self.generated += len(live)
         return [own.tokens[-1] for own in batch]
+
+
+def stock_copy(policy: Policy) -> Any:
+    """The policy's model as transformers runs it, on the same weights."""
+    model = copy.deepcopy(policy.model, {id(weight): weight for weight in policy.parameters()})
+    if policy.fast:
+        compile_layers(model, False)
+        # Torch's fused attention has neither soft-capping nor sinks.
+        plain = all(shape.plain for shape in policy.attention)
+        model.set_attn_implementation("sdpa" if plain and model._supports_sdpa else "eager")
+    # A repetition penalty or end token saved with the model would act before the caller does.
+    blank: Any = GenerationConfig
+    model.generation_config = blank()
+    return model
+
+
+def generate_stock(
+    model: Any,
+    prompts: Sequence[Tokens],
+    max_tokens: int,
+    choose: Callable[[Tensor], list[int]],
+    finished: Callable[[], bool],
+) -> None:
+    """Continues the prompts with the tokens that `choose` picks from their logits."""
+
+    def force(_: Tensor, logits: Tensor) -> Tensor:
+        chosen = torch.tensor(choose(logits), device=logits.device)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    def stop(token_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.full((len(prompts),), finished(), device=token_ids.device)
+
+    width = max(map(len, prompts))
+    rows = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    model.generate(
+        input_ids=torch.tensor(rows, device=model.device),
+        attention_mask=torch.tensor(mask, device=model.device),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        logits_processor=LogitsProcessorList([force]),
+        stopping_criteria=StoppingCriteriaList([stop]),
+    )
+
+
+@torch.inference_mode()
+def ignores_left_padding(model: Any) -> bool:
+    """Whether a padded prompt gets its own logits. Some recurrent layers read the padding."""
+
+    def logits_of_first(prompts: Sequence[Tokens]) -> Tensor:
+        seen = []
+
+        def record(logits: Tensor) -> list[int]:
+            seen.append(logits[0])
+            return [5] * len(prompts)
+
+        generate_stock(model, prompts, 3, record, lambda: False)
+        return torch.stack(seen)
+
+    alone, padded = logits_of_first([(7, 8)]), logits_of_first([(7, 8), tuple(range(9, 21))])
+    tolerance = 1e-4 if model.dtype == torch.float32 else 2e-2
+    return bool((padded - alone).norm() <= tolerance * alone.norm())

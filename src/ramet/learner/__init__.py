@@ -1,1 +1,1 @@
-"""The update step and its checkpoints."""
+"""The update: one learner, and the components that make it an algorithm."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ramet.records import Example, Group, Metrics
+from ramet.types import Example, Group, Metrics
 
 MAX_TARGET = 1e9
 """Advantages and returns are kept within this, so that an infinite reward has a finite gradient."""
@@ -80,7 +80,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class MicroBatch:
     """The rows of a batch that are in one pack, on the model's device."""
 
     rows: list[int]

@@ -13,30 +13,30 @@ from torch import Tensor
 from ramet.algorithms.losses import importance_weights
 from ramet.config import Config
 from ramet.config.algorithm import Average
-from ramet.learner.batch import Batch, Window, indices, put
+from ramet.distributed.fsdp import full_tensor
+from ramet.learner.batch import Batch, MicroBatch, indices, put
+from ramet.learner.components import Component, ForwardOutput, LossTerm, State
+from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
 from ramet.learner.optimizer import Optimizer, Schedule
-from ramet.learner.part import Part, Scored, State, Term
-from ramet.learner.passes import Descent, Passes
-from ramet.model.head import Asked, Scores
-from ramet.model.packing import Pack
-from ramet.model.policy import Policy
-from ramet.model.shards import whole
-from ramet.records import Example, Group, Metrics, Update
+from ramet.models.lm_head import LogprobOptions, TokenScores
+from ramet.models.packing import Pack
+from ramet.models.policy import Policy
+from ramet.types import Example, Group, Metrics, Update
 
 
 class Learner:
     def __init__(
         self,
         policy: Policy,
-        parts: Sequence[Part],
-        passes: Passes,
+        components: Sequence[Component],
+        runner: MicroBatchRunner,
         config: Config,
         schedule: Schedule,
         average: Average,
     ) -> None:
         warm = config.warmstart
-        self.policy, self.parts, self.passes = passes.sharded(policy), parts, passes
-        self.optimizer = Optimizer(policy.model, config.optim, passes.dtype)
+        self.policy, self.components, self.runner = runner.sharded(policy), components, runner
+        self.optimizer = Optimizer(policy.model, config.optim, runner.dtype)
         self._config, self._schedule, self._average = config, schedule, average
         self._warm_schedule = Schedule(warm.lr, warm.steps, warm.steps // 10, "linear")
 
@@ -45,50 +45,53 @@ class Learner:
 
     def state_dict(self) -> State:
         state = {"model": self.weights(), "optimizer": self.optimizer.state_dict()}
-        for part in self.parts:
-            state |= part.state_dict()
+        for component in self.components:
+            state |= component.state_dict()
         return state
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        return self._whole(self.weights())
+    def full_weights(self) -> dict[str, Tensor]:
+        return self._gather(self.weights())
 
-    def whole_state(self) -> State:
+    def full_state_dict(self) -> State:
         """The same at any number of ranks, so that a checkpoint resumes at any other."""
-        return {name: self._whole(tensors) for name, tensors in self.state_dict().items()}
+        return {name: self._gather(tensors) for name, tensors in self.state_dict().items()}
 
     def restore(self, files: Mapping[str, Path]) -> None:
         """From a safetensors file for each name of `state_dict`."""
         state = {name: load_file(file) for name, file in files.items()}
         self.policy.load(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        for part in self.parts:
-            part.load_state_dict(state)
+        for component in self.components:
+            component.load_state_dict(state)
 
     def start_from(self, file: Path) -> None:
         """Takes these weights as those of step 0, as if a warm start had just ended with them."""
         self.policy.load(load_file(file))
         self._restart()
 
-    def imitate(self, step: int, examples: Sequence[Example]) -> float | None:
+    def sft_step(self, step: int, examples: Sequence[Example]) -> float | None:
         """One supervised update on the token mean of `-log p`, which it returns unless skipped."""
         tokens = sum(len(example.completion) for example in examples)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
-            return {"nll": -self.passes.forward(self.policy, pack, Asked()).logprobs.sum() / tokens}
+            return {
+                "nll": -self.runner.forward(self.policy, pack, LogprobOptions()).logprobs.sum()
+                / tokens
+            }
 
         lr = self._warm_schedule(step)
-        descent = self.passes.descend(self.policy, self.optimizer, lr, examples, losses)
+        stats = self.runner.update(self.policy, self.optimizer, lr, examples, losses)
         if step == self._warm_schedule.steps:
             self._restart()
-        return descent.losses["nll"] if math.isfinite(descent.grad_norm) else None
+        return stats.losses["nll"] if math.isfinite(stats.grad_norm) else None
 
     def step(self, step: int, groups: Sequence[Group]) -> Update:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
         staleness = max(group.staleness for group in groups)
         batch = Batch(
-            step, groups, self.score if self.passes.mixed_precision or staleness else None
+            step, groups, self.score if self.runner.mixed_precision or staleness else None
         )
-        terms = [term for part in self.parts for term in part.prepare(batch)]
+        terms = [term for component in self.components for term in component.prepare(batch)]
         live = torch.stack([term.live for term in terms]).any(0)
         updates = batch.minibatches(self._config.optim.minibatches) * self._config.optim.epochs
         work = [rows for rows in updates if (rows & live).any()]
@@ -101,68 +104,68 @@ class Learner:
         elif self.policy.kept.groups:
             # A pass that takes over decoding's products would agree with a faulty sampler.
             checked = self.score(batch.examples[:1])
-        descents = [
+        all_stats = [
             self._update(batch, terms, rows, on_policy=not i) for i, rows in enumerate(work)
         ]
         if checked is None:
             gaps = (batch.old_logprobs - batch.sampler_logprobs)[batch.mask & first[:, None]]
         else:
             gaps = checked[0] - batch.sampler_logprobs[0, : checked.shape[1]]
-        batch.metrics |= _descent_metrics(descents) | {
+        batch.metrics |= _update_metrics(all_stats) | {
             "lr": self._schedule(step),
             "staleness": staleness,
             "logprob_gap": float(gaps.abs().mean()),
             "dead_groups": float((~batch.by_group(batch.informative).any(1)).double().mean()),
         }
-        self.passes.before_change()
-        for part in self.parts:
-            part.finish(batch, updates)
+        self.runner.before_change()
+        for component in self.components:
+            component.finish(batch, updates)
         means = (batch.token_mean(values) for values in (batch.advantages, batch.advantages.abs()))
         signed, absolute = (batch.by_group(mean).tolist() for mean in means)
         return Update(signed, absolute, {f"train/{k}": value for k, value in batch.metrics.items()})
 
     def score(self, examples: Sequence[Example]) -> Tensor:
         """The completions' log-probabilities under the live weights, as padded rows."""
-        return self.passes.logprobs(self.policy, examples, self._config.rollout.temperature)
+        return self.runner.logprobs(self.policy, examples, self._config.rollout.temperature)
 
     def _restart(self) -> None:
         self.optimizer.reset()  # RL's gradients are of another scale than a warm start's moments.
-        for part in self.parts:
-            part.restart()
+        for component in self.components:
+            component.restart()
 
-    def _whole(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Shards are gathered one tensor at a time, into the first rank's main memory."""
-        team = self.passes.team
-        if team.size == 1:
+        workers = self.runner.workers
+        if workers.size == 1:
             return tensors
-        gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
-        return {name: tensor.cpu() for name, tensor in gathered if team.rank == 0}
+        gathered = ((name, full_tensor(tensor)) for name, tensor in tensors.items())
+        return {name: tensor.cpu() for name, tensor in gathered if workers.rank == 0}
 
     def _update(
-        self, batch: Batch, terms: Sequence[Term], minibatch: Tensor, *, on_policy: bool
-    ) -> Descent:
+        self, batch: Batch, terms: Sequence[LossTerm], minibatch: Tensor, *, on_policy: bool
+    ) -> UpdateStats:
         terms = [term for term in terms if (term.live & minibatch).any()]
         factors = [(term, self._factors(batch, term, minibatch)) for term in terms]
         rows = indices(torch.stack([term.live for term in terms]).any(0) & minibatch)
         entropy, top_k = any(term.entropy for term in terms), max(term.top_k for term in terms)
-        asked = Asked(self._config.rollout.temperature, entropy, top_k)
-        forward = partial(self.passes.forward, self.policy)
+        options = LogprobOptions(self._config.rollout.temperature, entropy, top_k)
+        forward = partial(self.runner.forward, self.policy)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
-            window = Window([rows[i] for i in pack.members], pack.mask())
-            scored = self._scored(batch, window, pack, forward(pack, asked), on_policy=on_policy)
+            micro = MicroBatch([rows[i] for i in pack.members], pack.mask())
+            scored = self._scored(batch, micro, pack, forward(pack, options), on_policy=on_policy)
             return {
-                term.name: (term.losses(scored) * window.take(factor))[window.mask].sum()
+                term.name: (term.losses(scored) * micro.take(factor))[micro.mask].sum()
                 for term, factor in factors
             }
 
         lr = self._schedule(batch.step)
-        descent = self.passes.descend(self.policy, self.optimizer, lr, batch.chosen(rows), losses)
+        stats = self.runner.update(self.policy, self.optimizer, lr, batch.chosen(rows), losses)
         for filled in (batch.old_logprobs, *(tensor for term in terms for tensor in term.fills)):
-            self.passes.merge(filled, [rows[i] for i in descent.own])
-        return descent
+            self.runner.merge(filled, [rows[i] for i in stats.own])
+        return stats
 
-    def _factors(self, batch: Batch, term: Term, minibatch: Tensor) -> Tensor:
+    def _factors(self, batch: Batch, term: LossTerm, minibatch: Tensor) -> Tensor:
         """What each row's tokens weigh. A row that is not computed still counts in the mean."""
         counted, lengths = term.counted & minibatch, batch.lengths
         denominators = {
@@ -173,26 +176,26 @@ class Learner:
         return term.weight * term.live / denominators[self._average].clamp(min=1)
 
     def _scored(
-        self, batch: Batch, window: Window, pack: Pack, scores: Scores, *, on_policy: bool
-    ) -> Scored:
+        self, batch: Batch, micro: MicroBatch, pack: Pack, scores: TokenScores, *, on_policy: bool
+    ) -> ForwardOutput:
         every = pack.padded(scores.logprobs)
         logprobs = every[..., 0]
         if on_policy:
-            put(batch.old_logprobs, window.rows, logprobs)
-        old = window.take(batch.old_logprobs)
+            put(batch.old_logprobs, micro.rows, logprobs)
+        old = micro.take(batch.old_logprobs)
         correction: Tensor | float = 1.0
         if batch.off_policy:
-            correction = importance_weights(old, window.take(batch.sampler_logprobs))
+            correction = importance_weights(old, micro.take(batch.sampler_logprobs))
         entropy, tokens = pack.padded(scores.entropy), pack.padded(scores.tokens)
-        return Scored(window, logprobs, old, correction, entropy, tokens, every[..., 1:])
+        return ForwardOutput(micro, logprobs, old, correction, entropy, tokens, every[..., 1:])
 
 
-def _descent_metrics(descents: Sequence[Descent]) -> Metrics:
-    applied = [descent for descent in descents if math.isfinite(descent.grad_norm)]
-    names = dict.fromkeys(name for descent in applied for name in descent.losses)
+def _update_metrics(all_stats: Sequence[UpdateStats]) -> Metrics:
+    applied = [stats for stats in all_stats if math.isfinite(stats.grad_norm)]
+    names = dict.fromkeys(name for stats in applied for name in stats.losses)
     terms = {f"loss/{name}": fmean(d.losses.get(name, 0.0) for d in applied) for name in names}
     return terms | {
         "loss": math.fsum(terms.values()),
-        "grad_norm": fmean([descent.grad_norm for descent in applied] or [0.0]),
-        "skipped_updates": len(descents) - len(applied),
+        "grad_norm": fmean([stats.grad_norm for stats in applied] or [0.0]),
+        "skipped_updates": len(all_stats) - len(applied),
     }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.config.run import OptimConfig
-from ramet.model.shards import laid_out_as, whole
+from ramet.distributed.fsdp import distribute_like, full_tensor
 
 LOSS_SCALE = "loss_scale"
 HIGHEST_LOSS_SCALE = 2.0**16
@@ -99,11 +99,11 @@ class Optimizer:
                 continue
             name, _, kind = key.rpartition(".")
             parameter = self._parameters[name]
-            placed = tensor if kind == "step" else laid_out_as(tensor, parameter)
+            placed = tensor if kind == "step" else distribute_like(tensor, parameter)
             self._adamw.state[parameter][kind] = placed.to(parameter.device, copy=True)
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._parameters.values() if p.grad is not None]
 
     def _norm(self) -> float:
-        return float(whole(nn.utils.get_total_norm(self._gradients())))
+        return float(full_tensor(nn.utils.get_total_norm(self._gradients())))

@@ -9,43 +9,42 @@ from torch import Tensor
 from ramet.algorithms.losses import top_k_divergence
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.presets import teacher_temperature
+from ramet.distributed.fsdp import to_local
 from ramet.learner.batch import Batch, indices, put
-from ramet.learner.objectives import Loss, surrogate
-from ramet.learner.part import Part, Scored, State, Term
-from ramet.learner.passes import Passes
-from ramet.model.files import load_policy
-from ramet.model.head import Asked
-from ramet.model.packing import Pack
-from ramet.model.policy import Policy
-from ramet.model.shards import own_part
-from ramet.presets import teacher_temperature
-from ramet.records import Example
+from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, State, surrogate
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.lm_head import LogprobOptions
+from ramet.models.loading import load_policy
+from ramet.models.packing import Pack
+from ramet.models.policy import Policy
+from ramet.types import Example
 
 
-class Teacher(Part):
+class Teacher(Component):
     def __init__(
-        self, policy: Policy, passes: Passes, config: Config, loss: Loss, weight: float
+        self, policy: Policy, runner: MicroBatchRunner, config: Config, loss: Loss, weight: float
     ) -> None:
         own = config.teacher
-        self._policy, self._passes, self._config = policy, passes, own
+        self._policy, self._runner, self._config = policy, runner, own
         self._loss, self._weight = loss, weight
         self._averaged = own.model == "ema"
         if own.model == "live":
             self.model = policy
         elif self._averaged:
-            self.model = passes.sharded(policy.frozen_copy())
+            self.model = runner.sharded(policy.frozen_copy())
         else:
             other = load_policy(
-                own.model, policy.device, trusted=config.trust_remote_code, dtype=passes.dtype
+                own.model, policy.device, trusted=config.trust_remote_code, dtype=runner.dtype
             )
-            self.model = passes.sharded(other.requires_grad_(False))
+            self.model = runner.sharded(other.requires_grad_(False))
         self._temperature = teacher_temperature(config)
         self._is_self = own.model in SELF_TEACHERS
         self._same_temperature = self._temperature == config.rollout.temperature
         self._examples: dict[int, Example] = {}
         self._logprobs = self._hinted = self._counted = self._live = torch.empty(0)
 
-    def prepare(self, batch: Batch) -> Sequence[Term]:
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
         examples = {
             row: Example(rollout.teacher_prompt.token_ids, rollout.completion.token_ids)
             for row, rollout in enumerate(batch.rollouts)
@@ -59,13 +58,13 @@ class Teacher(Part):
         self._examples = {row: examples[row] for row in indices(self._live)}
         self._logprobs = torch.zeros_like(batch.old_logprobs)
         batch.informative |= self._hinted if self._is_self else self._counted
-        term = partial(Term, "distill", self._weight, counted=self._counted, live=self._live)
+        term = partial(LossTerm, "distill", self._weight, counted=self._counted, live=self._live)
         if self._config.loss == "top_k":
             return [
                 term(losses=self._divergences, top_k=self._config.top_k, fills=[self._logprobs])
             ]
         if self._examples:
-            found = self._passes.logprobs(self.model, [*self._examples.values()], self._temperature)
+            found = self._runner.logprobs(self.model, [*self._examples.values()], self._temperature)
             put(self._logprobs, list(self._examples), found)
         return [term(losses=self._sampled_losses)]
 
@@ -99,27 +98,27 @@ class Teacher(Part):
     def _is_student(self) -> bool:
         """The live teacher always is, and the average one until the policy first moves."""
         pairs = zip(self.model.weights().values(), self._policy.weights().values(), strict=False)
-        equal = (torch.equal(own_part(ours), own_part(theirs)) for ours, theirs in pairs)
+        equal = (torch.equal(to_local(ours), to_local(theirs)) for ours, theirs in pairs)
         same = self.model is self._policy or (self._averaged and all(equal))
-        return all(self._passes.team.gathered(same)) and self._same_temperature
+        return all(self._runner.workers.all_gather(same)) and self._same_temperature
 
-    def _sampled_losses(self, scored: Scored) -> Tensor:
-        advantages = scored.window.take(self._logprobs) - scored.old_logprobs
+    def _sampled_losses(self, scored: ForwardOutput) -> Tensor:
+        advantages = scored.micro.take(self._logprobs) - scored.old_logprobs
         return surrogate(self._loss, scored, advantages)
 
-    def _divergences(self, scored: Scored) -> Tensor:
+    def _divergences(self, scored: ForwardOutput) -> Tensor:
         """The student's pass chooses the tokens, so the teacher's follows it, pack by pack."""
-        window, asked = scored.window, Asked(self._temperature)
-        places = [i for i, row in enumerate(window.rows) if row in self._examples]
+        micro, options = scored.micro, LogprobOptions(self._temperature)
+        places = [i for i, row in enumerate(micro.rows) if row in self._examples]
         teacher = torch.zeros_like(scored.top_logprobs)
 
         def score(pack: Pack) -> None:
             members = [places[i] for i in pack.members]
-            tokens = scored.tokens[members][window.mask[members]]
-            found = pack.padded(self._passes.forward(self.model, pack, asked, tokens).logprobs)
-            put(self._logprobs, [window.rows[i] for i in members], found[..., 0])
+            tokens = scored.tokens[members][micro.mask[members]]
+            found = pack.padded(self._runner.forward(self.model, pack, options, tokens).logprobs)
+            put(self._logprobs, [micro.rows[i] for i in members], found[..., 0])
             put(teacher, members, found[..., 1:])
 
-        self._passes.visit(self.model, [self._examples[window.rows[i]] for i in places], score)
-        mask = window.mask & window.take(self._live)
+        self._runner.visit(self.model, [self._examples[micro.rows[i]] for i in places], score)
+        mask = micro.mask & micro.take(self._live)
         return top_k_divergence(scored.top_logprobs, teacher, mask, alpha=self._config.alpha)

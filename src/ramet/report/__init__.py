@@ -1,1 +1,1 @@
-"""What a run measures, stores and shows."""
+"""report.html and its plots."""

@@ -3,12 +3,63 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
+from typing import Any
 
-from ramet.report.charts import COLOURS, Chart, Line, Section, Table
-from ramet.report.console import duration
-from ramet.report.stored import Arms, StoredRun
+from ramet.metrics.console import duration
+from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
+from ramet.runs.folder import RunFolder
+from ramet.types import Metrics
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    info: dict[str, Any]
+    rows: list[Metrics]
+    columns: dict[str, dict[float, float]]
+    """Each metric's finite values, by step."""
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "StoredRun | None":
+        if (info := folder.info()) is None:
+            return None
+        rows = [row for row in folder.metrics() if isinstance(row.get("step"), int)]
+        columns: dict[str, dict[float, float]] = {}
+        for row in rows:
+            for name, value in row.items():
+                if isinstance(value, int | float) and math.isfinite(value):
+                    columns.setdefault(name, {})[row["step"]] = value
+        return cls(folder, info, rows, columns)
+
+    @cached_property
+    def evaluations(self) -> list[int]:
+        """The steps that were evaluated."""
+        names = (name for name in self.columns if name.startswith("eval/"))
+        return sorted({int(step) for name in names for step in self.columns[name]})
+
+    @property
+    def step(self) -> int:
+        return int(self.rows[-1]["step"]) if self.rows else 0
+
+    @property
+    def progress(self) -> str:
+        steps = self.info["resolved"]["steps"]
+        if self.info["finished"]:
+            return f"finished, {steps} steps"
+        return f"unfinished, at step {self.step} of {steps}"
+
+    def warnings(self) -> list[str]:
+        path = self.folder.log
+        text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        return re.findall(r"(?m)^\S+ \S+ (?:Warning: |(?=Stopped: ))(.*)", text)
+
+
+Arms = dict[str, list[StoredRun]]
+"""What a report compares: each label's runs, which differ only in their seed."""
+
 
 MAX_POINTS = 300
 MAX_ROWS = 100
@@ -28,7 +79,7 @@ PHASES = {
 }
 
 
-def sections(started: Arms, metric: str = "") -> list[Section]:
+def sections(started: Arms, metric: str = "") -> list[ReportSection]:
     """`metric` is one that a study is judged by."""
     arms = {label: _furthest(runs) for label, runs in started.items()}
     names = list(dict.fromkeys(n for runs in arms.values() for run in runs for n in run.columns))
@@ -44,14 +95,16 @@ def sections(started: Arms, metric: str = "") -> list[Section]:
         note += " From here on, a run that is behind the others of its arm is left out."
     learning = curves(rf"eval/([^/]+/)?pass@(1|{most})|{re.escape(metric)}") + _by_k(arms, ks)
     found = [
-        Section("Learning", learning + curves("train/reward"), note=note),
-        Section("Diversity", curves(rf"eval/(clusters|correct_clusters|solutions)@{most}")),
-        Section("Rewards", curves("train/reward/.+")),
-        Section("Training", curves("|".join(TRAINING), TRAINING.__getitem__)),
-        Section("Prompts and curriculum", _weights(arms)),
-        Section("Accuracy by category", tables=_accuracy(arms, names, "category", ".+")),
-        Section("Accuracy by prompt family", tables=_accuracy(arms, names, "family", "[^/]+")),
-        Section("Where the time went", tables=[_times(arms)]),
+        ReportSection("Learning", learning + curves("train/reward"), note=note),
+        ReportSection("Diversity", curves(rf"eval/(clusters|correct_clusters|solutions)@{most}")),
+        ReportSection("Rewards", curves("train/reward/.+")),
+        ReportSection("Training", curves("|".join(TRAINING), TRAINING.__getitem__)),
+        ReportSection("Prompts and curriculum", _weights(arms)),
+        ReportSection("Accuracy by category", tables=_accuracy(arms, names, "category", ".+")),
+        ReportSection(
+            "Accuracy by prompt family", tables=_accuracy(arms, names, "family", "[^/]+")
+        ),
+        ReportSection("Where the time went", tables=[_times(arms)]),
     ]
     return [section for section in found if section.charts or section.tables]
 

@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Callable, Iterable
 
-from ramet.report.charts import FEW_POINTS, Chart, Effects, Line, colour
+from ramet.report.plots import FEW_POINTS, Chart, Effects, Line, colour
 
 WIDTH, HEIGHT = 360, 210
 LEFT, RIGHT, TOP, BOTTOM = 46, 14, 8, 34

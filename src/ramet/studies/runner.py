@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ramet.atomic import write_whole
+from ramet.config.load import load_config, to_toml
 from ramet.errors import UsageError
-from ramet.interrupts import Interrupts
-from ramet.records import MAIN_SET, Row
-from ramet.report.console import Display
-from ramet.report.folder import RunFolder, check_free, locked
-from ramet.report.reports import write_report
-from ramet.report.study import Outline, StudyFolder
-from ramet.runtime.claim import OtherRunError, claimed, is_finished
-from ramet.runtime.launcher import python_command
-from ramet.runtime.plan import Plan, planned
-from ramet.settings import load_config, to_toml
+from ramet.launch.process import python_command
+from ramet.metrics.console import Display
+from ramet.runs.atomic import write_atomic
+from ramet.runs.folder import RunFolder, check_free, lock_folder
+from ramet.studies.report import write_report
+from ramet.studies.results import StudyFolder, StudyManifest
 from ramet.studies.spec import Job, Study
+from ramet.trainer.resume import OtherRunError, claimed, is_finished
+from ramet.trainer.validate import ResolvedConfig, resolve_config
+from ramet.types import MAIN_SET, Row
+from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +27,19 @@ def run_study(study: Study, *, prepare_only: bool = False) -> list[str]:
     """Returns the runs that failed."""
     study = replace(study, out=study.out.absolute())
     folder = StudyFolder(study.out)
-    if folder.outline() is None:
+    if folder.manifest() is None:
         check_free(study.out)
     with Interrupts().catching(), Display().showing() as display:
         with display.without_repeats():
-            outline, finished = _checked(study, display)
+            manifest, finished = _checked(study, display)
         warm, runs = ([job for job in jobs if job.name not in finished] for jobs in study.jobs())
-        for caveat in outline.caveats:
+        for caveat in manifest.caveats:
             log.warning(caveat)
-        with locked(study.out, "study"):
-            folder.write_outline(outline)
+        with lock_folder(study.out, "study"):
+            folder.write_manifest(manifest)
             for jobs in study.jobs():
                 for job in jobs:
-                    write_whole(job.settings, to_toml(job.config))
+                    write_atomic(job.settings, to_toml(job.config))
             return [] if prepare_only else _do(study, warm, runs)
 
 
@@ -72,7 +72,7 @@ def _do(study: Study, warm: Sequence[Job], runs: Sequence[Job]) -> list[str]:
     return failed
 
 
-def _checked(study: Study, display: Display) -> tuple[Outline, set[str]]:
+def _checked(study: Study, display: Display) -> tuple[StudyManifest, set[str]]:
     """Makes every check that a run would make, for all of them, short of loading weights.
 
     Returns the names of the finished runs too.
@@ -82,7 +82,7 @@ def _checked(study: Study, display: Display) -> tuple[Outline, set[str]]:
     for arm, config in study.arms.items():
         log.info("Checking arm %s.", arm)
         try:
-            with planned(config, training=True) as plan:
+            with resolve_config(config, training=True) as plan:
                 steps[arm], problems[arm] = plan.steps, _evaluated(plan, study.metric)
                 if problems[arm] != next(iter(problems.values())):
                     raise UsageError(
@@ -93,17 +93,19 @@ def _checked(study: Study, display: Display) -> tuple[Outline, set[str]]:
                 own = [job for job in jobs if job.name.split("/")[-2] == arm]
                 finished |= {job.name for job in own if _is_finished(plan, job)}
                 if any(job.name not in finished for job in own):
-                    from ramet.runtime.local import training_machine  # torch is slow to import
+                    from ramet.trainer.build import training_machine  # torch is slow to import
 
                     machine = training_machine(plan, display)
                     machine.check_training()
                     machine.warm_batches()
         except UsageError as error:
             raise UsageError(f"Arm {arm}: {error}") from None
-    return Outline(list(study.arms), study.seeds, study.metric, steps, study.caveats()), finished
+    return StudyManifest(
+        list(study.arms), study.seeds, study.metric, steps, study.caveats()
+    ), finished
 
 
-def _evaluated(plan: Plan, metric: str) -> dict[str, list[tuple[str, Row]]]:
+def _evaluated(plan: ResolvedConfig, metric: str) -> dict[str, list[tuple[str, Row]]]:
     sets = plan.data.sets
     if metric.count("/") == 1 and MAIN_SET not in sets:
         raise UsageError(
@@ -113,13 +115,13 @@ def _evaluated(plan: Plan, metric: str) -> dict[str, list[tuple[str, Row]]]:
     return {name: [(p.id, p.row) for p in problems] for name, problems in sets.items()}
 
 
-def _changes_schedule(plan: Plan, folder: RunFolder) -> bool:
+def _changes_schedule(plan: ResolvedConfig, folder: RunFolder) -> bool:
     info = folder.info()
     falls = plan.config.optim.schedule != "constant"
     return falls and info is not None and info["resolved"]["steps"] != plan.steps
 
 
-def _is_finished(arm: Plan, job: Job) -> bool:
+def _is_finished(arm: ResolvedConfig, job: Job) -> bool:
     """It refuses a folder in which the run could not go on."""
     # The study's own warm starts do not exist yet. One that the user names must.
     own = {"warmstart.reuse": arm.config.warmstart.reuse}

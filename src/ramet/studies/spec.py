@@ -9,11 +9,11 @@ import tomli_w
 
 from ramet.config import Config
 from ramet.config.fields import is_plain_word
+from ramet.config.load import STUDIES, anchor_paths, flatten, load_config, read_toml, stored_values
 from ramet.errors import UsageError
-from ramet.report.study import METRIC, StudyFolder
-from ramet.runtime.donor import warm_config
-from ramet.runtime.plan import check_training_settings, with_absolute_paths
-from ramet.settings import STUDIES, anchored, flatten, load_config, read_toml, stored_values
+from ramet.studies.results import METRIC, StudyFolder
+from ramet.trainer.resume import warm_config
+from ramet.trainer.validate import check_training_settings, with_absolute_paths
 
 OWN_KEYS = ("base", "seeds", "metric", "arms")
 
@@ -121,7 +121,7 @@ def read_study(
 
 def _settings(values: Mapping[str, Any], folder: Path | None, where: str) -> dict[str, Any]:
     try:
-        return anchored(flatten(values), folder) if folder else flatten(values)
+        return anchor_paths(flatten(values), folder) if folder else flatten(values)
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
 

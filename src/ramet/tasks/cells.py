@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from ramet.errors import suggestion
-from ramet.records import Row
+from ramet.types import Row
 
 MAX_STRUCTURE = 1_000_000
 _NUMPY_TEXTS = re.compile(r"\[(?:'[^']*'\s+)+'[^']*'\]")

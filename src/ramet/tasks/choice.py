@@ -7,11 +7,11 @@ from string import ascii_uppercase
 from types import MappingProxyType
 from typing import Any
 
-from ramet.records import Row, Verdict
-from ramet.tasks.asked import COLUMNS, AskedTask, verdict
+from ramet.tasks.base import Traits
 from ramet.tasks.cells import answer_text, as_structure, question_text
-from ramet.tasks.task import Traits
-from ramet.tasks.thinking import after_thinking, last_tagged
+from ramet.tasks.parsing import after_thinking, last_tagged
+from ramet.tasks.qa import COLUMNS, QATask, verdict
+from ramet.types import Row, Verdict
 
 MAX_ANSWER = 2000
 _LISTED = re.compile(r"^[ \t]*\(?([A-Z])[:.)][ \t]*(.*)$", re.MULTILINE)
@@ -31,7 +31,7 @@ def _is_multiple_choice(row: Row) -> bool:
     return not ("answerKey" in row and "type" in row) or str(row["type"]).startswith("mcq")
 
 
-class Choice(AskedTask):
+class Choice(QATask):
     instruction = (
         "Reason inside <reasoning> </reasoning> tags, then give the letter of one option inside "
         "<answer> </answer> tags."

@@ -4,11 +4,11 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-from ramet.records import Row, Verdict
-from ramet.tasks.asked import COLUMNS, SOLVING_FAMILIES, AskedTask, verdict
+from ramet.tasks.base import Traits
 from ramet.tasks.cells import answer_text
-from ramet.tasks.task import Traits
-from ramet.tasks.thinking import after_thinking, last_boxed
+from ramet.tasks.parsing import after_thinking, last_boxed
+from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
+from ramet.types import Row, Verdict
 
 MARKER = "####"
 MAX_MARKERS = 20
@@ -51,7 +51,7 @@ _TAG = re.compile(r"</?[|A-Za-z_]+>")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
-class GSM8K(AskedTask):
+class GSM8K(QATask):
     instruction = f"Work through it step by step, then write the final number after {MARKER}."
     families = SOLVING_FAMILIES
     traits = Traits(

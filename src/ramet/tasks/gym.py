@@ -9,11 +9,11 @@ from typing import Any
 
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
-from ramet.records import Row, Verdict
-from ramet.tasks.asked import SOLVING_FAMILIES, AskedTask
-from ramet.tasks.task import Traits
-from ramet.tasks.thinking import after_thinking, last_tagged
-from ramet.workers.pool import Pool
+from ramet.tasks.base import Traits
+from ramet.tasks.parsing import after_thinking, last_tagged
+from ramet.tasks.qa import SOLVING_FAMILIES, QATask
+from ramet.types import Row, Verdict
+from ramet.utils.pool import Pool
 
 PREFIX = "gym:"
 DEFAULT_SIZE = 2000
@@ -21,7 +21,7 @@ DEFAULT_SECONDS = 5.0
 _RUNS_TEXT = re.compile(r"(?<![\w.])(?:eval|exec)\(|parse_expr|sympify")
 
 
-class Gym(AskedTask):
+class Gym(QATask):
     instruction = "Give your final answer inside <answer> </answer> tags."
     stop = "</answer>"
     families = SOLVING_FAMILIES

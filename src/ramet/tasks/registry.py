@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
-from ramet.records import DEFAULT_FAMILY, Problem
 from ramet.tasks import gym
-from ramet.tasks.asked import Custom
+from ramet.tasks.base import Task
 from ramet.tasks.choice import Choice
 from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
-from ramet.tasks.task import Task
-from ramet.usercode import load_object
+from ramet.tasks.qa import Custom
+from ramet.types import DEFAULT_FAMILY, Problem
+from ramet.utils.user_code import load_object
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ import pytest
 from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
 
-from ramet.runtime import resources, trial
+from ramet.check import trial
+from ramet.launch import resources
 
 
 @pytest.fixture
@@ -104,7 +105,7 @@ def test_a_model_that_cannot_fit_is_not_loaded(check, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda device: 700_000)
     check()  # 32,224 parameters take 16 bytes each, and twice that with a critic.
     check("--algorithm.name", "ppo", "--lora.rank", 2)
-    monkeypatch.setattr("ramet.runtime.machine.load_policy", pytest.fail)
+    monkeypatch.setattr("ramet.launch.local.load_policy", pytest.fail)
     out = check("--algorithm.name", "ppo", expect=1)
     assert "nothing was sampled" in out
     assert "lora.rank" in out

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from ramet import load_config
-from ramet.flags import parse_flags
-from ramet.settings import FIELDS, flatten
+from ramet.cli.overrides import parse_flags
+from ramet.config.load import FIELDS, flatten
 
 
 def from_flags(*arguments):
@@ -109,5 +109,5 @@ def test_help_and_mistakes_do_not_import_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "ramet", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "ramet.cli" in modules
+    assert "ramet.cli.main" in modules
     assert not modules & {"torch", "transformers"}

@@ -3,8 +3,8 @@ import tomllib
 import pytest
 
 from ramet import Config, UsageError, load_config
-from ramet.flags import parse_flags
-from ramet.settings import FIELDS, flatten, recipe_names, to_toml
+from ramet.cli.overrides import parse_flags
+from ramet.config.load import FIELDS, flatten, recipe_names, to_toml
 
 
 def test_defaults_then_the_file_then_flags(tmp_path):

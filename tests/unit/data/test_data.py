@@ -12,10 +12,10 @@ import pytest
 from helpers.tiny import write_rows
 
 from ramet import load_config
-from ramet.data.splits import Splitter, limited
-from ramet.records import MAIN_SET, Problem
-from ramet.tasks.questions import question
+from ramet.data.splits import Splitter, limit_eval_sets
+from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import Tasks
+from ramet.types import MAIN_SET, Problem
 
 PUZZLES = [{"nums": [a, b], "target": a + b} for a in range(1, 7) for b in range(1, 7)]
 ROWS = [
@@ -29,7 +29,7 @@ def split(recipe=None, **settings):
     flat = {key if "." in key else f"task.{key}": value for key, value in settings.items()}
     config = load_config(recipe, flat)
     tasks = Tasks(config.task)
-    data = limited(Splitter(config, tasks).for_training(), config)
+    data = limit_eval_sets(Splitter(config, tasks).for_training(), config)
     tasks.close()
     return data.train, data.sets.get(MAIN_SET, [])
 
@@ -194,7 +194,7 @@ def test_a_conversation_keeps_its_turns_and_hides_its_worked_reply(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"messages": messages}])
     [problem], _ = split(name="gsm8k", train=path, holdout=0)
     task = Tasks(load_config().task)["gsm8k"]
-    assert question(task, problem) == [
+    assert build_messages(task, problem) == [
         *messages[:3],
         {"role": "user", "content": task.prompt(problem.row)},
     ]
@@ -205,7 +205,7 @@ def test_a_conversation_keeps_its_turns_and_hides_its_worked_reply(tmp_path):
 def test_a_prompt_template_does_not_leak_the_answer_or_pass_over_a_typo():
     def text(template):
         task = Tasks(load_config(None, {"task.prompt": template}).task)["gsm8k"]
-        return question(task, Problem("p", {"q": "Why?", "answer": 4}))[0]["content"]
+        return build_messages(task, Problem("p", {"q": "Why?", "answer": 4}))[0]["content"]
 
     latex = r" \boxed{answer} \frac{a}{b} x^{2}"
     assert text(r"\n{q}" + latex) == r"\nWhy?" + latex
@@ -381,7 +381,7 @@ def test_verl_files_out_and_in_again(command, name, rows):
             task, extra = tasks[new.task], row["extra_info"]
             assert new.row.get("level") == old.row.get("level")
             assert (new.task, new.category) == (name, old.category)
-            assert question(task, new) == question(task, old) == row["prompt"]
+            assert build_messages(task, new) == build_messages(task, old) == row["prompt"]
             assert (extra["split"], extra["index"], extra["family"]) == (part, index, "default")
             assert row["messages"][-1] == {
                 "role": "assistant",

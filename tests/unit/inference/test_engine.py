@@ -28,10 +28,10 @@ from helpers.tiny import (
 
 from ramet.inference import transformers as stock_engine
 from ramet.inference.base import Distribution, SamplingParams, StopTexts
-from ramet.inference.sampler import read_choices, sample
-from ramet.model.files import load_policy
-from ramet.model.stock import ignores_left_padding
-from ramet.records import Sampling
+from ramet.inference.sampler import read_sampled, sample
+from ramet.inference.transformers import ignores_left_padding
+from ramet.models.loading import load_policy
+from ramet.types import GroupSampling
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9, 9]]
 
@@ -39,7 +39,7 @@ PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9, 9]]
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.7}, {"top_k": 3}])
 def test_sampler_and_learner_agree_under_temperature_and_truncation(llama, options):
     learner = make_learner(llama, {"rollout.temperature": 0.6})
-    generated = generate(learner.policy, PROMPTS, Sampling(4, 12, 0.6, **options))
+    generated = generate(learner.policy, PROMPTS, GroupSampling(4, 12, 0.6, **options))
     groups = [make_group(p, c, [0, 1, 0, 1]) for p, c in zip(PROMPTS, generated, strict=True)]
     assert learner.step(1, groups).metrics["train/logprob_gap"] < 1e-5
 
@@ -49,14 +49,14 @@ def test_sampling_settings_saved_with_the_model_are_ignored(tmp_path, kind):
     saved = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "temperature": 0.1}
     plain = load_policy(save_tiny(tmp_path / "plain", kind), CPU)
     opinionated = load_policy(save_tiny(tmp_path / "other", kind, generation=saved), CPU)
-    sampling = Sampling(6, 10)
+    sampling = GroupSampling(6, 10)
     found = generate(opinionated, PROMPTS, sampling)
     assert found == generate(plain, PROMPTS, sampling)
     assert len({completion.token_ids[0] for completion in found[0]}) > 1
 
 
 def test_tokens_are_drawn_from_the_tempered_softmax(llama):
-    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], Sampling(4000, 1, 0.5), rows=4000)
+    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], GroupSampling(4000, 1, 0.5), rows=4000)
     with torch.no_grad():
         probs = (stock_model(llama)(torch.tensor(PROMPTS[:1])).logits[0, -1] / 0.5).softmax(-1)
     counts = Counter(completion.token_ids[0] for completion in group)
@@ -82,7 +82,7 @@ def test_even_draws_give_each_kept_token_its_share(options, shares):
     probs = torch.tensor([[0.1, 0.4, 0.0, 0.2, 0.3]])
     draws = [i / 1000 for i in range(1000)] + [1 - 2**-24]
     sampled = sample(probs.log(), torch.tensor([draws]), Distribution(**options))
-    [tokens], [logprobs], _ = read_choices(sampled)
+    [tokens], [logprobs], _ = read_sampled(sampled)
     counts = Counter(tokens)
     assert set(counts) == {token for token, share in enumerate(shares) if share}
     assert [counts[token] / 1000 for token in range(5)] == pytest.approx(shares, abs=0.003)
@@ -94,7 +94,7 @@ def test_a_draw_picks_the_token_that_a_running_sum_over_the_vocabulary_does():
     logits = (3 * torch.randn(6, 3000)).masked_fill(torch.rand(6, 3000) < 0.7, -torch.inf)
     logits[0, :1000] = logits[1, 2000:] = -torch.inf
     draws = torch.cat([torch.rand(6, 500), torch.tensor([[0, 1 - 2**-24]] * 6)], 1)
-    tokens = torch.tensor(read_choices(sample(logits, draws, Distribution()))[0])
+    tokens = torch.tensor(read_sampled(sample(logits, draws, Distribution()))[0])
     probs = logits.double().softmax(-1)
     ends, own = probs.cumsum(-1).gather(1, tokens), probs.gather(1, tokens)
     assert (own > 0).all()
@@ -102,7 +102,7 @@ def test_a_draw_picks_the_token_that_a_running_sum_over_the_vocabulary_does():
 
 
 def test_samples_differ_within_a_group_and_between_seeds_and_repeat_for_one_seed(llama):
-    policy, sampling = load_policy(llama, CPU), Sampling(8, 10)
+    policy, sampling = load_policy(llama, CPU), GroupSampling(8, 10)
     first, again, other = (
         generate(policy, PROMPTS, sampling, seed=s, ends=NEVER) for s in (1, 1, 2)
     )
@@ -113,7 +113,7 @@ def test_samples_differ_within_a_group_and_between_seeds_and_repeat_for_one_seed
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_prompt_gives_the_same_result_alone_and_in_any_batch(tmp_path, kind):
-    policy, sampling = load_policy(save_tiny(tmp_path, kind), CPU), Sampling(5, 12, 0.4)
+    policy, sampling = load_policy(save_tiny(tmp_path, kind), CPU), GroupSampling(5, 12, 0.4)
     alone = [generate(policy, [prompt], sampling)[0] for prompt in PROMPTS]
     for rows, pack_tokens in [(64, 64), (7, 1), (2, 64), (1, 8)]:
         together = generate(policy, PROMPTS, sampling, rows=rows, pack_tokens=pack_tokens)
@@ -123,7 +123,7 @@ def test_a_prompt_gives_the_same_result_alone_and_in_any_batch(tmp_path, kind):
 
 
 def test_greedy_decoding_equals_stock_generate(llama):
-    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], Sampling(2, 9, 0), ends=NEVER)
+    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], GroupSampling(2, 9, 0), ends=NEVER)
     options = {"do_sample": False, "max_new_tokens": 9, "min_new_tokens": 9}
     wanted = stock_model(llama).generate(torch.tensor(PROMPTS[:1]), **options)[0, 4:].tolist()
     assert [list(completion.token_ids) for completion in group] == [wanted, wanted]
@@ -134,7 +134,7 @@ def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
     policy, read = load_policy(llama, CPU), []
     embedding = policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
-    groups = token_ids(generate(policy, PROMPTS, Sampling(8, 20, 0.3)))
+    groups = token_ids(generate(policy, PROMPTS, GroupSampling(8, 20, 0.3)))
     prefixes = {
         (*prompt, *tokens)[:n]
         for prompt, group in zip(PROMPTS, groups, strict=True)
@@ -146,7 +146,7 @@ def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
 
 @pytest.mark.parametrize("rows", [thorough(2), 3, 9])
 def test_a_small_cache_is_allocated_once_within_its_budget_and_changes_no_token(llama, rows):
-    policy, sampling = load_policy(llama, CPU), Sampling(4, 64)
+    policy, sampling = load_policy(llama, CPU), GroupSampling(4, 64)
     prompts = [(1, i, *range(30)) for i in range(5)]
     budget = rows * 96 * policy.cached_per_token * 4
     engine, allocations, recomputed = make_engine(policy, cache_bytes=budget), [], []
@@ -169,9 +169,9 @@ def test_requests_can_be_added_while_others_run(tmp_path, kind):
     """The later ones are longer, and one has another temperature."""
     policy = load_policy(save_tiny(tmp_path, kind), CPU)
     batches = [
-        (PROMPTS[0], Sampling(3, 9)),
-        (PROMPTS[1] * 3, Sampling(3, 70)),
-        (PROMPTS[0], Sampling(3, 9, 0.5)),
+        (PROMPTS[0], GroupSampling(3, 9)),
+        (PROMPTS[1] * 3, GroupSampling(3, 70)),
+        (PROMPTS[0], GroupSampling(3, 9, 0.5)),
     ]
     engine, found = make_engine(policy, rows=4), {}
     for number, (prompt, sampling) in enumerate(batches):
@@ -201,7 +201,7 @@ def test_a_continued_request_ends_as_an_unbroken_one(tmp_path, kind):
 
 def test_an_update_in_mid_generation_leaves_no_key_of_the_old_weights(llama, tmp_path):
     engine = make_engine(load_policy(llama, CPU))
-    add_requests(engine, PROMPTS[1:2], Sampling(2, 8), ends=NEVER)
+    add_requests(engine, PROMPTS[1:2], GroupSampling(2, 8), ends=NEVER)
     for _ in range(3):
         engine.step()
     other = stock_model(save_tiny(tmp_path, initializer_range=0.3)).requires_grad_(False)
@@ -227,7 +227,7 @@ def test_the_fall_back_generates_many_prompts_a_call(tmp_path, monkeypatch, kind
     monkeypatch.setattr(
         stock_engine, "generate_stock", lambda *a: calls.append(a[1]) or original(*a)
     )
-    run_engine(engine, PROMPTS, Sampling(2, 4))
+    run_engine(engine, PROMPTS, GroupSampling(2, 4))
     assert [len(prompts) for prompts in calls] == [6]
 
 
@@ -238,7 +238,7 @@ def test_a_model_that_reads_its_padding_is_never_padded(tmp_path):
         lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
     )
     assert not ignores_left_padding(policy.model)
-    sampling = Sampling(2, 6)
+    sampling = GroupSampling(2, 6)
     wanted = generate(load_policy(path, CPU), PROMPTS, sampling)
     assert token_ids(generate(policy, PROMPTS, sampling)) == token_ids(wanted)
 

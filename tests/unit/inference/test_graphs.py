@@ -16,9 +16,9 @@ from ramet.inference.base import Distribution, Limits
 from ramet.inference.model_runner import DecodeInputs, ModelRunner
 from ramet.kernels import compiled, cpu
 from ramet.kernels.paged import BlockTables
-from ramet.model import probe
-from ramet.model.files import load_policy
-from ramet.records import Example, Sampling
+from ramet.models import verify as probe
+from ramet.models.loading import load_policy
+from ramet.types import Example, GroupSampling
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9]]
 
@@ -42,7 +42,7 @@ def scaled(engine, factor):
 
 
 def first_bucket(engine):
-    add_requests(engine, PROMPTS, Sampling(2, 9))
+    add_requests(engine, PROMPTS, GroupSampling(2, 9))
     engine.step()
     return next(iter(engine.runner._buckets.values()))
 
@@ -70,7 +70,9 @@ def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, c
     path = save_tiny(tmp_path, num_hidden_layers=5)
     engine, eager = (make_engine(load_policy(path, CPU, kernels="cpp")) for _ in range(2))
     engine.runner.model.set_compiled(True)
-    for version, sampling in enumerate([Sampling(8, 20), Sampling(3, 70), Sampling(1, 3)]):
+    for version, sampling in enumerate(
+        [GroupSampling(8, 20), GroupSampling(3, 70), GroupSampling(1, 3)]
+    ):
         found, wanted = (run_engine(own, PROMPTS, sampling) for own in (engine, eager))
         assert token_ids(found) == token_ids(wanted)
         assert compilations.frame_count == 2  # The layer, and the sampler.
@@ -90,7 +92,7 @@ def test_replayed_traces_give_eagers_tokens(tmp_path):
         return lambda: replays.append(trace) or trace()
 
     graphed.runner.graphs = lambda: capture
-    sampling, ends = Sampling(8, 40, 0.5), frozenset(range(0, 261, 16))
+    sampling, ends = GroupSampling(8, 40, 0.5), frozenset(range(0, 261, 16))
     before = run_engine(graphed, PROMPTS, sampling, ends=ends)
     assert before == run_engine(eager, PROMPTS, sampling, ends=ends)
     assert len({len(c.token_ids) for group in before for c in group}) > 5
@@ -147,7 +149,7 @@ def test_other_models_compile_for_both_passes(tmp_path, compilations, caplog, ki
 
 @pytest.mark.skipif(not cpu.has_onednn(), reason="torch has no oneDNN")
 def test_a_compiled_step_uses_weights_that_are_packed_for_onednn(llama, compilations):
-    policy, sampling = load_policy(llama, CPU, kernels="onednn"), Sampling(3, 30)
+    policy, sampling = load_policy(llama, CPU, kernels="onednn"), GroupSampling(3, 30)
     eager = build.build_engine(policy.frozen_copy(), Limits(8, 10**8, 64), None)
     wanted = token_ids(run_engine(eager, [[1, 2, 3]], sampling))
     engine = build.build_engine(policy, Limits(8, 10**8, 64), None, compiles=True)
@@ -161,7 +163,7 @@ def test_what_cannot_be_compiled_runs_eagerly_with_a_warning(train, monkeypatch)
     def broken(function):
         raise RuntimeError("no compiling today")
 
-    monkeypatch.setattr("ramet.model.layers.compiled", broken)
+    monkeypatch.setattr("ramet.models.layers.compiled", broken)
     _, err = train("--rollout.compile", "true")
     assert "Decoding cannot be compiled (RuntimeError: no compiling today)" in err
     assert "The update cannot be compiled" in err

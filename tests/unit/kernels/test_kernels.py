@@ -19,9 +19,9 @@ from helpers.tiny import (
 
 from ramet.kernels import attention, cpu, selection
 from ramet.kernels.truncate import truncate
-from ramet.model.files import load_policy
-from ramet.model.tree import CppLayout, Tree, VarlenLayout
-from ramet.records import Sampling
+from ramet.models.loading import load_policy
+from ramet.models.tree import CppBackend, Tree, VarlenBackend
+from ramet.types import GroupSampling
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -31,8 +31,10 @@ onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="to
 def test_onednn_gives_stock_logprobs_and_gradients(tmp_path, kind):
     path = save_tiny(tmp_path, kind)
     policy = load_policy(path, CPU, kernels="onednn")
-    groups = assert_like_stock(policy, path, PROMPTS, Sampling(3, 30), pack_tokens=40, atol=1e-4)
-    half = generate(policy.frozen_copy(torch.bfloat16), PROMPTS, Sampling(3, 30))
+    groups = assert_like_stock(
+        policy, path, PROMPTS, GroupSampling(3, 30), pack_tokens=40, atol=1e-4
+    )
+    half = generate(policy.frozen_copy(torch.bfloat16), PROMPTS, GroupSampling(3, 30))
     assert half[0][0].logprobs[0] == pytest.approx(groups[0][0].logprobs[0], abs=0.1)
 
 
@@ -42,7 +44,7 @@ def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, 
     monkeypatch.setattr(cpu, name, lambda first, *others: original(1.1 * first, *others))
     policy = load_policy(llama, CPU, kernels="cpp")
     assert caplog.text.count("its results are wrong") == 1
-    assert_like_stock(policy, llama, PROMPTS, Sampling(3, 9), pack_tokens=40, atol=1e-4)
+    assert_like_stock(policy, llama, PROMPTS, GroupSampling(3, 9), pack_tokens=40, atol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 33, 300])
@@ -76,7 +78,7 @@ def test_tree_attention_and_its_gradient_equal_naive_ones(
     query, key, value = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     seen = {i: path[: n + 1][-(window or 99) :] for path in tree.paths for n, i in enumerate(path)}
     wanted = [paged_cases.naive(layer, query[i], key[own], value[own]) for i, own in seen.items()]
-    results = CppLayout(tree).attend(layer, *inputs), torch.stack(wanted).float()
+    results = CppBackend(tree).attend(layer, *inputs), torch.stack(wanted).float()
     torch.testing.assert_close(*results)
     direction = torch.randn(query.shape)
     gradients = [torch.autograd.grad(result, inputs, direction) for result in results]
@@ -120,23 +122,23 @@ def test_a_pack_as_sequences_of_variable_length_gives_stock_gradients(tmp_path, 
     policy.kernels = replace(policy.kernels, packs="varlen")
     prompts = [[1, 2, 3, 4], [1, 2, 3], [9]]
     assert_like_stock(
-        policy, path, prompts, Sampling(6, 7, 1.0, top_k=2), pack_tokens=50, atol=1e-4
+        policy, path, prompts, GroupSampling(6, 7, 1.0, top_k=2), pack_tokens=50, atol=1e-4
     )
 
 
 def test_flash_attention_is_called_as_torch_declares_it():
     query, key = (torch.empty(9, n, 64, device="meta").half().requires_grad_() for n in (4, 2))
-    layout = VarlenLayout(Tree([tuple(range(6)), (0, 1, 2, 7, 8, 9)]), query.device)
-    layout.attend(attention.Layer(0.1, window=4), query, key, key).sum().backward()
+    backend = VarlenBackend(Tree([tuple(range(6)), (0, 1, 2, 7, 8, 9)]), query.device)
+    backend.attend(attention.Layer(0.1, window=4), query, key, key).sum().backward()
     assert (query.grad.shape, key.grad.shape) == (query.shape, key.shape)
 
 
 def test_tree_attention_does_not_follow_torchs_default_type():
-    layout, layer = CppLayout(Tree([(1,) * 70])), attention.Layer(0.3)
+    backend, layer = CppBackend(Tree([(1,) * 70])), attention.Layer(0.3)
     query = torch.randn(70, 2, 8, requires_grad=True)
 
     def gradient():
-        return torch.autograd.grad(layout.attend(layer, query, query, query).sum(), query)
+        return torch.autograd.grad(backend.attend(layer, query, query, query).sum(), query)
 
     wanted = gradient()
     torch.set_default_dtype(torch.float64)

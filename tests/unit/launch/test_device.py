@@ -10,8 +10,8 @@ from helpers.runs import RUN
 
 from ramet import UsageError, load_config
 from ramet.kernels import cpu
-from ramet.model import device
-from ramet.model.device import ModelSize, place
+from ramet.models import device
+from ramet.models.device import ModelSize, resolve_device_config
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -25,7 +25,9 @@ QWEN = ModelSize(1_540_000_000, 1536, 151_936)
 def placed(monkeypatch, features, *arguments, compiler="g++", **settings):
     monkeypatch.setattr(cpu, "features", lambda: features)
     monkeypatch.setattr(cpu, "compiler", lambda: compiler)
-    return place(load_config(None, {"device": "cpu", **settings}), SMALL, *arguments)
+    return resolve_device_config(
+        load_config(None, {"device": "cpu", **settings}), SMALL, *arguments
+    )
 
 
 @onednn
@@ -66,8 +68,8 @@ def test_a_resume_keeps_its_choices_on_the_same_kind_of_device(monkeypatch):
     earlier = {"device": "cpu", "precision": "fp32", "kernels": "onednn", "rollout.compile": False}
     kept = placed(monkeypatch, features, tokens, 1, earlier).choices()
     assert kept == earlier
-    moved = placed(monkeypatch, features, tokens, 1, earlier | {"device": "cuda:0"})
-    assert moved.choices() == fresh
+    relocate = placed(monkeypatch, features, tokens, 1, earlier | {"device": "cuda:0"})
+    assert relocate.choices() == fresh
 
 
 @onednn
@@ -87,7 +89,7 @@ def test_packs_and_rows_follow_the_cards_memory(monkeypatch, gigabytes, rank, pa
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
-    found = place(load_config(None, {"lora.rank": rank}), QWEN, 10**6)
+    found = resolve_device_config(load_config(None, {"lora.rank": rank}), QWEN, 10**6)
     assert (found.precision, found.compile) == ("bf16", True)
     assert (found.pack_tokens, found.max_rows) == (pack_tokens, rows)
 
@@ -102,7 +104,7 @@ def test_without_a_compiler_a_run_is_eager_and_says_so(train, monkeypatch):
 
 def test_a_resume_keeps_the_memory_for_reuse_that_the_run_began_with(train, monkeypatch):
     for steps, memory in [(1, 8e9), (2, 16e9)]:
-        monkeypatch.setattr("ramet.runtime.machine.total_memory", lambda memory=memory: memory)
+        monkeypatch.setattr("ramet.launch.local.total_memory", lambda memory=memory: memory)
         train("--rollout.max-tokens", 128, "--steps", steps, "--eval.every", 0)
         assert json.loads((RUN / "run.json").read_text())["resolved"]["rollout.reuse_gb"] == 0.5
 

@@ -22,19 +22,19 @@ from helpers.tiny import (
 )
 
 from ramet import load_config
-from ramet.learner.assembly import Assembly
+from ramet.learner.build import Assembly
+from ramet.learner.microbatch import MicroBatchRunner
 from ramet.learner.optimizer import Schedule
-from ramet.learner.passes import Passes
-from ramet.model.files import load_policy
-from ramet.model.head import Asked
-from ramet.model.tree import Tree, TreeLayout
-from ramet.records import Example, Sampling
+from ramet.models.lm_head import LogprobOptions
+from ramet.models.loading import load_policy
+from ramet.models.tree import TiledBackend, Tree
+from ramet.types import Example, GroupSampling
 
 REWARDS = [0, 1, 0.2, 0]
 
 
 def sampled_groups(policy):
-    generated = generate(policy, PROMPTS, Sampling(4, 10))
+    generated = generate(policy, PROMPTS, GroupSampling(4, 10))
     return [make_group(p, c, REWARDS) for p, c in zip(PROMPTS, generated, strict=True)]
 
 
@@ -169,7 +169,7 @@ def test_nan_in_the_padding_tokens_embedding_reaches_nothing(llama):
 def test_the_warm_start_is_cross_entropy_on_the_completions(llama):
     pairs = [((1, 2, 3), (4, 5, EOS)), ((1, 2, 9, 9), (6, EOS))]
     learner = make_learner(llama, {"warmstart.steps": 1, "rollout.temperature": 0.5})
-    loss = learner.imitate(1, [Example(*pair) for pair in pairs])
+    loss = learner.sft_step(1, [Example(*pair) for pair in pairs])
     assert loss == pytest.approx(
         -torch.cat(naive_logprobs(stock_model(llama), pairs)).mean().item()
     )
@@ -191,7 +191,7 @@ def test_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
         examples = [Example((1,), tuple(rng.sample(range(150_000), 100))) for _ in range(rollouts)]
         [pack] = policy.packs(examples, 10**6)
         with PeakBytes() as watch:
-            scores = policy(pack, Asked(0.7, entropy=True, top_k=20))
+            scores = policy(pack, LogprobOptions(0.7, entropy=True, top_k=20))
             (scores.logprobs.sum() + scores.entropy.sum()).backward()
         return watch.peak
 
@@ -202,7 +202,7 @@ def test_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
 def test_attention_grows_in_proportion_to_the_group():
     def scores(samples):
         tree = Tree([(*range(200), 1000 + i, *range(100)) for i in range(samples)])
-        return TreeLayout(tree, CPU)._mask(None, torch.float32).numel()
+        return TiledBackend(tree, CPU)._mask(None, torch.float32).numel()
 
     assert scores(64) < 4.2 * scores(16)
 
@@ -210,7 +210,7 @@ def test_attention_grows_in_proportion_to_the_group():
 def test_fp16_scales_the_loss_and_repeats_an_update_that_overflows(llama):
     config = load_config(None, {"optim.lr": 1e-3})
     learners = [
-        Assembly(config).learner(load_policy(llama, CPU), Passes(64, dtype), 9)
+        Assembly(config).learner(load_policy(llama, CPU), MicroBatchRunner(64, dtype), 9)
         for dtype in (torch.float32, torch.float16)
     ]
     groups, start = sampled_groups(learners[0].policy), snapshot(learners[0])
@@ -229,7 +229,7 @@ def test_fp16_scales_the_loss_and_repeats_an_update_that_overflows(llama):
 
 def test_stale_samples_are_weighted_by_a_capped_importance_ratio(llama):
     learner, rewards = make_learner(llama), [0, 1, 0.3]
-    [fresh] = generate(learner.policy, [[1, 5]], Sampling(3, 8))
+    [fresh] = generate(learner.policy, [[1, 5]], GroupSampling(3, 8))
     shifts = [-1.5, 0.4, -0.2]  # The first ratio is above the cap of 2.
     stale = [
         replace(c, logprobs=tuple(p + s for p in c.logprobs))

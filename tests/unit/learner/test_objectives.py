@@ -15,11 +15,11 @@ from helpers.tiny import (
     thorough,
 )
 
+from ramet.learner.components import Reference
 from ramet.learner.critic import Critic
-from ramet.learner.objectives import Reference
 from ramet.learner.teacher import Teacher
-from ramet.model import head
-from ramet.model.head import LogitTransform
+from ramet.models import lm_head as head
+from ramet.models.lm_head import LogitTransform
 
 SETTINGS = {
     "rollout.max_tokens": 10,
@@ -134,7 +134,7 @@ def check(path, name, pack_tokens, extra=()):
     recipe = GRPO | CASES[name][1]
     settings = SETTINGS | settings_of(CASES[name][0]) | dict(extra)
     learner = make_learner(path, settings, pack_tokens=pack_tokens)
-    parts = {type(part): part for part in learner.parts}
+    parts = {type(part): part for part in learner.components}
     others = {
         kind: shaken(parts[kind].model) for kind in (Reference, Teacher, Critic) if kind in parts
     }

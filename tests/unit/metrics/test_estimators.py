@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import ramet
 from ramet import max_at_k, pass_at_k
-from ramet.records import Completion, Draw, Group, Problem, Prompt, Rollout, Stream, Verdict
-from ramet.report.estimators import interval
-from ramet.report.metrics import eval_metrics
+from ramet.metrics.estimators import interval
+from ramet.metrics.rollouts import eval_metrics
+from ramet.types import Completion, Group, GroupRequest, Problem, Prompt, Rollout, Stream, Verdict
 
 
 def test_worked_values():
@@ -79,16 +79,16 @@ def test_every_figure_at_k_equals_the_mean_over_all_subsets(problems, k):
     def expected(measure, size=k):
         return fmean(fmean(map(measure, combinations(own, size))) for own in problems)
 
-    def passes(subset):
+    def runner(subset):
         return any(r.verdict.correct for r in subset)
 
     def best(subset):
         return max(r.reward for r in subset)
 
     wanted = {
-        "pass": expected(passes),
+        "pass": expected(runner),
         "max": expected(best),
-        "pass_gain": expected(passes) - expected(passes, 1),
+        "pass_gain": expected(runner) - expected(runner, 1),
         "max_gain": expected(best) - expected(best, 1),
         "clusters": expected(lambda s: len({r.signature for r in s if r.verdict.parsed} - {None})),
         "correct_clusters": expected(
@@ -96,7 +96,7 @@ def test_every_figure_at_k_equals_the_mean_over_all_subsets(problems, k):
         ),
         "solutions": expected(lambda s: len({r.solution for r in s if r.verdict.correct})),
     }
-    draw = Draw(Problem("p", {}), Stream.EVAL, 0)
+    draw = GroupRequest(Problem("p", {}), Stream.EVAL, 0)
     found = eval_metrics([Group(draw, Prompt("", ()), tuple(own)) for own in problems], [k])
     assert {name: found[f"{name}@{k}"] for name in wanted} == pytest.approx(wanted, abs=1e-9)
 

@@ -11,8 +11,8 @@ import pytest
 from helpers.runs import column
 
 from ramet import load_config
-from ramet.cloud import app, attempt, launch
-from ramet.cloud.attempt import AttemptOverError, Call
+from ramet.modal import app, attempt, launch
+from ramet.modal.attempt import AttemptOverError, ModalCall
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
 
@@ -37,7 +37,7 @@ def script(tmp_path, monkeypatch):
     monkeypatch.setattr(attempt, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(attempt, "gpu_count", lambda: 1)
     monkeypatch.setattr(attempt, "python_command", lambda _, code: [sys.executable, "-c", code])
-    return lambda code, seconds=60, gpus=1: Call("x", [code], {}, str(tmp_path), gpus, seconds)
+    return lambda code, seconds=60, gpus=1: ModalCall("x", [code], {}, str(tmp_path), gpus, seconds)
 
 
 def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
@@ -85,7 +85,7 @@ def test_check_eval_and_study_are_launched_too(planned):
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatch):
-    monkeypatch.setattr("ramet.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("ramet.utils.extras.find_spec", lambda name: None)
     code, out, _ = command("modal", "my.toml", "--dry-run")
     assert code == 0
     for part in (

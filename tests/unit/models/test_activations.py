@@ -9,10 +9,10 @@ from helpers.tiny import (
     save_tiny,
 )
 
-from ramet.model import policy as policy_module
-from ramet.model.files import load_policy
-from ramet.model.frugal import frugal_activations
-from ramet.records import Example
+from ramet.models import policy as policy_module
+from ramet.models.activations import selective_checkpointing
+from ramet.models.loading import load_policy
+from ramet.types import Example
 
 
 def test_cheap_activations_are_not_kept(tmp_path, monkeypatch):
@@ -32,7 +32,7 @@ def test_cheap_activations_are_not_kept(tmp_path, monkeypatch):
 
 def test_a_product_that_is_changed_in_place_is_not_made_again():
     x = torch.tensor([2.0, 3.0], requires_grad=True)
-    with frugal_activations():
+    with selective_checkpointing():
         changed = x * x
         changed += 1
         loss = changed.pow(2).sum()

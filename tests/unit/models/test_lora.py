@@ -25,16 +25,16 @@ from helpers.tiny import (
 )
 from transformers import AutoTokenizer, GenerationConfig
 
-from ramet.learner.passes import Passes
-from ramet.model.files import load_policy
-from ramet.records import Example, Sampling
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.loading import load_policy
+from ramet.types import Example, GroupSampling
 
 LORA = ["--lora.rank", 4, "--eval.every", 0]
 PAIR = ((1, 2, 3), (4, 5, 6))
 
 
 def scores(policy):
-    return Passes(64, torch.float32).logprobs(policy, [Example(*PAIR)], 1.0)[0].float()
+    return MicroBatchRunner(64, torch.float32).logprobs(policy, [Example(*PAIR)], 1.0)[0].float()
 
 
 def with_adapter(path, weights):
@@ -67,7 +67,10 @@ def test_the_gradient_equals_that_of_pefts_own_model(tmp_path, kind):
 def test_reference_teacher_and_critic_share_the_base(llama):
     settings = {"algorithm.name": "ppo", "algorithm.kl": 0.1, "algorithm.distill_weight": 1}
     learner = make_learner(llama, settings | {"lora.rank": 4})
-    models = [learner.policy, *(part.model for part in learner.parts if hasattr(part, "model"))]
+    models = [
+        learner.policy,
+        *(part.model for part in learner.components if hasattr(part, "model")),
+    ]
     held = {p.data_ptr(): p.numel() for model in models for p in model.parameters()}
     adapter = sum(weight.numel() for weight in learner.weights().values())
     assert sum(held.values()) == stock_model(llama).num_parameters() + 4 * adapter + 32 + 1
@@ -83,13 +86,13 @@ def test_after_1000_syncs_in_bf16_the_base_is_unchanged_and_the_copy_equals_a_fr
             weight.add_(0.003 * torch.randn_like(weight))
         engine.update_weights(learner.weights().items(), version)
         if version % 50 == 0:
-            run_engine(engine, [PAIR[0]], Sampling(1, 1))
+            run_engine(engine, [PAIR[0]], GroupSampling(1, 1))
     for model, saved in zip((learner.policy, engine.policy), start, strict=True):
         for name, weight in model.state_dict().items():
             assert torch.equal(weight, saved[name]) == ("lora_" not in name)
     fresh = learner.policy.frozen_copy(torch.bfloat16)
-    assert run_engine(engine, [PAIR[0]], Sampling(4, 9)) == generate(
-        fresh, [PAIR[0]], Sampling(4, 9)
+    assert run_engine(engine, [PAIR[0]], GroupSampling(4, 9)) == generate(
+        fresh, [PAIR[0]], GroupSampling(4, 9)
     )
     [merged] = naive_logprobs(with_adapter(llama, learner.weights()).merge_and_unload(), [PAIR])
     assert (scores(engine.runner.model) - merged).abs().max() < 0.1 * (before - merged).abs().max()
@@ -100,7 +103,7 @@ def test_an_adapter_generates_from_merged_weights_which_sleep_frees(llama, targe
     learner = make_learner(llama, {"lora.rank": 4, "lora.targets": targets})
     shaken(learner.policy)
     engine = make_engine(learner.policy)
-    [[completion]] = run_engine(engine, [PAIR[0]], Sampling(1, 12))
+    [[completion]] = run_engine(engine, [PAIR[0]], GroupSampling(1, 12))
     [wanted] = learner.score([Example(PAIR[0], completion.token_ids)])
     assert completion.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
     assert not [name for name, _ in engine.runner.model.named_modules() if "lora" in name]
@@ -111,7 +114,7 @@ def test_an_adapter_generates_from_merged_weights_which_sleep_frees(llama, targe
 
 def test_the_frozen_base_is_stored_once_in_the_compute_type(llama):
     learner = make_learner(llama, {"lora.rank": 4, "algorithm.kl": 0.1}, mixed=True)
-    reference = next(part.model for part in learner.parts if hasattr(part, "model"))
+    reference = next(part.model for part in learner.components if hasattr(part, "model"))
     copies = [learner.policy, reference, learner.policy.frozen_copy(torch.bfloat16)]
     base = {p.data_ptr(): p for own in copies for n, p in own.named_parameters() if "lora" not in n}
     assert sum(p.nbytes for p in base.values()) == 2 * stock_model(llama).num_parameters()

@@ -22,11 +22,12 @@ from helpers.tiny import (
 )
 from torch.nn.utils.rnn import pad_sequence
 
-from ramet.model import head, probe
-from ramet.model.files import load_policy
-from ramet.model.head import LogitTransform
-from ramet.model.tree import split_trees
-from ramet.records import Example, Sampling
+from ramet.models import lm_head as head
+from ramet.models import verify as probe
+from ramet.models.lm_head import LogitTransform
+from ramet.models.loading import load_policy
+from ramet.models.tree import split_trees
+from ramet.types import Example, GroupSampling
 
 REWARDS = [[1, 0, 0, 0.1], [0.3, 1, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0.5]]
 TEMPERATURE = 0.6
@@ -47,7 +48,7 @@ def test_the_fast_path_is_taken_only_where_it_is_right(model, caplog):
 def test_sampled_logprobs_equal_stock(model, kernels):
     _, path = model
     # Six rows make the engine retire, admit and move rows; 40 tokens outgrow a block of the cache.
-    sampling = Sampling(4, 40, TEMPERATURE)
+    sampling = GroupSampling(4, 40, TEMPERATURE)
     groups = generate(
         load_policy(path, CPU, kernels=kernels),
         OVERLAPPING_PROMPTS,
@@ -69,7 +70,7 @@ def test_sampled_logprobs_equal_stock(model, kernels):
 def test_loss_and_gradients_equal_stock(model, pack_tokens):
     _, path = model
     learner = make_learner(path, {"rollout.temperature": TEMPERATURE}, pack_tokens=pack_tokens)
-    completions = generate(learner.policy, OVERLAPPING_PROMPTS, Sampling(4, 20, TEMPERATURE))
+    completions = generate(learner.policy, OVERLAPPING_PROMPTS, GroupSampling(4, 20, TEMPERATURE))
     completions[0][1] = completions[0][0]  # equal completions with different rewards
     groups = [
         make_group(*parts) for parts in zip(OVERLAPPING_PROMPTS, completions, REWARDS, strict=True)

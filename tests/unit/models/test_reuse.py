@@ -20,11 +20,11 @@ from helpers.tiny import (
 from ramet.inference import build
 from ramet.inference.base import Limits
 from ramet.inference.engine import Engine
-from ramet.inference.model_runner import DecodeLayout
+from ramet.inference.model_runner import DecodeBackend
 from ramet.kernels import cpu
-from ramet.model import kept
-from ramet.model.files import load_policy
-from ramet.records import Example, Sampling
+from ramet.models import reuse as kept
+from ramet.models.loading import load_policy
+from ramet.types import Example, GroupSampling
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "gpt_oss"])
@@ -36,7 +36,9 @@ def test_products_kept_from_decoding_give_stock_gradients(
     path = save_tiny(tmp_path, kind)
     learner, rows = make_learner(path, {"optim.lr": 0.0}, pack_tokens=250), []
     engine = Engine(learner.policy, Limits(64, 10**9, 64, kept_bytes), None)
-    completions = run_engine(engine, PROMPTS, Sampling(4, 40), ends=frozenset(range(0, 261, 64)))
+    completions = run_engine(
+        engine, PROMPTS, GroupSampling(4, 40), ends=frozenset(range(0, 261, 64))
+    )
     engine.sleep()
     groups = [make_group(p, own, [1, 0, 0, 1]) for p, own in zip(PROMPTS, completions, strict=True)]
     monkeypatch.setattr(
@@ -62,7 +64,7 @@ def test_products_kept_by_a_bfloat16_copy_give_about_the_same_gradients(llama, m
     learner, rows = make_learner(llama, {"optim.lr": 0.0}, mixed=True), []
     twin = learner.policy.generating_copy(torch.bfloat16)
     engine = Engine(twin, Limits(64, 10**9, 64, 10**9), None)
-    completions = run_engine(engine, PROMPTS, Sampling(4, 40), ends=frozenset())
+    completions = run_engine(engine, PROMPTS, GroupSampling(4, 40), ends=frozenset())
     engine.sleep()
     groups = [make_group(p, own, [1, 0, 0, 1]) for p, own in zip(PROMPTS, completions, strict=True)]
     monkeypatch.setattr(
@@ -82,14 +84,14 @@ def test_nothing_is_kept_for_a_model_that_runs_its_layers_twice(llama):
     policy.model.config.num_hidden_layers *= 2
     policy.attention *= 2
     engine = Engine(policy, Limits(64, 10**9, 64, 10**9), None)
-    run_engine(engine, PROMPTS, Sampling(4, 40))
+    run_engine(engine, PROMPTS, GroupSampling(4, 40))
     assert not policy.kept.groups
 
 
 def test_kept_products_do_not_hide_a_faulty_sampler(train, monkeypatch):
-    attend = DecodeLayout.attend
+    attend = DecodeBackend.attend
     monkeypatch.setattr(build, "_failure", lambda engine: None)
-    monkeypatch.setattr(DecodeLayout, "attend", lambda *arguments: 2 * attend(*arguments))
+    monkeypatch.setattr(DecodeBackend, "attend", lambda *arguments: 2 * attend(*arguments))
     train("--rollout.max-tokens", 40, "--rollout.reuse-gb", 0.1, "--steps", 1)
     assert column("train/logprob_gap")[0] > 0.1
 

@@ -14,10 +14,9 @@ import pytest
 from helpers.tiny import write_rows
 
 from ramet import UsageError, load_config
-from ramet.grading.grader import Attempt, Grader
-from ramet.grading.totals import LARGEST
-from ramet.records import Completion, Problem
+from ramet.rewards.grader import LARGEST, Grader, GradeRequest
 from ramet.tasks.registry import Tasks
+from ramet.types import Completion, Problem
 
 ROW = {"question": "Why?", "answer": "So.\n#### 1,200", "extra": [7]}
 
@@ -33,7 +32,7 @@ def grade(tmp_path, monkeypatch):
         problem = problem or Problem("a:3", json.loads(json.dumps(ROW)), task="gsm8k")
         completion = Completion((5, 6), (0.0, 0.0), 0.0, False)
         with closing(Grader(Tasks(load_config(None, {"task": settings}).task), 8)) as grader:
-            attempts = [Attempt(problem, completion, text, "<think>") for text in responses]
+            attempts = [GradeRequest(problem, completion, text, "<think>") for text in responses]
             rollouts = grader.finish([grader.start(attempt) for attempt in attempts], "grade")
         assert problem.row.get("extra", [7]) == [7]
         return rollouts

@@ -10,9 +10,9 @@ from helpers.tiny import (
 )
 
 from ramet import load_config
-from ramet.records import Problem
-from ramet.rollout.supply import Supply
-from ramet.sampling.drawer import Drawer
+from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.rollout.buffer import RolloutBuffer
+from ramet.types import Problem
 
 PROBLEMS = [Problem(str(i), {}, "slow" if i % 2 else "quick") for i in range(8)]
 
@@ -30,22 +30,27 @@ class SlowHalf:
 
     def take(self):
         self.now, draw = self.due.pop(min(self.due, key=lambda number: self.due[number][0]))
-        return [replace(make_group([1], [[2], [3]], [0, draw.number % 5 > 0]), draw=draw)]
+        return [replace(make_group([1], [[2], [3]], [0, draw.number % 5 > 0]), request=draw)]
 
 
 def supply(staleness, resample=0, steps=12):
-    return Supply(
-        Drawer(load_config(), PROBLEMS, ["default"]), SlowHalf(), 2, resample, staleness, steps
+    return RolloutBuffer(
+        ProblemSampler(load_config(), PROBLEMS, ["default"]),
+        SlowHalf(),
+        2,
+        resample,
+        staleness,
+        steps,
     )
 
 
 @pytest.mark.parametrize("resample", [0, 2])
 def test_slow_problems_are_trained_as_often_and_staleness_is_bounded(resample):
     own = supply(3, resample)
-    steps = [own.gather(step) for step in range(1, 13)]
+    steps = [own.next_batch(step) for step in range(1, 13)]
     groups = [group for step in steps for group in step]
-    assert [group.draw.number for group in groups] == list(range(len(groups)))
-    assert Counter(g.draw.problem.category for g in groups[:24]) == {"slow": 12, "quick": 12}
+    assert [group.request.number for group in groups] == list(range(len(groups)))
+    assert Counter(g.request.problem.category for g in groups[:24]) == {"slow": 12, "quick": 12}
     assert [max(g.staleness for g in step) for step in steps][:2] == [0, 1]
     assert max(group.staleness for group in groups) == 3
     assert resample or not own.rollouts.due
@@ -53,7 +58,7 @@ def test_slow_problems_are_trained_as_often_and_staleness_is_bounded(resample):
 
 def test_a_resume_draws_again_what_was_under_way():
     first, second = supply(2), supply(0)
-    first.gather(1)
+    first.next_batch(1)
     second.sampler.load_state_dict(json.loads(json.dumps(first.sampler.state_dict())))
     for step in (2, 3, 4, 5):
-        assert [g.draw for g in second.gather(step)] == [g.draw for g in first.gather(step)]
+        assert [g.draw for g in second.next_batch(step)] == [g.draw for g in first.next_batch(step)]

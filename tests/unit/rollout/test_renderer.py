@@ -5,14 +5,14 @@ import torch
 from helpers.tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenizer, save_tiny
 
 from ramet import UsageError, load_config
-from ramet.grading.grader import Grader
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine
-from ramet.model.files import load_policy, read_card
-from ramet.records import Draw, Problem, Sampling, Stream
-from ramet.rollout.dialogue import Dialogue
-from ramet.rollout.rollouts import LocalRollouts, collect
+from ramet.models.loading import load_policy, read_model_info
+from ramet.rewards.grader import Grader
+from ramet.rollout.renderer import Renderer
+from ramet.rollout.worker import LocalRolloutWorker, collect
 from ramet.tasks.registry import Tasks
+from ramet.types import GroupRequest, GroupSampling, Problem, Stream
 
 PUZZLE = Problem("p", {"nums": [3, 2], "target": 5}, task="countdown")
 BASE_TEMPLATE = TEMPLATE.replace("<eos>", "<turn>")
@@ -20,8 +20,8 @@ TOKENIZER = make_tokenizer()
 
 
 def dialogue_for(path, **task):
-    return Dialogue(
-        Tasks(load_config(None, {"task": {"workers": 0, **task}}).task), read_card(path)
+    return Renderer(
+        Tasks(load_config(None, {"task": {"workers": 0, **task}}).task), read_model_info(path)
     )
 
 
@@ -31,18 +31,18 @@ def encode(text):
 
 def roll_out(path, sampling, *, script=None, truncated="grade", **task):
     """One group. With a `script`, the model is made to write that text."""
-    dialogue, policy = dialogue_for(path, **task), load_policy(path, CPU)
-    engine = build_engine(policy, Limits(64, 10**9, 512), dialogue.chat.decode)
+    renderer, policy = dialogue_for(path, **task), load_policy(path, CPU)
+    engine = build_engine(policy, Limits(64, 10**9, 512), renderer.chat.decode)
     if script is not None:
         tokens = iter(encode(script))
         head = engine.runner.model.model.get_output_embeddings()
         head.register_forward_hook(
             lambda _, __, out: out.index_fill(-1, torch.tensor(next(tokens)), 99)
         )
-    rollouts = LocalRollouts(
-        engine, dialogue, Grader(dialogue.tasks, 99), sampling, truncated, seed=1
+    rollouts = LocalRolloutWorker(
+        engine, renderer, Grader(renderer.tasks, 99), sampling, truncated, seed=1
     )
-    return collect(rollouts, [Draw(PUZZLE, Stream.TRAIN, 0)])[0].rollouts
+    return collect(rollouts, [GroupRequest(PUZZLE, Stream.TRAIN, 0)])[0].rollouts
 
 
 @pytest.mark.parametrize("frame", ["chat", "plain", "raw"])
@@ -70,16 +70,16 @@ def test_a_template_alone_does_not_make_a_model_instruction_tuned(tmp_path, temp
 
 
 def test_a_forced_chat_frame_ends_at_the_templates_closing_token(tmp_path):
-    dialogue = dialogue_for(save_tiny(tmp_path / "m", template=BASE_TEMPLATE), frame="chat")
-    assert dialogue.ends(PUZZLE, dialogue.prompt(PUZZLE), [50, TURN])
-    assert dialogue.reference(PUZZLE).completion[-1] == TURN
+    renderer = dialogue_for(save_tiny(tmp_path / "m", template=BASE_TEMPLATE), frame="chat")
+    assert renderer.ends(PUZZLE, renderer.prompt(PUZZLE), [50, TURN])
+    assert renderer.reference(PUZZLE).completion[-1] == TURN
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_any_end_token_ends_a_rollout_and_none_is_forced(tmp_path, kind):
     ends = [EOS, *range(100, 120)]
     path = save_tiny(tmp_path, kind, generation={"eos_token_id": ends})
-    completions = [rollout.completion for rollout in roll_out(path, Sampling(32, 12))]
+    completions = [rollout.completion for rollout in roll_out(path, GroupSampling(32, 12))]
     assert len({c.token_ids[-1] for c in completions if not c.truncated}) > 3
     assert any(c.truncated for c in completions)
     for completion in completions:
@@ -89,7 +89,7 @@ def test_any_end_token_ends_a_rollout_and_none_is_forced(tmp_path, kind):
 
 
 def test_the_sampled_tokens_are_kept_although_their_text_would_tokenise_otherwise(llama):
-    rollouts = roll_out(llama, Sampling(4, 20), reply_prefix="")
+    rollouts = roll_out(llama, GroupSampling(4, 20), reply_prefix="")
     assert any(encode(r.response) != list(r.completion.token_ids) for r in rollouts)
     for rollout in rollouts:
         text = TOKENIZER.decode(rollout.completion.token_ids)
@@ -98,14 +98,14 @@ def test_the_sampled_tokens_are_kept_although_their_text_would_tokenise_otherwis
 
 def test_the_stop_text_counts_only_outside_thinking(llama):
     reply = "<answer>1</answer></think><answer>3+2</answer>"
-    [rollout] = roll_out(llama, Sampling(1, 99), script=reply + " and more")
+    [rollout] = roll_out(llama, GroupSampling(1, 99), script=reply + " and more")
     assert rollout.response == "<think>" + reply
     assert rollout.verdict.rewards == {"accuracy": 1, "format": 1}
     assert not rollout.completion.truncated
 
 
 def test_in_the_plain_frame_a_response_ends_where_the_model_would_play_the_user(llama):
-    [rollout] = roll_out(llama, Sampling(1, 99), script="Five\nUser: And?", frame="plain")
+    [rollout] = roll_out(llama, GroupSampling(1, 99), script="Five\nUser: And?", frame="plain")
     assert (rollout.response, rollout.completion.truncated) == ("<think>Five", False)
 
 
@@ -121,11 +121,11 @@ def test_a_rendered_prompt_is_not_templated_again(llama, start):
 def test_longrope_is_kept_below_the_length_at_which_its_angles_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     path = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
-    assert read_card(path).context == 64
+    assert read_model_info(path).context == 64
 
 
 def test_a_reply_that_ends_on_its_last_allowed_token_is_not_truncated(llama):
-    [rollout] = roll_out(llama, Sampling(1, 12), script="3+2</answer>", style="direct")
+    [rollout] = roll_out(llama, GroupSampling(1, 12), script="3+2</answer>", style="direct")
     assert rollout.response == "<answer>3+2</answer>"
     assert (rollout.completion.truncated, rollout.reward) == (False, 1)
 
@@ -141,14 +141,16 @@ def test_a_reply_that_ends_on_its_last_allowed_token_is_not_truncated(llama):
 )
 def test_a_template_that_opens_or_closes_thinking(tmp_path, arguments, style, ending, prefill):
     path = save_tiny(tmp_path, template=THINKING_TEMPLATE)
-    dialogue = dialogue_for(path, template_args=arguments, style=style)
-    assert dialogue.prompt(PUZZLE).text.endswith(ending)
-    assert dialogue.prompt(PUZZLE).prefill == prefill
+    renderer = dialogue_for(path, template_args=arguments, style=style)
+    assert renderer.prompt(PUZZLE).text.endswith(ending)
+    assert renderer.prompt(PUZZLE).prefill == prefill
 
 
 def test_an_answer_inside_thinking_that_the_template_opened_scores_nothing(tmp_path):
     path = save_tiny(tmp_path, template=THINKING_TEMPLATE)
-    [rollout] = roll_out(path, Sampling(1, 99), script="<answer>3+2</answer><eos>", style="direct")
+    [rollout] = roll_out(
+        path, GroupSampling(1, 99), script="<answer>3+2</answer><eos>", style="direct"
+    )
     assert rollout.reward == 0
     with pytest.raises(UsageError, match="never closes it"):
         dialogue_for(path, style="direct").reference(PUZZLE)
@@ -168,15 +170,15 @@ def test_a_template_argument_that_does_nothing_is_refused(tmp_path):
 def test_the_rules_for_a_truncated_response(llama, tmp_path, rule, reward, masked):
     (tmp_path / "r.py").write_text("def score(response, problem):\n    return problem['truncated']")
     spec = f"{tmp_path}/r.py:score"
-    [rollout] = roll_out(llama, Sampling(1, 3), script="abc", truncated=rule, reward=spec)
+    [rollout] = roll_out(llama, GroupSampling(1, 3), script="abc", truncated=rule, reward=spec)
     assert (rollout.reward, rollout.verdict.correct, rollout.masked) == (reward, reward, masked)
 
 
 @pytest.mark.parametrize("frame", ["chat", "plain", "raw"])
 @pytest.mark.parametrize("style", ["think", "direct"])
 def test_a_reference_continues_its_prompt_and_grades_correct(llama, frame, style):
-    dialogue = dialogue_for(llama, frame=frame, style=style)
-    example = dialogue.reference(PUZZLE)
+    renderer = dialogue_for(llama, frame=frame, style=style)
+    example = renderer.reference(PUZZLE)
     assert example.completion[-1] == EOS
-    response = dialogue.chat.response(dialogue.prompt(PUZZLE), example.completion)
-    assert response == dialogue.tasks["countdown"].solution(PUZZLE.row)
+    response = renderer.chat.response(renderer.prompt(PUZZLE), example.completion)
+    assert response == renderer.tasks["countdown"].solution(PUZZLE.row)

@@ -10,12 +10,12 @@ from helpers.runs import column, contents
 from helpers.tiny import write_rows
 from scipy import stats
 
-from ramet.cli import main
-from ramet.report.comparison import Estimate
-from ramet.report.study import Outline, StudyFolder
-from ramet.settings import STUDIES, recipe_names
+from ramet.cli.main import main
+from ramet.config.load import STUDIES, recipe_names
 from ramet.studies import runner
+from ramet.studies.results import StudyFolder, StudyManifest
 from ramet.studies.spec import read_study
+from ramet.studies.statistics import Estimate
 
 STUDY = """
 base = "my.toml"
@@ -215,7 +215,7 @@ def stored_study(metric, seeds, runs):
     """Each of `runs` is the reward of one response to each problem, at steps 0 and 1."""
     folder = StudyFolder(Path("study"))
     folder.path.mkdir()
-    folder.write_outline(Outline(["a", "b"], seeds, metric, {"a": 1, "b": 1}, []))
+    folder.write_manifest(StudyManifest(["a", "b"], seeds, metric, {"a": 1, "b": 1}, []))
     for (arm, seed), stages in runs.items():
         path, rows = folder.run(arm, seed).path, []
         (path / "rollouts").mkdir(parents=True)

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ramet.tasks.base import text_signature
 from ramet.tasks.countdown.canonical import canonical
 from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
-from ramet.tasks.signature import text_signature
 
 
 @pytest.mark.parametrize(

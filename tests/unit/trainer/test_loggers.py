@@ -7,7 +7,7 @@ import pytest
 from helpers.runs import RUN, column
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ramet import loggers
+from ramet.trainer import loggers
 
 
 def test_tensorboard_has_each_step_once_after_a_resume(train):
@@ -45,7 +45,7 @@ def test_wandb_offline_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
 
 def test_a_failing_logger_or_report_does_not_stop_training(train, monkeypatch):
     monkeypatch.setattr(loggers._TensorBoard, "record", lambda *_: 1 / 0)
-    monkeypatch.setattr("ramet.report.live.write_page", lambda *_: 1 / 0)
+    monkeypatch.setattr("ramet.report.html.write_page", lambda *_: 1 / 0)
     _, err = train("--log.to", "tensorboard")
     assert err.count("tensorboard has failed") == 1
     assert "report.html could not be written" in err

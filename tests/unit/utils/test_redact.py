@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ramet.credentials import hide_credentials
+from ramet.utils.redact import hide_credentials
 
 
 def test_ordinary_text_is_not_taken_for_a_key(train, monkeypatch):

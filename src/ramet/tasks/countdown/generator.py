@@ -5,8 +5,8 @@ import random
 from fractions import Fraction
 
 from ramet.config.task import PuzzlesConfig
-from ramet.records import Row
 from ramet.tasks.countdown.expression import OPERATIONS
+from ramet.types import Row
 
 log = logging.getLogger(__name__)
 

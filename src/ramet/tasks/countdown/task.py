@@ -6,15 +6,15 @@ from types import MappingProxyType
 from typing import Any
 
 from ramet.config.task import MAX_PUZZLE_NUMBERS, TaskConfig
-from ramet.records import Row, Verdict
-from ramet.tasks.asked import WEIGHTS
+from ramet.tasks.base import Task, Traits
 from ramet.tasks.cells import whole_number
 from ramet.tasks.countdown.canonical import canonical
 from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
 from ramet.tasks.countdown.generator import generate_puzzles
 from ramet.tasks.countdown.solver import solve
-from ramet.tasks.task import Task, Traits
-from ramet.tasks.thinking import after_thinking, last_tagged
+from ramet.tasks.parsing import after_thinking, last_tagged
+from ramet.tasks.qa import WEIGHTS
+from ramet.types import Row, Verdict
 
 RULES = "Use each number exactly once, with + - * / and brackets, to reach the target."
 INSTRUCTIONS = {

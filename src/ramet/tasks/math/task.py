@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.config.task import TaskConfig
-from ramet.records import Row, Verdict
-from ramet.tasks.asked import COLUMNS, SOLVING_FAMILIES, AskedTask, verdict
+from ramet.tasks.base import Traits
 from ramet.tasks.cells import answer_text
 from ramet.tasks.math.compare import MAX_LENGTH, Comparison, expressions_in
-from ramet.tasks.task import Traits
-from ramet.tasks.thinking import after_thinking, last_boxed
-from ramet.workers.pool import Pool
+from ramet.tasks.parsing import after_thinking, last_boxed
+from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
+from ramet.types import Row, Verdict
+from ramet.utils.pool import Pool
 
 DEFAULT_SECONDS = 5.0
 WORKERS = min(os.cpu_count() or 1, 8)
@@ -26,7 +26,7 @@ def _symbolic_handler() -> Any:
     return make_handler()
 
 
-class Math(AskedTask):
+class Math(QATask):
     instruction = "Work through it step by step, then put the final answer in \\boxed{}."
     families = SOLVING_FAMILIES
     traits = Traits(

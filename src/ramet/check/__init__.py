@@ -1,0 +1,1 @@
+"""`ramet check`: tries a run before it is paid for."""

@@ -1,0 +1,242 @@
+"""For `ramet check`: a small step on the real model, scaled up to the run."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import TypeVar
+
+from ramet.check.golds import Findings
+from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.presets import resolve_algorithm
+from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.errors import UsageError
+from ramet.launch.local import ModelSetup
+from ramet.launch.resources import (
+    Requirement,
+    available_memory,
+    disk_need,
+    explain_out_of_memory,
+    peak_memory,
+    weights_need,
+)
+from ramet.learner.batch import Batch
+from ramet.learner.components import GroupBaseline, NamedBaselines
+from ramet.learner.learner import Learner
+from ramet.metrics.console import Display, duration
+from ramet.metrics.health import GAPS, MESSAGES
+from ramet.models.policy import Policy
+from ramet.rewards.grader import check_failures
+from ramet.rollout.buffer import has_equal_rewards
+from ramet.rollout.worker import LocalRolloutWorker, collect
+from ramet.trainer.build import started, training_machine
+from ramet.trainer.resume import ResumeState
+from ramet.trainer.validate import ResolvedConfig
+from ramet.types import Example, Group, Stream, Verdict
+from ramet.utils.signals import Interrupts
+
+T = TypeVar("T")
+CPU_ROLLOUTS = 128
+"""The most responses to sample on a CPU. On a GPU it is rollout.max_rows, one full batch."""
+FEW_GROUPS = 0.2
+"""A share of groups with a signal below which most of the sampling is wasted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Seconds:
+    generating: float
+    updating: float
+    """Both for one response."""
+    imitating: float
+    """For one update of the warm start."""
+
+
+@explain_out_of_memory()
+def run_trial(
+    plan: ResolvedConfig, claim: ResumeState, display: Display, findings: Findings
+) -> None:
+    config, machine = plan.config, training_machine(plan, display)
+    assembly, warm_batches = machine.check_training(), machine.warm_batches()
+    rows = (
+        CPU_ROLLOUTS
+        if machine.device_config.device.type == "cpu"
+        else machine.device_config.max_rows
+    )
+    count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
+    requests = ProblemSampler(config, plan.data.train, plan.families).draw(count)
+    findings.prompt = machine.renderer.prompt(requests[0].problem, requests[0].family).text
+    if not _weights_fit(machine, findings):
+        return
+    with started(machine, assembly, Interrupts(), actors=False) as parts:
+        learner, rollouts = parts.learner, parts.local[Stream.TRAIN]
+        with display.phase("Sampling"):
+            groups, generating = _timed(lambda: collect(parts.sources[Stream.TRAIN], requests))
+        _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
+        kept = learner.policy.kept.nbytes  # The trial frees them before it has the moments.
+        with display.phase("Updating"):
+            seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
+    _report_memory(machine, learner.policy, groups, kept, findings)
+    _report_time(plan, claim, groups, seconds, findings)
+    disk = disk_need(config, learner, claim.folder.path)
+    findings.figures["Disk"] = f"{disk}, at most"
+    if claim.start is None and (lack := disk.problem()):
+        findings.add(lack, fatal=True)
+
+
+def _weights_fit(machine: ModelSetup, findings: Findings) -> bool:
+    """Calculated first: on a CPU, trying would have the process killed without a word."""
+    need = weights_need(machine.plan.config, machine.device_config, machine.size)
+    if lack := need.problem():
+        findings.figures["Memory"] = f"at least {need}, so nothing was sampled"
+        findings.add(lack, fatal=True)
+    return lack is None
+
+
+def _judge_samples(
+    plan: ResolvedConfig, groups: Sequence[Group], signal: float, findings: Findings
+) -> None:
+    config, rollouts = plan.config, [rollout for group in groups for rollout in group.rollouts]
+    truncated = fmean(rollout.completion.truncated for rollout in rollouts)
+    tokens = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
+    correct = fmean(rollout.verdict.correct for rollout in rollouts)
+    when = ", before the warm start" * bool(config.warmstart.steps)
+    findings.figures |= {
+        "Sampled": f"{len(groups)} groups of {config.rollout.samples}{when}: {correct:.0%} "
+        f"correct, {tokens:.0f} tokens a response",
+        "Truncated": f"{truncated:.0%} of the responses",
+        "Learning signal": f"{signal:.0%} of the groups",
+    }
+    try:
+        check_failures(groups, config.task.max_failures)
+    except UsageError as error:
+        findings.add(str(error), fatal=True)
+        return
+    if config.warmstart.steps:  # It is there to change both figures.
+        return
+    if truncated > 0.5:
+        findings.add(MESSAGES["truncated"])
+    if signal < FEW_GROUPS:
+        fix = "Try easier problems, a stronger model, more rollout.samples or warmstart.steps."
+        fix = "Choose harder problems." if correct > 0.9 else fix
+        what = "Few groups have" if signal else "No group has"
+        findings.add(f"{what} one response better than another. {fix}", fatal=not signal)
+
+
+def _signal(plan: ResolvedConfig, learner: Learner, groups: Sequence[Group]) -> float:
+    """The share of the groups that have an advantage, or something for a teacher to teach."""
+    algorithm, batch = resolve_algorithm(plan.config), Batch(1, groups, None)
+    for part in learner.components:
+        if isinstance(part, GroupBaseline | NamedBaselines):
+            part.prepare(batch)
+    advantaged = batch.by_group(batch.advantages.any(1)).any(1).tolist()
+    if algorithm.advantage == "gae":  # A critic compares a response with all the others.
+        whole = replace(groups[0], rollouts=tuple(batch.rollouts))
+        advantaged = [not has_equal_rewards(whole)] * len(groups)
+    needs_hint = plan.config.teacher.model in SELF_TEACHERS
+    return fmean(
+        bool(algorithm.policy_weight and has_advantage)
+        or any(r.teacher_prompt not in (None, needs_hint and group.prompt) for r in group.rollouts)
+        for group, has_advantage in zip(groups, advantaged, strict=True)
+    )
+
+
+def _time_updates(
+    learner: Learner,
+    rollouts: LocalRolloutWorker,
+    groups: Sequence[Group],
+    generating: float,
+    warm_batches: Sequence[Sequence[Example]],
+    findings: Findings,
+) -> Seconds:
+    """Every rollout is given something to teach, so the time is that of a step at its longest."""
+    live = [rollouts.hints(_with_signal(group)) for group in groups]
+    # A first, small step makes the optimiser's moments, which every later one has beside it.
+    first = learner.step(1, [replace(live[0], rollouts=live[0].rollouts[:2])])
+    if (
+        first.metrics["train/logprob_gap"]
+        > GAPS["bf16" if learner.runner.mixed_precision else "fp32"]
+    ):
+        findings.add(MESSAGES["gap"])
+    _, updating = _timed(lambda: learner.step(1, live))
+    _, imitating = _timed(lambda: warm_batches and learner.sft_step(1, warm_batches[0]))
+    count = sum(len(group.rollouts) for group in groups)
+    return Seconds(generating / count, updating / count, imitating)
+
+
+def _with_signal(group: Group) -> Group:
+    rollouts = []
+    for i, rollout in enumerate(group.rollouts):
+        reward = float((i + group.request.number) % 2 == 0)
+        rewards = dict.fromkeys(rollout.verdict.rewards or ["score"], reward)
+        verdict = Verdict(rewards, reward > 0, feedback=rollout.verdict.feedback)
+        rollouts.append(replace(rollout, verdict=verdict, reward=reward, masked=False))
+    return replace(group, rollouts=tuple(rollouts))
+
+
+def _report_memory(
+    machine: ModelSetup, policy: Policy, groups: Sequence[Group], kept: int, findings: Findings
+) -> None:
+    """The trial's peak, or what generating a full batch of the longest responses could reach."""
+    config, device_config, device = (
+        machine.plan.config,
+        machine.device_config,
+        machine.device_config.device,
+    )
+    prompt = max(len(group.prompt.token_ids) for group in groups)
+    batches = [(config.rollout.prompts, config.rollout.sampling())]
+    if config.eval.every:
+        batches.append((max(map(len, machine.plan.data.sets.values())), config.eval_sampling()))
+    tokens = max(
+        min(count * own.samples, device_config.max_rows) * (own.max_tokens + prompt / own.samples)
+        for count, own in batches
+    )
+    budget = device_config.cache_bytes or 0  # Without one, it takes only what is free.
+    cache = min(tokens * policy.cached_per_token * device_config.dtype.itemsize, budget)
+    # Gradients and activations are freed while generating, so the cache has at least that room.
+    gradients = 4 * sum(weight.numel() for weight in policy.weights().values())
+    peak = peak_memory(device) + kept + max(0.0, cache - gradients)
+    fix = "Lower optim.pack_tokens, rollout.cache_gb or rollout.reuse_gb"
+    fix += ", or set optim.activation_checkpointing."
+    need = Requirement("memory", peak, available_memory(device), fix)
+    findings.figures["Memory"] = f"{need}, at the peak"
+    if lack := need.problem():
+        findings.add(lack, fatal=True)
+
+
+def _report_time(
+    plan: ResolvedConfig,
+    claim: ResumeState,
+    groups: Sequence[Group],
+    seconds: Seconds,
+    findings: Findings,
+) -> None:
+    config, start = plan.config, claim.start
+    responses = config.rollout.prompts * config.rollout.samples
+    dead = fmean(map(has_equal_rewards, groups))
+    rounds = sum(dead**i for i in range(resolve_algorithm(config).resample + 1))
+    generating, updating = rounds * responses * seconds.generating, responses * seconds.updating
+    steps = plan.steps - (start.step if start else 0)
+    warm = 0 if start and start.in_rl else config.warmstart.steps - (start.number if start else 0)
+    parts = {"steps": steps * (generating + updating), "the warm start": warm * seconds.imitating}
+    if every := config.eval.every:
+        sizes = [len(problems) for problems in plan.data.sets.values()]
+        problems = sum(sizes) + sizes[0] * len(set(plan.eval_families) - {"default"})
+        times = math.ceil(steps / every) + (start is None) + bool(warm)
+        parts["evaluations"] = times * problems * config.eval.samples * seconds.generating
+    shares = ", ".join(f"{name} {duration(part)}" for name, part in parts.items() if part)
+    findings.figures |= {
+        "Time a step": f"{generating + updating:.1f} s: {generating:.1f} generating, and "
+        f"{updating:.1f} updating if every group has a signal",
+        "Time in all": f"{duration(sum(parts.values()))} ({shares or 'nothing is left to do'})",
+    }
+    if parts.get("evaluations", 0) > max(sum(parts.values()) / 2, 600):
+        findings.add(
+            "Most of the time goes on evaluation. Raise eval.every, or lower eval.problems or "
+            "eval.samples."
+        )
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start

@@ -1,0 +1,5 @@
+"""The `ramet` command."""
+
+from ramet.cli.main import program
+
+__all__ = ["program"]

@@ -1,0 +1,152 @@
+"""Settings as command-line flags: `--section.key VALUE`."""
+
+import inspect
+import json
+import os
+import re
+import textwrap
+import tomllib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import tomli_w
+
+from ramet.config import Config
+from ramet.config.load import FIELDS, STUDIES, describe, load_config, recipe_names, split_key
+from ramet.errors import UsageError
+
+WIDTH = 100
+
+
+def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The arguments that belong to no flag, and the flags as overrides for `load_config`."""
+    positional: list[str] = []
+    texts: dict[str, list[str]] = {}
+    waiting = list(reversed(arguments))
+    while waiting:
+        argument = waiting.pop()
+        if not argument.startswith("--"):
+            positional.append(argument)
+            continue
+        name, equals, text = argument[2:].partition("=")
+        key, entry = split_key(name)
+        if not equals and (not waiting or waiting[-1].startswith("--")):
+            raise UsageError(f"{argument} needs a value: {argument} VALUE.")
+        given = texts.setdefault(key if entry is None else f"{key}.{entry}", [])
+        given.append(text if equals else waiting.pop())
+        while (
+            (_takes_list(key) or (_takes_table(key) and entry is None))
+            and waiting
+            and _is_item(key, waiting[-1])
+        ):
+            given.append(waiting.pop())
+    return positional, {key: _value(key, given) for key, given in texts.items()}
+
+
+def take_options(
+    arguments: Sequence[str], valued: Collection[str] = (), switches: Collection[str] = ()
+) -> tuple[dict[str, list[str]], list[str]]:
+    """A command's own options, with each value that they were given, and the other arguments."""
+    options: dict[str, list[str]] = {}
+    rest, waiting = [], list(reversed(arguments))
+    while waiting:
+        argument = waiting.pop()
+        flag, equals, text = argument.partition("=")
+        name = flag[2:].replace("_", "-") if flag.startswith("--") else ""
+        if name in switches and not equals:
+            options[name] = []
+        elif name not in valued:
+            rest.append(argument)
+        elif equals or (waiting and not waiting[-1].startswith("--")):
+            options.setdefault(name, []).append(text if equals else waiting.pop())
+        else:
+            raise UsageError(f"{argument} needs a value: {argument} VALUE.")
+    return options, rest
+
+
+def at_most_one(positional: list[str]) -> str | None:
+    if len(positional) > 1:
+        raise UsageError(
+            f"{positional[1]!r} belongs to no flag. Write a setting as --section.key VALUE, "
+            "and quote a value that has spaces."
+        )
+    return positional[0] if positional else None
+
+
+def _is_item(key: str, argument: str) -> bool:
+    """Whether an argument goes on with a list, rather than being a flag, a recipe or a run."""
+    is_source = argument.endswith(".toml") or os.path.isfile(os.path.join(argument, "run.json"))
+    is_recipe = argument in recipe_names()
+    is_source |= argument in recipe_names(STUDIES)
+    if is_recipe and key == "eval.sets":  # There, gsm8k is the task.
+        is_recipe = load_config(argument).task.name != argument
+    return not (argument.startswith("--") or is_recipe or is_source)
+
+
+def _takes_list(key: str) -> bool:
+    return key in FIELDS and not _takes_table(key) and "list[" in str(FIELDS[key].annotation)
+
+
+def _takes_table(key: str) -> bool:
+    return key in FIELDS and isinstance(FIELDS[key].default, dict)
+
+
+def _value(key: str, texts: list[str]) -> Any:
+    if key in FIELDS and FIELDS[key].annotation is str:
+        return texts[-1]
+    if key == "eval.sets" and "{" not in texts[-1] and "[" not in texts[-1]:
+        return texts
+    if key.startswith(("task.columns.", "eval.sets.", "prompting.families.")):
+        return texts[-1]
+    if key == "prompting.families" and all(re.match(r"[^\s{=]+=", text) for text in texts):
+        return dict(text.split("=", 1) for text in texts)  # A sentence may have commas.
+    if _takes_table(key) and "{" not in texts[-1]:
+        pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
+        if all(equals for _, equals, _ in pairs):
+            return {name.strip(): _literal(value.strip()) for name, _, value in pairs}
+    if not _takes_list(key) or texts == ["auto"]:
+        return _literal(texts[-1])
+    values: list[Any] = []
+    for text in texts:
+        whole = _literal(text)
+        values += whole if isinstance(whole, list) else map(_literal, text.split(","))
+    return values
+
+
+def _literal(text: str) -> Any:
+    """A value written in TOML or JSON, or as Python writes a bool or a float; else the text."""
+    if text in ("True", "False"):
+        return text == "True"
+    for parse in (lambda source: tomllib.loads(f"v = {source}")["v"], json.loads, float):
+        try:
+            return parse(text)
+        except (ValueError, RecursionError):
+            continue
+    return text
+
+
+def format_value(value: Any) -> str:
+    """A default as it is written in TOML."""
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
+
+
+def section_summary(name: str) -> str:
+    section: Any = Config()
+    for part in filter(None, name.split(".")):
+        section = getattr(section, part)
+    return inspect.getdoc(section) or ""
+
+
+def flags_help() -> str:
+    lines: list[str] = []
+    previous = None
+    for key, field in FIELDS.items():
+        section = key.rpartition(".")[0]
+        if section != previous:
+            lines += ["", f"{section or 'run'}: {section_summary(section)}"]
+            previous = section
+        lines.append(f"  --{key.replace('_', '-')} (default: {format_value(field.default)})")
+        lines.append(textwrap.indent(textwrap.fill(describe(field), WIDTH - 6), " " * 6))
+    return "\n".join(lines)

@@ -1,0 +1,237 @@
+"""Builds a Config from defaults, a recipe or TOML file, and overrides; and writes one back."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from ramet.config import Config
+from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.evaluation import as_sets
+from ramet.config.fields import Section
+from ramet.errors import UsageError, suggestion
+from ramet.utils.redact import holds_credential
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+STUDIES = RECIPES / "studies"
+CODE = (
+    "task.name",
+    "task.reward",
+    "algorithm.advantage",
+    "algorithm.loss",
+    "curriculum.sampler",
+    "eval.signature",
+)
+"""The settings that can name a user's code, as file.py:name."""
+LOCATIONS = (
+    *CODE,
+    "model",
+    "teacher.model",
+    "task.train",
+    "task.eval",
+    "eval.sets",
+    "eval.responses",
+    "warmstart.reuse",
+)
+"""The settings that can name a file or a folder to read."""
+
+Source = Config | str | os.PathLike[str] | None
+
+
+def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _walk(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_walk(Config))
+SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
+
+
+def code_specs(config: Config) -> dict[str, list[str]]:
+    """Each file.py:name that the settings hold, under its setting."""
+    values = flatten(config.model_dump())
+    listed = {key: [values[key]] if isinstance(values[key], str) else values[key] for key in CODE}
+    specs = {key: [spec for spec in own if ".py:" in spec] for key, own in listed.items()}
+    return {key: own for key, own in specs.items() if own}
+
+
+def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The defaults, then `source` (a recipe's name, a TOML file or a Config), then `overrides`.
+
+    Overrides are nested or dotted: `load_config("quickstart", {"optim.lr": 1e-5})`.
+    """
+    if isinstance(source, Config):
+        values = flatten(source.model_dump())
+    else:
+        values = {} if source is None else _read(os.fspath(source))
+    later = flatten(overrides or {})
+    _check_length(later)
+    if "steps" in later:
+        values.pop("epochs", None)
+    for key, value in later.items():
+        earlier = values.get(key)
+        mergeable = isinstance(earlier, Mapping) and isinstance(value, Mapping)
+        values[key] = {**values[key], **value} if mergeable else value
+    for key in (key for key, value in values.items() if not _is_storable(value)):
+        raise UsageError(f"{key} has bytes that are not UTF-8 text, or is nested too deeply.")
+    for key in (key for key, value in values.items() if holds_credential(key, value)):
+        raise UsageError(
+            f"{key} seems to hold a key or a password, and settings are saved with the run. Put it "
+            "in an environment variable, and read it from there in your own code."
+        )
+    try:
+        return Config.model_validate(_nested(values))
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
+def recipe_names(recipes: Path = RECIPES) -> list[str]:
+    return sorted(path.stem for path in recipes.glob("*.toml"))
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(stored_values(config))
+
+
+def stored_values(config: Config) -> dict[str, Any]:
+    values = config.model_dump()
+    del values["steps" if config.epochs else "epochs"]
+    return values
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested or dotted settings by their full key. One that does not exist is an error."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key, entry = split_key(prefix + name)
+        if key == "eval.sets" and entry is None:
+            value = as_sets(value)
+        if key not in SECTIONS:
+            flat[key] = value if entry is None else {**flat.get(key, {}), entry: value}
+        elif isinstance(value, Mapping):
+            flat |= flatten(value, f"{key}.")
+        else:
+            example = next(field for field in FIELDS if field.startswith(f"{key}."))
+            raise UsageError(f"{key} is a section, not a setting. Give one of its keys: {example}.")
+    return flat
+
+
+def split_key(text: str) -> tuple[str, str | None]:
+    """The setting or section that `text` names, and the entry if it reaches into a table."""
+    key = text.replace("-", "_")
+    if key in FIELDS or key in SECTIONS:
+        return key, None
+    for table, field in FIELDS.items():
+        if isinstance(field.default, dict) and key.startswith(f"{table}."):
+            return table, text[len(table) + 1 :]
+    same_name = [field for field in FIELDS if field.split(".")[-1] == key.split(".")[-1]]
+    hint = suggestion(key, FIELDS) or suggestion(key, SECTIONS)
+    if same_name and ("." not in key or not hint):
+        hint = f" Did you mean {same_name[0]!r}?"
+    raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
+
+
+def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Makes absolute each location that exists in `folder`. A Hub name stays as it is."""
+
+    def anchor(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(key, item) for item in value]
+        if isinstance(value, dict):
+            return {name: anchor(key, item) for name, item in value.items()}
+        if not isinstance(value, str) or value in ("", "auto"):
+            return value
+        if key == "teacher.model" and value in SELF_TEACHERS:
+            return value
+        # A function's name may follow a file, and a subset or a split may follow a folder.
+        is_code = key in CODE
+        path, colon, name = value.rpartition(":") if is_code else (value, "", "")
+        if not is_code and not os.path.exists(folder / os.path.expanduser(value)):
+            path, colon, name = value.partition(":")
+        target = folder / os.path.expanduser(path)
+        return os.path.abspath(target) + colon + name if path and os.path.exists(target) else value
+
+    return {key: anchor(key, value) if key in LOCATIONS else value for key, value in values.items()}
+
+
+def read_toml(source: str, recipes: Path = RECIPES) -> tuple[dict[str, Any], Path | None]:
+    """A recipe or a file. With it, the folder that a file's relative paths start from."""
+    names = recipe_names(recipes)
+    path = recipes / f"{source}.toml" if source in names else Path(source)
+    if not path.is_file():
+        raise UsageError(
+            f"{source!r} is neither a TOML file nor a recipe.{suggestion(source, names)} "
+            f"The recipes are: {', '.join(names)}."
+        )
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    return values, None if source in names else path.parent
+
+
+def _read(source: str) -> dict[str, Any]:
+    nested, folder = read_toml(source)
+    if "arms" in nested:
+        raise UsageError(f"{source} has arms, so it is a study. Run it with `ramet study`.")
+    try:
+        values = flatten(nested)
+        _check_length(values)
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    return values if folder is None else anchor_paths(values, folder)
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _check_length(values: Mapping[str, Any]) -> None:
+    if "steps" in values and values.get("epochs"):
+        raise UsageError("Both steps and epochs are given. Keep one of them.")
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = value
+    return nested
+
+
+def _explain(error: ValidationError) -> str:
+    """One sentence on the first wrong value. A union reports each of its members apart."""
+
+    def key_of(location: tuple[int | str, ...]) -> str | None:
+        keys = (".".join(map(str, location[:n])) for n in range(1, len(location) + 1))
+        return next((key for key in keys if key in FIELDS), None)
+
+    first = error.errors()[0]
+    key = key_of(first["loc"])
+    if key is None:
+        return first["msg"].removeprefix("Value error, ")
+    messages = [found["msg"] for found in error.errors() if key_of(found["loc"]) == key]
+    wanted = " or ".join(dict.fromkeys(text.split(" should ", 1)[-1] for text in messages))
+    return f"{key} cannot be {first['input']!r}: it should {wanted}. ({describe(FIELDS[key])})"
+
+
+def describe(field: FieldInfo) -> str:
+    return " ".join((field.description or "").split())

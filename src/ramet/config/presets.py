@@ -1,0 +1,186 @@
+"""What an algorithm's name stands for. The learner is given the parts, and never the name."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from ramet.config import Config
+from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name
+from ramet.config.load import flatten
+from ramet.errors import UsageError
+from ramet.types import DEFAULT_FAMILY
+
+
+@dataclass(frozen=True, slots=True)
+class Algorithm:
+    """The [algorithm] settings that can be auto, as they came to be. The defaults are GRPO's."""
+
+    advantage: str = "grpo"
+    loss: str = "clipped"
+    average: Average = "tokens"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    policy_weight: float = 1.0
+    distill_weight: float = 0.0
+    kl: float = 0.0
+    kl_in: Literal["loss", "reward"] = "loss"
+    kl_estimator: Estimator = "k3"
+    resample: int = 0
+    overlong: float = 0.0
+
+
+PRESETS: dict[Name, dict[str, Any]] = {
+    "grpo": {},
+    "ppo": {"advantage": "gae"},
+    "gdpo": {"advantage": "gdpo"},
+    "sdpo": {"policy_weight": 0.0},
+    "rloo": {"advantage": "rloo"},
+    "dr_grpo": {"advantage": "dr_grpo", "average": "constant"},
+    "dapo": {"clip_high": 0.28, "resample": 3, "overlong": 0.2},
+    "gspo": {"loss": "gspo"},
+    "cispo": {"loss": "cispo"},
+}
+_FOLLOWING: dict[tuple[str, str], dict[str, Any]] = {
+    ("advantage", "gae"): {"kl_in": "reward"},
+    ("kl_in", "reward"): {"kl_estimator": "k1"},
+    ("loss", "gspo"): {"average": "sequences", "clip_low": 3e-4, "clip_high": 4e-4},
+    ("loss", "cispo"): {"clip_high": 4.0},
+}
+"""What goes with a part, under any name: GSPO's ratio with a clip of 0.2 would never be clipped."""
+
+
+def resolve_algorithm(config: Config) -> Algorithm:
+    """The preset with the user's choices on top. Refuses a combination that makes no sense."""
+    section = config.algorithm
+    given = {key: getattr(section, key) for key in asdict(Algorithm())}
+    given = {key: value for key, value in given.items() if value != "auto"}
+    values = PRESETS[section.name] | given
+    for (key, choice), following in _FOLLOWING.items():
+        if values.get(key) == choice:
+            values |= following | given
+    algorithm = Algorithm(**values)
+    if section.name == "sdpo" and "distill_weight" not in given:
+        if algorithm.policy_weight >= 1:
+            raise UsageError(
+                "sdpo gives its teacher the weight 1 - algorithm.policy_weight, which leaves none. "
+                "Lower algorithm.policy_weight, or set algorithm.distill_weight."
+            )
+        algorithm = replace(algorithm, distill_weight=1 - algorithm.policy_weight)
+    _check_samples(config, algorithm)
+    _check_terms(config, algorithm)
+    return algorithm
+
+
+def critic_lr(config: Config) -> float:
+    return 10 * config.optim.lr if config.critic.lr == "auto" else config.critic.lr
+
+
+def teacher_temperature(config: Config) -> float:
+    own = config.teacher.temperature
+    return config.rollout.temperature if own == "auto" else own
+
+
+def resolved_settings(config: Config, gated: Sequence[str]) -> dict[str, Any]:
+    """What the algorithm's settings came to. `gated` has the rewards that are under a gate."""
+    algorithm, gate = resolve_algorithm(config), config.algorithm.gate
+    if algorithm.advantage != "gdpo" or (gate == "auto" and list(gated) == ["score"]):
+        gate = "off"
+    own = asdict(algorithm) | {"gate": "fixed" if gate == "auto" else gate}
+    return {
+        **{f"algorithm.{name}": value for name, value in own.items()},
+        **({"algorithm.hard_reward": gated[0]} if gated else {}),
+        "critic.lr": critic_lr(config),
+        "teacher.temperature": teacher_temperature(config),
+    }
+
+
+def config_warnings(config: Config, algorithm: Algorithm) -> list[str]:
+    """Warnings of settings that are given and do nothing, or not what was meant."""
+    given, unused = flatten(config.model_dump(exclude_defaults=True)), _unused(config, algorithm)
+    idle = [key for key in given if {key, key.partition(".")[0]} & unused]
+    found = [f"{key} has no effect with these settings." for key in idle]
+    if algorithm.kl and (algorithm.kl_in, algorithm.kl_estimator) == ("loss", "k1"):
+        found.append(
+            "In the loss, k1's gradient is 0 on average, so it does not hold the policy near the "
+            "reference. Choose k2 or k3, or set algorithm.kl_in to reward."
+        )
+    return found
+
+
+def _unused(config: Config, algorithm: Algorithm) -> set[str]:
+    """Settings, and whole sections, that nothing in this run reads."""
+    teacher, gate = config.teacher, config.algorithm.gate
+    mode, objective = config.prompting.mode, config.curriculum.objective
+    gated = algorithm.advantage == "gdpo" and gate != "off"
+    has_loss = algorithm.policy_weight or teacher.loss == "sampled"
+    reworded = config.eval.families or DEFAULT_FAMILY in config.prompting.families
+    used = {
+        "algorithm.loss algorithm.clip_low algorithm.clip_high": has_loss,
+        "algorithm.clip_low": algorithm.loss in ("clipped", "gspo"),
+        "algorithm.clip_high": algorithm.loss in ("clipped", "gspo", "cispo"),
+        "algorithm.epsilon": algorithm.advantage in ("grpo", "gdpo", "gae"),
+        "algorithm.kl_in algorithm.kl_estimator": algorithm.kl,
+        "algorithm.gate": gated or gate == "off",
+        "algorithm.hard_reward": gated,
+        "algorithm.gate_threshold": gated and gate != "percentile",
+        "algorithm.gate_quantile": gated and gate == "percentile",
+        "critic": algorithm.advantage == "gae",
+        "teacher": algorithm.distill_weight,
+        "teacher.rate": teacher.model == "ema",
+        "teacher.top_k teacher.alpha": teacher.loss == "top_k",
+        "cluster.rollout_workers cluster.staleness cluster.address": config.cluster.mode == "async",
+        "log.project log.entity log.mode": "wandb" in config.log.to,
+        "checkpoint.best_by": config.checkpoint.best,
+        "prompting.families": mode != "off" or reworded,
+        "prompting.use prompting.signal prompting.decay": mode != "off",
+        "prompting.prior_successes prompting.prior_rollouts": mode != "off",
+        "prompting.temperature": mode == "adaptive",
+        "curriculum.temperature curriculum.rate curriculum.floor": objective != "off",
+        "curriculum.draw curriculum.undrawn": objective != "off",
+        "curriculum.first_signal": objective == "progress",
+    }
+    return {key for keys, is_used in used.items() if not is_used for key in keys.split()}
+
+
+def _check_samples(config: Config, algorithm: Algorithm) -> None:
+    if config.rollout.samples > 1:
+        return
+    compares = (
+        algorithm.advantage in ("grpo", "dr_grpo", "rloo", "gdpo") and algorithm.policy_weight
+    )
+    if compares or algorithm.resample:
+        raise UsageError(
+            f"{config.algorithm.name} compares the responses to one prompt with each other. "
+            "Set rollout.samples to 2 or more."
+        )
+    if algorithm.distill_weight and config.teacher.demonstration == "sibling":
+        raise UsageError(
+            "With one sample a prompt, no response has a sibling to learn from. Raise "
+            "rollout.samples, or set teacher.demonstration to own or none."
+        )
+
+
+def _check_terms(config: Config, algorithm: Algorithm) -> None:
+    teacher = config.teacher
+    on_reward = algorithm.overlong or (algorithm.kl and algorithm.kl_in == "reward")
+    in_loss = algorithm.kl and algorithm.kl_in == "loss"
+    if not (
+        algorithm.policy_weight or algorithm.distill_weight or in_loss or config.algorithm.entropy
+    ):
+        raise UsageError("Every term of the loss has weight 0. Raise algorithm.policy_weight.")
+    if on_reward and (algorithm.advantage == "gdpo" or not algorithm.policy_weight):
+        raise UsageError(
+            "A penalty on the summed reward cannot act here: gdpo has no such sum, and a policy "
+            "weight of 0 ignores it. Set algorithm.overlong to 0 and algorithm.kl_in to loss."
+        )
+    if algorithm.advantage == "gae" and not algorithm.policy_weight:
+        raise UsageError(
+            "A critic would be trained for a policy gradient that has weight 0. Raise "
+            "algorithm.policy_weight, or choose another algorithm.advantage."
+        )
+    hintless = (teacher.demonstration, teacher.feedback) == ("none", "none")
+    if algorithm.distill_weight and hintless and teacher.model in SELF_TEACHERS:
+        raise UsageError(
+            "Without a demonstration or feedback, the model has nothing to teach itself. Choose "
+            "one of them, or name another model as teacher.model."
+        )

@@ -1,0 +1,1 @@
+"""Which problem and which prompt family come next. No torch is imported."""

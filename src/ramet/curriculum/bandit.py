@@ -1,0 +1,102 @@
+"""Which prompt family each group is asked in."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from ramet.config.curriculum import PromptingConfig, Signal
+from ramet.curriculum.base import Outcome, Sampler, softmax
+
+
+class PromptBandit(Sampler):
+    """Draws indices into `families` from `softmax(rate / temperature)`.
+
+    `rate = (successes + prior_successes) / (rollouts + prior_rollouts)`. Each `observe` multiplies
+    both counts by `decay`, then adds the new rollouts: each a success if it is correct, or for the
+    signal `advantage` as much of one as its absolute advantage.
+    """
+
+    def __init__(
+        self,
+        families: Sequence[str],
+        *,
+        signal: Signal = "success",
+        temperature: float = 0.25,
+        decay: float = 0.95,
+        prior_successes: float = 0.25,
+        prior_rollouts: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        if not families or len(set(families)) < len(families):
+            raise ValueError(f"families is {families!r}, and should list distinct names")
+        self._config = PromptingConfig(
+            signal=signal,
+            temperature=temperature,
+            decay=decay,
+            prior_successes=prior_successes,
+            prior_rollouts=prior_rollouts,
+        )
+        self._seed, self._drawn = seed, 0
+        self._successes = dict.fromkeys(families, 0.0)
+        self._rollouts = dict.fromkeys(families, 0.0)
+
+    def probabilities(self) -> dict[str, float]:
+        rates = self._rates()
+        return dict(zip(rates, softmax([*rates.values()], self._config.temperature), strict=True))
+
+    def draw(self, count: int) -> list[int]:
+        weights = [*self.probabilities().values()]
+        self._drawn += count
+        return [self._choose(number, weights) for number in range(self._drawn - count, self._drawn)]
+
+    def observe(self, outcomes: Sequence[Outcome]) -> None:
+        names, config = [*self._rollouts], self._config
+        for name in names:
+            self._successes[name] *= config.decay
+            self._rollouts[name] *= config.decay
+        for outcome in outcomes:
+            values = outcome.correct if config.signal == "success" else outcome.abs_advantages
+            self._successes[names[outcome.choice]] += math.fsum(values)
+            self._rollouts[names[outcome.choice]] += len(values)
+
+    def metrics(self) -> dict[str, float]:
+        kinds = {"count": self._rollouts, "rate": self._rates(), "prob": self.probabilities()}
+        return {f"{name}/{kind}": kinds[kind][name] for name in self._rollouts for kind in kinds}
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {name: [self._successes[name], count] for name, count in self._rollouts.items()}
+        return {"drawn": self._drawn, "counts": counts}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._drawn = state["drawn"]
+        for name in self._rollouts:
+            self._successes[name], self._rollouts[name] = state["counts"].get(name, (0.0, 0.0))
+
+    def _choose(self, number: int, weights: list[float]) -> int:
+        return random.Random(f"{self._seed}/family/{number}").choices(range(len(weights)), weights)[
+            0
+        ]
+
+    def _rates(self) -> dict[str, float]:
+        config = self._config
+        return {
+            name: (self._successes[name] + config.prior_successes) / (count + config.prior_rollouts)
+            for name, count in self._rollouts.items()
+        }
+
+
+class RoundRobin(PromptBandit):
+    """Each family in turn. The rates are still counted, to be logged."""
+
+    def probabilities(self) -> dict[str, float]:
+        return dict.fromkeys(self._rollouts, 1 / len(self._rollouts))
+
+    def _choose(self, number: int, weights: list[float]) -> int:
+        """The sum of the digits: each round is a rotation, in a sequence that has no period, so
+        that no order of the problems ties one to a family."""
+        total, base = 0, len(weights)
+        while number and base > 1:
+            number, digit = divmod(number, base)
+            total += digit
+        return total % base

@@ -1,0 +1,155 @@
+"""Which category each problem is drawn from: a Boltzmann bandit with one arm a category."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+from ramet.config.curriculum import CurriculumConfig, Drawing, FirstSignal, Objective, Undrawn
+from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler, softmax
+from ramet.types import UNCATEGORISED
+
+
+@dataclass(slots=True)
+class _Arm:
+    members: list[int]
+    queue: ShuffledSampler
+    q: float = 0.0
+    updates: int = 0
+    mean: float | None = None
+    """Its newest mean reward."""
+    when: float = 0.0
+    """The mean number of the draws that gave it."""
+
+
+class Curriculum(Sampler):
+    """Draws indices into `categories`, which has each problem's category or None.
+
+    Each `observe` moves a category's Q toward its signal, by `rate`. With `p = softmax(Q /
+    temperature)` and `above = max(p - floor, 0)`, its weight among n is `floor + (1 - n floor)
+    above / sum(above)`. The arguments are the [curriculum] settings.
+    """
+
+    def __init__(
+        self,
+        categories: Sequence[str | None],
+        *,
+        objective: Objective = "advantage",
+        temperature: float = 1.0,
+        rate: float = 0.1,
+        floor: float = 0.02,
+        draw: Drawing = "refill",
+        first_signal: FirstSignal = "zero",
+        undrawn: Undrawn = "keep",
+        seed: int = 0,
+    ) -> None:
+        if not len(categories):
+            raise ValueError("categories is empty, and should have an entry for each problem")
+        self._config = CurriculumConfig(
+            objective=objective,
+            temperature=temperature,
+            rate=rate,
+            floor=floor,
+            draw=draw,
+            first_signal=first_signal,
+            undrawn=undrawn,
+        )
+        self._names = [UNCATEGORISED if name is None else str(name) for name in categories]
+        members: dict[str, list[int]] = {}
+        for index, name in enumerate(self._names):
+            members.setdefault(name, []).append(index)
+        self._arms = {
+            name: _Arm(
+                members[name], ShuffledSampler(len(members[name]), f"{seed}/category/{name}")
+            )
+            for name in sorted(members)
+        }
+        self._seed, self._drawn = seed, 0
+
+    def weights(self) -> dict[str, float]:
+        count, floor = len(self._arms), self._config.floor
+        shares = softmax([arm.q for arm in self._arms.values()], self._config.temperature)
+        above = [max(share - floor, 0.0) for share in shares]
+        if count * floor >= 1 or not (total := math.fsum(above)):
+            return dict.fromkeys(self._arms, 1 / count)
+        weights = (floor + (1 - count * floor) * part / total for part in above)
+        return dict(zip(self._arms, weights, strict=True))
+
+    def draw(self, count: int) -> list[int]:
+        weights, chosen, stale = self.weights(), [], True
+        for _ in range(count):
+            if stale:
+                arms, cumulative = self._open_arms(weights)
+            rng = random.Random(f"{self._seed}/category/{self._drawn}")
+            [arm] = rng.choices(arms, cum_weights=cumulative)
+            replacing = self._config.draw == "replace"
+            chosen.append(
+                rng.choice(arm.members) if replacing else arm.members[arm.queue.draw(1)[0]]
+            )
+            self._drawn += 1
+            stale = self._config.draw == "epoch" and arm.queue.drawn % arm.queue.size == 0
+        return chosen
+
+    def observe(self, outcomes: Sequence[Outcome]) -> None:
+        config = self._config
+        by_arm: dict[str, list[Outcome]] = {}
+        for outcome in outcomes:
+            by_arm.setdefault(self._names[outcome.choice], []).append(outcome)
+        for name, arm in self._arms.items():
+            signal = self._signal(arm, by_arm[name]) if name in by_arm else None
+            if signal is not None or config.undrawn == "decay":
+                arm.q = (1 - config.rate) * arm.q + config.rate * (signal or 0.0)
+                arm.updates += signal is not None
+
+    def metrics(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for (name, weight), arm in zip(self.weights().items(), self._arms.values(), strict=True):
+            found |= {f"{name}/q": arm.q, f"{name}/weight": weight, f"{name}/updates": arm.updates}
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        arms = {
+            name: [arm.q, arm.updates, arm.mean, arm.when, arm.queue.drawn]
+            for name, arm in self._arms.items()
+        }
+        return {"drawn": self._drawn, "arms": arms}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._drawn = state["drawn"]
+        for name, arm in self._arms.items():
+            saved = state["arms"].get(name, (0.0, 0, None, 0.0, 0))
+            arm.q, arm.updates, arm.mean, arm.when, arm.queue.drawn = saved
+
+    def _open_arms(self, weights: dict[str, float]) -> tuple[list[_Arm], list[float]]:
+        """Those that can be drawn from now, and their cumulative weights."""
+        names = [*self._arms]
+        if self._config.draw == "epoch":
+            epochs = {name: arm.queue.drawn // arm.queue.size for name, arm in self._arms.items()}
+            current = min(epochs.values())
+            names = [name for name in names if epochs[name] == current]
+        shares = [weights[name] for name in names]
+        cumulative = [*accumulate(shares if any(shares) else [1.0] * len(names))]
+        return [self._arms[name] for name in names], cumulative
+
+    def _signal(self, arm: _Arm, outcomes: list[Outcome]) -> float | None:
+        """The mean over prompts of the mean over responses. None if all are missing."""
+        if self._config.objective == "advantage":
+            return _mean([_mean(outcome.abs_advantages) for outcome in outcomes])
+        mean = _mean([_mean(outcome.rewards) for outcome in outcomes])
+        if mean is None:
+            return None
+        previous, when = arm.mean, fmean(outcome.number for outcome in outcomes)
+        if previous is not None and when < arm.when:
+            return previous - mean  # These arrive late: progress is from them to the newer mean.
+        arm.mean, arm.when = mean, when
+        if previous is None:
+            return mean if self._config.first_signal == "mean" else 0.0
+        return mean - previous
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    present = [value for value in values if value is not None and not math.isnan(value)]
+    return fmean(present) if present else None

@@ -1,0 +1,224 @@
+"""Puts a sampler of problems and one of prompt families together, into draws."""
+
+import json
+import logging
+import math
+import operator
+from collections import Counter
+from collections.abc import Collection, Sequence
+from copy import deepcopy
+from typing import Any
+
+from ramet.config import Config
+from ramet.curriculum.bandit import PromptBandit, RoundRobin
+from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
+from ramet.curriculum.curriculum import Curriculum
+from ramet.errors import UsageError, first_line
+from ramet.types import (
+    DEFAULT_FAMILY,
+    UNCATEGORISED,
+    Group,
+    GroupRequest,
+    Metrics,
+    Problem,
+    Stream,
+    Update,
+)
+from ramet.utils.user_code import load_object, wrap_user_errors
+
+log = logging.getLogger(__name__)
+
+
+class ProblemSampler:
+    def __init__(
+        self, config: Config, problems: Sequence[Problem], families: Sequence[str]
+    ) -> None:
+        self._problems, self._families = problems, list(families)
+        self._kind, self._order = _problem_sampler(config, problems)
+        self._bandit = _family_sampler(config, families)
+        self._drawn = 0
+        self._ahead: list[GroupRequest] = []
+
+    def draw(self, count: int) -> list[GroupRequest]:
+        draws, self._ahead = self.ahead(count), self._ahead[count:]
+        return draws
+
+    def ahead(self, count: int) -> list[GroupRequest]:
+        """The draws that will come next, chosen now. They are saved, so a resume skips none."""
+        if count > len(self._ahead):
+            self._ahead += self._new(count - len(self._ahead))
+        return self._ahead[:count]
+
+    def _new(self, count: int) -> list[GroupRequest]:
+        families = [DEFAULT_FAMILY] * count
+        if self._bandit is not None:
+            families = [self._families[index] for index in self._bandit.draw(count)]
+        pairs = enumerate(zip(self._order.draw(count), families, strict=True), self._drawn)
+        self._drawn += count
+        return [
+            GroupRequest(self._problems[i], Stream.TRAIN, n, family, i) for n, (i, family) in pairs
+        ]
+
+    def observe(self, groups: Sequence[Group], update: Update) -> None:
+        pairs = list(zip(groups, update.abs_advantages, strict=True))
+        self._order.observe([_outcome(group.request.index, group, sizes) for group, sizes in pairs])
+        if self._bandit is not None:
+            place = self._families.index
+            self._bandit.observe(
+                [_outcome(place(g.request.family), g, sizes) for g, sizes in pairs]
+            )
+
+    def metrics(self) -> Metrics:
+        found = {f"curriculum/{name}": value for name, value in self._order.metrics().items()}
+        if self._bandit is not None:
+            found |= {f"prompting/{name}": value for name, value in self._bandit.metrics().items()}
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: sampler.state_dict() for name, sampler in self._adaptive().items()}
+        ahead = [[draw.number, draw.family, draw.index] for draw in self._ahead]
+        return {"drawn": self._drawn, "ahead": ahead, **own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A sampler that is turned on at a resume has no state, and starts afresh."""
+        self._drawn = state["drawn"]
+        self._ahead = [
+            GroupRequest(self._problems[index], Stream.TRAIN, number, family, index)
+            for number, family, index in state.get("ahead", [])
+            if index < len(self._problems) and family in self._families  # Or changes were accepted.
+        ]
+        if self._kind is None:
+            self._order.load_state_dict(state)
+        for name, sampler in self._adaptive().items():
+            if name in state:
+                sampler.load_state_dict(state[name])
+
+    def _adaptive(self) -> dict[str, Sampler]:
+        named = {self._kind: self._order, "prompting": self._bandit}
+        return {name: sampler for name, sampler in named.items() if name and sampler is not None}
+
+
+def _outcome(choice: int, group: Group, abs_advantages: Sequence[float]) -> Outcome:
+    rewards = tuple(rollout.reward for rollout in group.rollouts)
+    correct = tuple(bool(rollout.verdict.correct) for rollout in group.rollouts)
+    return Outcome(choice, group.request.number, rewards, correct, tuple(abs_advantages))
+
+
+def _problem_sampler(config: Config, problems: Sequence[Problem]) -> tuple[str | None, Sampler]:
+    """With the name of its state in a checkpoint. The plain order needs only the count of draws."""
+    own = config.curriculum
+    if own.sampler:
+        return "own", UserSampler(own.sampler, problems, config.seed)
+    if own.objective == "off":
+        return None, ShuffledSampler(len(problems), f"{config.seed}/{Stream.TRAIN.value}")
+    settings = own.model_dump(exclude={"category", "sampler"})
+    return "curriculum", Curriculum([p.category for p in problems], seed=config.seed, **settings)
+
+
+def _family_sampler(config: Config, families: Sequence[str]) -> Sampler | None:
+    own = config.prompting
+    if own.mode == "off":
+        return None
+    kind = PromptBandit if own.mode == "adaptive" else RoundRobin
+    return kind(families, seed=config.seed, **own.model_dump(exclude={"mode", "families", "use"}))
+
+
+def warn_about_categories(
+    config: Config, train: Sequence[Problem], evaluated: Collection[Problem]
+) -> None:
+    """Says what the curriculum will do with categories that leave it little to choose from."""
+    own = config.curriculum
+    if own.objective == "off":
+        return
+    arms = {problem.category for problem in train}
+    lacking = [problem.id for problem in train if problem.category is None]
+    if len(arms) == 1:
+        what = "no category" if lacking else f"the category {train[0].category!r}"
+        log.warning(
+            "Every training problem has %s, so the curriculum has nothing to choose between and "
+            "draws them evenly. Name a column in curriculum.category.",
+            what,
+        )
+    elif lacking:
+        log.warning(
+            "%d training problems have no category, such as %s. They are one arm of the "
+            "curriculum, %s.",
+            *(len(lacking), lacking[0], UNCATEGORISED),
+        )
+    if empty := sorted({p.category for p in evaluated if p.category is not None} - arms):
+        log.warning(
+            "%d categories have no training problem, such as %r. They are evaluated, and never "
+            "drawn.",
+            *(len(empty), empty[0]),
+        )
+    spellings = Counter(name.casefold() for name in arms if name is not None)
+    if alike := sorted(name for name in arms if name and spellings[name.casefold()] > 1):
+        log.warning(
+            "Categories that differ only in case are arms of their own: %s.", ", ".join(alike[:6])
+        )
+    if len(arms) > 1 and len(arms) * own.floor >= 1:
+        log.warning(
+            "%d categories at a floor of %g take up all the weight, so the curriculum draws them "
+            "evenly. Set curriculum.floor below %.2g.",
+            *(len(arms), own.floor, 1 / len(arms)),
+        )
+
+
+SETTING = "curriculum.sampler"
+
+
+class UserSampler(Sampler):
+    def __init__(self, spec: str, problems: Sequence[Problem], seed: int) -> None:
+        kind = load_object(spec, SETTING)
+        if not (isinstance(kind, type) and issubclass(kind, Sampler)):
+            raise UsageError(f"{spec} is not a sampler. Make it a subclass of ramet.Sampler.")
+        self._spec, self._size = spec, len(problems)
+        rows, categories = [dict(p.row) for p in problems], [p.category for p in problems]
+        self._own = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
+        # Tried now, and not at the first checkpoint.
+        self.load_state_dict(self.state_dict())
+
+    def draw(self, count: int) -> list[int]:
+        drawn = self._call("draw", count)
+        try:
+            indices = [operator.index(index) for index in drawn]
+        except TypeError:
+            indices = []
+        if len(indices) != count or not all(0 <= index < self._size for index in indices):
+            raise UsageError(
+                f"{self._spec} drew {drawn!r:.100}. Return {count} whole numbers from 0 to "
+                f"{self._size - 1}, which are places among the problems."
+            )
+        return indices
+
+    def observe(self, outcomes: Sequence[Outcome]) -> None:
+        self._call("observe", outcomes)
+
+    def metrics(self) -> dict[str, float]:
+        found = self._call("metrics")
+        try:
+            numbers = {str(name): float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise UsageError(
+                f"The metrics of {self._spec} are {found!r:.100}. Return a dict of numbers."
+            ) from None
+        return {name: value for name, value in numbers.items() if math.isfinite(value)}
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = self._call("state_dict")
+        try:
+            kept = json.loads(json.dumps(state))
+        except (TypeError, ValueError) as error:
+            kept = first_line(error)
+        if kept != state:
+            raise UsageError(
+                f"The state of {self._spec} does not survive JSON ({kept!r:.100}). "
+                "Use only numbers, text, None, lists, and dicts whose keys are text."
+            )
+        return deepcopy(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._call("load_state_dict", state)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return wrap_user_errors(getattr(self._own, method), self._spec, SETTING)(*arguments)

@@ -1,0 +1,1 @@
+"""What the learner's ranks share: a process group, and weights sharded by FSDP2."""

@@ -1,0 +1,48 @@
+"""Weights that FSDP2 has split among the ranks. Each function takes a whole tensor too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ramet.models.layers import decoder_layers
+
+
+def shard(model: nn.Module, ranks: int, dtype: torch.dtype) -> None:
+    """A layer is whole only while it runs. Embedding and head stay together, and so stay tied."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(next(model.parameters()).device.type, (ranks,))
+    # Gathered in the compute type, or autocast's copies would stay whole for the whole pass.
+    gathered = None if dtype == torch.float32 else dtype
+    policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+    for layer in reversed(decoder_layers(model)):
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # Importing DTensor would cost every run a second.
+
+
+def to_local(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def full_tensor(tensor: Any) -> Tensor:
+    """All the ranks must ask together."""
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def distribute_like(tensor: Tensor, like: Any) -> Tensor:
+    """`tensor`, whole or sharded as `like` is. A whole one must be the same on every rank."""
+    if not is_sharded(like):
+        return full_tensor(tensor.to(like.dtype)) if is_sharded(tensor) else tensor
+    if is_sharded(tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

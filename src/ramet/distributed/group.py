@@ -1,0 +1,68 @@
+"""The learner's ranks. The first runs the loop, and the others do each shared call with it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ParamSpec, TypeVar
+
+from torch import distributed
+
+from ramet.errors import ClusterError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class WorkerGroup:
+    """With one rank it needs no process group, and every call is a plain one."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Entered around each shared call, to keep a signal from ending it halfway."""
+        self._functions: list[Callable[..., Any]] = []
+        self._in_call = rank > 0
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: Any = None) -> Any:
+        """The first rank's value."""
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def collective(self, function: Callable[P, T]) -> Callable[P, T]:
+        """A function that all the ranks run when the first calls it.
+
+        Every rank must share the same functions in the same order.
+        """
+        if self.size == 1:
+            return function
+        number = len(self._functions)
+        self._functions.append(function)
+
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            if self._in_call:  # The one before did not return.
+                raise ClusterError("The ranks are out of step, after a failure in one of them.")
+            with self.guard():
+                self._in_call = True
+                self.broadcast((number, arguments, keywords))
+                result = function(*arguments, **keywords)
+                self._in_call = False
+            return result
+
+        return call
+
+    def serve(self) -> None:
+        while (order := self.broadcast()) is not None:
+            number, arguments, keywords = order
+            self._functions[number](*arguments, **keywords)
+
+    def shutdown(self) -> None:
+        if not self._in_call:
+            self.broadcast(None)

@@ -1,0 +1,186 @@
+"""Responses that were saved in a file, as rollouts. No model is needed."""
+
+import logging
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import closing
+
+from ramet.config import Config
+from ramet.config.limits import RESPONSE_TOKENS
+from ramet.data.columns import Columns, known_names, named_category, plain_name
+from ramet.data.problems import Reader, check_response, is_saved_rollout
+from ramet.data.responses import PER_RESPONSE, ResponseFiles, by_problem
+from ramet.data.sources import DataFile
+from ramet.errors import UsageError
+from ramet.rewards.grader import Grader, GradeRequest, finite
+from ramet.rewards.signatures import Signatures
+from ramet.tasks.cells import as_structure
+from ramet.tasks.registry import Tasks
+from ramet.trainer.validate import check_category_column, open_tasks
+from ramet.types import (
+    Completion,
+    Group,
+    GroupRequest,
+    Problem,
+    Prompt,
+    Rollout,
+    Row,
+    Stream,
+    Verdict,
+)
+
+log = logging.getLogger(__name__)
+
+_PLACE = "place in the file"
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+
+
+def read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> list[Problem]:
+    reader = Reader(tasks, config.task.name, config.curriculum.category, responses=True)
+    return reader.load(parts).problems
+
+
+def graded(
+    config: Config, tasks: Tasks, groups: Sequence[Sequence[Problem]]
+) -> Iterator[tuple[Rollout, ...]]:
+    signatures = Signatures(config.eval.signature)
+    with closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader:
+        grader.check_weights(groups[0][0])
+        attempts = [[_attempt(problem) for problem in group] for group in groups]
+        for pending in [[grader.start(attempt) for attempt in own] for own in attempts]:
+            yield grader.finish(pending, "grade")
+
+
+def saved_groups(config: Config, files: ResponseFiles) -> list[Group]:
+    """The responses by problem: graded anew, or with the verdicts that they have."""
+    task = config.task
+    first = next((row for _, row in files.parts[0].rows(known_names(task.columns))), {})
+    id_column = "id" if "id" in task.columns else None
+    if is_saved_rollout(first):
+        _check_rollouts(config, files)
+        id_column = id_column or "problem"
+    has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
+    if is_saved_rollout(first) or (has_verdicts and task.name == "auto" and not task.reward):
+        log.info("The rows have verdicts, which are used as they are.")
+        problems, signatures = _judged(config, files.parts), Signatures(config.eval.signature)
+        groups = by_problem(problems, [_question(p.row) for p in problems], id_column)
+        rollouts = [tuple(_rollout(problem, signatures) for problem in own) for own in groups]
+    else:
+        with open_tasks(config) as tasks:
+            problems = read_responses(config, tasks, files.parts)
+            groups = by_problem(problems, [_content(p, tasks) for p in problems], id_column)
+            rollouts = list(graded(config, tasks, groups))
+    check_category_column(config, problems)
+    return [
+        Group(
+            GroupRequest(own[0], Stream.EVAL, i),
+            Prompt(_question(own[0].row) or own[0].id, ()),
+            made,
+        )
+        for i, (own, made) in enumerate(zip(groups, rollouts, strict=True))
+    ]
+
+
+def _check_rollouts(config: Config, files: ResponseFiles) -> None:
+    if len(files.parts) > 1:
+        raise UsageError(
+            f"{config.eval.responses} holds the rollouts of several steps. Give one of its files."
+        )
+    if config.task.reward or config.task.weights:
+        raise UsageError(
+            "A run's rollouts lack their problems' columns, so they cannot be graded anew. Leave "
+            "out task.reward and task.weights, or give those to `ramet eval RUN_DIR`."
+        )
+
+
+def _judged(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
+    named, column = config.task.columns, config.curriculum.category
+    wanted = ["response", "question", *(name for name in PER_RESPONSE if name != "is_correct")]
+    columns, problems = Columns(wanted, named, ["response", "correct"]), []
+    for part in parts:
+        for place, raw in part.rows(known_names(named)):
+            where = f"{part.where}, {place}"
+            try:
+                row = raw if is_saved_rollout(raw) else columns(raw)
+                for name in ("response", "correct"):
+                    if name not in row:
+                        raise ValueError(
+                            f"there is no column {name!r}. The row has: {', '.join(raw)}. Name the "
+                            f"right one with --task.columns.{name} NAME"
+                        )
+                check_response(row)
+                category = named_category(row, "category" if column == "auto" else column)
+            except ValueError as error:
+                raise UsageError(f"{where}: {error}.") from None
+            problems.append(Problem(f"{part.name}, {place}", {**row, _PLACE: where}, category))
+    return problems
+
+
+def _attempt(problem: Problem) -> GradeRequest:
+    """With no tokenizer, `tokens` and `truncated` are the row's, as in a run's own files."""
+    row = problem.row
+    count = re.fullmatch(r"(\d{1,9})(\.0*)?", str(row.get("tokens")).strip().replace(",", ""))
+    tokens = (0,) * min(int(count[1]) if count else 0, RESPONSE_TOKENS)
+    completion = Completion(tokens, (), 0.0, _TRUTH.get(str(row.get("truncated")).lower(), False))
+    return GradeRequest(
+        problem, completion, "" if row["response"] is None else str(row["response"])
+    )
+
+
+def _rollout(problem: Problem, signatures: Signatures) -> Rollout:
+    attempt, row = _attempt(problem), problem.row
+    try:
+        if (correct := _truth(row, "correct")) is None:
+            raise ValueError("`correct` is empty, and should be true or false")
+        named = as_structure(row.get("rewards"))
+        rewards = {key: _number(named, key) for key in named} if isinstance(named, Mapping) else {}
+        present = [reward for reward in rewards.values() if reward is not None]
+        total = _number({"reward": sum(present) if rewards else int(correct), **row}, "reward")
+        parsed, timed_out = _truth(row, "parsed"), bool(_truth(row, "timed_out"))
+    except ValueError as error:
+        raise UsageError(f"{row[_PLACE]}: {error}.") from None
+    own = row if is_saved_rollout(row) else {}
+    signature = _text(own, "signature")
+    if "signature" not in own or signatures.is_users:
+        signature = signatures.of(None, attempt.response, row)
+    verdict = Verdict(rewards, correct, parsed, _text(own, "answer"), _text(own, "feedback"))
+    return Rollout(
+        *(attempt.completion, attempt.response, verdict, total, False, timed_out),
+        failure=_text(own, "failure"),
+        signature=signature,
+        solution=_text(own, "solution"),
+    )
+
+
+def _content(problem: Problem, tasks: Tasks) -> Hashable | None:
+    task, row = tasks[problem.task], problem.row
+    if "question" not in task.traits.columns:
+        return task.key(row)
+    return (task.key(row), str(task.gold(row))) if _question(row) else None
+
+
+def _question(row: Row) -> str | None:
+    found = row.get("question") or row.get("prompt")
+    return str(found) if found else None
+
+
+def _truth(row: Row, key: str) -> bool | None:
+    text = "" if row.get(key) is None else str(row[key]).strip().lower()
+    if text and text not in _TRUTH:
+        raise ValueError(f"`{key}` is {row[key]!r:.60}, and should be true or false")
+    return _TRUTH.get(text)
+
+
+def _number(row: Row, key: str) -> float | None:
+    value = row[key]
+    try:
+        return None if value in (None, "") else finite(float(value))
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"`{key}` is {value!r:.60}, and should be a number such as 0.25") from None
+
+
+def _text(row: Row, key: str) -> str | None:
+    return None if row.get(key) is None else str(row[key])

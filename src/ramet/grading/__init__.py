@@ -1,1 +1,0 @@
-"""From responses to rewards. Nothing here imports torch."""

@@ -1,0 +1,216 @@
+"""Starts the learner's other ranks, or joins those of torchrun, and ends them with the run."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import distributed
+
+from ramet.config import Config
+from ramet.distributed.group import WorkerGroup
+from ramet.errors import ClusterError, StorageError, UsageError
+from ramet.launch.local import LearnerRank, ModelSetup
+from ramet.launch.process import keep_freed_memory, python_command, torchrun_env
+from ramet.launch.resources import explain_out_of_memory
+from ramet.learner.build import Assembly
+from ramet.metrics.console import Display
+from ramet.models.device import is_out_of_memory
+from ramet.trainer.validate import without_data
+from ramet.utils.signals import Interrupts
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = timedelta(days=7)
+"""A rank may wait very long for the first. A dead one is noticed in other ways."""
+GRACE_SECONDS = 20
+"""How long the first rank has to notice another's death, before it is ended from outside."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInit:
+    """What the first rank has worked out, so that the others need not read the data."""
+
+    config: Config
+    steps: int
+    gated: tuple[str, ...]
+    choices: dict[str, Any]
+    generates: bool
+
+
+@contextmanager
+def start_ranks(size: int, init: WorkerInit, interrupts: Interrupts) -> Iterator[WorkerGroup]:
+    if size == 1:
+        yield WorkerGroup()
+    elif torchrun_env() is not None:
+        with _joined(0, size, "env://") as workers, _briefed(workers, init, interrupts):
+            yield workers
+    else:
+        with (
+            tempfile.TemporaryDirectory(prefix="ramet-") as folder,
+            _followers(size, Path(folder)),
+            _joined(0, size, Path(folder, "store").as_uri()) as workers,
+            _briefed(workers, init, interrupts),
+        ):
+            yield workers
+
+
+def release_torchrun(size: int) -> None:
+    """For a run that has nothing to do. The other ranks would wait for it."""
+    with _joined(0, size, "env://") as workers:
+        workers.shutdown()
+
+
+@explain_out_of_memory()
+def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> None:
+    with _joined(rank, size, rendezvous) as workers:
+        init: WorkerInit | None = workers.broadcast()
+        if init is None:
+            return
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):  # The first rank needs this one to save.
+                signal.signal(number, signal.SIG_IGN)
+        logging.getLogger("ramet").addHandler(logging.NullHandler())
+        with without_data(init.config) as plan:
+            machine = ModelSetup(plan, Display(), init.choices, local_rank)
+            assembly = Assembly(init.config, init.gated)
+            LearnerRank(machine, assembly, workers, init.steps, generates=init.generates)
+            workers.serve()
+
+
+@contextmanager
+def share_cores(processes: int) -> Iterator[None]:
+    """Threads that outnumber the cores spin while they wait for each other."""
+    before = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, before // processes))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _joined(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGroup]:
+    gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+    distributed.init_process_group(backend, rendezvous, TIMEOUT, size, rank)
+    try:
+        yield WorkerGroup(rank, size)
+    finally:
+        if not gpus or sys.exception() is None:  # NCCL would wait for the ranks that are stuck.
+            distributed.destroy_process_group()
+
+
+@contextmanager
+def _briefed(workers: WorkerGroup, init: WorkerInit, interrupts: Interrupts) -> Iterator[None]:
+    workers.broadcast(init)
+    workers.guard = interrupts.deferring
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):  # A rank that has died needs no telling.
+            workers.shutdown()
+
+
+@contextmanager
+def _followers(size: int, folder: Path) -> Iterator[None]:
+    loopback = next(name for name in psutil.net_if_addrs() if name.lower().startswith("lo"))
+    interfaces = {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL")}
+    added = interfaces.keys() - os.environ.keys()
+    os.environ.update(dict.fromkeys(added, loopback))
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    processes = {
+        rank: subprocess.Popen(
+            python_command(__name__, rank, size, folder),
+            stdin=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+        )
+        for rank in range(1, size)
+    }
+    over = threading.Event()
+    threading.Thread(target=_watch, args=(processes, folder, over), daemon=True).start()
+    try:
+        yield
+    except Exception as error:
+        ours = isinstance(error, UsageError | StorageError) or is_out_of_memory(error)
+        # What torch says of a lost connection tells less than the rank's own end does.
+        if ours or not (death := _death(processes, folder, time.monotonic() + 2)):
+            raise
+        death.__notes__ = getattr(error, "__notes__", [])
+        raise death from None
+    finally:
+        over.set()
+        for name in added:
+            del os.environ[name]
+        for process in processes.values():
+            with process:
+                process.kill()
+
+
+def _death(
+    processes: dict[int, subprocess.Popen[bytes]], folder: Path, until: float
+) -> Exception | None:
+    """What became of the first rank to fail, if one has by then."""
+    while True:
+        for rank, process in processes.items():
+            words = folder / f"error-{rank}"
+            if (code := process.poll()) and words.exists():
+                kind = UsageError if code == 2 else ClusterError
+                return kind(f"Rank {rank} failed: {words.read_text(encoding='utf-8')}")
+            if code and code != _BYSTANDER:
+                how = f"signal {-code}" if code < 0 else f"status {code}"
+                return ClusterError(f"Rank {rank} was ended by {how}. The same command resumes.")
+        if time.monotonic() >= until:
+            return None
+        time.sleep(0.05)
+
+
+def _watch(
+    processes: dict[int, subprocess.Popen[bytes]], folder: Path, over: threading.Event
+) -> None:
+    """gloo fails when a rank dies, but NCCL and the first meeting of the ranks would wait."""
+    while not over.wait(0.5):
+        if (death := _death(processes, folder, 0)) and not over.wait(GRACE_SECONDS):
+            log.error("%s", death)
+            os._exit(1)
+
+
+_BYSTANDER = 75
+"""The exit status of a rank that has only lost its connection to another."""
+
+
+def _end_with_first_rank() -> None:
+    os.read(0, 1)
+    os._exit(_BYSTANDER)
+
+
+def _main(rank: int, size: int, folder: Path) -> None:
+    threading.Thread(target=_end_with_first_rank, daemon=True).start()
+    keep_freed_memory()
+    try:
+        serve(rank, size, rank, (folder / "store").as_uri())
+    except Exception as error:
+        if "Connection" in str(error) and "peer" in str(error):
+            os._exit(_BYSTANDER)
+        text = str(error) if isinstance(error, UsageError) else traceback.format_exc()
+        (folder / f"error-{rank}").write_text(text.strip(), encoding="utf-8")
+        os._exit(2 if isinstance(error, UsageError) else 1)
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

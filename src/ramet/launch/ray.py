@@ -1,0 +1,240 @@
+"""Rollouts from Ray actors, which generate and grade while the learner trains."""
+
+import logging
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ramet.config import Config
+from ramet.config.load import CODE
+from ramet.errors import ClusterError, UsageError, first_line
+from ramet.launch.local import ModelSetup
+from ramet.launch.process import keep_freed_memory
+from ramet.launch.results import ResultReader, WorkerResult, capture_result
+from ramet.launch.shipping import code_files, path_under, real_specs, relocate
+from ramet.metrics.console import Display
+from ramet.models.device import DeviceConfig
+from ramet.rollout.worker import LocalRolloutWorker, RolloutWorkers, collect
+from ramet.trainer.validate import without_data
+from ramet.types import Group, GroupRequest, Stream
+from ramet.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ActorInit:
+    config: Config
+    files: dict[str, bytes]
+    specs: dict[str, str]
+    """Each file.py:name of the settings, with the path that its file has in `files`."""
+    choices: dict[str, Any]
+    threads: int
+    version: str = VERSION
+
+
+def as_arrays(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
+    """Ray shares arrays without copying them. numpy has no bfloat16, so they hold the bytes."""
+    plain = {name: weight.to(dtype).contiguous().cpu() for name, weight in weights.items()}
+    return {name: weight.view(torch.uint8).numpy() for name, weight in plain.items()}
+
+
+class RolloutActor:
+    """It loads its model with its first batch, so that a mistake has a reply to travel in."""
+
+    def __init__(self, setup: ActorInit, was_restarted: Callable[[], bool]) -> None:
+        self._setup, self._was_restarted = setup, was_restarted
+        self._sources: dict[Stream, LocalRolloutWorker] = {}
+        self._places: dict[str, str] = {}
+        self._version: int | None = None
+        self._dtype = torch.float32
+        self._open = ExitStack()
+
+    def generate(
+        self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
+    ) -> WorkerResult:
+        return capture_result(lambda: self._groups(requests, version, arrays))
+
+    def _groups(
+        self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
+    ) -> list[Group]:
+        self._sources = self._sources or self._load()
+        rollouts = self._sources[requests[0].stream]
+        if version != self._version:
+            weights = (
+                (name, torch.tensor(data).view(self._dtype)) for name, data in arrays.items()
+            )
+            rollouts.engine.update_weights(weights, version)
+            self._version = version
+        groups = collect(rollouts, [self._here(request) for request in requests])
+        return [
+            replace(group, request=request) for group, request in zip(groups, requests, strict=True)
+        ]
+
+    def _here(self, request: GroupRequest) -> GroupRequest:
+        task = self._places.get(request.problem.task, request.problem.task)
+        return replace(request, problem=replace(request.problem, task=task))
+
+    def _load(self) -> dict[Stream, LocalRolloutWorker]:
+        setup = self._setup
+        if setup.version != VERSION:
+            raise UsageError(
+                f"A node of the Ray cluster has ramet {VERSION}, and this run "
+                f"{setup.version}. Install the same on every node."
+            )
+        if self._was_restarted():
+            log.warning("A rollout worker died. Ray has replaced it, and its prompts are redone.")
+        keep_freed_memory()
+        torch.set_num_threads(setup.threads)
+        root = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="ramet-")))
+        for path, data in setup.files.items():
+            file = Path(path_under(root, path))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+        self._places = {spec: path_under(root, real) for spec, real in setup.specs.items()}
+        plan = self._open.enter_context(without_data(relocate(setup.config, CODE, self._places)))
+        machine = ModelSetup(plan, Display(), setup.choices)
+        self._dtype = machine.device_config.dtype
+        return machine.rollouts(machine.load())
+
+
+RETRIES = 3
+"""How often a batch may outlive its worker. One that kills every worker must not do so for ever."""
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Whatever its name says, this means loopback only.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+}
+"""Ray reads these as it is imported, and its own processes inherit them."""
+
+
+class Actors:
+    """A batch carries the weights that it is to be generated with, and their version.
+
+    So a worker has no state that matters: Ray replaces a dead one, and gives it its batches again.
+    """
+
+    def __init__(self, ray: Any, workers: Sequence[Any], dtype: torch.dtype) -> None:
+        self._ray, self._count, self._turns, self._dtype = ray, len(workers), cycle(workers), dtype
+        self._version, self._weights = 0, None
+        self._relay = ResultReader()
+
+    def sources(self, weights: Callable[[], dict[str, Tensor]]) -> RolloutWorkers:
+        """`weights` gives the learner's, whole."""
+        return {stream: _ActorRollouts(self, weights) for stream in (Stream.TRAIN, Stream.EVAL)}
+
+    def publish(self, weights: dict[str, Tensor]) -> None:
+        self._version += 1
+        self._weights = self._ray.put(as_arrays(weights, self._dtype))
+
+    def start(self, requests: Sequence[GroupRequest]) -> list[Any]:
+        shares = filter(None, (requests[i :: self._count] for i in range(self._count)))
+        return [next(self._turns).generate.remote(s, self._version, self._weights) for s in shares]
+
+    def finish(self, batch: Any) -> list[Group]:
+        try:
+            return self._relay.groups([self._ray.get(batch)])
+        except self._ray.exceptions.RayTaskError as error:
+            raise ClusterError(f"A rollout worker failed: {error}") from None
+        except self._ray.exceptions.RayError as error:
+            raise ClusterError(
+                f"A rollout worker is lost, and Ray could not replace it ({first_line(error)}). If "
+                "it ran out of memory, lower rollout.max_rows or rollout.cache_gb."
+            ) from None
+
+
+class _ActorRollouts:
+    def __init__(self, actors: Actors, weights: Callable[[], dict[str, Tensor]]) -> None:
+        self._actors, self._whole = actors, weights
+        self._batches: list[Any] = []
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        self._actors.publish(self._whole())  # With several ranks, `weights` are only shards.
+
+    def submit(self, requests: Sequence[GroupRequest]) -> None:
+        self._batches += self._actors.start(requests)
+
+    def take(self) -> list[Group]:
+        return self._actors.finish(self._batches.pop(0))
+
+
+@contextmanager
+def start_actors(config: Config, device_config: DeviceConfig, first_gpu: int) -> Iterator[Actors]:
+    """On a private Ray, the workers have the GPUs from `first_gpu` on."""
+    cluster, cuda = config.cluster, device_config.device.type == "cuda"
+    with _connected(config) as (ray, private):
+        wanted = {"CPU": 1} | ({"GPU": 1} if cuda and not private else {})
+        for name in wanted:
+            if ray.cluster_resources().get(name, 0) < cluster.rollout_workers:
+                log.warning(
+                    "The Ray cluster has no %s for some rollout workers. The run waits until it "
+                    "has; or lower cluster.rollout_workers.",
+                    name,
+                )
+        actor = ray.remote(
+            num_cpus=1, num_gpus=wanted.get("GPU", 0), max_restarts=-1, max_task_retries=RETRIES
+        )(RolloutActor)
+        threads, files, workers = torch.get_num_threads(), code_files(config), []
+        specs, choices = real_specs(config), device_config.choices()
+        if not private:  # Another machine may have another processor.
+            del choices["kernels"]
+        for index in range(cluster.rollout_workers):
+            device = f"cuda:{first_gpu + index if private else 0}" if cuda else "cpu"
+            own = config.model_copy(update={"device": device, "precision": device_config.precision})
+            setup = ActorInit(own, files, specs, choices, threads)
+            workers.append(actor.remote(setup, _was_restarted))
+        try:
+            yield Actors(ray, workers, device_config.dtype)
+        finally:
+            for worker in workers:
+                ray.kill(worker)
+
+
+def _was_restarted() -> bool:
+    import ray
+
+    return bool(ray.get_runtime_context().was_current_actor_reconstructed)
+
+
+@contextmanager
+def _connected(config: Config) -> Iterator[tuple[Any, bool]]:
+    """Ray, and whether it is a private one. One that the caller has joined is used as it is."""
+    address = config.cluster.address
+    os.environ.update({"RAY_USAGE_STATS_ENABLED": "0"} if address else PRIVATE)
+    import ray
+
+    if ray.is_initialized():
+        yield ray, False
+        return
+    private: dict[str, Any] = {
+        "address": "local",
+        "include_dashboard": False,
+        "num_cpus": config.cluster.rollout_workers,
+        "num_gpus": 0,
+        "_node_ip_address": "127.0.0.1",
+    }
+    on_term = signal.getsignal(signal.SIGTERM)
+    try:
+        options = {"address": address} if address else private
+        ray.init(logging_level=logging.ERROR, **options)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        fix = "Check cluster.address, or leave it out for a private Ray."
+        raise UsageError(
+            f"Ray did not start ({first_line(error)}). {fix * bool(address)}"
+        ) from None
+    try:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_term)  # Ray's own would exit without saving the run.
+        yield ray, not address
+    finally:
+        ray.shutdown()

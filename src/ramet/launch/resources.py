@@ -1,0 +1,118 @@
+"""The memory and the disk that a run needs, against what there is."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from ramet.config import Config
+from ramet.errors import UsageError
+from ramet.launch.process import rank_count
+from ramet.learner.learner import Learner
+from ramet.models.device import (
+    GIGABYTE,
+    DeviceConfig,
+    ModelSize,
+    is_out_of_memory,
+    trains_adapter,
+    weight_bytes,
+)
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    what: str
+    needed: float
+    available: float
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.needed / GIGABYTE:.2f} GB of {self.available / GIGABYTE:.1f} GB"
+
+    def problem(self) -> str | None:
+        if self.needed <= self.available:
+            return None
+        return (
+            f"The run needs {self.needed / GIGABYTE:.1f} GB of {self.what}, and there are "
+            f"{self.available / GIGABYTE:.1f}. {self.fix}"
+        )
+
+
+@contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        mistake = UsageError(
+            "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
+            "rollout.max_rows, or set optim.activation_checkpointing, none of which changes what "
+            "is learned. Or use more GPUs, an adapter (lora.rank) or a smaller model."
+        )
+        mistake.__notes__ = getattr(error, "__notes__", [])
+        raise mistake from error
+
+
+def disk_need(config: Config, learner: Learner, folder: Path) -> Requirement:
+    """One more checkpoint than is kept exists while the newest is written."""
+    state = learner.state_dict()
+    sizes = {
+        name: sum(4 * tensor.numel() for tensor in own.values()) for name, own in state.items()
+    }
+    trained = sizes["model"] + sizes.get("critic", 0)
+    checkpoint = 2 * trained + sum(size for name, size in sizes.items() if "optimizer" not in name)
+    total = (max(config.checkpoint.keep, 1) + 1) * checkpoint + (
+        1 + config.checkpoint.best
+    ) * sizes["model"]
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    fix = "Make room, choose another disk with --out, or lower checkpoint.keep."
+    return Requirement("disk", total, shutil.disk_usage(existing).free, fix)
+
+
+def weights_need(config: Config, device_config: DeviceConfig, size: ModelSize) -> Requirement:
+    """Of the weights, gradients and moments alone."""
+    ranks = rank_count(config)
+    needed = weight_bytes(config, size, device_config.precision, ranks)
+    if device_config.device.type == "cpu":  # There the ranks share one memory.
+        needed *= ranks
+    fix = "That is for the weights alone. Choose a smaller model or a larger machine"
+    fix += "." if trains_adapter(config, size) else ", or train an adapter with lora.rank."
+    return Requirement("memory", needed, available_memory(device_config.device), fix)
+
+
+def available_memory(device: torch.device) -> int:
+    """What is free, and what this process holds already."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return int(min(free, total_memory()))
+
+
+def total_memory() -> int:
+    """Of the machine, or of the container that this runs in."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return int(min(limits))
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)

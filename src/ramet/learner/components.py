@@ -1,0 +1,251 @@
+"""The components that an algorithm is made of: reward penalties, advantages and loss terms."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ramet.algorithms.advantages import gate_rewards, gated_out, gdpo_advantages, overlong_penalty
+from ramet.algorithms.losses import kl_estimate
+from ramet.config.algorithm import AlgorithmConfig
+from ramet.config.presets import Algorithm
+from ramet.errors import UsageError
+from ramet.learner.batch import Batch, MicroBatch, indices, put
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.policy import Policy
+from ramet.types import Rollout, reward_names
+
+log = logging.getLogger(__name__)
+
+
+State = dict[str, dict[str, Tensor]]
+"""Tensors by name, for each file of a checkpoint."""
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardOutput:
+    """One pack under the live weights. Tensors are [rows, tokens], and 0 in the padding."""
+
+    micro: MicroBatch
+    logprobs: Tensor
+    old_logprobs: Tensor
+    correction: Tensor | float
+    """The importance weight for a sampler that is not the learner."""
+    entropy: Tensor
+    tokens: Tensor
+    """[rows, tokens, 1 + k]: the sampled token, then the k likeliest."""
+    top_logprobs: Tensor
+    """[rows, tokens, k]."""
+
+
+@dataclass(frozen=True, slots=True)
+class LossTerm:
+    """One term of a step's loss: `weight` times the mean of `losses` over the counted rows."""
+
+    name: str
+    weight: float
+    losses: Callable[[ForwardOutput], Tensor]
+    counted: Tensor
+    live: Tensor
+    """The counted rows that have a gradient. The others need not be computed."""
+    entropy: bool = False
+    top_k: int = 0
+    fills: Sequence[Tensor] = ()
+    """Tensors of the batch's rows that `losses` writes into, for each rank its own rows."""
+
+
+class Component:
+    """The learner calls each of these on all its parts, in their order. By default none acts."""
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        """Before the weights move: adds to the batch, and returns its terms of the loss."""
+        return []
+
+    def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
+        """After the policy's updates, each of which is given as the rows of its mini-batch."""
+
+    def restart(self) -> None:
+        """The policy as it is now, after a warm start, is that of step 0."""
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class Overlong(Component):
+    max_tokens: int
+    share: float
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        penalties = overlong_penalty(batch.lengths, self.max_tokens, self.share)
+        batch.penalties[torch.arange(len(penalties)), batch.lengths - 1] += penalties
+        batch.metrics["overlong_penalty"] = float(penalties.mean())
+        return []
+
+
+@dataclass(frozen=True, slots=True)
+class GroupBaseline(Component):
+    advantages: Callable[[Tensor], Tensor]
+    """From rewards to advantages, both [groups, samples]."""
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        rewards = batch.by_group(batch.rewards - batch.penalties.sum(1))
+        batch.set_advantages(self.advantages(rewards).reshape(-1, 1))
+        return []
+
+
+class NamedBaselines(Component):
+    """GDPO: each named reward is gated, and normalised by itself."""
+
+    def __init__(self, config: AlgorithmConfig, expected: Sequence[str]) -> None:
+        """`expected` has the rewards that were seen before training, the hard one first."""
+        self._config, self._expected = config, list(expected)
+        self._warned = False
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        if not (names := self._names(batch)):
+            return []
+        columns = [batch.numbers([_reward(r, name) for r in batch.rollouts]) for name in names]
+        rewards = torch.stack([batch.by_group(column) for column in columns], -1)
+        weights = torch.tensor([[[g.weights.get(n, 1.0) for n in names]] for g in batch.groups])
+        # A cost with a negative weight is turned into a reward, or the gate's 0 would be its best.
+        signs = torch.where(weights < 0, -1.0, 1.0)
+        signs[..., 0] = 1
+        rewards = self._gated(batch, rewards * signs, names[0])
+        advantages = gdpo_advantages(rewards, weights * signs, epsilon=self._config.epsilon)
+        batch.set_advantages(advantages.view(-1, 1))
+        for name, column in zip(names, rewards.unbind(-1), strict=True):
+            dead = ~gdpo_advantages(column[..., None]).any(1)
+            batch.metrics[f"dead_groups/{name}"] = float(dead.double().mean())
+        return []
+
+    def _names(self, batch: Batch) -> list[str]:
+        """The hard reward comes first, even in a step in which no verdict names it."""
+        names, expected = reward_names(r.verdict.rewards for r in batch.rollouts), self._expected
+        guessed = self._config.hard_reward == "auto" and expected
+        if guessed and len(names) > len(expected) and names[0] != expected[0]:
+            raise UsageError(
+                f"The first reward was {expected[0]!r} before training, and is now {names[0]!r}. "
+                "Name the one that gates the others in algorithm.hard_reward."
+            )
+        return names and [*dict.fromkeys([*expected[:1], *names])]
+
+    def _gated(self, batch: Batch, rewards: Tensor, hard: str) -> Tensor:
+        config = self._config
+        if config.gate == "off" or rewards.shape[-1] == 1:
+            return rewards
+        missing = rewards.isnan().all(1)
+        if not self._warned and (missing[:, 0] & ~missing.all(1)).any():
+            self._warned = True
+            log.warning(
+                "A whole group has no reward %r, so the gate lets none of its others count. To "
+                "train on such problems, set algorithm.gate to off.",
+                hard,
+            )
+        gate = "fixed" if config.gate == "auto" else config.gate
+        bars = {"threshold": config.gate_threshold, "quantile": config.gate_quantile}
+        failed = gated_out(rewards[..., :1], gate, **bars)
+        batch.metrics["gated_out"] = float(failed.sum() / batch.counted.sum().clamp(min=1))
+        return gate_rewards(rewards, gate, **bars)
+
+
+def _reward(rollout: Rollout, name: str) -> float | None:
+    """One that a verdict does not name is 0, unless it has no reward at all."""
+    return None if rollout.reward is None else rollout.verdict.rewards.get(name, 0.0)
+
+
+Loss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""From log-probabilities, old ones, advantages and the mask, to a loss for each token."""
+
+
+def surrogate(loss: Loss, scored: ForwardOutput, advantages: Tensor) -> Tensor:
+    mask = scored.micro.mask
+    return loss(scored.logprobs, scored.old_logprobs, advantages, mask) * scored.correction
+
+
+class PolicyGradient(Component):
+    def __init__(self, loss: Loss, weight: float, *, proportional: bool) -> None:
+        """A loss that is `proportional` to the advantage lets rollouts without one be skipped."""
+        self._loss, self._weight, self._proportional = loss, weight, proportional
+        self._clipped = self._advantaged = torch.empty(0)
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        self._advantaged = batch.advantages != 0
+        self._clipped = torch.zeros_like(batch.mask)
+        batch.informative |= self._advantaged.any(1)
+        live = self._advantaged.any(1) if self._proportional else batch.counted
+        losses = partial(self._losses, batch)
+        return [
+            LossTerm("policy", self._weight, losses, batch.counted, live, fills=[self._clipped])
+        ]
+
+    def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
+        clipped = (self._clipped & self._advantaged).sum()
+        batch.metrics["clipped"] = float(clipped / self._advantaged.sum().clamp(min=1))
+
+    def _losses(self, batch: Batch, scored: ForwardOutput) -> Tensor:
+        losses = surrogate(self._loss, scored, scored.micro.take(batch.advantages))
+        # Whatever the loss, a token is clipped if it has an advantage and no gradient.
+        [slopes] = torch.autograd.grad(losses.sum(), scored.logprobs, retain_graph=True)
+        put(self._clipped, scored.micro.rows, slopes == 0)
+        return losses
+
+
+class EntropyBonus(Component):
+    def __init__(self, weight: float) -> None:
+        self._weight = weight
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        rows = batch.counted
+        return [LossTerm("entropy", self._weight, lambda s: -s.entropy, rows, rows, entropy=True)]
+
+
+class Reference(Component):
+    """The policy of step 0, and the KL divergence from it: in the loss, or off the reward."""
+
+    def __init__(
+        self, policy: Policy, runner: MicroBatchRunner, algorithm: Algorithm, temperature: float
+    ) -> None:
+        self.model = runner.sharded(policy.frozen_copy())
+        self._policy, self._runner = policy, runner
+        self._algorithm, self._temperature = algorithm, temperature
+        self._estimate = partial(kl_estimate, estimator=algorithm.kl_estimator)
+        self._logprobs = torch.empty(0)
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        self._logprobs = torch.zeros_like(batch.old_logprobs)
+        if rows := indices(batch.counted):
+            found = self._runner.logprobs(self.model, batch.chosen(rows), self._temperature)
+            put(self._logprobs, rows, found)
+        if self._algorithm.kl_in == "loss":
+            return [LossTerm("kl", self._algorithm.kl, self._losses, batch.counted, batch.counted)]
+        batch.fix_old_logprobs(batch.counted)
+        batch.penalties += self._algorithm.kl * self._at_start(batch)
+        return []
+
+    def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
+        if tokens := int(batch.lengths[batch.counted].sum()):
+            batch.metrics["kl"] = float(self._at_start(batch).sum()) / tokens
+
+    def restart(self) -> None:
+        self.model.load(self._policy.weights())
+
+    def state_dict(self) -> State:
+        return {"reference": self.model.weights()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.model.load(state["reference"])
+
+    def _losses(self, scored: ForwardOutput) -> Tensor:
+        micro = scored.micro
+        return self._estimate(scored.logprobs, micro.take(self._logprobs), micro.mask)
+
+    def _at_start(self, batch: Batch) -> Tensor:
+        mask = batch.mask & batch.counted[:, None]
+        return self._estimate(batch.old_logprobs, self._logprobs, mask)

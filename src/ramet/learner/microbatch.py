@@ -1,0 +1,203 @@
+"""Runs any model over examples, pack by pack: to score them, or for one update."""
+
+import gc
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ramet.distributed.fsdp import shard
+from ramet.distributed.group import WorkerGroup
+from ramet.learner.batch import put
+from ramet.learner.optimizer import Optimizer
+from ramet.models.device import autocast, is_out_of_memory
+from ramet.models.lm_head import LogprobOptions
+from ramet.models.packing import Pack
+from ramet.models.policy import Policy
+from ramet.models.value import ValueModel
+from ramet.types import Example, Tokens
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Model = Policy | ValueModel
+M = TypeVar("M", Policy, ValueModel)
+DUMMY_BATCH = Example((0,), (0,))
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateStats:
+    """What one update did."""
+
+    losses: Mapping[str, float]
+    grad_norm: float
+    own: list[int]
+    """Which of the examples this rank computed."""
+
+
+class MicroBatchRunner:
+    """All the ranks are given all the examples, and each computes its share.
+
+    A sharded model runs on all the ranks at once, so those with fewer packs run fillers.
+    """
+
+    def __init__(
+        self, pack_tokens: int, dtype: torch.dtype, workers: WorkerGroup | None = None
+    ) -> None:
+        """`dtype` is what the products are computed in."""
+        self.pack_tokens, self.dtype = pack_tokens, dtype
+        self.mixed_precision = dtype != torch.float32
+        self.workers = workers or WorkerGroup()
+        self.before_change: Callable[[], None] = lambda: None
+        """Called before any weight is changed."""
+        self._configured = pack_tokens
+
+    def sharded(self, model: M) -> M:
+        """Splits a model among the ranks. It can no longer be copied after that."""
+        if self.workers.size > 1:
+            shard(model, self.workers.size, self.dtype)
+        return model
+
+    def forward(self, model: Model, pack: Pack, *arguments: Any) -> Any:
+        with autocast(model.device, self.dtype):
+            return model(pack, *arguments)
+
+    def logprobs(self, policy: Policy, examples: Sequence[Example], temperature: float) -> Tensor:
+        """Of the completions' tokens: [examples, longest], on the CPU."""
+        options = LogprobOptions(temperature)
+        return self.score(
+            policy, examples, lambda pack: self.forward(policy, pack, options).logprobs[:, 0]
+        )
+
+    def score(
+        self, model: Model, examples: Sequence[Example], of_pack: Callable[[Pack], Tensor]
+    ) -> Tensor:
+        """`of_pack` gives [targets]. The result is [examples, longest], padded with 0."""
+        found = torch.zeros(len(examples), max(len(example.completion) for example in examples))
+        own = self._share(examples)
+
+        def keep(pack: Pack) -> None:
+            put(found, [own[i] for i in pack.members], pack.padded(of_pack(pack)))
+
+        self.visit(model, [examples[i] for i in own], keep)
+        self.merge(found, own)
+        return found
+
+    @torch.no_grad()
+    def visit(self, model: Model, own: Sequence[Example], work: Callable[[Pack], None]) -> None:
+        """For examples that are this rank's alone. `work` runs the model once on each pack."""
+
+        def attempt() -> None:
+            packs, dummies = self._packs(model, own)
+            for pack in packs:
+                work(pack)
+            for _ in range(dummies):
+                self.forward(model, next(model.packs([DUMMY_BATCH], 1)))
+
+        self._within_memory(attempt, own)
+
+    def merge(self, whole: Tensor, own: list[int]) -> None:
+        """Gives every rank the rows that each has filled in."""
+        for rows, values in self.workers.all_gather((own, whole[own])):
+            whole[rows] = values
+
+    def update(
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        lr: float,
+        examples: Sequence[Example],
+        losses: Callable[[Pack], Mapping[str, Tensor]],
+    ) -> UpdateStats:
+        """One update on the sum of all packs' named losses, however the examples fall into them."""
+        own = self._share(examples)
+        # `losses` may run another sharded model, so a filler has to go through it too.
+        spare = [min(range(len(examples)), key=lambda i: _size(examples[i]))]
+
+        def add(pack: Pack, among: list[int], weight: int) -> dict[str, Tensor]:
+            named = losses(replace(pack, members=[among[i] for i in pack.members]))
+            total = torch.stack(list(named.values())).sum()
+            torch.autograd.backward(weight * optimizer.loss_scale * total)
+            return {name: loss.detach() for name, loss in named.items()}
+
+        def attempt() -> Counter[str]:
+            optimizer.discard_gradient()
+            packs, dummies = self._packs(model, [examples[i] for i in own])
+            parts = [
+                add(pack, own, self.workers.size) for pack in packs
+            ]  # FSDP averages over ranks.
+            for _ in range(dummies):
+                add(next(model.packs([examples[spare[0]]], 1)), spare, 0)
+            # Read only now, so that the next pack is built while a GPU still works on the last.
+            totals: Counter[str] = Counter()
+            for part in parts:
+                totals.update({name: loss.item() for name, loss in part.items()})
+            return totals
+
+        own_totals = self._within_memory(attempt, examples)
+        while optimizer.lower_scale_on_overflow():
+            own_totals = self._within_memory(attempt, examples)
+        totals: Counter[str] = Counter()
+        for part in self.workers.all_gather(own_totals):
+            totals.update(part)
+        self.before_change()
+        return UpdateStats(totals, optimizer.step(lr), own)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"configured": self._configured, "pack_tokens": self.pack_tokens}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Packs that had to shrink stay so, unless the user has since chosen another size."""
+        if state.get("configured") == self._configured:
+            self.pack_tokens = state["pack_tokens"]
+
+    def _share(self, examples: Sequence[Example]) -> list[int]:
+        return balance_ranks(examples, self.workers.size)[self.workers.rank]
+
+    def _packs(self, model: Model, own: Sequence[Example]) -> tuple[Iterable[Pack], int]:
+        """With the number of fillers that must follow them."""
+        if self.workers.size == 1:
+            return model.packs(own, self.pack_tokens), 0
+        packs = list(model.packs(own, self.pack_tokens))
+        return packs, max(self.workers.all_gather(len(packs))) - len(packs)
+
+    def _within_memory(self, attempt: Callable[[], T], examples: Sequence[Example]) -> T:
+        """Tries again with packs of half the size, until each is a single example."""
+        sizes = [_size(example) for example in examples]
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                # The other ranks are halfway through a pass, and cannot start again.
+                alone = self.workers.size == 1
+                if not (alone and is_out_of_memory(error)) or self.pack_tokens < min(sizes):
+                    raise
+            # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+            gc.collect()
+            self.pack_tokens = min(self.pack_tokens, sum(sizes)) // 2
+            log.warning(
+                "Out of memory in a pass. Going on with packs of %d tokens.", self.pack_tokens
+            )
+
+
+def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Indices for each rank. Those of one prompt stay together, and the largest are dealt first."""
+    groups: dict[Tokens, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault(example.prompt, []).append(index)
+    sizes = {p: len(p) + sum(len(examples[i].completion) for i in own) for p, own in groups.items()}
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for prompt in sorted(groups, key=sizes.__getitem__, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest] += groups[prompt]
+        loads[lightest] += sizes[prompt]
+    return [sorted(share) for share in shares]
+
+
+def _size(example: Example) -> int:
+    return len(example.prompt) + len(example.completion)

@@ -1,0 +1,1 @@
+"""What is measured of rollouts, and how it is shown in a terminal."""

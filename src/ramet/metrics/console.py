@@ -1,0 +1,155 @@
+"""Progress and warnings on standard error: a live bar in a terminal, and plain lines in a pipe."""
+
+import logging
+import re
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ramet.errors import ClusterError, StorageError, UsageError
+from ramet.utils.redact import hide_credentials
+
+log = logging.getLogger(__name__)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Display(logging.Handler):
+    """While it is entered, shows what the package logs and keeps it for the run's log file.
+
+    Lines logged with `extra={"routine": True}` repeat the bar, so a terminal is spared them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._progress = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._logger = logging.getLogger("ramet")
+        self._unwritten: list[str] = []
+        self._file: Path | None = None
+        self._phases: list[Phase] = []
+
+    @contextmanager
+    def showing(self) -> Iterator["Display"]:
+        level, propagate = self._logger.level, self._logger.propagate
+        self._logger.addHandler(self)
+        self._logger.setLevel(logging.INFO)
+        self._logger.propagate = False
+        try:
+            yield self
+        finally:
+            self._logger.removeHandler(self)
+            self._logger.setLevel(level)
+            self._logger.propagate = propagate
+
+    @contextmanager
+    def without_repeats(self) -> Iterator[None]:
+        """Shows each line once, unless it is a warning."""
+        seen: set[str] = set()
+
+        def is_new(record: logging.LogRecord) -> bool:
+            known = record.getMessage() in seen
+            seen.add(record.getMessage())
+            return record.levelno >= logging.WARNING or not known
+
+        self.addFilter(is_new)
+        try:
+            yield
+        finally:
+            self.removeFilter(is_new)
+
+    def log_to(self, path: Path) -> None:
+        """Appends to this file what was logged so far, and all that follows."""
+        self._file = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = "Warning: " * warning + hide_credentials(record.getMessage())
+        if not (self._console.is_terminal and getattr(record, "routine", False)):
+            self._console.print(
+                escape_control(text), style="yellow" if warning else None, soft_wrap=True
+            )
+        self._write(text)
+
+    def log_error(self, error: BaseException) -> None:
+        """Into the file only: whoever catches the error shows it."""
+        if isinstance(error, KeyboardInterrupt):
+            text = "Interrupted."
+        elif isinstance(error, UsageError | StorageError | ClusterError):
+            text = f"Stopped: {error}"
+        else:
+            text = "".join(traceback.format_exception(error)).rstrip()
+        self._write(hide_credentials(text))
+
+    def _write(self, text: str) -> None:
+        self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+        if self._file is None:
+            return
+        # A full disk is reported when something that matters more cannot be written.
+        with suppress(OSError):
+            with self._file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(self._unwritten)
+            self._unwritten.clear()
+
+    @contextmanager
+    def phase(self, name: str, total: int | None = None, done: int = 0) -> Iterator["Phase"]:
+        phase = Phase(self._progress, name, total, done)
+        self._phases.append(phase)
+        self._progress.start()
+        try:
+            yield phase
+        finally:
+            self._progress.remove_task(self._phases.pop().task)
+            if not self._phases and not self._progress.disable:
+                self._progress.stop()
+
+    def count_tokens(self, count: int) -> None:
+        if self._phases:
+            self._phases[-1].count_tokens(count)
+
+
+class Phase:
+    """One bar. Without a total it counts generated tokens instead."""
+
+    def __init__(self, progress: Progress, name: str, total: int | None, done: int) -> None:
+        self._progress, self._name, self._total, self._first = progress, name, total, done
+        self._start = time.monotonic()
+        self._tokens = 0
+        status = "" if total is None else f"{done}/{total}"
+        self.task = progress.add_task(name, total=total, completed=done, status=status)
+
+    def reached(self, done: int, note: str) -> None:
+        seconds_each = (time.monotonic() - self._start) / (done - self._first)
+        left = duration(seconds_each * ((self._total or done) - done))
+        status = f"{done}/{self._total}  {note}  {left} left"
+        self._progress.update(self.task, completed=done, status=status)
+        log.info("%s %s", self._name, status, extra={"routine": True})
+
+    def count_tokens(self, count: int) -> None:
+        self._tokens += count
+        if self._total is None:
+            rate = self._tokens / max(time.monotonic() - self._start, 1e-9)
+            self._progress.update(self.task, status=f"{self._tokens:,} tokens  {rate:.0f} tokens/s")
+
+
+def escape_control(text: str) -> str:
+    """A reward's error can quote a model's text, which must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"

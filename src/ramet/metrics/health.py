@@ -1,0 +1,69 @@
+"""Warnings about a run that goes on without error and is unlikely to learn."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+
+from ramet.types import Metrics
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 3
+"""Steps in a row without a signal, or with collapsed entropy, before that is pointed out."""
+COLLAPSE = 0.1
+"""Entropy has collapsed below this share of the first step's."""
+GAPS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
+"""The most by which rounding parts the sampler's log-probabilities from the learner's."""
+
+MESSAGES = {
+    "truncated": "Most responses are cut off before they end. Raise rollout.max_tokens.",
+    "no signal": (
+        f"For {PATIENCE} steps no response has been better than another, or had a hint, so nothing "
+        "is learned. Check the reward, or try other problems or a warm start."
+    ),
+    "collapse": (
+        "Entropy has collapsed to under a tenth of the first step's, so the model tries little "
+        "that is new. Lower optim.lr, or add algorithm.entropy or algorithm.kl."
+    ),
+    "gap": (
+        "The sampler and the learner disagree on the responses' probabilities by more than "
+        "rounding explains (train/logprob_gap), so updates are biased. Try precision fp32; if it "
+        "is that already, this model is not computed rightly."
+    ),
+}
+
+
+class HealthWarnings:
+    """Gives each piece of advice once."""
+
+    def __init__(self, precision: str, earlier: Iterable[Metrics] = ()) -> None:
+        """`earlier` has the steps before a resume."""
+        self._gap = GAPS[precision]
+        self._given: set[str] = set()
+        self._streaks: Counter[str] = Counter()
+        self._first_entropy: float | None = None
+        for metrics in earlier:
+            self._due(metrics)
+
+    def observe(self, step: int, metrics: Metrics) -> None:
+        if metrics["train/skipped_updates"]:
+            log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
+        for kind in self._due(metrics):
+            if kind not in self._given:
+                self._given.add(kind)
+                log.warning(MESSAGES[kind])
+
+    def _due(self, metrics: Metrics) -> list[str]:
+        self._first_entropy = self._first_entropy or metrics["train/entropy"]
+        # A critic's errors give advantages even where all rewards are the same.
+        flat = "train/value" in metrics and not metrics["train/reward_std"]
+        stale = metrics.get("train/staleness", 0)
+        seen = {
+            "truncated": (metrics["train/truncated"] > 0.5, 1),
+            "no signal": (flat or metrics["train/dead_groups"] == 1, PATIENCE),
+            "collapse": (metrics["train/entropy"] < COLLAPSE * self._first_entropy, PATIENCE),
+            "gap": (metrics["train/logprob_gap"] > self._gap and not stale, 1),
+        }
+        for kind, (holds, _) in seen.items():
+            self._streaks[kind] = (self._streaks[kind] + 1) * holds
+        return [kind for kind, (_, steps) in seen.items() if self._streaks[kind] >= steps]

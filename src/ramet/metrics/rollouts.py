@@ -1,0 +1,121 @@
+"""Figures from graded groups."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean, pstdev
+
+from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
+from ramet.types import UNCATEGORISED, Group, Metrics, Rollout
+
+_LABELS: dict[str, Callable[[Rollout], str | None]] = {
+    "clusters": lambda r: r.signature if r.verdict.parsed in (None, True) else None,
+    "correct_clusters": lambda r: r.signature if r.verdict.correct else None,
+    "solutions": lambda r: r.solution if r.solution and r.verdict.correct else None,
+}
+"""What each measure of diversity counts the distinct values of."""
+
+
+def group_metrics(groups: Sequence[Group]) -> Metrics:
+    """What is logged of any set of rollouts. A mean is left out if all its values are missing."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    tokens = sum(len(rollout.completion.token_ids) for rollout in rollouts)
+    names = dict.fromkeys(name for rollout in rollouts for name in rollout.verdict.rewards)
+    rewards = {f"reward/{name}": [r.verdict.rewards.get(name) for r in rollouts] for name in names}
+    columns: dict[str, list[float | None]] = {
+        "reward": [rollout.reward for rollout in rollouts],
+        "valid": [rollout.verdict.parsed for rollout in rollouts],
+    }
+    metrics = {
+        key: fmean(present)
+        for key, values in (columns | rewards).items()
+        if (present := [value for value in values if value is not None])
+    }
+    if totals := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
+        metrics["reward_std"] = pstdev(totals)
+    # Responses from a file may come without their lengths, and have no entropy.
+    if tokens:
+        metrics["length"] = tokens / len(rollouts)
+    if any(rollout.completion.logprobs for rollout in rollouts):
+        metrics["entropy"] = sum(rollout.completion.entropy for rollout in rollouts) / tokens
+    return metrics | {
+        "missing_rewards": sum(values.count(None) for values in rewards.values()),
+        "failures": sum(rollout.failure is not None for rollout in rollouts),
+        "timeouts": sum(rollout.timed_out for rollout in rollouts),
+        "correct": fmean(rollout.verdict.correct for rollout in rollouts),
+        "truncated": fmean(rollout.completion.truncated for rollout in rollouts),
+    }
+
+
+def train_metrics(groups: Sequence[Group]) -> Metrics:
+    metrics = group_metrics(groups) | _diversity(groups, len(groups[0].rollouts))
+    for category, own in _by_category(groups).items():
+        found = group_metrics(own)
+        figures = {name: found[name] for name in ("correct", "reward") if name in found}
+        metrics |= add_prefix(f"category/{category}", figures | {"problems": len(own)})
+    return metrics
+
+
+def eval_metrics(groups: Sequence[Group], ks: Sequence[int]) -> Metrics:
+    metrics: Metrics = {"problems": len(groups)}
+    rewards = [[r.reward for r in g.rollouts if r.reward is not None] for g in groups]
+    for k in ks:
+        metrics |= _passes(groups, k)
+        metrics[f"pass_gain@{k}"] = metrics[f"pass@{k}"] - fmean(pass_rates(groups, 1))
+        if scored := list(filter(None, rewards)):
+            best, first = (fmean(max_at_k(r, min(size, len(r))) for r in scored) for size in (k, 1))
+            metrics |= {f"max@{k}": best, f"max_gain@{k}": best - first}
+        metrics |= _diversity(groups, k)
+    metrics |= group_metrics(groups)
+    for category, own in _by_category(groups).items():
+        metrics |= add_prefix(f"category/{category}", {"problems": len(own), **_passes(own, 1)})
+    return metrics
+
+
+def pass_rates(groups: Sequence[Group], k: int) -> list[float]:
+    counts = [(len(g.rollouts), sum(bool(r.verdict.correct) for r in g.rollouts)) for g in groups]
+    return [pass_at_k(samples, correct, k) for samples, correct in counts]
+
+
+def _passes(groups: Sequence[Group], k: int) -> Metrics:
+    rates = pass_rates(groups, k)
+    low, high = interval(rates)
+    return {f"pass@{k}": fmean(rates), f"pass_low@{k}": low, f"pass_high@{k}": high}
+
+
+def _diversity(groups: Sequence[Group], k: int) -> Metrics:
+    has_solutions = any(r.solution is not None for group in groups for r in group.rollouts)
+    return {
+        f"{name}@{k}": fmean(clusters_at_k([*map(label, group.rollouts)], k) for group in groups)
+        for name, label in _LABELS.items()
+        if name != "solutions" or has_solutions
+    }
+
+
+def _by_category(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """Numbers come first, in their order."""
+    found: dict[str, list[Group]] = {}
+    for group in groups:
+        found.setdefault(group.request.problem.category or UNCATEGORISED, []).append(group)
+    if found.keys() == {UNCATEGORISED}:
+        return {}
+    names = sorted(
+        found, key=lambda name: (not name.isdecimal(), len(name) * name.isdecimal(), name)
+    )
+    return {name: found[name] for name in names}
+
+
+def token_metrics(groups: Sequence[Group]) -> Metrics:
+    """A prompt counts once, as it is computed once."""
+    return {
+        "prompt": sum(len(group.prompt.token_ids) for group in groups),
+        "completion": sum(len(r.completion.token_ids) for group in groups for r in group.rollouts),
+    }
+
+
+def add_prefix(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def strip_prefix(prefix: str, metrics: Metrics) -> Metrics:
+    """The inverse of `prefixed`."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: value for name, value in metrics.items() if name.startswith(start)}

@@ -1,0 +1,134 @@
+"""The Modal app, and fetching from its volume."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import modal
+
+from ramet.errors import ClusterError, UsageError, first_line
+from ramet.modal.attempt import GRACE_SECONDS, LONGEST_SECONDS, ModalCall, attempt
+from ramet.modal.launch import CACHE, CACHE_VOLUME, ROOT, RUNS_VOLUME, Launch, python_version
+
+RETRIES = 10
+"""The most that Modal allows. Pre-emptions do not count against them."""
+
+
+def build(launch: Launch) -> tuple[Any, Any]:
+    """The app and its function. Nothing is sent until the app runs."""
+    image = (
+        modal.Image.debian_slim(python_version=python_version())
+        .pip_install(*launch.packages())
+        .env({"HF_HOME": str(CACHE / "huggingface")})
+        # As a folder, since as Python source it would come without its recipes and templates.
+        .add_local_dir(Path(__file__).parents[1], "/root/ramet", ignore=["**/__pycache__"])
+    )
+    for here, there in launch.uploads.items():
+        image = (image.add_local_dir if Path(here).is_dir() else image.add_local_file)(here, there)
+    volumes = {
+        str(path): modal.Volume.from_name(name, create_if_missing=True)
+        for path, name in ((ROOT, RUNS_VOLUME), (CACHE, CACHE_VOLUME))
+    }
+    app = modal.App("ramet")
+    function = app.function(
+        name="run",
+        image=image,
+        gpu=launch.hardware.spec,
+        cpu=launch.hardware.cpus,
+        memory=launch.hardware.gigabytes * 1024,
+        volumes=volumes,
+        secrets=[modal.Secret.from_name(name) for name in launch.secrets],
+        timeout=int(min(LONGEST_SECONDS, launch.hours * 3600 + GRACE_SECONDS)),
+        retries=modal.Retries(max_retries=RETRIES, initial_delay=1.0, backoff_coefficient=1.0),
+        single_use_containers=True,  # Each attempt then sees the volume as it is now.
+        serialized=True,
+        include_source=False,
+    )(in_container)
+    return app, function
+
+
+def in_container(call: ModalCall) -> int:
+    def commit() -> None:
+        for name in () if modal.is_local() else (RUNS_VOLUME, CACHE_VOLUME):
+            modal.Volume.from_name(name).commit()
+
+    return attempt(call, commit)
+
+
+def run(launch: Launch) -> int:
+    """Returns 0, or the status of the first call that failed."""
+    if launch.evaluated:
+        with _explained(), _on_volume(launch.evaluated) as volume:
+            launch.add_files_of(
+                b"".join(volume.read_file(f"{launch.evaluated}/config.toml")).decode()
+            )
+    app, function = build(launch)
+    failed = 0
+    with _explained(), modal.enable_output(), app.run(detach=launch.detach):
+        for number, stage in enumerate(launch.stages):
+            started = [function.spawn(call) for call in stage]
+            if launch.detach:
+                print(
+                    "It goes on without this command. `modal app list` shows it.", file=sys.stderr
+                )
+                return 0
+            for call, running in zip(stage, started, strict=True):
+                if status := _status(running):
+                    print(f"ramet {' '.join(call.arguments)}: status {status}", file=sys.stderr)
+                    failed = failed or (status if status > 0 else 128 - status)
+            if failed and not number:  # A study's first stage checks all the others.
+                break
+        return failed
+    raise KeyboardInterrupt  # Modal has caught it, and has stopped the app.
+
+
+def _status(running: Any) -> int:
+    try:
+        return int(running.get())
+    except Exception as error:  # Modal raises here whatever the last attempt raised.
+        print(f"ramet: Modal has given up on a call ({first_line(error)}).", file=sys.stderr)
+        return 1
+
+
+def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
+    """Copies a folder of the volume into `out`. Returns how many files that was."""
+    count = 0
+    with _explained():
+        with _on_volume(name) as volume:
+            entries = volume.listdir(name, recursive=True)
+        for entry in (entry for entry in entries if entry.type.name == "FILE"):
+            parts = PurePosixPath(entry.path.lstrip("/")).relative_to(name).parts
+            if any(p.startswith(".") or (p == "checkpoints" and not checkpoints) for p in parts):
+                continue
+            path = out.joinpath(*parts)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{path.name}.partial")
+            with partial.open("wb") as file:
+                file.writelines(volume.read_file(entry.path))
+            partial.replace(path)
+            count += 1
+    return count
+
+
+@contextmanager
+def _on_volume(name: str) -> Iterator[Any]:
+    try:
+        yield modal.Volume.from_name(RUNS_VOLUME)
+    except (modal.exception.NotFoundError, FileNotFoundError):
+        raise UsageError(
+            f"The volume has no {name}. `modal volume ls {RUNS_VOLUME} runs` lists its runs."
+        ) from None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except modal.exception.AuthError:
+        raise UsageError("Modal has no valid login on this machine. Run: modal setup") from None
+    except modal.exception.NotFoundError as error:
+        raise UsageError(f"Modal says: {error}") from None
+    except modal.exception.Error as error:
+        raise ClusterError(f"Modal has failed ({first_line(error)}).") from error

@@ -1,0 +1,285 @@
+"""Everything that a launch will do, worked out and checked without Modal or an account."""
+
+import json
+import math
+import os
+import re
+import shlex
+import sys
+import tomllib
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ramet.config import Config
+from ramet.config.load import CODE, LOCATIONS, flatten, load_config, to_toml
+from ramet.data.readers import SUFFIXES
+from ramet.errors import UsageError, suggestion
+from ramet.launch.shipping import code_files, path_under, real_specs, relocate
+from ramet.modal.attempt import ModalCall
+from ramet.runs.folder import default_path
+from ramet.studies.spec import Study
+from ramet.trainer.validate import check_training_settings, with_absolute_paths
+from ramet.utils.redact import holds_credential
+
+GPUS = {
+    "T4": 8,
+    "L4": 8,
+    "A10": 4,
+    "L40S": 8,
+    "A100": 8,
+    "A100-40GB": 8,
+    "A100-80GB": 8,
+    "RTX-PRO-6000": 8,
+    "H100": 8,
+    "H100!": 8,
+    "H200": 8,
+    "B200": 8,
+    "B200+": 8,
+}
+"""With the most that one container can have."""
+DEFAULT_GPU = "A100-80GB:2"
+CPUS_EACH, GIGABYTES_EACH = 4, 32
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    gpu: str | None
+    count: int
+
+    @classmethod
+    def of(cls, text: str) -> "Hardware":
+        if text.lower() == "none":
+            return cls(None, 0)
+        kind, colon, count = text.upper().partition(":")
+        if kind not in GPUS:
+            raise UsageError(
+                f"--gpu is {text!r}, and Modal has no such GPU.{suggestion(kind, GPUS)} Write TYPE "
+                f"or TYPE:COUNT, with one of: {', '.join(GPUS)}; or none."
+            )
+        if colon and not (re.fullmatch("[1-9]", count) and int(count) <= GPUS[kind]):
+            counts = ", ".join(map(str, range(1, GPUS[kind] + 1)))
+            raise UsageError(f"--gpu is {text!r}, but the count of {kind} is one of: {counts}.")
+        return cls(kind, int(count or 1))
+
+    @property
+    def spec(self) -> str | None:
+        return self.gpu and f"{self.gpu}:{self.count}"
+
+    @property
+    def cpus(self) -> int:
+        return CPUS_EACH * max(self.count, 1)
+
+    @property
+    def gigabytes(self) -> int:
+        """What is reserved. A container may use more where its machine has it."""
+        return GIGABYTES_EACH * self.count or 8
+
+
+ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
+RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
+DEFAULT_HOURS = 24.0
+
+
+@dataclass(slots=True)
+class Launch:
+    hardware: Hardware
+    hours: float
+    secrets: list[str]
+    pip: list[str]
+    detach: bool
+    uploads: dict[str, str] = field(default_factory=dict)
+    """Local files and folders, with where each goes."""
+    extras: set[str] = field(default_factory=set)
+    stages: list[list[ModalCall]] = field(default_factory=list)
+    """The calls of one stage run side by side."""
+    out: str | None = None
+    evaluated: str | None = None
+    """A run on the volume, whose files are known only once its settings have been fetched."""
+    _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    @classmethod
+    def of(cls, options: Mapping[str, list[str]]) -> "Launch":
+        [*_, text] = options.get("max-hours", [str(DEFAULT_HOURS)])
+        hours = float(text) if re.fullmatch(r"\d*\.?\d+", text) else 0
+        if not 0.1 <= hours < math.inf:
+            raise UsageError(f"--max-hours is {text!r}. Give a number of hours, 0.1 or more.")
+        secrets, pip = options.get("secret", []), options.get("pip", [])
+        if any("=" in name for name in secrets) or holds_credential("", [*secrets, *pip]):
+            raise UsageError(
+                "A flag seems to hold a key. Store it with `modal secret create NAME KEY=VALUE`, "
+                "and give only its name, as --secret NAME."
+            )
+        hardware = Hardware.of(options.get("gpu", [DEFAULT_GPU])[-1])
+        launch = cls(hardware, hours, secrets, pip, "detach" in options)
+        for path in options.get("file", []):
+            if not os.path.exists(path):
+                raise UsageError(f"--file is {path}, which does not exist.")
+            launch._upload(str(Path(path).resolve()))
+        return launch
+
+    def add_run(self, verb: str, config: Config) -> None:
+        """`verb` is train or check."""
+        config = with_absolute_paths(config)
+        check_training_settings(config)
+        name = default_path(config, config.task.name.replace("auto", "run"))
+        self.out = on_volume(str(name) if config.out == "auto" else config.out)
+        config = load_config(self._placed(config), {"out": self.out})
+        file = f"launches/{self._id}.toml"
+        self.stages = [[self._call(verb, [verb, file], {file: to_toml(config)})]]
+        self.out = self.out if verb == "train" else None
+
+    def add_evaluation(self, run: str | None, overrides: Mapping[str, Any]) -> None:
+        """`run` is on the volume, and only there are its settings known."""
+        if run is None and "model" not in overrides:
+            raise UsageError(
+                "There is nothing to evaluate. Give a run on the volume, or --model NAME."
+            )
+        if self.hardware.count > 1:
+            raise UsageError(f"Evaluation uses one GPU. Give --gpu {self.hardware.gpu}.")
+        config = self._shipped(with_absolute_paths(load_config(None, overrides)))
+        given = {key: flatten(config.model_dump())[key] for key in flatten(overrides)}
+        if "out" in given:
+            self.out = given["out"] = on_volume(given["out"])
+        flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in given.items()]
+        self.evaluated = run and on_volume(run)
+        self.stages = [[self._call("eval", ["eval", *filter(None, [self.evaluated]), *flags])]]
+
+    def add_files_of(self, settings: str) -> None:
+        """Uploads again what a run was trained with, given its config.toml."""
+        values = flatten(tomllib.loads(settings.replace(f'"{FILES}/', '"/')))
+        needed = {key: values[key] for key in values if key.startswith(("task.", "eval."))}
+        config = load_config(None, needed)
+        adapted = values["lora.rank"] not in (0, "auto") and os.path.isdir(values["model"])
+        self._shipped(load_config(config, {"model": values["model"]} if adapted else {}))
+
+    def add_study(self, study: Study) -> None:
+        if self.detach:
+            raise UsageError(
+                "A study cannot be detached, as its stages are started from here. Leave out "
+                "--detach; if this command is cut off, the same one goes on with the study."
+            )
+        self.out = on_volume(study.out.as_posix())
+        arms = {arm: self._placed(config) for arm, config in study.arms.items()}
+        study, file = replace(study, arms=arms, out=Path(self.out)), f"launches/{self._id}.toml"
+        prepare = ["study", file, "--out", self.out, "--prepare"]
+        trainings = [
+            [self._call(job.settings.stem, ["train", job.settings.as_posix()]) for job in jobs]
+            for jobs in study.jobs()
+        ]
+        self.stages = [
+            [self._call("prepare", prepare, {file: study.to_toml()})],
+            *filter(None, trainings),
+            [self._call("report", ["report", self.out])],
+        ]
+        share = self.hours * 3600 / sum(map(len, self.stages))
+        self.stages = [[replace(call, seconds=share) for call in stage] for stage in self.stages]
+
+    def packages(self) -> list[str]:
+        """ramet's requirements, at the versions that are installed here."""
+        found = []
+        for requirement in metadata.requires("ramet") or []:
+            wanted, _, marker = requirement.partition(";")
+            if not marker or any(
+                re.search(rf"extra == .{extra}\b", marker) for extra in self.extras
+            ):
+                found.append(_pinned(wanted.strip()))
+        return [*found, *self.pip]
+
+    def text(self) -> str:
+        own, calls = self.hardware, [call for stage in self.stages for call in stage]
+        each = f": {calls[0].seconds / 3600:.2g} for each of {len(calls)} calls" * (len(calls) > 1)
+        rows = {
+            "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
+            "At most": [f"{self.hours:g} hours over all attempts{each}"],
+            "Image": [f"Debian, Python {python_version()}, this copy of ramet", *self.packages()],
+            "Volumes": [
+                f"{RUNS_VOLUME} at {ROOT}",
+                f"{CACHE_VOLUME} at {CACHE}, for models and data",
+            ],
+            "Secrets": self.secrets or ["none"],
+            "Uploads": [f"{here} -> {there}" for here, there in self.uploads.items()] or ["none"],
+            "Detached": ["yes" if self.detach else "no"],
+            "Commands": [shlex.join(["ramet", *call.arguments]) for call in calls],
+        }
+        if self.out:
+            rows["Results"] = [f"ramet modal fetch {shlex.quote(self.out)}"]
+        return "\n".join(
+            f"{'' if i else name:<10} {line}" for name in rows for i, line in enumerate(rows[name])
+        )
+
+    def _call(
+        self, name: str, arguments: Sequence[str], files: dict[str, str] | None = None
+    ) -> ModalCall:
+        count, seconds = self.hardware.count, self.hours * 3600
+        return ModalCall(
+            f"{self._id}-{name}", list(arguments), files or {}, str(ROOT), count, seconds
+        )
+
+    def _placed(self, config: Config) -> Config:
+        """Every GPU is given work: a rank, or in async mode a rollout worker."""
+        cluster, count = config.cluster, self.hardware.count
+        if cluster.address:
+            raise UsageError("On Modal a run has a private Ray. Leave out cluster.address.")
+        if "wandb" in config.log.to and config.log.mode != "offline" and not self.secrets:
+            raise UsageError(
+                "W&B needs WANDB_API_KEY. Add --secret NAME, or set log.mode to offline."
+            )
+        actors = cluster.rollout_workers if cluster.mode == "async" else 0
+        ranks = count - actors if count else cluster.workers
+        if ranks < 1 or cluster.workers not in (1, ranks):
+            raise UsageError(
+                f"[cluster] asks for {cluster.workers + actors} GPUs, and --gpu for {count}. Make "
+                "them the same."
+            )
+        self.extras |= {*config.log.to, *["ray"] * bool(actors)}
+        return load_config(self._shipped(config), {"cluster.workers": ranks, "device": "auto"})
+
+    def _shipped(self, config: Config) -> Config:
+        """The settings, with each local file's place in the container."""
+        values = flatten(config.model_dump())
+        places = {spec: path_under(FILES, real) for spec, real in real_specs(config).items()}
+        for spec in (spec for spec in places if not os.path.isfile(spec.rpartition(":")[0])):
+            raise UsageError(f"{spec.rpartition(':')[0]} does not exist.")
+        for path in code_files(config):
+            self._upload(path)
+        for key in (key for key in LOCATIONS if key not in CODE):
+            for location in values[key].values() if key == "eval.sets" else [values[key]]:
+                path = location if os.path.exists(location) else location.partition(":")[0]
+                if os.path.isabs(path) and os.path.exists(path):
+                    places[location] = self._upload(path) + location[len(path) :]
+                elif path.startswith((".", "/", "~")) or Path(path).suffix in SUFFIXES:
+                    raise UsageError(f"{key} is {location}, which does not exist on this machine.")
+        if any(name.startswith("gym:") for name in [config.task.name, *config.eval.sets]):
+            self.extras.add("gym")
+        return relocate(config, LOCATIONS, places)
+
+    def _upload(self, path: str) -> str:
+        return self.uploads.setdefault(path, path_under(FILES, path))
+
+
+def python_version() -> str:
+    """The container's must be this one, for the function to be sent to it."""
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def on_volume(path: str) -> str:
+    own = PurePosixPath(path)
+    if own.is_absolute() or ".." in own.parts or path.startswith("~") or not own.parts:
+        raise UsageError(
+            f"{path} is to be on Modal's volume. Give a relative path, such as runs/mine."
+        )
+    return own.as_posix()
+
+
+def _pinned(requirement: str) -> str:
+    match = re.match(r"([\w.-]+)(\[.*?\])?", requirement)
+    assert match is not None
+    try:
+        # A local label such as +cpu names a build that the container must not have.
+        return f"{match[0]}=={metadata.version(match[1]).partition('+')[0]}"
+    except metadata.PackageNotFoundError:
+        return requirement

@@ -1,1 +1,0 @@
-"""The language model and its tokenizer. Only this package imports transformers."""

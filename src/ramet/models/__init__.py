@@ -1,0 +1,1 @@
+"""The language model, as the engine and the learner use it."""

@@ -1,0 +1,84 @@
+"""The learner's matrix products on a CPU, whose gradients are added where they are kept."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ramet.kernels.cpu import product
+from ramet.models.reuse import recalled_product
+
+
+class CpuLinear(nn.Linear):
+    """A linear layer that, under autocast, saves no rounded copy of its weight."""
+
+    onednn = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.numel() or not input.is_cpu:
+            return super().forward(input)
+        rows = input.reshape(-1, self.in_features)
+        if torch.is_autocast_enabled("cpu"):
+            rows = rows.to(torch.get_autocast_dtype("cpu"))
+        apply: Any = _Product.apply
+        result: Tensor = apply(rows, self.weight, self.bias, self.uses_onednn(rows))
+        return result.view(*input.shape[:-1], -1)
+
+    def uses_onednn(self, input: Tensor) -> bool:
+        """In half precision, torch turns to oneDNN by itself."""
+        return self.onednn and input.dtype == torch.float32 and input.numel() > 0
+
+
+class _Product(torch.autograd.Function):
+    """In the input's type. In fp32 the weight's gradient is made apart only in a compiled graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool
+    ) -> Tensor:
+        ctx.save_for_backward(input if weight.requires_grad else None)
+        ctx.weight, ctx.onednn = weight, onednn
+        result: Tensor = recalled_product(input, weight, bias, onednn)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [input], weight, wanted = ctx.saved_tensors, ctx.weight, ctx.needs_input_grad
+        d_input = d_weight = None
+        if wanted[0]:
+            d_input = product(gradient, weight.to(gradient.dtype).T, None, onednn=ctx.onednn)
+        if wanted[1] and (torch.compiler.is_compiling() or gradient.dtype != torch.float32):
+            d_weight = (gradient.T @ input).to(weight.dtype)
+        elif wanted[1]:
+            dense_gradient(weight).addmm_(gradient.T, input)
+        d_bias = gradient.sum(0, dtype=weight.dtype) if wanted[2] else None
+        return d_input, d_weight, d_bias, None
+
+
+def dense_gradient(weight: Tensor) -> Tensor:
+    """The weight's gradient so far, to add to."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def use_cpu_layers(model: nn.Module, *, onednn: bool) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu:
+            module.__class__ = CpuLinear
+        if isinstance(module, CpuLinear):
+            module.onednn = onednn
+        # Not under an adapter, which would take over the setting and cannot work with it.
+        if (
+            isinstance(module, nn.Embedding)
+            and module.weight.is_cpu
+            and module.weight.requires_grad
+        ):
+            module.sparse = True
+            module.register_forward_pre_hook(_keep_gradient_dense)
+
+
+def _keep_gradient_dense(embedding: Any, _: Any) -> None:
+    """A pack then adds only its own tokens' rows, and makes no vocabulary's worth of zeros."""
+    if torch.is_grad_enabled() and embedding.weight.requires_grad:
+        dense_gradient(embedding.weight)

@@ -1,0 +1,163 @@
+"""A Hugging Face causal model, as the engine and the learner use it."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ramet.distributed.fsdp import distribute_like, to_local
+from ramet.kernels.selection import AttentionShape, Kernels
+from ramet.models.activations import selective_checkpointing
+from ramet.models.layers import compile_layers
+from ramet.models.lm_head import (
+    LogitTransform,
+    LogprobOptions,
+    TokenScores,
+    full_scores,
+    sliced_scores,
+)
+from ramet.models.packing import Inputs, Pack, padded_packs, shared_packs
+from ramet.models.reuse import KeptProducts, recalling
+from ramet.types import Example
+
+PLAIN = LogprobOptions()
+
+
+class Policy(nn.Module):
+    """Starts on the stock path, which is right for any model; `probe` turns on what it can."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        # Dropout stays off in training too: with it, the learner would not score the policy that
+        # sampled, and the first probability ratio would not be 1.
+        self.model = model.eval()
+        self.transform = LogitTransform.of(model.config.get_text_config())
+        self._trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+        self.separate_head = False
+        """Whether the head can be applied apart from the backbone."""
+        self.fast = False
+        """Whether attention goes through our layouts."""
+        self.attention: list[AttentionShape] = []
+        """On the fast path, every call of attention in a forward pass, in order."""
+        self.kernels = Kernels()
+        self.compiled = False
+        self.kept = KeptProducts()
+
+    @property
+    def cached_per_token(self) -> int:
+        """How many numbers a token's keys and values take in all the layers."""
+        return sum(2 * shape.key_heads * shape.size for shape in self.attention)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
+        """With gradients on, they take any kept products: the weights are about to change."""
+        if not self.fast:
+            return padded_packs(examples, budget, self.device)
+        packs = shared_packs(examples, budget, self.device, self.kernels.packs)
+        if self.kept.groups and torch.is_grad_enabled():
+            return iter(self.kept.attach(packs, examples))
+        return packs
+
+    def set_compiled(self, enabled: bool) -> None:
+        """Whether the layers and the head run under `torch.compile`. It needs the fast path."""
+        self.compiled = enabled
+        compile_layers(self.model, enabled)
+
+    def forward(
+        self, pack: Pack, options: LogprobOptions = PLAIN, tokens: Tensor | None = None
+    ) -> TokenScores:
+        """Scores the pack's targets, or in their place `tokens` of shape [targets, width].
+
+        Backbone and head both run in here, since sharded weights are whole only during `forward`.
+        """
+        with recalling(pack):
+            hidden = self.hidden(pack.inputs)
+        # Many targets can have one source, which goes through the head once.
+        distinct, rows = torch.unique(pack.sources, return_inverse=True)
+        hidden = hidden.index_select(0, distinct)
+        tokens = pack.targets[:, None] if tokens is None else tokens
+        if not self.separate_head:
+            return full_scores(hidden.float(), rows, tokens, options)
+        head = self.model.get_output_embeddings()
+        return sliced_scores(
+            head, self.transform, hidden, rows, tokens, options, fused=self.compiled
+        )
+
+    def hidden(self, inputs: Inputs) -> Tensor:
+        """What `logits` takes, for every input token: [tokens, size]."""
+        arguments: dict[str, Any] = {"input_ids": inputs.token_ids, "use_cache": False}
+        if inputs.backend is None:
+            arguments["attention_mask"] = torch.ones_like(inputs.token_ids)
+        else:
+            arguments |= {"position_ids": inputs.positions, "ramet_backend": inputs.backend}
+        # A compiled layer chooses for itself what to keep for the backward pass.
+        with selective_checkpointing(torch.is_grad_enabled() and not self.compiled):
+            if self.separate_head:
+                states: Tensor = self.model.base_model(**arguments).last_hidden_state
+            else:
+                states = self.model(**arguments).logits
+        return states.flatten(0, 1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary], in fp32."""
+        if not self.separate_head:
+            return hidden.float()
+        return self.transform(self.model.get_output_embeddings()(hidden).float())
+
+    def weights(self) -> dict[str, Tensor]:
+        """What training changes, by Hugging Face's names, tied ones once. They are not copies."""
+        named = self.model.named_parameters()
+        return {name: weight.detach() for name, weight in named if name in self._trained}
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        self.kept.groups.clear()
+        copy_into(self.weights(), weights)
+
+    def update(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """As `load`, one tensor at a time."""
+        self.kept.groups.clear()
+        own = self.weights()
+        for name, weight in weights:
+            copy_into({name: own[name]}, {name: weight})
+
+    def frozen_copy(self, dtype: torch.dtype | None = None) -> "Policy":
+        """A copy that is not trained. It shares an adapter's base, if that has the same type."""
+        return self._copy(dtype, trained=False)
+
+    def generating_copy(self, dtype: torch.dtype) -> "Policy":
+        """A frozen copy whose kept products are for this policy."""
+        twin = self.frozen_copy(dtype)
+        twin.kept = self.kept
+        self.kept.originals = dict(zip(twin.parameters(), self.parameters(), strict=True))
+        return twin
+
+    def trained_copy(self) -> "Policy":
+        return self._copy(None, trained=True)
+
+    def _copy(self, dtype: torch.dtype | None, *, trained: bool) -> "Policy":
+        # Buffers, such as rotary angles, keep their type and so stay exact.
+        replacements: dict[int, Any] = {}
+        for name, weight in self.model.named_parameters():
+            own = name in self._trained
+            data = weight.detach().to(dtype or weight.dtype, copy=own)
+            replacements[id(weight)] = nn.Parameter(data, requires_grad=own and trained)
+        return copy.deepcopy(self, replacements)
+
+
+def copy_into(own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
+    """Copies `weights` in place, but for those that are the very same tensors."""
+    for name, tensor in own.items():
+        if tensor.shape != weights[name].shape:
+            raise ValueError(f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}")
+        source = distribute_like(weights[name], tensor)
+        if to_local(tensor).data_ptr() != to_local(source).data_ptr():
+            tensor.copy_(source)

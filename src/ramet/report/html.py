@@ -1,0 +1,166 @@
+"""report.html: one file that needs no network, in which every text is escaped."""
+
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ramet.errors import first_line
+from ramet.report import svg
+from ramet.report.plots import ReportSection, Table, colour
+from ramet.report.sections import Arms, StoredRun, sections
+from ramet.runs.atomic import write_atomic
+from ramet.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+MAX_WARNINGS = 50
+
+
+def write_page(
+    path: Path, title: str, arms: Arms, comparison: ReportSection | None = None, metric: str = ""
+) -> list[ReportSection]:
+    """Returns what it shows."""
+    shown = [comparison] if comparison else []
+    shown += sections(arms, metric) if arms else []
+    runs = [
+        (f"{label}/{run.folder.path.name}" if comparison else label, run)
+        for label, own in arms.items()
+        for run in own
+    ]
+    states = [
+        [name, run.progress, str(run.info.get("hardware", {}).get("device", ""))]
+        for name, run in runs
+    ]
+    page = _template().render(
+        title=title,
+        unfinished=[f"{name} is {run.progress}." for name, run in runs if not run.info["finished"]],
+        sections=[
+            *shown,
+            ReportSection("Runs", tables=[Table("Runs", ["Run", "State", "Device"], states)]),
+        ],
+        warnings=_warnings([(name, run.warnings()) for name, run in runs]),
+        examples=examples(arms),
+        nonce=secrets.token_hex(12),
+        draw=svg.draw,
+        colour=colour,
+    )
+    # A model can write half of a surrogate pair, which no encoding holds.
+    write_atomic(path, page.encode("utf-8", "backslashreplace").decode("utf-8"))
+    return shown
+
+
+def _warnings(by_run: Sequence[tuple[str, list[str]]]) -> list[str]:
+    counts = Counter(text for _, texts in by_run for text in dict.fromkeys(texts))
+    firsts = {text: name for name, texts in reversed(by_run) for text in texts}
+    found = [
+        text if len(by_run) == 1 else f"{text} ({firsts[text] if n == 1 else f'{n} runs'})"
+        for text, n in counts.items()
+    ]
+    more = len(found) - MAX_WARNINGS
+    return found[:MAX_WARNINGS] + [f"And {more} more, in train.log."] * (more > 0)
+
+
+@cache
+def _template() -> jinja2.Template:
+    text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
+        text
+    )
+
+
+ProblemKey = tuple[str, str]
+"""A problem's id and its prompt. Two runs can give one id to different problems."""
+PROBLEMS = 64
+CHARACTERS = 3_000_000
+"""For all the texts together. A text over its share is shown with its middle left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    label: str
+    text: str
+    correct: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ProblemExample:
+    problem: str
+    prompt: str
+    responses: list[Response]
+    changes: str
+    """Words to filter by: gained, lost, right or wrong, for each arm."""
+
+
+def examples(arms: Arms) -> list[ProblemExample]:
+    """The first response to each of the first problems, under each arm's first seed."""
+    stages: dict[ProblemKey, list[tuple[str, dict[str, Any]]]] = {}
+    changes: dict[ProblemKey, set[str]] = {}
+    for label, (run, *_) in arms.items():
+        steps = run.evaluations
+        if not steps:
+            continue
+        before, after = _firsts(run, steps[0]), _firsts(run, steps[-1])
+        for problem in (problem for problem in before if problem in after):
+            first, last, shown = before[problem], after[problem], stages.setdefault(problem, [])
+            name = f"{label}, " * (len(arms) > 1)
+            if not shown or first["response"] != shown[0][1]["response"]:
+                shown.append((f"{name * bool(shown)}step {steps[0]}", first))
+            shown += [(f"{name}step {steps[-1]}", last)] * (len(steps) > 1)
+            kinds = (("wrong", "gained"), ("lost", "right"))
+            changes.setdefault(problem, set()).add(kinds[first["correct"]][last["correct"]])
+    room = CHARACTERS // max(1, sum(len(shown) + 1 for shown in stages.values())) // 2
+    return [
+        ProblemExample(
+            problem[0],
+            _within(problem[1], room),
+            [Response(name, _within(row["response"], room), row["correct"]) for name, row in shown],
+            " ".join(sorted(changes[problem])),
+        )
+        for problem, shown in stages.items()
+    ]
+
+
+def _firsts(run: StoredRun, step: int) -> dict[ProblemKey, dict[str, Any]]:
+    found: dict[ProblemKey, dict[str, Any]] = {}
+    for row in run.folder.rollouts(f"eval-{step}"):
+        if row["group"] < PROBLEMS:
+            found.setdefault((row["problem"], row["prompt"]), row)
+    return found
+
+
+def _within(text: str, room: int) -> str:
+    if len(text) <= room:
+        return text
+    return f"{text[: room // 2]}\n[{len(text) - room:,} characters left out]\n{text[-room // 2 :]}"
+
+
+QUICK_SECONDS = 0.5
+MAX_SHARE = 0.02
+"""A report that is not quick takes at most this share of the time, however long the run grows."""
+
+
+class LiveReport:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._next = 0.0
+
+    def write(self, *, final: bool = False) -> None:
+        if (start := time.monotonic()) < self._next and not final:
+            return
+        try:
+            if run := StoredRun.read(self._folder):
+                name = self._folder.path.absolute().name
+                write_page(self._folder.report, name, {name: [run]})
+        except Exception as error:  # The run matters more than its picture.
+            log.warning("%s could not be written (%s).", self._folder.report, first_line(error))
+        taken = time.monotonic() - start
+        self._next = start + taken / MAX_SHARE if taken > QUICK_SECONDS else 0.0

@@ -1,0 +1,249 @@
+"""Grades responses as they are finished, and makes a group's rollouts from their verdicts."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+
+from ramet.errors import GradingError, UsageError, grading_error, suggestion
+from ramet.rewards.functions import RewardInput, UserReward
+from ramet.rewards.signatures import Signatures
+from ramet.tasks.base import Task
+from ramet.tasks.registry import Tasks
+from ramet.types import Completion, Group, Problem, Rollout, Row, Verdict, reward_names
+from ramet.utils.user_code import describe_failure, source_file
+
+log = logging.getLogger(__name__)
+
+
+TIMED_OUT = Verdict({}, correct=False, feedback="Grading ran out of time.")
+
+
+@dataclass(frozen=True, slots=True)
+class GradeRequest:
+    problem: Problem
+    completion: Completion
+    response: str
+    prefill: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class PendingVerdict:
+    attempt: GradeRequest
+    verdict: Callable[[], Verdict]
+    """Waits for the verdict."""
+
+
+class Grader:
+    def __init__(self, tasks: Tasks, max_tokens: int, signatures: Signatures | None = None) -> None:
+        config = tasks.config
+        self._tasks = tasks
+        self._max_tokens = max_tokens
+        self._signatures = signatures or Signatures()
+        self._reward = UserReward(config) if config.reward else None
+        self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
+        self._warned: set[str] = set()
+        self.tolerant = False
+        """Whether a response on which grading fails counts as missing, or is an error."""
+
+    def check_weights(self, problem: Problem) -> None:
+        """A built-in task's rewards are known before any response is graded."""
+        task = self._tasks[problem.task]
+        built_in = task.traits.built_in and not task.config.reward
+        if built_in and (mistake := _unused_weight(task, [*task.weights, "length"])):
+            raise UsageError(mistake)
+
+    def weights(self, problem: Problem) -> dict[str, float]:
+        task = self._tasks[problem.task]
+        return {**({} if task.config.reward else task.weights), **task.config.weights}
+
+    def start(self, attempt: GradeRequest) -> PendingVerdict:
+        """A grader that can be slow starts now, beside generation; a quick one runs when asked."""
+        task = self._tasks[attempt.problem.task]
+        work = partial(self._verdict, task, attempt)
+        slow = task.config.workers > 0 if task.config.reward else task.traits.slow
+        return PendingVerdict(attempt, self._threads.submit(work).result if slow else work)
+
+    def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
+        """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
+        task = self._tasks[group[0].attempt.problem.task]
+        weights = self.weights(group[0].attempt.problem)
+        raw, failures = zip(*map(self._awaited, group), strict=True)
+        verdicts = self._with_same_names(task, raw)
+        for i, pending in enumerate(group):
+            if pending.attempt.completion.truncated and truncated == "zero" and not failures[i]:
+                zeros = dict.fromkeys(verdicts[i].rewards, 0.0)
+                verdicts[i] = replace(verdicts[i], rewards=zeros, correct=False)
+        totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
+        scored = [(total, i) for i, total in enumerate(totals) if total is not None]
+        rollouts = []
+        for i, (pending, first, verdict) in enumerate(zip(group, raw, verdicts, strict=True)):
+            total = totals[i]
+            if first is TIMED_OUT and scored:  # It scores as the worst, so hanging never pays.
+                total, worst = min(scored)
+                verdict = replace(verdict, rewards=verdicts[worst].rewards)
+            completion, response = pending.attempt.completion, pending.attempt.response
+            masked = completion.truncated and truncated == "mask"
+            row, solution = pending.attempt.problem.row, task.traits.solution
+            rollout = Rollout(
+                *(completion, response, verdict, total, masked, first is TIMED_OUT),
+                failure=failures[i],
+                signature=self._signatures.of(task, response, row),
+                solution=(solution(response, row) or "") if solution else None,
+            )
+            rollouts.append(rollout)
+        return tuple(rollouts)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._reward:
+            self._reward.close()
+
+    def _awaited(self, pending: PendingVerdict) -> tuple[Verdict, str | None]:
+        """The verdict, and why there is none if grading failed."""
+        try:
+            return pending.verdict(), None
+        except GradingError as error:
+            if not self.tolerant:
+                raise
+            first = f"{error}\nSuch responses count as missing (see task.max_failures)."
+            self._warn_once("failure", f"{first}\n{error.trace}".rstrip())
+            return Verdict({}, correct=False), str(error)
+
+    def _verdict(self, task: Task, attempt: GradeRequest) -> Verdict:
+        tokens = len(attempt.completion.token_ids)
+        row = {**attempt.problem.row, "truncated": attempt.completion.truncated, "tokens": tokens}
+        try:
+            if self._reward and task.config.reward:
+                verdict = self._reward(_call(task, attempt, row))
+            else:
+                verdict = task.grade(attempt.response, row)
+        except TimeoutError:
+            return TIMED_OUT
+        except UsageError as error:
+            error.args = (f"Grading {attempt.problem.id}: {error}",)
+            raise
+        except Exception as error:
+            reason = describe_failure(error, source_file(task.config.name))
+            message = f"Grading {attempt.problem.id}: the task's `grade` raised {reason}."
+            raise grading_error(message, error) from error
+        if not isinstance(verdict, Verdict):
+            raise GradingError(
+                f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
+            )
+        rewards = {name: finite(reward) for name, reward in verdict.rewards.items()}
+        if task.traits.built_in and not task.config.reward and "length" in task.config.weights:
+            rewards["length"] = max(0.0, 1 - tokens / self._max_tokens)
+        return replace(verdict, rewards=rewards)
+
+    def _with_same_names(self, task: Task, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """A reward that a verdict does not name, as after an early return, is 0 and not missing."""
+        if any(verdict is TIMED_OUT for verdict in verdicts):
+            self._warn_once("time", "Grading ran out of time on a response. See task.timeout.")
+        scored = [verdict for verdict in verdicts if _has_reward(verdict)]
+        names = reward_names(verdict.rewards for verdict in scored)
+        if not names:
+            return list(verdicts)
+        # The names of a user's rewards are known only once they have been returned.
+        if "weights" not in self._warned and task.config.weights:
+            self._warn_once("weights", _unused_weight(task, names))
+        for name in (name for name in names for v in scored if name not in v.rewards):
+            self._warn_once(
+                "absent",
+                f"The reward {name!r} is given for some responses only, and counts as 0 for the "
+                "others. Return None for it where it is missing.",
+            )
+        zeros, missing = dict.fromkeys(names, 0.0), dict.fromkeys(names)
+        return [
+            replace(v, rewards={**zeros, **v.rewards} if _has_reward(v) else missing)
+            for v in verdicts
+        ]
+
+    def _warn_once(self, kind: str, message: str | None) -> None:
+        if message and kind not in self._warned:
+            log.warning(message)
+        self._warned.add(kind)
+
+
+def check_failures(groups: Sequence[Group], allowed: float) -> None:
+    failures = [rollout.failure for group in groups for rollout in group.rollouts]
+    reasons = [reason for reason in failures if reason is not None]
+    if len(reasons) > allowed * len(failures):
+        raise UsageError(
+            f"Grading failed on {len(reasons)} of {len(failures)} responses, which is more than "
+            f"task.max_failures allows ({allowed:g}). {reasons[0]} Mend that and go on with "
+            "--accept-changes, or raise task.max_failures."
+        )
+
+
+def _has_reward(verdict: Verdict) -> bool:
+    return any(reward is not None for reward in verdict.rewards.values())
+
+
+def _unused_weight(task: Task, names: Collection[str]) -> str | None:
+    name = min(task.config.weights.keys() - set(names), default=None)
+    if name is None:
+        return None
+    listed = ", ".join(sorted(names))
+    return f"task.weights has {name!r}, but the rewards are: {listed}.{suggestion(name, names)}"
+
+
+def _call(task: Task, attempt: GradeRequest, row: Row) -> RewardInput:
+    problem, response = attempt.problem, attempt.response
+    rendered = problem.form == "rendered"
+    model = row.get("reward_model")
+    return RewardInput(
+        response=response,
+        continuation=response.removeprefix(attempt.prefill) if rendered else response,
+        token_ids=attempt.completion.token_ids,
+        row=row,
+        prompt=list(problem.messages) or _question_text(task, row),
+        data_source=row.get("data_source") or task.traits.data_source or task.config.name,
+        gold=model["ground_truth"] if isinstance(model, Mapping) else task.gold(row),
+    )
+
+
+def _question_text(task: Task, row: Row) -> str:
+    try:
+        return str(row.get("question") or task.prompt(row))
+    except KeyError:  # Saved responses need not come with their question.
+        return ""
+
+
+LARGEST = 3.4028234663852886e38
+"""The largest float32, at which infinite rewards are clamped."""
+
+
+def weighted_sums(
+    rewards: Sequence[Mapping[str, float | None]], weights: Mapping[str, float]
+) -> list[float | None]:
+    """Each rollout's weighted sum of rewards, or None if it has none at all.
+
+    A missing reward counts as the group's mean of that reward, so that being missing neither helps
+    nor harms a rollout.
+    """
+    known = [{name: r for name, r in named.items() if r is not None} for named in rewards]
+    means = {
+        name: _mean([named[name] for named in known if name in named])
+        for name in sorted(set[str]().union(*known))
+    }
+    return [
+        math.fsum(weights.get(name, 1.0) * value for name, value in (means | named).items())
+        if named
+        else None
+        for named in known
+    ]
+
+
+def _mean(values: list[float]) -> float:
+    """Exact for equal values, so that filling a gap cannot wake a dead group."""
+    return values[0] if min(values) == max(values) else fmean(values)
+
+
+def finite(reward: float | None) -> float | None:
+    if reward is None or math.isnan(reward):
+        return None
+    return max(-LARGEST, min(LARGEST, float(reward)))

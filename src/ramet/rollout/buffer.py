@@ -1,0 +1,67 @@
+"""A step's groups, with those of later steps generated meanwhile if staleness is allowed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.rollout.worker import RolloutWorker
+from ramet.types import Group, GroupRequest
+
+
+@dataclass(slots=True)
+class RolloutBuffer:
+    """Groups are trained in the order of their draws, so slow problems are trained as often."""
+
+    sampler: ProblemSampler
+    rollouts: RolloutWorker
+    prompts: int
+    resample: int
+    staleness: int
+    steps: int
+    _submitted: dict[int, int] = field(default_factory=dict)
+    """For each draw that is under way, the step with whose weights it is generated."""
+    _ready: dict[int, Group] = field(default_factory=dict)
+
+    def next_batch(self, step: int) -> list[Group]:
+        """Up to `resample` times, new prompts replace those with equal rewards.
+
+        A replaced group is kept with its rollouts masked, so that the metrics still describe the
+        policy and not the filter.
+        """
+        groups: list[Group] = []
+        wanted = self.prompts
+        for rounds_left in reversed(range(self.resample + 1)):
+            fresh = self._next(step, wanted)
+            dead = [rounds_left > 0 and has_equal_rewards(group) for group in fresh]
+            groups += [_masked(g) if gone else g for g, gone in zip(fresh, dead, strict=True)]
+            if not (wanted := sum(dead)):
+                break
+        return groups
+
+    def _next(self, step: int, count: int) -> list[Group]:
+        requests = self.sampler.draw(count)
+        self._submit(step, requests)
+        for steps in range(1, min(self.staleness, self.steps - step) + 1):
+            self._submit(step, self.sampler.ahead(steps * self.prompts))
+        while any(request.number not in self._ready for request in requests):
+            self._ready |= {group.request.number: group for group in self.rollouts.take()}
+        return [
+            replace(
+                self._ready.pop(request.number),
+                staleness=step - self._submitted.pop(request.number),
+            )
+            for request in requests
+        ]
+
+    def _submit(self, step: int, requests: Sequence[GroupRequest]) -> None:
+        if new := [request for request in requests if request.number not in self._submitted]:
+            self._submitted |= {request.number: step for request in new}
+            self.rollouts.submit(new)
+
+
+def has_equal_rewards(group: Group) -> bool:
+    return len({r.reward for r in group.rollouts if not r.masked} - {None}) < 2
+
+
+def _masked(group: Group) -> Group:
+    return replace(group, rollouts=tuple(replace(r, masked=True) for r in group.rollouts))

@@ -1,0 +1,197 @@
+"""Converts between messages and tokens, in the model's chat template, a plain frame or none.
+
+Every frame is a Jinja chat template, so that a saved model can carry the one it was trained in.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ramet.errors import UsageError, first_line, suggestion
+from ramet.models.loading import ModelInfo
+from ramet.types import Example, Message, Prompt, Tokens
+
+_PLAIN = (
+    "{% for m in messages %}{% if m['role'] == 'system' %}{{ m['content'] + '\\n\\n' }}"
+    "{% else %}{{ m['role'] | capitalize + ': ' + m['content'] + '\\n' }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+_RAW = (
+    "{% for m in messages %}{{ m['content'] }}"
+    "{% if m['role'] == 'system' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
+)
+_BEGIN, _END = "{# ramet: begin #}", "{# ramet: end #}"
+_ADDED = re.compile(f"{re.escape(_BEGIN)}.*?{re.escape(_END)}", re.DOTALL)
+_TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    name: str
+    template: str
+    arguments: Mapping[str, Any]
+    turn_end: int | None = None
+    """The token with which the template closes a reply."""
+
+    def render(self, tokenizer: Any, messages: list[dict[str, str]], *, ask: bool = True) -> str:
+        try:
+            text: str = tokenizer.apply_chat_template(
+                messages,
+                chat_template=self.template,
+                tokenize=False,
+                add_generation_prompt=ask,
+                **self.arguments,
+            )
+        except Exception as error:  # A template can raise whatever its author wrote.
+            raise UsageError(
+                f"The chat template refuses the prompt ({first_line(error)}). "
+                "Check task.system and task.template_args, or set task.frame to plain."
+            ) from error
+        return text
+
+    def standalone(self, system: str, prefix: str) -> str:
+        """The template with the arguments, system prompt and reply prefix built in.
+
+        What is added is marked, so that a run which starts from the saved model can take it out.
+        """
+        before = "".join(
+            f"{{% set {name} = {value!r} %}}" for name, value in self.arguments.items()
+        )
+        if system:
+            first = {"role": "system", "content": system}
+            before += (
+                "{% if messages[0]['role'] != 'system' %}"
+                f"{{% set messages = [{first!r}] + messages %}}{{% endif %}}"
+            )
+        after = f"{{% if add_generation_prompt %}}{{{{ {prefix!r} }}}}{{% endif %}}"
+        if self.name != "chat":
+            return _BEGIN + before + self.template + after + _END
+        # Jinja drops a template's last newline, and the first one after a comment.
+        own = self.template.removesuffix("\n")
+        return f"{_BEGIN}{before}{_END}\n{own}{_BEGIN}{after}{_END}"
+
+
+def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> Frame:
+    tokenizer = info.tokenizer
+    own = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+    if own.startswith(_BEGIN):
+        wanted = "raw" if wanted == "auto" and _RAW in own else wanted
+        own = _ADDED.sub("", own).removeprefix("\n")
+    if wanted == "chat" and not own:
+        raise UsageError(f"{info.name} has no chat template. Set task.frame to plain or auto.")
+    if own and wanted in ("auto", "chat"):
+        frame = Frame("chat", own, arguments, _turn_end(tokenizer, Frame("chat", own, arguments)))
+        if wanted == "chat" or _is_tuned(info, frame):
+            _check_arguments(frame)
+            return frame
+    if arguments:
+        raise UsageError(
+            "task.template_args is for the model's chat template, which is not in use. "
+            "Remove it, or set task.frame to chat."
+        )
+    start = "{{ bos_token }}" if info.bos else ""
+    return Frame("raw", start + _RAW, {}) if wanted == "raw" else Frame("plain", start + _PLAIN, {})
+
+
+def _turn_end(tokenizer: Any, frame: Frame) -> int | None:
+    reply = "Quite so"
+    messages = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": reply}]
+    rest = frame.render(tokenizer, messages, ask=False).rpartition(reply)[2].strip()
+    tokens: list[int] = tokenizer.encode(rest, add_special_tokens=False)
+    return tokens[0] if tokens and tokens[0] in tokenizer.added_tokens_decoder else None
+
+
+def _is_tuned(info: ModelInfo, frame: Frame) -> bool:
+    """A base model may ship a template too, but its closing token is not an end token there."""
+    named = _TUNED_NAME.search(Path(info.name).name) is not None
+    return named or frame.turn_end is None or frame.turn_end in info.end_tokens
+
+
+def _check_arguments(frame: Frame) -> None:
+    words = set(re.findall(r"[A-Za-z_]\w*", frame.template))
+    for name in frame.arguments.keys() - words:
+        raise UsageError(
+            f"task.template_args has {name!r}, which the model's chat template never reads."
+            f"{suggestion(name, words)} Correct it or remove it."
+        )
+
+
+THINK = "<think>"
+NEXT_TURN = "\nUser:"
+"""In a plain conversation no token ends a reply, and a base model goes on to play the user."""
+_OPEN_TAG = re.compile(r"<(?:think|reasoning|answer)>\s*\Z")
+
+
+class ChatFormat:
+    def __init__(self, info: ModelInfo, frame: Frame) -> None:
+        self.info = info
+        self.frame = frame
+        self.end_tokens = info.end_tokens.union(() if frame.turn_end is None else [frame.turn_end])
+        self._tokenizer = info.tokenizer
+        probe = frame.render(info.tokenizer, [{"role": "user", "content": "?"}])
+        self._opening = probe.rpartition("?")[2]
+        self._opened = _open_tag(self._opening)
+        self._gap = " " if frame.name == "plain" else ""
+
+    def appended(self, prefix: str, *, forced: bool) -> str:
+        """What follows the frame. Unless `forced`, a prefix gives way to a template that thinks."""
+        clashes = self._opened or (THINK in self._opening and prefix.startswith(THINK))
+        return self._gap + prefix if prefix and (forced or not clashes) else ""
+
+    def prompt(self, messages: list[Message], appended: str) -> Prompt:
+        text = self.frame.render(self._tokenizer, messages) + appended
+        prefill = self._opened + appended.removeprefix(self._gap)
+        return Prompt(text, self._encode(text), prefill, plain=self.frame.name == "plain")
+
+    def rendered(self, text: str) -> Prompt:
+        """A prompt that has its frame already. It gets only the BOS token, if it lacks one."""
+        bos = self.info.bos
+        text = text if text.startswith(bos) else bos + text
+        return Prompt(text, self._encode(text), _open_tag(text), plain="Assistant:" in text[-200:])
+
+    def response(self, prompt: Prompt, tokens: Sequence[int]) -> str:
+        """The whole reply. Special tokens stay, since a model's tags may be among them."""
+        if tokens and tokens[-1] in self.end_tokens:
+            tokens = tokens[:-1]
+        # Decoded after the prompt's last token, or a SentencePiece model would lose a first space.
+        context = prompt.token_ids[-1:]
+        text = self.decode([*context, *tokens]).removeprefix(self.decode(context))
+        return prompt.prefill + (text.partition(NEXT_TURN)[0] if prompt.plain else text)
+
+    def example(self, prompt: Prompt, reply: str) -> Example:
+        """A whole reply as the tokens that would follow the prompt, with an end token."""
+        start = prompt.prefill.strip()
+        rest = reply.removeprefix(start) if start else " " * prompt.plain + reply
+        joined = self._encode(prompt.text + rest)
+        size = len(prompt.token_ids)
+        tokens = joined[size:] if joined[:size] == prompt.token_ids else self._encode(rest)
+        ends = (self.frame.turn_end, self._tokenizer.eos_token_id, *self.info.end_tokens)
+        end = [token for token in ends if token is not None][:1]
+        return Example(prompt.token_ids, (*tokens, *end))
+
+    def ends_turn(self, prompt: Prompt, tokens: Sequence[int]) -> bool:
+        return tokens[-1] in self.end_tokens or (
+            prompt.plain and self.just_wrote(tokens, NEXT_TURN)
+        )
+
+    def just_wrote(self, tokens: Sequence[int], text: str) -> bool:
+        """Whether the text is in the last few tokens, which are cheap to decode at every step."""
+        return text in self.decode(tokens[-len(text.encode()) - 1 :])
+
+    def _encode(self, text: str) -> Tokens:
+        # The frame has written any BOS token already.
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(
+            list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+        return text
+
+
+def _open_tag(text: str) -> str:
+    """The tag that the text ends with, which is then the start of the reply."""
+    match = _OPEN_TAG.search(text[-40:])
+    return match[0] if match else ""

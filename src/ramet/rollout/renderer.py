@@ -1,0 +1,120 @@
+"""Problems in one model's tokens: their prompts, their reference replies, the end of a response."""
+
+import logging
+from collections.abc import Sequence
+from itertools import product
+
+from ramet.errors import UsageError
+from ramet.models.loading import ModelInfo
+from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
+from ramet.tasks.parsing import after_thinking
+from ramet.tasks.prompts import build_messages, reply_prefix, with_hint
+from ramet.tasks.registry import Tasks
+from ramet.types import DEFAULT_FAMILY, Example, Problem, Prompt
+
+log = logging.getLogger(__name__)
+
+FRAME_NOTES = {
+    "chat": "the model's chat template",
+    "plain": "a plain User/Assistant frame, as for a base model",
+    "raw": "no frame",
+}
+MESSAGE_TOKENS = 64
+"""More than any template adds to a message."""
+
+
+class Renderer:
+    def __init__(self, tasks: Tasks, info: ModelInfo) -> None:
+        frame = choose_frame(info, tasks.config.frame, tasks.config.template_args)
+        self.tasks = tasks
+        self.chat = ChatFormat(info, frame)
+        log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
+
+    def prompt(
+        self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
+    ) -> Prompt:
+        """`hint` follows the question. With `lone`, no message comes before the question's."""
+        *earlier, last = build_messages(self.tasks[problem.task], problem, family)
+        rendered = problem.form == "rendered"
+        text = with_hint(last["content"], hint, rendered=rendered)
+        if rendered:
+            return self.chat.rendered(text)
+        messages = [*([] if lone else earlier), {**last, "content": text}]
+        return self.chat.prompt(messages, self._appended(problem))
+
+    def standalone_template(self, problem: Problem) -> str:
+        """A chat template that makes this problem's prompt from the user's message alone."""
+        frame = self.chat.frame
+        if problem.form == "rendered":
+            frame = choose_frame(self.chat.info, "raw", {})
+            return frame.standalone("", "")
+        return frame.standalone(self.tasks.config.system, self._appended(problem))
+
+    def reference(self, problem: Problem) -> Example:
+        solution = self.tasks[problem.task].solution(problem.row)
+        if solution is None:
+            raise UsageError(
+                f"The warm start needs a reference solution, and {problem.id} has none. "
+                "Add solutions, or set warmstart.steps to 0."
+            )
+        prompt = self.prompt(problem)
+        example = self.chat.example(prompt, solution)
+        if not after_thinking(self.chat.response(prompt, example.completion)):
+            raise UsageError(
+                f"Replies start with {prompt.prefill!r}, and the reference solution of "
+                f"{problem.id} never closes it. Turn thinking off in task.template_args, or set "
+                "warmstart.steps to 0."
+            )
+        sizes = len(example.prompt), len(example.completion)
+        _check_fit(self.chat.info, problem, *sizes, "its solution")
+        return example
+
+    def stop_texts(self, problem: Problem, prompt: Prompt) -> tuple[str, ...]:
+        """Those at which a response may end. `ends` says whether it does."""
+        texts = [self.tasks[problem.task].stop, NEXT_TURN if prompt.plain else None]
+        return tuple(filter(None, texts))
+
+    def ends(self, problem: Problem, prompt: Prompt, tokens: Sequence[int]) -> bool:
+        """Whether a response ends here: with its turn, or at the stop text outside thinking."""
+        if self.chat.ends_turn(prompt, tokens):
+            return True
+        task = self.tasks[problem.task]
+        if not task.stop or not self.chat.just_wrote(tokens, task.stop):
+            return False
+        return task.stop in after_thinking(self.chat.response(prompt, tokens), task.traits.thinking)
+
+    def check_lengths(
+        self,
+        problems: Sequence[Problem],
+        max_tokens: int,
+        setting: str,
+        families: Sequence[str] = (DEFAULT_FAMILY,),
+        reader: ModelInfo | None = None,
+    ) -> None:
+        """Refuses a prompt that leaves the model, or `reader`, no room for a whole response."""
+        info = reader or self.chat.info
+        if not (context := info.context):
+            return
+        empty = self.chat.prompt([{"role": "user", "content": "?"}], self._appended(problems[0]))
+        room = context - max_tokens - len(empty.token_ids)
+        for problem, family in product(problems, families):
+            messages = build_messages(self.tasks[problem.task], problem, family)
+            # A token is a byte or more, so most prompts need not be tokenised to be sure.
+            if (
+                sum(len(message["content"].encode()) + MESSAGE_TOKENS for message in messages)
+                > room
+            ):
+                size = len(self.prompt(problem, family).token_ids)
+                _check_fit(info, problem, size, max_tokens, setting)
+
+    def _appended(self, problem: Problem) -> str:
+        task = self.tasks[problem.task]
+        return self.chat.appended(reply_prefix(task), forced=task.config.reply_prefix != "auto")
+
+
+def _check_fit(info: ModelInfo, problem: Problem, prompt: int, reply: int, what: str) -> None:
+    if info.context and prompt + reply > info.context:
+        raise UsageError(
+            f"The prompt of {problem.id} has {prompt} tokens and {what} adds {reply}, but "
+            f"{info.name} reads {info.context} at most. Shorten one, or choose another model."
+        )

@@ -1,0 +1,80 @@
+"""The prompts that SDPO's teacher reads: the student's, with a demonstration or feedback added."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+
+from ramet.config.algorithm import TeacherConfig
+from ramet.rollout.renderer import Renderer
+from ramet.tasks.cells import cell_at
+from ramet.tasks.parsing import after_thinking
+from ramet.types import Group, Prompt, Rollout
+
+log = logging.getLogger(__name__)
+
+
+class TeacherPrompts:
+    def __init__(self, renderer: Renderer, config: TeacherConfig, context: int | None) -> None:
+        """`context` is how many tokens the teacher can read."""
+        self._dialogue, self._config, self._context = renderer, config, context
+        self._warned = False
+
+    def __call__(self, group: Group) -> Group:
+        """The group, with a teacher's prompt for each rollout that is to be taught."""
+        request, config = group.request, self._config
+        unhinted = None if config.demonstration == "sibling" else group.prompt
+
+        @cache
+        def hinted(hint: str) -> Prompt:
+            return self._dialogue.prompt(
+                request.problem, request.family, hint, lone=config.lone_turn
+            )
+
+        rollouts = []
+        for index, rollout in enumerate(group.rollouts):
+            hint = self._hint(group, index)
+            prompt = hinted(hint) if hint and self._fits(hinted(hint), rollout) else unhinted
+            rollouts.append(replace(rollout, teacher_prompt=prompt))
+        return replace(group, rollouts=tuple(rollouts))
+
+    def _hint(self, group: Group, index: int) -> str:
+        config, rollout = self._config, group.rollouts[index]
+        demonstration, feedback = "", self._feedback(group, rollout)
+        if config.demonstration == "own":
+            if not rollout.verdict.correct:
+                return ""
+            demonstration = rollout.response.strip()
+        elif config.demonstration == "sibling":
+            # Always the first, so that all but one of the group share the teacher's prompt.
+            others = (r for i, r in enumerate(group.rollouts) if i != index and r.verdict.correct)
+            demonstration = next(
+                filter(None, (after_thinking(r.response).strip() for r in others)), ""
+            )
+            feedback = "" if demonstration else feedback
+        blocks = [
+            (config.demonstration_template, "{demonstration}", demonstration),
+            (config.feedback_template, "{feedback}", feedback),
+        ]
+        hint = "".join(template.replace(place, text) for template, place, text in blocks if text)
+        return hint and hint + config.request_template
+
+    def _feedback(self, group: Group, rollout: Rollout) -> str:
+        source = self._config.feedback
+        if source == "none":
+            return ""
+        row = group.request.problem.row
+        found = rollout.verdict.feedback if source == "grader" else cell_at(row, source)
+        return "" if found is None else str(found).strip()
+
+    def _fits(self, prompt: Prompt, rollout: Rollout) -> bool:
+        size = len(prompt.token_ids) + len(rollout.completion.token_ids)
+        if self._context is None or size <= self._context:
+            return True
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "With its hint, a response has %d tokens, and the teacher reads %d at most. Such "
+                "responses go without a hint; train/hinted shows the share that has one.",
+                *(size, self._context),
+            )
+        return False

@@ -1,0 +1,177 @@
+"""Checkpoints: tensors as safetensors by parameter name, the rest as JSON. Nothing is pickled."""
+
+import json
+import logging
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ramet.errors import UsageError, first_line, suggestion
+from ramet.runs.atomic import recover, remove, replace_folder
+from ramet.types import Metrics
+
+log = logging.getLogger(__name__)
+
+
+if TYPE_CHECKING:  # Which steps are saved is asked before torch is imported.
+    from ramet.learner.learner import Learner
+
+
+STATE, CHECKSUMS = "state.json", "checksums.json"
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Position:
+    """How far a run is: so many updates into its warm start, or so many steps into RL."""
+
+    in_rl: bool
+    number: int
+
+    @property
+    def step(self) -> int:
+        return self.number if self.in_rl else 0
+
+    @property
+    def name(self) -> str:
+        return f"{'step' if self.in_rl else 'warm'}-{self.number}"
+
+    def __str__(self) -> str:
+        return f"step {self.number}" if self.in_rl else f"update {self.number} of the warm start"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder = folder
+        self._keep = max(keep, 1)
+
+    def newest(self) -> Position | None:
+        """The newest that is intact. None if there is none at all."""
+        recover(self._folder)
+        faults = []
+        for position in reversed(self._positions()):
+            if fault := _damage(self._folder / position.name):
+                faults.append(f"The checkpoint {self._folder / position.name} is damaged: {fault}.")
+                continue
+            for fault in faults:
+                log.warning("%s Going back to that of %s.", fault, position)
+            return position
+        if faults:
+            raise UsageError(
+                f"{' '.join(faults)} There is no older one. Restore it from a copy, or start again "
+                "in a new folder with --out."
+            )
+        return None
+
+    def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
+        from safetensors.torch import save_file
+
+        with replace_folder(self._folder / position.name) as path:
+            for name, tensors in learner.full_state_dict().items():
+                whole = {key: tensor.contiguous() for key, tensor in tensors.items()}
+                save_file(whole, path / f"{name}.safetensors")
+            (path / STATE).write_text(
+                json.dumps({"step": position.step, **state}), encoding="utf-8"
+            )
+            checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+            (path / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+        self.prune(position)
+
+    def restore(self, position: Position, learner: "Learner") -> dict[str, Any]:
+        """Loads the tensors into the learner, and returns the rest."""
+        from safetensors import SafetensorError
+
+        from ramet.models.device import is_out_of_memory
+
+        path = self._folder / position.name
+        files = {name: path / f"{name}.safetensors" for name in learner.state_dict()}
+        for name in (name for name, file in files.items() if not file.exists()):
+            raise UsageError(
+                f"The checkpoint {path} has no {name}, which these settings need. Start a new run "
+                "with --out, and if you like from this one's model, with --model."
+            )
+        try:
+            learner.restore(files)
+            state: dict[str, Any] = json.loads((path / STATE).read_text(encoding="utf-8"))
+        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise UsageError(
+                f"The checkpoint {path} is damaged or is another model's ({first_line(error)}). "
+                "Remove it to resume from the one before, or choose a new folder with --out."
+            ) from error
+        return state
+
+    def prune(self, newest: Position) -> None:
+        """Keeps the last few up to `newest`. Any after it are damaged."""
+        saved = self._positions()
+        kept = [position for position in saved if position <= newest][-self._keep :]
+        for position in set(saved) - set(kept):
+            remove(self._folder / position.name)
+
+    def _positions(self) -> list[Position]:
+        names = (
+            re.fullmatch(r"(warm|step)-(0|[1-9]\d*)", p.name) for p in self._folder.glob("*-*")
+        )
+        return sorted(Position(match[1] == "step", int(match[2])) for match in names if match)
+
+
+def _damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint's files, if anything."""
+    try:
+        if not (path / CHECKSUMS).exists():  # As after a change by hand: loading is then the test.
+            json.loads((path / STATE).read_bytes())
+            return None
+        checksums = json.loads((path / CHECKSUMS).read_bytes())
+        wrong = [name for name, wanted in checksums.items() if _checksum(path / name) != wanted]
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, AttributeError):
+        return "its JSON cannot be read"
+    except OSError as error:  # The fault may pass, so nothing is given up for it.
+        raise UsageError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+    return f"{wrong[0]} is not as it was written" if wrong else None
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+class BestModel:
+    """The score to beat is kept in the folder itself, so no resume can forget a peak."""
+
+    def __init__(self, folder: Path, metric: str, export: Callable[[Path], None]) -> None:
+        self._folder, self._export = folder, export
+        self._metric = metric.removeprefix("eval/")
+
+    def check(self, evaluation: Metrics) -> None:
+        if self._metric not in evaluation:
+            listed = ", ".join(name for name in evaluation if "category/" not in name)
+            raise UsageError(
+                f"checkpoint.best_by is {self._metric!r}, which evaluation does not measure."
+                f"{suggestion(self._metric, evaluation)} It measures: {listed}."
+            )
+
+    def consider(self, step: int, evaluation: Metrics) -> None:
+        """Of equal scores the first stays."""
+        score = evaluation.get(self._metric)
+        if score is None or ((held := self._score()) is not None and score <= held):
+            return
+        with replace_folder(self._folder) as partial:
+            self._export(partial)
+            record = {"step": step, "metric": f"eval/{self._metric}", "value": score}
+            (partial / "best.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
+        log.info("%s now holds step %d, with %s %.3f.", self._folder, step, self._metric, score)
+
+    def _score(self) -> float | None:
+        try:
+            record = json.loads((self._folder / "best.json").read_bytes())
+            return float(record["value"]) if record["metric"] == f"eval/{self._metric}" else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None

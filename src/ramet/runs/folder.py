@@ -1,0 +1,223 @@
+"""The run folder. Its format is described in docs/runs.md."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ramet.config import Config
+from ramet.config.load import load_config, to_toml
+from ramet.errors import UsageError
+from ramet.metrics.rollouts import add_prefix, strip_prefix
+from ramet.runs.atomic import append, recover, remove, write_atomic
+from ramet.types import BASE, WARM, Group, Metrics, Result, Rollout, Stage, Update
+from ramet.utils.redact import hide_credentials
+
+log = logging.getLogger(__name__)
+
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "train.log"
+        self.report = path / "report.html"
+        self.model = path / "model"
+        self.best = path / "best"
+        self.checkpoints = path / "checkpoints"
+        self._config = path / "config.toml"
+        self._info = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+        self._rollouts = path / "rollouts"
+
+    def info(self) -> dict[str, Any] | None:
+        """The contents of `run.json`, if the folder holds a run."""
+        if not self._info.is_file():
+            return None
+        try:
+            info: dict[str, Any] = json.loads(self._info.read_text(encoding="utf-8"))
+            newer = info["format"] > FORMAT
+            if not newer and not {"hashes", "resolved", "finished"} <= info.keys():
+                raise KeyError
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(f"{self._info} is not ramet's. Choose another folder.") from None
+        if newer:
+            raise UsageError(f"{self.path} was written by a newer ramet. Upgrade ramet to open it.")
+        return info
+
+    def config(self) -> Config:
+        return load_config(self._config)
+
+    def write_info(self, info: Mapping[str, Any]) -> None:
+        write_atomic(self._info, json.dumps({"format": FORMAT, **info}, indent=2) + "\n")
+
+    def write_config(self, config: Config) -> None:
+        write_atomic(self._config, to_toml(config))
+
+    def metrics(self) -> list[Metrics]:
+        return read_lines(self._metrics)
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        append(self._metrics, to_lines([metrics]))
+
+    def rollouts(self, name: str, subset: str = "") -> list[dict[str, Any]]:
+        return read_lines(self._rollouts / subset / f"{name}.jsonl")
+
+    def result(self) -> Result:
+        """It is read back from the folder, so a resumed run reports its beginning too."""
+        rows = self.metrics() or [{"step": 0}]
+        first, last = {} if rows[0]["step"] else rows[0], rows[-1]
+        stages = [
+            (BASE, strip_prefix("base", first), "base"),
+            (WARM if "time/warmstart" in first else BASE, strip_prefix("eval", first), "eval-0"),
+        ]
+        if step := last["step"]:
+            stages.append((f"RL step {step}", strip_prefix("eval", last), f"eval-{step}"))
+        made = [Stage(name, own, self.rollouts(file)) for name, own, file in stages if own]
+        return Result(self.path, last, made)
+
+    def copy_start(self, other: "RunFolder") -> Metrics:
+        """Copies the responses of a run of 0 steps, and returns its metrics."""
+        for path in other._rollouts.rglob("*.jsonl"):
+            own = self._rollouts / path.relative_to(other._rollouts)
+            write_atomic(own, path.read_text(encoding="utf-8"))
+        return {
+            key: value for row in other.metrics() for key, value in row.items() if key != "step"
+        }
+
+    def write_rollouts(
+        self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""
+    ) -> None:
+        write_atomic(self._rollouts / subset / f"{name}.jsonl", hide_credentials(to_lines(rows)))
+
+    def rewind(self, step: int | None, *, complete: bool) -> list[Metrics]:
+        """Forgets what came after `step`, or all for None. Returns the metrics that are left.
+
+        If the step is not `complete`, its own line goes too, to be written again.
+        """
+        count = 0 if step is None else step + complete
+        rows = {row["step"]: row for row in self.metrics() if row.get("step") in range(count)}
+        if len(rows) < count:
+            log.warning("%s has lost %d of its steps.", self._metrics, count - len(rows))
+        write_atomic(self._metrics, to_lines(rows.values()))
+        for folder in (self.path, self._rollouts, *self._rollouts.rglob("*/")):
+            recover(folder)
+        for path in self._rollouts.rglob("*.jsonl"):
+            match = re.fullmatch(r"(?:train|eval)-(\d+)|base", path.stem)
+            if match and (step is None or int(match[1] or 0) > step):
+                path.unlink()
+        if step is None:
+            remove(self.best)
+        return list(rows.values())
+
+
+@contextmanager
+def lock_folder(path: Path, user: str = "run") -> Iterator[None]:
+    """Makes the folder and keeps others out of it. A killed process leaves no lock."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UsageError(
+            f"Another {user} is using {path}. Wait for it, or choose a folder with --out."
+        ) from None
+    with lock:
+        yield
+
+
+def save_evaluation(config: Config, stage: Stage, folder: RunFolder | None) -> Result:
+    """The result of `ramet eval`, saved if there is a folder."""
+    metrics = {"step": 0, **add_prefix("eval", stage.metrics)}
+    if folder is not None:
+        folder.write_config(config)
+        folder.append_metrics(metrics)
+    return Result(None if folder is None else folder.path, metrics, [stage])
+
+
+def default_path(config: Config, task: str) -> Path:
+    """runs/TASK-MODEL-ALGORITHM-SEED."""
+    task, model = task.rpartition(":")[2], Path(config.model).name
+    return Path("runs", f"{task}-{model}-{config.algorithm.name}-{config.seed}")
+
+
+def check_free(path: Path) -> None:
+    """Refuses a place that holds something already, or in which nothing can be written."""
+    if path.exists() and (not path.is_dir() or any(p.name[0] != "." for p in path.iterdir())):
+        raise UsageError(f"{path} already holds something else. Choose a new folder with --out.")
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(
+            f"{path} cannot be made inside {nearest}. Choose another folder with --out."
+        )
+
+
+def load_run_config(path: str | os.PathLike[str]) -> Config:
+    """A run's settings, with its final model in place of the one it started from."""
+    folder = RunFolder(Path(path))
+    info = folder.info()
+    if info is None:
+        raise UsageError(
+            f"{path} is not a run folder, nor a file of responses. Give a model as --model."
+        )
+    if not info["finished"]:
+        raise UsageError(f"{path} has no final model yet. Finish the run with its train command.")
+    return load_config(folder.config(), {"model": folder.model, "out": "auto"})
+
+
+def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    # ASCII, so that no reader takes a model's U+2028 for the end of a line.
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A line that a kill or a power cut has left unfinished is not a record."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
+def verdict_row(rollout: Rollout) -> dict[str, Any]:
+    verdict = rollout.verdict
+    return {
+        "correct": bool(verdict.correct),
+        "parsed": None if verdict.parsed is None else bool(verdict.parsed),
+        "answer": None if verdict.answer is None else str(verdict.answer),
+        "rewards": dict(verdict.rewards),
+        "reward": rollout.reward,
+        "feedback": verdict.feedback,
+        "timed_out": rollout.timed_out,
+        **({} if rollout.failure is None else {"failure": rollout.failure}),
+    }
+
+
+def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
+    for index, group in enumerate(groups):
+        for sample, rollout in enumerate(group.rollouts):
+            teacher = rollout.teacher_prompt
+            yield {
+                "problem": group.request.problem.id,
+                "group": index,
+                "category": group.request.problem.category,
+                "family": group.request.family,
+                "prompt": group.prompt.text,
+                "response": rollout.response,
+                "tokens": len(rollout.completion.token_ids),
+                "truncated": rollout.completion.truncated,
+                **verdict_row(rollout),
+                "signature": rollout.signature,
+                **({} if rollout.solution is None else {"solution": rollout.solution}),
+                "masked": rollout.masked,
+                "advantage": update and update.advantages[index][sample],
+                "abs_advantage": update and update.abs_advantages[index][sample],
+                **({} if teacher is None else {"teacher_prompt": teacher.text}),
+            }

@@ -1,0 +1,87 @@
+"""What a run was made with, and whether a resume is made with the same."""
+
+import os
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from ramet.config import Config
+from ramet.config.load import code_specs, flatten
+from ramet.data.sources import sha256
+from ramet.utils.user_code import source_files
+
+FREE_SETTINGS = (
+    "out",
+    "steps",
+    "epochs",
+    "device",
+    "kernels",
+    "task.workers",
+    "task.max_failures",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "eval.every",
+    "optim.pack_tokens",
+    "optim.activation_checkpointing",
+    "rollout.engine",
+    "rollout.compile",
+    "rollout.max_rows",
+    "rollout.cache_gb",
+    "rollout.reuse_gb",
+    "warmstart.reuse",
+    "cluster.workers",
+    "cluster.rollout_workers",
+    "cluster.address",
+    "log.to",
+    "log.project",
+    "log.entity",
+    "log.mode",
+)
+"""A resume may change these: they say how long and where a run goes on, not what a step does."""
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("ramet", "torch", "transformers", "tokenizers", "safetensors", "numpy"):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = "unknown"
+    return found
+
+
+def hardware(device: str) -> dict[str, Any]:
+    return {"platform": platform.platform(), "cpus": os.cpu_count(), "device": device}
+
+
+def code_hashes(config: Config) -> dict[str, list[str]]:
+    return {
+        key: [sha256(file) for spec in specs for file in source_files(spec)]
+        for key, specs in code_specs(config).items()
+    }
+
+
+def find_differences(
+    old: Config, old_hashes: Mapping[str, list[str]], new: Config, hashes: Mapping[str, list[str]]
+) -> list[str]:
+    """What differs in a way that affects results. A file may move, so long as it stays the same."""
+    before, after = flatten(old.model_dump()), flatten(new.model_dump())
+    hashed = hashes.keys() & old_hashes.keys()
+    found = [
+        f"the contents of {k} have changed" for k in sorted(hashed) if hashes[k] != old_hashes[k]
+    ]
+    for key, value in after.items():
+        may_move = key in hashed or key == "eval.sets"
+        same = _names(value) == _names(before[key]) if may_move else value == before[key]
+        if not same and key not in FREE_SETTINGS:
+            found.append(f"{key} was {before[key]!r} and is now {value!r}")
+    return found
+
+
+def _names(locations: str | list[str] | dict[str, str]) -> list[str]:
+    """What a setting says beside its files: the functions, the class, or the names of the sets."""
+    if isinstance(locations, dict):
+        return sorted(locations)
+    specs = [locations] if isinstance(locations, str) else locations
+    return [spec.partition(".py:")[2] for spec in specs]

@@ -1,1 +1,0 @@
-"""Which problem is trained on next. Nothing here imports torch."""

@@ -1,0 +1,138 @@
+"""What a task is: how to read a row, ask its question and grade a response."""
+
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from types import MappingProxyType
+from typing import Any
+
+from ramet.config.task import TaskConfig
+from ramet.tasks.parsing import before_answer
+from ramet.types import DEFAULT_FAMILY, Row, Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What ramet knows about a built-in task beyond its methods. This is not public API."""
+
+    built_in: bool = False
+    columns: tuple[str, ...] = ()
+    """The columns to look for under their usual names."""
+    hub: str | None = None
+    """The public data set, as NAME or NAME:SUBSET."""
+    belongs: Callable[[Row], bool] | None = None
+    """For a data set that mixes kinds of problem: whether a row is of this kind."""
+    benchmark: bool = False
+    classic_split: tuple[int, int] | None = None
+    """How many of the first rows are trained on in published work, and how many more evaluated."""
+    folder_is_category: bool = False
+    thinking: tuple[str, ...] = ("think",)
+    """The tags inside which nothing is an answer."""
+    slow: bool = False
+    """Whether `grade` may wait for a worker process. It is then called from many threads."""
+    solution: Callable[[str, Row], str | None] | None = None
+    """Where several answers are right: a response's, in a form that is the same for equal ones."""
+    data_source: str | None = None
+    ability: str = "math"
+
+
+class Task(ABC):
+    """Subclass it with `prompt` and `grade`; the rest is optional. `problem` is a row's columns."""
+
+    reply_prefix: str = ""
+    """Text that every reply is made to start with."""
+    stop: str | None = None
+    """Text that ends a response, unless it is written while thinking."""
+    weights: Mapping[str, float] = MappingProxyType({})
+    """Weights of the named rewards; 1 for one that is not listed."""
+    families: Mapping[str, str] = MappingProxyType({DEFAULT_FAMILY: ""})
+    """Prompt families: each suggests a strategy, in a line that goes before the question."""
+    traits = Traits()
+
+    def __init__(self, config: TaskConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def prompt(self, problem: Row) -> str:
+        """The question that is put to the model."""
+
+    @abstractmethod
+    def grade(self, response: str, problem: Row) -> Verdict:
+        """Judges a whole reply. Here `problem` also has `truncated` and `tokens`.
+
+        Raising TimeoutError gives the response the worst score of its group.
+        """
+
+    def problems(self) -> Iterable[Row] | None:
+        """The rows to use when no file is given; None if the task has none of its own."""
+        return None
+
+    def read(self, row: Row) -> Row:
+        """Checks a row and returns it in the form that the other methods get.
+
+        Raise ValueError, saying what is wrong, to refuse the file.
+        """
+        return row
+
+    def gold(self, problem: Row) -> Any:
+        """The short right answer, for `ramet data` and for rewards written for verl."""
+        return problem.get("answer")
+
+    def solution(self, problem: Row) -> str | None:
+        """A whole correct reply, for the warm start."""
+        return None
+
+    def key(self, problem: Row) -> Hashable:
+        """Problems with equal keys are one problem, never both trained and evaluated on."""
+        return " ".join(self.prompt(problem).split())
+
+    def category(self, problem: Row) -> str | None:
+        """A label by which accuracy is reported apart, and the curriculum chooses."""
+        return None
+
+    def signature(self, response: str, problem: Row) -> str | None:
+        """For clusters@k: responses with the same signature reason alike. None is no cluster."""
+        return text_signature(response)
+
+    def unsolvable(self, problems: Sequence[Row]) -> Sequence[int]:
+        """The indices of a file's rows that have no solution. They are left out, and counted."""
+        return []
+
+    def unreadable(self, problems: Sequence[Row]) -> Sequence[int]:
+        """The indices of rows whose gold answer can only be matched as text. They are reported."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the run is over."""
+
+
+WORDS = 64
+NUMBER = "#"
+SYMBOLS = frozenset("+-*/=<>^()[]{}\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}")
+_TAG = re.compile(r"</?(?:think|reasoning|answer)>")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+
+
+def text_signature(response: str) -> str | None:
+    """The first 64 words before the final answer, in lower case and with every number alike.
+
+    An operator or a bracket is a word, and other punctuation is dropped. None if no word is left.
+    """
+    text = _NUMBER.sub(" 0 ", _TAG.sub(" ", before_answer(response))).lower()
+    words = (word for kind, run in groupby(text, _kind) for word in _words(kind, "".join(run)))
+    return " ".join(islice(words, WORDS)) or None
+
+
+def _kind(character: str) -> str:
+    if character in SYMBOLS:
+        return "symbol"
+    # Marks are parts of letters, in scripts such as Devanagari.
+    is_letter = unicodedata.category(character)[0] in "LM"
+    return "letter" if is_letter else "number" if character == "0" else "other"
+
+
+def _words(kind: str, run: str) -> list[str]:
+    return {"letter": [run], "symbol": list(run), "number": [NUMBER]}.get(kind, [])

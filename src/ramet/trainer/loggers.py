@@ -1,0 +1,117 @@
+"""Weights & Biases and TensorBoard. Whatever goes wrong in one, training goes on."""
+
+import logging
+import textwrap
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from ramet.config import Config
+from ramet.errors import first_line
+from ramet.runs.atomic import write_atomic
+from ramet.runs.folder import RunFolder
+from ramet.types import Metrics
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 16
+COLUMNS = ["problem", "prompt", "response", "reward", "correct"]
+Samples = Sequence[dict[str, Any]]
+
+
+class Logger(Protocol):
+    def record(self, step: int, metrics: Metrics, samples: Samples) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Loggers:
+    def __init__(self, config: Config, folder: RunFolder, earlier: Sequence[Metrics]) -> None:
+        """`earlier` has the steps that a resume keeps."""
+        self._folder = folder
+        self._open: dict[str, Logger] = {}
+        makers: dict[str, Callable[[], Logger]] = {
+            "wandb": lambda: _WandB(config, folder),
+            "tensorboard": lambda: _TensorBoard(
+                folder, int(earlier[-1]["step"]) + 1 if earlier else 0
+            ),
+        }
+        for name in dict.fromkeys(config.log.to):
+            with self._trying(name):
+                self._open[name] = makers[name]()
+
+    def record(self, step: int, metrics: Metrics, *, evaluated: bool) -> None:
+        rows = self._folder.rollouts(f"eval-{step}") if evaluated and self._open else []
+        firsts = {row["group"]: row for row in reversed(rows) if row["group"] < SAMPLES}
+        for name, logger in list(self._open.items()):
+            with self._trying(name):
+                logger.record(step, metrics, [firsts[group] for group in sorted(firsts)])
+
+    def close(self) -> None:
+        for name, logger in list(self._open.items()):
+            with self._trying(name):
+                logger.close()
+
+    @contextmanager
+    def _trying(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A service can fail in any way.
+            self._open.pop(name, None)
+            log.warning(
+                "%s has failed (%s). The run goes on without it, and metrics.jsonl has everything.",
+                *(name, first_line(error)),
+            )
+
+
+class _WandB:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        import wandb
+
+        own, id_file = config.log, folder.path / "wandb" / "run-id"
+        if not id_file.exists():
+            write_atomic(id_file, uuid.uuid4().hex[:16])
+        self._table = wandb.Table
+        self._run = wandb.init(
+            id=id_file.read_text(encoding="utf-8"),
+            resume="allow",
+            reinit="create_new",
+            name="/".join(folder.path.absolute().parts[-2:]).removeprefix("runs/"),
+            dir=folder.path,
+            project=own.project,
+            entity=own.entity or None,
+            mode=None if own.mode == "auto" else own.mode,
+            config=config.model_dump(),
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=60),
+        )
+        # W&B drops what is logged below its own step, as the steps redone after a resume would be.
+        self._run.define_metric("*", step_metric="step")
+
+    def record(self, step: int, metrics: Metrics, samples: Samples) -> None:
+        data = [[row[column] for column in COLUMNS] for row in samples]
+        table = {"samples": self._table(columns=COLUMNS, data=data)} if data else {}
+        self._run.log({"step": step, **metrics, **table})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class _TensorBoard:
+    def __init__(self, folder: RunFolder, first_step: int) -> None:
+        from torch.utils import tensorboard
+
+        writer: Any = tensorboard.SummaryWriter
+        self._writer = writer(folder.path / "tensorboard", purge_step=first_step)
+
+    def record(self, step: int, metrics: Metrics, samples: Samples) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        # Indented, so that Markdown shows a model's text and does not act on it.
+        blocks = ("\n".join(f"{column}: {row[column]}" for column in COLUMNS) for row in samples)
+        if text := textwrap.indent("\n\n".join(blocks), "    "):
+            self._writer.add_text("samples", text, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,177 @@
+"""Whether a run may use its folder, and which checkpoint or warm start it begins from."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ramet.config import Config
+from ramet.config.load import flatten, load_config
+from ramet.errors import UsageError
+from ramet.runs.checkpoint import Checkpoints, Position
+from ramet.runs.folder import RunFolder, check_free, default_path, lock_folder
+from ramet.runs.provenance import find_differences
+from ramet.studies.results import runs_of_study
+from ramet.trainer.validate import ResolvedConfig
+from ramet.types import DEFAULT_FAMILY
+
+log = logging.getLogger(__name__)
+
+
+BEFORE_THEY_WERE_SETTINGS = {"rollout.compile": False, "rollout.reuse_gb": 0}
+"""What holds for a stored run whose run.json lacks these."""
+
+
+class OtherRunError(UsageError):
+    """The folder holds a run that cannot go on as this one."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause} {fix}".rstrip())
+        self.cause = cause
+
+
+class ResumeState:
+    """A folder that holds a run is locked at once. A new one is not made until `occupy`."""
+
+    def __init__(self, plan: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
+        config = plan.config
+        auto = default_path(config, plan.data.train[0].task)
+        self.folder = RunFolder(auto if config.out == "auto" else Path(config.out).expanduser())
+        self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
+        self.start: Position | None = None
+        self.source_run: RunFolder | None = None
+        """The run whose warm start this one takes over."""
+        self.done = False
+        """Whether the run has finished, and has removed its checkpoints as it was asked to."""
+        self._locks, self._is_new = locks, self.folder.info() is None
+        if self._is_new:
+            check_free(self.folder.path)
+        else:
+            locks.enter_context(lock_folder(self.folder.path))
+            self._find_start(plan, accept_changes=accept_changes)
+        if self.start is None and not self.done:
+            self.source_run = checked_donor(plan)
+
+    def _find_start(self, plan: ResolvedConfig, *, accept_changes: bool) -> None:
+        self.start = self.checkpoints.newest()
+        if self.start is not None:
+            _check_same_run(plan, self.folder, self.start, accept_changes=accept_changes)
+        elif not plan.config.checkpoint.keep and is_finished(plan, self.folder):
+            self.done = True
+        elif self.folder.model.exists():
+            raise OtherRunError(
+                f"{self.folder.path} holds a finished run whose checkpoints are gone, so it cannot "
+                "be resumed.",
+                "Choose a new folder with --out.",
+            )
+        else:
+            log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
+
+    def earlier(self) -> dict[str, Any] | None:
+        """What the settings came to when the checkpoint was computed.
+
+        A new run has the CPU's precision of its donor or its study, since a timing chose that.
+        """
+        if self.start and (info := self.folder.info()):
+            return {**BEFORE_THEY_WERE_SETTINGS, **info["resolved"]}
+        for folder in [self.source_run] if self.source_run else runs_of_study(self.folder.path):
+            info = folder.info()
+            if info and info["resolved"]["device"] == "cpu" and folder.config().precision == "auto":
+                return {"device": "cpu", "precision": info["resolved"]["precision"]}
+        return None
+
+    def occupy(self) -> None:
+        if self._is_new:
+            self._locks.enter_context(lock_folder(self.folder.path))
+            check_free(self.folder.path)  # Another run may have come and gone while this loaded.
+
+
+@contextmanager
+def claimed(plan: ResolvedConfig, *, accept_changes: bool) -> Iterator[ResumeState]:
+    with ExitStack() as locks:
+        yield ResumeState(plan, locks, accept_changes=accept_changes)
+
+
+def is_finished(plan: ResolvedConfig, folder: RunFolder) -> bool:
+    info = folder.info()
+    if info is None or not info["finished"] or info["resolved"]["steps"] != plan.steps:
+        return False
+    return not find_differences(folder.config(), info["hashes"], plan.config, plan.hashes)
+
+
+def _check_same_run(
+    plan: ResolvedConfig, folder: RunFolder, start: Position, *, accept_changes: bool
+) -> None:
+    config = plan.config
+    info: dict[str, Any] = folder.info() or {}
+    if start.step > plan.steps:
+        raise OtherRunError(
+            f"{folder.path} is at step {start.step}, past the {plan.steps} that are asked for.",
+            "Raise --steps, or choose a new folder with --out.",
+        )
+    if (
+        not start.in_rl
+        and start.number >= config.warmstart.steps != folder.config().warmstart.steps
+    ):
+        raise OtherRunError(
+            f"{folder.path} is at {start}.",
+            "Raise --warmstart.steps above that, or choose a new folder with --out.",
+        )
+    if changes := "; ".join(find_differences(folder.config(), info["hashes"], config, plan.hashes)):
+        if not accept_changes:
+            raise OtherRunError(
+                f"{folder.path} holds a different run: {changes}.",
+                "Choose a new folder with --out, or add --accept-changes to go on from its "
+                "checkpoint all the same.",
+            )
+        log.warning("Resuming although %s.", changes)
+    if config.optim.schedule != "constant" and plan.steps != info["resolved"]["steps"]:
+        log.warning("The run has a new length, so its falling learning rate jumps to match.")
+
+
+_RL_SECTIONS = ("algorithm", "critic", "teacher", "prompting", "curriculum", "log")
+_RL_SETTINGS = (
+    *(f"optim.{key}" for key in ("lr", "warmup", "schedule", "minibatches", "epochs")),
+    *(
+        f"rollout.{key}"
+        for key in ("prompts", "samples", "temperature", "top_p", "top_k", "truncated")
+    ),
+    *(f"cluster.{key}" for key in ("mode", "rollout_workers", "staleness", "address")),
+    *("checkpoint.best", "checkpoint.best_by", "warmstart.reuse", "epochs", "out"),
+)
+
+
+def warm_config(config: Config) -> Config:
+    """The run of 0 steps that ends where this one's RL begins."""
+    families = config.prompting.families
+    if not config.eval.families:  # The warm start and its evaluation then read only the default.
+        families = {name: line for name, line in families.items() if name == DEFAULT_FAMILY}
+    read_early = {"prompting.families": families, "curriculum.category": config.curriculum.category}
+    values = {
+        key: value
+        for key, value in flatten(config.model_dump()).items()
+        if key not in _RL_SETTINGS and key.partition(".")[0] not in _RL_SECTIONS
+    }
+    return load_config(None, values | read_early | {"steps": 0, "checkpoint.keep": 1})
+
+
+def checked_donor(plan: ResolvedConfig) -> RunFolder | None:
+    if not plan.config.warmstart.reuse:
+        return None
+    folder = RunFolder(Path(plan.config.warmstart.reuse))
+    info = folder.info()
+    if not (info and info["finished"]) or Checkpoints(folder.checkpoints, 1).newest() != Position(
+        True, 0
+    ):
+        raise UsageError(
+            f"warmstart.reuse is {folder.path}, which is not a finished run of 0 steps with its "
+            "checkpoint. Make one with these settings and --steps 0."
+        )
+    theirs, ours = warm_config(folder.config()), warm_config(plan.config)
+    if changes := find_differences(theirs, info["hashes"], ours, plan.hashes):
+        raise UsageError(
+            f"{folder.path} has another warm start than this run would: {'; '.join(changes)}. "
+            "Leave out warmstart.reuse."
+        )
+    return folder

@@ -1,0 +1,224 @@
+"""Resolves a run's settings against its data and rewards. It needs neither torch nor a model."""
+
+import logging
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ramet.config import Config
+from ramet.config.load import anchor_paths, flatten, load_config, stored_values
+from ramet.config.presets import Algorithm, config_warnings, resolve_algorithm
+from ramet.curriculum.problem_sampler import warn_about_categories
+from ramet.data.splits import Datasets, Splitter, limit_eval_sets
+from ramet.errors import UsageError, suggestion
+from ramet.rewards.grader import Grader, GradeRequest
+from ramet.rewards.signatures import Signatures
+from ramet.runs.folder import RunFolder
+from ramet.runs.provenance import code_hashes
+from ramet.tasks.cells import cell_at, no_such_column
+from ramet.tasks.registry import Tasks
+from ramet.types import DEFAULT_FAMILY, MAIN_SET, Completion, Problem, reward_names
+from ramet.utils.extras import require
+from ramet.utils.user_code import user_errors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedConfig:
+    config: Config
+    tasks: Tasks
+    grader: Grader
+    data: Datasets
+    eval_families: Sequence[str]
+    families: Sequence[str] = ()
+    """Those to train with."""
+    gated: Sequence[str] = ()
+    """The rewards under GDPO's gate, the hard one first."""
+
+    @property
+    def steps(self) -> int:
+        config = self.config
+        if not config.epochs:
+            return config.steps
+        return math.ceil(round(config.epochs * len(self.data.train) / config.rollout.prompts, 9))
+
+    @property
+    def hashes(self) -> dict[str, list[str]]:
+        return self.data.hashes | code_hashes(self.config)
+
+
+@contextmanager
+def open_tasks(config: Config) -> Iterator[Tasks]:
+    """Whatever processes the tasks start are gone afterwards."""
+    with (
+        user_errors(config.task.name),
+        closing(Tasks(config.task, config.prompting.families)) as tasks,
+    ):
+        if config.task.name != "auto":
+            tasks[config.task.name]  # A wrong name is refused before any data is read.
+        yield tasks
+
+
+@contextmanager
+def without_data(config: Config) -> Iterator[ResolvedConfig]:
+    """For a process that is handed its problems."""
+    signatures = Signatures(config.eval.signature)
+    with (
+        open_tasks(config) as tasks,
+        closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader,
+    ):
+        grader.tolerant = True
+        yield ResolvedConfig(config, tasks, grader, Datasets([], {}, {}), [])
+
+
+@contextmanager
+def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig]:
+    config = with_absolute_paths(config)
+    if training:
+        check_training_settings(config)
+        _check_extras(config)
+    with without_data(config) as bare:
+        tasks, grader = bare.tasks, bare.grader
+        splitter = Splitter(config, tasks)
+        seen = None if training else _seen(config.model)
+        data = splitter.for_training() if training else splitter.for_evaluation(seen)
+        if not data.sets and (config.eval.every or not training):
+            raise UsageError(
+                "task.holdout is 0, which leaves nothing to evaluate. Set eval.every to 0."
+            )
+        problems = data.train or next(iter(data.sets.values()))
+        grader.check_weights(problems[0])
+        try:
+            check_category_column(config, problems)
+        except UsageError as error:
+            if seen is None:
+                raise
+            log.warning("%s", error)  # A run's column may be in its training problems alone.
+        tasks.warn_of_unused_settings()
+        asked, held = config.eval.families, data.sets.get(MAIN_SET) or problems
+        families = tasks.families(held, asked, "eval.families") if asked else []
+        plan = ResolvedConfig(config, tasks, grader, limit_eval_sets(data, config), families)
+        yield _for_training(plan) if training else plan
+
+
+def check_training_settings(config: Config) -> None:
+    if config.eval.responses:
+        raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
+    if config.checkpoint.best and not config.eval.every:
+        raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
+    resolve_algorithm(config)
+
+
+def _check_extras(config: Config) -> None:
+    if config.cluster.mode == "async":
+        require("ray", "cluster.mode async")
+    for name in config.log.to:
+        require(name, "log.to")
+
+
+def _for_training(plan: ResolvedConfig) -> ResolvedConfig:
+    config, train, algorithm = plan.config, plan.data.train, resolve_algorithm(plan.config)
+    check_feedback_column(config, algorithm, train)
+    gated = gated_rewards(config, algorithm, plan.tasks, plan.grader, train[0])
+    families = training_families(config, plan.tasks, train)
+    warn_about_categories(config, train, plan.data.sets.get(MAIN_SET, []))
+    for doubt in config_warnings(config, algorithm):
+        log.warning(doubt)
+    return replace(plan, families=families, gated=gated)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """So that a stored config.toml works from any folder."""
+    return load_config(None, anchor_paths(flatten(stored_values(config)), Path.cwd()))
+
+
+def _seen(model: str) -> set[Hashable] | None:
+    """If the model is a run's, the keys of the problems that it was trained on."""
+    folder = RunFolder(Path(model).parent)
+    if Path(model) not in (folder.model, folder.best) or (info := folder.info()) is None:
+        return None
+    config = folder.config()
+    with suppress(UsageError), _quietly(), open_tasks(config) as tasks:
+        splitter = Splitter(config, tasks)
+        data = splitter.for_training()
+        if data.hashes.items() <= info["hashes"].items():
+            return {splitter.key(problem) for problem in data.train}
+    log.warning(
+        "The run's data has changed or moved, so the model may have been trained on some of "
+        "these problems."
+    )
+    return set()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    logger = logging.getLogger("ramet")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def gated_rewards(
+    config: Config, algorithm: Algorithm, tasks: Tasks, grader: Grader, problem: Problem
+) -> list[str]:
+    """The rewards under a gate, the hard one first, as grading two made-up responses shows."""
+    gate, hard = config.algorithm.gate, config.algorithm.hard_reward
+    if algorithm.advantage != "gdpo" or gate == "off":
+        return []
+    task, seen = tasks[problem.task], []
+    for response in (task.solution(problem.row) or str(task.gold(problem.row)), "I do not know."):
+        with suppress(UsageError):  # If it fails on real responses too, that is reported then.
+            attempt = GradeRequest(problem, Completion((0,), (0.0,), 0.0, False), response)
+            seen.append(grader.start(attempt).verdict().rewards)
+    names = reward_names(seen)
+    known, advice = [*dict.fromkeys([*names, *config.task.weights])], ""
+    if config.task.reward or not task.traits.built_in:
+        advice = " If some come only with certain responses, list them in task.weights."
+    if names and hard not in ("auto", *known):
+        raise UsageError(
+            f"algorithm.hard_reward is {hard!r}, but the rewards are: {', '.join(known)}."
+            f"{suggestion(hard, known)}{advice}"
+        )
+    if gate != "auto" and names and len(known) == 1:
+        raise UsageError(
+            f"algorithm.gate is {gate}, which lets one reward gate the others, but {names[0]!r} is "
+            f"the only reward. Set the gate to off, or return several named rewards.{advice}"
+        )
+    return names if hard == "auto" else [*dict.fromkeys([hard, *names])]
+
+
+def check_category_column(config: Config, problems: Sequence[Problem]) -> None:
+    column = config.curriculum.category
+    if column != "auto" and all(problem.category is None for problem in problems):
+        raise UsageError(no_such_column("curriculum.category", column, problems[0].row))
+
+
+def training_families(config: Config, tasks: Tasks, problems: Sequence[Problem]) -> list[str]:
+    own = config.prompting
+    families = tasks.families(problems, own.use, "prompting.use")
+    if own.mode == "off":
+        return [DEFAULT_FAMILY]
+    if len(families) == 1:
+        log.warning(
+            "%s is the only prompt family, so every prompt is asked in it. Add others in "
+            "prompting.families.",
+            families[0],
+        )
+    return families
+
+
+def check_feedback_column(config: Config, algorithm: Algorithm, problems: list[Problem]) -> None:
+    column = config.teacher.feedback
+    if not algorithm.distill_weight or column in ("grader", "none"):
+        return
+    lacking = sum(cell_at(problem.row, column) in (None, "") for problem in problems)
+    if lacking == len(problems):
+        raise UsageError(no_such_column("teacher.feedback", column, problems[0].row))
+    if lacking:
+        log.warning("%d training problems have no %r, and so give no feedback.", lacking, column)

@@ -1,0 +1,198 @@
+"""The plain values that pass between the packages."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, SupportsFloat
+
+Row = Mapping[str, Any]
+Metrics = dict[str, float]
+Tokens = tuple[int, ...]
+Message = dict[str, str]
+Form = Literal["question", "complete", "rendered"]
+"""What a row's text still needs: the task's instruction and a frame, only a frame, or nothing."""
+
+MAIN_SET = ""
+"""The name of the task's own evaluation set, beside those of eval.sets."""
+
+
+DEFAULT_FAMILY = "default"
+UNCATEGORISED = "(none)"
+"""What the problems without a category are called, where others have one."""
+
+
+class Stream(enum.IntEnum):
+    """Each use of randomness has its own stream, so that none disturbs another.
+
+    The numbers enter the seeds: changing one changes the samples of every resumed run.
+    """
+
+    TRAIN = 0
+    EVAL = 1
+    WARMSTART = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    id: str
+    """Where the row came from. Two rows with the same text have different ids."""
+    row: Row
+    category: str | None = None
+    task: str = ""
+    """The key of its task, which can differ from row to row."""
+    messages: tuple[Message, ...] = ()
+    """The conversation that ends with the question, if the row had one."""
+    form: Form = "question"
+
+
+@dataclass(frozen=True, slots=True)
+class GroupRequest:
+    """A problem chosen for a group. Its samples' randomness derives from `stream` and `number`."""
+
+    problem: Problem
+    stream: Stream
+    number: int
+    family: str = DEFAULT_FAMILY
+    index: int = 0
+    """The problem's place among those that it was drawn from."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    text: str
+    """All that the model reads: the frame, the question and the prefilled start of the reply."""
+    token_ids: Tokens
+    prefill: str = ""
+    """The start of the response, which the prompt holds and the model does not write."""
+    plain: bool = False
+    """Whether it is a plain User/Assistant conversation."""
+
+
+@dataclass(frozen=True, slots=True)
+class GroupSampling:
+    """How a group's completions are drawn."""
+
+    samples: int
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    token_ids: Tokens
+    """Exactly what was sampled, with the end token if there was one."""
+    logprobs: tuple[float, ...]
+    """Of each token, under the tempered softmax before top-p and top-k."""
+    entropy: float
+    """Of that softmax, summed over the tokens."""
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A grader's judgement of one response."""
+
+    rewards: Mapping[str, float | None]
+    """Named rewards; None is a missing one. Training follows their weighted sum."""
+    correct: bool
+    """What pass@k counts. It is apart from the rewards so that format credit cannot inflate it."""
+    parsed: bool | None = None
+    """Whether the response held a valid answer, right or wrong. None if the grader does not say."""
+    answer: str | None = None
+    feedback: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rewards, Mapping) or not all(
+            reward is None or isinstance(reward, SupportsFloat) for reward in self.rewards.values()
+        ):
+            raise TypeError(f"rewards is {self.rewards!r}, and should be like {{'accuracy': 1.0}}")
+        if self.correct not in (True, False):
+            raise TypeError(f"correct is {self.correct!r}, and should be True or False")
+
+
+def reward_names(named: Iterable[Mapping[str, object]]) -> list[str]:
+    """The order matters to GDPO, so the verdict that names the most decides it."""
+    return [*dict.fromkeys(name for own in sorted(named, key=len, reverse=True) for name in own)]
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    completion: Completion
+    response: str
+    """The whole reply, with its prefilled start and without the end token."""
+    verdict: Verdict
+    reward: float | None
+    """The weighted sum of the verdict's rewards; None if all are missing."""
+    masked: bool = False
+    """Left out of the baseline, the loss and the loss's denominator."""
+    timed_out: bool = False
+    """Whether grading ran out of time, so that the rewards are those of the group's worst."""
+    failure: str | None = None
+    """Why grading failed, if it did. The rewards are then missing."""
+    signature: str | None = None
+    """Responses with the same one are a cluster. None is no cluster."""
+    solution: str | None = None
+    """The answer in a canonical form, for a task that has several right ones; else None."""
+    teacher_prompt: Prompt | None = None
+    """What a teacher reads before this response: the group's prompt, or that with a hint."""
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rollouts of one prompt: the unit of scheduling and of advantage."""
+
+    request: GroupRequest
+    prompt: Prompt
+    rollouts: tuple[Rollout, ...]
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """Of the named rewards; 1 for one that is not listed."""
+    staleness: int = 0
+    """By how many steps the weights that generated it are behind the learner's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A completion to be scored after its prompt."""
+
+    prompt: Tokens
+    completion: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What the learner made of a step's groups."""
+
+    advantages: list[list[float]]
+    """By group and rollout, the mean over its tokens."""
+    abs_advantages: list[list[float]]
+    """The same of the advantages' absolute values."""
+    metrics: Metrics
+
+
+BASE, WARM = "base model", "warm start"
+SAVED = "saved responses"
+"""The name of the stage that is evaluated from a file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One evaluation of the model."""
+
+    name: str
+    metrics: Metrics
+    """Without a prefix: `pass@1`, `max@4`, `SET/pass@1` and so on."""
+    rollouts: list[dict[str, Any]]
+    """Those of the task's own evaluation set, as in the files under `rollouts/`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    out: Path | None
+    """The folder that was written, if any."""
+    metrics: Metrics
+    """The last line of `metrics.jsonl`."""
+    stages: list[Stage]
+    """The evaluations of the base model, any warm start and the final policy, in this order."""

@@ -1,0 +1,197 @@
+"""A pool of worker processes, each of which is killed, with all it started, if a call runs late.
+
+Workers are forked on demand from one clean parent, so that whatever the handler
+imports is imported once, and the training process, with its threads and devices, is never forked.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any, NoReturn
+
+from ramet.errors import UsageError
+
+_START = f"from {__name__} import run_parent; run_parent()"
+WALL_CLOCK_ALLOWANCE = 20
+"""A limit on processor time also ends after this many times as long by the clock."""
+
+
+class WorkerDiedError(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class _Worker:
+    pid: int
+    connection: Connection
+
+
+class Pool:
+    """`call` may be used from any number of threads. A call's time starts once it has a worker."""
+
+    def __init__(
+        self,
+        make_handler: Callable[[], Callable[[Any], Any]],
+        size: int,
+        seconds: float,
+        *,
+        processor_time: bool = False,
+    ) -> None:
+        """`make_handler` is pickled. With `processor_time`, a busy machine causes no time-out."""
+        self._setup = (make_handler, seconds if processor_time else 0.0)
+        self._seconds = seconds * (WALL_CLOCK_ALLOWANCE if processor_time else 1)
+        self._processor_time = processor_time
+        self._places = threading.Semaphore(size)
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._parent: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        """Makes the handler now rather than at the first call, and raises its UsageError."""
+        with self._lock:
+            self._control()
+
+    def call(self, request: Any) -> Any:
+        """The handler's result. Raises its UsageError, TimeoutError or WorkerDiedError."""
+        with self._places:
+            worker = self._borrow()
+            try:
+                worker.connection.send(request)
+                if not worker.connection.poll(self._seconds):
+                    raise TimeoutError
+                result = worker.connection.recv()
+            except BaseException as error:
+                kill_group(worker.pid)
+                worker.connection.close()
+                if isinstance(error, EOFError | ConnectionError):
+                    # A worker that runs out of processor time is ended by the kernel.
+                    raise (TimeoutError if self._processor_time else WorkerDiedError) from None
+                raise
+            self._idle.append(worker)
+        if isinstance(result, UsageError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        """Ends every worker. The same happens if this process is killed."""
+        with self._lock:
+            self._closed = True
+            if self._parent is not None:
+                process, control = self._parent
+                control.close()
+                process.wait()
+            while self._idle:
+                self._idle.pop().connection.close()
+
+    def _borrow(self) -> _Worker:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+            control = self._control()
+            ours, theirs = Pipe()
+            with theirs:
+                send_handle(control, theirs.fileno(), 0)
+                return _Worker(control.recv(), ours)
+
+    def _control(self) -> Connection:
+        if self._closed:
+            raise WorkerDiedError
+        if self._parent is None:
+            self._parent = _start_parent(self._setup)
+        return self._parent[1]
+
+
+def _start_parent(setup: object) -> tuple[subprocess.Popen[bytes], Connection]:
+    if not hasattr(os, "fork"):
+        raise UsageError(
+            "Grading in worker processes needs Linux, macOS or WSL. Your own reward can do without "
+            "them, and without a time limit, with --task.workers 0."
+        )
+    control, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno())],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # What a reward prints must not mix with results.
+            start_new_session=True,
+        )
+    try:
+        control.send(setup)
+        mistake = control.recv()
+    except (EOFError, ConnectionError):
+        mistake = UsageError("The grading process ended as it started. See its output above.")
+    except BaseException:
+        kill_group(process.pid)
+        raise
+    if mistake is not None:
+        control.close()
+        process.wait()
+        raise mistake
+    return process, control
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _fork_workers(control: Connection) -> None:
+    make_handler, processor_seconds = control.recv()
+    try:
+        handler = make_handler()
+    except UsageError as error:
+        control.send(error)
+        return
+    control.send(None)
+    workers: set[int] = set()
+    with suppress(EOFError, OSError):
+        while True:
+            with Connection(recv_handle(control)) as connection:
+                if (pid := os.fork()) == 0:
+                    control.close()
+                    _serve(connection, handler, processor_seconds)
+            os.setpgid(pid, pid)  # Before its first call, so that its children are in its group.
+            workers = {w for w in workers if os.waitpid(w, os.WNOHANG)[0] == 0} | {pid}
+            control.send(pid)
+    for pid in workers:
+        kill_group(pid)
+        os.waitpid(pid, 0)
+
+
+def _serve(connection: Connection, handler: Callable[[Any], Any], seconds: float) -> NoReturn:
+    try:
+        if "numpy.random" in sys.modules:  # Or every worker would draw the same numbers.
+            sys.modules["numpy.random"].seed()
+        while True:
+            request = connection.recv()
+            # Left unhandled, this timer's signal ends the process even inside compiled code.
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            try:
+                result = handler(request)
+            except UsageError as error:
+                result = error
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            connection.send(result)
+    except (EOFError, ConnectionError):
+        pass
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def run_parent() -> NoReturn:
+    _fork_workers(Connection(int(sys.argv[1])))
+    os._exit(0)  # Without waiting for threads that the user's file may have started.
