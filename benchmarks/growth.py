@@ -12,15 +12,17 @@ from pathlib import Path
 
 from step_speed import MODEL
 
+from ramet.learner.build import build_learner
+
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from helpers.tiny import NEVER, make_engine, make_group, run_engine
 
 from ramet import load_config
-from ramet.launch.process import keep_freed_memory, restart_tuned
+from ramet.launch.device import resolve_device_config
+from ramet.launch.process import keep_freed_memory
 from ramet.launch.resources import peak_memory
-from ramet.learner.build import Assembly
 from ramet.learner.microbatch import MicroBatchRunner
-from ramet.models.device import GIGABYTE, resolve_device_config
+from ramet.models.device import GIGABYTE
 from ramet.models.loading import load_policy, read_model_info, read_size
 from ramet.types import GroupSampling
 
@@ -32,9 +34,7 @@ def measure(samples: int, tokens: int) -> None:
     placed = resolve_device_config(config, read_size(read_model_info(MODEL), trusted=False))
     policy = load_policy(MODEL, placed.device, kernels=placed.kernels)
     engine = make_engine(policy, rows=placed.max_rows, pack_tokens=placed.pack_tokens)
-    learner = Assembly(config).learner(
-        policy, MicroBatchRunner(placed.pack_tokens, placed.dtype), 2
-    )
+    learner = build_learner(config, policy, MicroBatchRunner(placed.pack_tokens, placed.dtype), 2)
     learner.step(1, [make_group([1, 2], [[3], [4]], [0, 1])])
     prompt, start = range(1000, 1100), time.perf_counter()
     [found] = run_engine(engine, [prompt], GroupSampling(samples, tokens), ends=NEVER)
@@ -53,7 +53,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs=2, type=int, metavar=("SAMPLES", "TOKENS"))
     if size := parser.parse_args().only:
-        restart_tuned()
         keep_freed_memory()
         measure(*size)
     else:

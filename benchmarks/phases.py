@@ -16,7 +16,6 @@ import torch
 from ramet.cli.main import main
 from ramet.inference.model_runner import ModelRunner, PrefillBackend
 from ramet.kernels.cpu import product
-from ramet.launch.process import restart_tuned
 from ramet.learner.learner import Learner
 from ramet.models.policy import Policy
 
@@ -90,6 +89,5 @@ def counted(file: Path, arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
-        restart_tuned()
         sys.exit(counted(Path(sys.argv[1]), sys.argv[2:]))
     print(json.dumps(processor(torch.bfloat16 if sys.argv[1:] == ["bf16"] else torch.float32)))

@@ -19,6 +19,13 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all of torch and transformers.
 
 
+@pytest.fixture(autouse=True)
+def no_charts(request, monkeypatch):
+    """Drawing a report's charts takes longer than a tiny run, so only marked tests draw them."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("ramet.report.html.to_svg", lambda chart: "")
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("llama"))

@@ -1,75 +1,105 @@
 """`train` and `evaluate`, which the command line calls too."""
 
+import logging
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ramet.check.golds import Findings, check_golds
-from ramet.cli.data import evaluate_saved
 from ramet.config import Config
 from ramet.config.load import load_config, recipe_names
 from ramet.errors import UsageError
+from ramet.evaluation.saved import evaluate_saved
 from ramet.launch.process import torchrun_env
-from ramet.metrics.console import Display
-from ramet.runs.folder import check_free, load_run_config
-from ramet.trainer.resume import claimed
+from ramet.metrics.console import Display, duration
+from ramet.runs.folder import RunFolder, check_free, load_run_config, save_evaluation
+from ramet.trainer.resume import open_run
 from ramet.trainer.validate import resolve_config
 from ramet.types import Result
 from ramet.utils.signals import Interrupts
 
+log = logging.getLogger(__name__)
+
 
 def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
-    """Trains by a Config, a recipe or a TOML file, or resumes the run that is in its folder.
+    """Trains a model, or resumes the run that is in the folder `out`.
 
-    Raises UsageError for a mistake in the settings, the data or the reward. `accept_changes`
-    resumes even if those differ from what the checkpoint was made with. Ctrl-C and SIGTERM
-    save the run, and then raise KeyboardInterrupt. Under torchrun, only rank 0 has a result.
+    Ctrl-C and SIGTERM save the run, and then raise KeyboardInterrupt.
+
+    Args:
+        config: A `Config`, the name of a recipe, or a TOML file.
+        accept_changes: Resume even if settings, data or reward code differ from the checkpoint's.
+
+    Returns:
+        The run's folder and evaluations. Under torchrun, only rank 0 has them.
+
+    Raises:
+        UsageError: For a mistake in the settings, the data or the reward.
+
+    Example:
+        >>> result = ramet.train(ramet.load_config("quickstart", {"steps": 5}))  # doctest: +SKIP
     """
-    config = load_config(config)
-    if _followed():
+    config, start = load_config(config), time.monotonic()
+    if _serve_as_other_rank():
         return Result(None, {}, [])
     with (
         Interrupts().catching() as interrupts,
         Display().showing() as display,
-        resolve_config(config, training=True) as plan,
-        claimed(plan, accept_changes=accept_changes) as claim,
+        resolve_config(config, training=True) as resolved,
+        open_run(resolved, accept_changes=accept_changes) as resume,
     ):
-        if claim.done:
-            if (place := torchrun_env()) is not None:
-                from ramet.launch.ranks import release_torchrun
+        if resume.done:
+            _release_other_ranks()
+            return resume.folder.result()
+        # Only now is torch imported, so that a mistake in the settings or the data costs a second.
+        from ramet.trainer.build import build_trainer
+        from ramet.trainer.loop import train_loop
 
-                release_torchrun(place.size)
-            return claim.folder.result()
-        from ramet.trainer import build as local  # torch takes seconds to import
+        with build_trainer(resolved, resume, display, interrupts) as trainer:
+            train_loop(trainer)
+        taken = duration(time.monotonic() - start)
+        log.info("Done in %s. The model is in %s.", taken, resume.folder.model)
+        return resume.folder.result()
 
-        return local.train(plan, claim, display, interrupts)
 
+def evaluate(config: Config | str | os.PathLike[str]) -> Result:
+    """Measures pass@k and diversity on held-out problems. It saves them only if `out` is set.
 
-def _followed() -> bool:
-    """Under torchrun, every rank but the first only does as it is told."""
-    place = torchrun_env()
-    if place is None or place.rank == 0:
-        return False
-    from ramet.launch.ranks import serve
+    Args:
+        config: A `Config` with the model, a finished run's folder, or a file of saved responses.
 
-    serve(*place)
-    return True
+    Example:
+        >>> ramet.evaluate("runs/mine").metrics["eval/pass@1"]  # doctest: +SKIP
+    """
+    config = config if isinstance(config, Config) else evaluation_config(config)
+    folder = None if config.out == "auto" else RunFolder(Path(config.out).expanduser())
+    if folder is not None:
+        check_free(folder.path)
+    with Display().showing() as display:
+        if config.eval.responses:
+            return save_evaluation(config, evaluate_saved(config, folder), folder)
+        with resolve_config(config, training=False) as resolved:
+            from ramet.trainer.build import evaluate_model
+
+            stage = evaluate_model(resolved, folder, display)
+            return save_evaluation(resolved.config, stage, folder)
 
 
 def check(config: Config, *, accept_changes: bool) -> Findings:
-    if _followed():
+    if _serve_as_other_rank():
         return Findings()
     with (
         Display().showing() as display,
-        resolve_config(config, training=True) as plan,
-        claimed(plan, accept_changes=accept_changes) as claim,
+        resolve_config(config, training=True) as resolved,
+        open_run(resolved, accept_changes=accept_changes) as resume,
     ):
         findings = Findings()
-        check_golds(plan, findings)
+        check_golds(resolved, findings)
         from ramet.check.trial import run_trial
 
-        run_trial(plan, claim, display, findings)
+        run_trial(resolved, resume, display, findings)
         return findings
 
 
@@ -89,19 +119,19 @@ def evaluation_config(
     return load_config(load_run_config(path), overrides)
 
 
-def evaluate(config: Config | str | os.PathLike[str]) -> Result:
-    """Evaluates a Config's model, a run folder's final model, or a file of saved responses.
+def _serve_as_other_rank() -> bool:
+    """Under torchrun, every rank but the first only does as it is told."""
+    env = torchrun_env()
+    if env is None or env.rank == 0:
+        return False
+    from ramet.launch.ranks import serve
 
-    Metrics and responses are saved only if `out` is set.
-    """
-    config = config if isinstance(config, Config) else evaluation_config(config)
-    out = None if config.out == "auto" else Path(config.out).expanduser()
-    if out is not None:
-        check_free(out)
-    if config.eval.responses:
-        with Display().showing():
-            return evaluate_saved(config, out)
-    with Display().showing() as display, resolve_config(config, training=False) as plan:
-        from ramet.trainer import build as local
+    serve(*env)
+    return True
 
-        return local.evaluate(plan, out, display)
+
+def _release_other_ranks() -> None:
+    if (env := torchrun_env()) is not None:
+        from ramet.launch.ranks import release_torchrun
+
+        release_torchrun(env.size)

@@ -15,7 +15,7 @@ from ramet import load_config
 from ramet.inference.base import Distribution, Limits, SamplingParams
 from ramet.inference.engine import Engine
 from ramet.inference.transformers import TransformersEngine
-from ramet.learner.build import Assembly
+from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.loading import load_policy
@@ -194,7 +194,7 @@ def make_learner(path, settings=(), *, pack_tokens=1024, mixed=False):
     config = load_config(None, dict(settings))
     dtype = torch.bfloat16 if mixed else torch.float32
     policy = load_policy(path, CPU, config.lora, dtype=dtype)
-    return Assembly(config).learner(policy, MicroBatchRunner(pack_tokens, dtype), config.steps)
+    return build_learner(config, policy, MicroBatchRunner(pack_tokens, dtype), config.steps)
 
 
 def step_gradients(learner, groups):

@@ -15,7 +15,7 @@ from torch import distributed
 from ramet import load_config
 from ramet.distributed.fsdp import full_tensor, to_local
 from ramet.distributed.group import WorkerGroup
-from ramet.learner.build import Assembly
+from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import load_policy
 from ramet.types import GroupSampling, Prompt
@@ -51,7 +51,7 @@ def two_steps(path, settings, groups, workers):
     """Every gradient that an optimiser was given, the metrics, and this rank's optimiser state."""
     config = load_config(None, {"optim.lr": 1e-4, **settings})
     policy = load_policy(path, CPU, config.lora)
-    learner = Assembly(config).learner(policy, MicroBatchRunner(24, torch.float32, workers), 2)
+    learner = build_learner(config, policy, MicroBatchRunner(24, torch.float32, workers), 2)
     optimizers = [
         owner.optimizer for owner in (learner, *learner.components) if hasattr(owner, "optimizer")
     ]

@@ -125,13 +125,13 @@ def room_for(monkeypatch, tokens, error):
     def fail(gradient):
         raise error
 
-    def limit_eval_sets(policy, inputs):
+    def limited(policy, inputs):
         states = hidden(policy, inputs)
         if states.requires_grad and len(states) > tokens:
             states.register_hook(fail)
         return states
 
-    monkeypatch.setattr(Policy, "hidden", limit_eval_sets)
+    monkeypatch.setattr(Policy, "hidden", limited)
 
 
 def real_allocation_failure():

@@ -12,10 +12,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ramet import UsageError, load_config
-from ramet.cli import data as tools
+from ramet.cli.data import list_problems
 from ramet.cli.overrides import parse_flags
 from ramet.config.load import FIELDS, to_toml
 from ramet.config.presets import config_warnings, resolve_algorithm
+from ramet.evaluation.saved import evaluate_saved
 from ramet.tasks.registry import Tasks
 from ramet.utils.redact import hide_credentials
 
@@ -92,11 +93,9 @@ def test_a_very_long_answer_of_one_thing_does_not_hang(tasks, name):
 def read_every_way(path, name):
     config = load_config(None, {"task.name": name, "task.holdout": 0, "eval.responses": str(path)})
     with suppress(UsageError):
-        json.dumps(
-            list(tools.list_problems(load_config(config, {"task.train": path}))), default=str
-        )
+        json.dumps(list(list_problems(load_config(config, {"task.train": path}))), default=str)
     with suppress(UsageError):
-        json.dumps(tools.evaluate_saved(config, None).metrics, allow_nan=False)
+        json.dumps(evaluate_saved(config, None).metrics, allow_nan=False)
 
 
 @fuzz

@@ -37,13 +37,16 @@ GRADED, GRADED_BY_USERS_CODE = 2000, 64
 NO_ANSWER = "I do not know."
 
 
-def check_golds(plan: ResolvedConfig, findings: Findings) -> None:
-    every = [*plan.data.train, *(p for problems in plan.data.sets.values() for p in problems)]
-    own = plan.config.task.reward or not plan.tasks[every[0].task].traits.built_in
+def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
+    every = [
+        *resolved.data.train,
+        *(p for problems in resolved.data.sets.values() for p in problems),
+    ]
+    own = resolved.config.task.reward or not resolved.tasks[every[0].task].traits.built_in
     count = min(len(every), GRADED_BY_USERS_CODE if own else GRADED)
     spread = [every[i * len(every) // count] for i in range(count)]
-    solved = [(p, text) for p in spread if (text := plan.tasks[p.task].solution(p.row))]
-    wrong = [(p, text, r) for (p, text), r in _graded(plan, solved) if not r.verdict.correct]
+    solved = [(p, text) for p in spread if (text := resolved.tasks[p.task].solution(p.row))]
+    wrong = [(p, text, r) for (p, text), r in _graded(resolved, solved) if not r.verdict.correct]
     findings.figures["Gold answers"] = (
         f"{len(solved) - len(wrong)} of {len(solved)} are graded correct"
         if solved
@@ -56,7 +59,7 @@ def check_golds(plan: ResolvedConfig, findings: Findings) -> None:
             f"{text[-80:]!r}. {rollout.failure or rollout.verdict.feedback or ''} Mend the rows "
             "or the reward, unless the reward just wants answers in another form."
         )
-    blank = _graded(plan, [(problem, NO_ANSWER) for problem in spread[:8]])
+    blank = _graded(resolved, [(problem, NO_ANSWER) for problem in spread[:8]])
     if all(rollout.verdict.correct for _, rollout in blank):
         findings.add(
             f"{NO_ANSWER!r} is graded correct for every problem, so pass@k will mean nothing. "
@@ -65,11 +68,11 @@ def check_golds(plan: ResolvedConfig, findings: Findings) -> None:
 
 
 def _graded(
-    plan: ResolvedConfig, pairs: Sequence[tuple[Problem, str]]
+    resolved: ResolvedConfig, pairs: Sequence[tuple[Problem, str]]
 ) -> list[tuple[tuple[Problem, str], Rollout]]:
     completion = Completion((0,), (0.0,), 0.0, False)
     started = [
-        plan.grader.start(GradeRequest(problem, completion, text)) for problem, text in pairs
+        resolved.grader.start(GradeRequest(problem, completion, text)) for problem, text in pairs
     ]
-    rollouts = [plan.grader.finish([pending], "grade")[0] for pending in started]
+    rollouts = [resolved.grader.finish([pending], "grade")[0] for pending in started]
     return list(zip(pairs, rollouts, strict=True))

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ramet.check.golds import Findings
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.presets import resolve_algorithm
-from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.data.splits import Datasets
 from ramet.errors import UsageError
 from ramet.launch.local import ModelSetup
 from ramet.launch.resources import (
@@ -30,7 +30,7 @@ from ramet.models.policy import Policy
 from ramet.rewards.grader import check_failures
 from ramet.rollout.buffer import has_equal_rewards
 from ramet.rollout.worker import LocalRolloutWorker, collect
-from ramet.trainer.build import started, training_machine
+from ramet.trainer.build import build_sampler, build_sft_batches, prepare_model, start_workers
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import Example, Group, Stream, Verdict
@@ -54,39 +54,37 @@ class Seconds:
 
 @explain_out_of_memory()
 def run_trial(
-    plan: ResolvedConfig, claim: ResumeState, display: Display, findings: Findings
+    resolved: ResolvedConfig, resume: ResumeState, display: Display, findings: Findings
 ) -> None:
-    config, machine = plan.config, training_machine(plan, display)
-    assembly, warm_batches = machine.check_training(), machine.warm_batches()
+    config, setup = resolved.config, prepare_model(resolved, display)
+    sft_batches = build_sft_batches(resolved, setup.renderer)
     rows = (
-        CPU_ROLLOUTS
-        if machine.device_config.device.type == "cpu"
-        else machine.device_config.max_rows
+        CPU_ROLLOUTS if setup.device_config.device.type == "cpu" else setup.device_config.max_rows
     )
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
-    requests = ProblemSampler(config, plan.data.train, plan.families).draw(count)
-    findings.prompt = machine.renderer.prompt(requests[0].problem, requests[0].family).text
-    if not _weights_fit(machine, findings):
+    requests = build_sampler(resolved).draw(count)
+    findings.prompt = setup.renderer.prompt(requests[0].problem, requests[0].family).text
+    if not _weights_fit(setup, findings):
         return
-    with started(machine, assembly, Interrupts(), actors=False) as parts:
-        learner, rollouts = parts.learner, parts.local[Stream.TRAIN]
+    with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
+        learner, rollouts = rank.learner, rank.local[Stream.TRAIN]
         with display.phase("Sampling"):
-            groups, generating = _timed(lambda: collect(parts.sources[Stream.TRAIN], requests))
-        _judge_samples(plan, groups, _signal(plan, learner, groups), findings)
+            groups, generating = _timed(lambda: collect(rank.rollouts[Stream.TRAIN], requests))
+        _judge_samples(resolved, groups, _signal(resolved, learner, groups), findings)
         kept = learner.policy.kept.nbytes  # The trial frees them before it has the moments.
         with display.phase("Updating"):
-            seconds = _time_updates(learner, rollouts, groups, generating, warm_batches, findings)
-    _report_memory(machine, learner.policy, groups, kept, findings)
-    _report_time(plan, claim, groups, seconds, findings)
-    disk = disk_need(config, learner, claim.folder.path)
+            seconds = _time_updates(learner, rollouts, groups, generating, sft_batches, findings)
+    _report_memory(setup, resolved.data, learner.policy, groups, kept, findings)
+    _report_time(resolved, resume, groups, seconds, findings)
+    disk = disk_need(config, learner, resume.folder.path)
     findings.figures["Disk"] = f"{disk}, at most"
-    if claim.start is None and (lack := disk.problem()):
+    if resume.start is None and (lack := disk.problem()):
         findings.add(lack, fatal=True)
 
 
-def _weights_fit(machine: ModelSetup, findings: Findings) -> bool:
+def _weights_fit(setup: ModelSetup, findings: Findings) -> bool:
     """Calculated first: on a CPU, trying would have the process killed without a word."""
-    need = weights_need(machine.plan.config, machine.device_config, machine.size)
+    need = weights_need(setup.config, setup.device_config, setup.size)
     if lack := need.problem():
         findings.figures["Memory"] = f"at least {need}, so nothing was sampled"
         findings.add(lack, fatal=True)
@@ -94,9 +92,9 @@ def _weights_fit(machine: ModelSetup, findings: Findings) -> bool:
 
 
 def _judge_samples(
-    plan: ResolvedConfig, groups: Sequence[Group], signal: float, findings: Findings
+    resolved: ResolvedConfig, groups: Sequence[Group], signal: float, findings: Findings
 ) -> None:
-    config, rollouts = plan.config, [rollout for group in groups for rollout in group.rollouts]
+    config, rollouts = resolved.config, [rollout for group in groups for rollout in group.rollouts]
     truncated = fmean(rollout.completion.truncated for rollout in rollouts)
     tokens = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
     correct = fmean(rollout.verdict.correct for rollout in rollouts)
@@ -123,9 +121,9 @@ def _judge_samples(
         findings.add(f"{what} one response better than another. {fix}", fatal=not signal)
 
 
-def _signal(plan: ResolvedConfig, learner: Learner, groups: Sequence[Group]) -> float:
+def _signal(resolved: ResolvedConfig, learner: Learner, groups: Sequence[Group]) -> float:
     """The share of the groups that have an advantage, or something for a teacher to teach."""
-    algorithm, batch = resolve_algorithm(plan.config), Batch(1, groups, None)
+    algorithm, batch = resolve_algorithm(resolved.config), Batch(1, groups, None)
     for part in learner.components:
         if isinstance(part, GroupBaseline | NamedBaselines):
             part.prepare(batch)
@@ -133,7 +131,7 @@ def _signal(plan: ResolvedConfig, learner: Learner, groups: Sequence[Group]) -> 
     if algorithm.advantage == "gae":  # A critic compares a response with all the others.
         whole = replace(groups[0], rollouts=tuple(batch.rollouts))
         advantaged = [not has_equal_rewards(whole)] * len(groups)
-    needs_hint = plan.config.teacher.model in SELF_TEACHERS
+    needs_hint = resolved.config.teacher.model in SELF_TEACHERS
     return fmean(
         bool(algorithm.policy_weight and has_advantage)
         or any(r.teacher_prompt not in (None, needs_hint and group.prompt) for r in group.rollouts)
@@ -146,7 +144,7 @@ def _time_updates(
     rollouts: LocalRolloutWorker,
     groups: Sequence[Group],
     generating: float,
-    warm_batches: Sequence[Sequence[Example]],
+    sft_batches: Sequence[Sequence[Example]],
     findings: Findings,
 ) -> Seconds:
     """Every rollout is given something to teach, so the time is that of a step at its longest."""
@@ -159,7 +157,7 @@ def _time_updates(
     ):
         findings.add(MESSAGES["gap"])
     _, updating = _timed(lambda: learner.step(1, live))
-    _, imitating = _timed(lambda: warm_batches and learner.sft_step(1, warm_batches[0]))
+    _, imitating = _timed(lambda: sft_batches and learner.sft_step(1, sft_batches[0]))
     count = sum(len(group.rollouts) for group in groups)
     return Seconds(generating / count, updating / count, imitating)
 
@@ -175,18 +173,23 @@ def _with_signal(group: Group) -> Group:
 
 
 def _report_memory(
-    machine: ModelSetup, policy: Policy, groups: Sequence[Group], kept: int, findings: Findings
+    setup: ModelSetup,
+    data: Datasets,
+    policy: Policy,
+    groups: Sequence[Group],
+    kept: int,
+    findings: Findings,
 ) -> None:
     """The trial's peak, or what generating a full batch of the longest responses could reach."""
     config, device_config, device = (
-        machine.plan.config,
-        machine.device_config,
-        machine.device_config.device,
+        setup.config,
+        setup.device_config,
+        setup.device_config.device,
     )
     prompt = max(len(group.prompt.token_ids) for group in groups)
     batches = [(config.rollout.prompts, config.rollout.sampling())]
     if config.eval.every:
-        batches.append((max(map(len, machine.plan.data.sets.values())), config.eval_sampling()))
+        batches.append((max(map(len, data.sets.values())), config.eval_sampling()))
     tokens = max(
         min(count * own.samples, device_config.max_rows) * (own.max_tokens + prompt / own.samples)
         for count, own in batches
@@ -205,23 +208,23 @@ def _report_memory(
 
 
 def _report_time(
-    plan: ResolvedConfig,
-    claim: ResumeState,
+    resolved: ResolvedConfig,
+    resume: ResumeState,
     groups: Sequence[Group],
     seconds: Seconds,
     findings: Findings,
 ) -> None:
-    config, start = plan.config, claim.start
+    config, start = resolved.config, resume.start
     responses = config.rollout.prompts * config.rollout.samples
     dead = fmean(map(has_equal_rewards, groups))
     rounds = sum(dead**i for i in range(resolve_algorithm(config).resample + 1))
     generating, updating = rounds * responses * seconds.generating, responses * seconds.updating
-    steps = plan.steps - (start.step if start else 0)
+    steps = resolved.steps - (start.step if start else 0)
     warm = 0 if start and start.in_rl else config.warmstart.steps - (start.number if start else 0)
     parts = {"steps": steps * (generating + updating), "the warm start": warm * seconds.imitating}
     if every := config.eval.every:
-        sizes = [len(problems) for problems in plan.data.sets.values()]
-        problems = sum(sizes) + sizes[0] * len(set(plan.eval_families) - {"default"})
+        sizes = [len(problems) for problems in resolved.data.sets.values()]
+        problems = sum(sizes) + sizes[0] * len(set(resolved.eval_families) - {"default"})
         times = math.ceil(steps / every) + (start is None) + bool(warm)
         parts["evaluations"] = times * problems * config.eval.samples * seconds.generating
     shares = ", ".join(f"{name} {duration(part)}" for name, part in parts.items() if part)

@@ -1,58 +1,95 @@
-"""The arguments of `ramet modal`."""
+"""`ramet modal`."""
 
+import argparse
+import re
 import sys
+from functools import partial
 from pathlib import Path
 
-from ramet.cli.overrides import at_most_one, parse_flags, take_options
-from ramet.cli.study import parse_study
-from ramet.config.load import load_config
+from ramet.cli import study, train
+from ramet.cli.overrides import at_most_one, parse_config, parse_flags
 from ramet.errors import UsageError
-from ramet.modal.launch import Launch, on_volume
+from ramet.modal.launch import DEFAULT_GPU, DEFAULT_HOURS, Hardware, Launch, on_volume
 from ramet.runs.folder import check_free
 from ramet.utils.extras import require
 
 VERBS = ("train", "check", "eval", "study", "fetch")
+ONLY_FOR = {
+    "checkpoints": ["fetch"],
+    "accept_changes": ["train", "check"],
+    "seeds": ["study"],
+    "metric": ["study"],
+}
+"""The verbs that take an option. The other options are for all the verbs but fetch."""
 FETCHED = ".fetched"
 """Marks a folder that a later fetch may write over."""
 
 
-def modal_command(arguments: list[str]) -> int:
-    verb, rest = (
-        (arguments[0], arguments[1:]) if set(arguments[:1]) & set(VERBS) else ("train", arguments)
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add, several = parser.add_argument, partial(parser.add_argument, action="append", default=[])
+    add("--gpu", metavar="TYPE:N", help=f"By default {DEFAULT_GPU}, and one for eval; or none.")
+    add("--max-hours", metavar="H", help="The most for all the attempts together. By default 24.")
+    several("--secret", metavar="NAME", help="A Modal secret, whose keys become variables.")
+    several("--pip", metavar="PACKAGE", help="One more package for the image.")
+    several("--file", metavar="PATH", help="One more file or folder to upload.")
+    add("--detach", action="store_true", help="Return once it has started.")
+    add("--dry-run", action="store_true", help="Print the plan. This needs no account.")
+    add("--checkpoints", action="store_true", help="For fetch: the checkpoints too.")
+    train.add_options(parser)
+    study.add_options(parser, prepare=False)
+
+
+def run(options: argparse.Namespace, arguments: list[str]) -> int:
+    """Run a command on Modal's GPUs.
+
+    VERB is train (the default), check, eval or study. Runs are kept on a volume, where --out and a
+    run's name are relative paths. `ramet modal fetch RUN [--out DIR]` copies a run from there. The
+    same command again resumes a run. --secret, --pip and --file can be repeated.
+    """
+    verb, *rest = arguments if arguments and arguments[0] in VERBS else ["train", *arguments]
+    for name, value in vars(options).items():
+        if value and name != "run" and verb not in ONLY_FOR.get(name, VERBS[:-1]):
+            raise UsageError(f"--{name.replace('_', '-')} is not for `ramet modal {verb}`.")
     if verb == "fetch":
-        return _fetch(rest)
-    valued, switches = ("gpu", "max-hours", "secret", "pip", "file"), ("detach", "dry-run")
-    options, rest = take_options(rest, valued, (*switches, "accept-changes"))
-    launch = Launch.of({"gpu": ["A100-80GB"]} | options if verb == "eval" else options)
+        return _fetch(rest, checkpoints=options.checkpoints)
+    hardware = Hardware.of(options.gpu or ("A100-80GB" if verb == "eval" else DEFAULT_GPU))
+    launch = Launch(
+        hardware, _hours(options.max_hours), options.secret, options.pip, options.detach
+    )
+    launch.add_files(options.file)
     if verb == "study":
-        launch.add_study(parse_study(rest))
-    else:
+        launch.add_study(study.parse_study(options, rest))
+    elif verb == "eval":
         positional, overrides = parse_flags(rest)
-        if verb == "eval":
-            launch.add_evaluation(at_most_one(positional), overrides)
-        else:
-            launch.add_run(verb, load_config(at_most_one(positional), overrides))
-    if "accept-changes" in options:
+        launch.add_evaluation(at_most_one(positional), overrides)
+    else:
+        launch.add_run(verb, parse_config(rest))
+    if options.accept_changes:
         launch.stages[0][0].arguments.append("--accept-changes")
-    if "dry-run" in options:
+    if options.dry_run:
         for name, text in launch.stages[0][0].files.items():
             print(f"# {name}\n{text}")
         print(launch.text())  # Last, or the settings would push it off the screen.
         return 0
     require("modal", "`ramet modal`")
     print(launch.text(), file=sys.stderr)
-    from ramet.modal.app import run
+    from ramet.modal import app
 
-    return run(launch)
+    return app.run(launch)
 
 
-def _fetch(arguments: list[str]) -> int:
-    options, names = take_options(arguments, ["out"], ["checkpoints"])
-    if len(names) != 1:
+def _hours(text: str | None) -> float:
+    if text is not None and not (re.fullmatch(r"\d{0,9}\.?\d{1,9}", text) and float(text) >= 0.1):
+        raise UsageError(f"--max-hours is {text!r}. Give a number of hours, 0.1 or more.")
+    return float(text or DEFAULT_HOURS)
+
+
+def _fetch(arguments: list[str], *, checkpoints: bool) -> int:
+    names, flags = parse_flags(arguments)
+    if len(names) != 1 or flags.keys() - {"out"}:
         raise UsageError("Name one folder of the volume: ramet modal fetch runs/NAME [--out DIR].")
     name = on_volume(names[0])
-    out = Path(options.get("out", [name])[-1]).expanduser()
+    out = Path(flags.get("out", name)).expanduser()
     mark = out / FETCHED
     if not mark.is_file() or mark.read_text(encoding="utf-8") != name:
         check_free(out)
@@ -61,5 +98,5 @@ def _fetch(arguments: list[str]) -> int:
 
     out.mkdir(parents=True, exist_ok=True)
     mark.write_text(name, encoding="utf-8")
-    print(f"Fetched {fetch(name, out, checkpoints='checkpoints' in options)} files into {out}")
+    print(f"Fetched {fetch(name, out, checkpoints=checkpoints)} files into {out}")
     return 0

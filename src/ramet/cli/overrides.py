@@ -6,7 +6,7 @@ import os
 import re
 import textwrap
 import tomllib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tomli_w
@@ -43,25 +43,10 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     return positional, {key: _value(key, given) for key, given in texts.items()}
 
 
-def take_options(
-    arguments: Sequence[str], valued: Collection[str] = (), switches: Collection[str] = ()
-) -> tuple[dict[str, list[str]], list[str]]:
-    """A command's own options, with each value that they were given, and the other arguments."""
-    options: dict[str, list[str]] = {}
-    rest, waiting = [], list(reversed(arguments))
-    while waiting:
-        argument = waiting.pop()
-        flag, equals, text = argument.partition("=")
-        name = flag[2:].replace("_", "-") if flag.startswith("--") else ""
-        if name in switches and not equals:
-            options[name] = []
-        elif name not in valued:
-            rest.append(argument)
-        elif equals or (waiting and not waiting[-1].startswith("--")):
-            options.setdefault(name, []).append(text if equals else waiting.pop())
-        else:
-            raise UsageError(f"{argument} needs a value: {argument} VALUE.")
-    return options, rest
+def parse_config(arguments: Sequence[str]) -> Config:
+    """The settings of a recipe or file, if one is given, with the flags on top."""
+    positional, overrides = parse_flags(arguments)
+    return load_config(at_most_one(positional), overrides)
 
 
 def at_most_one(positional: list[str]) -> str | None:

@@ -1,37 +1,85 @@
-"""The arguments of `ramet study`."""
+"""`ramet study` and `ramet report`."""
 
-from ramet.cli.overrides import at_most_one, parse_flags, take_options
+import argparse
+from pathlib import Path
+
+from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import UsageError
-from ramet.metrics.summary import print_verdicts
-from ramet.studies.report import write_report
+from ramet.metrics.summary import print_table
+from ramet.report.html import write_report
+from ramet.report.plots import FORMATS, ReportSection
+from ramet.report.sections import read_runs
+from ramet.studies.report import write_study_report
+from ramet.studies.results import StudyFolder
 from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
 
 
-def parse_study(arguments: list[str]) -> Study:
-    options, rest = take_options(arguments, ("seeds", "metric"))
-    positional, overrides = parse_flags(rest)
-    if len(positional) > 1 and "seeds" in options:
-        raise UsageError("Write the seeds with commas and no spaces: --seeds 1,2,3.")
-    if (source := at_most_one(positional)) is None:
-        raise UsageError(f"Give a study's file, or a recipe: {', '.join(recipe_names(STUDIES))}.")
-    parts = [part.strip(" []") for text in options.get("seeds", []) for part in text.split(",")]
-    seeds = [int(part) if part.isdecimal() else part for part in parts] or None
-    return read_study(source, overrides, seeds, options.get("metric", [None])[-1])
+def add_options(parser: argparse.ArgumentParser, *, prepare: bool = True) -> None:
+    add = parser.add_argument
+    add("--seeds", action="append", metavar="1,2,3", help="A study's, in place of its file's.")
+    add("--metric", metavar="NAME", help="What a study compares. By default the final eval/pass@1.")
+    if prepare:
+        add("--prepare", action="store_true", help="Check every run, and train none.")
 
 
-def study_command(arguments: list[str]) -> int:
-    options, rest = take_options(arguments, switches=["prepare"])
-    study = parse_study(rest)
-    failed = run_study(study, prepare_only="prepare" in options)
-    if "prepare" in options:
+def run(options: argparse.Namespace, arguments: list[str]) -> int:
+    """Compare methods over seeds.
+
+    It trains every arm with every seed, and compares each arm with the first. The same command
+    again resumes the study. Settings given as flags apply to all the arms.
+    """
+    study = parse_study(options, arguments)
+    failed = run_study(study, prepare_only=options.prepare)
+    if options.prepare:
         print(f"The study can run. Each run's settings are in {study.out / '_settings'}")
         return 0
-    path, comparison = write_report([study.out])
-    assert comparison is not None
-    print_verdicts(comparison)
-    print(f"\nThe report is {path}")
+    print_verdicts(write_study_report(StudyFolder(study.out), study.out / "report.html"))
+    print(f"\nThe report is {study.out / 'report.html'}")
     if failed:
         print(f"These failed, and the same command tries them again: {', '.join(failed)}")
     return int(bool(failed))
+
+
+def parse_study(options: argparse.Namespace, arguments: list[str]) -> Study:
+    positional, overrides = parse_flags(arguments)
+    if len(positional) > 1 and options.seeds:
+        raise UsageError("Write the seeds with commas and no spaces: --seeds 1,2,3.")
+    if (source := at_most_one(positional)) is None:
+        raise UsageError(f"Give a study's file, or a recipe: {', '.join(recipe_names(STUDIES))}.")
+    parts = [part.strip(" []") for text in options.seeds or [] for part in text.split(",")]
+    seeds = [int(part) if part.isdecimal() else part for part in parts] or None
+    return read_study(source, overrides, seeds, options.metric)
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    text = "By default report.html in DIR, or for several runs in the current folder."
+    parser.add_argument("--out", metavar="FILE.html", help=text)
+    text = "Also save each plot and table, in a folder named as the report."
+    parser.add_argument("--save", action="append", metavar="png,svg,csv", help=text)
+
+
+def report(options: argparse.Namespace, arguments: list[str]) -> None:
+    """Write report.html for a run, several runs or a study, finished or not."""
+    if not arguments or any(name.startswith("--") for name in arguments):
+        raise UsageError("Give folders of runs, or of a study: ramet report DIR ... [--save png].")
+    formats = [kind for text in options.save or [] for kind in text.split(",")]
+    if unknown := set(formats) - set(FORMATS):
+        raise UsageError(f"--save cannot be {min(unknown)!r}. It takes: {', '.join(FORMATS)}.")
+    folders, alone = [Path(name) for name in arguments], len(arguments) == 1
+    out = Path(options.out).expanduser() if options.out else folders[0] if alone else Path()
+    path = out if out.suffix == ".html" else out / "report.html"
+    if alone and StudyFolder(folders[0]).manifest():
+        print_verdicts(write_study_report(StudyFolder(folders[0]), path, formats))
+    else:
+        arms = read_runs(folders)
+        title = folders[0].resolve().name if alone else f"{len(arms)} runs"
+        write_report(path, title, arms, formats=formats)
+    files = f", and its files are in {path.with_suffix('')}" if formats else ""
+    print(f"The report is {path}{files}")
+
+
+def print_verdicts(section: ReportSection) -> None:
+    [table] = section.tables
+    print_table(table.header, table.rows, table.note)

@@ -1,6 +1,5 @@
-"""Every setting, with its type, default and explanation."""
+"""Every setting, with its type, default and explanation, and how settings are loaded."""
 
 from ramet.config.run import Config
-from ramet.config.task import TaskConfig
 
-__all__ = ["Config", "TaskConfig"]
+__all__ = ["Config"]

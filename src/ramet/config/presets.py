@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ramet.config import Config
-from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name
+from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name, TeacherConfig
 from ramet.config.load import flatten
 from ramet.errors import UsageError
 from ramet.types import DEFAULT_FAMILY
@@ -75,9 +75,8 @@ def critic_lr(config: Config) -> float:
     return 10 * config.optim.lr if config.critic.lr == "auto" else config.critic.lr
 
 
-def teacher_temperature(config: Config) -> float:
-    own = config.teacher.temperature
-    return config.rollout.temperature if own == "auto" else own
+def teacher_temperature(teacher: TeacherConfig, student: float) -> float:
+    return student if teacher.temperature == "auto" else teacher.temperature
 
 
 def resolved_settings(config: Config, gated: Sequence[str]) -> dict[str, Any]:
@@ -90,7 +89,7 @@ def resolved_settings(config: Config, gated: Sequence[str]) -> dict[str, Any]:
         **{f"algorithm.{name}": value for name, value in own.items()},
         **({"algorithm.hard_reward": gated[0]} if gated else {}),
         "critic.lr": critic_lr(config),
-        "teacher.temperature": teacher_temperature(config),
+        "teacher.temperature": teacher_temperature(config.teacher, config.rollout.temperature),
     }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from copy import deepcopy
 from typing import Any
 
-from ramet.config import Config
+from ramet.config.curriculum import CurriculumConfig, PromptingConfig
 from ramet.curriculum.bandit import PromptBandit, RoundRobin
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
 from ramet.curriculum.curriculum import Curriculum
@@ -31,11 +31,16 @@ log = logging.getLogger(__name__)
 
 class ProblemSampler:
     def __init__(
-        self, config: Config, problems: Sequence[Problem], families: Sequence[str]
+        self,
+        problems: Sequence[Problem],
+        families: Sequence[str],
+        curriculum: CurriculumConfig,
+        prompting: PromptingConfig,
+        seed: int,
     ) -> None:
         self._problems, self._families = problems, list(families)
-        self._kind, self._order = _problem_sampler(config, problems)
-        self._bandit = _family_sampler(config, families)
+        self._kind, self._order = _build_order(curriculum, problems, seed)
+        self._bandit = _build_bandit(prompting, families, seed)
         self._drawn = 0
         self._ahead: list[GroupRequest] = []
 
@@ -104,31 +109,30 @@ def _outcome(choice: int, group: Group, abs_advantages: Sequence[float]) -> Outc
     return Outcome(choice, group.request.number, rewards, correct, tuple(abs_advantages))
 
 
-def _problem_sampler(config: Config, problems: Sequence[Problem]) -> tuple[str | None, Sampler]:
-    """With the name of its state in a checkpoint. The plain order needs only the count of draws."""
-    own = config.curriculum
-    if own.sampler:
-        return "own", UserSampler(own.sampler, problems, config.seed)
-    if own.objective == "off":
-        return None, ShuffledSampler(len(problems), f"{config.seed}/{Stream.TRAIN.value}")
-    settings = own.model_dump(exclude={"category", "sampler"})
-    return "curriculum", Curriculum([p.category for p in problems], seed=config.seed, **settings)
+def _build_order(
+    config: CurriculumConfig, problems: Sequence[Problem], seed: int
+) -> tuple[str | None, Sampler]:
+    """The sampler of problems, with the name of its state in a checkpoint if it adapts."""
+    if config.sampler:
+        return "own", UserSampler(config.sampler, problems, seed)
+    if config.objective == "off":
+        return None, ShuffledSampler(len(problems), f"{seed}/{Stream.TRAIN.value}")
+    settings = config.model_dump(exclude={"category", "sampler"})
+    return "curriculum", Curriculum([p.category for p in problems], seed=seed, **settings)
 
 
-def _family_sampler(config: Config, families: Sequence[str]) -> Sampler | None:
-    own = config.prompting
-    if own.mode == "off":
+def _build_bandit(config: PromptingConfig, families: Sequence[str], seed: int) -> Sampler | None:
+    if config.mode == "off":
         return None
-    kind = PromptBandit if own.mode == "adaptive" else RoundRobin
-    return kind(families, seed=config.seed, **own.model_dump(exclude={"mode", "families", "use"}))
+    kind = PromptBandit if config.mode == "adaptive" else RoundRobin
+    return kind(families, seed=seed, **config.model_dump(exclude={"mode", "families", "use"}))
 
 
 def warn_about_categories(
-    config: Config, train: Sequence[Problem], evaluated: Collection[Problem]
+    config: CurriculumConfig, train: Sequence[Problem], evaluated: Collection[Problem]
 ) -> None:
     """Says what the curriculum will do with categories that leave it little to choose from."""
-    own = config.curriculum
-    if own.objective == "off":
+    if config.objective == "off":
         return
     arms = {problem.category for problem in train}
     lacking = [problem.id for problem in train if problem.category is None]
@@ -156,11 +160,11 @@ def warn_about_categories(
         log.warning(
             "Categories that differ only in case are arms of their own: %s.", ", ".join(alike[:6])
         )
-    if len(arms) > 1 and len(arms) * own.floor >= 1:
+    if len(arms) > 1 and len(arms) * config.floor >= 1:
         log.warning(
             "%d categories at a floor of %g take up all the weight, so the curriculum draws them "
             "evenly. Set curriculum.floor below %.2g.",
-            *(len(arms), own.floor, 1 / len(arms)),
+            *(len(arms), config.floor, 1 / len(arms)),
         )
 
 

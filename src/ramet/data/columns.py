@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ramet.tasks.cells import as_structure, cell_at
-from ramet.types import Message, Row
+from ramet.errors import UsageError
+from ramet.tasks.cells import as_structure, cell_at, no_such_column
+from ramet.types import Message, Problem, Row
 
 USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "question": (("question", "problem", "prompt"), ("messages", "query", "instruction", "input")),
@@ -159,3 +160,8 @@ def is_rendered(text: str) -> bool:
     if _TEMPLATE_MARK.search(text):
         return True
     return "User:" in text and _PLAIN_TURN.search(text[-200:]) is not None
+
+
+def check_category_column(column: str, problems: Sequence[Problem]) -> None:
+    if column != "auto" and all(problem.category is None for problem in problems):
+        raise UsageError(no_such_column("curriculum.category", column, problems[0].row))

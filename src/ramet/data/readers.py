@@ -1,12 +1,13 @@
 """Rows from one file: JSON Lines, JSON, CSV, TSV or parquet."""
 
-import codecs
 import json
 import logging
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from ramet.data.columns import plain_name
 from ramet.data.tables import read_table
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _VISIBLE = re.compile(r"\S")
 
 Rows = Iterator[tuple[str, Row]]
@@ -112,50 +114,17 @@ def _rows_within(path: Path, value: Any, known: Collection[str]) -> list[Any] | 
     return next(iter(lists.values()), None)
 
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
-
 def read_text(path: Path) -> str:
-    """With every line ending as a newline."""
+    """A file's text, in whichever encoding it was saved, with every line ending as a newline."""
     data = path.read_bytes()
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        text = _as_windows(data) if encoding == "utf-8" else ""
-        if not text:
-            raise UsageError(
-                f"{path}, line {line} is not {encoding.upper().removesuffix('-SIG')} as the rest "
-                "is. Save the file as UTF-8."
-            ) from None
-        log.warning("%s is not UTF-8 (see line %d), and is read as Windows-1252.", path, line)
+    # Formulas look like noise to the detector. So no text is too noisy, and valid UTF-8 wins.
+    matches = from_bytes(data, cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False)
+    utf_8 = (m for m in matches if "utf_8" in m.could_be_from_charset and b"\0" not in data)
+    if (match := next(utf_8, matches.best())) is None:
+        raise UsageError(f"{path} is not text in a known encoding. Save the file as UTF-8.")
+    text = str(match)
+    if match.encoding == "cp1252":
+        sample = next((word for word in text.split() if not word.isascii()), "")
+        log.warning("%s is not UTF-8, and is read as Windows-1252, as in %.40r.", path, sample)
     # A byte-order mark can also start a later line, where files were joined.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    start = data[:200]
-    for offset, encoding in enumerate(("utf-16-be", "utf-16-le")):
-        if start[offset::2].count(0) > len(start) / 4:
-            return encoding
-    return "utf-8"
-
-
-def _as_windows(data: bytes) -> str:
-    """Nothing if the bytes are partly UTF-8, or look like a script that Windows-1252 lacks."""
-    if not data.decode("utf-8", "ignore").isascii() or re.search(rb"[\xc0-\xff]{4}", data):
-        return ""
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return ""

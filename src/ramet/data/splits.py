@@ -2,11 +2,10 @@
 
 import logging
 import random
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ramet.config import Config
 from ramet.data.problems import OWN, Reader
 from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile, Source, open_source
@@ -33,15 +32,16 @@ class Datasets:
 
 
 class Splitter:
-    def __init__(self, config: Config, tasks: Tasks) -> None:
-        self._config, self._tasks = config, tasks
-        own = config.task.name == config.task.train == config.task.eval == "auto"
-        name = "countdown" if own else config.task.name
-        self._reader = Reader(tasks, name, config.curriculum.category)
+    def __init__(self, tasks: Tasks, sets: Mapping[str, str], category: str) -> None:
+        """`sets` is eval.sets, and `category` is curriculum.category."""
+        config = tasks.config
+        self._config, self._tasks, self._sets = config, tasks, sets
+        name = "countdown" if config.name == config.train == config.eval == "auto" else config.name
+        self._reader = Reader(tasks, name, category)
         self._hashes: dict[str, list[str]] = {}
 
     def for_training(self) -> Datasets:
-        """The evaluation sets are whole: `limited` applies eval.problems, and changes no split."""
+        """The evaluation sets are whole: `limit_eval_sets` applies eval.problems, and changes no split."""
         train, held = self._split()
         further = self._further_sets()
         sets = ({MAIN_SET: held} if held else {}) | further
@@ -49,12 +49,12 @@ class Splitter:
             train = self._without(train, problems, f"the evaluation set {name}")
         if not train:
             raise UsageError("Every training problem is in eval.sets. Train on other problems.")
-        limit = self._config.task.limit
+        limit = self._config.limit
         if limit and len(train) > limit:
             log.info(
                 "Of %d training problems, a seeded %d are kept (task.limit).", len(train), limit
             )
-            train = _choice(train, limit, f"limit/{self._config.task.seed}")
+            train = _choice(train, limit, f"limit/{self._config.seed}")
         log.info("Training on %d problems.", len(train))
         if self._tasks[train[0].task].traits.benchmark:
             log.warning(
@@ -91,7 +91,7 @@ class Splitter:
         return key, *(m["content"] for m in problem.messages[:-1] if m["role"] != "system")
 
     def _split(self) -> tuple[list[Problem], list[Problem]]:
-        config = self._config.task
+        config = self._config
         source = self._source(config.train, config.name, "--task.train FILE")
         train = self._load("task.train", source.parts)
         if config.eval == "auto" and not source.test:
@@ -106,7 +106,7 @@ class Splitter:
         return self._without(train, held, "task.eval"), held
 
     def _held_out(self, *, whole_benchmark: bool) -> list[Problem]:
-        config = self._config.task
+        config = self._config
         if config.eval != "auto":
             return self._load("task.eval", self._given())
         source = self._source(config.train, config.name, "--task.eval FILE")
@@ -116,19 +116,19 @@ class Splitter:
         return problems if whole else self._hold_out(problems)[1]
 
     def _given(self) -> list[DataFile]:
-        source = self._source(self._config.task.eval, self._config.task.name, "--task.eval FILE")
+        source = self._source(self._config.eval, self._config.name, "--task.eval FILE")
         return source.test or source.parts
 
     def _further_sets(self) -> dict[str, list[Problem]]:
         sets = {}
-        for name, location in self._config.eval.sets.items():
+        for name, location in self._sets.items():
             stock = name in TASKS and name != "custom"
             if location == "auto" and not stock:
                 raise UsageError(
                     f"eval.sets has {name!r}, which is no task. Name one of {', '.join(TASKS)}, "
                     f"or give its problems: --eval.sets.{name} FILE."
                 )
-            task = STOCK + name if stock else self._config.task.name
+            task = STOCK + name if stock else self._config.name
             source = self._source(location, task, f"--eval.sets.{name} FILE")
             reader = Reader(self._tasks, name, stock=True) if stock else self._reader
             loaded = reader.load(source.test or source.parts)
@@ -165,7 +165,7 @@ class Splitter:
 
     def _hold_out(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
         """Chooses among distinct problems, so that the copies of one stay on the same side."""
-        config = self._config.task
+        config = self._config
         if config.split == "classic":
             return self._classic(problems)
         keys = [self.key(problem) for problem in problems]
@@ -196,11 +196,11 @@ class Splitter:
         return self._without(problems[: sizes[0]], held, "the held-out part"), held
 
 
-def limit_eval_sets(data: Datasets, config: Config) -> Datasets:
-    """With at most eval.problems in each evaluation set."""
-    sets, limit = {}, config.eval.problems
+def limit_eval_sets(data: Datasets, limit: int, seed: int) -> Datasets:
+    """Keeps a seeded choice of at most `limit` problems in each evaluation set."""
+    sets = {}
     for name, problems in data.sets.items():
-        sets[name] = _choice(problems, limit, f"eval/{config.task.seed}")
+        sets[name] = _choice(problems, limit, f"eval/{seed}")
         of = f"a seeded {limit} of " if len(problems) > limit else ""
         log.info("Evaluating on %s%d %s problems.", of, len(problems), name or "held-out")
     skipped = {

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.models.layers import decoder_layers
 
-
-def shard(model: nn.Module, ranks: int, dtype: torch.dtype) -> None:
+def shard(model: nn.Module, layers: list[nn.Module], ranks: int, dtype: torch.dtype) -> None:
     """A layer is whole only while it runs. Embedding and head stay together, and so stay tied."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,7 +15,7 @@ def shard(model: nn.Module, ranks: int, dtype: torch.dtype) -> None:
     # Gathered in the compute type, or autocast's copies would stay whole for the whole pass.
     gathered = None if dtype == torch.float32 else dtype
     policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
-    for layer in reversed(decoder_layers(model)):
+    for layer in reversed(layers):
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
 

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Evaluator:
-    rollouts: RolloutWorker
+    worker: RolloutWorker
     data: Datasets
     families: Sequence[str]
     """Those in which the task's own problems are asked too."""
@@ -42,7 +42,7 @@ class Evaluator:
         self, name: str, weights: dict[str, Tensor], folder: RunFolder | None, file: str
     ) -> Stage:
         """Every evaluation makes the same random draws, so a difference is the model's alone."""
-        self.rollouts.load(weights)
+        self.worker.update_weights(weights)
         metrics: Metrics = {}
         shown = []
         for label, problems in self.data.sets.items():
@@ -68,7 +68,7 @@ class Evaluator:
             GroupRequest(problem, Stream.EVAL, i, family, i) for i, problem in enumerate(problems)
         ]
         with self.display.phase(f"Evaluating {label}".strip()):
-            groups = collect(self.rollouts, requests)
+            groups = collect(self.worker, requests)
         check_failures(groups, self.max_failures)
         rates = "  ".join(f"pass@{k} {fmean(pass_rates(groups, k)):.3f}" for k in self.ks)
         what = name if label == MAIN_SET else f"{name} on {label}"

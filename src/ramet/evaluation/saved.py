@@ -1,23 +1,33 @@
-"""Responses that were saved in a file, as rollouts. No model is needed."""
+"""Grades and evaluates responses that were saved in a file. No model is needed."""
 
 import logging
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ramet.config import Config
 from ramet.config.limits import RESPONSE_TOKENS
-from ramet.data.columns import Columns, known_names, named_category, plain_name
+from ramet.config.load import flatten
+from ramet.data.columns import (
+    Columns,
+    check_category_column,
+    known_names,
+    named_category,
+    plain_name,
+)
 from ramet.data.problems import Reader, check_response, is_saved_rollout
 from ramet.data.responses import PER_RESPONSE, ResponseFiles, by_problem
 from ramet.data.sources import DataFile
 from ramet.errors import UsageError
+from ramet.metrics.rollouts import eval_metrics
+from ramet.rewards.build import open_grader
 from ramet.rewards.grader import Grader, GradeRequest, finite
 from ramet.rewards.signatures import Signatures
+from ramet.runs.folder import RunFolder, rollout_rows, verdict_row
 from ramet.tasks.cells import as_structure
 from ramet.tasks.registry import Tasks
-from ramet.trainer.validate import check_category_column, open_tasks
 from ramet.types import (
+    SAVED,
     Completion,
     Group,
     GroupRequest,
@@ -25,6 +35,7 @@ from ramet.types import (
     Prompt,
     Rollout,
     Row,
+    Stage,
     Stream,
     Verdict,
 )
@@ -38,20 +49,72 @@ _TRUTH = {
 }
 
 
+READ_WITH_RESPONSES = frozenset(
+    {
+        "out",
+        "eval.responses",
+        "eval.k",
+        "eval.signature",
+        "curriculum.category",
+        "rollout.max_tokens",
+    }
+)
+
+
+def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
+    """A verdict for each saved response, in order. All rows are checked before the first."""
+    with open_grader(config, tolerant=False) as grader:
+        files = ResponseFiles(location, "ramet grade TASK FILE", config.task.columns)
+        problems, rollouts = read_responses(config, grader.tasks, files.parts), []
+        verdicts = grade_groups(grader, [[problem] for problem in problems])
+        for [rollout], problem in zip(verdicts, problems, strict=True):
+            rollouts.append(rollout)
+            yield {"problem": problem.id, **verdict_row(rollout)}
+    correct, late = sum(r.verdict.correct for r in rollouts), sum(r.timed_out for r in rollouts)
+    log.info("%d of %d are correct, and %d ran out of time.", correct, len(rollouts), late)
+
+
+def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
+    if config.eval.families:
+        raise UsageError("Saved responses cannot be asked in other families. Drop eval.families.")
+    for key in flatten(config.model_dump(exclude_defaults=True)).keys() - READ_WITH_RESPONSES:
+        if not key.startswith("task."):
+            log.warning("%s has no effect on saved responses.", key)
+    files = ResponseFiles(config.eval.responses, "--eval.responses FILE", config.task.columns)
+    groups = saved_groups(config, files)
+    if files.empty:
+        log.warning("%d rows have no response, such as %s.", len(files.empty), min(files.empty))
+    counts = sorted({len(group.rollouts) for group in groups})
+    ks = config.eval.ks(counts[0])
+    if ks[-1] > counts[0]:
+        raise UsageError(
+            f"eval.k asks for {ks[-1]} samples, but a problem in {config.eval.responses} has only "
+            f"{counts[0]}. Lower eval.k."
+        )
+    if len(counts) > 1:
+        log.warning(
+            "Problems have from %d to %d responses; k goes up to the least.", counts[0], counts[-1]
+        )
+    stage = Stage(
+        SAVED, {"skipped": len(files.empty), **eval_metrics(groups, ks)}, list(rollout_rows(groups))
+    )
+    if folder is not None:
+        folder.write_rollouts("eval-0", stage.rollouts)
+    return stage
+
+
 def read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> list[Problem]:
     reader = Reader(tasks, config.task.name, config.curriculum.category, responses=True)
     return reader.load(parts).problems
 
 
-def graded(
-    config: Config, tasks: Tasks, groups: Sequence[Sequence[Problem]]
+def grade_groups(
+    grader: Grader, groups: Sequence[Sequence[Problem]]
 ) -> Iterator[tuple[Rollout, ...]]:
-    signatures = Signatures(config.eval.signature)
-    with closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader:
-        grader.check_weights(groups[0][0])
-        attempts = [[_attempt(problem) for problem in group] for group in groups]
-        for pending in [[grader.start(attempt) for attempt in own] for own in attempts]:
-            yield grader.finish(pending, "grade")
+    grader.check_weights(groups[0][0])
+    requests = [[_grade_request(problem) for problem in group] for group in groups]
+    for pending in [[grader.start(request) for request in own] for own in requests]:
+        yield grader.finish(pending, "grade")
 
 
 def saved_groups(config: Config, files: ResponseFiles) -> list[Group]:
@@ -65,15 +128,19 @@ def saved_groups(config: Config, files: ResponseFiles) -> list[Group]:
     has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
     if is_saved_rollout(first) or (has_verdicts and task.name == "auto" and not task.reward):
         log.info("The rows have verdicts, which are used as they are.")
-        problems, signatures = _judged(config, files.parts), Signatures(config.eval.signature)
+        problems, signatures = (
+            _read_verdicts(config, files.parts),
+            Signatures(config.eval.signature),
+        )
         groups = by_problem(problems, [_question(p.row) for p in problems], id_column)
         rollouts = [tuple(_rollout(problem, signatures) for problem in own) for own in groups]
     else:
-        with open_tasks(config) as tasks:
+        with open_grader(config, tolerant=False) as grader:
+            tasks = grader.tasks
             problems = read_responses(config, tasks, files.parts)
             groups = by_problem(problems, [_content(p, tasks) for p in problems], id_column)
-            rollouts = list(graded(config, tasks, groups))
-    check_category_column(config, problems)
+            rollouts = list(grade_groups(grader, groups))
+    check_category_column(config.curriculum.category, problems)
     return [
         Group(
             GroupRequest(own[0], Stream.EVAL, i),
@@ -96,7 +163,7 @@ def _check_rollouts(config: Config, files: ResponseFiles) -> None:
         )
 
 
-def _judged(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
+def _read_verdicts(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
     named, column = config.task.columns, config.curriculum.category
     wanted = ["response", "question", *(name for name in PER_RESPONSE if name != "is_correct")]
     columns, problems = Columns(wanted, named, ["response", "correct"]), []
@@ -119,7 +186,7 @@ def _judged(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
     return problems
 
 
-def _attempt(problem: Problem) -> GradeRequest:
+def _grade_request(problem: Problem) -> GradeRequest:
     """With no tokenizer, `tokens` and `truncated` are the row's, as in a run's own files."""
     row = problem.row
     count = re.fullmatch(r"(\d{1,9})(\.0*)?", str(row.get("tokens")).strip().replace(",", ""))
@@ -131,7 +198,7 @@ def _attempt(problem: Problem) -> GradeRequest:
 
 
 def _rollout(problem: Problem, signatures: Signatures) -> Rollout:
-    attempt, row = _attempt(problem), problem.row
+    request, row = _grade_request(problem), problem.row
     try:
         if (correct := _truth(row, "correct")) is None:
             raise ValueError("`correct` is empty, and should be true or false")
@@ -145,10 +212,10 @@ def _rollout(problem: Problem, signatures: Signatures) -> Rollout:
     own = row if is_saved_rollout(row) else {}
     signature = _text(own, "signature")
     if "signature" not in own or signatures.is_users:
-        signature = signatures.of(None, attempt.response, row)
+        signature = signatures.of(None, request.response, row)
     verdict = Verdict(rewards, correct, parsed, _text(own, "answer"), _text(own, "feedback"))
     return Rollout(
-        *(attempt.completion, attempt.response, verdict, total, False, timed_out),
+        *(request.completion, request.response, verdict, total, False, timed_out),
         failure=_text(own, "failure"),
         signature=signature,
         solution=_text(own, "solution"),

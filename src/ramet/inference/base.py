@@ -63,6 +63,8 @@ class Limits:
 class Generator(Protocol):
     """A generation engine. A request is one completion, and can be added while others run."""
 
+    name: str
+    """What the setting rollout.engine calls it."""
     generated: int
     """How many tokens it has sampled in all."""
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from ramet.errors import UsageError, first_line
-from ramet.inference.base import Detokenize, Limits, SamplingParams
+from ramet.inference.base import Detokenize, Generator, Limits, SamplingParams
 from ramet.inference.engine import Engine
 from ramet.inference.model_runner import Capture, CudaGraphs, Work
 from ramet.inference.transformers import TransformersEngine
@@ -32,7 +32,7 @@ def build_engine(
     setting: str = "auto",
     *,
     compiles: bool = False,
-) -> Engine | TransformersEngine:
+) -> Generator:
     """Each way to run is tried on a few requests, and is given up with a warning if it fails."""
     if engine_name(policy, setting) == "transformers":
         return TransformersEngine(policy, limits, detokenize)

@@ -4,10 +4,9 @@ import ctypes
 import os
 import platform
 import sys
-from contextlib import suppress
 from typing import NamedTuple
 
-from ramet.config import Config
+from ramet.config.cluster import ClusterConfig
 from ramet.errors import UsageError
 
 
@@ -23,13 +22,18 @@ def torchrun_env() -> TorchrunEnv | None:
     return TorchrunEnv(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
 
 
-def rank_count(config: Config) -> int:
-    place, asked = torchrun_env(), config.cluster.workers
-    if place is not None and asked not in (1, place.size):
+def rank_count(cluster: ClusterConfig) -> int:
+    env, asked = torchrun_env(), cluster.workers
+    if env is not None and asked not in (1, env.size):
         raise UsageError(
-            f"cluster.workers is {asked}, but torchrun has {place.size} ranks. Leave it out."
+            f"cluster.workers is {asked}, but torchrun has {env.size} ranks. Leave it out."
         )
-    return asked if place is None else place.size
+    return asked if env is None else env.size
+
+
+def local_rank_count(cluster: ClusterConfig) -> int:
+    """How many of the ranks are on this machine."""
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_env() else cluster.workers
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
@@ -39,9 +43,6 @@ def python_command(module: str, *arguments: object) -> list[str]:
 
 _LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
 """The numbers of these options of glibc's `mallopt`."""
-TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
-"""Aligning a tensor leaves slivers beside it. Held in a cache or a fast bin, they keep its place
-from ever holding another of its size, which wastes as much memory as a pack uses."""
 
 
 def keep_freed_memory() -> None:
@@ -53,11 +54,3 @@ def keep_freed_memory() -> None:
         libc.mallopt(_LARGEST_FAST_BIN, 0)
         # Transformers loads weights in threads. Freed in their arenas, the memory would lie idle.
         libc.mallopt(_ARENAS, 1)
-
-
-def restart_tuned() -> None:
-    """glibc reads its tunables only as a process starts. Any that the user has set are left."""
-    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
-        with suppress(OSError):
-            arguments = [sys.executable, *sys.orig_argv[1:]]
-            os.execve(sys.executable, arguments, os.environ | {"GLIBC_TUNABLES": TUNABLES})

@@ -11,25 +11,20 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from torch import distributed
 
-from ramet.config import Config
 from ramet.distributed.group import WorkerGroup
 from ramet.errors import ClusterError, StorageError, UsageError
-from ramet.launch.local import LearnerRank, ModelSetup
+from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
 from ramet.launch.process import keep_freed_memory, python_command, torchrun_env
 from ramet.launch.resources import explain_out_of_memory
-from ramet.learner.build import Assembly
-from ramet.metrics.console import Display
 from ramet.models.device import is_out_of_memory
-from ramet.trainer.validate import without_data
+from ramet.rewards.build import open_grader
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
@@ -40,43 +35,32 @@ GRACE_SECONDS = 20
 """How long the first rank has to notice another's death, before it is ended from outside."""
 
 
-@dataclass(frozen=True, slots=True)
-class WorkerInit:
-    """What the first rank has worked out, so that the others need not read the data."""
-
-    config: Config
-    steps: int
-    gated: tuple[str, ...]
-    choices: dict[str, Any]
-    generates: bool
-
-
 @contextmanager
 def start_ranks(size: int, init: WorkerInit, interrupts: Interrupts) -> Iterator[WorkerGroup]:
     if size == 1:
         yield WorkerGroup()
     elif torchrun_env() is not None:
-        with _joined(0, size, "env://") as workers, _briefed(workers, init, interrupts):
+        with _process_group(0, size, "env://") as workers, _directing(workers, init, interrupts):
             yield workers
     else:
         with (
             tempfile.TemporaryDirectory(prefix="ramet-") as folder,
-            _followers(size, Path(folder)),
-            _joined(0, size, Path(folder, "store").as_uri()) as workers,
-            _briefed(workers, init, interrupts),
+            _start_followers(size, Path(folder)),
+            _process_group(0, size, Path(folder, "store").as_uri()) as workers,
+            _directing(workers, init, interrupts),
         ):
             yield workers
 
 
 def release_torchrun(size: int) -> None:
     """For a run that has nothing to do. The other ranks would wait for it."""
-    with _joined(0, size, "env://") as workers:
+    with _process_group(0, size, "env://") as workers:
         workers.shutdown()
 
 
 @explain_out_of_memory()
 def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> None:
-    with _joined(rank, size, rendezvous) as workers:
+    with _process_group(rank, size, rendezvous) as workers:
         init: WorkerInit | None = workers.broadcast()
         if init is None:
             return
@@ -84,10 +68,8 @@ def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> 
             for number in (signal.SIGINT, signal.SIGTERM):  # The first rank needs this one to save.
                 signal.signal(number, signal.SIG_IGN)
         logging.getLogger("ramet").addHandler(logging.NullHandler())
-        with without_data(init.config) as plan:
-            machine = ModelSetup(plan, Display(), init.choices, local_rank)
-            assembly = Assembly(init.config, init.gated)
-            LearnerRank(machine, assembly, workers, init.steps, generates=init.generates)
+        with open_grader(init.config) as grader:
+            LearnerRank(ModelSetup(init.config, grader, init.choices, local_rank), init, workers)
             workers.serve()
 
 
@@ -104,7 +86,7 @@ def share_cores(processes: int) -> Iterator[None]:
 
 
 @contextmanager
-def _joined(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGroup]:
+def _process_group(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGroup]:
     gpus = torch.cuda.is_available() and distributed.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     distributed.init_process_group(backend, rendezvous, TIMEOUT, size, rank)
@@ -116,7 +98,7 @@ def _joined(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGroup]:
 
 
 @contextmanager
-def _briefed(workers: WorkerGroup, init: WorkerInit, interrupts: Interrupts) -> Iterator[None]:
+def _directing(workers: WorkerGroup, init: WorkerInit, interrupts: Interrupts) -> Iterator[None]:
     workers.broadcast(init)
     workers.guard = interrupts.deferring
     try:
@@ -127,7 +109,7 @@ def _briefed(workers: WorkerGroup, init: WorkerInit, interrupts: Interrupts) -> 
 
 
 @contextmanager
-def _followers(size: int, folder: Path) -> Iterator[None]:
+def _start_followers(size: int, folder: Path) -> Iterator[None]:
     loopback = next(name for name in psutil.net_if_addrs() if name.lower().startswith("lo"))
     interfaces = {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL")}
     added = interfaces.keys() - os.environ.keys()
@@ -149,10 +131,10 @@ def _followers(size: int, folder: Path) -> Iterator[None]:
     except Exception as error:
         ours = isinstance(error, UsageError | StorageError) or is_out_of_memory(error)
         # What torch says of a lost connection tells less than the rank's own end does.
-        if ours or not (death := _death(processes, folder, time.monotonic() + 2)):
+        if ours or not (failure := _find_failure(processes, folder, time.monotonic() + 2)):
             raise
-        death.__notes__ = getattr(error, "__notes__", [])
-        raise death from None
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from None
     finally:
         over.set()
         for name in added:
@@ -162,7 +144,7 @@ def _followers(size: int, folder: Path) -> Iterator[None]:
                 process.kill()
 
 
-def _death(
+def _find_failure(
     processes: dict[int, subprocess.Popen[bytes]], folder: Path, until: float
 ) -> Exception | None:
     """What became of the first rank to fail, if one has by then."""
@@ -185,8 +167,8 @@ def _watch(
 ) -> None:
     """gloo fails when a rank dies, but NCCL and the first meeting of the ranks would wait."""
     while not over.wait(0.5):
-        if (death := _death(processes, folder, 0)) and not over.wait(GRACE_SECONDS):
-            log.error("%s", death)
+        if (failure := _find_failure(processes, folder, 0)) and not over.wait(GRACE_SECONDS):
+            log.error("%s", failure)
             os._exit(1)
 
 

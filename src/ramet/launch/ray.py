@@ -18,14 +18,13 @@ from torch import Tensor
 from ramet.config import Config
 from ramet.config.load import CODE
 from ramet.errors import ClusterError, UsageError, first_line
+from ramet.launch.device import DeviceConfig
 from ramet.launch.local import ModelSetup
-from ramet.launch.process import keep_freed_memory
+from ramet.launch.process import keep_freed_memory, local_rank_count
 from ramet.launch.results import ResultReader, WorkerResult, capture_result
 from ramet.launch.shipping import code_files, path_under, real_specs, relocate
-from ramet.metrics.console import Display
-from ramet.models.device import DeviceConfig
-from ramet.rollout.worker import LocalRolloutWorker, RolloutWorkers, collect
-from ramet.trainer.validate import without_data
+from ramet.rewards.build import open_grader
+from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
 from ramet.types import Group, GroupRequest, Stream
 from ramet.version import VERSION
 
@@ -52,9 +51,9 @@ def as_arrays(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
 class RolloutActor:
     """It loads its model with its first batch, so that a mistake has a reply to travel in."""
 
-    def __init__(self, setup: ActorInit, was_restarted: Callable[[], bool]) -> None:
-        self._setup, self._was_restarted = setup, was_restarted
-        self._sources: dict[Stream, LocalRolloutWorker] = {}
+    def __init__(self, init: ActorInit, was_restarted: Callable[[], bool]) -> None:
+        self._init, self._was_restarted = init, was_restarted
+        self._workers: dict[Stream, LocalRolloutWorker] = {}
         self._places: dict[str, str] = {}
         self._version: int | None = None
         self._dtype = torch.float32
@@ -68,8 +67,8 @@ class RolloutActor:
     def _groups(
         self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
     ) -> list[Group]:
-        self._sources = self._sources or self._load()
-        rollouts = self._sources[requests[0].stream]
+        self._workers = self._workers or self._load()
+        rollouts = self._workers[requests[0].stream]
         if version != self._version:
             weights = (
                 (name, torch.tensor(data).view(self._dtype)) for name, data in arrays.items()
@@ -86,26 +85,26 @@ class RolloutActor:
         return replace(request, problem=replace(request.problem, task=task))
 
     def _load(self) -> dict[Stream, LocalRolloutWorker]:
-        setup = self._setup
-        if setup.version != VERSION:
+        init = self._init
+        if init.version != VERSION:
             raise UsageError(
                 f"A node of the Ray cluster has ramet {VERSION}, and this run "
-                f"{setup.version}. Install the same on every node."
+                f"{init.version}. Install the same on every node."
             )
         if self._was_restarted():
             log.warning("A rollout worker died. Ray has replaced it, and its prompts are redone.")
         keep_freed_memory()
-        torch.set_num_threads(setup.threads)
+        torch.set_num_threads(init.threads)
         root = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="ramet-")))
-        for path, data in setup.files.items():
+        for path, data in init.files.items():
             file = Path(path_under(root, path))
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
-        self._places = {spec: path_under(root, real) for spec, real in setup.specs.items()}
-        plan = self._open.enter_context(without_data(relocate(setup.config, CODE, self._places)))
-        machine = ModelSetup(plan, Display(), setup.choices)
-        self._dtype = machine.device_config.dtype
-        return machine.rollouts(machine.load())
+        self._places = {spec: path_under(root, real) for spec, real in init.specs.items()}
+        config = relocate(init.config, CODE, self._places)
+        model = ModelSetup(config, self._open.enter_context(open_grader(config)), init.choices)
+        self._dtype = model.device_config.dtype
+        return model.build_rollouts(model.load_policy())
 
 
 RETRIES = 3
@@ -118,7 +117,7 @@ PRIVATE = {
 """Ray reads these as it is imported, and its own processes inherit them."""
 
 
-class Actors:
+class ActorPool:
     """A batch carries the weights that it is to be generated with, and their version.
 
     So a worker has no state that matters: Ray replaces a dead one, and gives it its batches again.
@@ -127,9 +126,9 @@ class Actors:
     def __init__(self, ray: Any, workers: Sequence[Any], dtype: torch.dtype) -> None:
         self._ray, self._count, self._turns, self._dtype = ray, len(workers), cycle(workers), dtype
         self._version, self._weights = 0, None
-        self._relay = ResultReader()
+        self._reader = ResultReader()
 
-    def sources(self, weights: Callable[[], dict[str, Tensor]]) -> RolloutWorkers:
+    def rollouts(self, weights: Callable[[], dict[str, Tensor]]) -> dict[Stream, RolloutWorker]:
         """`weights` gives the learner's, whole."""
         return {stream: _ActorRollouts(self, weights) for stream in (Stream.TRAIN, Stream.EVAL)}
 
@@ -143,7 +142,7 @@ class Actors:
 
     def finish(self, batch: Any) -> list[Group]:
         try:
-            return self._relay.groups([self._ray.get(batch)])
+            return self._reader.groups([self._ray.get(batch)])
         except self._ray.exceptions.RayTaskError as error:
             raise ClusterError(f"A rollout worker failed: {error}") from None
         except self._ray.exceptions.RayError as error:
@@ -154,11 +153,11 @@ class Actors:
 
 
 class _ActorRollouts:
-    def __init__(self, actors: Actors, weights: Callable[[], dict[str, Tensor]]) -> None:
+    def __init__(self, actors: ActorPool, weights: Callable[[], dict[str, Tensor]]) -> None:
         self._actors, self._whole = actors, weights
         self._batches: list[Any] = []
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def update_weights(self, weights: dict[str, Tensor]) -> None:
         self._actors.publish(self._whole())  # With several ranks, `weights` are only shards.
 
     def submit(self, requests: Sequence[GroupRequest]) -> None:
@@ -169,8 +168,8 @@ class _ActorRollouts:
 
 
 @contextmanager
-def start_actors(config: Config, device_config: DeviceConfig, first_gpu: int) -> Iterator[Actors]:
-    """On a private Ray, the workers have the GPUs from `first_gpu` on."""
+def start_actors(config: Config, device_config: DeviceConfig) -> Iterator[ActorPool]:
+    """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
     cluster, cuda = config.cluster, device_config.device.type == "cuda"
     with _connected(config) as (ray, private):
         wanted = {"CPU": 1} | ({"GPU": 1} if cuda and not private else {})
@@ -189,12 +188,14 @@ def start_actors(config: Config, device_config: DeviceConfig, first_gpu: int) ->
         if not private:  # Another machine may have another processor.
             del choices["kernels"]
         for index in range(cluster.rollout_workers):
-            device = f"cuda:{first_gpu + index if private else 0}" if cuda else "cpu"
+            device = (
+                f"cuda:{local_rank_count(cluster) + index if private else 0}" if cuda else "cpu"
+            )
             own = config.model_copy(update={"device": device, "precision": device_config.precision})
-            setup = ActorInit(own, files, specs, choices, threads)
-            workers.append(actor.remote(setup, _was_restarted))
+            init = ActorInit(own, files, specs, choices, threads)
+            workers.append(actor.remote(init, _was_restarted))
         try:
-            yield Actors(ray, workers, device_config.dtype)
+            yield ActorPool(ray, workers, device_config.dtype)
         finally:
             for worker in workers:
                 ray.kill(worker)

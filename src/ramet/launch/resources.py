@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,18 +12,11 @@ import torch
 
 from ramet.config import Config
 from ramet.errors import UsageError
+from ramet.launch.device import DeviceConfig, total_memory, trains_adapter, weight_bytes
 from ramet.launch.process import rank_count
 from ramet.learner.learner import Learner
-from ramet.models.device import (
-    GIGABYTE,
-    DeviceConfig,
-    ModelSize,
-    is_out_of_memory,
-    trains_adapter,
-    weight_bytes,
-)
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from ramet.models.device import GIGABYTE, is_out_of_memory
+from ramet.models.loading import ModelSize
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +72,7 @@ def disk_need(config: Config, learner: Learner, folder: Path) -> Requirement:
 
 def weights_need(config: Config, device_config: DeviceConfig, size: ModelSize) -> Requirement:
     """Of the weights, gradients and moments alone."""
-    ranks = rank_count(config)
+    ranks = rank_count(config.cluster)
     needed = weight_bytes(config, size, device_config.precision, ranks)
     if device_config.device.type == "cpu":  # There the ranks share one memory.
         needed *= ranks
@@ -94,15 +87,6 @@ def available_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
     return int(min(free, total_memory()))
-
-
-def total_memory() -> int:
-    """Of the machine, or of the container that this runs in."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return int(min(limits))
 
 
 def peak_memory(device: torch.device) -> int:

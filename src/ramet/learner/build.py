@@ -24,49 +24,57 @@ from ramet.learner.critic import Critic
 from ramet.learner.learner import Learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.learner.optimizer import Schedule
-from ramet.learner.teacher import Teacher
+from ramet.learner.teacher import Teacher, load_teacher
 from ramet.models.layers import enable_full_checkpointing
 from ramet.models.policy import Policy
 from ramet.utils.user_code import load_function
 
 
-class Assembly:
-    """Making one loads and tries the user's own functions, so do that before the weights load."""
+def build_learner(
+    config: Config, policy: Policy, runner: MicroBatchRunner, steps: int, gated: Sequence[str] = ()
+) -> Learner:
+    """The learner of a run of so many steps. `gated` has the rewards under GDPO's gate."""
+    algorithm, optim, rollout = resolve_algorithm(config), config.optim, config.rollout
+    loss, group_advantages = build_objective(config)
+    if optim.activation_checkpointing:
+        enable_full_checkpointing(policy.model)
+    schedule = Schedule(optim.lr, steps, optim.warmup, optim.schedule)
+    # Penalties come before the advantages, and those before the policy gradient.
+    components: list[Component] = []
+    if algorithm.overlong:
+        components.append(Overlong(rollout.max_tokens, algorithm.overlong))
+    if algorithm.kl:
+        components.append(Reference(policy, runner, algorithm, rollout.temperature))
+    if group_advantages is not None:
+        components.append(GroupBaseline(group_advantages))
+    elif algorithm.advantage == "gdpo":
+        components.append(NamedBaselines(config.algorithm, gated))
+    else:
+        own = replace(schedule, peak=critic_lr(config))
+        components.append(
+            Critic(policy, runner, config.critic, optim, own, config.algorithm.epsilon)
+        )
+    if weight := algorithm.policy_weight:
+        components.append(PolicyGradient(loss, weight, proportional=algorithm.loss in LOSSES))
+    if config.algorithm.entropy:
+        components.append(EntropyBonus(config.algorithm.entropy))
+    if weight := algorithm.distill_weight:
+        model = load_teacher(policy, runner, config.teacher.model, config.trust_remote_code)
+        components.append(
+            Teacher(model, policy, runner, config.teacher, rollout.temperature, loss, weight)
+        )
+    return Learner(
+        policy, components, runner, schedule, algorithm.average, optim, rollout, config.warmstart
+    )
 
-    def __init__(self, config: Config, gated: Sequence[str] = ()) -> None:
-        self._config, self._gated = config, gated
-        self._algorithm = resolve_algorithm(config)
-        self._loss = _loss(self._algorithm)
-        self._by_group = _group_advantages(config, self._algorithm)
 
-    def learner(self, policy: Policy, runner: MicroBatchRunner, steps: int) -> Learner:
-        config, algorithm, optim = self._config, self._algorithm, self._config.optim
-        if optim.activation_checkpointing:
-            enable_full_checkpointing(policy.model)
-        schedule = Schedule(optim.lr, steps, optim.warmup, optim.schedule)
-        # Penalties come before the advantages, and those before the policy gradient.
-        components: list[Component] = []
-        if algorithm.overlong:
-            components.append(Overlong(config.rollout.max_tokens, algorithm.overlong))
-        if algorithm.kl:
-            components.append(Reference(policy, runner, algorithm, config.rollout.temperature))
-        if self._by_group is not None:
-            components.append(GroupBaseline(self._by_group))
-        elif algorithm.advantage == "gdpo":
-            components.append(NamedBaselines(config.algorithm, self._gated))
-        else:
-            components.append(
-                Critic(policy, runner, config, replace(schedule, peak=critic_lr(config)))
-            )
-        if weight := algorithm.policy_weight:
-            components.append(
-                PolicyGradient(self._loss, weight, proportional=algorithm.loss in LOSSES)
-            )
-        if config.algorithm.entropy:
-            components.append(EntropyBonus(config.algorithm.entropy))
-        if algorithm.distill_weight:
-            components.append(Teacher(policy, runner, config, self._loss, algorithm.distill_weight))
-        return Learner(policy, components, runner, config, schedule, algorithm.average)
+def build_objective(config: Config) -> tuple[Loss, Callable[[Tensor], Tensor] | None]:
+    """The loss, and the advantage if it is a function of a group's rewards alone.
+
+    A user's own functions are tried once, so call this before the weights load.
+    """
+    algorithm = resolve_algorithm(config)
+    return _loss(algorithm), _group_advantages(config, algorithm)
 
 
 def _group_advantages(config: Config, algorithm: Algorithm) -> Callable[[Tensor], Tensor] | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ramet.algorithms.advantages import gae_advantages, whiten
 from ramet.algorithms.losses import value_loss
-from ramet.config import Config
+from ramet.config.algorithm import CriticConfig
+from ramet.config.run import OptimConfig
 from ramet.learner.batch import MAX_TARGET, Batch, MicroBatch, indices, put
 from ramet.learner.components import Component, LossTerm, State
 from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
@@ -22,12 +23,18 @@ from ramet.models.value import ValueModel
 
 class Critic(Component):
     def __init__(
-        self, policy: Policy, runner: MicroBatchRunner, config: Config, schedule: Schedule
+        self,
+        policy: Policy,
+        runner: MicroBatchRunner,
+        config: CriticConfig,
+        optim: OptimConfig,
+        schedule: Schedule,
+        epsilon: float,
     ) -> None:
         self.model = runner.sharded(ValueModel(policy))
-        self.optimizer = Optimizer(self.model, config.optim, runner.dtype)
+        self.optimizer = Optimizer(self.model, optim, runner.dtype)
         self._policy, self._runner, self._schedule = policy, runner, schedule
-        self._config, self._epsilon = config.critic, config.algorithm.epsilon
+        self._config, self._epsilon = config, epsilon
         self._values = self._returns = torch.empty(0)
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
@@ -82,5 +89,7 @@ class Critic(Component):
             each = value_loss(values, old, returns, micro.mask, clip=self._config.clip)
             return {"value": each.sum() / tokens}
 
-        lr = self._schedule(batch.step)
-        return self._runner.update(self.model, self.optimizer, lr, batch.chosen(rows), losses)
+        examples = batch.chosen(rows)
+        totals, _ = self._runner.forward_backward(self.model, self.optimizer, examples, losses)
+        norm = self._runner.optim_step(self.optimizer, self._schedule(batch.step))
+        return UpdateStats(totals, norm)

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ramet.algorithms.losses import importance_weights
-from ramet.config import Config
 from ramet.config.algorithm import Average
+from ramet.config.run import OptimConfig, RolloutConfig, WarmstartConfig
 from ramet.distributed.fsdp import full_tensor
 from ramet.learner.batch import Batch, MicroBatch, indices, put
 from ramet.learner.components import Component, ForwardOutput, LossTerm, State
@@ -30,14 +30,20 @@ class Learner:
         policy: Policy,
         components: Sequence[Component],
         runner: MicroBatchRunner,
-        config: Config,
         schedule: Schedule,
         average: Average,
+        optim: OptimConfig,
+        rollout: RolloutConfig,
+        warm: WarmstartConfig,
     ) -> None:
-        warm = config.warmstart
         self.policy, self.components, self.runner = runner.sharded(policy), components, runner
-        self.optimizer = Optimizer(policy.model, config.optim, runner.dtype)
-        self._config, self._schedule, self._average = config, schedule, average
+        self.optimizer = Optimizer(policy.model, optim, runner.dtype)
+        self._schedule, self._average, self._optim, self._rollout = (
+            schedule,
+            average,
+            optim,
+            rollout,
+        )
         self._warm_schedule = Schedule(warm.lr, warm.steps, warm.steps // 10, "linear")
 
     def weights(self) -> dict[str, Tensor]:
@@ -79,11 +85,11 @@ class Learner:
                 / tokens
             }
 
-        lr = self._warm_schedule(step)
-        stats = self.runner.update(self.policy, self.optimizer, lr, examples, losses)
+        totals, _ = self.runner.forward_backward(self.policy, self.optimizer, examples, losses)
+        norm = self.runner.optim_step(self.optimizer, self._warm_schedule(step))
         if step == self._warm_schedule.steps:
             self._restart()
-        return stats.losses["nll"] if math.isfinite(stats.grad_norm) else None
+        return totals["nll"] if math.isfinite(norm) else None
 
     def step(self, step: int, groups: Sequence[Group]) -> Update:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
@@ -93,7 +99,7 @@ class Learner:
         )
         terms = [term for component in self.components for term in component.prepare(batch)]
         live = torch.stack([term.live for term in terms]).any(0)
-        updates = batch.minibatches(self._config.optim.minibatches) * self._config.optim.epochs
+        updates = batch.minibatches(self._optim.minibatches) * self._optim.epochs
         work = [rows for rows in updates if (rows & live).any()]
         # The first update finds its own old log-probabilities. With none, one row shows the gap.
         first = work[0] & live if work else torch.arange(len(live)) == 0
@@ -126,7 +132,7 @@ class Learner:
 
     def score(self, examples: Sequence[Example]) -> Tensor:
         """The completions' log-probabilities under the live weights, as padded rows."""
-        return self.runner.logprobs(self.policy, examples, self._config.rollout.temperature)
+        return self.runner.logprobs(self.policy, examples, self._rollout.temperature)
 
     def _restart(self) -> None:
         self.optimizer.reset()  # RL's gradients are of another scale than a warm start's moments.
@@ -148,7 +154,7 @@ class Learner:
         factors = [(term, self._factors(batch, term, minibatch)) for term in terms]
         rows = indices(torch.stack([term.live for term in terms]).any(0) & minibatch)
         entropy, top_k = any(term.entropy for term in terms), max(term.top_k for term in terms)
-        options = LogprobOptions(self._config.rollout.temperature, entropy, top_k)
+        options = LogprobOptions(self._rollout.temperature, entropy, top_k)
         forward = partial(self.runner.forward, self.policy)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
@@ -159,11 +165,12 @@ class Learner:
                 for term, factor in factors
             }
 
-        lr = self._schedule(batch.step)
-        stats = self.runner.update(self.policy, self.optimizer, lr, batch.chosen(rows), losses)
+        examples = batch.chosen(rows)
+        totals, own = self.runner.forward_backward(self.policy, self.optimizer, examples, losses)
+        norm = self.runner.optim_step(self.optimizer, self._schedule(batch.step))
         for filled in (batch.old_logprobs, *(tensor for term in terms for tensor in term.fills)):
-            self.runner.merge(filled, [rows[i] for i in stats.own])
-        return stats
+            self.runner.merge(filled, [rows[i] for i in own])
+        return UpdateStats(totals, norm)
 
     def _factors(self, batch: Batch, term: LossTerm, minibatch: Tensor) -> Tensor:
         """What each row's tokens weigh. A row that is not computed still counts in the mean."""
@@ -171,7 +178,7 @@ class Learner:
         denominators = {
             "tokens": lengths[counted].sum(),
             "sequences": counted.sum() * lengths,
-            "constant": counted.sum() * self._config.rollout.max_tokens,
+            "constant": counted.sum() * self._rollout.max_tokens,
         }
         return term.weight * term.live / denominators[self._average].clamp(min=1)
 

@@ -15,6 +15,7 @@ from ramet.distributed.group import WorkerGroup
 from ramet.learner.batch import put
 from ramet.learner.optimizer import Optimizer
 from ramet.models.device import autocast, is_out_of_memory
+from ramet.models.layers import decoder_layers
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy
@@ -35,8 +36,6 @@ class UpdateStats:
 
     losses: Mapping[str, float]
     grad_norm: float
-    own: list[int]
-    """Which of the examples this rank computed."""
 
 
 class MicroBatchRunner:
@@ -59,7 +58,7 @@ class MicroBatchRunner:
     def sharded(self, model: M) -> M:
         """Splits a model among the ranks. It can no longer be copied after that."""
         if self.workers.size > 1:
-            shard(model, self.workers.size, self.dtype)
+            shard(model, decoder_layers(model), self.workers.size, self.dtype)
         return model
 
     def forward(self, model: Model, pack: Pack, *arguments: Any) -> Any:
@@ -105,15 +104,17 @@ class MicroBatchRunner:
         for rows, values in self.workers.all_gather((own, whole[own])):
             whole[rows] = values
 
-    def update(
+    def forward_backward(
         self,
         model: Model,
         optimizer: Optimizer,
-        lr: float,
         examples: Sequence[Example],
         losses: Callable[[Pack], Mapping[str, Tensor]],
-    ) -> UpdateStats:
-        """One update on the sum of all packs' named losses, however the examples fall into them."""
+    ) -> tuple[Mapping[str, float], list[int]]:
+        """Accumulates the gradient of the named losses, summed over all packs and ranks.
+
+        Returns their totals, and which of the examples this rank computed.
+        """
         own = self._share(examples)
         # `losses` may run another sharded model, so a filler has to go through it too.
         spare = [min(range(len(examples)), key=lambda i: _size(examples[i]))]
@@ -144,8 +145,12 @@ class MicroBatchRunner:
         totals: Counter[str] = Counter()
         for part in self.workers.all_gather(own_totals):
             totals.update(part)
+        return totals, own
+
+    def optim_step(self, optimizer: Optimizer, lr: float) -> float:
+        """Applies the accumulated gradient, and returns its norm."""
         self.before_change()
-        return UpdateStats(totals, optimizer.step(lr), own)
+        return optimizer.step(lr)
 
     def state_dict(self) -> dict[str, int]:
         return {"configured": self._configured, "pack_tokens": self.pack_tokens}

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ramet.algorithms.losses import top_k_divergence
-from ramet.config import Config
-from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.algorithm import SELF_TEACHERS, TeacherConfig
 from ramet.config.presets import teacher_temperature
 from ramet.distributed.fsdp import to_local
 from ramet.learner.batch import Batch, indices, put
@@ -21,26 +20,34 @@ from ramet.models.policy import Policy
 from ramet.types import Example
 
 
+def load_teacher(policy: Policy, runner: MicroBatchRunner, name: str, trusted: bool) -> Policy:
+    """The model that teacher.model names: the policy, a copy to average, or another model."""
+    if name == "live":
+        return policy
+    if name == "ema":
+        return runner.sharded(policy.frozen_copy())
+    other = load_policy(name, policy.device, trusted=trusted, dtype=runner.dtype)
+    return runner.sharded(other.requires_grad_(False))
+
+
 class Teacher(Component):
+    """The distillation loss. `temperature` is the student's."""
+
     def __init__(
-        self, policy: Policy, runner: MicroBatchRunner, config: Config, loss: Loss, weight: float
+        self,
+        model: Policy,
+        policy: Policy,
+        runner: MicroBatchRunner,
+        config: TeacherConfig,
+        temperature: float,
+        loss: Loss,
+        weight: float,
     ) -> None:
-        own = config.teacher
-        self._policy, self._runner, self._config = policy, runner, own
+        self.model, self._policy, self._runner, self._config = model, policy, runner, config
         self._loss, self._weight = loss, weight
-        self._averaged = own.model == "ema"
-        if own.model == "live":
-            self.model = policy
-        elif self._averaged:
-            self.model = runner.sharded(policy.frozen_copy())
-        else:
-            other = load_policy(
-                own.model, policy.device, trusted=config.trust_remote_code, dtype=runner.dtype
-            )
-            self.model = runner.sharded(other.requires_grad_(False))
-        self._temperature = teacher_temperature(config)
-        self._is_self = own.model in SELF_TEACHERS
-        self._same_temperature = self._temperature == config.rollout.temperature
+        self._averaged, self._is_self = config.model == "ema", config.model in SELF_TEACHERS
+        self._temperature = teacher_temperature(config, temperature)
+        self._same_temperature = self._temperature == temperature
         self._examples: dict[int, Example] = {}
         self._logprobs = self._hinted = self._counted = self._live = torch.empty(0)
 

@@ -7,7 +7,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ramet.report.plots import ReportSection
 from ramet.types import SAVED, Metrics, Result, Stage
 
 SHOWN_PROBLEMS = 4
@@ -31,12 +30,11 @@ def print_summary(result: Result) -> None:
         console.print(f"\nSaved in {result.out}", soft_wrap=True)
 
 
-def print_verdicts(section: ReportSection) -> None:
-    [table] = section.tables
-    shown = Table(*table.header, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in table.rows:
-        shown.add_row(*row)
-    _console().print("", shown, table.note, sep="\n")
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str) -> None:
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    _console().print("", table, note, sep="\n")
 
 
 def _console() -> Console:

@@ -1,7 +1,6 @@
 """Everything that a launch will do, worked out and checked without Modal or an account."""
 
 import json
-import math
 import os
 import re
 import shlex
@@ -101,25 +100,19 @@ class Launch:
     """A run on the volume, whose files are known only once its settings have been fetched."""
     _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
-    @classmethod
-    def of(cls, options: Mapping[str, list[str]]) -> "Launch":
-        [*_, text] = options.get("max-hours", [str(DEFAULT_HOURS)])
-        hours = float(text) if re.fullmatch(r"\d*\.?\d+", text) else 0
-        if not 0.1 <= hours < math.inf:
-            raise UsageError(f"--max-hours is {text!r}. Give a number of hours, 0.1 or more.")
-        secrets, pip = options.get("secret", []), options.get("pip", [])
-        if any("=" in name for name in secrets) or holds_credential("", [*secrets, *pip]):
+    def __post_init__(self) -> None:
+        named = [*self.secrets, *self.pip]
+        if any("=" in name for name in self.secrets) or holds_credential("", named):
             raise UsageError(
                 "A flag seems to hold a key. Store it with `modal secret create NAME KEY=VALUE`, "
                 "and give only its name, as --secret NAME."
             )
-        hardware = Hardware.of(options.get("gpu", [DEFAULT_GPU])[-1])
-        launch = cls(hardware, hours, secrets, pip, "detach" in options)
-        for path in options.get("file", []):
+
+    def add_files(self, paths: Sequence[str]) -> None:
+        for path in paths:
             if not os.path.exists(path):
                 raise UsageError(f"--file is {path}, which does not exist.")
-            launch._upload(str(Path(path).resolve()))
-        return launch
+            self._upload(str(Path(path).resolve()))
 
     def add_run(self, verb: str, config: Config) -> None:
         """`verb` is train or check."""

@@ -16,7 +16,6 @@ from transformers.utils.hub import cached_file
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError, first_line
 from ramet.kernels.selection import select_kernels
-from ramet.models.device import ModelSize
 from ramet.models.linear import use_cpu_layers
 from ramet.models.lora import ADAPTER_FILE, add_adapter, load_adapter, read_adapter
 from ramet.models.policy import Policy
@@ -46,6 +45,14 @@ class ModelInfo:
         token = self.tokenizer.bos_token_id
         starts = token is not None and self.tokenizer.encode("a")[0] == token
         return str(self.tokenizer.bos_token) if starts else ""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSize:
+    parameters: int
+    width: int
+    vocabulary: int
+    is_adapter: bool = False
 
 
 def read_model_info(name: str, setting: str = "model", *, trusted: bool = False) -> ModelInfo:
@@ -210,14 +217,11 @@ def _read(load: Callable[..., Any], name: str, **options: Any) -> Any:
     except UsageError:
         raise
     except Exception as error:  # The Hub client, safetensors and tokenizers each have their own.
-        if "trust_remote_code" in str(error):
-            raise UsageError(
-                f"The model {name!r} needs Python code that comes with it. If you have read that "
-                "code and trust it, set trust_remote_code to true."
-            ) from None
+        fix = "model is a folder saved by transformers, or a Hugging Face Hub name within reach."
+        if isinstance(error, ValueError) and options.get("trust_remote_code") is False:
+            fix = "If it comes with Python code that you trust, set trust_remote_code to true."
         raise UsageError(
-            f"The model {name!r} cannot be loaded ({first_line(error)}). model is a folder saved "
-            "by transformers, or a name on the Hugging Face Hub, which must be within reach."
+            f"The model {name!r} cannot be loaded ({first_line(error)}). {fix}"
         ) from error
 
 

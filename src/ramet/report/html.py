@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,9 +13,8 @@ from typing import Any
 import jinja2
 
 from ramet.errors import first_line
-from ramet.report import svg
-from ramet.report.plots import ReportSection, Table, colour
-from ramet.report.sections import Arms, StoredRun, sections
+from ramet.report.plots import ReportSection, Table, colour, export, to_svg
+from ramet.report.sections import Arms, StoredRun, build_sections
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
 
@@ -25,12 +24,17 @@ log = logging.getLogger(__name__)
 MAX_WARNINGS = 50
 
 
-def write_page(
-    path: Path, title: str, arms: Arms, comparison: ReportSection | None = None, metric: str = ""
-) -> list[ReportSection]:
-    """Returns what it shows."""
+def write_report(
+    path: Path,
+    title: str,
+    arms: Arms,
+    comparison: ReportSection | None = None,
+    metric: str = "",
+    formats: Collection[str] = (),
+) -> None:
+    """Writes the page and, in each of `formats`, its charts and tables as files beside it."""
     shown = [comparison] if comparison else []
-    shown += sections(arms, metric) if arms else []
+    shown += build_sections(arms, metric) if arms else []
     runs = [
         (f"{label}/{run.folder.path.name}" if comparison else label, run)
         for label, own in arms.items()
@@ -50,12 +54,13 @@ def write_page(
         warnings=_warnings([(name, run.warnings()) for name, run in runs]),
         examples=examples(arms),
         nonce=secrets.token_hex(12),
-        draw=svg.draw,
+        draw=to_svg,
         colour=colour,
     )
     # A model can write half of a surrogate pair, which no encoding holds.
     write_atomic(path, page.encode("utf-8", "backslashreplace").decode("utf-8"))
-    return shown
+    if formats:
+        export(shown, path.with_suffix(""), formats)
 
 
 def _warnings(by_run: Sequence[tuple[str, list[str]]]) -> list[str]:
@@ -159,7 +164,7 @@ class LiveReport:
         try:
             if run := StoredRun.read(self._folder):
                 name = self._folder.path.absolute().name
-                write_page(self._folder.report, name, {name: [run]})
+                write_report(self._folder.report, name, {name: [run]})
         except Exception as error:  # The run matters more than its picture.
             log.warning("%s could not be written (%s).", self._folder.report, first_line(error))
         taken = time.monotonic() - start

@@ -1,6 +1,7 @@
 """A report's charts and tables, and how they are drawn and saved."""
 
 import csv
+import io
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -70,6 +71,15 @@ def colour(mark: Line | Effect) -> str:
 
 
 FORMATS = ("png", "svg", "csv")
+STYLE: dict[Any, Any] = {
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+    "text.parse_math": False,
+    "font.size": 9,
+    "grid.color": "#dde1e8",
+    "axes.axisbelow": True,
+}
+NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def export(sections: Sequence[ReportSection], folder: Path, formats: Collection[str]) -> None:
@@ -110,46 +120,63 @@ def _write_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
         csv.writer(file).writerows(rows)
 
 
-def _plot(chart: Chart | Effects, path: Path) -> None:
+def to_svg(chart: Chart | Effects) -> str:
+    """The chart for the page, which adds its title and legend, and colours its text and grid."""
+    file = io.StringIO()
+    _plot(chart, file, inline=True)
+    return "<svg" + file.getvalue().partition("<svg")[2]
+
+
+def _plot(chart: Chart | Effects, file: Path | io.StringIO, *, inline: bool = False) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    with rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        height = 0.9 + 0.45 * len(chart.rows) if isinstance(chart, Effects) else 3.6
-        figure = Figure((6, height), 150, layout="constrained")
+    width = 3.75 if inline else 6
+    height = 0.55 * len(chart.rows) + 0.7 if isinstance(chart, Effects) else 0.6 * width
+    with rc_context({**STYLE, "svg.fonttype": "none" if inline else "path"}):
+        # Laying out a figure takes as long as drawing it, so the page's have fixed margins.
+        figure = Figure((width, height), 150, layout=None if inline else "constrained")
         axes = figure.subplots()
-        axes.set_title(chart.title)
         if isinstance(chart, Effects):
             _plot_effects(chart, axes)
         else:
             _plot_curves(chart, axes)
-        figure.savefig(path)
+        if inline:
+            left = 0.14 if isinstance(chart, Chart) else 0.04
+            figure.subplots_adjust(left, 0.4 / height, 0.96, 0.96)
+            figure.savefig(file, format="svg", transparent=True, metadata=NO_METADATA)
+            return
+        axes.set_title(chart.title)
+        if isinstance(chart, Chart):
+            axes.legend(frameon=False)
+        figure.savefig(file)
 
 
 def _plot_curves(chart: Chart, axes: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
     for line in chart.lines:
-        style = "o" * (len(line.x) <= FEW_POINTS) + ("--" if line.dashed else "-")
-        axes.plot(line.x, line.y, style, color=colour(line), label=line.label, markersize=4)
+        marker = "o" if len(line.x) <= FEW_POINTS else ""
+        style = marker + ("--" if line.dashed else "-")
+        axes.plot(line.x, line.y, style, color=colour(line), label=line.label, markersize=3)
         if line.band:
             low, high = zip(*line.band, strict=True)
             axes.fill_between(line.x, low, high, color=colour(line), alpha=0.16, linewidth=0)
     axes.set_xlabel(chart.axis)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(axis="y", alpha=0.3)
-    axes.legend(frameon=False)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:.4g}")
+    axes.grid(axis="y")
 
 
 def _plot_effects(chart: Effects, axes: Any) -> None:
-    axes.axvline(0, color="black", linewidth=0.8)
+    axes.axvline(0, color="gray", linewidth=0.8)
     for y, row in enumerate(chart.rows):
         if row.interval:
             axes.plot(row.interval, [y, y], color=colour(row))
         axes.plot(row.seeds, [y] * len(row.seeds), "|", color=colour(row), markersize=12)
         axes.plot(row.mean, y, "o", color=colour(row))
-    axes.set_yticks(range(len(chart.rows)), [row.label for row in chart.rows])
-    axes.set_ylim(len(chart.rows) - 0.5, -0.5)
-    axes.grid(axis="x", alpha=0.3)
+        axes.text(0, y - 0.25, row.label, transform=axes.get_yaxis_transform())
+    axes.set(yticks=[], ylim=(len(chart.rows) - 0.6, -0.6))
+    axes.locator_params("x", nbins=5)
+    axes.grid(axis="x")

@@ -1,16 +1,19 @@
 """Which charts and tables a report has, from whatever metrics its runs logged."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ramet.errors import UsageError
 from ramet.metrics.console import duration
 from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
-from ramet.runs.folder import RunFolder
+from ramet.runs.folder import STUDY_MANIFEST, RunFolder
 from ramet.types import Metrics
 
 
@@ -79,7 +82,20 @@ PHASES = {
 }
 
 
-def sections(started: Arms, metric: str = "") -> list[ReportSection]:
+def read_runs(folders: Sequence[Path]) -> Arms:
+    """Each run as an arm, named by what its path does not share with the others."""
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    root, arms = os.path.commonpath([path.parent for path in paths]), {}
+    for path in paths:
+        if (run := StoredRun.read(RunFolder(path))) is None:
+            alone = (path / STUDY_MANIFEST).is_file()
+            why = "a study, which has a report to itself" if alone else "not a run's folder"
+            raise UsageError(f"{path} is {why}. Give run folders, or the folder of one study.")
+        arms[path.relative_to(root).as_posix()] = [run]
+    return arms
+
+
+def build_sections(started: Arms, metric: str = "") -> list[ReportSection]:
     """`metric` is one that a study is judged by."""
     arms = {label: _furthest(runs) for label, runs in started.items()}
     names = list(dict.fromkeys(n for runs in arms.values() for run in runs for n in run.columns))

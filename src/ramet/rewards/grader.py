@@ -32,49 +32,56 @@ class GradeRequest:
 
 @dataclass(frozen=True, slots=True)
 class PendingVerdict:
-    attempt: GradeRequest
+    request: GradeRequest
     verdict: Callable[[], Verdict]
     """Waits for the verdict."""
 
 
 class Grader:
-    def __init__(self, tasks: Tasks, max_tokens: int, signatures: Signatures | None = None) -> None:
+    def __init__(
+        self,
+        tasks: Tasks,
+        max_tokens: int,
+        signatures: Signatures | None = None,
+        *,
+        tolerant: bool = False,
+    ) -> None:
+        """If it is `tolerant`, a response on which grading fails counts as missing."""
         config = tasks.config
-        self._tasks = tasks
+        self.tasks = tasks
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
         self._reward = UserReward(config) if config.reward else None
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._warned: set[str] = set()
-        self.tolerant = False
-        """Whether a response on which grading fails counts as missing, or is an error."""
+        self._tolerant = tolerant
 
     def check_weights(self, problem: Problem) -> None:
         """A built-in task's rewards are known before any response is graded."""
-        task = self._tasks[problem.task]
+        task = self.tasks[problem.task]
         built_in = task.traits.built_in and not task.config.reward
         if built_in and (mistake := _unused_weight(task, [*task.weights, "length"])):
             raise UsageError(mistake)
 
     def weights(self, problem: Problem) -> dict[str, float]:
-        task = self._tasks[problem.task]
+        task = self.tasks[problem.task]
         return {**({} if task.config.reward else task.weights), **task.config.weights}
 
-    def start(self, attempt: GradeRequest) -> PendingVerdict:
+    def start(self, request: GradeRequest) -> PendingVerdict:
         """A grader that can be slow starts now, beside generation; a quick one runs when asked."""
-        task = self._tasks[attempt.problem.task]
-        work = partial(self._verdict, task, attempt)
+        task = self.tasks[request.problem.task]
+        work = partial(self._verdict, task, request)
         slow = task.config.workers > 0 if task.config.reward else task.traits.slow
-        return PendingVerdict(attempt, self._threads.submit(work).result if slow else work)
+        return PendingVerdict(request, self._threads.submit(work).result if slow else work)
 
     def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
-        task = self._tasks[group[0].attempt.problem.task]
-        weights = self.weights(group[0].attempt.problem)
+        task = self.tasks[group[0].request.problem.task]
+        weights = self.weights(group[0].request.problem)
         raw, failures = zip(*map(self._awaited, group), strict=True)
         verdicts = self._with_same_names(task, raw)
         for i, pending in enumerate(group):
-            if pending.attempt.completion.truncated and truncated == "zero" and not failures[i]:
+            if pending.request.completion.truncated and truncated == "zero" and not failures[i]:
                 zeros = dict.fromkeys(verdicts[i].rewards, 0.0)
                 verdicts[i] = replace(verdicts[i], rewards=zeros, correct=False)
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
@@ -85,9 +92,9 @@ class Grader:
             if first is TIMED_OUT and scored:  # It scores as the worst, so hanging never pays.
                 total, worst = min(scored)
                 verdict = replace(verdict, rewards=verdicts[worst].rewards)
-            completion, response = pending.attempt.completion, pending.attempt.response
+            completion, response = pending.request.completion, pending.request.response
             masked = completion.truncated and truncated == "mask"
-            row, solution = pending.attempt.problem.row, task.traits.solution
+            row, solution = pending.request.problem.row, task.traits.solution
             rollout = Rollout(
                 *(completion, response, verdict, total, masked, first is TIMED_OUT),
                 failure=failures[i],
@@ -107,28 +114,28 @@ class Grader:
         try:
             return pending.verdict(), None
         except GradingError as error:
-            if not self.tolerant:
+            if not self._tolerant:
                 raise
             first = f"{error}\nSuch responses count as missing (see task.max_failures)."
             self._warn_once("failure", f"{first}\n{error.trace}".rstrip())
             return Verdict({}, correct=False), str(error)
 
-    def _verdict(self, task: Task, attempt: GradeRequest) -> Verdict:
-        tokens = len(attempt.completion.token_ids)
-        row = {**attempt.problem.row, "truncated": attempt.completion.truncated, "tokens": tokens}
+    def _verdict(self, task: Task, request: GradeRequest) -> Verdict:
+        tokens = len(request.completion.token_ids)
+        row = {**request.problem.row, "truncated": request.completion.truncated, "tokens": tokens}
         try:
             if self._reward and task.config.reward:
-                verdict = self._reward(_call(task, attempt, row))
+                verdict = self._reward(_call(task, request, row))
             else:
-                verdict = task.grade(attempt.response, row)
+                verdict = task.grade(request.response, row)
         except TimeoutError:
             return TIMED_OUT
         except UsageError as error:
-            error.args = (f"Grading {attempt.problem.id}: {error}",)
+            error.args = (f"Grading {request.problem.id}: {error}",)
             raise
         except Exception as error:
             reason = describe_failure(error, source_file(task.config.name))
-            message = f"Grading {attempt.problem.id}: the task's `grade` raised {reason}."
+            message = f"Grading {request.problem.id}: the task's `grade` raised {reason}."
             raise grading_error(message, error) from error
         if not isinstance(verdict, Verdict):
             raise GradingError(
@@ -191,14 +198,14 @@ def _unused_weight(task: Task, names: Collection[str]) -> str | None:
     return f"task.weights has {name!r}, but the rewards are: {listed}.{suggestion(name, names)}"
 
 
-def _call(task: Task, attempt: GradeRequest, row: Row) -> RewardInput:
-    problem, response = attempt.problem, attempt.response
+def _call(task: Task, request: GradeRequest, row: Row) -> RewardInput:
+    problem, response = request.problem, request.response
     rendered = problem.form == "rendered"
     model = row.get("reward_model")
     return RewardInput(
         response=response,
-        continuation=response.removeprefix(attempt.prefill) if rendered else response,
-        token_ids=attempt.completion.token_ids,
+        continuation=response.removeprefix(request.prefill) if rendered else response,
+        token_ids=request.completion.token_ids,
         row=row,
         prompt=list(problem.messages) or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,

@@ -13,7 +13,7 @@ class RolloutBuffer:
     """Groups are trained in the order of their draws, so slow problems are trained as often."""
 
     sampler: ProblemSampler
-    rollouts: RolloutWorker
+    worker: RolloutWorker
     prompts: int
     resample: int
     staleness: int
@@ -44,7 +44,7 @@ class RolloutBuffer:
         for steps in range(1, min(self.staleness, self.steps - step) + 1):
             self._submit(step, self.sampler.ahead(steps * self.prompts))
         while any(request.number not in self._ready for request in requests):
-            self._ready |= {group.request.number: group for group in self.rollouts.take()}
+            self._ready |= {group.request.number: group for group in self.worker.take()}
         return [
             replace(
                 self._ready.pop(request.number),
@@ -56,7 +56,7 @@ class RolloutBuffer:
     def _submit(self, step: int, requests: Sequence[GroupRequest]) -> None:
         if new := [request for request in requests if request.number not in self._submitted]:
             self._submitted |= {request.number: step for request in new}
-            self.rollouts.submit(new)
+            self.worker.submit(new)
 
 
 def has_equal_rewards(group: Group) -> bool:

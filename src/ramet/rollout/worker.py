@@ -1,6 +1,6 @@
 """Where the loop gets its graded groups from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -13,21 +13,17 @@ from ramet.types import Completion, Group, GroupRequest, GroupSampling, Problem,
 
 
 class RolloutWorker(Protocol):
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def update_weights(self, weights: dict[str, Tensor]) -> None:
         """Generates with these weights from now on."""
 
-    def submit(self, draws: Sequence[GroupRequest]) -> None: ...
+    def submit(self, requests: Sequence[GroupRequest]) -> None: ...
 
     def take(self) -> list[Group]:
         """Waits for at least one of the submitted groups."""
 
 
-RolloutWorkers = Mapping[Stream, RolloutWorker]
-"""For training and for evaluation, which sample differently."""
-
-
 @dataclass(frozen=True, slots=True)
-class _Request:
+class _SampleRequest:
     problem: Problem
     prompt: Prompt
     params: SamplingParams
@@ -49,45 +45,38 @@ class LocalRolloutWorker:
     _waiting: tuple[GroupRequest, ...] = ()
     _version: int = 0
 
-    def load(self, weights: dict[str, Tensor]) -> None:
+    def update_weights(self, weights: dict[str, Tensor]) -> None:
         self._version += 1
         self.engine.update_weights(weights.items(), self._version)
 
-    def submit(self, draws: Sequence[GroupRequest]) -> None:
-        self._waiting += tuple(draws)
+    def submit(self, requests: Sequence[GroupRequest]) -> None:
+        self._waiting += tuple(requests)
 
     def take(self) -> list[Group]:
-        draws, self._waiting, samples = self._waiting, (), self.sampling.samples
-        prompts = [self.renderer.prompt(draw.problem, draw.family) for draw in draws]
-        requests = [
-            self._request(draw, prompt, index)
-            for draw, prompt in zip(draws, prompts, strict=True)
-            for index in range(samples)
-        ]
-        pending = self._generate(requests)
+        requests, self._waiting, size = self._waiting, (), self.sampling.samples
+        prompts = [self.renderer.prompt(own.problem, own.family) for own in requests]
+        pairs = list(zip(requests, prompts, strict=True))
+        pending = self._generate([self._sample(*pair, i) for pair in pairs for i in range(size)])
         groups = []
-        for start, draw, prompt in zip(
-            range(0, len(requests), samples), draws, prompts, strict=True
-        ):
-            graded = self.grader.finish(pending[start : start + samples], self.truncated)
-            groups.append(
-                self.hints(Group(draw, prompt, graded, self.grader.weights(draw.problem)))
-            )
+        for i, (request, prompt) in enumerate(pairs):
+            rollouts = self.grader.finish(pending[i * size : (i + 1) * size], self.truncated)
+            group = Group(request, prompt, rollouts, self.grader.weights(request.problem))
+            groups.append(self.hints(group))
         return groups
 
-    def _request(self, draw: GroupRequest, prompt: Prompt, index: int) -> _Request:
+    def _sample(self, request: GroupRequest, prompt: Prompt, index: int) -> _SampleRequest:
         own = self.sampling
         params = SamplingParams(
             own.max_tokens,
-            (self.seed, draw.stream, draw.number, index),
+            (self.seed, request.stream, request.number, index),
             Distribution(own.temperature, own.top_p, own.top_k),
             self.renderer.chat.end_tokens,
-            self.renderer.stop_texts(draw.problem, prompt),
-            for_training=draw.stream == Stream.TRAIN,
+            self.renderer.stop_texts(request.problem, prompt),
+            for_training=request.stream == Stream.TRAIN,
         )
-        return _Request(draw.problem, prompt, params)
+        return _SampleRequest(request.problem, prompt, params)
 
-    def _generate(self, requests: Sequence[_Request]) -> list[PendingVerdict]:
+    def _generate(self, requests: Sequence[_SampleRequest]) -> list[PendingVerdict]:
         """Starts to grade each response as soon as it is finished, while the others go on."""
         engine = self.engine
         pending: dict[int, PendingVerdict] = {}
@@ -111,16 +100,16 @@ class LocalRolloutWorker:
         engine.sleep()
         return [pending[number] for number in range(len(requests))]
 
-    def _checked(self, request: _Request, completion: Completion) -> Completion:
+    def _checked(self, request: _SampleRequest, completion: Completion) -> Completion:
         """The engine also stops at a stop text inside thinking, which ends no response."""
         ended = self.renderer.ends(request.problem, request.prompt, completion.token_ids)
         return replace(completion, truncated=not ended)
 
 
-def collect(rollouts: RolloutWorker, draws: Sequence[GroupRequest]) -> list[Group]:
+def collect(worker: RolloutWorker, requests: Sequence[GroupRequest]) -> list[Group]:
     """The group of each draw, in the order of the draws."""
-    rollouts.submit(draws)
+    worker.submit(requests)
     groups: list[Group] = []
-    while len(groups) < len(draws):
-        groups += rollouts.take()
+    while len(groups) < len(requests):
+        groups += worker.take()
     return sorted(groups, key=lambda group: group.request.number)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from ramet.errors import StorageError, first_line
 
 _PARTIAL, _OLD, _DISCARDED = ".partial", ".old-", ".discarded"
@@ -71,8 +73,8 @@ def _storing(path: Path, partial: Path | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # safetensors and tokenizers are written in Rust, and report what the system said as text.
-        if not isinstance(error, OSError) and "(os error " not in str(error):
+        # tokenizers raises a bare Exception when it cannot write.
+        if not isinstance(error, OSError | SafetensorError) and type(error) is not Exception:
             raise
         if partial is not None:
             _delete(partial)

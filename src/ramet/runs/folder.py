@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 FORMAT = 1
+STUDY_MANIFEST = "study.json"
 
 
 class RunFolder:
@@ -221,3 +222,12 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "abs_advantage": update and update.abs_advantages[index][sample],
                 **({} if teacher is None else {"teacher_prompt": teacher.text}),
             }
+
+
+def runs_of_study(run: Path) -> list[RunFolder]:
+    """All the runs and warm starts of the study that this run belongs to, if there is one."""
+    for parent in run.absolute().parents[1:3]:
+        if (parent / STUDY_MANIFEST).is_file():
+            paths = [*parent.glob("*/seed-*"), *parent.glob("_warm/*/seed-*")]
+            return [RunFolder(path) for path in sorted(paths)]
+    return []

@@ -1,56 +1,29 @@
-"""`ramet report`: for a run, several runs or a study."""
+"""A study's report: the comparison of its arms, as a chart and a table."""
 
-import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ramet.errors import UsageError
-from ramet.report.html import write_page
-from ramet.report.plots import FORMATS, Effect, Effects, ReportSection, Table, export
-from ramet.report.sections import Arms, StoredRun
-from ramet.runs.folder import RunFolder
+from ramet.report.html import write_report
+from ramet.report.plots import Effect, Effects, ReportSection, Table
+from ramet.report.sections import StoredRun
 from ramet.studies.results import StudyFolder
 
 
-def write_report(
-    folders: Sequence[Path], out: Path | None = None, formats: Collection[str] = ()
-) -> tuple[Path, ReportSection | None]:
-    """Returns where it is, and a study's comparison."""
-    if unknown := set(formats) - set(FORMATS):
-        raise UsageError(f"--save cannot be {min(unknown)!r}. It takes: {', '.join(FORMATS)}.")
-    out = out or (folders[0] if len(folders) == 1 else Path())
-    path = out if out.suffix == ".html" else out / "report.html"
-    study, comparison, metric = StudyFolder(folders[0]), None, ""
-    if len(folders) == 1 and (manifest := study.manifest()):
-        found = {
-            a: [StoredRun.read(study.run(a, s)) for s in manifest.seeds] for a in manifest.arms
-        }
-        arms = {arm: started for arm, runs in found.items() if (started := [r for r in runs if r])}
-        comparison, metric = verdicts(study.summarise(manifest)), manifest.metric
-    else:
-        arms = _runs(folders)
-    title = folders[0].resolve().name if len(folders) == 1 else f"{len(arms)} runs"
-    shown = write_page(path, title, arms, comparison, metric)
-    if formats:
-        export(shown, path.with_suffix(""), formats)
-    return path, comparison
+def write_study_report(
+    study: StudyFolder, path: Path, formats: Collection[str] = ()
+) -> ReportSection:
+    """Writes the study's summary.json and its report. Returns the comparison of its arms."""
+    manifest = study.manifest()
+    assert manifest is not None
+    found = {a: [StoredRun.read(study.run(a, s)) for s in manifest.seeds] for a in manifest.arms}
+    arms = {arm: started for arm, runs in found.items() if (started := [r for r in runs if r])}
+    comparison = _comparison(study.summarise(manifest))
+    write_report(path, study.path.resolve().name, arms, comparison, manifest.metric, formats)
+    return comparison
 
 
-def _runs(folders: Sequence[Path]) -> Arms:
-    """Each is named by what its path does not share with the others."""
-    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
-    root, arms = os.path.commonpath([path.parent for path in paths]), {}
-    for path in paths:
-        if (run := StoredRun.read(RunFolder(path))) is None:
-            alone = StudyFolder(path).manifest() is not None
-            why = "a study, which has a report to itself" if alone else "not a run's folder"
-            raise UsageError(f"{path} is {why}. Give run folders, or the folder of one study.")
-        arms[path.relative_to(root).as_posix()] = [run]
-    return arms
-
-
-def verdicts(summary: dict[str, Any]) -> ReportSection:
+def _comparison(summary: dict[str, Any]) -> ReportSection:
     chart = _effects(summary)
     if not chart.rows:
         return ReportSection("Did it help?", tables=[_table(summary)])

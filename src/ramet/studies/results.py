@@ -13,10 +13,9 @@ import numpy as np
 from ramet.errors import UsageError
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.runs.atomic import write_atomic
-from ramet.runs.folder import FORMAT, RunFolder
+from ramet.runs.folder import FORMAT, STUDY_MANIFEST, RunFolder
 from ramet.studies.statistics import MOST_SEEDS, Estimate
 
-STUDY_MANIFEST = "study.json"
 Rows = Sequence[dict[str, Any]]
 SeedScores = dict[int, dict[str, float]]
 """By seed and problem."""
@@ -53,15 +52,6 @@ class StudyManifest:
     steps: dict[str, int]
     """Each arm's. A run of another length is from before the study was extended."""
     caveats: list[str]
-
-
-def runs_of_study(run: Path) -> list[RunFolder]:
-    """All the runs and warm starts of the study that this run belongs to, if there is one."""
-    for parent in run.absolute().parents[1:3]:
-        if (parent / STUDY_MANIFEST).is_file():
-            paths = [*parent.glob("*/seed-*"), *parent.glob("_warm/*/seed-*")]
-            return [RunFolder(path) for path in sorted(paths)]
-    return []
 
 
 class StudyFolder:

@@ -12,10 +12,10 @@ from ramet.launch.process import python_command
 from ramet.metrics.console import Display
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder, check_free, lock_folder
-from ramet.studies.report import write_report
+from ramet.studies.report import write_study_report
 from ramet.studies.results import StudyFolder, StudyManifest
 from ramet.studies.spec import Job, Study
-from ramet.trainer.resume import OtherRunError, claimed, is_finished
+from ramet.trainer.resume import OtherRunError, is_finished, open_run
 from ramet.trainer.validate import ResolvedConfig, resolve_config
 from ramet.types import MAIN_SET, Row
 from ramet.utils.signals import Interrupts
@@ -68,7 +68,7 @@ def _do(study: Study, warm: Sequence[Job], runs: Sequence[Job]) -> list[str]:
             failed.append(job.name)
             why = "cannot start, as its warm start failed" if reused in broken else "failed"
             log.warning("%s %s. The study goes on with the others.", job.name, why)
-        write_report([study.out])
+        write_study_report(StudyFolder(study.out), study.out / "report.html")
     return failed
 
 
@@ -82,8 +82,8 @@ def _checked(study: Study, display: Display) -> tuple[StudyManifest, set[str]]:
     for arm, config in study.arms.items():
         log.info("Checking arm %s.", arm)
         try:
-            with resolve_config(config, training=True) as plan:
-                steps[arm], problems[arm] = plan.steps, _evaluated(plan, study.metric)
+            with resolve_config(config, training=True) as resolved:
+                steps[arm], problems[arm] = resolved.steps, _evaluated(resolved, study.metric)
                 if problems[arm] != next(iter(problems.values())):
                     raise UsageError(
                         f"It is evaluated on other problems than arm {next(iter(problems))}, so "
@@ -91,13 +91,12 @@ def _checked(study: Study, display: Display) -> tuple[StudyManifest, set[str]]:
                         "eval.problems and eval.sets."
                     )
                 own = [job for job in jobs if job.name.split("/")[-2] == arm]
-                finished |= {job.name for job in own if _is_finished(plan, job)}
+                finished |= {job.name for job in own if _is_finished(resolved, job)}
                 if any(job.name not in finished for job in own):
-                    from ramet.trainer.build import training_machine  # torch is slow to import
+                    # Torch is slow to import.
+                    from ramet.trainer.build import build_sft_batches, prepare_model
 
-                    machine = training_machine(plan, display)
-                    machine.check_training()
-                    machine.warm_batches()
+                    build_sft_batches(resolved, prepare_model(resolved, display).renderer)
         except UsageError as error:
             raise UsageError(f"Arm {arm}: {error}") from None
     return StudyManifest(
@@ -105,8 +104,8 @@ def _checked(study: Study, display: Display) -> tuple[StudyManifest, set[str]]:
     ), finished
 
 
-def _evaluated(plan: ResolvedConfig, metric: str) -> dict[str, list[tuple[str, Row]]]:
-    sets = plan.data.sets
+def _evaluated(resolved: ResolvedConfig, metric: str) -> dict[str, list[tuple[str, Row]]]:
+    sets = resolved.data.sets
     if metric.count("/") == 1 and MAIN_SET not in sets:
         raise UsageError(
             f"None of the task's own problems are held out, so there is no {metric}. Set metric "
@@ -115,23 +114,23 @@ def _evaluated(plan: ResolvedConfig, metric: str) -> dict[str, list[tuple[str, R
     return {name: [(p.id, p.row) for p in problems] for name, problems in sets.items()}
 
 
-def _changes_schedule(plan: ResolvedConfig, folder: RunFolder) -> bool:
+def _changes_schedule(resolved: ResolvedConfig, folder: RunFolder) -> bool:
     info = folder.info()
-    falls = plan.config.optim.schedule != "constant"
-    return falls and info is not None and info["resolved"]["steps"] != plan.steps
+    falls = resolved.config.optim.schedule != "constant"
+    return falls and info is not None and info["resolved"]["steps"] != resolved.steps
 
 
 def _is_finished(arm: ResolvedConfig, job: Job) -> bool:
     """It refuses a folder in which the run could not go on."""
     # The study's own warm starts do not exist yet. One that the user names must.
     own = {"warmstart.reuse": arm.config.warmstart.reuse}
-    plan = replace(arm, config=load_config(job.config, own))
+    resolved = replace(arm, config=load_config(job.config, own))
     folder = RunFolder(Path(job.config.out))
-    if is_finished(plan, folder):
+    if is_finished(resolved, folder):
         return True
     try:
-        with claimed(plan, accept_changes=False) as claim:
-            if claim.start and claim.start.step and _changes_schedule(plan, folder):
+        with open_run(resolved, accept_changes=False) as resume:
+            if resume.start and resume.start.step and _changes_schedule(resolved, folder):
                 raise OtherRunError(
                     f"{folder.path} was begun for another number of steps, and its learning rate "
                     "has fallen to match, unlike a new run's."

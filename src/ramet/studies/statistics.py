@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 LEVEL = 0.95
 POWER_Z = 0.84
@@ -64,6 +63,8 @@ class Estimate:
 
         Pooling their degrees of freedom would be too sure whenever few seeds happen to agree.
         """
+        from scipy.special import stdtrit  # It is slow to import.
+
         quantile = 1 - (1 - LEVEL) / (2 * comparisons)
         parts = [(self.seed_variance, seeds), (self.problem_variance, self.problems)]
         return math.sqrt(sum(stdtrit(n - 1, quantile) ** 2 * v / n for v, n in parts if v))

@@ -1,114 +1,216 @@
-"""Trains and evaluates, from this process."""
+"""Builds a `Trainer` from resolved settings, and gives each part its own section of them."""
 
 import logging
-import os
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from functools import partial
+from statistics import median
 from typing import Any
 
+from ramet.config.presets import resolve_algorithm, resolved_settings
+from ramet.curriculum.base import ShuffledSampler
 from ramet.curriculum.problem_sampler import ProblemSampler
-from ramet.launch.local import LearnerRank, ModelSetup
-from ramet.launch.process import rank_count, torchrun_env
-from ramet.launch.ranks import WorkerInit, share_cores, start_ranks
+from ramet.evaluation.evaluator import Evaluator
+from ramet.inference.build import engine_name
+from ramet.launch.device import check_devices
+from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
+from ramet.launch.process import local_rank_count, rank_count
+from ramet.launch.ranks import share_cores, start_ranks
 from ramet.launch.ray import start_actors
 from ramet.launch.resources import disk_need, explain_out_of_memory
-from ramet.learner.build import Assembly
-from ramet.metrics.console import Display, duration
-from ramet.models.device import check_devices
-from ramet.runs.folder import RunFolder, save_evaluation
-from ramet.trainer import loop
+from ramet.learner.build import build_objective
+from ramet.metrics.console import Display
+from ramet.models.device import GIGABYTE
+from ramet.models.loading import check_same_vocabulary
+from ramet.models.lora import adapter_settings
+from ramet.rollout.buffer import RolloutBuffer
+from ramet.rollout.renderer import Renderer
+from ramet.rollout.worker import RolloutWorker
+from ramet.runs import provenance
+from ramet.runs.folder import RunFolder
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.state import TrainerState
 from ramet.trainer.trainer import Trainer
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import Result, Stream
+from ramet.types import DEFAULT_FAMILY, MAIN_SET, Example, Stage, Stream
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
 
-def training_machine(
-    plan: ResolvedConfig, display: Display, earlier: dict[str, Any] | None = None
-) -> ModelSetup:
-    cluster, place = plan.config.cluster, torchrun_env()
-    here = rank_count(plan.config) if place is None else int(os.environ["LOCAL_WORLD_SIZE"])
-    if cluster.mode == "sync" and rank_count(plan.config) == 1:
-        return ModelSetup(plan, display, earlier)
-    actors = cluster.rollout_workers if cluster.mode == "async" and not cluster.address else 0
-    why = f"A run with {here} learner rank{'s' * (here > 1)}"
-    check_devices(plan.config, here + actors, why + f" and {actors} rollout workers" * bool(actors))
-    return ModelSetup(plan, display, earlier, index=0)
-
-
 @contextmanager
-def started(
-    machine: ModelSetup, assembly: Assembly, interrupts: Interrupts, *, actors: bool
-) -> Iterator[LearnerRank]:
-    """The parts of a run, with all the processes that they need."""
-    plan, config, device_config = machine.plan, machine.plan.config, machine.device_config
-    size, gated = rank_count(config), tuple(plan.gated)
-    init = WorkerInit(config, plan.steps, gated, device_config.choices(), generates=not actors)
-    private = actors and not config.cluster.address
-    with ExitStack() as stack:
-        stack.enter_context(share_cores(size + config.cluster.rollout_workers * private))
-        if actors:
-            first_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-            remote = stack.enter_context(start_actors(config, device_config, first_gpu))
-        workers = stack.enter_context(start_ranks(size, init, interrupts))
-        parts = LearnerRank(machine, assembly, workers, plan.steps, generates=not actors)
-        if actors:
-            parts.sources = remote.sources(parts.learner.full_weights)
-        yield parts
-
-
-@explain_out_of_memory()
-def train(
-    plan: ResolvedConfig, claim: ResumeState, display: Display, interrupts: Interrupts
-) -> Result:
-    start, config, folder = time.monotonic(), plan.config, claim.folder
-    sampler = ProblemSampler(config, plan.data.train, plan.families)
-    machine = training_machine(plan, display, claim.earlier())
-    assembly = machine.check_training()
-    warmed = claim.source_run or (claim.start and claim.start.in_rl)
-    warm_batches = [] if warmed else machine.warm_batches()
-    with started(machine, assembly, interrupts, actors=config.cluster.mode == "async") as parts:
-        learner, evaluator = parts.learner, machine.evaluator(parts.sources[Stream.EVAL])
-        if claim.start is None and (lack := disk_need(config, learner, folder.path).problem()):
+def build_trainer(
+    resolved: ResolvedConfig, resume: ResumeState, display: Display, interrupts: Interrupts
+) -> Iterator[Trainer]:
+    """Loads the model and starts the run's other processes, which end with the context."""
+    config, folder, cluster = resolved.config, resume.folder, resolved.config.cluster
+    sampler, is_async = build_sampler(resolved), cluster.mode == "async"
+    setup = prepare_model(resolved, display, resume.earlier_choices())
+    warmed = resume.source_run or (resume.start and resume.start.in_rl)
+    sft_batches = [] if warmed else build_sft_batches(resolved, setup.renderer)
+    with explain_out_of_memory(), start_workers(resolved, setup, interrupts, is_async) as rank:
+        if resume.start is None and (
+            lack := disk_need(config, rank.learner, folder.path).problem()
+        ):
             log.warning(lack)
-        claim.occupy()
-        if not parts.seen_by_all(folder.path):
+        resume.create_folder()
+        if not rank.seen_by_all(folder.path):
             log.warning(
                 "Some ranks do not see %s, so they could not resume from it. Put --out on a disk "
                 "that all the machines share.",
                 folder.path,
             )
         log.info("The run folder is %s.", folder.path)
-        progress = TrainerState(learner, sampler, claim.checkpoints, claim.start, interrupts)
-        info = machine.info(learner.policy)
-        run = Trainer(
-            config,
-            plan.steps,
-            folder,
-            progress,
-            evaluator,
-            parts.export,
-            display,
-            info,
-            claim.source_run,
+        prompts, resample = config.rollout.prompts, resolve_algorithm(config).resample
+        worker, staleness = rank.rollouts[Stream.TRAIN], cluster.staleness if is_async else 0
+        yield Trainer(
+            config=config,
+            steps=resolved.steps,
+            learner=rank.learner,
+            buffer=RolloutBuffer(sampler, worker, prompts, resample, staleness, resolved.steps),
+            sft_batches=sft_batches,
+            evaluator=_build_evaluator(resolved, rank.rollouts[Stream.EVAL], display),
+            state=TrainerState(rank.learner, sampler, resume.checkpoints, resume.start, interrupts),
+            folder=folder,
+            export=partial(rank.export, resolved.data.train[0]),
+            display=display,
+            info=_describe_run(resolved, setup, rank),
+            source_run=resume.source_run,
         )
-        loop.train(run, sampler, parts.sources[Stream.TRAIN], learner, warm_batches)
-    log.info("Done in %s. The model is in %s.", duration(time.monotonic() - start), folder.model)
-    return folder.result()
+
+
+def build_sampler(resolved: ResolvedConfig) -> ProblemSampler:
+    config, train = resolved.config, resolved.data.train
+    return ProblemSampler(
+        train, resolved.families, config.curriculum, config.prompting, config.seed
+    )
+
+
+def prepare_model(
+    resolved: ResolvedConfig, display: Display, earlier: Mapping[str, Any] | None = None
+) -> ModelSetup:
+    """Checks the run against the model and the machine, short of loading weights."""
+    config, rollout, cluster = resolved.config, resolved.config.rollout, resolved.config.cluster
+    ranks = rank_count(cluster)
+    if several := cluster.mode == "async" or ranks > 1:
+        actors = cluster.rollout_workers if cluster.mode == "async" and not cluster.address else 0
+        check_devices(config.device, local_rank_count(cluster), actors)
+    tokens = resolved.steps * rollout.prompts * rollout.samples * rollout.max_tokens
+    setup = ModelSetup(config, resolved.grader, earlier, 0 if several else None, tokens=tokens)
+    setup.on_tokens = display.count_tokens
+    lengths = resolved.data.train, rollout.max_tokens, "rollout.max_tokens", resolved.families
+    setup.renderer.check_lengths(*lengths)
+    if config.eval.every:
+        _check_eval_lengths(resolved, setup.renderer)
+    if setup.teacher_info is not setup.info:
+        check_same_vocabulary(setup.info, setup.teacher_info)
+        setup.renderer.check_lengths(*lengths, setup.teacher_info)
+    build_objective(config)
+    return setup
+
+
+def build_sft_batches(resolved: ResolvedConfig, renderer: Renderer) -> list[list[Example]]:
+    """The reference solutions of each update of the warm start."""
+    config, train = resolved.config, resolved.data.train
+    order = ShuffledSampler(len(train), f"{config.seed}/{Stream.WARMSTART.value}")
+    batches = [
+        [renderer.reference(train[index]) for index in order.draw(config.warmstart.batch)]
+        for _ in range(config.warmstart.steps)
+    ]
+    lengths = [len(example.completion) for batch in batches for example in batch]
+    if lengths and median(lengths) > config.rollout.max_tokens:
+        log.warning(
+            "Most reference solutions are longer than the %d tokens that a response may have. "
+            "Raise rollout.max_tokens.",
+            config.rollout.max_tokens,
+        )
+    return batches
+
+
+@contextmanager
+def start_workers(
+    resolved: ResolvedConfig, setup: ModelSetup, interrupts: Interrupts, actors: bool
+) -> Iterator[LearnerRank]:
+    """Starts the other ranks and, with `actors`, Ray's. Gives this process's rank."""
+    config, cluster, choices = (
+        resolved.config,
+        resolved.config.cluster,
+        setup.device_config.choices(),
+    )
+    size, private = rank_count(cluster), actors and not cluster.address
+    init = WorkerInit(config, resolved.steps, tuple(resolved.gated), choices, generates=not actors)
+    with ExitStack() as stack:
+        stack.enter_context(share_cores(size + (cluster.rollout_workers if private else 0)))
+        if actors:
+            pool = stack.enter_context(start_actors(config, setup.device_config))
+        rank = LearnerRank(setup, init, stack.enter_context(start_ranks(size, init, interrupts)))
+        if actors:
+            rank.rollouts = pool.rollouts(rank.learner.full_weights)
+        yield rank
 
 
 @explain_out_of_memory()
-def evaluate(plan: ResolvedConfig, out: Path | None, display: Display) -> Result:
-    machine = ModelSetup(plan, display, training=False)
-    machine.check_eval_lengths()
-    policy = machine.load()
-    evaluator = machine.evaluator(machine.rollouts(policy, training=False)[Stream.EVAL])
-    folder = None if out is None else RunFolder(out)
-    stage = evaluator("model", policy.weights(), folder, "eval-0")
-    return save_evaluation(plan.config, stage, folder)
+def evaluate_model(resolved: ResolvedConfig, folder: RunFolder | None, display: Display) -> Stage:
+    """Loads the model for generation alone, and evaluates it once."""
+    config, sampling = resolved.config, resolved.config.eval_sampling()
+    tokens = sum(map(len, resolved.data.sets.values())) * sampling.samples * sampling.max_tokens
+    setup = ModelSetup(config, resolved.grader, tokens=tokens, training=False)
+    setup.on_tokens = display.count_tokens
+    _check_eval_lengths(resolved, setup.renderer)
+    policy = setup.load_policy()
+    evaluator = _build_evaluator(resolved, setup.build_rollouts(policy)[Stream.EVAL], display)
+    return evaluator("model", policy.weights(), folder, "eval-0")
+
+
+def _build_evaluator(
+    resolved: ResolvedConfig, worker: RolloutWorker, display: Display
+) -> Evaluator:
+    ks, failures = resolved.config.eval.ks(), resolved.config.task.max_failures
+    return Evaluator(worker, resolved.data, resolved.eval_families, ks, failures, display)
+
+
+def _check_eval_lengths(resolved: ResolvedConfig, renderer: Renderer) -> None:
+    config = resolved.config
+    setting = "rollout.max_tokens" if config.eval.max_tokens == "auto" else "eval.max_tokens"
+    for name, problems in resolved.data.sets.items():
+        families = [DEFAULT_FAMILY, *(resolved.eval_families if name == MAIN_SET else ())]
+        renderer.check_lengths(problems, config.eval_sampling().max_tokens, setting, families)
+
+
+def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank) -> dict[str, Any]:
+    """The contents of run.json."""
+    config, data, own, policy = (
+        resolved.config,
+        resolved.data,
+        setup.device_config,
+        rank.learner.policy,
+    )
+    local = rank.local.get(Stream.TRAIN)
+    settings = {
+        "steps": resolved.steps,
+        **own.choices(),
+        "rollout.engine": local.engine.name
+        if local
+        else engine_name(policy, config.rollout.engine),
+        "rollout.max_rows": own.max_rows,
+        "rollout.reuse_gb": own.reuse_gb,
+        "task.name": data.train[0].task,
+        "task.frame": setup.renderer.chat.frame.name,
+        "task.reply_prefix": setup.renderer.prompt(data.train[0]).prefill,
+        "rollout.cache_gb": own.cache_bytes and own.cache_bytes / GIGABYTE,
+        **resolved_settings(config, resolved.gated),
+        **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
+        "optim.pack_tokens": own.pack_tokens,
+        "prompting.use": list(resolved.families),
+        "eval.k": config.eval.ks(),
+        "eval.max_tokens": config.eval_sampling().max_tokens,
+    }
+    return {
+        "versions": provenance.versions(),
+        "hardware": provenance.hardware(own.name),
+        "hashes": resolved.hashes,
+        "resolved": settings,
+        "fast_path": policy.fast,
+        "problems": {"train": len(data.train)}
+        | {f"eval/{name}".rstrip("/"): len(found) for name, found in data.sets.items()},
+    }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from ramet.config import Config
+from ramet.config.cluster import LogConfig
 from ramet.errors import first_line
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
@@ -27,17 +27,23 @@ class Logger(Protocol):
 
 
 class Loggers:
-    def __init__(self, config: Config, folder: RunFolder, earlier: Sequence[Metrics]) -> None:
-        """`earlier` has the steps that a resume keeps."""
+    def __init__(
+        self,
+        config: LogConfig,
+        settings: dict[str, Any],
+        folder: RunFolder,
+        earlier: Sequence[Metrics],
+    ) -> None:
+        """`settings` are the whole run's. `earlier` has the steps before a resume."""
         self._folder = folder
         self._open: dict[str, Logger] = {}
         makers: dict[str, Callable[[], Logger]] = {
-            "wandb": lambda: _WandB(config, folder),
+            "wandb": lambda: _WandB(config, settings, folder),
             "tensorboard": lambda: _TensorBoard(
                 folder, int(earlier[-1]["step"]) + 1 if earlier else 0
             ),
         }
-        for name in dict.fromkeys(config.log.to):
+        for name in dict.fromkeys(config.to):
             with self._trying(name):
                 self._open[name] = makers[name]()
 
@@ -66,10 +72,10 @@ class Loggers:
 
 
 class _WandB:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: LogConfig, settings: dict[str, Any], folder: RunFolder) -> None:
         import wandb
 
-        own, id_file = config.log, folder.path / "wandb" / "run-id"
+        id_file = folder.path / "wandb" / "run-id"
         if not id_file.exists():
             write_atomic(id_file, uuid.uuid4().hex[:16])
         self._table = wandb.Table
@@ -79,10 +85,10 @@ class _WandB:
             reinit="create_new",
             name="/".join(folder.path.absolute().parts[-2:]).removeprefix("runs/"),
             dir=folder.path,
-            project=own.project,
-            entity=own.entity or None,
-            mode=None if own.mode == "auto" else own.mode,
-            config=config.model_dump(),
+            project=config.project,
+            entity=config.entity or None,
+            mode=None if config.mode == "auto" else config.mode,
+            config=settings,
             settings=wandb.Settings(console="off", quiet=True, login_timeout=60),
         )
         # W&B drops what is logged below its own step, as the steps redone after a resume would be.

@@ -1,40 +1,23 @@
-"""The one training loop, for every algorithm and placement."""
+"""The one training loop, for every algorithm, on one process or many."""
 
-from collections.abc import Sequence
-
-from ramet.config.presets import resolve_algorithm
-from ramet.curriculum.problem_sampler import ProblemSampler
-from ramet.learner.learner import Learner
-from ramet.rollout.buffer import RolloutBuffer
-from ramet.rollout.worker import RolloutWorker
 from ramet.trainer.trainer import Trainer
-from ramet.types import Example
 
 
-def train(
-    run: Trainer,
-    sampler: ProblemSampler,
-    rollouts: RolloutWorker,
-    learner: Learner,
-    warm_batches: Sequence[Sequence[Example]],
-) -> None:
-    config, resample = run.config, resolve_algorithm(run.config).resample
-    staleness = config.cluster.staleness if config.cluster.mode == "async" else 0
-    supply = RolloutBuffer(
-        sampler, rollouts, config.rollout.prompts, resample, staleness, run.steps
-    )
-    with run.running():
-        for step in run.remaining_warm_steps():
-            with run.timing("warmstart"):
-                loss = learner.sft_step(step, warm_batches[step - 1])
-            run.record_warm(step, loss)
-        for step in run.remaining_steps():
-            with run.timing("rollout"):
-                rollouts.load(learner.weights())
-                groups = supply.next_batch(step)
-                run.check(groups)
-            with run.timing("update"):
-                update = learner.step(step, groups)
-                sampler.observe(groups, update)
-            run.record(step, groups, update, sampler.metrics())
-        run.finish()
+def train_loop(trainer: Trainer) -> None:
+    """Runs any supervised warm start and then RL, from wherever the run's checkpoint stands."""
+    learner, buffer = trainer.learner, trainer.buffer
+    with trainer.running():
+        for step in trainer.remaining_sft_steps():
+            with trainer.timing("warmstart"):
+                loss = learner.sft_step(step, trainer.sft_batches[step - 1])
+            trainer.record_sft(step, loss)
+        for step in trainer.remaining_steps():
+            with trainer.timing("rollout"):
+                buffer.worker.update_weights(learner.weights())
+                groups = buffer.next_batch(step)  # Samples problems, generates and grades.
+                trainer.check(groups)
+            with trainer.timing("update"):
+                update = learner.step(step, groups)  # Advantages, loss and optimiser.
+                buffer.sampler.observe(groups, update)
+            trainer.record(step, groups, update)  # Logs, evaluates and saves.
+        trainer.finish()

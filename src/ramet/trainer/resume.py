@@ -10,9 +10,8 @@ from ramet.config import Config
 from ramet.config.load import flatten, load_config
 from ramet.errors import UsageError
 from ramet.runs.checkpoint import Checkpoints, Position
-from ramet.runs.folder import RunFolder, check_free, default_path, lock_folder
+from ramet.runs.folder import RunFolder, check_free, default_path, lock_folder, runs_of_study
 from ramet.runs.provenance import find_differences
-from ramet.studies.results import runs_of_study
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import DEFAULT_FAMILY
 
@@ -34,9 +33,9 @@ class OtherRunError(UsageError):
 class ResumeState:
     """A folder that holds a run is locked at once. A new one is not made until `occupy`."""
 
-    def __init__(self, plan: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
-        config = plan.config
-        auto = default_path(config, plan.data.train[0].task)
+    def __init__(self, resolved: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
+        config = resolved.config
+        auto = default_path(config, resolved.data.train[0].task)
         self.folder = RunFolder(auto if config.out == "auto" else Path(config.out).expanduser())
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
         self.start: Position | None = None
@@ -49,15 +48,15 @@ class ResumeState:
             check_free(self.folder.path)
         else:
             locks.enter_context(lock_folder(self.folder.path))
-            self._find_start(plan, accept_changes=accept_changes)
+            self._find_start(resolved, accept_changes=accept_changes)
         if self.start is None and not self.done:
-            self.source_run = checked_donor(plan)
+            self.source_run = _find_source_run(resolved)
 
-    def _find_start(self, plan: ResolvedConfig, *, accept_changes: bool) -> None:
+    def _find_start(self, resolved: ResolvedConfig, *, accept_changes: bool) -> None:
         self.start = self.checkpoints.newest()
         if self.start is not None:
-            _check_same_run(plan, self.folder, self.start, accept_changes=accept_changes)
-        elif not plan.config.checkpoint.keep and is_finished(plan, self.folder):
+            _check_same_run(resolved, self.folder, self.start, accept_changes=accept_changes)
+        elif not resolved.config.checkpoint.keep and is_finished(resolved, self.folder):
             self.done = True
         elif self.folder.model.exists():
             raise OtherRunError(
@@ -68,7 +67,7 @@ class ResumeState:
         else:
             log.info("%s has no checkpoint yet, so the run starts anew.", self.folder.path)
 
-    def earlier(self) -> dict[str, Any] | None:
+    def earlier_choices(self) -> dict[str, Any] | None:
         """What the settings came to when the checkpoint was computed.
 
         A new run has the CPU's precision of its donor or its study, since a timing chose that.
@@ -81,33 +80,33 @@ class ResumeState:
                 return {"device": "cpu", "precision": info["resolved"]["precision"]}
         return None
 
-    def occupy(self) -> None:
+    def create_folder(self) -> None:
         if self._is_new:
             self._locks.enter_context(lock_folder(self.folder.path))
             check_free(self.folder.path)  # Another run may have come and gone while this loaded.
 
 
 @contextmanager
-def claimed(plan: ResolvedConfig, *, accept_changes: bool) -> Iterator[ResumeState]:
+def open_run(resolved: ResolvedConfig, *, accept_changes: bool) -> Iterator[ResumeState]:
     with ExitStack() as locks:
-        yield ResumeState(plan, locks, accept_changes=accept_changes)
+        yield ResumeState(resolved, locks, accept_changes=accept_changes)
 
 
-def is_finished(plan: ResolvedConfig, folder: RunFolder) -> bool:
+def is_finished(resolved: ResolvedConfig, folder: RunFolder) -> bool:
     info = folder.info()
-    if info is None or not info["finished"] or info["resolved"]["steps"] != plan.steps:
+    if info is None or not info["finished"] or info["resolved"]["steps"] != resolved.steps:
         return False
-    return not find_differences(folder.config(), info["hashes"], plan.config, plan.hashes)
+    return not find_differences(folder.config(), info["hashes"], resolved.config, resolved.hashes)
 
 
 def _check_same_run(
-    plan: ResolvedConfig, folder: RunFolder, start: Position, *, accept_changes: bool
+    resolved: ResolvedConfig, folder: RunFolder, start: Position, *, accept_changes: bool
 ) -> None:
-    config = plan.config
+    config = resolved.config
     info: dict[str, Any] = folder.info() or {}
-    if start.step > plan.steps:
+    if start.step > resolved.steps:
         raise OtherRunError(
-            f"{folder.path} is at step {start.step}, past the {plan.steps} that are asked for.",
+            f"{folder.path} is at step {start.step}, past the {resolved.steps} that are asked for.",
             "Raise --steps, or choose a new folder with --out.",
         )
     if (
@@ -118,7 +117,9 @@ def _check_same_run(
             f"{folder.path} is at {start}.",
             "Raise --warmstart.steps above that, or choose a new folder with --out.",
         )
-    if changes := "; ".join(find_differences(folder.config(), info["hashes"], config, plan.hashes)):
+    if changes := "; ".join(
+        find_differences(folder.config(), info["hashes"], config, resolved.hashes)
+    ):
         if not accept_changes:
             raise OtherRunError(
                 f"{folder.path} holds a different run: {changes}.",
@@ -126,7 +127,7 @@ def _check_same_run(
                 "checkpoint all the same.",
             )
         log.warning("Resuming although %s.", changes)
-    if config.optim.schedule != "constant" and plan.steps != info["resolved"]["steps"]:
+    if config.optim.schedule != "constant" and resolved.steps != info["resolved"]["steps"]:
         log.warning("The run has a new length, so its falling learning rate jumps to match.")
 
 
@@ -156,10 +157,10 @@ def warm_config(config: Config) -> Config:
     return load_config(None, values | read_early | {"steps": 0, "checkpoint.keep": 1})
 
 
-def checked_donor(plan: ResolvedConfig) -> RunFolder | None:
-    if not plan.config.warmstart.reuse:
+def _find_source_run(resolved: ResolvedConfig) -> RunFolder | None:
+    if not resolved.config.warmstart.reuse:
         return None
-    folder = RunFolder(Path(plan.config.warmstart.reuse))
+    folder = RunFolder(Path(resolved.config.warmstart.reuse))
     info = folder.info()
     if not (info and info["finished"]) or Checkpoints(folder.checkpoints, 1).newest() != Position(
         True, 0
@@ -168,8 +169,8 @@ def checked_donor(plan: ResolvedConfig) -> RunFolder | None:
             f"warmstart.reuse is {folder.path}, which is not a finished run of 0 steps with its "
             "checkpoint. Make one with these settings and --steps 0."
         )
-    theirs, ours = warm_config(folder.config()), warm_config(plan.config)
-    if changes := find_differences(theirs, info["hashes"], ours, plan.hashes):
+    theirs, ours = warm_config(folder.config()), warm_config(resolved.config)
+    if changes := find_differences(theirs, info["hashes"], ours, resolved.hashes):
         raise UsageError(
             f"{folder.path} has another warm start than this run would: {'; '.join(changes)}. "
             "Leave out warmstart.reuse."

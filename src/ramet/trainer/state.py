@@ -28,7 +28,7 @@ class TrainerState:
         interrupts: Interrupts,
     ) -> None:
         """`saved` is the checkpoint to resume from."""
-        self.learner, self.saved = learner, saved
+        self._learner, self.saved = learner, saved
         self.position = Position(False, 0)
         self.row: Metrics | None = {}
         """The position's metrics so far, until they are in metrics.jsonl."""
@@ -38,10 +38,10 @@ class TrainerState:
 
     def restore(self) -> bool:
         if self.saved is not None:
-            state = self._checkpoints.restore(self.saved, self.learner)
-            self._sampler.load_state_dict(state["sampler"])
-            self.learner.runner.load_state_dict(state.get("passes", {}))
-            self.position, self.row = self.saved, state.get("metrics")
+            stored = self._checkpoints.restore(self.saved, self._learner)
+            self._sampler.load_state_dict(stored["sampler"])
+            self._learner.runner.load_state_dict(stored.get("passes", {}))
+            self.position, self.row = self.saved, stored.get("metrics")
             self._checkpoints.prune(self.saved)
         self._sampler_state = self._sampler.state_dict()
         return self.saved is not None
@@ -71,7 +71,7 @@ class TrainerState:
 
     def _write(self) -> None:
         self._interrupts.hold()
-        runner = self.learner.runner.state_dict()
-        state = {"sampler": self._sampler_state, "metrics": self.row, "passes": runner}
-        self._checkpoints.save(self.position, self.learner, state)
+        runner = self._learner.runner.state_dict()
+        stored = {"sampler": self._sampler_state, "metrics": self.row, "passes": runner}
+        self._checkpoints.save(self.position, self._learner, stored)
         self.saved = self.position

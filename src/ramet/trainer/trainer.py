@@ -10,17 +10,19 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.evaluation.evaluator import Evaluator
+from ramet.learner.learner import Learner
 from ramet.metrics.console import Display, Phase
 from ramet.metrics.health import HealthWarnings
 from ramet.metrics.rollouts import add_prefix, strip_prefix, token_metrics, train_metrics
 from ramet.report.html import LiveReport
 from ramet.rewards.grader import check_failures
+from ramet.rollout.buffer import RolloutBuffer
 from ramet.runs.atomic import remove, replace_folder
 from ramet.runs.checkpoint import BestModel, Position
 from ramet.runs.folder import RunFolder, rollout_rows
 from ramet.trainer.loggers import Loggers
 from ramet.trainer.state import TrainerState
-from ramet.types import BASE, WARM, Group, Metrics, Update
+from ramet.types import BASE, WARM, Example, Group, Metrics, Update
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +31,12 @@ log = logging.getLogger(__name__)
 class Trainer:
     config: Config
     steps: int
-    folder: RunFolder
-    progress: TrainerState
+    learner: Learner
+    buffer: RolloutBuffer
+    sft_batches: Sequence[Sequence[Example]]
     evaluator: Evaluator
+    state: TrainerState
+    folder: RunFolder
     export: Callable[[Path], None]
     """Writes the policy into a folder."""
     display: Display
@@ -43,59 +48,57 @@ class Trainer:
     _report: LiveReport = field(init=False)
     _times: Metrics = field(default_factory=dict)
     _phase: Phase = field(init=False)
-    _advice: HealthWarnings = field(init=False)
+    _health: HealthWarnings = field(init=False)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Resumes. However the run is stopped, saves what can be saved and says where it stood."""
-        progress, folder = self.progress, self.folder
-        if progress.restore():
-            log.info("Resuming after %s.", progress.position)
+        state, folder = self.state, self.folder
+        if state.restore():
+            log.info("Resuming after %s.", state.position)
         # Only now, so that a checkpoint which does not load leaves the folder as it was.
         folder.write_info({**self.info, "finished": False})
         folder.write_config(self.config)
         self.display.log_to(folder.log)
-        step = None if progress.saved is None else progress.saved.step
-        if step == self.steps and progress.row is None and self.config.eval.every:
+        step = None if state.saved is None else state.saved.step
+        if step == self.steps and state.row is None and self.config.eval.every:
             # A run that is now to end where it stands has yet to have its last evaluation.
             last = next((row for row in folder.metrics() if row.get("step") == step), None)
-            progress.row = None if last is None or strip_prefix("eval", last) else last
-        rows = folder.rewind(step, complete=progress.row is None)
-        self._advice = HealthWarnings(
+            state.row = None if last is None or strip_prefix("eval", last) else last
+        rows = folder.rewind(step, complete=state.row is None)
+        self._health = HealthWarnings(
             self.info["resolved"]["precision"], (row for row in rows if row["step"])
         )
         self._report = LiveReport(folder)
-        self._loggers = Loggers(self.config, folder, rows)
+        self._loggers = Loggers(self.config.log, self.config.model_dump(), folder, rows)
         try:
             yield
         except BaseException as error:
             self.display.log_error(error)
-            error.add_note(progress.save_on(error))
+            error.add_note(state.save_on(error))
             error.add_note(self._last_words())
             raise
         finally:
             self._loggers.close()
 
-    def remaining_warm_steps(self) -> Iterator[int]:
-        position, steps = self.progress.position, self.config.warmstart.steps
+    def remaining_sft_steps(self) -> Iterator[int]:
+        position, steps = self.state.position, self.config.warmstart.steps
         if position.in_rl:
             return
         if self.source_run is not None:
             log.info("Taking over the warm start of %s.", self.source_run.path)
-            self.progress.learner.start_from(
-                self.source_run.checkpoints / "step-0" / "model.safetensors"
-            )
-            self.progress.reach(Position(True, 0), self.folder.copy_start(self.source_run))
+            self.learner.start_from(self.source_run.checkpoints / "step-0" / "model.safetensors")
+            self.state.reach(Position(True, 0), self.folder.copy_start(self.source_run))
             return
         if steps and not position.number:
-            self.progress.reach(position, add_prefix("base", self._evaluate(BASE, "base")))
+            self.state.reach(position, add_prefix("base", self._evaluate(BASE, "base")))
         with self.display.phase("Warm start", steps, position.number) as self._phase:
             yield from range(position.number + 1, steps + 1)
-        self.progress.reach(Position(True, 0), self.progress.row)
+        self.state.reach(Position(True, 0), self.state.row)
 
-    def record_warm(self, step: int, loss: float | None) -> None:
+    def record_sft(self, step: int, loss: float | None) -> None:
         """`loss` is None if the update was skipped."""
-        row = dict(self.progress.row or {})
+        row = dict(self.state.row or {})
         row["time/warmstart"] = row.get("time/warmstart", 0.0) + self._times.pop("warmstart")
         if loss is None:
             row["warmstart/skipped_updates"] = row.get("warmstart/skipped_updates", 0) + 1
@@ -103,13 +106,13 @@ class Trainer:
         else:
             row["warmstart/loss"] = loss
         self._phase.reached(step, "skipped" if loss is None else f"loss {loss:.3f}")
-        self.progress.reach(Position(False, step), row)
+        self.state.reach(Position(False, step), row)
         every = self.config.checkpoint.every
         if every and step % every == 0 and step < self.config.warmstart.steps:
-            self.progress.save()
+            self.state.save()
 
     def remaining_steps(self) -> Iterator[int]:
-        done = self.progress.position.step
+        done = self.state.position.step
         self._complete()
         with self.display.phase("Step", self.steps, done) as self._phase:
             yield from range(done + 1, self.steps + 1)
@@ -123,8 +126,9 @@ class Trainer:
     def check(self, groups: Sequence[Group]) -> None:
         check_failures(groups, self.config.task.max_failures)
 
-    def record(self, step: int, groups: Sequence[Group], update: Update, sampler: Metrics) -> None:
-        metrics = add_prefix("train", train_metrics(groups)) | update.metrics | sampler
+    def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
+        metrics = add_prefix("train", train_metrics(groups)) | update.metrics
+        metrics |= self.buffer.sampler.metrics()
         if replaced := len(groups) - self.config.rollout.prompts:
             metrics["train/replaced_groups"] = replaced
         metrics |= add_prefix("tokens", token_metrics(groups))
@@ -133,8 +137,8 @@ class Trainer:
         reward = f"{metrics['train/reward']:.3f}" if "train/reward" in metrics else "missing"
         speed = metrics["tokens/completion"] / metrics["time/step"]
         self._phase.reached(step, f"reward {reward}  {speed:.0f} tokens/s")
-        self._advice.observe(step, metrics)
-        self.progress.reach(Position(True, step), metrics)
+        self._health.observe(step, metrics)
+        self.state.reach(Position(True, step), metrics)
         self._complete()
 
     def finish(self) -> None:
@@ -147,10 +151,10 @@ class Trainer:
 
     def _complete(self) -> None:
         """All that follows a step's update. After a stop in its evaluation, it is done again."""
-        progress, config = self.progress, self.config
-        if (row := progress.row) is None:
+        state, config = self.state, self.config
+        if (row := state.row) is None:
             return
-        step, warmed = progress.position.step, "time/warmstart" in row
+        step, warmed = state.position.step, "time/warmstart" in row
         evaluates = bool(config.eval.every) and (not step or self._due(step, config.eval.every))
         if evaluates and not strip_prefix("eval", row):  # A reused warm start comes with its own.
             name, start = f"step {step}" if step else WARM if warmed else BASE, time.perf_counter()
@@ -162,9 +166,9 @@ class Trainer:
             best.consider(step, strip_prefix("eval", row))
         self.folder.append_metrics({"step": step, **row})
         self._loggers.record(step, row, evaluated=evaluates)
-        progress.reach(progress.position, None)
+        state.reach(state.position, None)
         if self._due(step, config.checkpoint.every) if step else warmed or not self.steps:
-            progress.save()
+            state.save()
         if evaluates and step < self.steps:
             self._report.write()
 
@@ -174,8 +178,8 @@ class Trainer:
     def _evaluate(self, name: str, file: str) -> Metrics:
         if not self.config.eval.every:
             return {}
-        metrics = self.evaluator(name, self.progress.learner.weights(), self.folder, file).metrics
-        if (best := self._best()) and not self.progress.position.step:
+        metrics = self.evaluator(name, self.learner.weights(), self.folder, file).metrics
+        if (best := self._best()) and not self.state.position.step:
             best.check(metrics)
         return metrics
 
@@ -186,7 +190,7 @@ class Trainer:
     def _last_words(self) -> str:
         rows = [
             *self.folder.metrics(),
-            {"step": self.progress.position.step, **(self.progress.row or {})},
+            {"step": self.state.position.step, **(self.state.row or {})},
         ]
         parts = []
         for name in ("warmstart/loss", "train/reward", "train/entropy", "eval/pass@1"):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,17 +11,17 @@ from ramet.config import Config
 from ramet.config.load import anchor_paths, flatten, load_config, stored_values
 from ramet.config.presets import Algorithm, config_warnings, resolve_algorithm
 from ramet.curriculum.problem_sampler import warn_about_categories
+from ramet.data.columns import check_category_column
 from ramet.data.splits import Datasets, Splitter, limit_eval_sets
 from ramet.errors import UsageError, suggestion
+from ramet.rewards.build import open_grader, open_tasks
 from ramet.rewards.grader import Grader, GradeRequest
-from ramet.rewards.signatures import Signatures
 from ramet.runs.folder import RunFolder
 from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import Tasks
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Completion, Problem, reward_names
 from ramet.utils.extras import require
-from ramet.utils.user_code import user_errors
 
 log = logging.getLogger(__name__)
 
@@ -51,39 +51,15 @@ class ResolvedConfig:
 
 
 @contextmanager
-def open_tasks(config: Config) -> Iterator[Tasks]:
-    """Whatever processes the tasks start are gone afterwards."""
-    with (
-        user_errors(config.task.name),
-        closing(Tasks(config.task, config.prompting.families)) as tasks,
-    ):
-        if config.task.name != "auto":
-            tasks[config.task.name]  # A wrong name is refused before any data is read.
-        yield tasks
-
-
-@contextmanager
-def without_data(config: Config) -> Iterator[ResolvedConfig]:
-    """For a process that is handed its problems."""
-    signatures = Signatures(config.eval.signature)
-    with (
-        open_tasks(config) as tasks,
-        closing(Grader(tasks, config.rollout.max_tokens, signatures)) as grader,
-    ):
-        grader.tolerant = True
-        yield ResolvedConfig(config, tasks, grader, Datasets([], {}, {}), [])
-
-
-@contextmanager
 def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig]:
     config = with_absolute_paths(config)
     if training:
         check_training_settings(config)
         _check_extras(config)
-    with without_data(config) as bare:
-        tasks, grader = bare.tasks, bare.grader
-        splitter = Splitter(config, tasks)
-        seen = None if training else _seen(config.model)
+    with open_grader(config) as grader:
+        tasks = grader.tasks
+        splitter = Splitter(tasks, config.eval.sets, config.curriculum.category)
+        seen = None if training else _trained_keys(config.model)
         data = splitter.for_training() if training else splitter.for_evaluation(seen)
         if not data.sets and (config.eval.every or not training):
             raise UsageError(
@@ -92,7 +68,7 @@ def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig
         problems = data.train or next(iter(data.sets.values()))
         grader.check_weights(problems[0])
         try:
-            check_category_column(config, problems)
+            check_category_column(config.curriculum.category, problems)
         except UsageError as error:
             if seen is None:
                 raise
@@ -100,8 +76,9 @@ def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig
         tasks.warn_of_unused_settings()
         asked, held = config.eval.families, data.sets.get(MAIN_SET) or problems
         families = tasks.families(held, asked, "eval.families") if asked else []
-        plan = ResolvedConfig(config, tasks, grader, limit_eval_sets(data, config), families)
-        yield _for_training(plan) if training else plan
+        data = limit_eval_sets(data, config.eval.problems, config.task.seed)
+        resolved = ResolvedConfig(config, tasks, grader, data, families)
+        yield _resolve_training(resolved) if training else resolved
 
 
 def check_training_settings(config: Config) -> None:
@@ -119,15 +96,19 @@ def _check_extras(config: Config) -> None:
         require(name, "log.to")
 
 
-def _for_training(plan: ResolvedConfig) -> ResolvedConfig:
-    config, train, algorithm = plan.config, plan.data.train, resolve_algorithm(plan.config)
+def _resolve_training(resolved: ResolvedConfig) -> ResolvedConfig:
+    config, train, algorithm = (
+        resolved.config,
+        resolved.data.train,
+        resolve_algorithm(resolved.config),
+    )
     check_feedback_column(config, algorithm, train)
-    gated = gated_rewards(config, algorithm, plan.tasks, plan.grader, train[0])
-    families = training_families(config, plan.tasks, train)
-    warn_about_categories(config, train, plan.data.sets.get(MAIN_SET, []))
-    for doubt in config_warnings(config, algorithm):
-        log.warning(doubt)
-    return replace(plan, families=families, gated=gated)
+    gated = gated_rewards(config, algorithm, resolved.tasks, resolved.grader, train[0])
+    families = training_families(config, resolved.tasks, train)
+    warn_about_categories(config.curriculum, train, resolved.data.sets.get(MAIN_SET, []))
+    for warning in config_warnings(config, algorithm):
+        log.warning(warning)
+    return replace(resolved, families=families, gated=gated)
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -135,14 +116,14 @@ def with_absolute_paths(config: Config) -> Config:
     return load_config(None, anchor_paths(flatten(stored_values(config)), Path.cwd()))
 
 
-def _seen(model: str) -> set[Hashable] | None:
+def _trained_keys(model: str) -> set[Hashable] | None:
     """If the model is a run's, the keys of the problems that it was trained on."""
     folder = RunFolder(Path(model).parent)
     if Path(model) not in (folder.model, folder.best) or (info := folder.info()) is None:
         return None
     config = folder.config()
     with suppress(UsageError), _quietly(), open_tasks(config) as tasks:
-        splitter = Splitter(config, tasks)
+        splitter = Splitter(tasks, config.eval.sets, config.curriculum.category)
         data = splitter.for_training()
         if data.hashes.items() <= info["hashes"].items():
             return {splitter.key(problem) for problem in data.train}
@@ -174,8 +155,8 @@ def gated_rewards(
     task, seen = tasks[problem.task], []
     for response in (task.solution(problem.row) or str(task.gold(problem.row)), "I do not know."):
         with suppress(UsageError):  # If it fails on real responses too, that is reported then.
-            attempt = GradeRequest(problem, Completion((0,), (0.0,), 0.0, False), response)
-            seen.append(grader.start(attempt).verdict().rewards)
+            request = GradeRequest(problem, Completion((0,), (0.0,), 0.0, False), response)
+            seen.append(grader.start(request).verdict().rewards)
     names = reward_names(seen)
     known, advice = [*dict.fromkeys([*names, *config.task.weights])], ""
     if config.task.reward or not task.traits.built_in:
@@ -191,12 +172,6 @@ def gated_rewards(
             f"the only reward. Set the gate to off, or return several named rewards.{advice}"
         )
     return names if hard == "auto" else [*dict.fromkeys([hard, *names])]
-
-
-def check_category_column(config: Config, problems: Sequence[Problem]) -> None:
-    column = config.curriculum.category
-    if column != "auto" and all(problem.category is None for problem in problems):
-        raise UsageError(no_such_column("curriculum.category", column, problems[0].row))
 
 
 def training_families(config: Config, tasks: Tasks, problems: Sequence[Problem]) -> list[str]:

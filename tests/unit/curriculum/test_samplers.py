@@ -137,7 +137,7 @@ def test_the_classic_first_signal_and_decay():
 )
 def test_weights_sum_to_one_and_keep_the_floor(signals, temperature, floor, draw):
     count = len(signals)
-    curriculum = ramet.Curriculum(range(count), temperature=temperature, floor=floor, request=draw)
+    curriculum = ramet.Curriculum(range(count), temperature=temperature, floor=floor, draw=draw)
     curriculum.observe([ramet.Outcome(i, i, abs_advantages=[s]) for i, s in enumerate(signals)])
     assert sum(curriculum.weights().values()) == pytest.approx(1)
     assert min(curriculum.weights().values()) >= min(floor, 1 / count)
@@ -146,7 +146,7 @@ def test_weights_sum_to_one_and_keep_the_floor(signals, temperature, floor, draw
 
 def leaning(draw):
     """Five problems in `a`, which has most of the weight, and twenty in `b`."""
-    curriculum = ramet.Curriculum("a" * 5 + "b" * 20, temperature=0.05, request=draw)
+    curriculum = ramet.Curriculum("a" * 5 + "b" * 20, temperature=0.05, draw=draw)
     curriculum.observe([ramet.Outcome(0, 0, abs_advantages=[1])])
     return curriculum
 

@@ -29,7 +29,11 @@ def split(recipe=None, **settings):
     flat = {key if "." in key else f"task.{key}": value for key, value in settings.items()}
     config = load_config(recipe, flat)
     tasks = Tasks(config.task)
-    data = limit_eval_sets(Splitter(config, tasks).for_training(), config)
+    data = limit_eval_sets(
+        Splitter(tasks, config.eval.sets, config.curriculum.category).for_training(),
+        config.eval.problems,
+        config.task.seed,
+    )
     tasks.close()
     return data.train, data.sets.get(MAIN_SET, [])
 
@@ -161,7 +165,7 @@ GOOD = '{"nums": [1, 2], "target": 3}\n'
         ("a.csv", 'question,answer\nSo?,1\n"Why?,2\nAnd?,3', "line 3: a quoted cell is not closed"),
         ("a.csv", "question,Answer,answer\nSo?,1,2", "line 1: two columns are called 'answer'"),
         ("a.csv", "question,answer,target\nSo?,1,2", "line 2: the columns 'answer' and 'target'"),
-        ("a.csv", "question,answer\n\xe9,1\n".encode() + b"\xe9,2", "line 3 is not UTF-8"),
+        ("a.csv", b"question,answer\n\x81\xd8\xd8,1", "Save the file as UTF-8"),
         (
             "a.csv",
             "question,answer\n\u0441\u043a\u043e\u043b\u044c\u043a\u043e,1".encode("cp1251"),

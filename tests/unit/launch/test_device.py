@@ -10,8 +10,9 @@ from helpers.runs import RUN
 
 from ramet import UsageError, load_config
 from ramet.kernels import cpu
-from ramet.models import device
-from ramet.models.device import ModelSize, resolve_device_config
+from ramet.launch import device
+from ramet.launch.device import resolve_device_config
+from ramet.models.loading import ModelSize
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 
@@ -104,7 +105,7 @@ def test_without_a_compiler_a_run_is_eager_and_says_so(train, monkeypatch):
 
 def test_a_resume_keeps_the_memory_for_reuse_that_the_run_began_with(train, monkeypatch):
     for steps, memory in [(1, 8e9), (2, 16e9)]:
-        monkeypatch.setattr("ramet.launch.local.total_memory", lambda memory=memory: memory)
+        monkeypatch.setattr("ramet.launch.device.total_memory", lambda memory=memory: memory)
         train("--rollout.max-tokens", 128, "--steps", steps, "--eval.every", 0)
         assert json.loads((RUN / "run.json").read_text())["resolved"]["rollout.reuse_gb"] == 0.5
 

@@ -22,7 +22,7 @@ from helpers.tiny import (
 )
 
 from ramet import load_config
-from ramet.learner.build import Assembly
+from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.learner.optimizer import Schedule
 from ramet.models.lm_head import LogprobOptions
@@ -210,7 +210,7 @@ def test_attention_grows_in_proportion_to_the_group():
 def test_fp16_scales_the_loss_and_repeats_an_update_that_overflows(llama):
     config = load_config(None, {"optim.lr": 1e-3})
     learners = [
-        Assembly(config).learner(load_policy(llama, CPU), MicroBatchRunner(64, dtype), 9)
+        build_learner(config, load_policy(llama, CPU), MicroBatchRunner(64, dtype), 9)
         for dtype in (torch.float32, torch.float16)
     ]
     groups, start = sampled_groups(learners[0].policy), snapshot(learners[0])

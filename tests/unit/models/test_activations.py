@@ -26,7 +26,7 @@ def test_cheap_activations_are_not_kept(tmp_path, monkeypatch):
         return watch.peak
 
     frugal = peak()
-    monkeypatch.setattr(policy_module, "frugal_activations", nullcontext)
+    monkeypatch.setattr(policy_module, "selective_checkpointing", nullcontext)
     assert frugal < 0.65 * peak()
 
 

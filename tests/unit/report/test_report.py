@@ -1,17 +1,18 @@
-"""report.html, in a real browser if there is one, and the loggers."""
+"""report.html, in a real browser if there is one."""
 
 import csv
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ramet.learner.learner import Learner
-from ramet.report.svg import ticks
+from ramet.report.plots import Chart, Line, to_svg
+
+pytestmark = pytest.mark.charts
 
 HOSTILE = "</pre><script>window.hit = 1</script><img src=x onerror='window.hit = 1'>\ud83d"
 ADAPTIVE = ["--prompting.mode", "adaptive", "--curriculum.objective", "advantage"]
@@ -120,9 +121,9 @@ def test_a_long_run_has_a_small_report(train, command):
     assert (RUN / "report.html").stat().st_size < 10**6
 
 
-@given(st.floats(-1e38, 1e38, width=64), st.floats(0, 1e38))
-def test_ticks_span_any_range(low, span):
-    found = ticks(low, low + span)
-    slack = 1e-6 * (found[-1] - found[0])
-    assert 2 <= len(found) <= 9
-    assert found[0] - slack <= low <= low + span <= found[-1] + slack
+@pytest.mark.parametrize("values", [[0.0], [0.5, 0.5], [1e-300, 2e-300], [-3e38, 3e38]])
+def test_a_curve_of_any_range_is_drawn_with_a_mark_at_each_point(values):
+    root = ElementTree.fromstring(to_svg(Chart("", [Line("a", [*range(len(values))], values)])))
+    heights = [float(mark.get("y")) for mark in root.findall(".//{*}use")]
+    assert len(heights) == len(values)
+    assert all(0 < y < float(root.get("viewBox").split()[3]) for y in heights)

@@ -9,7 +9,7 @@ from helpers.tiny import (
     make_group,
 )
 
-from ramet import load_config
+from ramet.config.curriculum import CurriculumConfig, PromptingConfig
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.types import Problem
@@ -35,7 +35,7 @@ class SlowHalf:
 
 def supply(staleness, resample=0, steps=12):
     return RolloutBuffer(
-        ProblemSampler(load_config(), PROBLEMS, ["default"]),
+        ProblemSampler(PROBLEMS, ["default"], CurriculumConfig(), PromptingConfig(), seed=1),
         SlowHalf(),
         2,
         resample,

@@ -45,7 +45,7 @@ def test_wandb_offline_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
 
 def test_a_failing_logger_or_report_does_not_stop_training(train, monkeypatch):
     monkeypatch.setattr(loggers._TensorBoard, "record", lambda *_: 1 / 0)
-    monkeypatch.setattr("ramet.report.html.write_page", lambda *_: 1 / 0)
+    monkeypatch.setattr("ramet.report.html.write_report", lambda *_: 1 / 0)
     _, err = train("--log.to", "tensorboard")
     assert err.count("tensorboard has failed") == 1
     assert "report.html could not be written" in err
