@@ -18,12 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import ramet
 from ramet.inference.base import Limits, SamplingParams
 from ramet.inference.build import build_engine
-from ramet.launch.device import resolve_device_config
+from ramet.launch.device import peak_memory, resolve_device_config
 from ramet.launch.local import LearnerRank
-from ramet.launch.resources import peak_memory
 from ramet.models.device import GIGABYTE, use_device
 from ramet.models.loading import load_policy, read_model_info, read_size
-from ramet.trainer.state import TrainerState
+from ramet.trainer.trainer import TrainerState
 
 FIELDS = [
     "vocab_size",

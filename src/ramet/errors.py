@@ -3,10 +3,17 @@
 import difflib
 import traceback
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class UsageError(ValueError):
-    """A mistake in the settings, the data or the user's code. The message gives cause and fix."""
+    """A mistake in the settings, the data or the user's code. The message gives cause and fix.
+
+    Example:
+        >>> ramet.load_config("no such recipe")
+        Traceback (most recent call last):
+        ramet.errors.UsageError: 'no such recipe' is neither a TOML file nor a recipe...
+    """
 
 
 class GradingError(UsageError):
@@ -44,3 +51,11 @@ def first_line(error: BaseException) -> str:
     """An exception from a library or from the user's code, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def require(extra: str, feature: str, package: str = "") -> None:
+    """Refuses a feature whose optional package is missing. Most are named as their extra is."""
+    if find_spec(package := package or extra) is None:
+        raise UsageError(
+            f'{feature} needs the {package} package. In a clone of ramet: pip install ".[{extra}]"'
+        )

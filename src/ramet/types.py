@@ -16,14 +16,16 @@ Form = Literal["question", "complete", "rendered"]
 MAIN_SET = ""
 """The name of the task's own evaluation set, beside those of eval.sets."""
 
-
 DEFAULT_FAMILY = "default"
 UNCATEGORISED = "(none)"
 """What the problems without a category are called, where others have one."""
+BASE, WARM = "base model", "warm start"
+SAVED = "saved responses"
+"""The name of the stage that is evaluated from a file."""
 
 
 class Stream(enum.IntEnum):
-    """Each use of randomness has its own stream, so that none disturbs another.
+    """A use of randomness. Each has its own stream, so that none disturbs another.
 
     The numbers enter the seeds: changing one changes the samples of every resumed run.
     """
@@ -35,6 +37,8 @@ class Stream(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One row of the data, ready to be asked."""
+
     id: str
     """Where the row came from. Two rows with the same text have different ids."""
     row: Row
@@ -82,6 +86,8 @@ class GroupSampling:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
+    """What an engine sampled for one request."""
+
     token_ids: Tokens
     """Exactly what was sampled, with the end token if there was one."""
     logprobs: tuple[float, ...]
@@ -93,14 +99,22 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """A grader's judgement of one response."""
+    """A grader's judgement of one response.
+
+    Args:
+        rewards: Named rewards, where None is a missing one. Training follows their weighted sum.
+        correct: What pass@k counts. It is apart from the rewards, so format credit cannot raise it.
+        parsed: Whether the response held a valid answer, right or wrong.
+        answer: That answer, for the saved rollouts.
+        feedback: A remark on this response, which SDPO's teacher reads.
+
+    Example:
+        >>> verdict = ramet.Verdict({"accuracy": 0.0, "format": 1.0}, correct=False, answer="7")
+    """
 
     rewards: Mapping[str, float | None]
-    """Named rewards; None is a missing one. Training follows their weighted sum."""
     correct: bool
-    """What pass@k counts. It is apart from the rewards so that format credit cannot inflate it."""
     parsed: bool | None = None
-    """Whether the response held a valid answer, right or wrong. None if the grader does not say."""
     answer: str | None = None
     feedback: str | None = None
 
@@ -120,6 +134,8 @@ def reward_names(named: Iterable[Mapping[str, object]]) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
+    """One graded response."""
+
     completion: Completion
     response: str
     """The whole reply, with its prefilled start and without the end token."""
@@ -172,11 +188,6 @@ class Update:
     metrics: Metrics
 
 
-BASE, WARM = "base model", "warm start"
-SAVED = "saved responses"
-"""The name of the stage that is evaluated from a file."""
-
-
 @dataclass(frozen=True, slots=True)
 class Stage:
     """One evaluation of the model."""
@@ -190,9 +201,18 @@ class Stage:
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """What `train` and `evaluate` return.
+
+    Args:
+        out: The folder that was written, if any.
+        metrics: The last line of `metrics.jsonl`.
+        stages: The evaluations of the base model, any warm start and the final policy, in order.
+            Each has a `name`, `metrics` such as `pass@1`, and `rollouts`.
+
+    Example:
+        >>> ramet.train("quickstart").stages[-1].metrics["pass@1"]  # doctest: +SKIP
+    """
+
     out: Path | None
-    """The folder that was written, if any."""
     metrics: Metrics
-    """The last line of `metrics.jsonl`."""
     stages: list[Stage]
-    """The evaluations of the base model, any warm start and the final policy, in this order."""

@@ -100,5 +100,5 @@ def test_it_learns_on_two_nodes_with_shipped_code_and_survives_a_killed_worker(t
 
 
 def test_async_without_ray_says_what_to_install(train, monkeypatch):
-    monkeypatch.setattr("ramet.utils.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("ramet.errors.find_spec", lambda name: None)
     assert 'pip install ".[ray]"' in train("--cluster.mode", "async", expect=2)[1]

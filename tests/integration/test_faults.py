@@ -145,7 +145,7 @@ def test_out_of_memory_in_an_update_is_retried_with_smaller_packs(train, monkeyp
     flags = ["--algorithm.name", "ppo", "--eval.every", 0]
     train(*flags, "--out", "roomy", "--steps", 1)
     room_for(monkeypatch, 40, error)
-    assert "Going on with packs of" in train(*flags, "--out", "whole")[1]
+    assert "Continuing with packs of" in train(*flags, "--out", "whole")[1]
     for name in ("train/grad_norm", "train/value_grad_norm", "train/loss"):
         assert column(name, Path("whole"))[0] == pytest.approx(
             column(name, Path("roomy"))[0], abs=1e-5
@@ -238,7 +238,7 @@ def test_a_sampler_that_disagrees_with_the_learner_is_pointed_out_once(train, mo
     monkeypatch.setattr(build, "_failure", lambda engine: None)
     _, err = train()
     assert err.count("The sampler and the learner disagree") == 1
-    assert err.count("Most responses are cut off") == 1
+    assert err.count("Most responses are truncated") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Whatever our parsers are given, they return or refuse with a UsageError.
 
+Each test also gives sound input, which must be taken.
 RAMET_FUZZ_EXAMPLES=20000 runs them for longer.
 """
 
 import json
 import os
-from contextlib import closing, suppress
+import signal
+import tomllib
+from contextlib import closing, contextmanager, suppress
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from ramet import UsageError, load_config
@@ -68,34 +71,64 @@ def tasks():
 
 
 def grade(task, response):
+    """Whether it is correct, after checking that the verdict agrees with itself."""
     row = task.read(ROWS[task.config.name])
-    with suppress(TimeoutError):
-        assert task.grade(response, row).correct in (True, False)
     task.signature(response, row)
+    with suppress(TimeoutError):
+        verdict = task.grade(response, row)
+        assert verdict.rewards["accuracy"] == verdict.correct <= verdict.parsed
+        assert bool(verdict.feedback) != verdict.correct
+        return verdict.correct
+    return False
 
 
 @pytest.mark.parametrize("name", ROWS)
 @fuzz
 @given(TEXT, st.sampled_from(["{}", "<answer>{}</answer>", "#### {}", "\\boxed{{{}}}"]))
 def test_answers(tasks, name, text, frame):
-    grade(tasks[name], frame.format(text))
+    task, response = tasks[name], frame.format(text)
+    grade(task, response)
+    assert not grade(task, "<think>" + response.replace("</think>", ""))
+    thought = response.replace("think>", "")
+    assert grade(task, f"<think>{thought}</think>{task.solution(task.read(ROWS[name]))}")
+
+
+@contextmanager
+def processor_time_limit(seconds):
+    """The signal also stops a regular expression. A busy machine does not use the time up."""
+    before = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail("it hangs"))
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_very_long_answer_of_one_thing_does_not_hang(tasks, name):
-    """A parser that is quadratic in these would take hours."""
+    """Each takes milliseconds. A parser that is quadratic in these would take minutes."""
     for mark in (mark for mark in MARKS if len(mark) < 20):
         for start, end in [("", ""), ("<answer>", "</answer>"), ("#### 1", "x"), ("\\boxed{", "}")]:
-            grade(tasks[name], text := start + mark * (100_000 // len(mark)) + end)
-        hide_credentials(text)
+            text = start + mark * (100_000 // len(mark)) + end
+            with processor_time_limit(10):
+                grade(tasks[name], text)
+                hide_credentials(text)
 
 
 def read_every_way(path, name):
+    """How many of the two ways take the file: as problems, and as responses."""
     config = load_config(None, {"task.name": name, "task.holdout": 0, "eval.responses": str(path)})
+    taken = 0
     with suppress(UsageError):
-        json.dumps(list(list_problems(load_config(config, {"task.train": path}))), default=str)
+        problems = list(list_problems(load_config(config, {"task.train": path})))
+        assert all(problem["question"] for problem in json.loads(json.dumps(problems, default=str)))
+        taken += 1
     with suppress(UsageError):
-        json.dumps(evaluate_saved(config, None).metrics, allow_nan=False)
+        metrics = evaluate_saved(config, None).metrics
+        assert 0 <= json.loads(json.dumps(metrics, allow_nan=False))["pass@1"] <= 1
+        taken += 1
+    return taken
 
 
 @fuzz
@@ -104,10 +137,15 @@ def read_every_way(path, name):
     st.dictionaries(st.sampled_from(COLUMNS), VALUE, max_size=3),
     st.sampled_from([{}, {"correct": True}, {"reward_model": {"ground_truth": 1}, "prompt": "?"}]),
 )
+@example("gsm8k", {}, {})
 def test_rows(tmp_path, name, changes, kind):
     row = {**ROWS.get(name, {}), "response": "1", "problem_id": 1, **kind, **changes}
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    read_every_way(tmp_path / "rows.jsonl", name)
+    sound = name != "auto" and not changes and not kind
+    assert read_every_way(tmp_path / "rows.jsonl", name) == 2 or not sound
+
+
+TABLE = [b"question,answer,response\n", b"1?,2,3\n"]
 
 
 @fuzz
@@ -116,7 +154,8 @@ def test_rows(tmp_path, name, changes, kind):
     st.lists(
         st.sampled_from(
             [
-                *(b"question,answer,response\n", b"1?,2,3\n", b'{"question": "?", "answer": 1}\n'),
+                *TABLE,
+                b'{"question": "?", "answer": 1}\n',
                 *(b"PAR1", b"\xff\xfe", b"\xef\xbb\xbf", b"[" * 5000, b"9" * 5000, b"x" * 140_000),
                 *(bytes([byte]) for byte in b'",;\t\r\n[]{}\0\x81\xe9'),
             ]
@@ -125,16 +164,22 @@ def test_rows(tmp_path, name, changes, kind):
         max_size=8,
     ),
 )
+@example(".csv", TABLE)
 def test_files(tmp_path, suffix, pieces):
     (tmp_path / f"rows{suffix}").write_bytes(b"".join(pieces))
-    read_every_way(tmp_path / f"rows{suffix}", "gsm8k")
+    sound = (suffix, pieces) == (".csv", TABLE)
+    assert read_every_way(tmp_path / f"rows{suffix}", "gsm8k") == 2 or not sound
 
 
-def check_settings(make):
-    with suppress(UsageError):
+def checked_settings(make):
+    """The settings, which must read back as they were written, or None if they are refused."""
+    try:
         config = make()
-        to_toml(config).encode()
         config_warnings(config, resolve_algorithm(config))
+    except UsageError:
+        return None
+    assert load_config(None, tomllib.loads(to_toml(config).encode().decode())) == config
+    return config
 
 
 @fuzz
@@ -146,8 +191,10 @@ def check_settings(make):
         max_size=4,
     )
 )
+@example(["--seed", "7"])
 def test_flags(arguments):
-    check_settings(lambda: load_config(None, parse_flags(arguments)[1]))
+    config = checked_settings(lambda: load_config(None, parse_flags(arguments)[1]))
+    assert arguments != ["--seed", "7"] or config.seed == 7
 
 
 @fuzz
@@ -159,7 +206,9 @@ def test_flags(arguments):
         max_size=2,
     ),
 )
+@example("seed", ["7"])
 def test_files_of_settings(tmp_path, key, values):
     text = "\n".join(f"{key}{'.a' * i} = {value}" for i, value in enumerate(values))
     (tmp_path / "my.toml").write_bytes(text.encode(errors="surrogatepass"))
-    check_settings(lambda: load_config(tmp_path / "my.toml"))
+    config = checked_settings(lambda: load_config(tmp_path / "my.toml"))
+    assert text != "seed = 7" or config.seed == 7

@@ -1,4 +1,4 @@
-"""Every recipe, and every algorithm on every task, runs on a tiny model and real problems."""
+"""Every recipe, and every algorithm on every task, runs on a tiny model."""
 
 from pathlib import Path
 
@@ -8,24 +8,24 @@ from helpers.tiny import save_tiny, thorough, write_rows
 
 from ramet.config.load import RECIPES, recipe_names
 
-DATA = {
-    "countdown": "countdown/train.jsonl",
-    "gsm8k": "gsm8k/test.jsonl",
-    "math": "math500/test.jsonl",
-    "choice": "sciknoweval/physics/test.jsonl",
+ROWS = {
+    "countdown": lambda i: {"nums": [i, 2, 30], "target": 32 + i},
+    "gsm8k": lambda i: {"question": f"Ann has {i} and gets 2.", "answer": f"Add.\n#### {i + 2}"},
+    "math": lambda i: {"problem": f"Halve ${i}$.", "answer": rf"\frac{{{i}}}{{2}}", "level": i % 2},
+    "choice": lambda i: {"prompt": f"Is {i} even?\n\nA: yes\nB: no", "answer": "AB"[i % 2]},
 }
+"""In the columns of each task's public data."""
 TASKS = {"tinyzero": "countdown", "gdpo": "gsm8k", "sdpo": "choice", "sdpo_classic": "choice"}
 LARGE = sorted(set(recipe_names()) - {"quickstart", "countdown_small"})
 
 
 @pytest.fixture
-def small(command, real_data, tmp_path):
-    """Trains for two steps on a few rows of a task's public data."""
+def small(command, tmp_path):
+    """Trains for two steps on a few rows for a task."""
     model = save_tiny(tmp_path / "model", max_position_embeddings=4096)
 
     def run(task, *flags):
-        lines = (real_data / DATA[task]).read_text().splitlines(keepends=True)
-        (tmp_path / "rows.jsonl").write_text("".join(lines[:10]))
+        write_rows(tmp_path / "rows.jsonl", map(ROWS[task], range(1, 11)))
         sizes = ["--steps", 2, "--rollout.prompts", 4, "--rollout.max-tokens", 4]
         sizes += ["--eval.problems", 1, "--task.train", "rows.jsonl", "--task.split", "seeded"]
         code, _, err = command("train", *flags, "--model", model, "--out", "run", *sizes)
@@ -40,7 +40,7 @@ def small(command, real_data, tmp_path):
 def test_a_recipe_runs_and_says_what_it_needs(small, name):
     other = write_rows(Path("other.jsonl"), [{"problem": "1?", "answer": "1"}])
     sets = ["--eval.sets.math500", other, "--eval.sets.aime24", other]
-    small(TASKS.get(name, name), name, *sets * (name == "math"))
+    small(TASKS.get(name, name), name, *(sets if name == "math" else []))
     assert "Meant for one" in (RECIPES / f"{name}.toml").read_text()
 
 

@@ -1,1 +1,1 @@
-"""Advantages and losses: tensor mathematics, with no models and no I/O."""
+"""Advantages and losses, as pure functions on tensors. `learner/build.py` picks them by name."""

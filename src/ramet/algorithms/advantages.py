@@ -14,19 +14,44 @@ LARGEST = torch.finfo(torch.float32).max
 
 
 def grpo_advantages(rewards: Tensor, *, epsilon: float = 1e-6) -> Tensor:
-    """`(R - group mean) / (group sample std + epsilon)`, for rewards of shape [groups, samples]."""
+    """GRPO's advantages: `(R - group mean) / (group sample std + epsilon)`.
+
+    Args:
+        rewards: [groups, samples], with NaN for a missing one.
+        epsilon: Added to the standard deviation.
+
+    Example:
+        >>> ramet.grpo_advantages(torch.tensor([[1.0, 0.0]]))
+        tensor([[ 0.7071, -0.7071]])
+    """
     centred, count = _centred(rewards, -1)
     std = (centred.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
     return _single(centred / (std + epsilon))
 
 
 def dr_grpo_advantages(rewards: Tensor) -> Tensor:
-    """`R - group mean`, for rewards of shape [groups, samples]."""
+    """Dr. GRPO's advantages: `R - group mean`.
+
+    Args:
+        rewards: [groups, samples], with NaN for a missing one.
+
+    Example:
+        >>> ramet.dr_grpo_advantages(torch.tensor([[1.0, 0.0]]))
+        tensor([[ 0.5000, -0.5000]])
+    """
     return _single(_centred(rewards, -1)[0])
 
 
 def rloo_advantages(rewards: Tensor) -> Tensor:
-    """`R - mean of the group's other rewards`, for rewards of shape [groups, samples]."""
+    """Leave-one-out advantages: `R - mean of the group's other rewards`.
+
+    Args:
+        rewards: [groups, samples], with NaN for a missing one.
+
+    Example:
+        >>> ramet.rloo_advantages(torch.tensor([[1.0, 0.0]]))
+        tensor([[ 1., -1.]])
+    """
     centred, count = _centred(rewards, -1)
     return _single(centred * count / (count - 1).clamp(min=1))
 
@@ -34,10 +59,19 @@ def rloo_advantages(rewards: Tensor) -> Tensor:
 def gdpo_advantages(
     rewards: Tensor, weights: Tensor | Sequence[float] | None = None, *, epsilon: float = 1e-6
 ) -> Tensor:
-    """From rewards [groups, samples, names] to advantages [groups, samples].
+    """GDPO's advantages, [groups, samples], for which each named reward is normalised by itself.
 
     Each reward becomes `(r - mean) / sqrt(population variance + epsilon)` within its group. Their
     weighted sum is divided by `sqrt(population variance + epsilon)` over all the samples.
+
+    Args:
+        rewards: [groups, samples, names], with NaN for a missing one.
+        weights: One for each name. By default all are 1.
+        epsilon: Added to each variance.
+
+    Example:
+        >>> ramet.gdpo_advantages(torch.tensor([[[1.0, 0.0], [0.0, 50.0]]]), [2, 1])
+        tensor([[ 1.0000, -1.0000]])
     """
     _check_named(rewards)
     normalised = _standardised(rewards, 1, epsilon)
@@ -56,11 +90,20 @@ def gate_rewards(
     threshold: float = 0.5,
     quantile: float = 0.5,
 ) -> Tensor:
-    """Rewards [groups, samples, names], with the others gated by the first, the hard one.
+    """GDPO's gate: the other rewards count only where the first, the hard one, is high enough.
 
-    Where the hard reward is below `threshold`, or its group's `quantile`, the others become 0, or
-    their lowest in the group if that is negative. Where it is missing, so are they. Higher must be
-    better for each: negate a cost.
+    Elsewhere they become 0, or their lowest in the group if that is negative. Where the hard reward
+    is missing, so are they.
+
+    Args:
+        rewards: [groups, samples, names]. Higher must be better for each, so negate a cost.
+        gate: Whether the hard reward must reach `threshold`, or its group's `quantile`.
+        threshold: For the fixed gate.
+        quantile: For the percentile gate.
+
+    Example:
+        >>> ramet.gate_rewards(torch.tensor([[[1.0, 3.0], [0.0, 4.0]]])).tolist()
+        [[[1.0, 3.0], [0.0, 0.0]]]
     """
     _check_named(rewards)
     rewards = _floating(rewards)
@@ -83,10 +126,21 @@ def gated_out(hard: Tensor, gate: str, *, threshold: float, quantile: float) -> 
 def gae_advantages(
     rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float = 1.0, gae_lambda: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """Advantages and returns `A + V`. All is [sequences, tokens], and `mask` is true at tokens.
+    """Generalised advantage estimation. It gives the advantages and the returns, `A + V`.
 
     `A_t = delta_t + gamma lambda A_{t+1}` with `delta_t = r_t + gamma V_{t+1} - V_t`, where t + 1
-    is the next place in the mask, and V is 0 after the last. A missing reward voids its sequence.
+    is the next place in the mask, and V is 0 after the last.
+
+    Args:
+        rewards: [sequences, tokens]. A NaN voids its sequence.
+        values: The critic's, in the same shape.
+        mask: True at real tokens.
+        gamma: The discount for each token.
+        gae_lambda: 1 trusts the rewards alone, and 0 the next token's value.
+
+    Example:
+        >>> ramet.gae_advantages(torch.tensor([[0, 1]]), torch.zeros(1, 2), torch.ones(1, 2))
+        (tensor([[1., 1.]]), tensor([[1., 1.]]))
     """
     if not rewards.shape == values.shape == mask.shape:
         raise ValueError("rewards, values and mask should have one shape, [sequences, tokens]")
@@ -104,7 +158,17 @@ def gae_advantages(
 
 
 def whiten(advantages: Tensor, mask: Tensor, *, epsilon: float = 1e-6) -> Tensor:
-    """`(A - mean) / sqrt(population variance + epsilon)` over all that is in the mask; else 0."""
+    """Normalises advantages: `(A - mean) / sqrt(population variance + epsilon)`.
+
+    Args:
+        advantages: Of any shape.
+        mask: True at those that count. The others become 0.
+        epsilon: Added to the variance.
+
+    Example:
+        >>> ramet.whiten(torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False]))
+        tensor([-1.0000,  1.0000,  0.0000])
+    """
     flat = torch.where(mask.bool(), advantages, torch.nan).flatten()
     return _single(_standardised(flat, 0, epsilon)).view_as(advantages)
 

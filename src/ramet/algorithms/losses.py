@@ -23,7 +23,20 @@ def clipped_loss(
     clip_low: float = 0.2,
     clip_high: float = 0.2,
 ) -> Tensor:
-    """`-min(ratio A, clip(ratio, 1 - clip_low, 1 + clip_high) A)`, with `ratio = p / p_old`."""
+    """PPO's loss: `-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A)`, with `r = p / p_old`.
+
+    Args:
+        logprobs: [sequences, tokens], under the weights that are trained.
+        old_logprobs: The same at the start of the step.
+        advantages: One for each token, or for each sequence.
+        mask: True at real tokens. By default all are.
+        clip_low: How far below 1 the ratio is clipped.
+        clip_high: How far above 1.
+
+    Example:
+        >>> ramet.clipped_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
+        tensor([[-1.2000]])
+    """
     logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
     return _clipped(ratio_of(logprobs - old_logprobs), advantages, clip_low, clip_high)
 
@@ -37,9 +50,18 @@ def gspo_loss(
     clip_low: float = 3e-4,
     clip_high: float = 4e-4,
 ) -> Tensor:
-    """The clipped loss with one ratio a sequence, `exp(token mean of logp - logp_old)`.
+    """GSPO's loss: the clipped one with one ratio a sequence, `exp(token mean of logp - logp_old)`.
 
     Each token carries its own share of that ratio's gradient, so advantages may differ by token.
+
+    Args:
+        logprobs: As for `clipped_loss`, as are `old_logprobs`, `advantages` and `mask`.
+        clip_low: How far below 1 the ratio is clipped.
+        clip_high: How far above 1.
+
+    Example:
+        >>> ramet.gspo_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
+        tensor([[-1.0004]])
     """
     logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
     mean = sequence_mean((logprobs - old_logprobs).detach(), mask)
@@ -55,7 +77,16 @@ def cispo_loss(
     *,
     clip_high: float = 4.0,
 ) -> Tensor:
-    """`-min(ratio, 1 + clip_high) A logp`, with the ratio detached: no token loses its gradient."""
+    """CISPO's loss: `-min(ratio, 1 + clip_high) A logp`, with the ratio detached.
+
+    Args:
+        logprobs: As for `clipped_loss`, as are `old_logprobs`, `advantages` and `mask`.
+        clip_high: How far above 1 the ratio is capped. No token loses its gradient.
+
+    Example:
+        >>> ramet.cispo_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
+        tensor([[0.9449]])
+    """
     logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
     ratio = ratio_of(logprobs.detach() - old_logprobs)
     return -ratio.clamp(max=1 + clip_high) * advantages * logprobs
@@ -64,7 +95,16 @@ def cispo_loss(
 def reinforce_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor | None = None
 ) -> Tensor:
-    """`-A logp`. It takes `old_logprobs` only to have the form of the other losses."""
+    """REINFORCE's loss: `-A logp`.
+
+    Args:
+        logprobs: As for `clipped_loss`, as are `advantages` and `mask`.
+        old_logprobs: Not used. It gives this loss the form of the others.
+
+    Example:
+        >>> ramet.reinforce_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
+        tensor([[0.7000]])
+    """
     logprobs, advantages = _masked(mask, logprobs, advantages)
     return -advantages * logprobs
 
@@ -77,7 +117,19 @@ def value_loss(
     *,
     clip: float = 0.5,
 ) -> Tensor:
-    """`0.5 max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2)`."""
+    """The critic's loss: `0.5 max((V - R)^2, (clip(V, V_old - clip, V_old + clip) - R)^2)`.
+
+    Args:
+        values: [sequences, tokens], under the weights that are trained.
+        old_values: The same at the start of the step.
+        returns: What the values should be.
+        mask: True at real tokens. By default all are.
+        clip: How far a value may move before its loss is clipped.
+
+    Example:
+        >>> ramet.value_loss(torch.ones(1, 1), torch.zeros(1, 1), torch.ones(1, 1))
+        tensor([[0.1250]])
+    """
     values, old_values, returns = _masked(mask, values, old_values, returns)
     clipped = values.clamp(old_values - clip, old_values + clip)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
@@ -90,7 +142,18 @@ def kl_estimate(
     *,
     estimator: Literal["k1", "abs", "k2", "k3"] = "k3",
 ) -> Tensor:
-    """With `d = logp - logp_ref`: `d`, `|d|`, `d^2 / 2`, or `exp(-d) + d - 1` clamped to 10."""
+    """Estimates the KL divergence from a reference policy at each sampled token.
+
+    Args:
+        logprobs: [sequences, tokens], under the weights that are trained.
+        reference_logprobs: The same under the reference.
+        mask: True at real tokens. By default all are.
+        estimator: With `d = logp - logp_ref`: `d`, `|d|`, `d^2 / 2`, or `exp(-d) + d - 1` up to 10.
+
+    Example:
+        >>> ramet.kl_estimate(torch.tensor([[-1.0]]), torch.tensor([[-2.0]]))
+        tensor([[0.3679]])
+    """
     logprobs, reference_logprobs = _masked(mask, logprobs, reference_logprobs)
     d = logprobs - reference_logprobs
     match estimator:
@@ -109,10 +172,19 @@ def kl_estimate(
 def top_k_divergence(
     logprobs: Tensor, teacher_logprobs: Tensor, mask: Tensor | None = None, *, alpha: float = 0.5
 ) -> Tensor:
-    """From log-probabilities of the same k tokens, [sequences, tokens, k], to [sequences, tokens].
+    """SDPO's loss: a divergence from a teacher over k tokens and one bucket for all the others.
 
-    The other tokens are one more bucket. With student p, teacher q and `m = (1 - a) p + a q`, it is
-    `(1 - a) KL(p||m) + a KL(q||m)`; but `KL(q||p)` for a = 0, and `KL(p||q)` for a = 1.
+    With student p, teacher q and `m = (1 - a) p + a q`, it is `(1 - a) KL(p||m) + a KL(q||m)`.
+
+    Args:
+        logprobs: The student's, [sequences, tokens, k]. The result is [sequences, tokens].
+        teacher_logprobs: Of the same k tokens.
+        mask: True at real tokens. By default all are.
+        alpha: a. 0.5 is Jensen-Shannon, 0 means `KL(q||p)`, and 1 means `KL(p||q)`.
+
+    Example:
+        >>> ramet.top_k_divergence(torch.tensor([[[-1.0]]]), torch.tensor([[[-2.0]]]), alpha=1)
+        tensor([[0.1699]])
     """
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha is {alpha}, and should be from 0 to 1")

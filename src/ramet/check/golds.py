@@ -9,10 +9,15 @@ from ramet.trainer.validate import ResolvedConfig
 from ramet.types import Completion, Problem, Rollout
 
 WIDTH = 100
+GRADED, GRADED_BY_USERS_CODE = 2000, 64
+"""The most gold answers to grade. A user's reward may be slow, or cost money."""
+NO_ANSWER = "I do not know."
 
 
 @dataclass(slots=True)
 class Findings:
+    """What `ramet check` has found: a prompt, figures by name, and problems."""
+
     prompt: str = ""
     figures: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -30,11 +35,6 @@ class Findings:
         problems = [textwrap.fill(p, WIDTH, subsequent_indent="  ") for p in self.problems]
         parts = [f"A prompt, as the model reads it:\n{shown}", "\n".join(lines)]
         return "\n\n".join([*parts, "\n".join(problems) or "No problem was found."])
-
-
-GRADED, GRADED_BY_USERS_CODE = 2000, 64
-"""The most gold answers to grade. A user's reward may be slow, or cost money."""
-NO_ANSWER = "I do not know."
 
 
 def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
@@ -56,7 +56,7 @@ def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
         problem, text, rollout = wrong[0]
         findings.add(
             f"{len(wrong)} reference solutions are not graded correct. That of {problem.id} ends "
-            f"{text[-80:]!r}. {rollout.failure or rollout.verdict.feedback or ''} Mend the rows "
+            f"{text[-80:]!r}. {rollout.failure or rollout.verdict.feedback or ''} Fix the rows "
             "or the reward, unless the reward just wants answers in another form."
         )
     blank = _graded(resolved, [(problem, NO_ANSWER) for problem in spread[:8]])

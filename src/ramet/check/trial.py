@@ -12,8 +12,7 @@ from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.presets import resolve_algorithm
 from ramet.data.splits import Datasets
 from ramet.errors import UsageError
-from ramet.launch.local import ModelSetup
-from ramet.launch.resources import (
+from ramet.launch.device import (
     Requirement,
     available_memory,
     disk_need,
@@ -21,6 +20,7 @@ from ramet.launch.resources import (
     peak_memory,
     weights_need,
 )
+from ramet.launch.local import ModelSetup
 from ramet.learner.batch import Batch
 from ramet.learner.components import GroupBaseline, NamedBaselines
 from ramet.learner.learner import Learner
@@ -98,7 +98,7 @@ def _judge_samples(
     truncated = fmean(rollout.completion.truncated for rollout in rollouts)
     tokens = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
     correct = fmean(rollout.verdict.correct for rollout in rollouts)
-    when = ", before the warm start" * bool(config.warmstart.steps)
+    when = ", before the warm start" if config.warmstart.steps else ""
     findings.figures |= {
         "Sampled": f"{len(groups)} groups of {config.rollout.samples}{when}: {correct:.0%} "
         f"correct, {tokens:.0f} tokens a response",

@@ -80,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     """A command's help is the docstring of its function. Settings are left to `parse_flags`."""
     parser = _Parser(
         prog="ramet",
-        description="Reinforcement learning of language models on rewards that a program can check.",
+        description="Reinforcement learning of language models on rewards a program can check.",
         epilog="Start with `ramet train quickstart`. `ramet train --help` explains every setting.",
     )
     parser.add_argument("--version", action="version", version=f"ramet {VERSION}")

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from ramet.cli import study, train
 from ramet.cli.overrides import at_most_one, parse_config, parse_flags
-from ramet.errors import UsageError
+from ramet.errors import UsageError, require
 from ramet.modal.launch import DEFAULT_GPU, DEFAULT_HOURS, Hardware, Launch, on_volume
 from ramet.runs.folder import check_free
-from ramet.utils.extras import require
 
 VERBS = ("train", "check", "eval", "study", "fetch")
 ONLY_FOR = {

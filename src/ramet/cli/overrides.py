@@ -121,7 +121,7 @@ def section_summary(name: str) -> str:
     section: Any = Config()
     for part in filter(None, name.split(".")):
         section = getattr(section, part)
-    return inspect.getdoc(section) or ""
+    return (inspect.getdoc(section) or "").partition("\n")[0]
 
 
 def flags_help() -> str:

@@ -10,8 +10,7 @@ from ramet.metrics.summary import print_table
 from ramet.report.html import write_report
 from ramet.report.plots import FORMATS, ReportSection
 from ramet.report.sections import read_runs
-from ramet.studies.report import write_study_report
-from ramet.studies.results import StudyFolder
+from ramet.studies.results import StudyFolder, write_study_report
 from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
 

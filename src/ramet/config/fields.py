@@ -37,6 +37,8 @@ OneOrMore = BeforeValidator(_as_list)
 
 
 class Section(BaseModel):
+    """A frozen table of settings, in which an unknown key is an error."""
+
     # The docstring under each setting is its text in `--help` and in docs/settings.md.
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True

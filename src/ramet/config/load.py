@@ -13,8 +13,8 @@ from pydantic.fields import FieldInfo
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
-from ramet.config.evaluation import as_sets
 from ramet.config.fields import Section
+from ramet.config.task import as_sets
 from ramet.errors import UsageError, suggestion
 from ramet.utils.redact import holds_credential
 
@@ -65,9 +65,15 @@ def code_specs(config: Config) -> dict[str, list[str]]:
 
 
 def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The defaults, then `source` (a recipe's name, a TOML file or a Config), then `overrides`.
+    """Builds a `Config` from the defaults, then `source`, then `overrides`.
 
-    Overrides are nested or dotted: `load_config("quickstart", {"optim.lr": 1e-5})`.
+    Args:
+        source: The name of a recipe, a TOML file or a `Config`.
+        overrides: Settings by nested or dotted keys.
+
+    Example:
+        >>> ramet.load_config("quickstart", {"optim.lr": 1e-5}).optim.lr
+        1e-05
     """
     if isinstance(source, Config):
         values = flatten(source.model_dump())
@@ -81,13 +87,14 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         earlier = values.get(key)
         mergeable = isinstance(earlier, Mapping) and isinstance(value, Mapping)
         values[key] = {**values[key], **value} if mergeable else value
-    for key in (key for key, value in values.items() if not _is_storable(value)):
-        raise UsageError(f"{key} has bytes that are not UTF-8 text, or is nested too deeply.")
-    for key in (key for key, value in values.items() if holds_credential(key, value)):
-        raise UsageError(
-            f"{key} seems to hold a key or a password, and settings are saved with the run. Put it "
-            "in an environment variable, and read it from there in your own code."
-        )
+    for key, value in values.items():
+        if not _is_storable(value):
+            raise UsageError(f"{key} has bytes that are not UTF-8 text, or is nested too deeply.")
+        if holds_credential(key, value):
+            raise UsageError(
+                f"{key} seems to hold a key or a password, and settings are saved with the run. "
+                "Put it in an environment variable, and read it from there in your own code."
+            )
     try:
         return Config.model_validate(_nested(values))
     except ValidationError as error:

@@ -10,25 +10,6 @@ from ramet.config.load import flatten
 from ramet.errors import UsageError
 from ramet.types import DEFAULT_FAMILY
 
-
-@dataclass(frozen=True, slots=True)
-class Algorithm:
-    """The [algorithm] settings that can be auto, as they came to be. The defaults are GRPO's."""
-
-    advantage: str = "grpo"
-    loss: str = "clipped"
-    average: Average = "tokens"
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    policy_weight: float = 1.0
-    distill_weight: float = 0.0
-    kl: float = 0.0
-    kl_in: Literal["loss", "reward"] = "loss"
-    kl_estimator: Estimator = "k3"
-    resample: int = 0
-    overlong: float = 0.0
-
-
 PRESETS: dict[Name, dict[str, Any]] = {
     "grpo": {},
     "ppo": {"advantage": "gae"},
@@ -47,6 +28,24 @@ _FOLLOWING: dict[tuple[str, str], dict[str, Any]] = {
     ("loss", "cispo"): {"clip_high": 4.0},
 }
 """What goes with a part, under any name: GSPO's ratio with a clip of 0.2 would never be clipped."""
+
+
+@dataclass(frozen=True, slots=True)
+class Algorithm:
+    """The [algorithm] settings that can be auto, as they came to be. The defaults are GRPO's."""
+
+    advantage: str = "grpo"
+    loss: str = "clipped"
+    average: Average = "tokens"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    policy_weight: float = 1.0
+    distill_weight: float = 0.0
+    kl: float = 0.0
+    kl_in: Literal["loss", "reward"] = "loss"
+    kl_estimator: Estimator = "k3"
+    resample: int = 0
+    overlong: float = 0.0
 
 
 def resolve_algorithm(config: Config) -> Algorithm:

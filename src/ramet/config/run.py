@@ -1,13 +1,16 @@
-"""The settings of a run as a whole, and of its generation, optimiser and checkpoints."""
+"""The settings of a run as a whole, and of its generation, optimiser, checkpoints and cluster."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ramet.config.algorithm import AlgorithmConfig, CriticConfig, TeacherConfig
-from ramet.config.cluster import ClusterConfig, LogConfig
-from ramet.config.curriculum import CurriculumConfig, PromptingConfig
-from ramet.config.evaluation import EvalConfig
+from ramet.config.algorithm import (
+    AlgorithmConfig,
+    CriticConfig,
+    CurriculumConfig,
+    PromptingConfig,
+    TeacherConfig,
+)
 from ramet.config.fields import (
     Auto,
     Beta,
@@ -23,8 +26,38 @@ from ramet.config.fields import (
     path_as_text,
 )
 from ramet.config.limits import STEP_ROLLOUTS
-from ramet.config.task import TaskConfig
+from ramet.config.task import EvalConfig, TaskConfig
 from ramet.types import GroupSampling
+
+
+class ClusterConfig(Section):
+    """How a run is spread over processes and GPUs."""
+
+    workers: Count = 1
+    """Learner ranks, among which FSDP2 splits the models: one for each GPU. Under torchrun, 1 means
+    as many as it started."""
+    mode: Literal["sync", "async"] = "sync"
+    """sync: the ranks generate, and then train. async: Ray actors generate while they train."""
+    rollout_workers: Count = 1
+    """async: how many actors generate, each on a GPU of its own if the learner has one."""
+    staleness: Whole = 1
+    """async: the most steps by which the weights that generate may be behind the learner's."""
+    address: str = ""
+    """async: a Ray cluster to join, as HOST:PORT or auto. None given: a private one."""
+
+
+class LogConfig(Section):
+    """Where metrics and sample responses go, beside the run folder."""
+
+    to: Annotated[list[Literal["wandb", "tensorboard"]], OneOrMore] = []
+    """wandb, tensorboard or both. Each needs the extra of that name."""
+    project: str = "ramet"
+    """The W&B project."""
+    entity: str = ""
+    """The W&B user or team. None given: the account's default."""
+    mode: Literal["auto", "online", "offline"] = "auto"
+    """offline keeps W&B's data in the run folder, and needs no login. auto: what WANDB_MODE
+    says, or else online."""
 
 
 class RolloutConfig(Section):
@@ -43,8 +76,8 @@ class RolloutConfig(Section):
     top_k: Whole = 0
     """Sample from this many likeliest tokens; 0 is all."""
     truncated: Literal["grade", "zero", "mask"] = "grade"
-    """What training does with a response cut off at max_tokens: grade it as it stands, give it zero
-    reward, or leave it out of the update. Evaluation always grades it."""
+    """What training does with a response truncated at max_tokens: grade it as it stands, give it
+    zero reward, or leave it out of the update. Evaluation always grades it."""
     engine: Literal["auto", "native", "transformers"] = "auto"
     """What generates: ramet's own engine, or `generate` of transformers. auto: native where the
     model allows it."""
@@ -136,7 +169,14 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    """The model and the run as a whole."""
+    """The model and the run as a whole.
+
+    Its arguments are the settings. A section is given as a dict, and an unknown key is an error.
+
+    Example:
+        >>> ramet.Config(steps=20, rollout={"samples": 4}).rollout.samples
+        4
+    """
 
     model: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A causal language model, or a LoRA adapter of one: a Hugging Face Hub name or a folder."""

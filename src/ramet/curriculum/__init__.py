@@ -1,1 +1,1 @@
-"""Which problem and which prompt family come next. No torch is imported."""
+"""Samplers of problems and of prompt families. `inference/sampler.py` samples tokens."""

@@ -5,16 +5,28 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from ramet.config.curriculum import PromptingConfig, Signal
+from ramet.config.algorithm import PromptingConfig, Signal
 from ramet.curriculum.base import Outcome, Sampler, softmax
 
 
 class PromptBandit(Sampler):
-    """Draws indices into `families` from `softmax(rate / temperature)`.
+    """A `Sampler` of prompt families, which draws from `softmax(rate / temperature)`.
 
-    `rate = (successes + prior_successes) / (rollouts + prior_rollouts)`. Each `observe` multiplies
-    both counts by `decay`, then adds the new rollouts: each a success if it is correct, or for the
-    signal `advantage` as much of one as its absolute advantage.
+    `rate = (successes + prior_successes) / (rollouts + prior_rollouts)`.
+
+    Args:
+        families: Their names. A draw is an index into them.
+        signal: What a rollout adds to the successes: 1 if correct, or its absolute advantage.
+        temperature: The lower it is, the more the best family is favoured.
+        decay: What both counts are multiplied by at each `observe`.
+        prior_successes: With `prior_rollouts`, the rate of a family that was not yet tried.
+        seed: Seeds the draws.
+
+    Example:
+        >>> bandit = ramet.PromptBandit(["plain", "verify"])
+        >>> bandit.observe([ramet.Outcome(1, 0, correct=[True, True])])
+        >>> round(bandit.probabilities()["verify"], 2)
+        0.88
     """
 
     def __init__(

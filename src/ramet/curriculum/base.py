@@ -1,4 +1,4 @@
-"""The one protocol for choosing among things: problems, or prompt families."""
+"""The protocol for choosing problems or prompt families, and the plainest way to do it."""
 
 import math
 import random
@@ -10,31 +10,48 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How one draw fared. The three sequences have an entry for each response to its prompt."""
+    """How one draw of a `Sampler` fared. Each sequence has an entry for each response.
+
+    Args:
+        choice: The index that was drawn.
+        number: How many draws came before it. Outcomes can arrive late, or in another order.
+        rewards: The weighted sums, where None is a missing one.
+        correct: Whether each response was correct.
+        abs_advantages: The mean absolute advantage over each response's tokens.
+
+    Example:
+        >>> outcome = ramet.Outcome(3, 0, rewards=[1.0, 0.0], correct=[True, False])
+    """
 
     choice: int
-    """The index that was drawn."""
     number: int
-    """How many draws came before it. Outcomes can arrive late, or in another order."""
     rewards: Sequence[float | None] = ()
-    """The weighted sums; None is a missing one."""
     correct: Sequence[bool] = ()
     abs_advantages: Sequence[float] = ()
-    """Each the mean over its response's tokens."""
 
 
 class Sampler(ABC):
-    """Draws indices, and may adapt to how they fared.
+    """The base class of what chooses the next problems, and may adapt to how they fared.
 
-    A run makes your subclass as `MySampler(rows, categories, seed)`, with each training problem's
-    columns and its category.
+    Name your subclass in curriculum.sampler. A run makes it as `MySampler(rows, categories, seed)`,
+    with each training problem's columns and its category.
+
+    Example:
+        >>> class FirstOnly(ramet.Sampler):
+        ...     def __init__(self, rows, categories, seed): ...
+        ...     def draw(self, count): return [0] * count
+        ...     def state_dict(self): return {}
+        ...     def load_state_dict(self, state): ...
+        >>> FirstOnly([{}], [None], 1).draw(2)
+        [0, 0]
     """
 
     @abstractmethod
-    def draw(self, count: int) -> list[int]: ...
+    def draw(self, count: int) -> list[int]:
+        """The indices of the next `count` problems."""
 
     def observe(self, outcomes: Sequence[Outcome]) -> None:  # noqa: B027
-        """Called once a step."""
+        """Called once a step, with an outcome for each of its draws."""
 
     def metrics(self) -> Mapping[str, float]:
         """What to log after a step."""
@@ -45,7 +62,8 @@ class Sampler(ABC):
         """All that a resume needs, as JSON can hold it."""
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes what `state_dict` gave."""
 
 
 def softmax(values: Sequence[float], temperature: float) -> list[float]:
@@ -56,6 +74,8 @@ def softmax(values: Sequence[float], temperature: float) -> list[float]:
 
 
 class ShuffledSampler(Sampler):
+    """A seeded order: everything once an epoch, shuffled anew for each."""
+
     def __init__(self, size: int, seed: str) -> None:
         self.size, self.drawn = size, 0
         self._seed = seed

@@ -8,7 +8,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from ramet.config.curriculum import CurriculumConfig, Drawing, FirstSignal, Objective, Undrawn
+from ramet.config.algorithm import CurriculumConfig, Drawing, FirstSignal, Objective, Undrawn
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler, softmax
 from ramet.types import UNCATEGORISED
 
@@ -26,11 +26,23 @@ class _Arm:
 
 
 class Curriculum(Sampler):
-    """Draws indices into `categories`, which has each problem's category or None.
+    """A `Sampler` of problems, which favours the categories that teach the most.
 
     Each `observe` moves a category's Q toward its signal, by `rate`. With `p = softmax(Q /
     temperature)` and `above = max(p - floor, 0)`, its weight among n is `floor + (1 - n floor)
-    above / sum(above)`. The arguments are the [curriculum] settings.
+    above / sum(above)`.
+
+    Args:
+        categories: Each problem's category, or None. A draw is an index into them.
+        objective: The setting of that name in the section curriculum, as are `temperature`,
+            `rate`, `floor`, `draw`, `first_signal` and `undrawn`.
+        seed: Seeds the draws.
+
+    Example:
+        >>> curriculum = ramet.Curriculum(["easy", "hard"], temperature=0.1)
+        >>> curriculum.observe([ramet.Outcome(1, 0, abs_advantages=[1.0, 1.0])])
+        >>> round(curriculum.weights()["hard"], 2)
+        0.73
     """
 
     def __init__(

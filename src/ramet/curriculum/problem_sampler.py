@@ -1,4 +1,4 @@
-"""Puts a sampler of problems and one of prompt families together, into draws."""
+"""Joins a sampler of problems and one of prompt families, as the settings choose them."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from copy import deepcopy
 from typing import Any
 
-from ramet.config.curriculum import CurriculumConfig, PromptingConfig
+from ramet.config.algorithm import CurriculumConfig, PromptingConfig
 from ramet.curriculum.bandit import PromptBandit, RoundRobin
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
 from ramet.curriculum.curriculum import Curriculum
@@ -28,8 +28,12 @@ from ramet.utils.user_code import load_object, wrap_user_errors
 
 log = logging.getLogger(__name__)
 
+SETTING = "curriculum.sampler"
+
 
 class ProblemSampler:
+    """Makes each group's request: which problem to ask, and in which prompt family."""
+
     def __init__(
         self,
         problems: Sequence[Problem],
@@ -139,39 +143,33 @@ def warn_about_categories(
     if len(arms) == 1:
         what = "no category" if lacking else f"the category {train[0].category!r}"
         log.warning(
-            "Every training problem has %s, so the curriculum has nothing to choose between and "
-            "draws them evenly. Name a column in curriculum.category.",
-            what,
+            f"Every training problem has {what}, so the curriculum has nothing to choose between "
+            "and draws them evenly. Name a column in curriculum.category."
         )
     elif lacking:
         log.warning(
-            "%d training problems have no category, such as %s. They are one arm of the "
-            "curriculum, %s.",
-            *(len(lacking), lacking[0], UNCATEGORISED),
+            f"{len(lacking)} training problems have no category, such as {lacking[0]}. They are "
+            f"one arm of the curriculum, {UNCATEGORISED}."
         )
     if empty := sorted({p.category for p in evaluated if p.category is not None} - arms):
         log.warning(
-            "%d categories have no training problem, such as %r. They are evaluated, and never "
-            "drawn.",
-            *(len(empty), empty[0]),
+            f"{len(empty)} categories have no training problem, such as {empty[0]!r}. They are "
+            "evaluated, and never drawn."
         )
     spellings = Counter(name.casefold() for name in arms if name is not None)
     if alike := sorted(name for name in arms if name and spellings[name.casefold()] > 1):
-        log.warning(
-            "Categories that differ only in case are arms of their own: %s.", ", ".join(alike[:6])
-        )
+        listed = ", ".join(alike[:6])
+        log.warning(f"Categories that differ only in case are arms of their own: {listed}.")
     if len(arms) > 1 and len(arms) * config.floor >= 1:
         log.warning(
-            "%d categories at a floor of %g take up all the weight, so the curriculum draws them "
-            "evenly. Set curriculum.floor below %.2g.",
-            *(len(arms), config.floor, 1 / len(arms)),
+            f"{len(arms)} categories at a floor of {config.floor:g} take up all the weight, so the "
+            f"curriculum draws them evenly. Set curriculum.floor below {1 / len(arms):.2g}."
         )
-
-
-SETTING = "curriculum.sampler"
 
 
 class UserSampler(Sampler):
+    """The user's class from curriculum.sampler, with its mistakes explained."""
+
     def __init__(self, spec: str, problems: Sequence[Problem], seed: int) -> None:
         kind = load_object(spec, SETTING)
         if not (isinstance(kind, type) and issubclass(kind, Sampler)):

@@ -26,6 +26,12 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     **{name: ((name,),) for name in ("system", "level", "domain", "category")},
 }
 """For each column, its names in tiers. A tier counts only if the row has none of those before."""
+CLASS_PATHS = ("reward_model.task_id", "extra_info.original_task_id", "extra_info.complexity_class")
+_CLASS = re.compile(r"_(C[1-9])_")
+_TEMPLATE_MARK = re.compile(
+    r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|assistant\|>|\[/INST\]|<\uff5cAssistant\uff5c>"
+)
+_PLAIN_TURN = re.compile(r"Assistant:[^\n?]{0,80}\s*(?:<\w+>\s*)?\Z")
 
 
 def plain_name(name: str) -> str:
@@ -95,10 +101,6 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-CLASS_PATHS = ("reward_model.task_id", "extra_info.original_task_id", "extra_info.complexity_class")
-_CLASS = re.compile(r"_(C[1-9])_")
-
-
 def named_category(row: Row, path: str) -> str | None:
     """The same whether a file stored 3, 3.0 or " 3". A blank is no category."""
     if path not in row:
@@ -125,12 +127,6 @@ def _class_in(text: str, path: str) -> str | None:
         return match[1]
     bare = re.fullmatch("[Cc]?([1-9])", text) if path == CLASS_PATHS[-1] else None
     return f"C{bare[1]}" if bare else None
-
-
-_TEMPLATE_MARK = re.compile(
-    r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|assistant\|>|\[/INST\]|<\uff5cAssistant\uff5c>"
-)
-_PLAIN_TURN = re.compile(r"Assistant:[^\n?]{0,80}\s*(?:<\w+>\s*)?\Z")
 
 
 def as_messages(value: Any) -> list[Message] | None:

@@ -170,8 +170,10 @@ class Reader:
         if (key, verl) not in self._columns:
             task = self._tasks[key]
             wanted = [] if verl else [*task.traits.columns]
-            wanted += ["response"] * self._responses
-            unneeded = ["answer"] * bool(task.config.reward) + ["question"] * self._responses
+            unneeded = ["answer"] if task.config.reward else []
+            if self._responses:
+                wanted.append("response")
+                unneeded.append("question")
             strict = [name for name in wanted if name not in unneeded]
             self._columns[key, verl] = Columns(wanted, self._named, strict)
         return self._columns[key, verl]
@@ -185,11 +187,10 @@ class Reader:
             # A task's own problems are made from their solutions.
             unsolvable += [] if part.name == OWN else [own[i] for i in task.unsolvable(rows)]
             if doubtful := [own[i] for i in task.unreadable(rows)]:
+                first = doubtful[0]
                 log.warning(
-                    "%s: %d gold answers cannot be read as mathematics, so are matched as text."
-                    " "
-                    "The first is %r, of %s.",
-                    *(part.where, len(doubtful), task.gold(doubtful[0].row), doubtful[0].id),
+                    f"{part.where}: {len(doubtful)} gold answers cannot be read as mathematics, so "
+                    f"are matched as text. The first is {task.gold(first.row)!r}, of {first.id}."
                 )
         if rendered := sum(problem.form == "rendered" for problem in problems):
             log.info(
@@ -197,10 +198,8 @@ class Reader:
             )
         if not unsolvable:
             return problems
-        first = unsolvable[0].id
-        log.warning(
-            "%s: left out %d with no solution, such as %s.", part.where, len(unsolvable), first
-        )
+        count, name = len(unsolvable), unsolvable[0].id
+        log.warning(f"{part.where}: left out {count} with no solution, such as {name}.")
         dropped = {problem.id for problem in unsolvable}
         return [problem for problem in problems if problem.id not in dropped]
 

@@ -22,6 +22,8 @@ MAX_HOLDOUT = 1024
 
 @dataclass(frozen=True, slots=True)
 class Datasets:
+    """A run's training problems and evaluation sets."""
+
     train: list[Problem]
     sets: dict[str, list[Problem]]
     """The evaluation sets, by name; the task's own is MAIN_SET."""
@@ -32,6 +34,8 @@ class Datasets:
 
 
 class Splitter:
+    """Loads a run's problems, and splits them into training and evaluation."""
+
     def __init__(self, tasks: Tasks, sets: Mapping[str, str], category: str) -> None:
         """`sets` is eval.sets, and `category` is curriculum.category."""
         config = tasks.config
@@ -41,7 +45,7 @@ class Splitter:
         self._hashes: dict[str, list[str]] = {}
 
     def for_training(self) -> Datasets:
-        """The evaluation sets are whole: `limit_eval_sets` applies eval.problems, and changes no split."""
+        """The evaluation sets are whole, so that eval.problems changes no split."""
         train, held = self._split()
         further = self._further_sets()
         sets = ({MAIN_SET: held} if held else {}) | further

@@ -1,4 +1,4 @@
-"""The learner's ranks. The first runs the loop, and the others do each shared call with it."""
+"""The learner's ranks. Rank 0 runs the loop, and the others join each collective call."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +13,7 @@ P = ParamSpec("P")
 
 
 class WorkerGroup:
-    """With one rank it needs no process group, and every call is a plain one."""
+    """The process group of the learner's ranks. With one rank, every call is a plain one."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -30,7 +30,7 @@ class WorkerGroup:
         return values
 
     def broadcast(self, value: Any = None) -> Any:
-        """The first rank's value."""
+        """Rank 0's value, on every rank."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, src=0)

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Evaluator:
+    """Samples responses to the held-out problems, and computes and saves their metrics."""
+
     worker: RolloutWorker
     data: Datasets
     families: Sequence[str]
@@ -48,7 +50,8 @@ class Evaluator:
         for label, problems in self.data.sets.items():
             groups = self._sampled(name, label, problems, DEFAULT_FAMILY)
             apart = {label: groups}
-            for family in self.families if label == MAIN_SET else ():
+            families = self.families if label == MAIN_SET else ()
+            for family in families:
                 key, known = f"family/{family}", family == DEFAULT_FAMILY
                 apart[key] = groups if known else self._sampled(name, key, problems, family)
             for key, own in apart.items():

@@ -1,1 +1,1 @@
-"""Generation engines: from token ids to sampled token ids."""
+"""Generation engines. Each is a `base.Generator`, and `build.py` picks one by name."""

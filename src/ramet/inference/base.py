@@ -43,6 +43,8 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
+    """A request's result."""
+
     id: int
     completion: Completion
     version: int
@@ -51,6 +53,8 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The budgets of an engine."""
+
     rows: int
     """The most requests that run at a time."""
     cache_bytes: int | None

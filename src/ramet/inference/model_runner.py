@@ -18,10 +18,9 @@ from ramet.kernels import paged
 from ramet.kernels.attention import Layer
 from ramet.kernels.compiled import compiled
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables
-from ramet.models.attention import AttentionBackend
-from ramet.models.packing import Inputs
+from ramet.models.attention import AttentionBackend, Tree, tree_backend
+from ramet.models.packing import Inputs, split_trees
 from ramet.models.policy import Policy
-from ramet.models.tree import Tree, split_trees, tree_backend
 
 MAX_SPAN = 16
 """The most rows that read a prompt's keys together. More would leave a GPU too few programs."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.kernels import cpu
+from ramet.kernels import cpp, cpu
 from ramet.kernels.selection import Kernels
 from ramet.models.layers import decoder_layers
 from ramet.models.linear import CpuLinear
@@ -69,7 +69,7 @@ class Projection(nn.Module):
         if self.packed is not None:
             result = cpu.product(rows, self.packed, self.bias, onednn=True)
         elif self._kernels.thin:
-            result = cpu.thin_product(rows, self.weight, self._kernels.onednn)
+            result = cpp.thin_product(rows, self.weight, self._kernels.onednn)
             result = result if self.bias is None else result + self.bias
         elif rows.is_cpu and not torch.compiler.is_compiling() and len(rows) in TRANSPOSED_ROWS:
             # In three dimensions, because torch copies a transposed matrix on one thread.

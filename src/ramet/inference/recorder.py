@@ -9,7 +9,7 @@ from torch import Tensor
 from ramet.inference.base import Sample
 from ramet.inference.projections import Projection
 from ramet.inference.scheduler import PromptGroup
-from ramet.models.reuse import KeptGroup, KeptProducts
+from ramet.models.linear import KeptGroup, KeptProducts
 from ramet.types import Tokens
 
 FEWEST_TOKENS = 128
@@ -26,7 +26,7 @@ class _Buffers:
 
 
 class Recorder:
-    """Groups get room for their longest responses, in the order of their start, while it lasts."""
+    """Keeps decoding's products. Groups get room in the order of their start, while it lasts."""
 
     def __init__(self, kept: KeptProducts, projections: Sequence[Projection], budget: int) -> None:
         self._kept, self._projections = kept, projections

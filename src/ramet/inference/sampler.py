@@ -6,7 +6,6 @@ from torch.nn import functional
 
 from ramet.errors import DivergedError
 from ramet.inference.base import Distribution
-from ramet.kernels.truncate import truncate
 
 CHUNK = 256
 """A draw picks a chunk of the vocabulary and then a token, which spares a running sum over all."""
@@ -14,6 +13,7 @@ BELOW_ONE = 1 - 2**-24
 
 SampledTokens = tuple[list[list[int]], list[list[float]], list[float]]
 """For each row: a token for each of its draws, their log-probabilities, and the entropy."""
+FIRST_CANDIDATES = 64
 
 
 def sample(logits: Tensor, draws: Tensor, distribution: Distribution) -> Tensor:
@@ -73,3 +73,22 @@ def _pick(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     weight, end = (x.expand(*draws.shape, -1).gather(-1, picked) for x in (weights, ends))
     share = (points - (end - weight)) / weight
     return picked[..., 0], share[..., 0].clamp(0, BELOW_ONE)
+
+
+@torch.library.custom_op("ramet::truncate", mutates_args=())
+def truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Zeroes all but the top k tokens, then all but the fewest that hold top_p of what is left."""
+    vocabulary = probs.shape[1]
+    count = min(top_k or (FIRST_CANDIDATES if probs.is_cpu else vocabulary), vocabulary)
+    top, tokens = probs.topk(count)
+    # Few tokens hold most of the probability, so on a CPU the first candidates are often enough.
+    while not top_k and top.shape[1] < vocabulary and not top.sum(-1).min() > top_p:
+        top, tokens = probs.topk(min(16 * top.shape[1], vocabulary))
+    if top_p < 1:
+        cumulative = top.cumsum(-1)
+        whole = cumulative[:, -1:] if top_k else 1.0
+        top = top.masked_fill(cumulative - top >= top_p * whole, 0.0)
+    return torch.zeros_like(probs).scatter_(1, tokens, top)
+
+
+truncate.register_fake(lambda probs, top_k, top_p: torch.empty_like(probs))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ramet.kernels import cpu
+from ramet.kernels import cpp
 from ramet.kernels.attention import Layer, additive_mask, attention_part
 
 BLOCK_SIZE = 16
@@ -69,7 +69,7 @@ def _paged_attention(
     kernel: str,
 ) -> Tensor:
     if kernel == "cpp":
-        return cpu.paged_attention(query, cache, tables, sinks, scale, window, softcap)
+        return cpp.paged_attention(query, cache, tables, sinks, scale, window, softcap)
     layer = Layer(scale, window or None, softcap or None, sinks)
     if kernel == "triton":
         from ramet.kernels import paged_triton

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ramet.errors import first_line
-from ramet.kernels import attention, cpu
+from ramet.kernels import attention, cpp, cpu
 from ramet.kernels.attention import Layer, additive_mask, plain_attention
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables, paged_attention
 
@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Kernels:
-    """By default those that every device has."""
+    """The kernels that a model runs on. The defaults are those that every device has."""
 
     onednn: bool = False
     """Whether oneDNN computes a CPU's products, in place of torch's BLAS."""
     thin: bool = False
-    """Whether `cpu.thin_product` computes those of decoding."""
+    """Whether `cpp.thin_product` computes those of decoding."""
     paged: str = "torch"
     """Attention while decoding: torch, cpp or triton."""
     packs: str = "plain"
@@ -53,7 +53,7 @@ def select_kernels(
     """The fastest kernels that are right. `library` is what the setting `kernels` came to."""
     distinct = list(dict.fromkeys(shapes))
     plain = [shape for shape in distinct if shape.plain]
-    cuda, cpp = device.type == "cuda", device.type == "cpu" and library == "cpp"
+    cuda, own = device.type == "cuda", device.type == "cpu" and library == "cpp"
 
     def passes(name: str, compare: Callable[..., None], among: Sequence[object]) -> bool:
         try:
@@ -69,18 +69,18 @@ def select_kernels(
             return False
         return True
 
-    onednn = device.type == "cpu" and (library == "onednn" or (cpp and _onednn_is_faster(dtype)))
+    onednn = device.type == "cpu" and (library == "onednn" or (own and _onednn_is_faster(dtype)))
     kernels = Kernels(onednn)
-    if cpp and cpu.has_thin_product(dtype) and passes("The C++ product", _compare_thin, [None]):
+    if own and cpp.has_thin_product(dtype) and passes("The C++ product", _compare_thin, [None]):
         kernels = replace(kernels, thin=True)
-    if cuda or (cpp and dtype != torch.float16 and all(shape.size % 8 == 0 for shape in distinct)):
+    if cuda or (own and dtype != torch.float16 and all(shape.size % 8 == 0 for shape in distinct)):
         kernel, name = ("triton", "Triton attention") if cuda else ("cpp", "C++ attention")
         if passes(name, partial(_compare_paged, kernel), distinct):
             kernels = replace(kernels, paged=kernel)
     flash = cuda and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
     if flash and plain == distinct and passes("FlashAttention", _compare_varlen, distinct):
         return replace(kernels, packs="varlen")
-    if cpp and plain == distinct and passes("C++ attention in packs", _compare_tree, distinct):
+    if own and plain == distinct and passes("C++ attention in packs", _compare_tree, distinct):
         return replace(kernels, packs="cpp")
     if passes("Torch's fused attention", _compare_fused, plain):
         return replace(kernels, packs="fused")
@@ -125,7 +125,7 @@ def _require_plain(found: Tensor, layer: Layer, inputs: Sequence[Tensor], mask: 
 
 def _compare_thin(_: None, device: torch.device, dtype: torch.dtype) -> None:
     input, weight = _random(device, dtype, (37, 50), (45, 50))
-    _require_close([cpu.thin_product(input, weight, False)], [input @ weight.T], dtype)
+    _require_close([cpp.thin_product(input, weight, False)], [input @ weight.T], dtype)
 
 
 def _compare_paged(
@@ -179,7 +179,7 @@ def _compare_tree(shape: AttentionShape, device: torch.device, dtype: torch.dtyp
     layer = replace(_layer(shape, device, dtype), window=shape.window and min(shape.window, 20))
     positions = torch.tensor([*range(50), *range(40, 65)], dtype=torch.int32)
     ends = torch.tensor([75] * 40 + [50] * 10 + [75] * 25, dtype=torch.int32)
-    found, _ = cpu.tree_attention(
+    found, _ = cpp.tree_attention(
         query, key, value, positions, ends, layer.scale, layer.window or 0
     )
     places = torch.arange(75)

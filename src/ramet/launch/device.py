@@ -1,10 +1,12 @@
-"""Resolves the settings that depend on the machine: device, precision, kernels and budgets."""
+"""Fits a run to the machine: its device, precision and kernels, and its memory and disk."""
 
 import logging
 import math
+import shutil
+import sys
 import timeit
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -16,8 +18,10 @@ import torch
 from ramet.config import Config
 from ramet.config.presets import resolve_algorithm
 from ramet.errors import UsageError
-from ramet.kernels import cpu
-from ramet.models.device import GIGABYTE
+from ramet.kernels import cpp, cpu
+from ramet.launch.process import rank_count
+from ramet.learner.learner import Learner
+from ramet.models.device import GIGABYTE, is_out_of_memory
 from ramet.models.loading import ModelSize
 
 log = logging.getLogger(__name__)
@@ -56,7 +60,7 @@ class DeviceConfig:
             return torch.cuda.get_device_name(self.device)
         if self.device.type == "cpu":
             threads = torch.get_num_threads()
-            return f"CPU ({threads} thread{'s' * (threads > 1)})"
+            return f"CPU ({threads} thread{'s' if threads > 1 else ''})"
         return "MPS"
 
     def choices(self) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def resolve_device_config(
         compiles = bool(earlier["rollout.compile"])
     elif compiles == "auto":
         compiles = size.parameters * tokens >= WORTH_COMPILING.get(device.type, math.inf)
-    if compiles and device.type == "cpu" and not cpu.compiler():
+    if compiles and device.type == "cpu" and not cpp.compiler():
         log.warning("There is no C++ compiler, so the model runs eagerly. Install g++ to compile.")
         compiles = False
     pack_tokens, max_rows = config.optim.pack_tokens, config.rollout.max_rows
@@ -133,8 +137,8 @@ def weight_bytes(config: Config, size: ModelSize, precision: str, ranks: int) ->
     if trains_adapter(config, size):
         # The base, and the merged weights that generate. Loading takes 4 bytes a parameter.
         return size.parameters * max(4.0, 2 * computed + (computed / ranks if ranks > 1 else 0))
-    each = 16 + 16 * (algorithm.advantage == "gae") + 4 * bool(algorithm.kl)
-    each += 4 * bool(algorithm.distill_weight and config.teacher.model == "ema")
+    frozen = [algorithm.kl, algorithm.distill_weight and config.teacher.model == "ema"]
+    each = (32 if algorithm.advantage == "gae" else 16) + sum(4 for kept in frozen if kept)
     copy = computed if ranks > 1 or precision != "fp32" else 0
     # Each rank holds the model whole, and maybe one copy of it, before they are split.
     return size.parameters * (max(each / ranks, 8 if each > 16 else 4) + copy)
@@ -198,13 +202,13 @@ def bf16_speedup(width: int) -> float:
 def _kernels(config: Config, device: torch.device, precision: str, earlier: str | None) -> str:
     if config.kernels == "onednn" and not cpu.has_onednn():
         raise UsageError("This build of torch has no oneDNN. Set kernels to auto.")
-    if config.kernels == "cpp" and not cpu.compiler():
+    if config.kernels == "cpp" and not cpp.compiler():
         raise UsageError("kernels is cpp, which needs a C++ compiler. Install g++, or set auto.")
     if config.kernels != "auto":
         return config.kernels
     features = cpu.features()
     if device.type == "cpu" and (earlier == "cpp" or (not earlier and features.get("avx2"))):
-        if cpu.compiler():
+        if cpp.compiler():
             return "cpp"
         log.info("There is no C++ compiler, so generation is slower. Install g++ to speed it up.")
         earlier = None
@@ -222,10 +226,95 @@ def _power_of_two(most: float, lowest: int, highest: int) -> int:
 
 def _device(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     name = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if name not in present:
         raise UsageError(
             f"torch finds no {name} device. Set device to one of: {', '.join(present)}."
         )
     return torch.device(name)
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """How much memory or disk a run needs, against what there is."""
+
+    what: str
+    needed: float
+    available: float
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.needed / GIGABYTE:.2f} GB of {self.available / GIGABYTE:.1f} GB"
+
+    def problem(self) -> str | None:
+        if self.needed <= self.available:
+            return None
+        return (
+            f"The run needs {self.needed / GIGABYTE:.1f} GB of {self.what}, and there are "
+            f"{self.available / GIGABYTE:.1f}. {self.fix}"
+        )
+
+
+@contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        mistake = UsageError(
+            "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
+            "rollout.max_rows, or set optim.activation_checkpointing, none of which changes what "
+            "is learned. Or use more GPUs, an adapter (lora.rank) or a smaller model."
+        )
+        mistake.__notes__ = getattr(error, "__notes__", [])
+        raise mistake from error
+
+
+def disk_need(config: Config, learner: Learner, folder: Path) -> Requirement:
+    """One more checkpoint than is kept exists while the newest is written."""
+    state = learner.state_dict()
+    sizes = {
+        name: sum(4 * tensor.numel() for tensor in own.values()) for name, own in state.items()
+    }
+    trained = sizes["model"] + sizes.get("critic", 0)
+    checkpoint = 2 * trained + sum(size for name, size in sizes.items() if "optimizer" not in name)
+    total = (max(config.checkpoint.keep, 1) + 1) * checkpoint + (
+        1 + config.checkpoint.best
+    ) * sizes["model"]
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    fix = "Make room, choose another disk with --out, or lower checkpoint.keep."
+    return Requirement("disk", total, shutil.disk_usage(existing).free, fix)
+
+
+def weights_need(config: Config, device_config: DeviceConfig, size: ModelSize) -> Requirement:
+    """Of the weights, gradients and moments alone."""
+    ranks = rank_count(config.cluster)
+    needed = weight_bytes(config, size, device_config.precision, ranks)
+    if device_config.device.type == "cpu":  # There the ranks share one memory.
+        needed *= ranks
+    fix = "That is for the weights alone. Choose a smaller model or a larger machine"
+    fix += "." if trains_adapter(config, size) else ", or train an adapter with lora.rank."
+    return Requirement("memory", needed, available_memory(device_config.device), fix)
+
+
+def available_memory(device: torch.device) -> int:
+    """What is free, and what this process holds already."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return int(min(free, total_memory()))
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)

@@ -1,8 +1,10 @@
 """What each process of a run builds for itself: the policy, the engine and the learner."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,11 @@ from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.presets import resolve_algorithm
 from ramet.distributed.group import WorkerGroup
+from ramet.errors import UsageError
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine
 from ramet.launch.device import on_own_device, resolve_device_config
 from ramet.launch.process import rank_count
-from ramet.launch.results import ResultReader, WorkerResult, capture_result
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import GIGABYTE, use_device
@@ -50,7 +52,7 @@ class ModelSetup:
         training: bool = True,
     ) -> None:
         """`earlier` and `tokens` are for `resolve_device_config`. `local_rank` chooses a GPU."""
-        self.config, self._grader, self._training = config, grader, training
+        self.config, self._grader = config, grader
         trusted = config.trust_remote_code
         self.info = self.teacher_info = read_model_info(config.model, trusted=trusted)
         self.size = read_size(self.info, trusted=trusted)
@@ -80,7 +82,7 @@ class ModelSetup:
     ) -> dict[Stream, LocalRolloutWorker]:
         """The workers for training and for evaluation, which share one engine.
 
-        In half precision a copy of the policy generates. A policy that will be sharded needs one too.
+        In half precision a copy of the policy generates. One to be sharded needs it too.
         """
         config, own, rollout = self.config, self.device_config, self.config.rollout
         limits = Limits(own.max_rows, own.cache_bytes, own.pack_tokens, int(reuse_gb * GIGABYTE))
@@ -100,6 +102,48 @@ class ModelSetup:
         if self.distills:
             train.hints = TeacherPrompts(self.renderer, config.teacher, self.teacher_info.context)
         return {Stream.TRAIN: train, Stream.EVAL: held_out}
+
+
+@dataclass(slots=True)
+class WorkerResult:
+    """Groups from another process, with the warnings and any mistake that came up there."""
+
+    groups: list[Group] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    mistake: UsageError | None = None
+
+
+def capture_result(work: Callable[[], list[Group]]) -> WorkerResult:
+    """Does the work, and keeps its warnings and any `UsageError` for the process that asked."""
+    result, logger, kept = WorkerResult(), logging.getLogger("ramet"), BufferingHandler(sys.maxsize)
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [kept], False
+    try:
+        result.groups = work()
+    except UsageError as error:
+        result.mistake = error
+    finally:
+        logger.handlers, logger.propagate = before
+    result.warnings = [line.getMessage() for line in kept.buffer if line.levelno >= logging.WARNING]
+    return result
+
+
+class ResultReader:
+    """Unpacks results, and shows each warning once however many processes gave it."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def groups(self, replies: Iterable[WorkerResult]) -> list[Group]:
+        groups = []
+        for reply in replies:
+            for warning in (text for text in reply.warnings if text not in self._given):
+                self._given.add(warning)
+                log.warning("%s", warning)
+            if reply.mistake is not None:
+                raise reply.mistake
+            groups += reply.groups
+        return groups
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,20 @@
-"""How this process was started, how it starts others, and how its allocator is tuned."""
+"""What a process needs to start others like it: on this machine, under torchrun, or elsewhere."""
 
 import ctypes
 import os
 import platform
 import sys
-from typing import NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
-from ramet.config.cluster import ClusterConfig
+from ramet.config import Config
+from ramet.config.load import code_specs, flatten, load_config
+from ramet.config.run import ClusterConfig
 from ramet.errors import UsageError
+from ramet.utils.user_code import source_files
+
+_LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
+"""The numbers of these options of glibc's `mallopt`."""
 
 
 class TorchrunEnv(NamedTuple):
@@ -41,10 +48,6 @@ def python_command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
-_LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
-"""The numbers of these options of glibc's `mallopt`."""
-
-
 def keep_freed_memory() -> None:
     """Each pack frees and takes half a gigabyte, and faulting it in again costs 5% of a step."""
     if platform.libc_ver()[0] == "glibc":
@@ -54,3 +57,31 @@ def keep_freed_memory() -> None:
         libc.mallopt(_LARGEST_FAST_BIN, 0)
         # Transformers loads weights in threads. Freed in their arenas, the memory would lie idle.
         libc.mallopt(_ARENAS, 1)
+
+
+def real_specs(config: Config) -> dict[str, str]:
+    """Each file.py:name, and the same with links followed, as they are when the file is loaded."""
+    parts = (spec.rpartition(":") for specs in code_specs(config).values() for spec in specs)
+    return {f"{path}:{name}": f"{Path(path).resolve()}:{name}" for path, _, name in parts}
+
+
+def code_files(config: Config) -> dict[str, bytes]:
+    """By absolute path: those that the settings name, and those beside them that they import."""
+    return {str(f): f.read_bytes() for spec in real_specs(config) for f in source_files(spec)}
+
+
+def path_under(root: PurePath, location: str) -> str:
+    """Where an absolute path goes, so that files stay beside each other as they were."""
+    return root.joinpath(*PurePath(location).parts[1:]).as_posix()
+
+
+def relocate(config: Config, keys: tuple[str, ...], places: dict[str, str]) -> Config:
+    """The settings, with each of these keys' values replaced if it is in `places`."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: move(item) for name, item in value.items()}
+        return [*map(move, value)] if isinstance(value, list) else places.get(value, value)
+
+    values = flatten(config.model_dump())
+    return load_config(config, {key: move(values[key]) for key in keys})

@@ -20,9 +20,9 @@ from torch import distributed
 
 from ramet.distributed.group import WorkerGroup
 from ramet.errors import ClusterError, StorageError, UsageError
+from ramet.launch.device import explain_out_of_memory
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
 from ramet.launch.process import keep_freed_memory, python_command, torchrun_env
-from ramet.launch.resources import explain_out_of_memory
 from ramet.models.device import is_out_of_memory
 from ramet.rewards.build import open_grader
 from ramet.utils.signals import Interrupts
@@ -33,6 +33,8 @@ TIMEOUT = timedelta(days=7)
 """A rank may wait very long for the first. A dead one is noticed in other ways."""
 GRACE_SECONDS = 20
 """How long the first rank has to notice another's death, before it is ended from outside."""
+_BYSTANDER = 75
+"""The exit status of a rank that has only lost its connection to another."""
 
 
 @contextmanager
@@ -170,10 +172,6 @@ def _watch(
         if (failure := _find_failure(processes, folder, 0)) and not over.wait(GRACE_SECONDS):
             log.error("%s", failure)
             os._exit(1)
-
-
-_BYSTANDER = 75
-"""The exit status of a rank that has only lost its connection to another."""
 
 
 def _end_with_first_rank() -> None:

@@ -19,10 +19,15 @@ from ramet.config import Config
 from ramet.config.load import CODE
 from ramet.errors import ClusterError, UsageError, first_line
 from ramet.launch.device import DeviceConfig
-from ramet.launch.local import ModelSetup
-from ramet.launch.process import keep_freed_memory, local_rank_count
-from ramet.launch.results import ResultReader, WorkerResult, capture_result
-from ramet.launch.shipping import code_files, path_under, real_specs, relocate
+from ramet.launch.local import ModelSetup, ResultReader, WorkerResult, capture_result
+from ramet.launch.process import (
+    code_files,
+    keep_freed_memory,
+    local_rank_count,
+    path_under,
+    real_specs,
+    relocate,
+)
 from ramet.rewards.build import open_grader
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
 from ramet.types import Group, GroupRequest, Stream
@@ -30,9 +35,20 @@ from ramet.version import VERSION
 
 log = logging.getLogger(__name__)
 
+RETRIES = 3
+"""How often a batch may outlive its worker. One that kills every worker must not do so for ever."""
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Whatever its name says, this means loopback only.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+}
+"""Ray reads these as it is imported, and its own processes inherit them."""
+
 
 @dataclass(frozen=True, slots=True)
 class ActorInit:
+    """What a rollout actor needs to build its model and grader, even on another machine."""
+
     config: Config
     files: dict[str, bytes]
     specs: dict[str, str]
@@ -49,10 +65,10 @@ def as_arrays(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
 
 
 class RolloutActor:
-    """It loads its model with its first batch, so that a mistake has a reply to travel in."""
+    """A Ray actor that generates and grades. It loads its model with its first batch."""
 
-    def __init__(self, init: ActorInit, was_restarted: Callable[[], bool]) -> None:
-        self._init, self._was_restarted = init, was_restarted
+    def __init__(self, init: ActorInit) -> None:
+        self._init = init
         self._workers: dict[Stream, LocalRolloutWorker] = {}
         self._places: dict[str, str] = {}
         self._version: int | None = None
@@ -85,13 +101,15 @@ class RolloutActor:
         return replace(request, problem=replace(request.problem, task=task))
 
     def _load(self) -> dict[Stream, LocalRolloutWorker]:
+        import ray
+
         init = self._init
         if init.version != VERSION:
             raise UsageError(
                 f"A node of the Ray cluster has ramet {VERSION}, and this run "
                 f"{init.version}. Install the same on every node."
             )
-        if self._was_restarted():
+        if ray.get_runtime_context().was_current_actor_reconstructed:
             log.warning("A rollout worker died. Ray has replaced it, and its prompts are redone.")
         keep_freed_memory()
         torch.set_num_threads(init.threads)
@@ -107,20 +125,10 @@ class RolloutActor:
         return model.build_rollouts(model.load_policy())
 
 
-RETRIES = 3
-"""How often a batch may outlive its worker. One that kills every worker must not do so for ever."""
-PRIVATE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Whatever its name says, this means loopback only.
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-}
-"""Ray reads these as it is imported, and its own processes inherit them."""
-
-
 class ActorPool:
-    """A batch carries the weights that it is to be generated with, and their version.
+    """The rollout actors. Each batch carries the weights that it is to be generated with.
 
-    So a worker has no state that matters: Ray replaces a dead one, and gives it its batches again.
+    So an actor has no state that matters: Ray replaces a dead one, and gives it its batches again.
     """
 
     def __init__(self, ray: Any, workers: Sequence[Any], dtype: torch.dtype) -> None:
@@ -193,18 +201,12 @@ def start_actors(config: Config, device_config: DeviceConfig) -> Iterator[ActorP
             )
             own = config.model_copy(update={"device": device, "precision": device_config.precision})
             init = ActorInit(own, files, specs, choices, threads)
-            workers.append(actor.remote(init, _was_restarted))
+            workers.append(actor.remote(init))
         try:
             yield ActorPool(ray, workers, device_config.dtype)
         finally:
             for worker in workers:
                 ray.kill(worker)
-
-
-def _was_restarted() -> bool:
-    import ray
-
-    return bool(ray.get_runtime_context().was_current_actor_reconstructed)
 
 
 @contextmanager
@@ -229,10 +231,8 @@ def _connected(config: Config) -> Iterator[tuple[Any, bool]]:
         options = {"address": address} if address else private
         ray.init(logging_level=logging.ERROR, **options)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        fix = "Check cluster.address, or leave it out for a private Ray."
-        raise UsageError(
-            f"Ray did not start ({first_line(error)}). {fix * bool(address)}"
-        ) from None
+        fix = " Check cluster.address, or leave it out for a private Ray." if address else ""
+        raise UsageError(f"Ray did not start ({first_line(error)}).{fix}") from None
     try:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_term)  # Ray's own would exit without saving the run.

@@ -16,7 +16,7 @@ MAX_TARGET = 1e9
 
 
 class Batch:
-    """One row a rollout, in the order of the groups. Tensors are [rows] or [rows, tokens]."""
+    """A step's rollouts, one a row in the order of the groups: [rows] or [rows, tokens]."""
 
     def __init__(
         self, step: int, groups: Sequence[Group], score: Callable[[list[Example]], Tensor] | None

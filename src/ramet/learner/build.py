@@ -23,7 +23,7 @@ from ramet.learner.components import (
 from ramet.learner.critic import Critic
 from ramet.learner.learner import Learner
 from ramet.learner.microbatch import MicroBatchRunner
-from ramet.learner.optimizer import Schedule
+from ramet.learner.optimizer import LRSchedule
 from ramet.learner.teacher import Teacher, load_teacher
 from ramet.models.layers import enable_full_checkpointing
 from ramet.models.policy import Policy
@@ -38,7 +38,7 @@ def build_learner(
     loss, group_advantages = build_objective(config)
     if optim.activation_checkpointing:
         enable_full_checkpointing(policy.model)
-    schedule = Schedule(optim.lr, steps, optim.warmup, optim.schedule)
+    schedule = LRSchedule(optim.lr, steps, optim.warmup, optim.schedule)
     # Penalties come before the advantages, and those before the policy gradient.
     components: list[Component] = []
     if algorithm.overlong:

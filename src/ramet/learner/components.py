@@ -20,7 +20,6 @@ from ramet.types import Rollout, reward_names
 
 log = logging.getLogger(__name__)
 
-
 State = dict[str, dict[str, Tensor]]
 """Tensors by name, for each file of a checkpoint."""
 
@@ -58,7 +57,7 @@ class LossTerm:
 
 
 class Component:
-    """The learner calls each of these on all its parts, in their order. By default none acts."""
+    """One piece of an algorithm. The learner calls each method on all its components, in order."""
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
         """Before the weights move: adds to the batch, and returns its terms of the loss."""
@@ -79,6 +78,8 @@ class Component:
 
 @dataclass(frozen=True, slots=True)
 class Overlong(Component):
+    """DAPO's penalty on responses that come near the length limit."""
+
     max_tokens: int
     share: float
 
@@ -91,6 +92,8 @@ class Overlong(Component):
 
 @dataclass(frozen=True, slots=True)
 class GroupBaseline(Component):
+    """Gives each rollout an advantage from its group's rewards, as GRPO and RLOO do."""
+
     advantages: Callable[[Tensor], Tensor]
     """From rewards to advantages, both [groups, samples]."""
 
@@ -170,6 +173,8 @@ def surrogate(loss: Loss, scored: ForwardOutput, advantages: Tensor) -> Tensor:
 
 
 class PolicyGradient(Component):
+    """The loss term that follows the advantages."""
+
     def __init__(self, loss: Loss, weight: float, *, proportional: bool) -> None:
         """A loss that is `proportional` to the advantage lets rollouts without one be skipped."""
         self._loss, self._weight, self._proportional = loss, weight, proportional
@@ -198,6 +203,8 @@ class PolicyGradient(Component):
 
 
 class EntropyBonus(Component):
+    """The loss term that rewards entropy."""
+
     def __init__(self, weight: float) -> None:
         self._weight = weight
 

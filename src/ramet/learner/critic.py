@@ -15,20 +15,21 @@ from ramet.config.run import OptimConfig
 from ramet.learner.batch import MAX_TARGET, Batch, MicroBatch, indices, put
 from ramet.learner.components import Component, LossTerm, State
 from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
-from ramet.learner.optimizer import Optimizer, Schedule
+from ramet.learner.optimizer import LRSchedule, Optimizer
 from ramet.models.packing import Pack
-from ramet.models.policy import Policy
-from ramet.models.value import ValueModel
+from ramet.models.policy import Policy, ValueModel
 
 
 class Critic(Component):
+    """PPO's value model, which gives each token its advantage by GAE."""
+
     def __init__(
         self,
         policy: Policy,
         runner: MicroBatchRunner,
         config: CriticConfig,
         optim: OptimConfig,
-        schedule: Schedule,
+        schedule: LRSchedule,
         epsilon: float,
     ) -> None:
         self.model = runner.sharded(ValueModel(policy))

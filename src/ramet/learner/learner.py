@@ -17,7 +17,7 @@ from ramet.distributed.fsdp import full_tensor
 from ramet.learner.batch import Batch, MicroBatch, indices, put
 from ramet.learner.components import Component, ForwardOutput, LossTerm, State
 from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
-from ramet.learner.optimizer import Optimizer, Schedule
+from ramet.learner.optimizer import LRSchedule, Optimizer
 from ramet.models.lm_head import LogprobOptions, TokenScores
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy
@@ -25,12 +25,14 @@ from ramet.types import Example, Group, Metrics, Update
 
 
 class Learner:
+    """Updates the policy from graded groups. Its components decide what the loss is."""
+
     def __init__(
         self,
         policy: Policy,
         components: Sequence[Component],
         runner: MicroBatchRunner,
-        schedule: Schedule,
+        schedule: LRSchedule,
         average: Average,
         optim: OptimConfig,
         rollout: RolloutConfig,
@@ -44,7 +46,7 @@ class Learner:
             optim,
             rollout,
         )
-        self._warm_schedule = Schedule(warm.lr, warm.steps, warm.steps // 10, "linear")
+        self._warm_schedule = LRSchedule(warm.lr, warm.steps, warm.steps // 10, "linear")
 
     def weights(self) -> dict[str, Tensor]:
         return self.policy.weights()
@@ -140,7 +142,7 @@ class Learner:
             component.restart()
 
     def _gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Shards are gathered one tensor at a time, into the first rank's main memory."""
+        """Shards are gathered one tensor at a time, into rank 0's main memory."""
         workers = self.runner.workers
         if workers.size == 1:
             return tensors

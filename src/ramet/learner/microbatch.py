@@ -18,8 +18,7 @@ from ramet.models.device import autocast, is_out_of_memory
 from ramet.models.layers import decoder_layers
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.packing import Pack
-from ramet.models.policy import Policy
-from ramet.models.value import ValueModel
+from ramet.models.policy import Policy, ValueModel
 from ramet.types import Example, Tokens
 
 log = logging.getLogger(__name__)
@@ -39,9 +38,9 @@ class UpdateStats:
 
 
 class MicroBatchRunner:
-    """All the ranks are given all the examples, and each computes its share.
+    """Runs a model over examples one pack at a time, each rank on its own share of them.
 
-    A sharded model runs on all the ranks at once, so those with fewer packs run fillers.
+    A sharded model runs on all the ranks at once, so those with fewer packs run dummy batches.
     """
 
     def __init__(
@@ -116,7 +115,7 @@ class MicroBatchRunner:
         Returns their totals, and which of the examples this rank computed.
         """
         own = self._share(examples)
-        # `losses` may run another sharded model, so a filler has to go through it too.
+        # `losses` may run another sharded model, so a dummy batch has to go through it too.
         spare = [min(range(len(examples)), key=lambda i: _size(examples[i]))]
 
         def add(pack: Pack, among: list[int], weight: int) -> dict[str, Tensor]:
@@ -164,7 +163,7 @@ class MicroBatchRunner:
         return balance_ranks(examples, self.workers.size)[self.workers.rank]
 
     def _packs(self, model: Model, own: Sequence[Example]) -> tuple[Iterable[Pack], int]:
-        """With the number of fillers that must follow them."""
+        """With the number of dummy batches that must follow them."""
         if self.workers.size == 1:
             return model.packs(own, self.pack_tokens), 0
         packs = list(model.packs(own, self.pack_tokens))
@@ -185,7 +184,7 @@ class MicroBatchRunner:
             gc.collect()
             self.pack_tokens = min(self.pack_tokens, sum(sizes)) // 2
             log.warning(
-                "Out of memory in a pass. Going on with packs of %d tokens.", self.pack_tokens
+                "Out of memory in a pass. Continuing with packs of %d tokens.", self.pack_tokens
             )
 
 

@@ -16,7 +16,9 @@ LOSS_SCALE_UPDATES = 50
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
+class LRSchedule:
+    """The learning rate of each step."""
+
     peak: float
     steps: int
     warmup: int
@@ -36,7 +38,7 @@ class Schedule:
 
 
 class Optimizer:
-    """In fp16 small gradients would vanish, so the loss is multiplied by `loss_scale`."""
+    """AdamW with clipping. In fp16 the loss is scaled, or small gradients would vanish."""
 
     def __init__(self, model: nn.Module, config: OptimConfig, dtype: torch.dtype) -> None:
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}

@@ -20,7 +20,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display(logging.Handler):
-    """While it is entered, shows what the package logs and keeps it for the run's log file.
+    """The log handler that shows progress and warnings, and keeps them for the run's log file.
 
     Lines logged with `extra={"routine": True}` repeat the bar, so a terminal is spared them.
     """
@@ -77,7 +77,7 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = "Warning: " * warning + hide_credentials(record.getMessage())
+        text = ("Warning: " if warning else "") + hide_credentials(record.getMessage())
         if not (self._console.is_terminal and getattr(record, "routine", False)):
             self._console.print(
                 escape_control(text), style="yellow" if warning else None, soft_wrap=True

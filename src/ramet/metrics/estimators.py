@@ -9,7 +9,17 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance of a correct one among k of n samples: `1 - C(n-c, k) / C(n, k)`."""
+    """The chance of a correct one among k of n samples: `1 - C(n-c, k) / C(n, k)`.
+
+    Args:
+        samples: n, the number of responses to one problem.
+        correct: c, how many of them are correct.
+        k: How many are taken, from 1 to n.
+
+    Example:
+        >>> round(ramet.pass_at_k(16, 2, 8), 4)
+        0.7667
+    """
     _check_k(samples, k)
     if not 0 <= correct <= samples:
         raise ValueError(f"correct is {correct}, and must be from 0 to the {samples} samples")
@@ -17,16 +27,31 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def max_at_k(rewards: Sequence[float], k: int) -> float:
-    """The expected best of k of n rewards: `sum_i r_i C(i-1, k-1) / C(n, k)`, r ascending."""
+    """The expected best of k of n rewards: `sum_i r_i C(i-1, k-1) / C(n, k)`, r ascending.
+
+    Args:
+        rewards: Of the n responses to one problem.
+        k: How many are taken, from 1 to n.
+
+    Example:
+        >>> ramet.max_at_k([0.0, 0.0, 0.0, 1.0], 2)
+        0.5
+    """
     _check_k(len(rewards), k)
     subsets = math.comb(len(rewards), k)
     return math.fsum(r * (math.comb(i, k - 1) / subsets) for i, r in enumerate(sorted(rewards)))
 
 
 def clusters_at_k(signatures: Sequence[Hashable | None], k: int) -> float:
-    """The expected number of distinct signatures among k of n samples, where None is none.
+    """The expected number of clusters among k of n samples: `sum of 1 - C(n-size, k) / C(n, k)`.
 
-    It is the sum over clusters of `1 - C(n - size, k) / C(n, k)`.
+    Args:
+        signatures: Of the n responses. Equal ones are a cluster, and None is in no cluster.
+        k: How many are taken, from 1 to n.
+
+    Example:
+        >>> ramet.clusters_at_k(["a", "a", "b", None], 4)
+        2.0
     """
     _check_k(len(signatures), k)
     sizes = Counter(signature for signature in signatures if signature is not None)

@@ -1,4 +1,4 @@
-"""Warnings about a run that goes on without error and is unlikely to learn."""
+"""Warnings about a run that proceeds without error and is unlikely to learn."""
 
 import logging
 from collections import Counter
@@ -16,7 +16,7 @@ GAPS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
 """The most by which rounding parts the sampler's log-probabilities from the learner's."""
 
 MESSAGES = {
-    "truncated": "Most responses are cut off before they end. Raise rollout.max_tokens.",
+    "truncated": "Most responses are truncated. Raise rollout.max_tokens.",
     "no signal": (
         f"For {PATIENCE} steps no response has been better than another, or had a hint, so nothing "
         "is learned. Check the reward, or try other problems or a warm start."
@@ -34,7 +34,7 @@ MESSAGES = {
 
 
 class HealthWarnings:
-    """Gives each piece of advice once."""
+    """Watches each step's metrics, and gives each warning once."""
 
     def __init__(self, precision: str, earlier: Iterable[Metrics] = ()) -> None:
         """`earlier` has the steps before a resume."""

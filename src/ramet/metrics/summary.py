@@ -20,8 +20,9 @@ def print_summary(result: Result) -> None:
     last = result.stages[-1].metrics if result.stages else {}
     for key in (key for key in last if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
-        what = prefix.rstrip("/") or "held-out" * (result.stages[-1].name != SAVED)
-        console.print(f"\nOn {last[key]:.0f} {what}{' ' * bool(what)}problems, with 95% intervals:")
+        what = "problems" if result.stages[-1].name == SAVED else "held-out problems"
+        what = f"{prefix.rstrip('/')} problems" if prefix else what
+        console.print(f"\nOn {last[key]:.0f} {what}, with 95% intervals:")
         console.print(_table(result.stages, prefix))
     if result.stages and result.stages[-1].rollouts:
         for line in _responses(result.stages):
@@ -71,16 +72,14 @@ def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
         if match := re.fullmatch(f"family/([^/]+)/(pass@1|pass@{most})", name):
             labels[prefix + name] = f"{match[2]}, family {match[1]}"
     categories = [
-        name for name in own if name.startswith("category/") and name.endswith("/problems")
+        match[1] for name in own if (match := re.fullmatch("(?s)category/(.+)/problems", name))
     ]
-    for name in categories if 1 < len(categories) <= SHOWN_CATEGORIES else ():
-        category, count = (
-            name.removeprefix("category/").removesuffix("/problems"),
-            metrics[prefix + name],
-        )
-        labels[f"{prefix}category/{category}/pass@1"] = (
-            f"pass@1, {_printable(category)} (n={count:.0f})"
-        )
+    if 1 < len(categories) <= SHOWN_CATEGORIES:
+        for name in categories:
+            key = f"{prefix}category/{name}"
+            labels[f"{key}/pass@1"] = (
+                f"pass@1, {_printable(name)} (n={metrics[f'{key}/problems']:.0f})"
+            )
     return labels
 
 

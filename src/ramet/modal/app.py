@@ -51,8 +51,9 @@ def build(launch: Launch) -> tuple[Any, Any]:
 
 def in_container(call: ModalCall) -> int:
     def commit() -> None:
-        for name in () if modal.is_local() else (RUNS_VOLUME, CACHE_VOLUME):
-            modal.Volume.from_name(name).commit()
+        if not modal.is_local():
+            modal.Volume.from_name(RUNS_VOLUME).commit()
+            modal.Volume.from_name(CACHE_VOLUME).commit()
 
     return attempt(call, commit)
 
@@ -70,9 +71,7 @@ def run(launch: Launch) -> int:
         for number, stage in enumerate(launch.stages):
             started = [function.spawn(call) for call in stage]
             if launch.detach:
-                print(
-                    "It goes on without this command. `modal app list` shows it.", file=sys.stderr
-                )
+                print("It runs without this command. `modal app list` shows it.", file=sys.stderr)
                 return 0
             for call, running in zip(stage, started, strict=True):
                 if status := _status(running):

@@ -28,11 +28,13 @@ OUT_OF_HOURS, TOO_FEW_GPUS = 3, 4
 
 
 class AttemptOverError(Exception):
-    """The attempt has had its time, and another is to go on from its checkpoint."""
+    """The attempt has had its time, and another is to resume from its checkpoint."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModalCall:
+    """One `ramet` command to run in a container."""
+
     name: str
     """Of its ledger. It is the same in all the attempts, and in no other launch."""
     arguments: list[str]

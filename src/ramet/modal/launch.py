@@ -17,31 +17,22 @@ from ramet.config import Config
 from ramet.config.load import CODE, LOCATIONS, flatten, load_config, to_toml
 from ramet.data.readers import SUFFIXES
 from ramet.errors import UsageError, suggestion
-from ramet.launch.shipping import code_files, path_under, real_specs, relocate
+from ramet.launch.process import code_files, path_under, real_specs, relocate
 from ramet.modal.attempt import ModalCall
 from ramet.runs.folder import default_path
 from ramet.studies.spec import Study
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
 from ramet.utils.redact import holds_credential
+from ramet.utils.user_code import source_file
 
-GPUS = {
-    "T4": 8,
-    "L4": 8,
-    "A10": 4,
-    "L40S": 8,
-    "A100": 8,
-    "A100-40GB": 8,
-    "A100-80GB": 8,
-    "RTX-PRO-6000": 8,
-    "H100": 8,
-    "H100!": 8,
-    "H200": 8,
-    "B200": 8,
-    "B200+": 8,
-}
+_KINDS = "T4 L4 L40S A100 A100-40GB A100-80GB RTX-PRO-6000 H100 H100! H200 B200 B200+"
+GPUS = dict.fromkeys(_KINDS.split(), 8) | {"A10": 4}
 """With the most that one container can have."""
 DEFAULT_GPU = "A100-80GB:2"
 CPUS_EACH, GIGABYTES_EACH = 4, 32
+ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
+RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
+DEFAULT_HOURS = 24.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +69,10 @@ class Hardware:
         return GIGABYTES_EACH * self.count or 8
 
 
-ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
-RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
-DEFAULT_HOURS = 24.0
-
-
 @dataclass(slots=True)
 class Launch:
+    """The plan of a launch: its hardware, packages, uploads and calls."""
+
     hardware: Hardware
     hours: float
     secrets: list[str]
@@ -153,7 +141,7 @@ class Launch:
         if self.detach:
             raise UsageError(
                 "A study cannot be detached, as its stages are started from here. Leave out "
-                "--detach; if this command is cut off, the same one goes on with the study."
+                "--detach; if this command is interrupted, the same one resumes the study."
             )
         self.out = on_volume(study.out.as_posix())
         arms = {arm: self._placed(config) for arm, config in study.arms.items()}
@@ -184,7 +172,8 @@ class Launch:
 
     def text(self) -> str:
         own, calls = self.hardware, [call for stage in self.stages for call in stage]
-        each = f": {calls[0].seconds / 3600:.2g} for each of {len(calls)} calls" * (len(calls) > 1)
+        share = calls[0].seconds / 3600
+        each = f": {share:.2g} for each of {len(calls)} calls" if len(calls) > 1 else ""
         rows = {
             "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
             "At most": [f"{self.hours:g} hours over all attempts{each}"],
@@ -228,15 +217,15 @@ class Launch:
                 f"[cluster] asks for {cluster.workers + actors} GPUs, and --gpu for {count}. Make "
                 "them the same."
             )
-        self.extras |= {*config.log.to, *["ray"] * bool(actors)}
+        self.extras |= {*config.log.to, "ray"} if actors else {*config.log.to}
         return load_config(self._shipped(config), {"cluster.workers": ranks, "device": "auto"})
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
         values = flatten(config.model_dump())
         places = {spec: path_under(FILES, real) for spec, real in real_specs(config).items()}
-        for spec in (spec for spec in places if not os.path.isfile(spec.rpartition(":")[0])):
-            raise UsageError(f"{spec.rpartition(':')[0]} does not exist.")
+        if missing := [file for file in map(source_file, places) if not file.is_file()]:
+            raise UsageError(f"{missing[0]} does not exist.")
         for path in code_files(config):
             self._upload(path)
         for key in (key for key in LOCATIONS if key not in CODE):

@@ -1,14 +1,26 @@
-"""How a model's decoder layers run: compiled or not, with activation checkpointing or not."""
+"""How decoder layers run: compiled or not, with full or selective activation checkpointing.
 
+More than half of what a layer saves for the backward pass is one element-wise step away from
+something else that it saves. Selective checkpointing saves the step in place of the tensor.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.errors import UsageError
 from ramet.kernels.compiled import compiled
+
+CHEAP = {Tensor.mul, Tensor.index_select, functional.silu, functional.gelu}
+MAX_DEPTH = 2
+"""The most steps in a row that are made again, which bounds the time and the inputs kept."""
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -55,3 +67,56 @@ def _forwards(model: nn.Module) -> list[_Forward]:
             layer.forward = _Forward(layer)
         forwards.append(layer.forward)
     return forwards
+
+
+class _Saved:
+    """A tensor, or how to make it. Like autograd, it refuses one that was changed in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        base = tensor if tensor._base is None else tensor._base
+        self.recipe: _Recipe | None = None if base._version else vars(base).get("ramet_recipe")
+        self._tensor = tensor.detach() if self.recipe is None else None
+        self._version = tensor._version
+        if self.recipe is not None:
+            self._view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def tensor(self) -> Tensor:
+        if self.recipe is not None:
+            return self.recipe.make().as_strided(*self._view)
+        assert self._tensor is not None
+        if self._tensor._version != self._version:
+            raise RuntimeError("a tensor that the backward pass needs was changed in place")
+        return self._tensor
+
+
+class _Recipe:
+    def __init__(self, function: Callable[..., Tensor], arguments: Any, keywords: Any) -> None:
+        self._function, self._keywords = function, keywords
+        self._arguments = [_Saved(x) if isinstance(x, Tensor) else x for x in arguments]
+        inner = (x.recipe.depth for x in self._arguments if isinstance(x, _Saved) and x.recipe)
+        self.depth: int = 1 + max(inner, default=0)
+
+    def make(self) -> Tensor:
+        arguments = (x.tensor() if isinstance(x, _Saved) else x for x in self._arguments)
+        return self._function(*arguments, **self._keywords)
+
+
+class _Noting(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in CHEAP and result.requires_grad:
+            recipe = _Recipe(function, args, kwargs or {})
+            if recipe.depth <= MAX_DEPTH:
+                result.ramet_recipe = recipe
+        return result
+
+
+@contextmanager
+def selective_checkpointing(enabled: bool = True) -> Iterator[None]:
+    if not enabled:
+        yield
+        return
+    with _Noting(), torch.autograd.graph.saved_tensors_hooks(_Saved, _Saved.tensor):
+        yield

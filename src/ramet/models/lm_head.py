@@ -19,7 +19,7 @@ KEPT_LOGITS = 2**26
 
 @dataclass(frozen=True, slots=True)
 class LogitTransform:
-    """What Granite, Cohere and Gemma do after `lm_head`: `cap * tanh(scale * logits / cap)`."""
+    """The step after `lm_head` in Granite, Cohere and Gemma: `cap * tanh(scale * logits / cap)`."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -62,7 +62,7 @@ class LogprobOptions:
 
 
 class TokenScores(NamedTuple):
-    """A tuple, in which FSDP finds the tensors that start the backward pass."""
+    """The head's output. It is a tuple, so that FSDP finds its tensors."""
 
     tokens: Tensor
     """[targets, width]: the tokens that were given, then any likeliest ones."""

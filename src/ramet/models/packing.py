@@ -1,21 +1,25 @@
-"""Examples gathered into packs, each of which is one forward pass within a token budget."""
+"""Examples gathered into packs, each of which is one forward pass within a token budget.
+
+A pack is a prefix tree: a group becomes `[prompt | c1 | c2 ...]`, with each completion's positions
+restarting after the prompt. The same rule shares a system prompt, and merges equal completions.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ramet.models.attention import AttentionBackend
-from ramet.models.tree import Tree, split_trees, tree_backend
+from ramet.models.attention import AttentionBackend, Tree, common_prefix, tree_backend
 from ramet.types import Example, Tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    """One call of the backbone: a flat row under a layout, or stock rows padded on the right."""
+    """One call of the backbone: a flat row with its attention backend, or right-padded rows."""
 
     token_ids: Tensor
     positions: Tensor | None = None
@@ -35,6 +39,8 @@ class Inputs:
 
 @dataclass(frozen=True, slots=True)
 class Pack:
+    """The examples of one forward pass."""
+
     members: list[int]
     """Which examples these are. `targets` holds their completions, in this order."""
     inputs: Inputs
@@ -44,7 +50,7 @@ class Pack:
     lengths: list[int]
     """Of each member's completion."""
     recall: dict[int, Any] = field(default_factory=dict)
-    """The products that decoding has kept for it. See `kept.Recall`."""
+    """The products that decoding has kept for it. See `linear.Recall`."""
 
     def padded(self, values: Tensor) -> Tensor:
         """From [targets, ...] to [members, longest, ...], padded with 0."""
@@ -96,3 +102,27 @@ def _pack(
     both = torch.tensor([targets, sources], device=inputs.token_ids.device)
     lengths = [len(examples[index].completion) for index in members]
     return Pack(members, inputs, targets=both[0], sources=both[1], lengths=lengths)
+
+
+def split_trees(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
+    """Indices of the sequences, in sorted runs whose tree has at most `budget` tokens.
+
+    What a run shares with the one before is computed twice, so once a run is half full it ends
+    where that is least: between groups, if it can. A sequence over the budget is never cut.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    shared = [0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order)), 0]
+    start = 0
+    while start < len(order):
+        end, size = start + 1, len(sequences[order[start]])
+        cuts = []
+        while end < len(order):
+            added = len(sequences[order[end]]) - shared[end]
+            if added and size + added > budget:
+                break
+            if 2 * size >= budget:
+                cuts.append(end)
+            end, size = end + 1, size + added
+        end = min([end, *reversed(cuts)], key=shared.__getitem__)
+        yield order[start:end]
+        start = end

@@ -1,4 +1,4 @@
-"""A Hugging Face causal model, as the engine and the learner use it."""
+"""A Hugging Face causal model as the engine and the learner use it, and the critic's copy."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ramet.distributed.fsdp import distribute_like, to_local
 from ramet.kernels.selection import AttentionShape, Kernels
-from ramet.models.activations import selective_checkpointing
-from ramet.models.layers import compile_layers
+from ramet.models.layers import compile_layers, selective_checkpointing
+from ramet.models.linear import KeptProducts, recalling
 from ramet.models.lm_head import (
     LogitTransform,
     LogprobOptions,
@@ -19,14 +19,13 @@ from ramet.models.lm_head import (
     sliced_scores,
 )
 from ramet.models.packing import Inputs, Pack, padded_packs, shared_packs
-from ramet.models.reuse import KeptProducts, recalling
 from ramet.types import Example
 
 PLAIN = LogprobOptions()
 
 
 class Policy(nn.Module):
-    """Starts on the stock path, which is right for any model; `probe` turns on what it can."""
+    """A causal language model. It starts on the stock path, and `verify` turns on what it can."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -161,3 +160,35 @@ def copy_into(own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
         source = distribute_like(weights[name], tensor)
         if to_local(tensor).data_ptr() != to_local(source).data_ptr():
             tensor.copy_(source)
+
+
+class ValueModel(nn.Module):
+    """The critic's model: a copy of the policy's backbone, with a scalar head that starts at 0."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        size = policy.model.get_output_embeddings().weight.shape[1]
+        self.backbone = policy.trained_copy()
+        self.backbone.separate_head = True
+        self.backbone.model.set_output_embeddings(nn.Identity())
+        self.weight = nn.Parameter(torch.zeros(size, device=policy.device))
+        self.bias = nn.Parameter(torch.zeros(1, device=policy.device))
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
+        return self.backbone.packs(examples, budget)
+
+    def forward(self, pack: Pack) -> Tensor:
+        """For each target, the value of all that comes before it."""
+        hidden = self.backbone.hidden(pack.inputs).float()
+        # Not a matrix product, which autocast would round to bfloat16's three digits.
+        return ((hidden * self.weight).sum(-1) + self.bias)[pack.sources]
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: p.detach() for name, p in self.named_parameters() if p.requires_grad}
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        copy_into(self.weights(), weights)

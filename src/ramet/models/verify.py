@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from ramet.errors import first_line
 from ramet.kernels.attention import Layer
 from ramet.kernels.selection import AttentionShape
-from ramet.models.attention import IMPLEMENTATION
+from ramet.models.attention import IMPLEMENTATION, TiledBackend, Tree
 from ramet.models.device import autocast
 from ramet.models.packing import Inputs
 from ramet.models.policy import Policy
-from ramet.models.tree import TiledBackend, Tree
 from ramet.types import Example, Tokens
 
 SERVED_LAYERS = {"full_attention", "sliding_attention"}

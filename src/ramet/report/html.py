@@ -20,8 +20,13 @@ from ramet.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-
 MAX_WARNINGS = 50
+PROBLEMS = 64
+CHARACTERS = 3_000_000
+"""For all the texts together. A text over its share is shown with its middle left out."""
+QUICK_SECONDS = 0.5
+MAX_SHARE = 0.02
+"""A report that is not quick takes at most this share of the time, however long the run grows."""
 
 
 def write_report(
@@ -71,7 +76,7 @@ def _warnings(by_run: Sequence[tuple[str, list[str]]]) -> list[str]:
         for text, n in counts.items()
     ]
     more = len(found) - MAX_WARNINGS
-    return found[:MAX_WARNINGS] + [f"And {more} more, in train.log."] * (more > 0)
+    return [*found[:MAX_WARNINGS], f"And {more} more, in train.log."] if more > 0 else found
 
 
 @cache
@@ -84,9 +89,6 @@ def _template() -> jinja2.Template:
 
 ProblemKey = tuple[str, str]
 """A problem's id and its prompt. Two runs can give one id to different problems."""
-PROBLEMS = 64
-CHARACTERS = 3_000_000
-"""For all the texts together. A text over its share is shown with its middle left out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,10 +118,11 @@ def examples(arms: Arms) -> list[ProblemExample]:
         before, after = _firsts(run, steps[0]), _firsts(run, steps[-1])
         for problem in (problem for problem in before if problem in after):
             first, last, shown = before[problem], after[problem], stages.setdefault(problem, [])
-            name = f"{label}, " * (len(arms) > 1)
+            name = f"{label}, " if len(arms) > 1 else ""
             if not shown or first["response"] != shown[0][1]["response"]:
-                shown.append((f"{name * bool(shown)}step {steps[0]}", first))
-            shown += [(f"{name}step {steps[-1]}", last)] * (len(steps) > 1)
+                shown.append((f"{name if shown else ''}step {steps[0]}", first))
+            if len(steps) > 1:
+                shown.append((f"{name}step {steps[-1]}", last))
             kinds = (("wrong", "gained"), ("lost", "right"))
             changes.setdefault(problem, set()).add(kinds[first["correct"]][last["correct"]])
     room = CHARACTERS // max(1, sum(len(shown) + 1 for shown in stages.values())) // 2
@@ -148,12 +151,9 @@ def _within(text: str, room: int) -> str:
     return f"{text[: room // 2]}\n[{len(text) - room:,} characters left out]\n{text[-room // 2 :]}"
 
 
-QUICK_SECONDS = 0.5
-MAX_SHARE = 0.02
-"""A report that is not quick takes at most this share of the time, however long the run grows."""
-
-
 class LiveReport:
+    """Rewrites a run's report as the run proceeds."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._next = 0.0

@@ -12,6 +12,16 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 """Mostly Okabe and Ito's, which stay apart for colour-blind readers."""
 FEW_POINTS = 24
 """A line of up to this many has them marked."""
+FORMATS = ("png", "svg", "csv")
+STYLE: dict[Any, Any] = {
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+    "text.parse_math": False,
+    "font.size": 9,
+    "grid.color": "#dde1e8",
+    "axes.axisbelow": True,
+}
+NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +80,6 @@ def colour(mark: Line | Effect) -> str:
     return COLOURS[mark.colour % len(COLOURS)]
 
 
-FORMATS = ("png", "svg", "csv")
-STYLE: dict[Any, Any] = {
-    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
-    **{f"{axis}tick.major.size": 0 for axis in "xy"},
-    "text.parse_math": False,
-    "font.size": 9,
-    "grid.color": "#dde1e8",
-    "axes.axisbelow": True,
-}
-NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-
-
 def export(sections: Sequence[ReportSection], folder: Path, formats: Collection[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     taken: set[str] = set()
@@ -98,8 +96,9 @@ def export(sections: Sequence[ReportSection], folder: Path, formats: Collection[
             name = stem(chart.title)
             for kind in formats:
                 (_write_points if kind == "csv" else _plot)(chart, folder / f"{name}.{kind}")
-        for table in section.tables if "csv" in formats else ():
-            _write_rows(folder / f"{stem(table.title)}.csv", [table.header, *table.rows])
+        if "csv" in formats:
+            for table in section.tables:
+                _write_rows(folder / f"{stem(table.title)}.csv", [table.header, *table.rows])
 
 
 def _write_points(chart: Chart | Effects, path: Path) -> None:

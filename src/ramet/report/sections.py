@@ -16,9 +16,28 @@ from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
 from ramet.runs.folder import STUDY_MANIFEST, RunFolder
 from ramet.types import Metrics
 
+MAX_POINTS = 300
+MAX_ROWS = 100
+TRAINING = {
+    "train/length": "Response length, in tokens",
+    "train/entropy": "Entropy, in nats a token",
+    "train/kl": "KL from the starting policy",
+    "train/dead_groups": "Share of groups that teach nothing",
+    "train/grad_norm": "Gradient norm",
+    "train/explained_variance": "Variance that the critic explains",
+}
+PHASES = {
+    "warmstart": "Warm start",
+    "rollout": "Generating",
+    "update": "Updating",
+    "eval": "Evaluating",
+}
+
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as a report reads it."""
+
     folder: RunFolder
     info: dict[str, Any]
     rows: list[Metrics]
@@ -62,24 +81,6 @@ class StoredRun:
 
 Arms = dict[str, list[StoredRun]]
 """What a report compares: each label's runs, which differ only in their seed."""
-
-
-MAX_POINTS = 300
-MAX_ROWS = 100
-TRAINING = {
-    "train/length": "Response length, in tokens",
-    "train/entropy": "Entropy, in nats a token",
-    "train/kl": "KL from the starting policy",
-    "train/dead_groups": "Share of groups that teach nothing",
-    "train/grad_norm": "Gradient norm",
-    "train/explained_variance": "Variance that the critic explains",
-}
-PHASES = {
-    "warmstart": "Warm start",
-    "rollout": "Generating",
-    "update": "Updating",
-    "eval": "Evaluating",
-}
 
 
 def read_runs(folders: Sequence[Path]) -> Arms:
@@ -188,7 +189,7 @@ def _by_k(arms: Arms, ks: Sequence[int]) -> list[Chart]:
                 lines[twins[0]] = replace(line, label=when, colour=len(COLOURS) - 1)
             elif known:
                 lines.append(line)
-    return [Chart("pass@k against k, before and after RL", lines, "k")] * (len(ks) > 1)
+    return [Chart("pass@k against k, before and after RL", lines, "k")] if len(ks) > 1 else []
 
 
 def _weights(arms: Arms) -> list[Chart]:
@@ -201,7 +202,8 @@ def _weights(arms: Arms) -> list[Chart]:
                 matches.sort(key=lambda match: -max(runs[0].columns[match[0]].values()))
                 title += f", the {len(COLOURS)} highest of {len(matches)}"
             lines = [_line(m[1], runs, m[0], i) for i, m in enumerate(matches[: len(COLOURS)])]
-            charts += [Chart(title + f": {label}" * (len(arms) > 1), lines)] * bool(lines)
+            if lines:
+                charts.append(Chart(f"{title}: {label}" if len(arms) > 1 else title, lines))
     return charts
 
 
@@ -224,7 +226,7 @@ def _accuracy(arms: Arms, names: Sequence[str], kind: str, pattern: str) -> list
     note = "pass@1, before and after RL."
     if len(matches) > len(rows):
         note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
-    return [Table(f"By {kind}", [kind.title(), "Problems", *arms], rows, note)] * bool(rows)
+    return [Table(f"By {kind}", [kind.title(), "Problems", *arms], rows, note)] if rows else []
 
 
 def _times(arms: Arms) -> Table:

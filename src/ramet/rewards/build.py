@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from ramet.config import Config
-from ramet.rewards.grader import Grader
-from ramet.rewards.signatures import Signatures
+from ramet.rewards.grader import Grader, Signatures
 from ramet.tasks.registry import Tasks
 from ramet.utils.user_code import user_errors
 

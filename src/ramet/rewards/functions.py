@@ -20,6 +20,7 @@ CONTRACT = (
     "TRL. It returns a number, None for a missing reward, or a dict of named numbers with optional "
     "`correct` (bool) and `feedback`."
 )
+DEFAULT_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,7 @@ class RewardOutput:
 
 
 class Functions:
-    """Lives in the worker processes, so only plain values go in and come out."""
+    """The user's reward functions, as a worker process holds them."""
 
     def __init__(self, specs: Sequence[str]) -> None:
         self._functions = {spec: _Function(spec) for spec in specs}
@@ -191,10 +192,9 @@ def _number(spec: str, name: str, value: object) -> float | None:
     )
 
 
-DEFAULT_SECONDS = 60.0
-
-
 class UserReward:
+    """Grades with the user's functions, in worker processes unless task.workers is 0."""
+
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
         self._deciding: str | None = None

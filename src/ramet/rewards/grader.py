@@ -1,5 +1,6 @@
 """Grades responses as they are finished, and makes a group's rollouts from their verdicts."""
 
+import json
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,20 +11,22 @@ from statistics import fmean
 
 from ramet.errors import GradingError, UsageError, grading_error, suggestion
 from ramet.rewards.functions import RewardInput, UserReward
-from ramet.rewards.signatures import Signatures
-from ramet.tasks.base import Task
+from ramet.tasks.base import Task, text_signature
 from ramet.tasks.registry import Tasks
 from ramet.types import Completion, Group, Problem, Rollout, Row, Verdict, reward_names
-from ramet.utils.user_code import describe_failure, source_file
+from ramet.utils.user_code import describe_failure, load_function, source_file
 
 log = logging.getLogger(__name__)
 
-
 TIMED_OUT = Verdict({}, correct=False, feedback="Grading ran out of time.")
+LARGEST = 3.4028234663852886e38
+"""The largest float32, at which infinite rewards are clamped."""
 
 
 @dataclass(frozen=True, slots=True)
 class GradeRequest:
+    """A response to grade."""
+
     problem: Problem
     completion: Completion
     response: str
@@ -37,7 +40,35 @@ class PendingVerdict:
     """Waits for the verdict."""
 
 
+class Signatures:
+    """What makes two responses alike, for the diversity metrics: the task's rule or the user's."""
+
+    def __init__(self, spec: str = "auto") -> None:
+        self._spec = spec
+        self.is_users = spec != "auto"
+        self._own = load_function(spec, "eval.signature") if self.is_users else None
+
+    def of(self, task: Task | None, response: str, row: Row) -> str | None:
+        if self._own is not None:
+            found = self._own(response, dict(row))
+        else:
+            found = text_signature(response) if task is None else task.signature(response, row)
+        if found is None or isinstance(found, str):
+            return found or None
+        if isinstance(found, Collection) and not len(found):
+            return None
+        try:
+            return json.dumps(found, sort_keys=True, default=sorted)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"A response's signature is {found!r:.100}. Return text, a number, a tuple or set "
+                "of those, or None for no cluster."
+            ) from None
+
+
 class Grader:
+    """Turns responses into rollouts with rewards, by their task or the user's functions."""
+
     def __init__(
         self,
         tasks: Tasks,
@@ -75,7 +106,7 @@ class Grader:
         return PendingVerdict(request, self._threads.submit(work).result if slow else work)
 
     def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
-        """`truncated` is the rule for a response that was cut off: grade, zero or mask."""
+        """`truncated` is the rule for a truncated response: grade, zero or mask."""
         task = self.tasks[group[0].request.problem.task]
         weights = self.weights(group[0].request.problem)
         raw, failures = zip(*map(self._awaited, group), strict=True)
@@ -95,12 +126,19 @@ class Grader:
             completion, response = pending.request.completion, pending.request.response
             masked = completion.truncated and truncated == "mask"
             row, solution = pending.request.problem.row, task.traits.solution
+            signature = self._signatures.of(task, response, row)
             rollout = Rollout(
-                *(completion, response, verdict, total, masked, first is TIMED_OUT),
-                failure=failures[i],
-                signature=self._signatures.of(task, response, row),
-                solution=(solution(response, row) or "") if solution else None,
+                completion,
+                response,
+                verdict,
+                total,
+                masked,
+                first is TIMED_OUT,
+                failures[i],
+                signature,
             )
+            if solution:
+                rollout = replace(rollout, solution=solution(response, row) or "")
             rollouts.append(rollout)
         return tuple(rollouts)
 
@@ -181,7 +219,7 @@ def check_failures(groups: Sequence[Group], allowed: float) -> None:
     if len(reasons) > allowed * len(failures):
         raise UsageError(
             f"Grading failed on {len(reasons)} of {len(failures)} responses, which is more than "
-            f"task.max_failures allows ({allowed:g}). {reasons[0]} Mend that and go on with "
+            f"task.max_failures allows ({allowed:g}). {reasons[0]} Fix that and resume with "
             "--accept-changes, or raise task.max_failures."
         )
 
@@ -218,10 +256,6 @@ def _question_text(task: Task, row: Row) -> str:
         return str(row.get("question") or task.prompt(row))
     except KeyError:  # Saved responses need not come with their question.
         return ""
-
-
-LARGEST = 3.4028234663852886e38
-"""The largest float32, at which infinite rewards are clamped."""
 
 
 def weighted_sums(

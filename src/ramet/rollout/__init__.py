@@ -1,1 +1,1 @@
-"""Generation: from drawn problems to graded groups."""
+"""From requests for groups to graded rollouts: render, generate, grade and buffer."""

@@ -10,7 +10,7 @@ from ramet.types import Group, GroupRequest
 
 @dataclass(slots=True)
 class RolloutBuffer:
-    """Groups are trained in the order of their draws, so slow problems are trained as often."""
+    """Gives each step its groups, in the order of their requests so that slow ones count too."""
 
     sampler: ProblemSampler
     worker: RolloutWorker

@@ -25,10 +25,16 @@ _RAW = (
 _BEGIN, _END = "{# ramet: begin #}", "{# ramet: end #}"
 _ADDED = re.compile(f"{re.escape(_BEGIN)}.*?{re.escape(_END)}", re.DOTALL)
 _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
+THINK = "<think>"
+NEXT_TURN = "\nUser:"
+"""In a plain conversation no token ends a reply, and a base model goes on to play the user."""
+_OPEN_TAG = re.compile(r"<(?:think|reasoning|answer)>\s*\Z")
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """What surrounds a question, as a chat template with its arguments."""
+
     name: str
     template: str
     arguments: Mapping[str, Any]
@@ -111,20 +117,16 @@ def _is_tuned(info: ModelInfo, frame: Frame) -> bool:
 
 def _check_arguments(frame: Frame) -> None:
     words = set(re.findall(r"[A-Za-z_]\w*", frame.template))
-    for name in frame.arguments.keys() - words:
+    if name := min(frame.arguments.keys() - words, default=None):
         raise UsageError(
             f"task.template_args has {name!r}, which the model's chat template never reads."
             f"{suggestion(name, words)} Correct it or remove it."
         )
 
 
-THINK = "<think>"
-NEXT_TURN = "\nUser:"
-"""In a plain conversation no token ends a reply, and a base model goes on to play the user."""
-_OPEN_TAG = re.compile(r"<(?:think|reasoning|answer)>\s*\Z")
-
-
 class ChatFormat:
+    """Encodes prompts and decodes responses, for one tokenizer and frame."""
+
     def __init__(self, info: ModelInfo, frame: Frame) -> None:
         self.info = info
         self.frame = frame
@@ -163,7 +165,7 @@ class ChatFormat:
     def example(self, prompt: Prompt, reply: str) -> Example:
         """A whole reply as the tokens that would follow the prompt, with an end token."""
         start = prompt.prefill.strip()
-        rest = reply.removeprefix(start) if start else " " * prompt.plain + reply
+        rest = reply.removeprefix(start) if start else f" {reply}" if prompt.plain else reply
         joined = self._encode(prompt.text + rest)
         size = len(prompt.token_ids)
         tokens = joined[size:] if joined[:size] == prompt.token_ids else self._encode(rest)

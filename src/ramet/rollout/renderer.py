@@ -24,6 +24,8 @@ MESSAGE_TOKENS = 64
 
 
 class Renderer:
+    """Turns a problem into a model's tokens, and says where a response to it ends."""
+
     def __init__(self, tasks: Tasks, info: ModelInfo) -> None:
         frame = choose_frame(info, tasks.config.frame, tasks.config.template_args)
         self.tasks = tasks

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class TeacherPrompts:
+    """Adds to each rollout the prompt that SDPO's teacher reads before it."""
+
     def __init__(self, renderer: Renderer, config: TeacherConfig, context: int | None) -> None:
         """`context` is how many tokens the teacher can read."""
         self._dialogue, self._config, self._context = renderer, config, context
@@ -73,8 +75,7 @@ class TeacherPrompts:
         if not self._warned:
             self._warned = True
             log.warning(
-                "With its hint, a response has %d tokens, and the teacher reads %d at most. Such "
-                "responses go without a hint; train/hinted shows the share that has one.",
-                *(size, self._context),
+                f"With its hint, a response has {size} tokens, and the teacher reads at most "
+                f"{self._context}. Such responses get no hint; train/hinted has the share with one."
             )
         return False

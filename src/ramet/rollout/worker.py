@@ -13,6 +13,8 @@ from ramet.types import Completion, Group, GroupRequest, GroupSampling, Problem,
 
 
 class RolloutWorker(Protocol):
+    """Turns requests into graded groups: in this process, on all the ranks, or in Ray actors."""
+
     def update_weights(self, weights: dict[str, Tensor]) -> None:
         """Generates with these weights from now on."""
 

@@ -15,10 +15,8 @@ from ramet.types import Metrics
 
 log = logging.getLogger(__name__)
 
-
 if TYPE_CHECKING:  # Which steps are saved is asked before torch is imported.
     from ramet.learner.learner import Learner
-
 
 STATE, CHECKSUMS = "state.json", "checksums.json"
 
@@ -43,6 +41,8 @@ class Position:
 
 
 class Checkpoints:
+    """A run's `checkpoints/`: it saves, verifies, restores and prunes them."""
+
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder = folder
         self._keep = max(keep, 1)
@@ -87,7 +87,7 @@ class Checkpoints:
 
         path = self._folder / position.name
         files = {name: path / f"{name}.safetensors" for name in learner.state_dict()}
-        for name in (name for name, file in files.items() if not file.exists()):
+        if name := next((name for name, file in files.items() if not file.exists()), None):
             raise UsageError(
                 f"The checkpoint {path} has no {name}, which these settings need. Start a new run "
                 "with --out, and if you like from this one's model, with --model."
@@ -144,7 +144,7 @@ def _checksum(path: Path) -> int:
 
 
 class BestModel:
-    """The score to beat is kept in the folder itself, so no resume can forget a peak."""
+    """A run's `best/`. The score to beat is kept in it, so no resume can forget a peak."""
 
     def __init__(self, folder: Path, metric: str, export: Callable[[Path], None]) -> None:
         self._folder, self._export = folder, export

@@ -1,4 +1,4 @@
-"""The run folder. Its format is described in docs/runs.md."""
+"""The run folder, and the JSON Lines files in it. docs/run-folder.md gives the format."""
 
 import json
 import logging
@@ -21,12 +21,13 @@ from ramet.utils.redact import hide_credentials
 
 log = logging.getLogger(__name__)
 
-
 FORMAT = 1
 STUDY_MANIFEST = "study.json"
 
 
 class RunFolder:
+    """Reads and writes the files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "train.log"
@@ -180,8 +181,8 @@ def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A line that a kill or a power cut has left unfinished is not a record."""
-    rows = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+    rows, data = [], path.read_bytes() if path.exists() else b""
+    for line in data.split(b"\n")[:-1]:
         with suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict)]

@@ -11,34 +11,19 @@ from ramet.config.load import code_specs, flatten
 from ramet.data.sources import sha256
 from ramet.utils.user_code import source_files
 
-FREE_SETTINGS = (
-    "out",
-    "steps",
-    "epochs",
-    "device",
-    "kernels",
-    "task.workers",
-    "task.max_failures",
-    "checkpoint.every",
-    "checkpoint.keep",
-    "eval.every",
-    "optim.pack_tokens",
-    "optim.activation_checkpointing",
-    "rollout.engine",
-    "rollout.compile",
-    "rollout.max_rows",
-    "rollout.cache_gb",
-    "rollout.reuse_gb",
-    "warmstart.reuse",
-    "cluster.workers",
-    "cluster.rollout_workers",
-    "cluster.address",
-    "log.to",
-    "log.project",
-    "log.entity",
-    "log.mode",
-)
-"""A resume may change these: they say how long and where a run goes on, not what a step does."""
+_FREE = {
+    "": ("out", "steps", "epochs", "device", "kernels"),
+    "task.": ("workers", "max_failures"),
+    "checkpoint.": ("every", "keep"),
+    "eval.": ("every",),
+    "optim.": ("pack_tokens", "activation_checkpointing"),
+    "rollout.": ("engine", "compile", "max_rows", "cache_gb", "reuse_gb"),
+    "warmstart.": ("reuse",),
+    "cluster.": ("workers", "rollout_workers", "address"),
+    "log.": ("to", "project", "entity", "mode"),
+}
+FREE_SETTINGS = {section + key for section, keys in _FREE.items() for key in keys}
+"""A resume may change these: they say how long and where a run lasts, not what a step does."""
 
 
 def versions() -> dict[str, str]:

@@ -12,8 +12,7 @@ from ramet.launch.process import python_command
 from ramet.metrics.console import Display
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder, check_free, lock_folder
-from ramet.studies.report import write_study_report
-from ramet.studies.results import StudyFolder, StudyManifest
+from ramet.studies.results import StudyFolder, StudyManifest, write_study_report
 from ramet.studies.spec import Job, Study
 from ramet.trainer.resume import OtherRunError, is_finished, open_run
 from ramet.trainer.validate import ResolvedConfig, resolve_config
@@ -67,7 +66,7 @@ def _do(study: Study, warm: Sequence[Job], runs: Sequence[Job]) -> list[str]:
         if reused in broken or execute(job):
             failed.append(job.name)
             why = "cannot start, as its warm start failed" if reused in broken else "failed"
-            log.warning("%s %s. The study goes on with the others.", job.name, why)
+            log.warning("%s %s. The study continues with the others.", job.name, why)
         write_study_report(StudyFolder(study.out), study.out / "report.html")
     return failed
 
@@ -121,7 +120,7 @@ def _changes_schedule(resolved: ResolvedConfig, folder: RunFolder) -> bool:
 
 
 def _is_finished(arm: ResolvedConfig, job: Job) -> bool:
-    """It refuses a folder in which the run could not go on."""
+    """It refuses a folder in which the run could not resume."""
     # The study's own warm starts do not exist yet. One that the user names must.
     own = {"warmstart.reuse": arm.config.warmstart.reuse}
     resolved = replace(arm, config=load_config(job.config, own))

@@ -30,6 +30,8 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Study:
+    """Arms, each a run's settings, to be trained with the same seeds and compared."""
+
     arms: dict[str, Config]
     seeds: list[int]
     metric: str
@@ -37,18 +39,12 @@ class Study:
 
     def caveats(self) -> list[str]:
         """Of the settings that change what an evaluation measures, those in which arms differ."""
-        keys = [
-            "task.name",
-            "task.options",
-            "task.timeout",
-            "task.reward",
-            "task.threshold",
-            "eval.temperature",
-            "eval.top_p",
-            "eval.max_tokens",
-        ]
-        keys += ["task.weights"] * ("max@" in self.metric or self.metric.endswith("reward"))
-        keys += ["eval.signature"] * ("clusters@" in self.metric)
+        keys = [f"task.{key}" for key in ("name", "options", "timeout", "reward", "threshold")]
+        keys += ["eval.temperature", "eval.top_p", "eval.max_tokens"]
+        if "max@" in self.metric or self.metric.endswith("reward"):
+            keys.append("task.weights")
+        if "clusters@" in self.metric:
+            keys.append("eval.signature")
         first, *others = (
             flatten(config.model_dump()) | {"eval.max_tokens": config.eval_sampling().max_tokens}
             for config in self.arms.values()
@@ -130,9 +126,9 @@ def _arm(name: str, own: Any, start: Config, flags: dict[str, Any], folder: Path
     if not is_plain_word(name) or not isinstance(own, dict):
         raise UsageError(f"arms.{name} must be a table of settings, with a plain word as its name.")
     own = _settings(own, folder, f"Arm {name}")
-    for key in (key for key in own if key in ("seed", "out")):
+    if key := min(own.keys() & {"seed", "out"}, default=None):
         raise UsageError(f"Arm {name} sets {key}, which the study does for each run. Remove it.")
-    for key in sorted(_entries(own) & _entries(flags)):
+    if key := min(_entries(own) & _entries(flags), default=None):
         raise UsageError(f"--{key} would undo what arm {name} sets. Change it in the study's file.")
     try:
         config = with_absolute_paths(load_config(load_config(start, own), flags))

@@ -52,7 +52,9 @@ class Estimate:
 
     def seeds_needed(self, comparisons: int = 1) -> int | None:
         """How many would show a difference of this size. None if no number of seeds would."""
-        for seeds in range(self.seeds + 1, MOST_SEEDS + 1) if self.seeds > 1 and self.mean else ():
+        if self.seeds < 2 or not self.mean:
+            return None
+        for seeds in range(self.seeds + 1, MOST_SEEDS + 1):
             error = math.sqrt(self.seed_variance / seeds + self.problem_variance / self.problems)
             if self._half_width(seeds, comparisons) + POWER_Z * error < abs(self.mean):
                 return seeds

@@ -1,1 +1,1 @@
-"""Problems, prompts and graders. Nothing here imports torch."""
+"""Tasks: prompts and graders. Each subclasses `base.Task`, and is listed in `registry.TASKS`."""

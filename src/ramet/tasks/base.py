@@ -13,6 +13,12 @@ from ramet.config.task import TaskConfig
 from ramet.tasks.parsing import before_answer
 from ramet.types import DEFAULT_FAMILY, Row, Verdict
 
+WORDS = 64
+NUMBER = "#"
+SYMBOLS = frozenset("+-*/=<>^()[]{}\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}")
+_TAG = re.compile(r"</?(?:think|reasoning|answer)>")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+
 
 @dataclass(frozen=True, slots=True)
 class Traits:
@@ -40,7 +46,23 @@ class Traits:
 
 
 class Task(ABC):
-    """Subclass it with `prompt` and `grade`; the rest is optional. `problem` is a row's columns."""
+    """The base class of tasks: how a row becomes a prompt, and how a response is graded.
+
+    Write `prompt` and `grade`, in which `problem` is a row's columns, and name the class in
+    task.name. The rest is optional.
+
+    Args:
+        config: The section task of the settings. Its `options` are for your own class.
+
+    Example:
+        >>> class Reverse(ramet.Task):
+        ...     def prompt(self, problem): return f"Write {problem['word']} backwards."
+        ...     def grade(self, response, problem):
+        ...         correct = response.strip() == problem["word"][::-1]
+        ...         return ramet.Verdict({"accuracy": float(correct)}, correct)
+        >>> Reverse(ramet.Config().task).grade("ba", {"word": "ab"}).correct
+        True
+    """
 
     reply_prefix: str = ""
     """Text that every reply is made to start with."""
@@ -107,13 +129,6 @@ class Task(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Called when the run is over."""
-
-
-WORDS = 64
-NUMBER = "#"
-SYMBOLS = frozenset("+-*/=<>^()[]{}\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}")
-_TAG = re.compile(r"</?(?:think|reasoning|answer)>")
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 
 
 def text_signature(response: str) -> str | None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ramet.config.task import TaskConfig
-from ramet.errors import UsageError, first_line, suggestion
+from ramet.errors import UsageError, first_line, require, suggestion
 from ramet.tasks.base import Traits
 from ramet.tasks.parsing import after_thinking, last_tagged
 from ramet.tasks.qa import SOLVING_FAMILIES, QATask
@@ -62,12 +62,9 @@ class Gym(QATask):
 
 
 def _generator(config: TaskConfig) -> Any:
-    try:
-        import reasoning_gym
-    except ImportError:
-        raise UsageError(
-            f"{config.name} needs reasoning-gym. Install ramet's gym extra: pip install '.[gym]'."
-        ) from None
+    require("gym", config.name, "reasoning_gym")
+    import reasoning_gym
+
     name, known = config.name.removeprefix(PREFIX), sorted(reasoning_gym.factory.DATASETS)
     if name not in known:
         raise UsageError(

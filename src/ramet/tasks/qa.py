@@ -26,6 +26,8 @@ _VERL_INSTRUCTION = re.compile(r"Let's think step by step and output the final a
 
 
 class QATask(Task):
+    """The base of the tasks whose rows hold a question in words and its answer."""
+
     instruction = ""
     weights = WEIGHTS
 

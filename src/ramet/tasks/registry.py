@@ -28,16 +28,7 @@ TASKS: dict[str, type[Task]] = {
 }
 STOCK = "stock/"
 """Before a task's name: the task as it is built in, without the run's own prompt and reward."""
-_STOCK_KEEPS = (
-    "seed",
-    "system",
-    "frame",
-    "template_args",
-    "style",
-    "puzzles",
-    "workers",
-    "timeout",
-)
+_KEPT = {"seed", "system", "frame", "template_args", "style", "puzzles", "workers", "timeout"}
 
 
 class Tasks:
@@ -52,7 +43,7 @@ class Tasks:
     def __getitem__(self, key: str) -> Task:
         if key not in self._made:
             if key.startswith(STOCK) and key.removeprefix(STOCK) in TASKS:
-                kept = {name: getattr(self.config, name) for name in _STOCK_KEEPS}
+                kept = {name: getattr(self.config, name) for name in _KEPT}
                 config = TaskConfig(name=key.removeprefix(STOCK), **kept)
             else:
                 config = self.config.model_copy(update={"name": key})

@@ -12,12 +12,11 @@ from ramet.curriculum.base import ShuffledSampler
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.evaluation.evaluator import Evaluator
 from ramet.inference.build import engine_name
-from ramet.launch.device import check_devices
+from ramet.launch.device import check_devices, disk_need, explain_out_of_memory
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
 from ramet.launch.process import local_rank_count, rank_count
 from ramet.launch.ranks import share_cores, start_ranks
 from ramet.launch.ray import start_actors
-from ramet.launch.resources import disk_need, explain_out_of_memory
 from ramet.learner.build import build_objective
 from ramet.metrics.console import Display
 from ramet.models.device import GIGABYTE
@@ -29,8 +28,7 @@ from ramet.rollout.worker import RolloutWorker
 from ramet.runs import provenance
 from ramet.runs.folder import RunFolder
 from ramet.trainer.resume import ResumeState
-from ramet.trainer.state import TrainerState
-from ramet.trainer.trainer import Trainer
+from ramet.trainer.trainer import Trainer, TrainerState
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Example, Stage, Stream
 from ramet.utils.signals import Interrupts

@@ -1,13 +1,13 @@
-"""Weights & Biases and TensorBoard. Whatever goes wrong in one, training goes on."""
+"""Weights & Biases and TensorBoard. Whatever goes wrong in one, training continues."""
 
 import logging
 import textwrap
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
-from ramet.config.cluster import LogConfig
+from ramet.config.run import LogConfig
 from ramet.errors import first_line
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
@@ -20,13 +20,9 @@ COLUMNS = ["problem", "prompt", "response", "reward", "correct"]
 Samples = Sequence[dict[str, Any]]
 
 
-class Logger(Protocol):
-    def record(self, step: int, metrics: Metrics, samples: Samples) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class Loggers:
+    """Sends each step's metrics to the services in log.to."""
+
     def __init__(
         self,
         config: LogConfig,
@@ -36,8 +32,8 @@ class Loggers:
     ) -> None:
         """`settings` are the whole run's. `earlier` has the steps before a resume."""
         self._folder = folder
-        self._open: dict[str, Logger] = {}
-        makers: dict[str, Callable[[], Logger]] = {
+        self._open: dict[str, _WandB | _TensorBoard] = {}
+        makers: dict[str, Callable[[], _WandB | _TensorBoard]] = {
             "wandb": lambda: _WandB(config, settings, folder),
             "tensorboard": lambda: _TensorBoard(
                 folder, int(earlier[-1]["step"]) + 1 if earlier else 0
@@ -66,8 +62,8 @@ class Loggers:
         except Exception as error:  # A service can fail in any way.
             self._open.pop(name, None)
             log.warning(
-                "%s has failed (%s). The run goes on without it, and metrics.jsonl has everything.",
-                *(name, first_line(error)),
+                f"{name} has failed ({first_line(error)}). The run continues without it, and "
+                "metrics.jsonl has everything."
             )
 
 

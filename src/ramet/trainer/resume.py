@@ -17,13 +17,22 @@ from ramet.types import DEFAULT_FAMILY
 
 log = logging.getLogger(__name__)
 
-
 BEFORE_THEY_WERE_SETTINGS = {"rollout.compile": False, "rollout.reuse_gb": 0}
 """What holds for a stored run whose run.json lacks these."""
+_RL_SECTIONS = ("algorithm", "critic", "teacher", "prompting", "curriculum", "log")
+_RL_KEYS = {
+    "": ("epochs", "out"),
+    "optim.": ("lr", "warmup", "schedule", "minibatches", "epochs"),
+    "rollout.": ("prompts", "samples", "temperature", "top_p", "top_k", "truncated"),
+    "cluster.": ("mode", "rollout_workers", "staleness", "address"),
+    "checkpoint.": ("best", "best_by"),
+    "warmstart.": ("reuse",),
+}
+_RL_SETTINGS = {section + key for section, keys in _RL_KEYS.items() for key in keys}
 
 
 class OtherRunError(UsageError):
-    """The folder holds a run that cannot go on as this one."""
+    """The folder holds a run that cannot be resumed as this one."""
 
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(f"{cause} {fix}".rstrip())
@@ -31,7 +40,7 @@ class OtherRunError(UsageError):
 
 
 class ResumeState:
-    """A folder that holds a run is locked at once. A new one is not made until `occupy`."""
+    """A run's folder, and where in it the run begins. One that exists is locked at once."""
 
     def __init__(self, resolved: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
         config = resolved.config
@@ -70,7 +79,7 @@ class ResumeState:
     def earlier_choices(self) -> dict[str, Any] | None:
         """What the settings came to when the checkpoint was computed.
 
-        A new run has the CPU's precision of its donor or its study, since a timing chose that.
+        A new run has the CPU's precision of its source run or its study, since a timing chose that.
         """
         if self.start and (info := self.folder.info()):
             return {**BEFORE_THEY_WERE_SETTINGS, **info["resolved"]}
@@ -123,24 +132,12 @@ def _check_same_run(
         if not accept_changes:
             raise OtherRunError(
                 f"{folder.path} holds a different run: {changes}.",
-                "Choose a new folder with --out, or add --accept-changes to go on from its "
+                "Choose a new folder with --out, or add --accept-changes to resume from its "
                 "checkpoint all the same.",
             )
         log.warning("Resuming although %s.", changes)
     if config.optim.schedule != "constant" and resolved.steps != info["resolved"]["steps"]:
         log.warning("The run has a new length, so its falling learning rate jumps to match.")
-
-
-_RL_SECTIONS = ("algorithm", "critic", "teacher", "prompting", "curriculum", "log")
-_RL_SETTINGS = (
-    *(f"optim.{key}" for key in ("lr", "warmup", "schedule", "minibatches", "epochs")),
-    *(
-        f"rollout.{key}"
-        for key in ("prompts", "samples", "temperature", "top_p", "top_k", "truncated")
-    ),
-    *(f"cluster.{key}" for key in ("mode", "rollout_workers", "staleness", "address")),
-    *("checkpoint.best", "checkpoint.best_by", "warmstart.reuse", "epochs", "out"),
-)
 
 
 def warm_config(config: Config) -> Config:

@@ -13,7 +13,7 @@ from ramet.config.presets import Algorithm, config_warnings, resolve_algorithm
 from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
 from ramet.data.splits import Datasets, Splitter, limit_eval_sets
-from ramet.errors import UsageError, suggestion
+from ramet.errors import UsageError, require, suggestion
 from ramet.rewards.build import open_grader, open_tasks
 from ramet.rewards.grader import Grader, GradeRequest
 from ramet.runs.folder import RunFolder
@@ -21,13 +21,14 @@ from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import Tasks
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Completion, Problem, reward_names
-from ramet.utils.extras import require
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class ResolvedConfig:
+    """A run's settings with its problems and grader, all checked against each other."""
+
     config: Config
     tasks: Tasks
     grader: Grader

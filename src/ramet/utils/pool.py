@@ -36,7 +36,7 @@ class _Worker:
 
 
 class Pool:
-    """`call` may be used from any number of threads. A call's time starts once it has a worker."""
+    """Worker processes, for any number of threads. A call's time starts once it has a worker."""
 
     def __init__(
         self,

@@ -14,6 +14,8 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts:
+    """Turns Ctrl-C and SIGTERM into `Interrupted`, at a moment when the run can be saved."""
+
     def __init__(self) -> None:
         self.held = False
         """Whether the state is between two steps, and so cannot be saved."""

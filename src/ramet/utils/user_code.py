@@ -21,7 +21,7 @@ def source_file(spec: str) -> Path:
 def source_files(spec: str) -> list[Path]:
     """The file, and those beside it that it imports, directly or through others."""
     root = source_file(spec).resolve().parent
-    found = [source_file(spec).resolve()] * source_file(spec).is_file()
+    found = [source_file(spec).resolve()] if source_file(spec).is_file() else []
     for path in found:
         with suppress(SyntaxError, ValueError):  # That is reported when the file is loaded.
             for module in _imported(path, root):

@@ -1,4 +1,4 @@
-"""`ramet check`. How near its estimates come is shown by benchmarks/check_accuracy.py."""
+"""`ramet check`: its figures, and the problems that it finds."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
 
 from ramet.check import trial
-from ramet.launch import resources
+from ramet.launch import device
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_the_time_in_all_counts_steps_evaluations_and_the_warm_start(check, trai
         (
             "return len(set(r)) / 100",
             0,
-            ["Warning: Most responses are cut off", "rollout.max_tokens"],
+            ["Warning: Most responses are truncated", "rollout.max_tokens"],
         ),
     ],
 )
@@ -102,7 +102,7 @@ def test_a_solution_that_disagrees_with_its_answer_is_found(check):
 
 
 def test_a_model_that_cannot_fit_is_not_loaded(check, monkeypatch):
-    monkeypatch.setattr(resources, "available_memory", lambda device: 700_000)
+    monkeypatch.setattr(device, "available_memory", lambda _: 700_000)
     check()  # 32,224 parameters take 16 bytes each, and twice that with a critic.
     check("--algorithm.name", "ppo", "--lora.rank", 2)
     monkeypatch.setattr("ramet.launch.local.load_policy", pytest.fail)
@@ -114,5 +114,5 @@ def test_a_model_that_cannot_fit_is_not_loaded(check, monkeypatch):
 def test_a_peak_above_the_memory_and_a_folder_that_would_be_refused(check, train, monkeypatch):
     train("--steps", 1)
     check("--optim.lr", 0.5, expect=2)
-    monkeypatch.setattr(trial, "available_memory", lambda device: 10**7)
+    monkeypatch.setattr(trial, "available_memory", lambda _: 10**7)
     assert "Lower optim.pack_tokens" in check(expect=1)

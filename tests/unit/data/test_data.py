@@ -77,6 +77,7 @@ SAVED_AS = {
     "bom.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "utf16.jsonl": LINES.encode("utf-16"),
     "unmarked.jsonl": LINES.encode("utf-16-be"),
+    "wide.jsonl": LINES.encode("utf-32"),
     "lines.json": LINES,
     "list.json": json.dumps(NUMBERS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -112,6 +113,21 @@ def test_files_as_people_save_them(listed, name):
 def test_a_list_stored_as_text(listed, nums):
     [row] = listed("a.csv", f"Numbers,Target\n{nums},7.0\n", task="auto")
     assert (row["nums"], row["target"], row["category"]) == ([3, 4], 7, "2")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    "text", ["√2\u00d7π≤∞±½?", "m^(3)⋅kg^(\u22121)⋅s^(\u22122)", "一加一", "\x1b[1m\x01!"]
+)
+def test_text_that_looks_like_noise_keeps_its_encoding(listed, text, encoding):
+    [row] = listed("a.csv", f"question,answer\n{text},2\n".encode(encoding))
+    assert row["question"] == text
+
+
+def test_a_file_that_is_not_utf_8_shows_how_it_was_read(command):
+    Path("a.csv").write_bytes("question,answer\nIs \u0434\u0432\u0430 2?,1\nNo?,2".encode("cp1251"))
+    code, _, err = command("data", "--task.name", "gsm8k", "--task.train", "a.csv")
+    assert (code, "read as Windows-1252, as in 'äâà'" in err) == (0, True)
 
 
 def test_a_quote_in_an_unquoted_tsv_is_text(listed):
@@ -166,11 +182,6 @@ GOOD = '{"nums": [1, 2], "target": 3}\n'
         ("a.csv", "question,Answer,answer\nSo?,1,2", "line 1: two columns are called 'answer'"),
         ("a.csv", "question,answer,target\nSo?,1,2", "line 2: the columns 'answer' and 'target'"),
         ("a.csv", b"question,answer\n\x81\xd8\xd8,1", "Save the file as UTF-8"),
-        (
-            "a.csv",
-            "question,answer\n\u0441\u043a\u043e\u043b\u044c\u043a\u043e,1".encode("cp1251"),
-            "line 2 is not UTF-8",
-        ),
         ("a.jsonl", r'{"question": "\ud83d", "answer": 1}', "line 1: the text has '\\ud83d'"),
         ("a.jsonl", '{"prompt": [{"role": "user"}], "answer": 1}', "line 1: the message"),
         ("a.parquet", parquet([{"question": None, "answer": 1}]), "row 1: `question` is None"),

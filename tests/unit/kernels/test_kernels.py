@@ -17,10 +17,10 @@ from helpers.tiny import (
     save_tiny,
 )
 
-from ramet.kernels import attention, cpu, selection
-from ramet.kernels.truncate import truncate
+from ramet.inference.sampler import truncate
+from ramet.kernels import attention, cpp, selection
+from ramet.models.attention import CppBackend, Tree, VarlenBackend
 from ramet.models.loading import load_policy
-from ramet.models.tree import CppBackend, Tree, VarlenBackend
 from ramet.types import GroupSampling
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
@@ -40,8 +40,8 @@ def test_onednn_gives_stock_logprobs_and_gradients(tmp_path, kind):
 
 @pytest.mark.parametrize("name", ["thin_product", "paged_attention", "tree_attention"])
 def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, caplog, name):
-    original = getattr(cpu, name)
-    monkeypatch.setattr(cpu, name, lambda first, *others: original(1.1 * first, *others))
+    original = getattr(cpp, name)
+    monkeypatch.setattr(cpp, name, lambda first, *others: original(1.1 * first, *others))
     policy = load_policy(llama, CPU, kernels="cpp")
     assert caplog.text.count("its results are wrong") == 1
     assert_like_stock(policy, llama, PROMPTS, GroupSampling(3, 9), pack_tokens=40, atol=1e-4)
@@ -52,16 +52,16 @@ def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, 
 def test_the_thin_product_equals_a_plain_one(rows, outputs, inputs):
     input, weight = torch.randn(inputs, rows).T, torch.randn(outputs, inputs)
     wanted = (input.double() @ weight.double().T).float()
-    torch.testing.assert_close(cpu.thin_product(input, weight, False), wanted, atol=1e-4, rtol=0)
+    torch.testing.assert_close(cpp.thin_product(input, weight, False), wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.skipif(not cpu.has_thin_product(torch.bfloat16), reason="no bfloat16 instructions")
+@pytest.mark.skipif(not cpp.has_thin_product(torch.bfloat16), reason="no bfloat16 instructions")
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 2), (17, 70), (33, 64), (8, 7)])
 def test_the_thin_product_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
     """Sums of small integers are exact in fp32, so only the last rounding is left."""
     input, weight = (torch.randint(-30, 30, (size, inputs)).bfloat16() for size in (rows, 13))
     wanted = (input.double() @ weight.double().T).bfloat16()
-    assert torch.equal(cpu.thin_product(input, weight, False), wanted)
+    assert torch.equal(cpp.thin_product(input, weight, False), wanted)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_the_thin_product_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
 def test_tree_attention_and_its_gradient_equal_naive_ones(
     monkeypatch, heads, key_heads, size, window, parts
 ):
-    monkeypatch.setattr(cpu, "_tree_parts", lambda heads: parts)
+    monkeypatch.setattr(cpp, "_tree_parts", lambda heads: parts)
     prompt, layer = (1,) * 37, attention.Layer(0.3, window)
     tree = Tree([prompt + (2,) * 50, (*prompt, 2, 2, 3), prompt + (4,) * 20, (1, 5), (6,)])
     shapes = [(len(tree.tokens), count, size) for count in (heads, key_heads, key_heads)]

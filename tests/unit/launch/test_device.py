@@ -9,7 +9,7 @@ import torch
 from helpers.runs import RUN
 
 from ramet import UsageError, load_config
-from ramet.kernels import cpu
+from ramet.kernels import cpp, cpu
 from ramet.launch import device
 from ramet.launch.device import resolve_device_config
 from ramet.models.loading import ModelSize
@@ -25,7 +25,7 @@ QWEN = ModelSize(1_540_000_000, 1536, 151_936)
 
 def placed(monkeypatch, features, *arguments, compiler="g++", **settings):
     monkeypatch.setattr(cpu, "features", lambda: features)
-    monkeypatch.setattr(cpu, "compiler", lambda: compiler)
+    monkeypatch.setattr(cpp, "compiler", lambda: compiler)
     return resolve_device_config(
         load_config(None, {"device": "cpu", **settings}), SMALL, *arguments
     )

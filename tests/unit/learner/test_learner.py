@@ -24,10 +24,10 @@ from helpers.tiny import (
 from ramet import load_config
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
-from ramet.learner.optimizer import Schedule
+from ramet.learner.optimizer import LRSchedule
+from ramet.models.attention import TiledBackend, Tree
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.loading import load_policy
-from ramet.models.tree import TiledBackend, Tree
 from ramet.types import Example, GroupSampling
 
 REWARDS = [0, 1, 0.2, 0]
@@ -177,10 +177,10 @@ def test_the_warm_start_is_cross_entropy_on_the_completions(llama):
 
 
 def test_the_schedule():
-    rates = [Schedule(1.0, steps=6, warmup=2, shape="linear")(step) for step in range(1, 7)]
+    rates = [LRSchedule(1.0, steps=6, warmup=2, shape="linear")(step) for step in range(1, 7)]
     assert rates == [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
-    assert Schedule(1.0, steps=6, warmup=0, shape="constant")(6) == 1.0
-    cosine = [Schedule(2.0, steps=5, warmup=1, shape="cosine")(step) for step in range(1, 6)]
+    assert LRSchedule(1.0, steps=6, warmup=0, shape="constant")(6) == 1.0
+    cosine = [LRSchedule(2.0, steps=5, warmup=1, shape="cosine")(step) for step in range(1, 6)]
     assert cosine == pytest.approx([2, 2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5])
 
 

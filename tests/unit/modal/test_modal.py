@@ -85,7 +85,7 @@ def test_check_eval_and_study_are_launched_too(planned):
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatch):
-    monkeypatch.setattr("ramet.utils.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("ramet.errors.find_spec", lambda name: None)
     code, out, _ = command("modal", "my.toml", "--dry-run")
     assert code == 0
     for part in (

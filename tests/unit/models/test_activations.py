@@ -10,7 +10,7 @@ from helpers.tiny import (
 )
 
 from ramet.models import policy as policy_module
-from ramet.models.activations import selective_checkpointing
+from ramet.models.layers import selective_checkpointing
 from ramet.models.loading import load_policy
 from ramet.types import Example
 

@@ -26,7 +26,7 @@ from ramet.models import lm_head as head
 from ramet.models import verify as probe
 from ramet.models.lm_head import LogitTransform
 from ramet.models.loading import load_policy
-from ramet.models.tree import split_trees
+from ramet.models.packing import split_trees
 from ramet.types import Example, GroupSampling
 
 REWARDS = [[1, 0, 0, 0.1], [0.3, 1, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0.5]]

@@ -22,7 +22,7 @@ from ramet.inference.base import Limits
 from ramet.inference.engine import Engine
 from ramet.inference.model_runner import DecodeBackend
 from ramet.kernels import cpu
-from ramet.models import reuse as kept
+from ramet.models import linear as kept
 from ramet.models.loading import load_policy
 from ramet.types import Example, GroupSampling
 

@@ -9,7 +9,7 @@ from helpers.tiny import (
     make_group,
 )
 
-from ramet.config.curriculum import CurriculumConfig, PromptingConfig
+from ramet.config.algorithm import CurriculumConfig, PromptingConfig
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.types import Problem

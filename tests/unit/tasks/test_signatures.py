@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ramet.tasks.base import text_signature
-from ramet.tasks.countdown.canonical import canonical
-from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
+from ramet.tasks.countdown.expression import InvalidAnswerError, canonical, value_of
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 OPERATIONS: dict[str, Callable[[Fraction, Fraction], Fraction]] = {
@@ -31,7 +32,7 @@ _SPELLINGS = {
 
 
 class InvalidAnswerError(ValueError):
-    """The message is feedback for the model, so it never gives the solution away."""
+    """An answer that is no valid expression. Its message never gives the solution away."""
 
 
 def value_of(answer: str, numbers: Sequence[int], target: int) -> Fraction:
@@ -85,15 +86,14 @@ def _postfix(symbols: list[str]) -> list[int | str]:
 
 
 def _check_numbers(used: list[int], given: Sequence[int]) -> None:
-    have = Counter(given)
-    for number in Counter(used) - have:
-        if number not in have:
-            raise InvalidAnswerError(f"{number} is not one of the given numbers.")
-        raise InvalidAnswerError(
-            f"{number} is used {used.count(number)} times, which is too often."
-        )
-    for number in have - Counter(used):
-        raise InvalidAnswerError(f"A {number} is left unused.")
+    extra, unused = [*Counter(used) - Counter(given)], [*Counter(given) - Counter(used)]
+    if extra and extra[0] not in given:
+        raise InvalidAnswerError(f"{extra[0]} is not one of the given numbers.")
+    if extra:
+        count = used.count(extra[0])
+        raise InvalidAnswerError(f"{extra[0]} is used {count} times, which is too often.")
+    if unused:
+        raise InvalidAnswerError(f"A {unused[0]} is left unused.")
 
 
 def _evaluate(postfix: list[int | str]) -> Fraction:
@@ -109,3 +109,57 @@ def _evaluate(postfix: list[int | str]) -> Fraction:
                 raise InvalidAnswerError("This divides by zero.")
             values.append(OPERATIONS[item](left, right))
     return values[0]
+
+
+@dataclass(frozen=True, slots=True)
+class _Node:
+    """A number, or a sum or product of parts. An inverted part is taken away, or divided by."""
+
+    negative: bool
+    text: str
+    """Without the sign."""
+    operator: str = ""
+    parts: tuple[tuple[bool, str], ...] = ()
+    """Whether each is inverted, and its text."""
+
+
+def canonical(answer: str, target: int) -> str | None:
+    """The same for expressions that differ only in order, brackets or where the signs stand."""
+    try:
+        postfix = parse(answer, target)
+    except InvalidAnswerError:
+        return None
+    stack: list[_Node] = []
+    for item in postfix:
+        if isinstance(item, int):
+            stack.append(_Node(False, str(item)))
+        elif item == NEGATE:
+            node = stack.pop()
+            stack.append(_Node(not node.negative, node.text, node.operator, node.parts))
+        else:
+            right, left = stack.pop(), stack.pop()
+            join = _sum if item in "+-" else _product
+            stack.append(join(left, right, item in "-/"))
+    return f"-{stack[0].text}" if stack[0].negative else stack[0].text
+
+
+def _sum(left: _Node, right: _Node, inverted: bool) -> _Node:
+    parts = [*_parts(left, "+", left.negative), *_parts(right, "+", right.negative != inverted)]
+    # Of a sum and its negation, one stands for both, so that (a-b)*(c-d) is (b-a)*(d-c).
+    own, negated = sorted(parts), sorted((not minus, text) for minus, text in parts)
+    return _joined(negated < own, "+-", min(own, negated))
+
+
+def _product(left: _Node, right: _Node, inverted: bool) -> _Node:
+    parts = sorted([*_parts(left, "*", False), *_parts(right, "*", inverted)])
+    return _joined(left.negative != right.negative, "*/", parts)
+
+
+def _parts(node: _Node, operator: str, inverted: bool) -> list[tuple[bool, str]]:
+    parts = node.parts if node.operator == operator else [(False, node.text)]
+    return [(own != inverted, text) for own, text in parts]
+
+
+def _joined(negative: bool, signs: str, parts: list[tuple[bool, str]]) -> _Node:
+    text = "".join(signs[inverted] + text for inverted, text in parts).removeprefix(signs[0])
+    return _Node(negative, f"({text})", signs[0], tuple(parts))

@@ -1,26 +1,31 @@
-"""Countdown's rows, prompts and grader."""
+"""Countdown's puzzles, prompts and grader."""
 
+import logging
+import random
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
 
-from ramet.config.task import MAX_PUZZLE_NUMBERS, TaskConfig
+from ramet.config.task import MAX_PUZZLE_NUMBERS, PuzzlesConfig, TaskConfig
 from ramet.tasks.base import Task, Traits
 from ramet.tasks.cells import whole_number
-from ramet.tasks.countdown.canonical import canonical
-from ramet.tasks.countdown.expression import InvalidAnswerError, value_of
-from ramet.tasks.countdown.generator import generate_puzzles
+from ramet.tasks.countdown.expression import OPERATIONS, InvalidAnswerError, canonical, value_of
 from ramet.tasks.countdown.solver import solve
 from ramet.tasks.parsing import after_thinking, last_tagged
 from ramet.tasks.qa import WEIGHTS
 from ramet.types import Row, Verdict
+
+log = logging.getLogger(__name__)
 
 RULES = "Use each number exactly once, with + - * / and brackets, to reach the target."
 INSTRUCTIONS = {
     "think": "Reason inside <think> </think> tags, then give the expression",
     "direct": "Reply with only the expression,",
 }
+PATIENCE = 20_000
+"""After this many tries in a row without a new puzzle, the settings are taken to allow no more."""
 
 
 def _solution(response: str, problem: Row) -> str | None:
@@ -111,3 +116,38 @@ class Countdown(Task):
 
     def category(self, problem: Row) -> str:
         return str(len(problem["nums"]))
+
+
+def generate_puzzles(config: PuzzlesConfig, seed: int) -> list[Row]:
+    """Puzzles of which no two have the same sorted numbers and target."""
+    rng = random.Random(f"countdown/{seed}")
+    puzzles: dict[tuple[tuple[int, ...], int], Row] = {}
+    misses = 0
+    while len(puzzles) < config.count and misses < PATIENCE:
+        numbers = [rng.randint(1, config.max_number) for _ in range(rng.choice(config.numbers))]
+        value = _random_value(rng, numbers, simple=config.shape == "simple")
+        misses += 1
+        if value is not None and 1 <= value <= config.max_target:
+            key = (tuple(sorted(numbers)), value)
+            if key not in puzzles:
+                puzzles[key] = {"nums": rng.sample(numbers, len(numbers)), "target": value}
+                misses = 0
+    if len(puzzles) < config.count:
+        log.warning(
+            "task.puzzles gives only %d distinct puzzles, not %d.", len(puzzles), config.count
+        )
+    return list(puzzles.values())
+
+
+def _random_value(rng: random.Random, numbers: list[int], *, simple: bool) -> int | None:
+    """Joins neighbours until one value is left; None if a division does not come out whole."""
+    values = [Fraction(number) for number in numbers]
+    signs = "+-*/"
+    while len(values) > 1:
+        at, sign = 0 if simple else rng.randrange(len(values) - 1), rng.choice(signs)
+        left, right = values[at : at + 2]
+        if sign == "/" and (right == 0 or left % right):
+            return None
+        values[at : at + 2] = [OPERATIONS[sign](left, right)]
+        signs = "+-" if simple else signs
+    return int(values[0])
