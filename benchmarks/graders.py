@@ -6,6 +6,7 @@ between dollar signs. It knows nothing of thinking, so it is given only the text
 
 import argparse
 import json
+import logging
 import time
 from collections import Counter
 from contextlib import closing
@@ -56,6 +57,7 @@ def score(name: str, grade, cases: list[dict]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that the tests use")
+    logging.disable()  # math-verify quotes each answer on which it runs out of time.
     labelled = [case for path in sorted(CASES.glob("grader_*.jsonl")) for case in read(path)]
     sets = {
         "Model-labelled mathematics": [case for case in labelled if case["task"] == "math"],
