@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 CHOSEN := -m "not thorough"
 
-.PHONY: quickstart test test-all format benchmark gpu
+.PHONY: quickstart test test-all docs format benchmark gpu
 
 quickstart: .venv/.installed
 	$(BIN)/ramet train quickstart
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -16,6 +16,9 @@ test: .venv/.installed-dev
 
 test-all:
 	$(MAKE) test CHOSEN=
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .
@@ -32,7 +35,7 @@ gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu-deps
 gpu:
 	$(PYTHON) benchmarks/gpu.py $(FLAGS)
 
-# docs/cluster.md lists what that machine must have. These are the small packages beside them.
+# docs/benchmarks.md lists what that machine must have. These are the small packages beside them.
 GPU_PYTHON ?= 3.12
 GPU_PIP = $(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --only-binary :all: \
 	--no-compile -c constraints.txt

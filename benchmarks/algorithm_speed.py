@@ -1,7 +1,7 @@
 """Times a step of GRPO, SDPO and PPO on the `short` workload, and every method's advantages.
 
 `adaptive` is GRPO with the prompt bandit and the curriculum.
-docs/performance.md gives the method.
+docs/benchmarks.md gives the method.
 """
 
 import argparse

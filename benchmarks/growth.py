@@ -1,7 +1,7 @@
 """How a step's time and memory grow with the samples a prompt, and with their length.
 
 One prompt of 100 tokens, and no response ends early. Each size has a process of its own, in which
-a tiny step first makes the optimiser's moments. docs/performance.md gives the figures.
+a tiny step first makes the optimiser's moments.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """How much of the saving that perfect overlap would give an asynchronous run gets.
 
 A small random model and a reward that sleeps, with one thread for each process.
-docs/cluster.md gives the figures.
+docs/benchmarks.md gives the figures.
 """
 
 import os

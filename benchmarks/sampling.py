@@ -1,6 +1,6 @@
 """How fast the samplers draw, and how far their weights move at each temperature, in simulation.
 
-docs/prompting.md and docs/curriculum.md quote these figures.
+docs/curriculum.md and docs/benchmarks.md quote these figures.
 """
 
 import random

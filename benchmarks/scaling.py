@@ -1,6 +1,6 @@
 """How memory and time grow with a run's size, on a tiny random model and one thread.
 
-Each run is the whole command in a process of its own. docs/performance.md gives the figures.
+Each run is the whole command in a process of its own. docs/benchmarks.md gives the figures.
 """
 
 import json

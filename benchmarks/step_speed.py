@@ -1,6 +1,6 @@
 """Times a GRPO step of ramet and of TRL's GRPOTrainer, one after the other, on the same prompts.
 
-Each runs in a process of its own, on the CPU. docs/performance.md gives the method.
+Each runs in a process of its own, on the CPU. docs/benchmarks.md gives the method.
 """
 
 import argparse
