@@ -9,12 +9,13 @@ from typing import Any
 
 from ramet.check.golds import Findings, check_golds
 from ramet.config import Config
-from ramet.config.load import load_config, recipe_names
+from ramet.config.load import flatten, load_config, recipe_names, stored_values
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
 from ramet.launch.process import torchrun_env
 from ramet.metrics.console import Display, duration
 from ramet.runs.folder import RunFolder, check_free, load_run_config, save_evaluation
+from ramet.tasks.registry import STOCK_KEEPS
 from ramet.trainer.resume import open_run
 from ramet.trainer.validate import resolve_config
 from ramet.types import Result
@@ -103,6 +104,18 @@ def check(config: Config, *, accept_changes: bool) -> Findings:
         return findings
 
 
+def prepare(config: Config, *, accept_changes: bool) -> None:
+    """Fetches and checks the data and the tokenizer, which needs no GPU. It loads no weights."""
+    with (
+        Display().showing() as display,
+        resolve_config(config, training=True) as resolved,
+        open_run(resolved, accept_changes=accept_changes),
+    ):
+        from ramet.trainer.build import build_sft_batches, prepare_model
+
+        build_sft_batches(resolved, prepare_model(resolved, display).renderer)
+
+
 def evaluation_config(
     path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> Config:
@@ -116,7 +129,13 @@ def evaluation_config(
         return load_config(path, {"out": "auto", **overrides})
     if os.path.isfile(path):
         return load_config(None, {"eval.responses": path, **overrides})
-    return load_config(load_run_config(path), overrides)
+    run, task = load_run_config(path), flatten(overrides).get("task.name")
+    if task not in (None, run.task.name):  # The run's data, prompt and reward were for its own.
+        values = stored_values(run)
+        values["task"] = run.task.model_dump(include=STOCK_KEEPS)
+        values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
+        run = load_config(None, values)
+    return load_config(run, overrides)
 
 
 def _serve_as_other_rank() -> bool:

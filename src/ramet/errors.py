@@ -1,6 +1,7 @@
 """The exceptions that end in a message, and not in a traceback."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -59,3 +60,14 @@ def require(extra: str, feature: str, package: str = "") -> None:
         raise UsageError(
             f'{feature} needs the {package} package. In a clone of ramet: pip install ".[{extra}]"'
         )
+
+
+def lost_backslash(text: object) -> str | None:
+    r"""A warning, if JSON or TOML has read the start of `\frac` or `\boxed` as an escape."""
+    pattern = r"[\a\b\f\v][a-z]{2}|\t(?:imes|ext|heta|riangle|frac)|\r(?:ight|ho\b)|\neq\b"
+    if not isinstance(text, str) or (match := re.search(pattern, text)) is None:
+        return None
+    return (
+        f"a control character at {match[0]!r}, probably from a LaTeX command with one backslash. "
+        "In JSON, and in TOML's double quotes, write two."
+    )

@@ -40,7 +40,7 @@ class Problem:
     """One row of the data, ready to be asked."""
 
     id: str
-    """Where the row came from. Two rows with the same text have different ids."""
+    """Where the row came from. The copies of a problem have the id of the first."""
     row: Row
     category: str | None = None
     task: str = ""
@@ -48,6 +48,13 @@ class Problem:
     messages: tuple[Message, ...] = ()
     """The conversation that ends with the question, if the row had one."""
     form: Form = "question"
+    variants: Mapping[str, "Problem"] | None = None
+    """The same problem as the row itself words it, for each prompt family."""
+
+
+def distinct(problems: Iterable[Problem]) -> list[Problem]:
+    """Each once. A row that is repeated in a file is one object, many times in the list."""
+    return list({id(problem): problem for problem in problems}.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +67,8 @@ class GroupRequest:
     family: str = DEFAULT_FAMILY
     index: int = 0
     """The problem's place among those that it was drawn from."""
+    progress: tuple[int, int] = (0, 0)
+    """How many steps are done when it is generated, and how many the run has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +176,7 @@ class Group:
     """Of the named rewards; 1 for one that is not listed."""
     staleness: int = 0
     """By how many steps the weights that generated it are behind the learner's."""
+    gold: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +196,8 @@ class Update:
     abs_advantages: list[list[float]]
     """The same of the advantages' absolute values."""
     metrics: Metrics
+    teacher_gaps: list[list[float]] | None = None
+    """The sum of `log p - log q` over each rollout's tokens, if there is a teacher."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from helpers.runs import REWARD, RUN, column, contents
 from helpers.tiny import read_rows, save_tiny, write_rows
 from safetensors.torch import load_file
 
-from ramet import limits
+from ramet.config import limits
 from ramet.inference import build, model_runner
 from ramet.learner.learner import Learner
 from ramet.models.policy import Policy

@@ -353,7 +353,7 @@ def test_a_hint_goes_inside_a_prompt_that_is_already_rendered(train, start, end)
 
 def test_a_hint_that_the_teacher_cannot_read_is_left_out_with_a_warning(train):
     reward("def score(r, p):\n    return {'score': 0, 'feedback': 'No' * 300}")
-    assert train("--algorithm.name", "sdpo")[1].count("go without a hint") == 1
+    assert train("--algorithm.name", "sdpo")[1].count("get no hint") == 1
     assert column("train/hinted") == [0] * 4
 
 

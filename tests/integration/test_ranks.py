@@ -106,6 +106,7 @@ def test_sigterm_saves_a_run_of_two_ranks_in_mixed_precision(train):
 
 def test_counts_that_the_machine_cannot_meet_are_refused(train, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert "needs 2 GPUs here, and torch finds 1" in train("--cluster.workers", 2, expect=2)[1]
     assert "needs 2 GPUs here" in train("--cluster.mode", "async", expect=2)[1]
     assert "a device for each" in train("--cluster.workers", 2, "--device", "cuda:0", expect=2)[1]

@@ -15,7 +15,13 @@ ROWS = {
     "choice": lambda i: {"prompt": f"Is {i} even?\n\nA: yes\nB: no", "answer": "AB"[i % 2]},
 }
 """In the columns of each task's public data."""
-TASKS = {"tinyzero": "countdown", "gdpo": "gsm8k", "sdpo": "choice", "sdpo_classic": "choice"}
+TASKS = {
+    "tinyzero": "countdown",
+    "tinyzero_3b": "countdown",
+    "gdpo": "gsm8k",
+    "sdpo": "choice",
+    "sdpo_classic": "choice",
+}
 LARGE = sorted(set(recipe_names()) - {"quickstart", "countdown_small"})
 
 
@@ -27,6 +33,7 @@ def small(command, tmp_path):
     def run(task, *flags):
         write_rows(tmp_path / "rows.jsonl", map(ROWS[task], range(1, 11)))
         sizes = ["--steps", 2, "--rollout.prompts", 4, "--rollout.max-tokens", 4]
+        sizes += ["--cluster.workers", 1, "--rollout.max-prompt-tokens", 0]
         sizes += ["--eval.problems", 1, "--task.train", "rows.jsonl", "--task.split", "seeded"]
         code, _, err = command("train", *flags, "--model", model, "--out", "run", *sizes)
         assert code == 0, err
@@ -41,7 +48,7 @@ def test_a_recipe_runs_and_says_what_it_needs(small, name):
     other = write_rows(Path("other.jsonl"), [{"problem": "1?", "answer": "1"}])
     sets = ["--eval.sets.math500", other, "--eval.sets.aime24", other]
     small(TASKS.get(name, name), name, *(sets if name == "math" else []))
-    assert "Meant for one" in (RECIPES / f"{name}.toml").read_text()
+    assert "Meant for " in (RECIPES / f"{name}.toml").read_text()
 
 
 @pytest.mark.parametrize("task", ["choice", *map(thorough, ["countdown", "gsm8k", "math"])])

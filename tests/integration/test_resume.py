@@ -263,3 +263,48 @@ def test_a_run_that_keeps_no_checkpoint_is_not_trained_again(train):
     assert not (RUN / "checkpoints").exists()
     assert train("--checkpoint.keep", 0)[0] == first
     assert "checkpoints are gone" in train("--checkpoint.keep", 0, "--steps", 5, expect=2)[1]
+
+
+def test_an_edit_of_the_stored_settings_is_refused_as_a_flag_would_be(train, command):
+    train("--steps", 1)
+    stored = RUN / "config.toml"
+    stored.write_text(stored.read_text().replace("lr = 0.01", "lr = 0.5"))
+    code, _, err = command("train", stored, "--steps", 2)
+    assert (code, "optim.lr was 0.01 and is now 0.5" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("model.safetensors", "the model's files"), ("chat_template.jinja", "the rendered prompts")],
+)
+def test_a_change_in_the_base_model_is_noticed(train, llama, file, message):
+    shutil.copytree(llama, "base")
+    flags = ["--model", "base", "--lora.rank", 2]
+    train(*flags, "--steps", 1)
+    path, before = Path("base", file), files(RUN)
+    if "model" in file:
+        flip_a_bit(path)
+    else:
+        path.write_text("Hello" + path.read_text())
+    assert f"{message} have changed" in train(*flags, expect=2)[1]
+    assert files(RUN) == before
+    assert "Resuming although" in train(*flags, "--accept-changes")[1]
+
+
+def test_a_run_saves_by_the_clock_too(train):
+    train(
+        "--checkpoint.every", 0, "--checkpoint.minutes", 1e-9, "--checkpoint.keep", 9, "--steps", 2
+    )
+    assert saved() == ["step-0", "step-1", "step-2"]
+
+
+def test_two_arms_have_default_folders_of_their_own_and_an_older_one_resumes(train, llama):
+    flags, name = (
+        ["--out", "auto", "--prompting.mode", "mixed"],
+        f"runs/gsm8k-{Path(llama).name}-grpo",
+    )
+    train(*flags, "--steps", 1)
+    Path(f"{name}-mixed-1").rename(f"{name}-1")
+    assert "Resuming after step 1" in train(*flags, "--steps", 2)[1]
+    train(*flags, "--steps", 1, "--curriculum.objective", "progress")
+    assert sorted(map(str, Path("runs").iterdir())) == [f"{name}-1", f"{name}-mixed-progress-1"]

@@ -1,6 +1,7 @@
 """Whole runs of a tiny model, through the command line and the Python API."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -8,7 +9,7 @@ from statistics import fmean
 import pytest
 import torch
 from helpers import ROOT
-from helpers.runs import REWARD, RUN, contents, gain
+from helpers.runs import REWARD, RUN, column, contents, gain
 from helpers.tiny import THINKING_TEMPLATE, read_rows, save_tiny, stock_model, write_rows
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
@@ -386,3 +387,68 @@ def test_the_examples_run(command, llama, example):
     code, out, err = command("train", ROOT / "examples" / example, "--model", llama, *flags)
     assert code == 0, err
     assert "RL step 1" in out
+
+
+def test_eval_on_another_task_leaves_the_runs_reward_behind(train, command):
+    Path("reward.py").write_text("score = lambda r, p: 1")
+    train("--steps", 1)
+    path = write_rows(Path("math.jsonl"), [{"problem": "So?", "answer": "x^2"}])
+    _, _, err = command("eval", "run", "--task.name", "math500", "--task.eval", path, "--out", "e")
+    assert "graded by the task math500" in err
+    assert read_rows(Path("e/metrics.jsonl"))[0]["eval/pass@1"] == 0
+
+
+def test_long_prompts_can_be_left_out_and_counted(train):
+    write_rows(Path("rows.jsonl"), [{"question": "?" * 40 * i, "answer": 1} for i in range(1, 16)])
+    assert "rollout.max_prompt_tokens" in train("--task.holdout", 0, "--eval.every", 0, expect=2)[1]
+    _, err = train("--task.holdout", 0, "--eval.every", 0, "--rollout.max-prompt-tokens", 150)
+    assert "Left out 12 training problems" in err
+    assert json.loads((RUN / "run.json").read_text())["problems"] == {"train": 3, "left_out": 12}
+
+
+def test_prepare_checks_a_run_and_starts_none(train):
+    assert "can start" in train("--prepare")[0]
+    assert "reads 512 at most" in train("--prepare", "--rollout.max-tokens", 600, expect=2)[1]
+    assert not RUN.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--optim.lr", 1e6], "Did you mean 1e-06?"),
+        (["--optim.warmup", 9], "longer than the run"),
+        (["--eval.temperature", 0], "pass@k is pass@1"),
+        (["--task.system", "In \boxed{}."], "task.system has a control character"),
+        (["--eval.samples", 1000], "The evaluations generate 9,000 responses"),
+    ],
+)
+def test_a_setting_that_is_probably_a_slip_is_pointed_out(train, flags, warning):
+    assert warning in train("--prepare", *flags)[1]
+
+
+def test_a_reward_that_is_never_earned_and_truncated_evaluations_are_pointed_out(train):
+    Path("reward.py").write_text("score = lambda r, p: {'accuracy': 0, 'format': sum(r.encode())}")
+    _, err = train()
+    assert re.search(r"reward [\d.]+ \(accuracy 0.00, format [\d.]+\)", err)
+    assert err.count("one reward has been 0") == err.count("Raise eval.max_tokens") == 1
+
+
+def test_a_model_that_training_has_destroyed_is_not_blamed_on_the_reward(train):
+    Path("reward.py").write_text(
+        "def score(completions, trainer_state):\n"
+        "    return [i * (not trainer_state.global_step) for i in range(len(completions))]"
+    )
+    _, err = train()
+    assert ("lower optim.lr" in err, "Check the reward" in err) == (True, False)
+
+
+def test_saved_rollouts_have_the_gold_and_the_teachers_gap_and_the_very_text(train):
+    Path("reward.py").write_text("score = lambda r, p: {'score': len(r), 'feedback': 'No.'}")
+    start = "sk-" + "Ab1" * 10
+    write_rows(Path("rows.jsonl"), [{"question": f"{start}{i}", "answer": 7} for i in range(9)])
+    train("--algorithm.name", "sdpo", "--steps", 1)
+    rows = read_rows(RUN / "rollouts" / "train-1.jsonl")
+    assert all(row["ground_truth"] == "7" and start in row["prompt"] for row in rows)
+    assert fmean(row["teacher_gap"] for row in rows) == pytest.approx(
+        column("train/teacher_gap")[0], rel=1e-4
+    )

@@ -3,10 +3,15 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
+from ramet.rewards.functions import FORMS
 from ramet.rewards.grader import GradeRequest
+from ramet.tasks.parsing import ANSWER_FORMS, asked_forms
+from ramet.tasks.prompts import build_messages, reply_prefix
+from ramet.tasks.registry import Tasks
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import Completion, Problem, Rollout
+from ramet.types import Completion, Problem, Rollout, Verdict, distinct
 
 WIDTH = 100
 GRADED, GRADED_BY_USERS_CODE = 2000, 64
@@ -22,6 +27,8 @@ class Findings:
     figures: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     doomed: bool = False
+    rejected: list[Verdict] = field(default_factory=list)
+    """The verdicts on gold answers, if none passes in any usual form."""
 
     def add(self, problem: str, *, fatal: bool = False) -> None:
         """`problem` ends with its fix. A fatal one would make the run fail, or learn nothing."""
@@ -38,20 +45,36 @@ class Findings:
 
 
 def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
-    every = [
-        *resolved.data.train,
-        *(p for problems in resolved.data.sets.values() for p in problems),
-    ]
-    own = resolved.config.task.reward or not resolved.tasks[every[0].task].traits.built_in
+    """Grades a right reply, in the form that the prompt asks for, and a wrong one."""
+    every = distinct([*resolved.data.train, *chain(*resolved.data.sets.values())])
+    tasks, reward = resolved.tasks, resolved.grader.reward
+    own = reward or not tasks[every[0].task].traits.built_in
     count = min(len(every), GRADED_BY_USERS_CODE if own else GRADED)
     spread = [every[i * len(every) // count] for i in range(count)]
-    solved = [(p, text) for p in spread if (text := resolved.tasks[p.task].solution(p.row))]
-    wrong = [(p, text, r) for (p, text), r in _graded(resolved, solved) if not r.verdict.correct]
-    findings.figures["Gold answers"] = (
-        f"{len(solved) - len(wrong)} of {len(solved)} are graded correct"
-        if solved
-        else "not graded: the task gives no reference solutions"
-    )
+    unread = _unreadable(tasks, spread)
+    replies = [(p, tasks[p.task].solution(p.row)) for p in spread]
+    solved = [(problem, text) for problem, text in replies if text]
+    groups = _grade(resolved, [(p, [text, NO_ANSWER]) for p, text in solved])
+    blank = [
+        group[-1] for group in groups or _grade(resolved, [(p, [NO_ANSWER]) for p in spread[:8]])
+    ]
+    wrong = [
+        (*pair, own[0])
+        for pair, own in zip(solved, groups, strict=True)
+        if not own[0].verdict.correct
+    ]
+    findings.figures |= _describe_grading(resolved, spread[0])
+    findings.figures["Gold answers"] = "not graded: the task gives no reference solutions"
+    if solved:
+        passed = {id(p) for p, _ in solved} - {id(p) for p, *_ in wrong} - {id(p) for p in unread}
+        findings.figures["Gold answers"] = f"{len(passed)} of {len(solved)} are graded correct"
+        findings.figures["A gold answer"] = f"scores {_scores(groups[0][0])}"
+    findings.figures["A wrong answer"] = f"scores {_scores(blank[0])}"
+    if unread:
+        findings.add(
+            f"{len(unread)} gold answers cannot be read, such as that of {unread[0].id}. Only a "
+            "response with the very same text matches one. Rewrite them in plain LaTeX."
+        )
     if wrong:
         problem, text, rollout = wrong[0]
         findings.add(
@@ -59,20 +82,88 @@ def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
             f"{text[-80:]!r}. {rollout.failure or rollout.verdict.feedback or ''} Fix the rows "
             "or the reward, unless the reward just wants answers in another form."
         )
-    blank = _graded(resolved, [(problem, NO_ANSWER) for problem in spread[:8]])
-    if all(rollout.verdict.correct for _, rollout in blank):
+    if len(wrong) == len(solved) > 0:
+        _try_other_forms(resolved, [problem for problem, _ in solved[:8]], findings)
+    elif not own:
+        _check_instruction(tasks, solved, findings)
+    if all(rollout.verdict.correct for rollout in blank):
         findings.add(
             f"{NO_ANSWER!r} is graded correct for every problem, so pass@k will mean nothing. "
-            "Return `correct` from the reward, or raise task.threshold."
+            "Return `correct` from the reward, or set task.correct or task.threshold."
         )
 
 
-def _graded(
-    resolved: ResolvedConfig, pairs: Sequence[tuple[Problem, str]]
-) -> list[tuple[tuple[Problem, str], Rollout]]:
-    completion = Completion((0,), (0.0,), 0.0, False)
-    started = [
-        resolved.grader.start(GradeRequest(problem, completion, text)) for problem, text in pairs
+def _describe_grading(resolved: ResolvedConfig, problem: Problem) -> dict[str, str]:
+    reward, threshold = resolved.grader.reward, resolved.config.task.threshold
+    if reward is None:
+        return {"Graded by": f"the task {problem.task}"}
+    forms = (
+        f"{spec.rpartition(':')[2]}, given {FORMS[form]}" for spec, form in reward.forms.items()
+    )
+    deciding = (
+        f"{reward.deciding} is above {threshold:g}" if reward.deciding else "it returns `correct`"
+    )
+    return {"Graded by": "; ".join(forms), "Correct if": deciding}
+
+
+def _unreadable(tasks: Tasks, problems: Sequence[Problem]) -> list[Problem]:
+    """A few at a time, since a task parses only a sample of many."""
+    found = []
+    for key in dict.fromkeys(problem.task for problem in problems):
+        own = [problem for problem in problems if problem.task == key]
+        for some in (own[start : start + 50] for start in range(0, len(own), 50)):
+            found += [some[i] for i in tasks[key].unreadable([problem.row for problem in some])]
+    return found
+
+
+def _try_other_forms(resolved: ResolvedConfig, problems: list[Problem], findings: Findings) -> None:
+    golds = [resolved.tasks[problem.task].gold(problem.row) for problem in problems]
+    replies = [[form.write(gold) for form in ANSWER_FORMS] for gold in golds]
+    groups = _grade(resolved, list(zip(problems, replies, strict=True)))
+    taken = [
+        form for i, form in enumerate(ANSWER_FORMS) if any(g[i].verdict.correct for g in groups)
     ]
-    rollouts = [resolved.grader.finish([pending], "grade")[0] for pending in started]
-    return list(zip(pairs, rollouts, strict=True))
+    if taken:
+        findings.add(
+            f"The reward takes a gold answer as {taken[0].write('...')}. Ask for it in task.prompt."
+        )
+    else:
+        findings.rejected = [rollout.verdict for group in groups for rollout in group]
+
+
+def _check_instruction(
+    tasks: Tasks, solved: Sequence[tuple[Problem, str]], findings: Findings
+) -> None:
+    """A model can only write the form that its prompt asks for."""
+    for problem, solution in solved:
+        task = tasks[problem.task]
+        texts = [message["content"] for message in build_messages(task, problem)]
+        if not any(
+            form.read(solution) for form in asked_forms("\n".join([*texts, reply_prefix(task)]))
+        ):
+            findings.add(
+                f"The prompt of {problem.id} does not ask for an answer in a form that its grader "
+                f"reads, such as {solution[-40:]!r}. Ask for that in task.prompt or task.system."
+            )
+            return
+
+
+def _scores(rollout: Rollout) -> str:
+    named = (
+        f"{name} {'none' if r is None else f'{r:g}'}" for name, r in rollout.verdict.rewards.items()
+    )
+    return f"{', '.join(named) or 'nothing'}: {'correct' if rollout.verdict.correct else 'wrong'}"
+
+
+def _grade(
+    resolved: ResolvedConfig, groups: Sequence[tuple[Problem, list[str]]]
+) -> list[tuple[Rollout, ...]]:
+    completion, grader, progress = (
+        Completion((0,), (0.0,), 0.0, False),
+        resolved.grader,
+        (0, resolved.steps),
+    )
+    requests = (
+        [GradeRequest(p, completion, text, "", progress) for text in texts] for p, texts in groups
+    )
+    return [grader.finish(pending, "grade") for pending in [*map(grader.start, requests)]]

@@ -63,6 +63,7 @@ def run_trial(
     )
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
     requests = build_sampler(resolved).draw(count)
+    requests = [replace(request, progress=(0, resolved.steps)) for request in requests]
     findings.prompt = setup.renderer.prompt(requests[0].problem, requests[0].family).text
     if not _weights_fit(setup, findings):
         return
@@ -110,6 +111,18 @@ def _judge_samples(
     except UsageError as error:
         findings.add(str(error), fatal=True)
         return
+    deciding = getattr(resolved.grader.reward, "deciding", None)
+    verdicts = [*findings.rejected, *(rollout.verdict for rollout in rollouts)]
+    if (
+        findings.rejected
+        and not correct
+        and len({v.rewards.get(deciding or "") for v in verdicts}) == 1
+    ):
+        findings.add(
+            "Neither a gold answer in any usual form nor a sampled response is graded correct, so "
+            "correctness cannot be learned. Look for a fault in the reward.",
+            fatal=True,
+        )
     if config.warmstart.steps:  # It is there to change both figures.
         return
     if truncated > 0.5:

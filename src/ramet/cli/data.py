@@ -42,7 +42,7 @@ def grade(_: argparse.Namespace, arguments: list[str]) -> None:
     _print_lines(grade_saved(config, positional[1]))
 
 
-def show(_: argparse.Namespace, arguments: list[str]) -> None:
+def print_problems(_: argparse.Namespace, arguments: list[str]) -> None:
     """Print the training problems as they were read, or export them.
 
     It prints one JSON object a line. With --out, it writes train.parquet and test.parquet there in
@@ -68,7 +68,7 @@ def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:
 
 def _described(task: Task, problem: Problem) -> dict[str, Any]:
     row, gold = problem.row, task.gold(problem.row)
-    text = row["question"] if "question" in row else build_messages(task, problem)[-1]["content"]
+    text = row["question"] if row.get("question") else build_messages(task, problem)[-1]["content"]
     line = {"id": problem.id, "question": text, "answer": gold, "category": problem.category}
     if "nums" in task.traits.columns:
         line |= {"answer": row["target"], "nums": row["nums"], "target": row["target"]}

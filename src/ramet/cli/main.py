@@ -18,8 +18,7 @@ from ramet.cli.overrides import flags_help
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import ClusterError, StorageError, UsageError, suggestion
 from ramet.launch.process import keep_freed_memory
-from ramet.metrics.console import escape_control
-from ramet.utils.redact import hide_credentials
+from ramet.metrics.console import show
 from ramet.version import VERSION
 
 Command = Callable[[argparse.Namespace, list[str]], int | None]
@@ -72,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _explain("\nramet: interrupted.", error)
         return 128 + getattr(error, "number", signal.SIGINT)
     except Exception as error:
-        print(hide_credentials("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+        show("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
         return 1
 
 
@@ -94,11 +93,11 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(run=run)
         return own
 
-    train.add_options(add("train", train.train, f"{SOURCE} [--out DIR] {SETTINGS}"))
+    train.add_options(add("train", train.train, f"{SOURCE} [--out DIR] {SETTINGS}"), prepare=True)
     train.add_options(add("check", train.check, f"{SOURCE} {SETTINGS}"))
     add("eval", train.evaluate, f"[RUN_DIR | FILE | RECIPE] [--out DIR] {SETTINGS}")
     add("grade", data.grade, f"TASK FILE {SETTINGS}")
-    add("data", data.show, f"{SOURCE} [--out DIR] [--task.key VALUE ...]")
+    add("data", data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]")
     studies = f"Recipes: {', '.join(recipe_names(STUDIES))}."
     study.add_options(add("study", study.run, f"RECIPE | FILE.toml {SETTINGS}", studies))
     study.add_report_options(add("report", study.report, "DIR ... [OPTION ...]", ""))
@@ -119,4 +118,4 @@ def _normalise(arguments: list[str]) -> list[str]:
 
 def _explain(message: str, error: BaseException) -> None:
     text = "\n".join([message, *getattr(error, "__notes__", [])])
-    print(escape_control(hide_credentials(text)), file=sys.stderr)
+    show(text, sys.stderr)

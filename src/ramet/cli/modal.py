@@ -9,6 +9,7 @@ from pathlib import Path
 from ramet.cli import study, train
 from ramet.cli.overrides import at_most_one, parse_config, parse_flags
 from ramet.errors import UsageError, require
+from ramet.metrics.console import show
 from ramet.modal.launch import DEFAULT_GPU, DEFAULT_HOURS, Hardware, Launch, on_volume
 from ramet.runs.folder import check_free
 
@@ -26,7 +27,7 @@ FETCHED = ".fetched"
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add, several = parser.add_argument, partial(parser.add_argument, action="append", default=[])
-    add("--gpu", metavar="TYPE:N", help=f"By default {DEFAULT_GPU}, and one for eval; or none.")
+    add("--gpu", metavar="TYPE:N", help=f"By default {DEFAULT_GPU}, one for each worker; or none.")
     add("--max-hours", metavar="H", help="The most for all the attempts together. By default 24.")
     several("--secret", metavar="NAME", help="A Modal secret, whose keys become variables.")
     several("--pip", metavar="PACKAGE", help="One more package for the image.")
@@ -51,7 +52,11 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
             raise UsageError(f"--{name.replace('_', '-')} is not for `ramet modal {verb}`.")
     if verb == "fetch":
         return _fetch(rest, checkpoints=options.checkpoints)
-    hardware = Hardware.of(options.gpu or ("A100-80GB" if verb == "eval" else DEFAULT_GPU))
+    hardware = (
+        Hardware.of(options.gpu)
+        if options.gpu
+        else Hardware(DEFAULT_GPU, 1 if verb == "eval" else -1)
+    )
     launch = Launch(
         hardware, _hours(options.max_hours), options.secret, options.pip, options.detach
     )
@@ -64,14 +69,15 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     else:
         launch.add_run(verb, parse_config(rest))
     if options.accept_changes:
-        launch.stages[0][0].arguments.append("--accept-changes")
+        for call in filter(None, [launch.preparation, launch.stages[0][0]]):
+            call.arguments.append("--accept-changes")
     if options.dry_run:
-        for name, text in launch.stages[0][0].files.items():
-            print(f"# {name}\n{text}")
-        print(launch.text())  # Last, or the settings would push it off the screen.
+        for name, text in (launch.preparation or launch.stages[0][0]).files.items():
+            show(f"# {name}\n{text}")
+        show(launch.text())  # Last, or the settings would push it off the screen.
         return 0
     require("modal", "`ramet modal`")
-    print(launch.text(), file=sys.stderr)
+    show(launch.text(), file=sys.stderr)
     from ramet.modal import app
 
     return app.run(launch)
@@ -97,5 +103,5 @@ def _fetch(arguments: list[str], *, checkpoints: bool) -> int:
 
     out.mkdir(parents=True, exist_ok=True)
     mark.write_text(name, encoding="utf-8")
-    print(f"Fetched {fetch(name, out, checkpoints=checkpoints)} files into {out}")
+    show(f"Fetched {fetch(name, out, checkpoints=checkpoints)} files into {out}")
     return 0

@@ -6,10 +6,11 @@ from pathlib import Path
 from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import UsageError
+from ramet.metrics.console import show
 from ramet.metrics.summary import print_table
 from ramet.report.html import write_report
 from ramet.report.plots import FORMATS, ReportSection
-from ramet.report.sections import read_runs
+from ramet.report.stored import read_runs
 from ramet.studies.results import StudyFolder, write_study_report
 from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
@@ -32,12 +33,12 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     study = parse_study(options, arguments)
     failed = run_study(study, prepare_only=options.prepare)
     if options.prepare:
-        print(f"The study can run. Each run's settings are in {study.out / '_settings'}")
+        show(f"The study can run. Each run's settings are in {study.out / '_settings'}")
         return 0
     print_verdicts(write_study_report(StudyFolder(study.out), study.out / "report.html"))
-    print(f"\nThe report is {study.out / 'report.html'}")
+    show(f"\nThe report is {study.out / 'report.html'}")
     if failed:
-        print(f"These failed, and the same command tries them again: {', '.join(failed)}")
+        show(f"These failed, and the same command tries them again: {', '.join(failed)}")
     return int(bool(failed))
 
 
@@ -73,10 +74,10 @@ def report(options: argparse.Namespace, arguments: list[str]) -> None:
         print_verdicts(write_study_report(StudyFolder(folders[0]), path, formats))
     else:
         arms = read_runs(folders)
-        title = folders[0].resolve().name if alone else f"{len(arms)} runs"
+        title = next(iter(arms.values()))[0].name if alone else f"{len(arms)} runs"
         write_report(path, title, arms, formats=formats)
     files = f", and its files are in {path.with_suffix('')}" if formats else ""
-    print(f"The report is {path}{files}")
+    show(f"The report is {path}{files}")
 
 
 def print_verdicts(section: ReportSection) -> None:

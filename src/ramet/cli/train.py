@@ -6,14 +6,17 @@ from ramet import api
 from ramet.cli.overrides import at_most_one, parse_config, parse_flags
 from ramet.config.load import load_config
 from ramet.errors import UsageError
-from ramet.metrics.console import escape_control
+from ramet.metrics.console import show
 from ramet.metrics.summary import print_summary
-from ramet.utils.redact import hide_credentials
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, *, prepare: bool = False) -> None:
     text = "Resume although settings, data or reward code differ from those of the checkpoint."
     parser.add_argument("--accept-changes", action="store_true", help=text)
+    if prepare:
+        parser.add_argument(
+            "--prepare", action="store_true", help="Fetch and check the data, and stop."
+        )
 
 
 def train(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -22,7 +25,11 @@ def train(options: argparse.Namespace, arguments: list[str]) -> None:
     The same command again resumes the run, and a higher --steps extends it. Settings are the
     defaults, then the recipe or file, then the flags.
     """
-    print_summary(api.train(parse_config(arguments), accept_changes=options.accept_changes))
+    if options.prepare:
+        api.prepare(parse_config(arguments), accept_changes=options.accept_changes)
+        show("The run can start.")
+    else:
+        print_summary(api.train(parse_config(arguments), accept_changes=options.accept_changes))
 
 
 def check(options: argparse.Namespace, arguments: list[str]) -> int:
@@ -34,7 +41,7 @@ def check(options: argparse.Namespace, arguments: list[str]) -> int:
     """
     findings = api.check(parse_config(arguments), accept_changes=options.accept_changes)
     if findings.figures:  # Under torchrun, only rank 0 has any.
-        print(escape_control(hide_credentials(findings.text())))
+        show(findings.text())
     return int(findings.doomed)
 
 

@@ -24,7 +24,7 @@ Average = Literal["tokens", "sequences", "constant"]
 Estimator = Literal["k1", "abs", "k2", "k3"]
 Gate = Literal["off", "fixed", "percentile"]
 ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gdpo", "gae")
-LOSSES = ("clipped", "gspo", "cispo", "reinforce")
+LOSSES = ("clipped", "gspo", "sequence", "cispo", "reinforce")
 SELF_TEACHERS = ("ema", "live")
 
 
@@ -37,12 +37,13 @@ class AlgorithmConfig(Section):
     """grpo, dr_grpo (no division by the deviation), rloo, gdpo, gae (with a critic), or a function
     of your own as file.py:name. auto: gae for ppo, else the algorithm's own, or grpo."""
     loss: str = "auto"
-    """clipped, gspo (one ratio a response), cispo, reinforce (no ratio), or a function of your own
-    as file.py:name. auto: the algorithm's own, or clipped."""
+    """clipped, gspo (one ratio a response), sequence (that ratio with the usual clips), cispo,
+    reinforce (no ratio), or a function of your own as file.py:name.
+    auto: the algorithm's own, or clipped."""
     average: Average | Auto = "auto"
     """What the loss is a mean over: tokens, sequences (of each one's token mean), or constant
-    (responses x rollout.max_tokens). auto: sequences for the gspo loss, constant for dr_grpo, else
-    tokens."""
+    (responses x rollout.max_tokens). auto: sequences for the gspo and sequence losses, constant
+    for dr_grpo, else tokens."""
     clip_low: Share | Auto = "auto"
     """The probability ratio is clipped at 1 - clip_low. auto: 3e-4 for the gspo loss, else 0.2."""
     clip_high: Positive | Auto = "auto"
@@ -84,7 +85,7 @@ class AlgorithmConfig(Section):
     def _parts_exist(self) -> Self:
         for setting, known in (("advantage", ADVANTAGES), ("loss", LOSSES)):
             value = getattr(self, setting)
-            if value not in ("auto", *known) and ".py" not in value:
+            if value not in ("auto", *known) and ".py" not in value and ":" not in value:
                 raise ValueError(
                     f"There is no {setting} {value!r}.{suggestion(value, known)} "
                     f"algorithm.{setting} is {', '.join(known)}, or a function as file.py:name."
@@ -149,6 +150,7 @@ Signal = Literal["success", "advantage"]
 Objective = Literal["advantage", "progress"]
 Drawing = Literal["refill", "epoch", "replace"]
 FirstSignal = Literal["zero", "mean"]
+Uncategorised = Literal["share", "arm"]
 Undrawn = Literal["keep", "decay"]
 
 
@@ -158,8 +160,8 @@ class PromptingConfig(Section):
     mode: Literal["off", "mixed", "adaptive"] = "off"
     """off: the default family. mixed: each in turn. adaptive: drawn by a bandit."""
     families: dict[str, str] = {}
-    """Families of your own, as NAME = the line that goes before the question. One with the name
-    of a built-in family rewords it."""
+    """Families of your own, as NAME = the line that goes before the question, or the whole
+    prompt if it has a {column}. One with the name of a built-in family rewords it."""
     use: Annotated[list[str], OneOrMore] = []
     """The families to train with. None named: all."""
     signal: Signal = "success"
@@ -204,6 +206,8 @@ class CurriculumConfig(Section):
     """progress: a category's first signal is zero, or its whole mean reward."""
     undrawn: Undrawn = "keep"
     """A category that was not drawn keeps its Q, or has it decay toward 0."""
+    uncategorised: Uncategorised = "share"
+    """Problems without a category are drawn at their share of the data, or are one more arm."""
     sampler: str = ""
     """A ramet.Sampler of your own, as file.py:MySampler, which then draws the problems."""
 

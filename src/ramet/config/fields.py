@@ -18,15 +18,20 @@ def is_plain_word(name: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9][\w-]*", name) is not None
 
 
+def _as_whole(value: object) -> object:
+    """1e3 is 1000."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _as_list(value: object) -> object:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 Auto = Literal["auto"]
 Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
-Count = Annotated[int, Field(ge=1)]
-Length = Annotated[int, Field(ge=1, le=RESPONSE_TOKENS)]
-Whole = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_as_whole)]
+Length = Annotated[int, Field(ge=1, le=RESPONSE_TOKENS), BeforeValidator(_as_whole)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_as_whole)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]

@@ -17,6 +17,7 @@ from ramet.config.fields import Section
 from ramet.config.task import as_sets
 from ramet.errors import UsageError, suggestion
 from ramet.utils.redact import holds_credential
+from ramet.utils.user_code import is_code
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 STUDIES = RECIPES / "studies"
@@ -41,6 +42,27 @@ LOCATIONS = (
 )
 """The settings that can name a file or a folder to read."""
 
+OTHER_NAMES = {
+    "model": "model_name model_name_or_path",
+    "out": "output_dir",
+    "steps": "max_steps total_training_steps",
+    "epochs": "num_train_epochs total_epochs",
+    "task.train": "dataset dataset_name train_files",
+    "rollout.prompts": "batch_size train_batch_size per_device_train_batch_size",
+    "rollout.samples": "num_generations n group_size",
+    "rollout.max_tokens": "max_completion_length max_response_length max_new_tokens",
+    "rollout.max_prompt_tokens": "max_prompt_length",
+    "algorithm.kl": "beta kl_coef kl_loss_coef",
+    "algorithm.entropy": "entropy_coeff entropy_coef",
+    "optim.lr": "learning_rate",
+    "optim.warmup": "warmup_steps lr_warmup_steps",
+    "optim.activation_checkpointing": "gradient_checkpointing",
+    "lora.rank": "r lora_r lora_rank",
+    "eval.every": "eval_steps test_freq",
+    "checkpoint.every": "save_steps save_freq",
+    "log.to": "report_to logger",
+}
+"""What TRL and verl call a setting, for the message that says there is none of that name."""
 Source = Config | str | os.PathLike[str] | None
 
 
@@ -57,10 +79,10 @@ SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
 
 
 def code_specs(config: Config) -> dict[str, list[str]]:
-    """Each file.py:name that the settings hold, under its setting."""
+    """Each file.py:name or module:name that the settings hold, under its setting."""
     values = flatten(config.model_dump())
     listed = {key: [values[key]] if isinstance(values[key], str) else values[key] for key in CODE}
-    specs = {key: [spec for spec in own if ".py:" in spec] for key, own in listed.items()}
+    specs = {key: [spec for spec in own if is_code(spec)] for key, own in listed.items()}
     return {key: own for key, own in specs.items() if own}
 
 
@@ -81,6 +103,11 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         values = {} if source is None else _read(os.fspath(source))
     later = flatten(overrides or {})
     _check_length(later)
+    if source in recipe_names() and later.get("task.name") not in (None, values.get("task.name")):
+        # A recipe's data is for its own task.
+        values = {
+            k: v for k, v in values.items() if k not in ("task.train", "task.eval", "task.split")
+        }
     if "steps" in later:
         values.pop("epochs", None)
     for key, value in later.items():
@@ -144,6 +171,10 @@ def split_key(text: str) -> tuple[str, str | None]:
     hint = suggestion(key, FIELDS) or suggestion(key, SECTIONS)
     if same_name and ("." not in key or not hint):
         hint = f" Did you mean {same_name[0]!r}?"
+    if ours := next(
+        (k for k, own in OTHER_NAMES.items() if key.split(".")[-1] in own.split()), None
+    ):
+        hint = f" Did you mean {ours!r}?"
     raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
 
 
@@ -160,9 +191,14 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if key == "teacher.model" and value in SELF_TEACHERS:
             return value
         # A function's name may follow a file, and a subset or a split may follow a folder.
-        is_code = key in CODE
-        path, colon, name = value.rpartition(":") if is_code else (value, "", "")
-        if not is_code and not os.path.exists(folder / os.path.expanduser(value)):
+        if (
+            key in CODE and is_code(value) and ".py:" not in value
+        ):  # A module may be the user's own.
+            module, _, name = value.rpartition(":")
+            files = (folder / f"{module.replace('.', '/')}{end}.py" for end in ("", "/__init__"))
+            return next((f"{os.path.abspath(f)}:{name}" for f in files if f.is_file()), value)
+        path, colon, name = value.rpartition(":") if key in CODE else (value, "", "")
+        if key not in CODE and not os.path.exists(folder / os.path.expanduser(value)):
             path, colon, name = value.partition(":")
         target = folder / os.path.expanduser(path)
         return os.path.abspath(target) + colon + name if path and os.path.exists(target) else value

@@ -1,5 +1,6 @@
 """What an algorithm's name stands for. The learner is given the parts, and never the name."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name, TeacherConfig
 from ramet.config.load import flatten
-from ramet.errors import UsageError
+from ramet.errors import UsageError, lost_backslash
 from ramet.types import DEFAULT_FAMILY
 
 PRESETS: dict[Name, dict[str, Any]] = {
@@ -25,6 +26,7 @@ _FOLLOWING: dict[tuple[str, str], dict[str, Any]] = {
     ("advantage", "gae"): {"kl_in": "reward"},
     ("kl_in", "reward"): {"kl_estimator": "k1"},
     ("loss", "gspo"): {"average": "sequences", "clip_low": 3e-4, "clip_high": 4e-4},
+    ("loss", "sequence"): {"average": "sequences"},
     ("loss", "cispo"): {"clip_high": 4.0},
 }
 """What goes with a part, under any name: GSPO's ratio with a clip of 0.2 would never be clipped."""
@@ -102,7 +104,44 @@ def config_warnings(config: Config, algorithm: Algorithm) -> list[str]:
             "In the loss, k1's gradient is 0 on average, so it does not hold the policy near the "
             "reference. Choose k2 or k3, or set algorithm.kl_in to reward."
         )
+    if config.optim.lr >= 1:
+        found.append(f"optim.lr is {config.optim.lr:g}. Did you mean {1 / config.optim.lr:g}?")
+    if config.optim.warmup > config.steps > 0 and not config.epochs:
+        found.append("optim.warmup is longer than the run, so optim.lr is never reached.")
+    return found + eval_warnings(config)
+
+
+def eval_warnings(config: Config) -> list[str]:
+    """Those that matter to `ramet eval` too."""
+    found = []
+    for key, value in flatten(config.model_dump()).items():
+        texts = value.values() if isinstance(value, dict) else [value]
+        found += [f"{key} has {warning}" for warning in map(lost_backslash, texts) if warning]
+    if not config.eval.temperature and config.eval.samples > 1:
+        found.append(
+            "At eval.temperature 0 all of a problem's samples are the same, so pass@k is pass@1. "
+            "Set eval.samples to 1, or raise the temperature."
+        )
     return found
+
+
+def count_responses(config: Config, steps: int, evaluated: int) -> tuple[int, int]:
+    """How many a run generates to train, and to evaluate so many problems each time."""
+    every = config.eval.every
+    times = math.ceil(steps / every) + (2 if config.warmstart.steps else 1) if every else 0
+    return (
+        steps * config.rollout.prompts * config.rollout.samples,
+        times * evaluated * config.eval.samples,
+    )
+
+
+def cost_warning(training: int, evaluation: int) -> str | None:
+    if evaluation <= max(training, 5000) or not training:
+        return None
+    return (
+        f"The evaluations generate {evaluation:,} responses, and training only {training:,}. To "
+        "spend less on them, raise eval.every, or lower eval.problems or eval.samples."
+    )
 
 
 def _unused(config: Config, algorithm: Algorithm) -> set[str]:
@@ -114,8 +153,8 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
     reworded = config.eval.families or DEFAULT_FAMILY in config.prompting.families
     used = {
         "algorithm.loss algorithm.clip_low algorithm.clip_high": has_loss,
-        "algorithm.clip_low": algorithm.loss in ("clipped", "gspo"),
-        "algorithm.clip_high": algorithm.loss in ("clipped", "gspo", "cispo"),
+        "algorithm.clip_low": algorithm.loss in ("clipped", "gspo", "sequence"),
+        "algorithm.clip_high": algorithm.loss in ("clipped", "gspo", "sequence", "cispo"),
         "algorithm.epsilon": algorithm.advantage in ("grpo", "gdpo", "gae"),
         "algorithm.kl_in algorithm.kl_estimator": algorithm.kl,
         "algorithm.gate": gated or gate == "off",
@@ -134,7 +173,7 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "prompting.prior_successes prompting.prior_rollouts": mode != "off",
         "prompting.temperature": mode == "adaptive",
         "curriculum.temperature curriculum.rate curriculum.floor": objective != "off",
-        "curriculum.draw curriculum.undrawn": objective != "off",
+        "curriculum.draw curriculum.undrawn curriculum.uncategorised": objective != "off",
         "curriculum.first_signal": objective == "progress",
     }
     return {key for keys, is_used in used.items() if not is_used for key in keys.split()}

@@ -69,6 +69,9 @@ class RolloutConfig(Section):
     """Responses a prompt."""
     max_tokens: Length = 256
     """The longest response, in tokens."""
+    max_prompt_tokens: Whole = 0
+    """Problems with a longer prompt are left out, and counted. 0 keeps all, and refuses a run in
+    which one does not fit the model."""
     temperature: Positive = 1.0
     """The sampling temperature. The learner scores tokens at the same one."""
     top_p: Share = 1.0
@@ -159,6 +162,8 @@ class CheckpointConfig(Section):
     every: Whole = 10
     """Save every so many steps or warm-start updates. A run also saves after its warm start, after
     its last step and when it is stopped; 0 is only then."""
+    minutes: NonNegative = 0.0
+    """Also save after the first step that ends so long after the last save; 0 is never."""
     keep: Whole = 2
     """How many of the newest checkpoints to keep. 0 keeps one until the run has finished, after
     which it cannot be extended."""
@@ -181,7 +186,8 @@ class Config(Section):
     model: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A causal language model, or a LoRA adapter of one: a Hugging Face Hub name or a folder."""
     out: Location = "auto"
-    """The run folder. auto: runs/TASK-MODEL-ALGORITHM-SEED."""
+    """The run folder. auto: runs/TASK-MODEL-ALGORITHM-SEED, with any prompt mode and
+    curriculum before the seed."""
     seed: Whole = 1
     """Seeds the order of the problems and every sample."""
     steps: Whole = 100
@@ -189,7 +195,7 @@ class Config(Section):
     epochs: NonNegative = 0.0
     """If above 0, train for this many passes over the problems, in place of `steps`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    """cpu, cuda, cuda:N or mps. auto: CUDA if there is one, else MPS, else the CPU."""
+    """cpu, cuda, cuda:N or mps. auto: CUDA if it works, else the CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """bf16 and fp16 compute in half precision on fp32 weights. auto: bf16 on a GPU that has it and
     on a CPU where it is timed to be faster, else fp32; on a resume, what the run began with."""

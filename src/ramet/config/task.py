@@ -57,6 +57,8 @@ class TaskConfig(Section):
     problems, or else a held-out part of them."""
     columns: dict[str, str] = {}
     """Columns that are not found by their usual names, such as question = "Frage"."""
+    skip_bad_rows: bool = False
+    """Leaves out the rows that cannot be used, and counts them, in place of refusing the file."""
     split: Literal["seeded", "classic"] = "seeded"
     """How problems are held out: by task.seed, or (classic) in file order: TinyZero's split of
     Countdown, the first 450 of MATH-500 or the first 24 of AIME24."""
@@ -67,8 +69,15 @@ class TaskConfig(Section):
     seed: Whole = 0
     """Seeds generated problems and splits, so that runs with different seeds share them."""
     reward: Annotated[list[str], OneOrMore] = []
-    """One or more functions as file.py:score, which replace the task's grader. They may be async,
-    and may be written for verl or TRL."""
+    """One or more functions, or classes with `__call__`, as file.py:score or module:score. They
+    replace the task's grader. They may be async, and may be written for verl or TRL."""
+    completions: Literal["auto", "text", "messages"] = "auto"
+    """What a function written for TRL is given. auto: what its code reads or, if that does not
+    show, messages for prompts that are messages, as in TRL."""
+    correct: Location = "auto"
+    """The reward that makes a response correct when it is above task.threshold. auto: `correct` if
+    your function returns it; else the one named for accuracy; else the first that is not named for
+    format or length."""
     workers: Whole = 64
     """How many responses task.reward grades at a time, each in a process. 0 grades in the training
     process, one by one and with no time limit."""
@@ -76,13 +85,14 @@ class TaskConfig(Section):
     """Seconds that grading one response may take; it then scores as its group's worst. auto: 60
     for task.reward, and 5 of processor time for symbolic mathematics and gym:NAME."""
     max_failures: Proportion = 0.5
-    """A response on which grading raises, or returns what is no reward, counts as missing. The run
-    stops when that is more than this share of a step or of an evaluation."""
+    """A response on which grading raises, or returns what is no reward, counts as missing, as
+    does a group that all times out. The run stops when that is more than this share of a step or of
+    an evaluation."""
     weights: dict[str, float] = {}
     """Weights of the named rewards. One that is not listed keeps the task's weight, or 1.
     A weight for `length` adds that reward to a built-in grader."""
     threshold: float = 0.5
-    """If your reward gives no `correct`, a response is correct if its first reward is higher."""
+    """See task.correct."""
     prompt: str = "auto"
     """The question put to the model, with {column} for a row's values. auto: the task's wording."""
     system: str = ""
@@ -120,10 +130,13 @@ class EvalConfig(Section):
     sets: Annotated[dict[str, Location], BeforeValidator(as_sets)] = {}
     """Further evaluation sets, each reported apart, as NAME = LOCATION. A task's name brings that
     task's prompt and grader, and with the location auto its public data: math500 = "auto"."""
-    samples: Annotated[int, Field(ge=1, le=STEP_ROLLOUTS)] = 8
+    samples: Annotated[Count, Field(le=STEP_ROLLOUTS)] = 8
     """Responses a problem."""
     k: Annotated[list[Count], OneOrMore, Field(min_length=1)] | Auto = "auto"
     """The k of each @k metric. auto: the powers of two below eval.samples, and eval.samples."""
+    subsets: Literal["all", "first"] = "all"
+    """Whether an @k metric is the mean over all subsets of k samples, or is of the first k alone,
+    which has the same expectation and more noise."""
     temperature: NonNegative = 1.0
     """The sampling temperature; 0 is greedy."""
     top_p: Share = 1.0

@@ -8,7 +8,14 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from ramet.config.algorithm import CurriculumConfig, Drawing, FirstSignal, Objective, Undrawn
+from ramet.config.algorithm import (
+    CurriculumConfig,
+    Drawing,
+    FirstSignal,
+    Objective,
+    Uncategorised,
+    Undrawn,
+)
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler, softmax
 from ramet.types import UNCATEGORISED
 
@@ -35,7 +42,7 @@ class Curriculum(Sampler):
     Args:
         categories: Each problem's category, or None. A draw is an index into them.
         objective: The setting of that name in the section curriculum, as are `temperature`,
-            `rate`, `floor`, `draw`, `first_signal` and `undrawn`.
+            `rate`, `floor`, `draw`, `first_signal`, `undrawn` and `uncategorised`.
         seed: Seeds the draws.
 
     Example:
@@ -56,6 +63,7 @@ class Curriculum(Sampler):
         draw: Drawing = "refill",
         first_signal: FirstSignal = "zero",
         undrawn: Undrawn = "keep",
+        uncategorised: Uncategorised = "share",
         seed: int = 0,
     ) -> None:
         if not len(categories):
@@ -68,6 +76,7 @@ class Curriculum(Sampler):
             draw=draw,
             first_signal=first_signal,
             undrawn=undrawn,
+            uncategorised=uncategorised,
         )
         self._names = [UNCATEGORISED if name is None else str(name) for name in categories]
         members: dict[str, list[int]] = {}
@@ -82,13 +91,20 @@ class Curriculum(Sampler):
         self._seed, self._drawn = seed, 0
 
     def weights(self) -> dict[str, float]:
-        count, floor = len(self._arms), self._config.floor
-        shares = softmax([arm.q for arm in self._arms.values()], self._config.temperature)
+        """The chance of each category in the next draw."""
+        arms, fixed = dict(self._arms), 0.0
+        if self._config.uncategorised == "share" and UNCATEGORISED in arms and len(arms) > 1:
+            fixed = len(arms.pop(UNCATEGORISED).members) / len(self._names)
+        count, floor = len(arms), self._config.floor
+        shares = softmax([arm.q for arm in arms.values()], self._config.temperature)
         above = [max(share - floor, 0.0) for share in shares]
-        if count * floor >= 1 or not (total := math.fsum(above)):
-            return dict.fromkeys(self._arms, 1 / count)
-        weights = (floor + (1 - count * floor) * part / total for part in above)
-        return dict(zip(self._arms, weights, strict=True))
+        weights = dict.fromkeys(arms, 1 / count)
+        if count * floor < 1 and (total := math.fsum(above)):
+            weights = {
+                name: floor + (1 - count * floor) * part / total
+                for name, part in zip(arms, above, strict=True)
+            }
+        return {name: (1 - fixed) * weights[name] if name in arms else fixed for name in self._arms}
 
     def draw(self, count: int) -> list[int]:
         weights, chosen, stale = self.weights(), [], True

@@ -1,11 +1,13 @@
 """Joins a sampler of problems and one of prompt families, as the settings choose them."""
 
+import ast
 import json
 import logging
 import math
 import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -13,7 +15,7 @@ from ramet.config.algorithm import CurriculumConfig, PromptingConfig
 from ramet.curriculum.bandit import PromptBandit, RoundRobin
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
 from ramet.curriculum.curriculum import Curriculum
-from ramet.errors import UsageError, first_line
+from ramet.errors import UsageError
 from ramet.types import (
     DEFAULT_FAMILY,
     UNCATEGORISED,
@@ -29,6 +31,7 @@ from ramet.utils.user_code import load_object, wrap_user_errors
 log = logging.getLogger(__name__)
 
 SETTING = "curriculum.sampler"
+LITERAL = "python literal"
 
 
 class ProblemSampler:
@@ -149,7 +152,7 @@ def warn_about_categories(
     elif lacking:
         log.warning(
             f"{len(lacking)} training problems have no category, such as {lacking[0]}. They are "
-            f"one arm of the curriculum, {UNCATEGORISED}."
+            f"drawn as {UNCATEGORISED} (see curriculum.uncategorised)."
         )
     if empty := sorted({p.category for p in evaluated if p.category is not None} - arms):
         log.warning(
@@ -207,20 +210,29 @@ class UserSampler(Sampler):
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
     def state_dict(self) -> dict[str, Any]:
+        """What JSON would change, such as a number as a key, is kept as Python writes it."""
         state: dict[str, Any] = self._call("state_dict")
-        try:
-            kept = json.loads(json.dumps(state))
-        except (TypeError, ValueError) as error:
-            kept = first_line(error)
-        if kept != state:
-            raise UsageError(
-                f"The state of {self._spec} does not survive JSON ({kept!r:.100}). "
-                "Use only numbers, text, None, lists, and dicts whose keys are text."
-            )
-        return deepcopy(state)
+        with suppress(TypeError, ValueError):
+            if json.loads(json.dumps(state)) == state:
+                return deepcopy(state)
+        with suppress(SyntaxError, ValueError):
+            if ast.literal_eval(text := repr(_plain(state))) == state:
+                return {LITERAL: text}
+        raise UsageError(
+            f"The state of {self._spec} cannot be saved: {state!r:.100}. Use only finite numbers, "
+            "text, None, lists, tuples, sets and dicts."
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._call("load_state_dict", state)
+        is_literal = isinstance(state, dict) and LITERAL in state
+        self._call("load_state_dict", ast.literal_eval(state[LITERAL]) if is_literal else state)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return wrap_user_errors(getattr(self._own, method), self._spec, SETTING)(*arguments)
+
+
+def _plain(value: Any) -> Any:
+    """With each Counter or defaultdict as a dict."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list) else value

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ramet.errors import UsageError
-from ramet.tasks.cells import as_structure, cell_at, no_such_column
-from ramet.types import Message, Problem, Row
+from ramet.tasks.cells import as_messages, cell_at, no_such_column
+from ramet.types import Problem, Row
 
 USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
     "question": (("question", "problem", "prompt"), ("messages", "query", "instruction", "input")),
@@ -127,28 +127,6 @@ def _class_in(text: str, path: str) -> str | None:
         return match[1]
     bare = re.fullmatch("[Cc]?([1-9])", text) if path == CLASS_PATHS[-1] else None
     return f"C{bare[1]}" if bare else None
-
-
-def as_messages(value: Any) -> list[Message] | None:
-    """The messages of a conversation, which may be stored as text. None if it is not one."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and "role" in value:
-        value = as_structure(value)
-    if not (isinstance(value, list) and value and all(isinstance(m, dict) for m in value)):
-        return None
-    return [_message(message) for message in value]
-
-
-def _message(message: dict[str, Any]) -> Message:
-    role, content = message.get("role"), message.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise ValueError(f"the message {message!r:.80} should have a `role` and text as `content`")
-    return {"role": role, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def is_rendered(text: str) -> bool:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from ramet.config.limits import check_row, check_text
 from ramet.data.columns import (
     Columns,
-    as_messages,
     complexity_class,
     is_rendered,
     known_names,
@@ -16,15 +15,18 @@ from ramet.data.columns import (
     plain_name,
 )
 from ramet.data.sources import DataFile, sha256
-from ramet.data.verl import from_verl, grader_of, is_verl
-from ramet.errors import UsageError
+from ramet.data.verl import from_verl, grader_of, is_verl, prompt_variants
+from ramet.errors import UsageError, lost_backslash
 from ramet.tasks.base import Task
+from ramet.tasks.cells import as_messages, question_text
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import STOCK, TASKS, Tasks
-from ramet.types import Form, Message, Problem, Row
+from ramet.types import Form, Message, Problem, Row, distinct
 
 log = logging.getLogger(__name__)
 
+SKIPPING = " To leave out such rows, set task.skip_bad_rows to true."
+CONTEXT_NAMES = {"body", "context", "passage", "story", "article", "paragraph", "table", "tools"}
 OWN = "generated"
 """What stands in place of a file's name in the ids of a task's own problems."""
 
@@ -56,6 +58,7 @@ class Reader:
         self._responses = responses
         self._named = {} if stock else tasks.config.columns
         self._columns: dict[tuple[str, bool], Columns] = {}
+        self.bad_rows = 0
 
     def load(self, parts: Sequence[DataFile]) -> Loaded:
         problems, hashes = [], []
@@ -67,35 +70,52 @@ class Reader:
             raise UsageError(
                 f"{', '.join(part.where for part in parts)} holds no row that can be used."
             )
-        if self._category == "auto" and any(is_verl(problem.row) for problem in problems):
-            classes = [complexity_class(problem.row) for problem in problems]
-            if any(classes):
-                problems = [replace(p, category=c) for p, c in zip(problems, classes, strict=True)]
+        if self._category == "auto" and any(is_verl(p.row) for p in distinct(problems)):
+            classed = {
+                id(p): replace(p, category=complexity_class(p.row)) for p in distinct(problems)
+            }
+            if any(problem.category for problem in classed.values()):
+                problems = [classed[id(problem)] for problem in problems]
         return Loaded(problems, hashes)
 
     def _read(self, part: DataFile) -> tuple[list[Problem], str]:
-        problems: list[Problem] = []
-        digest, others = hashlib.sha256(), 0
+        """A repeated row is read once. Its problem is then in the list once for each copy."""
+        problems: list[Problem | None] = []
+        digest, bad = hashlib.sha256(), []
+        by_content: dict[bytes, Problem | None] = {}
+        by_identity: dict[int, tuple[Row, bytes, Problem | None]] = {}
         for number, (place, raw) in enumerate(part.rows(known_names(self._named)), 1):
-            if part.path is None:
-                digest.update(repr(raw).encode(errors="replace"))
             try:
-                check_row(raw)
-                problem = self._problem(part, f"{part.name}:{number}", raw)
+                if id(raw) in by_identity:
+                    _, text, problem = by_identity[id(raw)]
+                else:
+                    check_row(raw)
+                    text = repr(raw).encode(errors="replace")
+                    key = hashlib.sha1(text, usedforsecurity=False).digest()
+                    if key in by_content and not self._responses:
+                        by_identity[id(raw)] = raw, text, by_content[key]
+                    else:
+                        by_content[key] = self._problem(part, f"{part.name}:{number}", raw)
+                    problem = by_content[key]
             except UsageError:
                 raise
             except (KeyError, ValueError) as error:
                 reason = _no_column(error, raw) if isinstance(error, KeyError) else error
-                raise UsageError(f"{part.where}, {place}: {reason}.") from error
-            if problem is None:
-                others += 1
-            else:
-                problems.append(problem)
-        if others:
-            log.warning(
-                "%s: left out %d rows of another type than this task's.", part.where, others
-            )
-        return problems, sha256(part.path) if part.path else digest.hexdigest()
+                bad.append(f"{part.where}, {place}: {reason}.")
+                if not self._tasks.config.skip_bad_rows:
+                    raise UsageError(bad[0] + (SKIPPING if problems else "")) from error
+                continue
+            problems.append(problem)
+            if part.path is None:
+                digest.update(text)
+        if bad and not problems:
+            raise UsageError(f"No row can be used. {bad[0]}")
+        if bad:
+            self.bad_rows += len(bad)
+            log.warning(f"Left out {len(bad)} rows that cannot be used. The first is {bad[0]}")
+        if others := sum(problem is None for problem in problems):
+            log.warning(f"{part.where}: left out {others} rows of another type than this task's.")
+        return [*filter(None, problems)], sha256(part.path) if part.path else digest.hexdigest()
 
     def _problem(self, part: DataFile, name: str, raw: Row) -> Problem | None:
         verl = is_verl(raw)
@@ -109,7 +129,9 @@ class Reader:
             )
         if task.traits.belongs and not task.traits.belongs(raw):
             return None
-        row = self._mapper(key, verl)(from_verl(raw) if verl else raw)
+        row = self._mapper(key, verl)(
+            from_verl(raw, needs_gold=not task.config.reward) if verl else raw
+        )
         messages: tuple[Message, ...] = ()
         form: Form = "question"
         if "question" in row and (verl or "question" in task.traits.columns):
@@ -117,6 +139,9 @@ class Reader:
         row = task.read(row)
         problem = Problem(name, row, self._category_of(part, task, row), key, messages, form)
         if not self._responses:
+            if task.config.prompt == "auto" and (variants := prompt_variants(row)):
+                own = {name: _reworded(problem, text) for name, text in variants.items()}
+                problem = replace(problem, variants=own)
             check_text("prompt", sum(len(m["content"]) for m in build_messages(task, problem)))
         else:
             check_response(row)
@@ -181,8 +206,11 @@ class Reader:
     def _usable(self, part: DataFile, problems: list[Problem]) -> list[Problem]:
         """Leaves out what has no solution, and says what is unusual about the rest."""
         unsolvable: list[Problem] = []
-        for key in dict.fromkeys(problem.task for problem in problems):
-            task, own = self._tasks[key], [p for p in problems if p.task == key]
+        if len(each := distinct(problems)) < len(problems):
+            log.info(f"{part.where}: {len(problems):,} rows, of which {len(each):,} are distinct.")
+        for key in dict.fromkeys(problem.task for problem in each):
+            task, own = self._tasks[key], [p for p in each if p.task == key]
+            _warn_about_cells(part.where, task, own)
             rows = [problem.row for problem in own]
             # A task's own problems are made from their solutions.
             unsolvable += [] if part.name == OWN else [own[i] for i in task.unsolvable(rows)]
@@ -190,7 +218,7 @@ class Reader:
                 first = doubtful[0]
                 log.warning(
                     f"{part.where}: {len(doubtful)} gold answers cannot be read as mathematics, so "
-                    f"are matched as text. The first is {task.gold(first.row)!r}, of {first.id}."
+                    f"are matched as text. One is {task.gold(first.row)!r:.80}, of {first.id}."
                 )
         if rendered := sum(problem.form == "rendered" for problem in problems):
             log.info(
@@ -232,6 +260,30 @@ def _conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...]
         return {**row, **added, "question": text}, tuple(messages), "rendered"
     form: Form = "complete" if complete else "question"
     return {**row, **added, "question": text.strip()}, tuple(messages), form
+
+
+def _reworded(problem: Problem, prompt: object) -> Problem:
+    row, messages, form = _conversation({**problem.row, "question": prompt}, complete=True)
+    check_text("prompt", len(question_text(row)))
+    return replace(problem, row=row, messages=messages, form=form)
+
+
+def _warn_about_cells(where: str, task: Task, problems: Sequence[Problem]) -> None:
+    """Points out columns that belong in a prompt and are in none, and lost backslashes."""
+    first = problems[0]
+    prompt = "\n".join(message["content"] for message in build_messages(task, first))
+    for name, value in first.row.items():
+        shown = isinstance(value, str) and value.strip()[:200] in prompt
+        if plain_name(name) in CONTEXT_NAMES and not shown and task.traits.built_in and value:
+            log.warning(
+                f"{where}: the column {name!r} is not shown to the model. If it should be, put "
+                f"{{{name}}} in task.prompt."
+            )
+    for problem in problems:
+        cells = (problem.row.get(name) for name in ("question", "answer", "solution", "system"))
+        if warning := next(filter(None, map(lost_backslash, cells)), None):
+            log.warning(f"{where}: {problem.id} has {warning}")
+            break
 
 
 def _no_column(error: KeyError, row: Row) -> str:

@@ -1,19 +1,23 @@
 """Rows from one file: JSON Lines, JSON, parquet, or CSV and TSV as people save them."""
 
 import csv
+import hashlib
 import io
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import islice, pairwise
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 from charset_normalizer import from_bytes
 
-from ramet.data.columns import plain_name
+from ramet.config.limits import BadRow
+from ramet.data.columns import USUAL_NAMES, plain_name
 from ramet.errors import UsageError, first_line
+from ramet.tasks.cells import A_DATE, SHORT_DATE
 from ramet.types import Row
 
 log = logging.getLogger(__name__)
@@ -21,11 +25,14 @@ log = logging.getLogger(__name__)
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+BATCH_ROWS = 8192
 _VISIBLE = re.compile(r"\S")
 
 Rows = Iterator[tuple[str, Row]]
 """Each row with its place in the file, such as `line 3`."""
 SEPARATORS = ",;\t|"
+QUOTE = "put quotes around a cell that holds the separator"
+QUESTION_NAMES = {name for tier in USUAL_NAMES["question"] for name in tier}
 HEADER_SEARCH = 30
 """How many rows from the top the header may be."""
 
@@ -58,10 +65,51 @@ def _parquet(path: Path) -> Rows:
 
     try:
         with pq.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
-            yield from number_rows(rows)
+            batches = file.iter_batches(BATCH_ROWS)
+            yield from number_rows(arrow_rows(batches, lambda b, _, new: b.take(new).to_pylist()))
     except pa.ArrowException as error:
         raise UsageError(f"{path} is not a whole parquet file ({first_line(error)}).") from None
+
+
+def arrow_rows(
+    batches: Iterable[Any], convert: Callable[[Any, int, list[int]], Iterable[Row]]
+) -> Iterator[Row]:
+    """The rows of Arrow batches. A repeated row is converted once, and given as the same object.
+
+    `convert` takes a batch, the number of rows before it, and which of its rows are new.
+    """
+    rows: dict[Hashable, Row] = {}
+    start = 0
+    for batch in batches:
+        keys = _fingerprints(batch) or range(start, start + len(batch))
+        if new := {key: i for i, key in enumerate(keys) if key not in rows}:
+            rows.update(zip(new, convert(batch, start, [*new.values()]), strict=True))
+        yield from map(rows.__getitem__, keys)
+        start += len(batch)
+
+
+def _fingerprints(batch: Any) -> Sequence[Hashable]:
+    """A hash of each row, without making Python's objects. None if a column cannot be text."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def text(array: Any) -> Any:
+        if pa.types.is_struct(array.type):
+            found = pc.binary_join_element_wise(*map(text, array.flatten()), "")
+        elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
+            offsets = pc.subtract(array.offsets, array.offsets[0])
+            found = pc.binary_join(type(array).from_arrays(offsets, text(array.flatten())), "")
+        else:
+            found = array.cast(pa.string())
+        # With its length first, so that different cells never run together into the same text.
+        sized = pc.binary_join_element_wise(pc.binary_length(found).cast(pa.string()), found, ":")
+        return pc.if_else(array.is_valid(), sized, "-")
+
+    try:
+        rows = text(batch.to_struct_array()).cast(pa.binary()).to_pylist()
+    except pa.ArrowException:
+        return []
+    return [hashlib.sha1(row, usedforsecurity=False).digest() for row in rows]
 
 
 def number_rows(rows: Iterator[Row]) -> Rows:
@@ -76,9 +124,7 @@ def _json(path: Path, text: str, known: Collection[str]) -> Rows:
     else:
         places = [(f"line {line}", value) for line, value in values]
     for place, row in places:
-        if not isinstance(row, dict):
-            raise UsageError(f'{path}, {place} is not an object such as {{"question": "..."}}.')
-        yield place, row
+        yield place, row if isinstance(row, dict) else BadRow('it is no object, as {"a": 1} is')
 
 
 def _values(path: Path, text: str) -> list[tuple[int, Any]]:
@@ -138,27 +184,76 @@ def read_table(path: Path, text: str, known: Collection[str]) -> Iterator[tuple[
     """Each row with its line number. The header is the first row with a `known` column name."""
     csv.field_size_limit(2**31 - 1)
     separator, header_line = _layout(path, text, known)
-    header: list[str] = []
-    for line, cells in _records(path, text, separator):
-        if line < header_line:
+    records, lines = list(_records(path, text, separator)), text.split("\n")
+    header = _missing_header(records, known)
+    for line, cells in records:
+        if not header and line < header_line:
             log.info("%s, line %d is above the header, and is no problem.", path, line)
         elif not header:
             header = _header(path, line, cells)
         elif [cell.strip() for cell in cells] == header:
             log.info("%s, line %d repeats the header.", path, line)
         else:
-            row = _row(path, line, header, cells)
-            for name, cell in row.items():
-                if plain_name(name) in known and (doubt := _doubt(cell.strip(), separator)):
-                    raise UsageError(f"{path}, line {line}, column {name!r}: {cell!r} {doubt}.")
-            yield line, row
+            padded = cells + [""] * (len(header) - len(cells))
+            row = {name: cell for name, cell in zip(header, padded, strict=False) if name}
+            fault = _stray_cell(header, cells) or _doubtful_cell(row, known, separator)
+            if not fault and separator == "," and ", " not in lines[header_line - 1]:
+                fault = _split_cell(header, cells, lines[line - 1])
+            yield line, BadRow(fault) if fault else row
 
 
-def _doubt(cell: str, separator: str) -> str | None:
-    # Semicolons are used where the comma is the decimal mark, and the point separates thousands.
-    if separator == ";" and re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", cell):
-        return "could be thousands or a decimal. Write it without the point, or with a fourth digit"
-    return "looks like a row of totals. Remove it" if cell in ("Total", "TOTAL") else None
+def _missing_header(records: Sequence[tuple[int, list[str]]], known: Collection[str]) -> list[str]:
+    """MMLU's files have none: each row is a question, its options and the right one's letter."""
+    width = len(records[0][1]) if records else 0
+    letters = list(ascii_uppercase[: max(0, width - 2)])
+    named = any(plain_name(cell) in known for _, cells in records[:1] for cell in cells)
+    fits = all(len(cells) == width and cells[-1].strip() in letters for _, cells in records)
+    return ["question", *letters, "answer"] if len(letters) > 1 and fits and not named else []
+
+
+def _stray_cell(header: list[str], cells: list[str]) -> str | None:
+    # Unnamed columns at the left hold a data frame's index. Text in any other has lost its way.
+    first_named = next(i for i, name in enumerate(header) if name)
+    for i, cell in enumerate(cells):
+        if cell.strip() and i > first_named and (i >= len(header) or not header[i]):
+            return (
+                f"column {i + 1}, {cell[:40]!r}, is under no heading. Name that column, or {QUOTE}"
+            )
+    return None
+
+
+def _split_cell(header: list[str], cells: list[str], line: str) -> str | None:
+    """In a row that lacks a cell, an unquoted comma shifts the columns and keeps their count."""
+    for name, (left, right) in zip(header, pairwise(cells), strict=False):
+        opened = left.count("(") + left.count("[") > left.count(")") + left.count("]")
+        asks = plain_name(name) in QUESTION_NAMES and not left.rstrip().endswith(("?", "."))
+        if f"{left}, {right}" in line:
+            split = (opened and right.endswith((")", "]"))) or (asks and " " in right.strip())
+        else:
+            split = f"{left},{right}" in line and bool(
+                re.search(r"\d$", left) and re.match(r"\d{3}\b.*[?.]$", right)
+            )
+        if split or (asks and f", {right}" in line and right.endswith("?")):
+            return f"column {name!r} seems to continue in the next, {right[:40]!r}: {QUOTE}"
+    return None
+
+
+def _doubtful_cell(row: Row, known: Collection[str], separator: str) -> str | None:
+    for name, cell in row.items():
+        if (plain := plain_name(name)) not in known:
+            continue
+        # Semicolons are used where the comma is the decimal mark, and the point marks thousands.
+        grouped = r"-?[1-9]\d{0,2}(\.\d{3})+" + ("" if "num" in plain else r"|-?[1-9]\d{0,2},\d{3}")
+        if separator == ";" and re.fullmatch(grouped, cell.strip()):
+            doubt = "which could be thousands or a decimal. Write it without the mark, or add a 0"
+        elif SHORT_DATE.fullmatch(cell.strip()):
+            doubt = A_DATE
+        elif plain in QUESTION_NAMES and cell.strip() in ("Total", "TOTAL"):
+            doubt = "which looks like a row of totals. Remove it"
+        else:
+            continue
+        return f"column {name!r} is {cell!r}, {doubt}"
+    return None
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -220,16 +315,3 @@ def _header(path: Path, line: int, cells: list[str]) -> list[str]:
     if name := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"{path}, line {line}: two columns are called {name!r}. Rename one.")
     return header
-
-
-def _row(path: Path, line: int, header: list[str], cells: list[str]) -> Row:
-    # Unnamed columns at the left hold a data frame's index. Text in any other has lost its way.
-    first_named = next(i for i, name in enumerate(header) if name)
-    for i, cell in enumerate(cells):
-        if cell.strip() and i > first_named and (i >= len(header) or not header[i]):
-            raise UsageError(
-                f"{path}, line {line}, column {i + 1}: {cell[:40]!r} is under no heading. "
-                "Name that column, or put quotes around a cell that holds the separator."
-            )
-    padded = cells + [""] * (len(header) - len(cells))
-    return {name: cell for name, cell in zip(header, padded, strict=False) if name}

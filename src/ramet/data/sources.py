@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import re
+import tempfile
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from ramet.data.readers import SUFFIXES, Rows, number_rows, read_rows
+from ramet.data.readers import BATCH_ROWS, SUFFIXES, Rows, arrow_rows, number_rows, read_rows
 from ramet.errors import UsageError, first_line, suggestion
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,9 @@ def open_source(location: str, default_subset: str | None, flag: str) -> Source:
     """`location` is a path or a Hub name; a data set may be followed by :SUBSET and :SPLIT."""
     if Path(location).is_file():
         return Source([file_part(Path(location))], [])
+    if Path(location).is_fifo() or Path(location).is_char_device():
+        copy = file_part(Path(_spool(location).name))
+        return Source([replace(copy, where=location, name=Path(location).stem)], [])
     name, subset, split = location, "", ""
     if not Path(location).exists():
         name, subset, split, *_ = [*location.split(":"), "", ""]
@@ -66,6 +70,15 @@ def file_part(path: Path, root: Path | None = None) -> DataFile:
     subfolder = inside.parent.name or None
     name = inside.with_suffix("").as_posix()
     return DataFile(str(path), name, partial(read_rows, path), path, subfolder)
+
+
+@cache
+def _spool(pipe: str) -> IO[bytes]:
+    """A copy of what a pipe holds, which can be read twice. It lasts as long as the process."""
+    copy = tempfile.NamedTemporaryFile(prefix="ramet-", suffix=Path(pipe).suffix)  # noqa: SIM115
+    copy.write(Path(pipe).read_bytes())
+    copy.flush()
+    return copy
 
 
 def sha256(path: Path) -> str:
@@ -120,7 +133,14 @@ def _data_set(name: str, subset: str, default_subset: str | None, split: str, fl
         ) from error
 
     def part(split_name: str, table: Any) -> list[DataFile]:
-        return [DataFile(f"{name} ({split_name})", split_name, lambda _: number_rows(iter(table)))]
+        def rows(_: Collection[str]) -> Rows:
+            chunks = table.with_format("arrow").iter(BATCH_ROWS)
+            batches = (chunk.combine_chunks().to_batches()[0] for chunk in chunks)
+            return number_rows(
+                arrow_rows(batches, lambda _, at, new: table.select([at + i for i in new]))
+            )
+
+        return [DataFile(f"{name} ({split_name})", split_name, rows)]
 
     tables = loaded if isinstance(loaded, dict) else {"train": loaded}
     return _choose_splits(name, {str(key): part(str(key), t) for key, t in tables.items()}, split)

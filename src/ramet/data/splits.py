@@ -2,8 +2,9 @@
 
 import logging
 import random
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ramet.data.problems import OWN, Reader
@@ -12,7 +13,7 @@ from ramet.data.sources import DataFile, Source, open_source
 from ramet.errors import UsageError
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import STOCK, TASKS, Tasks
-from ramet.types import MAIN_SET, Problem
+from ramet.types import MAIN_SET, UNCATEGORISED, Problem, distinct
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Datasets:
     """For each setting that was read from, the SHA-256 of each file or split."""
     skipped: dict[str, int] = field(default_factory=dict)
     """How many of each set's problems are not evaluated."""
+    bad_rows: int = 0
+    """How many rows were left out, as unusable or too long."""
 
 
 class Splitter:
@@ -60,13 +63,19 @@ class Splitter:
             )
             train = _choice(train, limit, f"limit/{self._config.seed}")
         log.info("Training on %d problems.", len(train))
+        if len(sizes := category_sizes(train)) > 1:
+            listed = ", ".join(f"{name} ({count})" for name, count in [*sizes.items()][:20])
+            log.info(
+                f"Their {len(sizes)} categories: {listed}{', ...' if len(sizes) > 20 else '.'}"
+            )
         if self._tasks[train[0].task].traits.benchmark:
             log.warning(
                 "This trains on the benchmark %s, so the model's score on it will mean nothing. "
                 "To evaluate on all of it, train on other problems and add it to eval.sets.",
                 train[0].task,
             )
-        return Datasets(train, sets, self._hashes)
+        sets = {name: self._share_ids(problems) for name, problems in sets.items()}
+        return Datasets(train, sets, self._hashes, bad_rows=self._reader.bad_rows)
 
     def for_evaluation(self, trained: set[Hashable] | None) -> Datasets:
         """`trained` has the keys of what the model was trained on, if that is known."""
@@ -83,7 +92,7 @@ class Splitter:
                 log.warning(
                     "The model was trained on %d of these problems, which are left out.", count
                 )
-        kept = {name: problems for name, problems in sets.items() if problems}
+        kept = {name: self._share_ids(problems) for name, problems in sets.items() if problems}
         return Datasets([], kept, self._hashes, skipped)
 
     def key(self, problem: Problem) -> Hashable:
@@ -94,6 +103,20 @@ class Splitter:
             return key
         return key, *(m["content"] for m in problem.messages[:-1] if m["role"] != "system")
 
+    def keys(self, problems: Sequence[Problem]) -> list[Hashable]:
+        known = {id(problem): self.key(problem) for problem in distinct(problems)}
+        return [known[id(problem)] for problem in problems]
+
+    def _share_ids(self, problems: list[Problem]) -> list[Problem]:
+        """Rows that ask the same and have the same answer are one problem, in an interval too."""
+        firsts: dict[Hashable, str] = {}
+        shared = {}
+        for own in distinct(problems):
+            gold = self._tasks[own.task].gold(own.row)
+            same = None if gold is None else (self.key(own), repr(gold), own.row.get("system"))
+            shared[id(own)] = replace(own, id=firsts.setdefault(same or id(own), own.id))
+        return [shared[id(problem)] for problem in problems]
+
     def _split(self) -> tuple[list[Problem], list[Problem]]:
         config = self._config
         source = self._source(config.train, config.name, "--task.train FILE")
@@ -101,8 +124,8 @@ class Splitter:
         if config.eval == "auto" and not source.test:
             return self._hold_out(train)
         held = self._load("task.eval", source.test if config.eval == "auto" else self._given())
-        keys = {self.key(problem) for problem in held}
-        if all(self.key(problem) in keys for problem in train):
+        keys = set(self.keys(held))
+        if all(self.key(problem) in keys for problem in distinct(train)):
             log.warning(
                 "All training problems are also in task.eval, so a part of them is held out."
             )
@@ -158,9 +181,9 @@ class Splitter:
         self._hashes[setting] = loaded.hashes
         return loaded.problems
 
-    def _without(self, train: list[Problem], held: Iterable[Problem], what: str) -> list[Problem]:
-        keys = {self.key(problem) for problem in held}
-        unseen = [problem for problem in train if self.key(problem) not in keys]
+    def _without(self, train: list[Problem], held: list[Problem], what: str) -> list[Problem]:
+        keys = set(self.keys(held))
+        unseen = [p for p, key in zip(train, self.keys(train), strict=True) if key not in keys]
         if overlap := len(train) - len(unseen):
             log.warning(
                 "%d training problems are also in %s, and are not trained on.", overlap, what
@@ -172,19 +195,19 @@ class Splitter:
         config = self._config
         if config.split == "classic":
             return self._classic(problems)
-        keys = [self.key(problem) for problem in problems]
-        distinct = list(dict.fromkeys(keys))
+        keys = self.keys(problems)
+        different = list(dict.fromkeys(keys))
         count = config.holdout
         if count == "auto":
-            count = max(1, min(MAX_HOLDOUT, len(distinct) // 5))
-        if count >= len(distinct):
+            count = max(1, min(MAX_HOLDOUT, len(different) // 5))
+        if count >= len(different):
             raise UsageError(
-                f"Holding out {count} of {len(distinct)} problems leaves none to train on. "
+                f"Holding out {count} of {len(different)} problems leaves none to train on. "
                 "Add problems, lower task.holdout, or give other problems with --task.eval FILE."
             )
-        held = set(_choice(distinct, count, f"split/{config.seed}"))
+        held = set(_choice(different, count, f"split/{config.seed}"))
         if held:
-            log.info("A seeded %d of %d distinct problems are held out.", count, len(distinct))
+            log.info("A seeded %d of %d distinct problems are held out.", count, len(different))
         train = [p for p, key in zip(problems, keys, strict=True) if key not in held]
         return train, [p for p, key in zip(problems, keys, strict=True) if key in held]
 
@@ -200,6 +223,10 @@ class Splitter:
         return self._without(problems[: sizes[0]], held, "the held-out part"), held
 
 
+def category_sizes(problems: Iterable[Problem]) -> dict[str, int]:
+    return dict(Counter(problem.category or UNCATEGORISED for problem in problems).most_common())
+
+
 def limit_eval_sets(data: Datasets, limit: int, seed: int) -> Datasets:
     """Keeps a seeded choice of at most `limit` problems in each evaluation set."""
     sets = {}
@@ -207,11 +234,13 @@ def limit_eval_sets(data: Datasets, limit: int, seed: int) -> Datasets:
         sets[name] = _choice(problems, limit, f"eval/{seed}")
         of = f"a seeded {limit} of " if len(problems) > limit else ""
         log.info("Evaluating on %s%d %s problems.", of, len(problems), name or "held-out")
+        if (count := len({problem.id for problem in sets[name]})) < len(sets[name]):
+            log.info("Of those, %d are distinct. The copies of one count once together.", count)
     skipped = {
         name: data.skipped.get(name, 0) + len(data.sets[name]) - len(kept)
         for name, kept in sets.items()
     }
-    return Datasets(data.train, sets, data.hashes, skipped)
+    return replace(data, sets=sets, skipped=skipped)
 
 
 def _choice(items: list[T], count: int, seed: str) -> list[T]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ramet.tasks.cells import as_structure
-from ramet.tasks.prompts import build_messages
+from ramet.tasks.cells import as_structure, cell_at
+from ramet.tasks.prompts import build_messages, problem_families
 from ramet.tasks.registry import Tasks
 from ramet.types import Problem, Row
 
@@ -34,9 +34,11 @@ def grader_of(row: Row) -> str | None:
     return next((task for words, task in _GRADERS.items() if re.search(words, source)), None)
 
 
-def from_verl(row: Row) -> Row:
+def from_verl(row: Row, *, needs_gold: bool) -> Row:
     """Adds the columns that tasks read: question, answer, and for Countdown nums and target."""
     model, extra = as_structure(row["reward_model"]), as_structure(row.get("extra_info")) or {}
+    if not needs_gold and isinstance(model, Mapping | None):
+        model = {"ground_truth": None, **(model or {})}
     if not isinstance(model, Mapping) or "ground_truth" not in model:
         raise ValueError(f"`reward_model` is {model!r:.60}, and should hold `ground_truth`")
     added = {"question": row["prompt"], "answer": model["ground_truth"], "reward_model": model}
@@ -58,6 +60,13 @@ def from_verl(row: Row) -> Row:
     return {**row, **added}
 
 
+def prompt_variants(row: Row) -> Mapping[str, Any]:
+    """The row's own prompt for each family, if it has them."""
+    paths = ("prompt_variants_json", "extra_info.prompt_variants_json")
+    found = (as_structure(cell_at(row, path)) for path in paths)
+    return next((own for own in found if isinstance(own, Mapping)), {})
+
+
 def write_verl(path: Path, problems: Sequence[Problem], tasks: Tasks) -> None:
     """The file's name without its suffix is the rows' split."""
     import pyarrow as pa
@@ -74,7 +83,9 @@ def write_verl(path: Path, problems: Sequence[Problem], tasks: Tasks) -> None:
 
 def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str, Any]:
     task, row = tasks[problem.task], problem.row
-    variants = {family: build_messages(task, problem, family) for family in task.families}
+    variants = {
+        family: build_messages(task, problem, family) for family in problem_families(task, problem)
+    }
     prompt, solution = build_messages(task, problem), task.solution(row)
     reply = [] if solution is None else [{"role": "assistant", "content": solution}]
     return {

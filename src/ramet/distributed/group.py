@@ -15,8 +15,9 @@ P = ParamSpec("P")
 class WorkerGroup:
     """The process group of the learner's ranks. With one rank, every call is a plain one."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
+        """`control` is the process group for Python objects, if it is not the default one."""
+        self.rank, self.size, self._control = rank, size, control
         self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
         """Entered around each shared call, to keep a signal from ending it halfway."""
         self._functions: list[Callable[..., Any]] = []
@@ -26,14 +27,14 @@ class WorkerGroup:
         """Every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self._control)
         return values
 
     def broadcast(self, value: Any = None) -> Any:
         """Rank 0's value, on every rank."""
         box = [value]
         if self.size > 1:
-            distributed.broadcast_object_list(box, src=0)
+            distributed.broadcast_object_list(box, src=0, group=self._control)
         return box[0]
 
     def collective(self, function: Callable[P, T]) -> Callable[P, T]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.limits import RESPONSE_TOKENS
+from ramet.config.limits import RESPONSE_TOKENS, check_row
 from ramet.config.load import flatten
 from ramet.data.columns import (
     Columns,
@@ -96,11 +96,20 @@ def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None
     """A verdict for each saved response, in order. All rows are checked before the first."""
     with open_grader(config, tolerant=False) as grader:
         files = ResponseFiles(location, "ramet grade TASK FILE", config.task.columns)
-        problems, rollouts = read_responses(config, grader.tasks, files.parts), []
-        verdicts = grade_groups(grader, [[problem] for problem in problems])
-        for [rollout], problem in zip(verdicts, problems, strict=True):
-            rollouts.append(rollout)
-            yield {"problem": problem.id, **verdict_row(rollout)}
+        problems = read_responses(config, grader.tasks, files.parts)
+        rollouts: list[Rollout] = []
+        grader.check_weights(problems[0])
+        groups: dict[Hashable, list[Problem]] = {}
+        for (
+            problem
+        ) in problems:  # A function that compares responses is given those to one problem.
+            key = _content(problem, grader.tasks) if grader.needs_groups else None
+            groups.setdefault(key or id(problem), []).append(problem)
+        started = (grader.start([*map(_grade_request, own)]) for own in groups.values())
+        pending = {id(one.request.problem): one for own in started for one in own}
+        for problem in problems:
+            rollouts += grader.finish([pending[id(problem)]], "grade")
+            yield {"problem": problem.id, **verdict_row(rollouts[-1])}
     correct, late = sum(r.verdict.correct for r in rollouts), sum(r.timed_out for r in rollouts)
     log.info("%d of %d are correct, and %d ran out of time.", correct, len(rollouts), late)
 
@@ -108,7 +117,11 @@ def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None
 def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
     if config.eval.families:
         raise UsageError("Saved responses cannot be asked in other families. Drop eval.families.")
-    read = {"out", "eval.responses", "eval.k", "eval.signature", "curriculum.category"}
+    read = {"out", "eval.responses", "curriculum.category"} | {
+        "eval.k",
+        "eval.signature",
+        "eval.subsets",
+    }
     for key in flatten(config.model_dump(exclude_defaults=True)).keys() - read:
         if not key.startswith(("task.", "rollout.max_tokens")):
             log.warning("%s has no effect on saved responses.", key)
@@ -127,9 +140,8 @@ def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
         log.warning(
             "Problems have from %d to %d responses; k goes up to the least.", counts[0], counts[-1]
         )
-    stage = Stage(
-        SAVED, {"skipped": len(files.empty), **eval_metrics(groups, ks)}, list(rollout_rows(groups))
-    )
+    metrics = eval_metrics(groups, ks, first_k=config.eval.subsets == "first")
+    stage = Stage(SAVED, {"skipped": len(files.empty), **metrics}, list(rollout_rows(groups)))
     if folder is not None:
         folder.write_rollouts("eval-0", stage.rollouts)
     return stage
@@ -144,8 +156,7 @@ def grade_groups(
     grader: Grader, groups: Sequence[Sequence[Problem]]
 ) -> Iterator[tuple[Rollout, ...]]:
     grader.check_weights(groups[0][0])
-    requests = [[_grade_request(problem) for problem in group] for group in groups]
-    for pending in [[grader.start(request) for request in own] for own in requests]:
+    for pending in [grader.start([*map(_grade_request, group)]) for group in groups]:
         yield grader.finish(pending, "grade")
 
 
@@ -203,6 +214,7 @@ def _read_verdicts(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
         for place, raw in part.rows(known_names(named)):
             where = f"{part.where}, {place}"
             try:
+                check_row(raw)
                 row = raw if is_saved_rollout(raw) else columns(raw)
                 for name in ("response", "correct"):
                     if name not in row:

@@ -1,10 +1,15 @@
 """What a CPU can do, and torch's private entries to its fused attention and to oneDNN."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+# oneDNN and torch each keep the plans of 1,024 shapes, and nearly every pack has new ones.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "96")
 
 
 def features() -> dict[str, Any]:

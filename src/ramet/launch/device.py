@@ -225,8 +225,18 @@ def _power_of_two(most: float, lowest: int, highest: int) -> int:
 
 
 def _device(name: str) -> torch.device:
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    # Torch counts GPUs that it cannot use, if the driver is older than its build.
+    count, works = torch.cuda.device_count(), torch.cuda.is_available()
+    present = [f"cuda:{index}" for index in range(count)] if works else []
+    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    if count and not works and name.startswith(("auto", "cuda")):
+        message = (
+            f"There is a GPU, but its driver does not run torch's build for CUDA "
+            f"{torch.version.cuda}. Update the driver, or install a torch for an older CUDA."
+        )
+        if name != "auto":
+            raise UsageError(message)
+        log.warning(f"{message} This run is on the CPU.")
     name = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if name not in present:
         raise UsageError(

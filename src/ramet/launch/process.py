@@ -11,7 +11,7 @@ from ramet.config import Config
 from ramet.config.load import code_specs, flatten, load_config
 from ramet.config.run import ClusterConfig
 from ramet.errors import UsageError
-from ramet.utils.user_code import source_files
+from ramet.utils.user_code import package_files, source_files
 
 _LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
 """The numbers of these options of glibc's `mallopt`."""
@@ -61,13 +61,22 @@ def keep_freed_memory() -> None:
 
 def real_specs(config: Config) -> dict[str, str]:
     """Each file.py:name, and the same with links followed, as they are when the file is loaded."""
-    parts = (spec.rpartition(":") for specs in code_specs(config).values() for spec in specs)
+    parts = (
+        spec.rpartition(":")
+        for specs in code_specs(config).values()
+        for spec in specs
+        if ".py:" in spec
+    )
     return {f"{path}:{name}": f"{Path(path).resolve()}:{name}" for path, _, name in parts}
 
 
 def code_files(config: Config) -> dict[str, bytes]:
     """By absolute path: those that the settings name, and those beside them that they import."""
-    return {str(f): f.read_bytes() for spec in real_specs(config) for f in source_files(spec)}
+    return {
+        str(f): f.read_bytes()
+        for spec in real_specs(config)
+        for f in [*source_files(spec), *package_files(spec)]
+    }
 
 
 def path_under(root: PurePath, location: str) -> str:

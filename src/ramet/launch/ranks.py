@@ -29,8 +29,10 @@ from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = timedelta(days=7)
-"""A rank may wait very long for the first. A dead one is noticed in other ways."""
+TIMEOUT = timedelta(minutes=30)
+"""For the collectives of a pass. One that takes longer has hung, and is billed while it waits."""
+CONTROL_TIMEOUT = timedelta(days=7)
+"""A rank may wait very long for rank 0's next call. A dead one is noticed in other ways."""
 GRACE_SECONDS = 20
 """How long the first rank has to notice another's death, before it is ended from outside."""
 _BYSTANDER = 75
@@ -93,9 +95,13 @@ def _process_group(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGrou
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     distributed.init_process_group(backend, rendezvous, TIMEOUT, size, rank)
     try:
-        yield WorkerGroup(rank, size)
+        yield WorkerGroup(
+            rank, size, distributed.new_group(timeout=CONTROL_TIMEOUT, backend="gloo")
+        )
     finally:
-        if not gpus or sys.exception() is None:  # NCCL would wait for the ranks that are stuck.
+        if gpus and sys.exception() is not None:  # NCCL would wait for the ranks that are stuck.
+            distributed.distributed_c10d._abort_process_group()
+        else:
             distributed.destroy_process_group()
 
 

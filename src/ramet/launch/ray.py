@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -18,7 +19,7 @@ from torch import Tensor
 from ramet.config import Config
 from ramet.config.load import CODE
 from ramet.errors import ClusterError, UsageError, first_line
-from ramet.launch.device import DeviceConfig
+from ramet.launch.device import trains_adapter
 from ramet.launch.local import ModelSetup, ResultReader, WorkerResult, capture_result
 from ramet.launch.process import (
     code_files,
@@ -28,6 +29,7 @@ from ramet.launch.process import (
     real_specs,
     relocate,
 )
+from ramet.models.device import GIGABYTE
 from ramet.rewards.build import open_grader
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
 from ramet.types import Group, GroupRequest, Stream
@@ -35,11 +37,13 @@ from ramet.version import VERSION
 
 log = logging.getLogger(__name__)
 
+SHARED_MEMORY = Path("/dev/shm")
 RETRIES = 3
 """How often a batch may outlive its worker. One that kills every worker must not do so for ever."""
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Whatever its name says, this means loopback only.
+    "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
 }
 """Ray reads these as it is imported, and its own processes inherit them."""
@@ -176,10 +180,16 @@ class _ActorRollouts:
 
 
 @contextmanager
-def start_actors(config: Config, device_config: DeviceConfig) -> Iterator[ActorPool]:
+def start_actors(config: Config, setup: ModelSetup) -> Iterator[ActorPool]:
     """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
-    cluster, cuda = config.cluster, device_config.device.type == "cuda"
-    with _connected(config) as (ray, private):
+    cluster, device_config = config.cluster, setup.device_config
+    cuda, share = (
+        device_config.device.type == "cuda",
+        0.05 if trains_adapter(config, setup.size) else 1,
+    )
+    # The weights of the steps that are under way, of an evaluation, and those being sent.
+    sent = (cluster.staleness + 3) * share * setup.size.parameters * device_config.dtype.itemsize
+    with _connected(config, int(sent) + 2**28) as (ray, private):
         wanted = {"CPU": 1} | ({"GPU": 1} if cuda and not private else {})
         for name in wanted:
             if ray.cluster_resources().get(name, 0) < cluster.rollout_workers:
@@ -210,7 +220,7 @@ def start_actors(config: Config, device_config: DeviceConfig) -> Iterator[ActorP
 
 
 @contextmanager
-def _connected(config: Config) -> Iterator[tuple[Any, bool]]:
+def _connected(config: Config, store_bytes: int) -> Iterator[tuple[Any, bool]]:
     """Ray, and whether it is a private one. One that the caller has joined is used as it is."""
     address = config.cluster.address
     os.environ.update({"RAY_USAGE_STATS_ENABLED": "0"} if address else PRIVATE)
@@ -219,7 +229,17 @@ def _connected(config: Config) -> Iterator[tuple[Any, bool]]:
     if ray.is_initialized():
         yield ray, False
         return
+    if (
+        not address
+        and SHARED_MEMORY.is_dir()
+        and shutil.disk_usage(SHARED_MEMORY).free < store_bytes
+    ):
+        log.warning(
+            f"The weights need {store_bytes / GIGABYTE:.1f} GB in {SHARED_MEMORY}, which has "
+            "less, so they go through the disk. In Docker, raise --shm-size."
+        )
     private: dict[str, Any] = {
+        "object_store_memory": store_bytes,
         "address": "local",
         "include_dashboard": False,
         "num_cpus": config.cluster.rollout_workers,

@@ -43,6 +43,7 @@ class Batch:
         self.old_logprobs = self.sampler_logprobs.clone()
         """Under the weights at the start of the step: the sampler's, until the learner has any."""
         self.metrics: Metrics = {}
+        self.teacher_gaps: list[list[float]] | None = None
         self.off_policy = score is not None
         self._score, self._scored = score, torch.zeros_like(self.counted)
 

@@ -100,6 +100,7 @@ def _loss(algorithm: Algorithm) -> Loss:
     built_in: dict[str, Loss] = {
         "clipped": partial(losses.clipped_loss, clip_low=low, clip_high=high),
         "gspo": partial(losses.gspo_loss, clip_low=low, clip_high=high),
+        "sequence": partial(losses.gspo_loss, clip_low=low, clip_high=high),
         "cispo": partial(losses.cispo_loss, clip_high=high),
         "reinforce": losses.reinforce_loss,
     }

@@ -130,7 +130,8 @@ class Learner:
             component.finish(batch, updates)
         means = (batch.token_mean(values) for values in (batch.advantages, batch.advantages.abs()))
         signed, absolute = (batch.by_group(mean).tolist() for mean in means)
-        return Update(signed, absolute, {f"train/{k}": value for k, value in batch.metrics.items()})
+        metrics = {f"train/{name}": value for name, value in batch.metrics.items()}
+        return Update(signed, absolute, metrics, batch.teacher_gaps)
 
     def score(self, examples: Sequence[Example]) -> Tensor:
         """The completions' log-probabilities under the live weights, as padded rows."""

@@ -77,6 +77,7 @@ class Teacher(Component):
 
     def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
         gaps = ((batch.old_logprobs - self._logprobs) * batch.mask).sum(1) * self._live
+        batch.teacher_gaps = batch.by_group(gaps).tolist()
         kinds = {
             "": self._counted,
             "/hinted": self._hinted,

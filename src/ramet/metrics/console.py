@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -16,7 +17,7 @@ from ramet.utils.redact import hide_credentials
 
 log = logging.getLogger(__name__)
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 class Display(logging.Handler):
@@ -135,7 +136,7 @@ class Phase:
         seconds_each = (time.monotonic() - self._start) / (done - self._first)
         left = duration(seconds_each * ((self._total or done) - done))
         status = f"{done}/{self._total}  {note}  {left} left"
-        self._progress.update(self.task, completed=done, status=status)
+        self._progress.update(self.task, completed=done, status=escape_control(status))
         log.info("%s %s", self._name, status, extra={"routine": True})
 
     def count_tokens(self, count: int) -> None:
@@ -143,6 +144,11 @@ class Phase:
         if self._total is None:
             rate = self._tokens / max(time.monotonic() - self._start, 1e-9)
             self._progress.update(self.task, status=f"{self._tokens:,} tokens  {rate:.0f} tokens/s")
+
+
+def show(text: str, file: TextIO | None = None) -> None:
+    """Prints text that may hold a path, a model's words or a key."""
+    print(escape_control(hide_credentials(text)), file=file)
 
 
 def escape_control(text: str) -> str:

@@ -76,3 +76,13 @@ def interval(rates: Sequence[float]) -> tuple[float, float]:
     return max(0.0, min(mean, (centre - half) / scale)), min(
         1.0, max(mean, (centre + half) / scale)
     )
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval for the mean of differences between rates, one a problem.
+
+    One pair at each extreme is added to the variance, so that few problems which happen to agree
+    do not look certain.
+    """
+    half = _Z * math.sqrt(variance([*differences, -1.0, 1.0]) / len(differences))
+    return max(-1.0, fmean(differences) - half), min(1.0, fmean(differences) + half)

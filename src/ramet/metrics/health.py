@@ -1,9 +1,11 @@
 """Warnings about a run that proceeds without error and is unlikely to learn."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable
 
+from ramet.metrics.rollouts import strip_prefix
 from ramet.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,14 @@ MESSAGES = {
     "no signal": (
         f"For {PATIENCE} steps no response has been better than another, or had a hint, so nothing "
         "is learned. Check the reward, or try other problems or a warm start."
+    ),
+    "destroyed": (
+        f"Responses used to differ in reward, and for {PATIENCE} steps all have scored lower and "
+        "alike. The updates have probably destroyed the model. Start again with a lower optim.lr."
+    ),
+    "never correct": (
+        f"No response has been correct, and for {PATIENCE} steps one reward has been 0, so only "
+        "the others are learned. Run `ramet check` to see whether a right answer can earn it."
     ),
     "collapse": (
         "Entropy has collapsed to under a tenth of the first step's, so the model tries little "
@@ -42,6 +52,9 @@ class HealthWarnings:
         self._given: set[str] = set()
         self._streaks: Counter[str] = Counter()
         self._first_entropy: float | None = None
+        self._best = -math.inf
+        """The highest mean reward of a step that had a signal."""
+        self._ever_correct = False
         for metrics in earlier:
             self._due(metrics)
 
@@ -58,12 +71,25 @@ class HealthWarnings:
         # A critic's errors give advantages even where all rewards are the same.
         flat = "train/value" in metrics and not metrics["train/reward_std"]
         stale = metrics.get("train/staleness", 0)
+        dead, reward = (
+            flat or metrics["train/dead_groups"] == 1,
+            metrics.get("train/reward", math.inf),
+        )
+        if not dead and "train/reward" in metrics:
+            self._best = max(self._best, reward)
+        self._ever_correct |= bool(metrics["train/correct"])
+        named = strip_prefix("train/reward", metrics).values()
         seen = {
             "truncated": (metrics["train/truncated"] > 0.5, 1),
-            "no signal": (flat or metrics["train/dead_groups"] == 1, PATIENCE),
+            "no signal": (dead and not reward < self._best, PATIENCE),
+            "destroyed": (dead and reward < self._best, PATIENCE),
+            "never correct": (
+                not (dead or self._ever_correct) and 0 in named and any(named),
+                PATIENCE,
+            ),
             "collapse": (metrics["train/entropy"] < COLLAPSE * self._first_entropy, PATIENCE),
             "gap": (metrics["train/logprob_gap"] > self._gap and not stale, 1),
         }
         for kind, (holds, _) in seen.items():
-            self._streaks[kind] = (self._streaks[kind] + 1) * holds
+            self._streaks[kind] = self._streaks[kind] + 1 if holds else 0
         return [kind for kind, (_, steps) in seen.items() if self._streaks[kind] >= steps]

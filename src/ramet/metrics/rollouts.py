@@ -1,6 +1,7 @@
 """Figures from graded groups."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean, pstdev
 
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
@@ -37,7 +38,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     if any(rollout.completion.logprobs for rollout in rollouts):
         metrics["entropy"] = sum(rollout.completion.entropy for rollout in rollouts) / tokens
     return metrics | {
-        "missing_rewards": sum(values.count(None) for values in rewards.values()),
+        "missing_rewards": sum(own.count(None) for own in rewards.values() or [columns["reward"]]),
         "failures": sum(rollout.failure is not None for rollout in rollouts),
         "timeouts": sum(rollout.timed_out for rollout in rollouts),
         "correct": fmean(rollout.verdict.correct for rollout in rollouts),
@@ -54,25 +55,43 @@ def train_metrics(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def eval_metrics(groups: Sequence[Group], ks: Sequence[int]) -> Metrics:
-    metrics: Metrics = {"problems": len(groups)}
-    rewards = [[r.reward for r in g.rollouts if r.reward is not None] for g in groups]
+def eval_metrics(groups: Sequence[Group], ks: Sequence[int], *, first_k: bool = False) -> Metrics:
+    """With `first_k`, an @k metric is of a problem's first k samples, and not of all subsets."""
+
+    def taken(own: Sequence[Group], k: int) -> Sequence[Group]:
+        return [replace(group, rollouts=group.rollouts[:k]) for group in own] if first_k else own
+
+    metrics: Metrics = {"problems": len(pass_rates(groups, 1))}
     for k in ks:
-        metrics |= _passes(groups, k)
-        metrics[f"pass_gain@{k}"] = metrics[f"pass@{k}"] - fmean(pass_rates(groups, 1))
-        if scored := list(filter(None, rewards)):
-            best, first = (fmean(max_at_k(r, min(size, len(r))) for r in scored) for size in (k, 1))
-            metrics |= {f"max@{k}": best, f"max_gain@{k}": best - first}
-        metrics |= _diversity(groups, k)
+        metrics |= _passes(taken(groups, k), k)
+        metrics[f"pass_gain@{k}"] = metrics[f"pass@{k}"] - fmean(pass_rates(taken(groups, 1), 1))
+        best, first = (_best_rewards(taken(groups, size), size) for size in (k, 1))
+        if best and first:
+            metrics |= {f"max@{k}": fmean(best), f"max_gain@{k}": fmean(best) - fmean(first)}
+        metrics |= _diversity(taken(groups, k), k)
+        if first_k and "valid" in (found := group_metrics(taken(groups, k))):
+            metrics[f"valid@{k}"] = found["valid"]
     metrics |= group_metrics(groups)
     for category, own in _by_category(groups).items():
-        metrics |= add_prefix(f"category/{category}", {"problems": len(own), **_passes(own, 1)})
+        found = {"problems": len(pass_rates(own, 1)), **_passes(taken(own, 1), 1)}
+        found |= {"reward": fmean(rewards)} if (rewards := _best_rewards(own, 1)) else {}
+        metrics |= add_prefix(f"category/{category}", found)
     return metrics
 
 
+def _best_rewards(groups: Sequence[Group], k: int) -> list[float]:
+    rewards = ([r.reward for r in group.rollouts if r.reward is not None] for group in groups)
+    return [max_at_k(own, min(k, len(own))) for own in rewards if own]
+
+
 def pass_rates(groups: Sequence[Group], k: int) -> list[float]:
-    counts = [(len(g.rollouts), sum(bool(r.verdict.correct) for r in g.rollouts)) for g in groups]
-    return [pass_at_k(samples, correct, k) for samples, correct in counts]
+    """One for each distinct problem: its copies are no further evidence about other problems."""
+    rates: dict[str, list[float]] = {}
+    for group in groups:
+        correct = sum(bool(rollout.verdict.correct) for rollout in group.rollouts)
+        rate = pass_at_k(len(group.rollouts), correct, k)
+        rates.setdefault(group.request.problem.id, []).append(rate)
+    return [fmean(own) for own in rates.values()]
 
 
 def _passes(groups: Sequence[Group], k: int) -> Metrics:

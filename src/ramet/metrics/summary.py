@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ramet.metrics.console import escape_control
 from ramet.types import SAVED, Metrics, Result, Stage
 
 SHOWN_PROBLEMS = 4
@@ -28,14 +29,14 @@ def print_summary(result: Result) -> None:
         for line in _responses(result.stages):
             console.print(line, soft_wrap=True)
     if result.out is not None:
-        console.print(f"\nSaved in {result.out}", soft_wrap=True)
+        console.print(escape_control(f"\nSaved in {result.out}"), soft_wrap=True)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str) -> None:
     table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
-        table.add_row(*row)
-    _console().print("", table, note, sep="\n")
+        table.add_row(*map(escape_control, row))
+    _console().print("", table, escape_control(note), sep="\n")
 
 
 def _console() -> Console:
@@ -55,7 +56,7 @@ def _table(stages: Sequence[Stage], prefix: str) -> Table:
         cells = [_cell(stage.metrics, key) for stage in stages]
         if key in before:
             cells.append(f"{last[key] - before[key]:+.3f}")
-        table.add_row(label, *cells)
+        table.add_row(escape_control(label), *cells)
     return table
 
 
@@ -99,7 +100,7 @@ def _responses(stages: Sequence[Stage]) -> list[str]:
     prompts = {row["problem"]: row["prompt"] for row in stages[-1].rollouts}
     width = max(len(stage.name) for stage in stages)
     lines = ["\nThe first response to each of the first problems:"]
-    for problem, question in list(_own_lines(prompts).items())[:SHOWN_PROBLEMS]:
+    for problem, question in list(distinctive_lines(prompts).items())[:SHOWN_PROBLEMS]:
         lines.append(f"\n{_printable(question)}")
         for stage, rows in zip(stages, firsts, strict=True):
             if row := rows.get(problem):
@@ -108,7 +109,7 @@ def _responses(stages: Sequence[Stage]) -> list[str]:
     return lines
 
 
-def _own_lines(prompts: dict[str, str]) -> dict[str, str]:
+def distinctive_lines(prompts: dict[str, str]) -> dict[str, str]:
     """Each prompt without the lines that all of them have, such as instructions and the frame."""
     if len(set(prompts.values())) < 2:
         return prompts

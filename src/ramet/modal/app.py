@@ -3,21 +3,33 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import modal
 
 from ramet.errors import ClusterError, UsageError, first_line
+from ramet.metrics.console import show
 from ramet.modal.attempt import GRACE_SECONDS, LONGEST_SECONDS, ModalCall, attempt
-from ramet.modal.launch import CACHE, CACHE_VOLUME, ROOT, RUNS_VOLUME, Launch, python_version
+from ramet.modal.launch import (
+    CACHE,
+    CACHE_VOLUME,
+    PREPARING_SECONDS,
+    ROOT,
+    RUNS_VOLUME,
+    Launch,
+    python_version,
+)
 
 RETRIES = 10
 """The most that Modal allows. Pre-emptions do not count against them."""
 
 
-def build(launch: Launch) -> tuple[Any, Any]:
-    """The app and its function. Nothing is sent until the app runs."""
+def build(launch: Launch) -> tuple[Any, Any, Any, Any]:
+    """The app, and its functions: with GPUs, without, and for stages.
+
+    Nothing is sent until the app runs."""
     image = (
         modal.Image.debian_slim(python_version=python_version())
         .pip_install(*launch.packages())
@@ -32,21 +44,22 @@ def build(launch: Launch) -> tuple[Any, Any]:
         for path, name in ((ROOT, RUNS_VOLUME), (CACHE, CACHE_VOLUME))
     }
     app = modal.App("ramet")
-    function = app.function(
-        name="run",
-        image=image,
-        gpu=launch.hardware.spec,
-        cpu=launch.hardware.cpus,
-        memory=launch.hardware.gigabytes * 1024,
+    define = partial(app.function, image=image, serialized=True, include_source=False)
+    attempts = partial(
+        define,
         volumes=volumes,
         secrets=[modal.Secret.from_name(name) for name in launch.secrets],
-        timeout=int(min(LONGEST_SECONDS, launch.hours * 3600 + GRACE_SECONDS)),
         retries=modal.Retries(max_retries=RETRIES, initial_delay=1.0, backoff_coefficient=1.0),
         single_use_containers=True,  # Each attempt then sees the volume as it is now.
-        serialized=True,
-        include_source=False,
-    )(in_container)
-    return app, function
+    )
+    own, seconds = launch.hardware, int(min(LONGEST_SECONDS, launch.hours * 3600 + GRACE_SECONDS))
+    heavy = attempts(
+        name="run", gpu=own.spec, cpu=own.cpus, memory=own.gigabytes * 1024, timeout=seconds
+    )
+    light = attempts(name="prepare", cpu=2, memory=8192, timeout=PREPARING_SECONDS + GRACE_SECONDS)
+    # Started again, it would start runs that are still under way.
+    stages = define(name="stages", timeout=LONGEST_SECONDS, nonpreemptible=True)
+    return app, heavy(in_container), light(in_container), stages(run_stages)
 
 
 def in_container(call: ModalCall) -> int:
@@ -65,29 +78,37 @@ def run(launch: Launch) -> int:
             launch.add_files_of(
                 b"".join(volume.read_file(f"{launch.evaluated}/config.toml")).decode()
             )
-    app, function = build(launch)
-    failed = 0
+    app, heavy, light, conductor = build(launch)
     with _explained(), modal.enable_output(), app.run(detach=launch.detach):
-        for number, stage in enumerate(launch.stages):
-            started = [function.spawn(call) for call in stage]
-            if launch.detach:
-                print("It runs without this command. `modal app list` shows it.", file=sys.stderr)
-                return 0
-            for call, running in zip(stage, started, strict=True):
-                if status := _status(running):
-                    print(f"ramet {' '.join(call.arguments)}: status {status}", file=sys.stderr)
-                    failed = failed or (status if status > 0 else 128 - status)
-            if failed and not number:  # A study's first stage checks all the others.
-                break
-        return failed
+        if launch.preparation and (status := run_stages([[launch.preparation]], heavy, light)):
+            return status
+        if not launch.detach:
+            return run_stages(launch.stages, heavy, light)
+        if len(launch.stages) == 1:  # A detached app keeps only its last call alive.
+            heavy.spawn(launch.stages[0][0])
+        else:
+            conductor.spawn(launch.stages, heavy, light)
+        show("It runs without this command. `modal app list` shows it.", sys.stderr)
+        return 0
     raise KeyboardInterrupt  # Modal has caught it, and has stopped the app.
+
+
+def run_stages(stages: list[list[ModalCall]], heavy: Any, light: Any) -> int:
+    failed = 0
+    for stage in stages:
+        started = [(light if call.light else heavy).spawn(call) for call in stage]
+        for call, running in zip(stage, started, strict=True):
+            if status := _status(running):
+                show(f"ramet {' '.join(call.arguments)}: status {status}", sys.stderr)
+                failed = failed or (status if status > 0 else 128 - status)
+    return failed
 
 
 def _status(running: Any) -> int:
     try:
         return int(running.get())
     except Exception as error:  # Modal raises here whatever the last attempt raised.
-        print(f"ramet: Modal has given up on a call ({first_line(error)}).", file=sys.stderr)
+        show(f"ramet: Modal has given up on a call ({first_line(error)}).", file=sys.stderr)
         return 1
 
 
@@ -103,10 +124,10 @@ def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
                 continue
             path = out.joinpath(*parts)
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.partial")
-            with partial.open("wb") as file:
+            unfinished = path.with_name(f".{path.name}.partial")
+            with unfinished.open("wb") as file:
                 file.writelines(volume.read_file(entry.path))
-            partial.replace(path)
+            unfinished.replace(path)
             count += 1
     return count
 

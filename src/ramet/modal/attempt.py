@@ -21,6 +21,8 @@ LONGEST_SECONDS = 24 * 3600
 """Modal's limit on one attempt."""
 GRACE_SECONDS = 600
 """The most that a run is given to save itself before it is killed."""
+PREEMPTION_SECONDS = 20
+"""Modal allows 30, and the volume has yet to be committed."""
 HEARTBEAT_SECONDS = 60
 STOPPED = (130, 143, -2, -15)
 """The statuses of a command that was told to stop, as by a pre-emption, and has not failed."""
@@ -45,6 +47,8 @@ class ModalCall:
     gpus: int
     seconds: float
     """For all the attempts together."""
+    light: bool = False
+    """Whether it runs in a small container with no GPU."""
 
 
 def attempt(call: ModalCall, commit: Callable[[], None]) -> int:
@@ -106,7 +110,10 @@ def _run(call: ModalCall, end: float, beat: Callable[[], None]) -> int | None:
                         raise AttemptOverError
                     return status
             return None
-        finally:  # A pre-emption comes here too, as KeyboardInterrupt.
+        except KeyboardInterrupt:  # A pre-emption.
+            grace = min(grace, PREEMPTION_SECONDS)
+            raise
+        finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(grace)

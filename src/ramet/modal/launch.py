@@ -15,10 +15,11 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.config.load import CODE, LOCATIONS, flatten, load_config, to_toml
+from ramet.config.presets import config_warnings, cost_warning, count_responses, resolve_algorithm
 from ramet.data.readers import SUFFIXES
 from ramet.errors import UsageError, suggestion
 from ramet.launch.process import code_files, path_under, real_specs, relocate
-from ramet.modal.attempt import ModalCall
+from ramet.modal.attempt import LONGEST_SECONDS, ModalCall
 from ramet.runs.folder import default_path
 from ramet.studies.spec import Study
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
@@ -28,7 +29,18 @@ from ramet.utils.user_code import source_file
 _KINDS = "T4 L4 L40S A100 A100-40GB A100-80GB RTX-PRO-6000 H100 H100! H200 B200 B200+"
 GPUS = dict.fromkeys(_KINDS.split(), 8) | {"A10": 4}
 """With the most that one container can have."""
-DEFAULT_GPU = "A100-80GB:2"
+DEFAULT_GPU = "A100-80GB"
+ALIASES = {
+    "A10G": "A10",
+    "L40": "L40S",
+    "A100-40G": "A100-40GB",
+    "A100-80G": "A100-80GB",
+    "H100-80GB": "H100",
+}
+SAVE_MINUTES = 15.0
+"""A pre-emption leaves 30 seconds, in which a large model cannot be saved."""
+PREPARING_SECONDS = 3600
+"""For a call without a GPU, beside the hours of the launch."""
 CPUS_EACH, GIGABYTES_EACH = 4, 32
 ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
 RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
@@ -39,12 +51,14 @@ DEFAULT_HOURS = 24.0
 class Hardware:
     gpu: str | None
     count: int
+    """-1 until the run's settings say how many it uses."""
 
     @classmethod
     def of(cls, text: str) -> "Hardware":
         if text.lower() == "none":
             return cls(None, 0)
         kind, colon, count = text.upper().partition(":")
+        kind = ALIASES.get(kind := kind.replace("_", "-"), kind)
         if kind not in GPUS:
             raise UsageError(
                 f"--gpu is {text!r}, and Modal has no such GPU.{suggestion(kind, GPUS)} Write TYPE "
@@ -83,6 +97,9 @@ class Launch:
     extras: set[str] = field(default_factory=set)
     stages: list[list[ModalCall]] = field(default_factory=list)
     """The calls of one stage run side by side."""
+    preparation: ModalCall | None = None
+    """It fetches the data and checks the runs, before any GPU is rented."""
+    notes: list[str] = field(default_factory=list)
     out: str | None = None
     evaluated: str | None = None
     """A run on the volume, whose files are known only once its settings have been fetched."""
@@ -112,6 +129,11 @@ class Launch:
         file = f"launches/{self._id}.toml"
         self.stages = [[self._call(verb, [verb, file], {file: to_toml(config)})]]
         self.out = self.out if verb == "train" else None
+        if verb == "train":
+            self.preparation = self._cpu_call(
+                "prepare", [verb, file, "--prepare"], {file: to_toml(config)}
+            )
+        self.notes = _work(config)
 
     def add_evaluation(self, run: str | None, overrides: Mapping[str, Any]) -> None:
         """`run` is on the volume, and only there are its settings known."""
@@ -138,11 +160,6 @@ class Launch:
         self._shipped(load_config(config, {"model": values["model"]} if adapted else {}))
 
     def add_study(self, study: Study) -> None:
-        if self.detach:
-            raise UsageError(
-                "A study cannot be detached, as its stages are started from here. Leave out "
-                "--detach; if this command is interrupted, the same one resumes the study."
-            )
         self.out = on_volume(study.out.as_posix())
         arms = {arm: self._placed(config) for arm, config in study.arms.items()}
         study, file = replace(study, arms=arms, out=Path(self.out)), f"launches/{self._id}.toml"
@@ -151,13 +168,12 @@ class Launch:
             [self._call(job.settings.stem, ["train", job.settings.as_posix()]) for job in jobs]
             for jobs in study.jobs()
         ]
-        self.stages = [
-            [self._call("prepare", prepare, {file: study.to_toml()})],
-            *filter(None, trainings),
-            [self._call("report", ["report", self.out])],
-        ]
-        share = self.hours * 3600 / sum(map(len, self.stages))
-        self.stages = [[replace(call, seconds=share) for call in stage] for stage in self.stages]
+        share = self.hours * 3600 / sum(map(len, trainings))
+        if self.detach and sum(map(bool, trainings)) * share + PREPARING_SECONDS > LONGEST_SECONDS:
+            raise UsageError("A detached study must end within a day. Lower --max-hours.")
+        self.preparation = self._cpu_call("prepare", prepare, {file: study.to_toml()})
+        self.stages = [[replace(call, seconds=share) for call in own] for own in trainings if own]
+        self.stages.append([self._cpu_call("report", ["report", self.out], {})])
 
     def packages(self) -> list[str]:
         """ramet's requirements, at the versions that are installed here."""
@@ -172,8 +188,9 @@ class Launch:
 
     def text(self) -> str:
         own, calls = self.hardware, [call for stage in self.stages for call in stage]
-        share = calls[0].seconds / 3600
-        each = f": {share:.2g} for each of {len(calls)} calls" if len(calls) > 1 else ""
+        share, count = calls[0].seconds / 3600, sum(not call.light for call in calls)
+        each = f": {share:.2g} for each of {count} trainings" if count > 1 else ""
+        calls = [self.preparation, *calls] if self.preparation else calls
         rows = {
             "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
             "At most": [f"{self.hours:g} hours over all attempts{each}"],
@@ -185,7 +202,11 @@ class Launch:
             "Secrets": self.secrets or ["none"],
             "Uploads": [f"{here} -> {there}" for here, there in self.uploads.items()] or ["none"],
             "Detached": ["yes" if self.detach else "no"],
-            "Commands": [shlex.join(["ramet", *call.arguments]) for call in calls],
+            "Commands": [
+                shlex.join(["ramet", *call.arguments]) + (" (no GPU)" if call.light else "")
+                for call in calls
+            ],
+            "Work": self.notes,
         }
         if self.out:
             rows["Results"] = [f"ramet modal fetch {shlex.quote(self.out)}"]
@@ -201,9 +222,14 @@ class Launch:
             f"{self._id}-{name}", list(arguments), files or {}, str(ROOT), count, seconds
         )
 
+    def _cpu_call(self, name: str, arguments: Sequence[str], files: dict[str, str]) -> ModalCall:
+        return replace(
+            self._call(name, arguments, files), gpus=0, seconds=PREPARING_SECONDS, light=True
+        )
+
     def _placed(self, config: Config) -> Config:
         """Every GPU is given work: a rank, or in async mode a rollout worker."""
-        cluster, count = config.cluster, self.hardware.count
+        cluster = config.cluster
         if cluster.address:
             raise UsageError("On Modal a run has a private Ray. Leave out cluster.address.")
         if "wandb" in config.log.to and config.log.mode != "offline" and not self.secrets:
@@ -211,6 +237,9 @@ class Launch:
                 "W&B needs WANDB_API_KEY. Add --secret NAME, or set log.mode to offline."
             )
         actors = cluster.rollout_workers if cluster.mode == "async" else 0
+        if self.hardware.count < 0:
+            self.hardware = Hardware.of(f"{self.hardware.gpu}:{cluster.workers + actors}")
+        count = self.hardware.count
         ranks = count - actors if count else cluster.workers
         if ranks < 1 or cluster.workers not in (1, ranks):
             raise UsageError(
@@ -218,7 +247,9 @@ class Launch:
                 "them the same."
             )
         self.extras |= {*config.log.to, "ray"} if actors else {*config.log.to}
-        return load_config(self._shipped(config), {"cluster.workers": ranks, "device": "auto"})
+        minutes = config.checkpoint.minutes or SAVE_MINUTES
+        own = {"cluster.workers": ranks, "device": "auto", "checkpoint.minutes": minutes}
+        return load_config(self._shipped(config), own)
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
@@ -241,6 +272,19 @@ class Launch:
 
     def _upload(self, path: str) -> str:
         return self.uploads.setdefault(path, path_under(FILES, path))
+
+
+def _work(config: Config) -> list[str]:
+    """What a run generates, as far as its settings show, and their warnings."""
+    notes = [f"Warning: {text}" for text in config_warnings(config, resolve_algorithm(config))]
+    if config.epochs:
+        return notes
+    counts = count_responses(
+        config, config.steps, config.eval.problems * (1 + len(config.eval.sets))
+    )
+    if warning := cost_warning(*counts):
+        notes.append(f"Warning: {warning}")
+    return [f"{counts[0]:,} responses to train, and at most {counts[1]:,} to evaluate", *notes]
 
 
 def python_version() -> str:

@@ -23,6 +23,7 @@ from ramet.models.verify import enable_fast_path
 
 log = logging.getLogger(__name__)
 
+TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 NO_LORA = LoraConfig(rank=0)
 
 
@@ -66,10 +67,7 @@ def read_model_info(name: str, setting: str = "model", *, trusted: bool = False)
             "train command again, which writes the model anew."
         )
     base = base_of(name)
-    config = _read(AutoConfig.from_pretrained, base, trust_remote_code=trusted)
-    own_code = trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
-        raise UsageError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+    config, _ = _read_config(base, trusted=trusted)
     # An adapter may bring a tokenizer, with the template that it was trained in.
     own = base == name or _has_file(name, "tokenizer_config.json")
     tokenizer = _read(
@@ -114,6 +112,27 @@ def base_of(name: str) -> str:
     return base
 
 
+def model_files(name: str, *, weights: bool) -> list[Path]:
+    """The configuration of a model that has been loaded and, if asked for, its weights."""
+    config = Path(cached_file(name, "config.json") or name)
+    patterns = ("model*.safetensors", "pytorch_model*.bin") if weights else ()
+    return [config, *next(filter(None, (sorted(config.parent.glob(p)) for p in patterns)), [])]
+
+
+def _read_config(name: str, *, trusted: bool) -> tuple[Any, bool]:
+    """With whether it is only the language model of one that also reads images, as Mistral 3."""
+    config = _read(AutoConfig.from_pretrained, name, trust_remote_code=trusted)
+    causal, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(config, "text_config", None)
+    if type(config) in causal or (
+        trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    ):
+        return config, False
+    if type(text) not in causal or text is None:
+        raise UsageError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
+    return text, True
+
+
 def _has_file(name: str, file: str) -> bool:
     with suppress(OSError, ValueError):  # What cannot be reached is reported as it is loaded.
         return cached_file(name, file) is not None
@@ -150,13 +169,18 @@ def load_policy(
     base = base_of(name)
     if base == name and lora.rank in ("auto", 0) and (lora.alpha != "auto" or lora.targets):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
+    config, text_only = _read_config(base, trusted=trusted)
     model, report = _read(
         AutoModelForCausalLM.from_pretrained,
         base,
         dtype=torch.float32,
         trust_remote_code=trusted,
         output_loading_info=True,
+        **({"config": config, "key_mapping": TEXT_WEIGHTS} if text_only else {}),
     )
+    if text_only:
+        log.info("%s also reads images. Only its language model is used, and saved.", base)
+        model._weight_conversions = []  # Or it would be saved under the names that it came with.
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
             f"{base} lacks {len(missing)} of its weights, such as {missing[0]}, which would start "
@@ -183,7 +207,7 @@ def load_policy(
 
 def read_size(info: ModelInfo, *, trusted: bool) -> ModelSize:
     """From the configuration alone, without memory for any weight."""
-    config = _read(AutoConfig.from_pretrained, info.name, trust_remote_code=trusted)
+    config, _ = _read_config(info.name, trusted=trusted)
     auto: Any = AutoModelForCausalLM
     with torch.device("meta"):
         model = auto.from_config(config, trust_remote_code=trusted)

@@ -3,6 +3,8 @@
 An adapter in training is never merged into its base, so the base stays bit for bit what it was.
 """
 
+import logging
+import re
 import warnings
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError, first_line, suggestion
+
+log = logging.getLogger(__name__)
 
 ADAPTER_FILE = "adapter_config.json"
 
@@ -35,11 +39,16 @@ def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
                 f"lora.targets has {target!r}, which is no layer of the model."
                 f"{suggestion(target, known)} It has: {', '.join(sorted(known))}."
             )
-    rank = int(lora.rank)
+    # A Mamba layer reads its output projection's weight itself, and would miss an adapter there.
+    rank, is_mamba = (
+        int(lora.rank),
+        re.search("mamba|falcon_h1|nemotron_h", model.config.model_type),
+    )
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank if lora.alpha == "auto" else lora.alpha,
         target_modules=lora.targets or "all-linear",
+        exclude_modules=["out_proj"] if is_mamba and not lora.targets else None,
         task_type="CAUSAL_LM",
     )
     try:
@@ -51,6 +60,9 @@ def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
         raise UsageError(
             f"peft cannot adapt these layers ({first_line(error)}). Name others in lora.targets."
         ) from error
+    experts = [name for name, _ in model.named_parameters() if ".experts." in name]
+    if experts and not lora.targets and not any("lora_" in name for name in experts):
+        log.warning("peft does not adapt this model's experts, so they stay frozen.")
 
 
 def load_adapter(model: Any, lora: LoraConfig, name: str) -> Any:
@@ -105,7 +117,7 @@ def _merged(model: Any) -> Any:
     if adapted and ends[0].weight is ends[1].weight:  # Merging into one would change the other.
         adapted[0].weight = torch.nn.Parameter(adapted[0].weight.detach().clone())
         model.config.tie_word_embeddings = False
-    for name, module in list(model.named_modules()):
+    for name, module in reversed(list(model.named_modules())):  # Those of experts are nested.
         if isinstance(module, BaseTunerLayer):
             module.merge()
             model.set_submodule(name, module.get_base_layer())

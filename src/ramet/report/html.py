@@ -1,6 +1,7 @@
 """report.html: one file that needs no network, in which every text is escaped."""
 
 import logging
+import os
 import secrets
 import time
 from collections import Counter
@@ -9,12 +10,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
 from ramet.errors import first_line
+from ramet.metrics.summary import distinctive_lines
 from ramet.report.plots import ReportSection, Table, colour, export, to_svg
-from ramet.report.sections import Arms, StoredRun, build_sections
+from ramet.report.sections import build_sections
+from ramet.report.stored import Arms, StoredRun, describe_results, describe_settings
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
 
@@ -38,8 +42,8 @@ def write_report(
     formats: Collection[str] = (),
 ) -> None:
     """Writes the page and, in each of `formats`, its charts and tables as files beside it."""
-    shown = [comparison] if comparison else []
-    shown += build_sections(arms, metric) if arms else []
+    shown = [comparison or describe_results(arms)]
+    shown += [describe_settings(arms), *build_sections(arms, metric)] if arms else []
     runs = [
         (f"{label}/{run.folder.path.name}" if comparison else label, run)
         for label, own in arms.items()
@@ -49,15 +53,21 @@ def write_report(
         [name, run.progress, str(run.info.get("hardware", {}).get("device", ""))]
         for name, run in runs
     ]
+    links = [_link(path, run.folder.report) for _, run in runs]
+    seeds = {runs[0].folder.path.name for runs in arms.values()} if comparison else ()
     page = _template().render(
         title=title,
         unfinished=[f"{name} is {run.progress}." for name, run in runs if not run.info["finished"]],
         sections=[
             *shown,
-            ReportSection("Runs", tables=[Table("Runs", ["Run", "State", "Device"], states)]),
+            ReportSection(
+                "Runs", tables=[Table("Runs", ["Run", "State", "Device"], states, links=links)]
+            ),
         ],
         warnings=_warnings([(name, run.warnings()) for name, run in runs]),
         examples=examples(arms),
+        arms=list(arms),
+        seeds=", ".join(sorted(seeds)),
         nonce=secrets.token_hex(12),
         draw=to_svg,
         colour=colour,
@@ -66,6 +76,11 @@ def write_report(
     write_atomic(path, page.encode("utf-8", "backslashreplace").decode("utf-8"))
     if formats:
         export(shown, path.with_suffix(""), formats)
+
+
+def _link(page: Path, target: Path) -> str:
+    other = target.is_file() and target.resolve() != page.resolve()
+    return "./" + quote(os.fsencode(os.path.relpath(target, page.parent))) if other else ""
 
 
 def _warnings(by_run: Sequence[tuple[str, list[str]]]) -> list[str]:
@@ -101,17 +116,19 @@ class Response:
 @dataclass(frozen=True, slots=True)
 class ProblemExample:
     problem: str
+    question: str
+    """The prompt without the lines that all the prompts have."""
     prompt: str
     responses: list[Response]
     changes: str
-    """Words to filter by: gained, lost, right or wrong, for each arm."""
+    """Words to filter by: gained, lost, right or wrong, each after the number of an arm."""
 
 
 def examples(arms: Arms) -> list[ProblemExample]:
     """The first response to each of the first problems, under each arm's first seed."""
     stages: dict[ProblemKey, list[tuple[str, dict[str, Any]]]] = {}
     changes: dict[ProblemKey, set[str]] = {}
-    for label, (run, *_) in arms.items():
+    for number, (label, (run, *_)) in enumerate(arms.items()):
         steps = run.evaluations
         if not steps:
             continue
@@ -120,15 +137,18 @@ def examples(arms: Arms) -> list[ProblemExample]:
             first, last, shown = before[problem], after[problem], stages.setdefault(problem, [])
             name = f"{label}, " if len(arms) > 1 else ""
             if not shown or first["response"] != shown[0][1]["response"]:
-                shown.append((f"{name if shown else ''}step {steps[0]}", first))
+                shown.append((f"{name if shown or len(steps) == 1 else ''}step {steps[0]}", first))
             if len(steps) > 1:
                 shown.append((f"{name}step {steps[-1]}", last))
             kinds = (("wrong", "gained"), ("lost", "right"))
-            changes.setdefault(problem, set()).add(kinds[first["correct"]][last["correct"]])
-    room = CHARACTERS // max(1, sum(len(shown) + 1 for shown in stages.values())) // 2
+            change = kinds[first["correct"]][last["correct"]]
+            changes.setdefault(problem, set()).add(f"{number}-{change}")
+    questions = distinctive_lines({prompt: prompt for _, prompt in stages})
+    room = CHARACTERS // max(1, sum(len(shown) + 2 for shown in stages.values())) // 2
     return [
         ProblemExample(
             problem[0],
+            _within(questions[problem[1]].strip() or problem[1], room),
             _within(problem[1], room),
             [Response(name, _within(row["response"], room), row["correct"]) for name, row in shown],
             " ".join(sorted(changes[problem])),
@@ -163,8 +183,7 @@ class LiveReport:
             return
         try:
             if run := StoredRun.read(self._folder):
-                name = self._folder.path.absolute().name
-                write_report(self._folder.report, name, {name: [run]})
+                write_report(self._folder.report, run.name, {run.name: [run]})
         except Exception as error:  # The run matters more than its picture.
             log.warning("%s could not be written (%s).", self._folder.report, first_line(error))
         taken = time.monotonic() - start

@@ -1,12 +1,16 @@
 """A report's charts and tables, and how they are drawn and saved."""
 
 import csv
+import html
 import io
+import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from ramet.metrics.console import escape_control
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#777777")
 """Mostly Okabe and Ito's, which stay apart for colour-blind readers."""
@@ -66,6 +70,10 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    links: Sequence[str] = ()
+    """Where each row's first cell leads, if anywhere."""
+    folded: str = ""
+    """If given, the table is hidden under this heading until it is opened."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +82,8 @@ class ReportSection:
     charts: Sequence[Chart | Effects] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     note: str = ""
+    lead: Sequence[str] = ()
+    """Paragraphs that come first."""
 
 
 def colour(mark: Line | Effect) -> str:
@@ -116,17 +126,33 @@ def _write_points(chart: Chart | Effects, path: Path) -> None:
 
 def _write_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(rows)
+        csv.writer(file).writerows([*map(_as_text, row)] for row in rows)
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a text that starts as a formula does, unless a quote comes first."""
+    if not isinstance(cell, str) or re.fullmatch(r"[-+]?[\d.,]+", cell):
+        return cell
+    return escape_control(f"'{cell}" if re.match(r"\s*[-+=@]", cell) else cell)
 
 
 def to_svg(chart: Chart | Effects) -> str:
     """The chart for the page, which adds its title and legend, and colours its text and grid."""
     file = io.StringIO()
-    _plot(chart, file, inline=True)
-    return "<svg" + file.getvalue().partition("<svg")[2]
+    axes = _plot(chart, file, inline=True)
+    data = ""
+    if isinstance(chart, Chart):  # For the values under the pointer.
+        lines = [[line.label, line.x, [float(f"{y:.4g}") for y in line.y]] for line in chart.lines]
+        frame = {
+            "axis": chart.axis,
+            "span": [*axes.get_position().intervalx],
+            "range": axes.get_xlim(),
+        }
+        data = f' tabindex="0" data-chart="{html.escape(json.dumps(dict(frame, lines=lines)))}"'
+    return f"<svg{data}" + file.getvalue().partition("<svg")[2]
 
 
-def _plot(chart: Chart | Effects, file: Path | io.StringIO, *, inline: bool = False) -> None:
+def _plot(chart: Chart | Effects, file: Path | io.StringIO, *, inline: bool = False) -> Any:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -144,20 +170,26 @@ def _plot(chart: Chart | Effects, file: Path | io.StringIO, *, inline: bool = Fa
             left = 0.14 if isinstance(chart, Chart) else 0.04
             figure.subplots_adjust(left, 0.4 / height, 0.96, 0.96)
             figure.savefig(file, format="svg", transparent=True, metadata=NO_METADATA)
-            return
-        axes.set_title(chart.title)
+            return axes
+        axes.set_title(escape_control(chart.title))
         if isinstance(chart, Chart):
             axes.legend(frameon=False)
         figure.savefig(file)
+        return axes
 
 
 def _plot_curves(chart: Chart, axes: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    for line in chart.lines:
+    for i, line in enumerate(chart.lines):
         marker = "o" if len(line.x) <= FEW_POINTS else ""
         style = marker + ("--" if line.dashed else "-")
-        axes.plot(line.x, line.y, style, color=colour(line), label=line.label, markersize=3)
+        # A line that later ones would hide is wider, and shows around them.
+        points = {*zip(line.x, line.y, strict=True)}
+        shared = (len(points & {*zip(o.x, o.y, strict=True)}) for o in chart.lines[i + 1 :])
+        width = 1.5 + 2 * min(3, sum(2 * count > len(points) for count in shared))
+        label = escape_control(line.label)
+        axes.plot(line.x, line.y, style, color=colour(line), label=label, lw=width, ms=width + 1.5)
         if line.band:
             low, high = zip(*line.band, strict=True)
             axes.fill_between(line.x, low, high, color=colour(line), alpha=0.16, linewidth=0)
@@ -175,7 +207,7 @@ def _plot_effects(chart: Effects, axes: Any) -> None:
             axes.plot(row.interval, [y, y], color=colour(row))
         axes.plot(row.seeds, [y] * len(row.seeds), "|", color=colour(row), markersize=12)
         axes.plot(row.mean, y, "o", color=colour(row))
-        axes.text(0, y - 0.25, row.label, transform=axes.get_yaxis_transform())
+        axes.text(0, y - 0.25, row.label[:48], transform=axes.get_yaxis_transform())
     axes.set(yticks=[], ylim=(len(chart.rows) - 0.6, -0.6))
     axes.locator_params("x", nbins=5)
     axes.grid(axis="x")

@@ -1,20 +1,14 @@
 """Which charts and tables a report has, from whatever metrics its runs logged."""
 
 import math
-import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
-from ramet.errors import UsageError
 from ramet.metrics.console import duration
 from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
-from ramet.runs.folder import STUDY_MANIFEST, RunFolder
-from ramet.types import Metrics
+from ramet.report.stored import Arms, StoredRun, arm_colours, has_seeds
 
 MAX_POINTS = 300
 MAX_ROWS = 100
@@ -26,6 +20,16 @@ TRAINING = {
     "train/grad_norm": "Gradient norm",
     "train/explained_variance": "Variance that the critic explains",
 }
+PASS_AT_K = "pass@k is the chance that at least one of k responses to a problem is correct."
+CLUSTERS = (
+    "clusters@k is how many different lines of reasoning there are among k responses to a problem, "
+    "going by their first words. correct_clusters@k counts only correct responses, and solutions@k "
+    "their different answers."
+)
+CATEGORIES = (
+    "A category is the label in the column that curriculum.category names. By default it is how "
+    "many numbers a Countdown puzzle has, a GSM8K solution's steps, MATH's level, or the domain."
+)
 PHASES = {
     "warmstart": "Warm start",
     "rollout": "Generating",
@@ -34,90 +38,37 @@ PHASES = {
 }
 
 
-@dataclass(frozen=True)
-class StoredRun:
-    """A run as a report reads it."""
-
-    folder: RunFolder
-    info: dict[str, Any]
-    rows: list[Metrics]
-    columns: dict[str, dict[float, float]]
-    """Each metric's finite values, by step."""
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "StoredRun | None":
-        if (info := folder.info()) is None:
-            return None
-        rows = [row for row in folder.metrics() if isinstance(row.get("step"), int)]
-        columns: dict[str, dict[float, float]] = {}
-        for row in rows:
-            for name, value in row.items():
-                if isinstance(value, int | float) and math.isfinite(value):
-                    columns.setdefault(name, {})[row["step"]] = value
-        return cls(folder, info, rows, columns)
-
-    @cached_property
-    def evaluations(self) -> list[int]:
-        """The steps that were evaluated."""
-        names = (name for name in self.columns if name.startswith("eval/"))
-        return sorted({int(step) for name in names for step in self.columns[name]})
-
-    @property
-    def step(self) -> int:
-        return int(self.rows[-1]["step"]) if self.rows else 0
-
-    @property
-    def progress(self) -> str:
-        steps = self.info["resolved"]["steps"]
-        if self.info["finished"]:
-            return f"finished, {steps} steps"
-        return f"unfinished, at step {self.step} of {steps}"
-
-    def warnings(self) -> list[str]:
-        path = self.folder.log
-        text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
-        return re.findall(r"(?m)^\S+ \S+ (?:Warning: |(?=Stopped: ))(.*)", text)
-
-
-Arms = dict[str, list[StoredRun]]
-"""What a report compares: each label's runs, which differ only in their seed."""
-
-
-def read_runs(folders: Sequence[Path]) -> Arms:
-    """Each run as an arm, named by what its path does not share with the others."""
-    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
-    root, arms = os.path.commonpath([path.parent for path in paths]), {}
-    for path in paths:
-        if (run := StoredRun.read(RunFolder(path))) is None:
-            alone = (path / STUDY_MANIFEST).is_file()
-            why = "a study, which has a report to itself" if alone else "not a run's folder"
-            raise UsageError(f"{path} is {why}. Give run folders, or the folder of one study.")
-        arms[path.relative_to(root).as_posix()] = [run]
-    return arms
-
-
 def build_sections(started: Arms, metric: str = "") -> list[ReportSection]:
     """`metric` is one that a study is judged by."""
     arms = {label: _furthest(runs) for label, runs in started.items()}
+    colours = arm_colours(arms)
     names = list(dict.fromkeys(n for runs in arms.values() for run in runs for n in run.columns))
 
     def curves(pattern: str, title: Callable[[str], str] = str) -> list[Chart]:
-        return [_curve(arms, name, title(name)) for name in names if re.fullmatch(pattern, name)]
+        return [
+            _curve(arms, name, title(name), colours)
+            for name in names
+            if re.fullmatch(pattern, name)
+        ]
 
     ks = sorted(int(name[10:]) for name in names if re.fullmatch(r"eval/pass@\d+", name))
     most = ks[-1] if ks else 1
-    bands = "the range of the seeds" if _has_seeds(arms) else "a 95% interval over the problems"
-    note = f"A band is {bands}."
+    bands = "the range of the seeds" if has_seeds(arms) else "a 95% interval over the problems"
+    note = f"{PASS_AT_K} A band is {bands}."
     if any(len(arms[label]) < len(runs) for label, runs in started.items()):
         note += " From here on, a run that is behind the others of its arm is left out."
     learning = curves(rf"eval/([^/]+/)?pass@(1|{most})|{re.escape(metric)}") + _by_k(arms, ks)
+    rewards = curves("train/reward/.+")
+    diversity = _without_repeats(curves(rf"eval/(clusters|correct_clusters|solutions)@{most}"))
     found = [
         ReportSection("Learning", learning + curves("train/reward"), note=note),
-        ReportSection("Diversity", curves(rf"eval/(clusters|correct_clusters|solutions)@{most}")),
-        ReportSection("Rewards", curves("train/reward/.+")),
+        ReportSection("Diversity", diversity, note=CLUSTERS),
+        ReportSection("Rewards", rewards if len(rewards) > 1 else []),
         ReportSection("Training", curves("|".join(TRAINING), TRAINING.__getitem__)),
         ReportSection("Prompts and curriculum", _weights(arms)),
-        ReportSection("Accuracy by category", tables=_accuracy(arms, names, "category", ".+")),
+        ReportSection(
+            "Accuracy by category", tables=_accuracy(arms, names, "category", ".+"), note=CATEGORIES
+        ),
         ReportSection(
             "Accuracy by prompt family", tables=_accuracy(arms, names, "family", "[^/]+")
         ),
@@ -126,19 +77,24 @@ def build_sections(started: Arms, metric: str = "") -> list[ReportSection]:
     return [section for section in found if section.charts or section.tables]
 
 
+def _without_repeats(charts: Sequence[Chart]) -> list[Chart]:
+    """Charts with the same lines are drawn once, under all their titles."""
+    same = {
+        repr(chart.lines): [c.title for c in charts if c.lines == chart.lines] for chart in charts
+    }
+    titled = {repr(c.lines): replace(c, title=" = ".join(same[repr(c.lines)])) for c in charts}
+    return list(titled.values())
+
+
 def _furthest(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """A mean over other seeds at its end than at its start would move though no run had."""
     return [run for run in runs if run.step == max(other.step for other in runs)]
 
 
-def _has_seeds(arms: Arms) -> bool:
-    return any(len(runs) > 1 for runs in arms.values())
-
-
-def _curve(arms: Arms, name: str, title: str) -> Chart:
+def _curve(arms: Arms, name: str, title: str, colours: Mapping[str, int]) -> Chart:
     lines = (
-        _line(label, runs, name, i, interval=not _has_seeds(arms))
-        for i, (label, runs) in enumerate(arms.items())
+        _line(label, runs, name, colours[label], interval=not has_seeds(arms))
+        for label, runs in arms.items()
     )
     return Chart(title, [line for line in lines if line.x])
 
@@ -179,7 +135,7 @@ def _has_trained(runs: Sequence[StoredRun]) -> bool:
 
 def _by_k(arms: Arms, ks: Sequence[int]) -> list[Chart]:
     lines: list[Line] = []
-    for colour, (label, runs) in enumerate(arms.items()):
+    for (label, runs), colour in zip(arms.items(), arm_colours(arms).values(), strict=True):
         for end, when in [(0, "before"), (-1, "after")][: 1 + _has_trained(runs)]:
             known = {k: y for k in ks if (y := _at(runs, f"eval/pass@{k}", end)) is not None}
             name = f"{label}, {when}" if len(arms) > 1 else when

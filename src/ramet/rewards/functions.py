@@ -1,31 +1,62 @@
-"""Calls a user's reward functions, whether they were written for ramet, for verl or for TRL."""
+"""Calls a user's reward functions, whether they were written for ramet, for verl or for TRL.
+
+A function's form is chosen once, when it is loaded, and it is never called in another.
+"""
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
 from ramet.config.task import TaskConfig
 from ramet.errors import GradingError, UsageError, grading_error
 from ramet.types import Message, Row, Tokens, Verdict
-from ramet.utils.pool import Pool, WorkerDiedError
-from ramet.utils.user_code import describe_failure, load_object, source_file
+from ramet.utils.pool import NEEDS_FORK, WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
+from ramet.utils.user_code import describe_failure, load_object, source_file, wrap_user_errors
+
+log = logging.getLogger(__name__)
 
 CONTRACT = (
-    "A reward function is `def score(response: str, problem: dict)`, or is written for verl or "
-    "TRL. It returns a number, None for a missing reward, or a dict of named numbers with optional "
-    "`correct` (bool) and `feedback`."
+    "A reward function is `def score(response, problem)` or `(response, answer)`, or is written "
+    "for verl or TRL. It returns a number, None for a missing reward, or a dict of named numbers "
+    "with optional `correct` (bool) and `feedback`."
 )
 DEFAULT_SECONDS = 60.0
+FORMS = {
+    "row": "a response and its row",
+    "gold": "a response and its gold answer",
+    "verl": "verl's arguments",
+    "verl batch": "verl's arguments for a whole group",
+    "trl": "TRL's arguments in the form of the data (see task.completions)",
+    "trl text": "TRL's arguments as text (see task.completions)",
+    "trl messages": "TRL's arguments as messages (see task.completions)",
+}
+BATCH_FORMS = ("trl", "verl batch")
+_RESPONSE = re.compile(r"(?i)response|completion|output|pred|reply|generat|guess|candidate")
+_GOLD = re.compile(
+    r"(?i)truth|gold|answer|target|reference|label|solution|expected|correct|"
+    r"(?:\A|_)(?:gt|ans|ref|true|y)(?:_|\Z)"
+)
+_ACCURACY = re.compile(r"(?i)(?<![a-z])(?:acc|correct|exact|right|solve|verif|answer|outcome|pass)")
+_AUXILIARY = re.compile(
+    r"(?i)format|(?<![a-z])(?:len|short|brev|concis|style|tag|xml|think|reason|step|struct|repet|"
+    r"penal|language|pars|valid|overlong|int_|bonus)"
+)
+_TEXT_CALLS = {"re", "strip", "lower", "upper", "split", "startswith", "endswith", "find", "count"}
 
 
 @dataclass(frozen=True, slots=True)
 class RewardInput:
-    """All that any of the three kinds of function may be told of one response."""
+    """All that a function of any form may be told of one response."""
 
     response: str
     continuation: str
@@ -35,6 +66,8 @@ class RewardInput:
     prompt: str | list[Message]
     data_source: str
     gold: Any
+    progress: tuple[int, int]
+    """How many steps are done, and how many the run has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +80,21 @@ class RewardOutput:
 class Functions:
     """The user's reward functions, as a worker process holds them."""
 
-    def __init__(self, specs: Sequence[str]) -> None:
-        self._functions = {spec: _Function(spec) for spec in specs}
+    def __init__(self, specs: Sequence[str], completions: str) -> None:
+        self._functions = [_Function(spec, completions) for spec in specs]
 
-    def __call__(self, call: RewardInput) -> RewardOutput:
+    def __call__(self, inputs: Sequence[RewardInput] | None) -> Any:
+        """An output for each input. For None, the form of each function."""
+        if inputs is None:
+            return {function.spec: function.form for function in self._functions}
+        results = [function(inputs) for function in self._functions]
+        return [self._output(own) for own in zip(*results, strict=True)]
+
+    def _output(self, results: Sequence[Any]) -> RewardOutput:
         rewards: dict[str, float | None] = {}
         correct, feedback = None, []
-        for spec, function in self._functions.items():
-            bare = "score" if len(self._functions) == 1 else spec.rpartition(":")[2]
-            result = function(call)
+        for spec, result in zip((f.spec for f in self._functions), results, strict=True):
+            bare = "score" if len(results) == 1 else spec.rpartition(":")[2]
             result = dict(result) if isinstance(result, Mapping) else {bare: result}
             said = result.pop("correct", None)
             if said is not None and not _is_truth(said):
@@ -70,91 +109,90 @@ class Functions:
                 if name in rewards:
                     raise UsageError(f"Two reward functions return {name!r}. Rename one of them.")
                 rewards[name] = _number(spec, name, value)
-        return RewardOutput(
-            rewards, correct, " ".join(str(part) for part in feedback if part) or None
-        )
+        return RewardOutput(rewards, correct, " ".join(str(p) for p in feedback if p) or None)
 
 
 class _Function:
-    def __init__(self, spec: str) -> None:
-        self._spec = spec
-        self._function = load_object(spec, "task.reward")
+    def __init__(self, spec: str, completions: str) -> None:
+        self.spec, function = spec, load_object(spec, "task.reward")
+        if inspect.isclass(function):
+            function = wrap_user_errors(function, spec, "task.reward")()
         try:
-            self._signature = inspect.signature(self._function)
-            self._style = self._choose_style()
+            self._function, self._signature = function, inspect.signature(function)
+            self.form = _choose_form(spec, self._signature)
+        except UsageError:
+            raise
         except (TypeError, ValueError):
             raise UsageError(f"{spec} cannot be called with two arguments. {CONTRACT}") from None
+        if self.form == "trl":
+            guess = _reads(function, self._signature) if completions == "auto" else completions
+            self.form += f" {guess}".rstrip()
 
-    def __call__(self, call: RewardInput) -> Any:
+    def __call__(self, inputs: Sequence[RewardInput]) -> list[Any]:
+        # Copies, so that a function which sorts or pops cannot change the problem.
+        copies = [deepcopy(own) for own in inputs]
+        if self.form.startswith(BATCH_FORMS):
+            call = self._as_verl_batch if self.form == "verl batch" else self._as_trl
+            results = self._explained(partial(call, copies), inputs[0])
+            sized = hasattr(results, "__len__") and not isinstance(results, Mapping | str)
+            if not sized or len(results) != len(inputs):
+                raise GradingError(
+                    f"{self.spec} is given a group, so it must return one reward a completion."
+                )
+        else:
+            results = [self._explained(partial(self._one, own), own) for own in copies]
+        return [self._from_verl(r) if self.form.startswith("verl") else r for r in results]
+
+    def _explained(self, work: Callable[[], Any], input: RewardInput) -> Any:
         try:
-            # A copy, so that a function which sorts or pops cannot change the problem.
-            return self._style(deepcopy(call))
-        except GradingError:
-            raise
+            return work()
         except (Exception, SystemExit) as error:
-            raise grading_error(
-                f"The reward function {self._spec} raised "
-                f"{describe_failure(error, source_file(self._spec))} on the response "
-                f"{call.response[:200]!r}. The problem's keys are: {', '.join(call.row)}.",
-                error,
-            ) from error
+            reason = describe_failure(error, source_file(self.spec))
+            message = (
+                f"The reward function {self.spec}, called with {FORMS[self.form]}, raised "
+                f"{reason} on the response {input.response[:200]!r}. The problem's keys are: "
+                f"{', '.join(input.row)}."
+            )
+            raise grading_error(message, error) from error
 
-    def _choose_style(self) -> Callable[[RewardInput], Any]:
-        if "solution_str" in self._signature.parameters:
-            return self._as_verl
-        if "completions" in self._signature.parameters:
-            return self._as_trl
-        self._signature.bind("", {})
-        return lambda call: self._run(call.response, dict(call.row))
+    def _one(self, input: RewardInput) -> Any:
+        if self.form == "verl":
+            return self._run_with(_verl_arguments(input))
+        return self._run(input.response, input.gold if self.form == "gold" else dict(input.row))
 
-    def _as_verl(self, call: RewardInput) -> Any:
+    def _as_verl_batch(self, inputs: Sequence[RewardInput]) -> Any:
+        rows = [_verl_arguments(own) for own in inputs]
+        return self._run_with({f"{name}s": [row[name] for row in rows] for name in rows[0]})
+
+    def _from_verl(self, result: Any) -> Any:
         """verl trains on `score` alone, and only logs the other keys of a dict."""
-        result = self._run_with(
-            data_source=call.data_source,
-            solution_str=call.continuation,
-            ground_truth=call.gold,
-            extra_info=call.row.get("extra_info") or dict(call.row),
-        )
         if not isinstance(result, Mapping):
             return result[0] if isinstance(result, tuple | list) and result else result
         if "score" not in result:
-            raise GradingError(f"{self._spec} is written for verl, so its dict must have `score`.")
-        accuracy = result.get("acc")
-        correct = accuracy if _is_truth(accuracy) else None
+            raise GradingError(f"{self.spec} is written for verl, so its dict must have `score`.")
+        correct = result["acc"] if _is_truth(result.get("acc")) else None
         return {None: result["score"], "correct": correct, "feedback": result.get("feedback")}
 
-    def _as_trl(self, call: RewardInput) -> Any:
-        """A batch of one. Completions are messages if the prompt is, as in TRL."""
-        try:
-            results = self._run_batch(call, conversational=not isinstance(call.prompt, str))
-        except (TypeError, AttributeError) as error:
-            # The function may have been used with a copy of the data in the other form.
-            try:
-                results = self._run_batch(call, conversational=isinstance(call.prompt, str))
-            except Exception:
-                raise error from None
-        if not hasattr(results, "__len__") or isinstance(results, Mapping) or len(results) != 1:
-            raise GradingError(
-                f"{self._spec} is written for TRL, so it must return one reward a completion."
-            )
-        return results[0]
-
-    def _run_batch(self, call: RewardInput, *, conversational: bool) -> Any:
-        prompt, completion = call.prompt, call.continuation
+    def _as_trl(self, inputs: Sequence[RewardInput]) -> Any:
+        prompt, (done, steps) = inputs[0].prompt, inputs[0].progress
+        chat = self.form == "trl messages" or (self.form == "trl" and not isinstance(prompt, str))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        reply = [{"role": "assistant", "content": completion}]
-        arguments: dict[str, Any] = {name: [value] for name, value in call.row.items()}
-        arguments.pop("prompt", None)
-        arguments |= {
-            "prompts": [messages if conversational else messages[-1]["content"]],
-            "completions": [reply if conversational else completion],
-            "completion_ids": [list(call.token_ids)],
-            "trainer_state": None,
+        texts = [own.continuation for own in inputs]
+        columns = {
+            name: [own.row.get(name) for own in inputs]
+            for name in inputs[0].row
+            if name != "prompt"
+        }
+        offered = {
+            "prompts": [deepcopy(messages) if chat else messages[-1]["content"] for _ in inputs],
+            "completions": [[{"role": "assistant", "content": t}] if chat else t for t in texts],
+            "completion_ids": [list(own.token_ids) for own in inputs],
+            "trainer_state": SimpleNamespace(global_step=done, max_steps=steps),
             **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
         }
-        return self._run_with(**arguments)
+        return self._run_with(columns | offered)
 
-    def _run_with(self, /, **offered: Any) -> Any:
+    def _run_with(self, offered: dict[str, Any]) -> Any:
         """Passes those of the offered arguments that the function takes."""
         parameters = self._signature.parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -164,13 +202,135 @@ class _Function:
         result = self._function(*arguments, **keywords)
         if not inspect.isawaitable(result):
             return result
-        # One loop for all calls, since an HTTP client that is kept between them is bound to it.
-        return _shared_loop().run_until_complete(result)
+        thread, loop = _event_loop()
+        return thread.submit(loop.run_until_complete, result).result()
+
+
+class UserReward:
+    """Grades with the user's functions, in worker processes unless task.workers is 0."""
+
+    def __init__(self, config: TaskConfig) -> None:
+        self._config, self._pool = config, None
+        self.deciding: str | None = None
+        """The reward whose passing task.threshold is correct, once one has been needed."""
+        self._doubted = False
+        make = partial(Functions, config.reward, config.completions)
+        if config.workers and not hasattr(os, "fork"):
+            raise UsageError(f"{NEEDS_FORK} Or do without them and a time limit: --task.workers 0.")
+        if config.workers:
+            seconds = DEFAULT_SECONDS if config.timeout == "auto" else config.timeout
+            self._pool = Pool(make, config.workers, seconds)
+        else:
+            self._functions = make()
+        self.forms: dict[str, str] = self._call(None)
+
+    def __call__(self, inputs: Sequence[RewardInput]) -> list[Verdict]:
+        try:
+            outputs: list[RewardOutput] = self._call(inputs)
+        except WorkerDiedError:
+            raise GradingError(
+                f"The process that ran {', '.join(self._config.reward)} died on the response "
+                f"{inputs[0].response[:200]!r}. To debug it in this process, add --task.workers 0."
+            ) from None
+        return [Verdict(o.rewards, self._is_correct(o), feedback=o.feedback) for o in outputs]
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def _call(self, inputs: Sequence[RewardInput] | None) -> Any:
+        if self._pool is None:
+            return self._functions(inputs)
+        return self._pool.call(inputs, len(inputs) if inputs else WALL_CLOCK_ALLOWANCE)
+
+    def _is_correct(self, output: RewardOutput) -> bool:
+        name = self._config.correct
+        if name == "auto" and output.correct is not None:
+            return output.correct
+        if all(value is None for value in output.rewards.values()):
+            return False
+        if name == "auto":
+            name = self._choose_deciding(list(output.rewards))
+        self.deciding = name or self.deciding
+        value = output.rewards.get(name)
+        return value is not None and value > self._config.threshold
+
+    def _choose_deciding(self, names: list[str]) -> str:
+        """By their names: one for accuracy, or else the first that is not for format or length."""
+        main = [name for name in names if not _AUXILIARY.search(name)]
+        main = [name for name in main if _ACCURACY.search(name)][:1] or main
+        if len(main) != 1 and not self._doubted:
+            self._doubted = True
+            counted = f"pass@k counts {main[0]!r}" if main else "none of them counts for pass@k"
+            log.warning(
+                f"Of the rewards {', '.join(names)}, {counted}. Name the one that says what is "
+                "correct in task.correct, or return `correct` beside them."
+            )
+        if main and self.deciding not in (None, main[0]):
+            first, second = sorted([str(self.deciding), main[0]])
+            raise UsageError(
+                f"What is correct would be decided by {first!r} for one response and {second!r} "
+                "for another. Name one in task.correct, or return `correct`."
+            )
+        return main[0] if main else ""
+
+
+def _choose_form(spec: str, signature: inspect.Signature) -> str:
+    names = list(signature.parameters)
+    if {"solution_str", "solution_strs"} & {*names}:
+        return "verl" if "solution_str" in names else "verl batch"
+    keywords_only = all(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    if {"completions", "completion_ids", "prompts"} & {*names} or (names and keywords_only):
+        return "trl"
+    signature.bind("", {})
+    if len(names) < 2:
+        return "row"
+    if _RESPONSE.search(names[1]) and not (_RESPONSE.search(names[0]) or _GOLD.search(names[1])):
+        raise UsageError(f"{spec} takes {names[0]!r} first. Put the response first. {CONTRACT}")
+    annotation = str(signature.parameters[names[1]].annotation)
+    if re.search("(?i)dict|mapping", annotation):
+        return "row"
+    scalar = re.search(r"\b(?:str|int|float)\b", annotation)
+    return "gold" if scalar or _GOLD.search(names[1]) else "row"
+
+
+def _reads(function: Any, signature: inspect.Signature) -> str:
+    """Whether a TRL function's code reads messages or text. Nothing if it does not show."""
+    words = set(_words_in(function, 3))
+    if "'content'" in words and "'choices'" not in words:  # That would be a judge's reply.
+        return "messages"
+    annotation = str(getattr(signature.parameters.get("completions"), "annotation", ""))
+    return "text" if words & _TEXT_CALLS or re.fullmatch(r"[\w.]+\[str\]", annotation) else ""
+
+
+def _words_in(value: Any, depth: int) -> Iterator[str]:
+    """The names and quoted texts in a function's code, and in that of the functions it uses."""
+    value = inspect.unwrap(getattr(value, "func", value))
+    function = value if hasattr(value, "__code__") else type(value).__call__
+    if not depth or not hasattr(function, "__code__"):
+        return
+    codes, scope = [function.__code__], function.__globals__
+    for code in codes:
+        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
+        yield from (*code.co_names, *(repr(c) for c in code.co_consts if isinstance(c, str)))
+        for used in (scope.get(name) for name in code.co_names):
+            if inspect.isfunction(used):
+                yield from _words_in(used, depth - 1)
+
+
+def _verl_arguments(input: RewardInput) -> dict[str, Any]:
+    return {
+        "data_source": input.data_source,
+        "solution_str": input.continuation,
+        "ground_truth": input.gold,
+        "extra_info": input.row.get("extra_info") or dict(input.row),
+    }
 
 
 @cache
-def _shared_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()
+def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.AbstractEventLoop]:
+    """One loop for all calls, as an HTTP client is bound to it. A notebook's thread has its own."""
+    return ThreadPoolExecutor(1, "reward"), asyncio.new_event_loop()
 
 
 def _is_truth(value: object) -> bool:
@@ -190,45 +350,3 @@ def _number(spec: str, name: str, value: object) -> float | None:
     raise GradingError(
         f"{spec} returned {value!r:.100} as {name!r}, which is no number. {CONTRACT}"
     )
-
-
-class UserReward:
-    """Grades with the user's functions, in worker processes unless task.workers is 0."""
-
-    def __init__(self, config: TaskConfig) -> None:
-        self._config = config
-        self._deciding: str | None = None
-        self._pool: Pool | None = None
-        if config.workers:
-            seconds = DEFAULT_SECONDS if config.timeout == "auto" else config.timeout
-            self._pool = Pool(partial(Functions, config.reward), config.workers, seconds)
-            self._pool.start()
-        self._score = self._pool.call if self._pool else Functions(config.reward)
-
-    def __call__(self, call: RewardInput) -> Verdict:
-        try:
-            scores: RewardOutput = self._score(call)
-        except WorkerDiedError:
-            raise GradingError(
-                f"The process that ran {', '.join(self._config.reward)} died on the response "
-                f"{call.response[:200]!r}. To debug it in this process, add --task.workers 0."
-            ) from None
-        correct = self._first_passes(scores) if scores.correct is None else scores.correct
-        return Verdict(scores.rewards, correct, feedback=scores.feedback)
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-
-    def _first_passes(self, scores: RewardOutput) -> bool:
-        name, value = next(iter(scores.rewards.items()), ("", None))
-        if value is None:
-            return False
-        self._deciding = self._deciding or name
-        if name != self._deciding:
-            first, second = sorted([self._deciding, name])
-            raise UsageError(
-                f"The first reward decides what is correct, and it is {first!r} for one response "
-                f"and {second!r} for another. Return the same one first, or add `correct`."
-            )
-        return value > self._config.threshold

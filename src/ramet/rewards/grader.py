@@ -4,13 +4,14 @@ import json
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from ramet.errors import GradingError, UsageError, grading_error, suggestion
-from ramet.rewards.functions import RewardInput, UserReward
+from ramet.rewards.functions import BATCH_FORMS, RewardInput, UserReward
 from ramet.tasks.base import Task, text_signature
 from ramet.tasks.registry import Tasks
 from ramet.types import Completion, Group, Problem, Rollout, Row, Verdict, reward_names
@@ -19,6 +20,7 @@ from ramet.utils.user_code import describe_failure, load_function, source_file
 log = logging.getLogger(__name__)
 
 TIMED_OUT = Verdict({}, correct=False, feedback="Grading ran out of time.")
+LATE = "It ran out of time on whole groups. Make it quicker, or raise task.timeout."
 LARGEST = 3.4028234663852886e38
 """The largest float32, at which infinite rewards are clamped."""
 
@@ -31,6 +33,7 @@ class GradeRequest:
     completion: Completion
     response: str
     prefill: str = ""
+    progress: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +85,10 @@ class Grader:
         self.tasks = tasks
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
-        self._reward = UserReward(config) if config.reward else None
+        self.reward = UserReward(config) if config.reward else None
+        forms = self.reward.forms.values() if self.reward else ()
+        self.needs_groups = any(form.startswith(BATCH_FORMS) for form in forms)
+        """Whether a reward function takes a whole group at once."""
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._warned: set[str] = set()
         self._tolerant = tolerant
@@ -98,12 +104,27 @@ class Grader:
         task = self.tasks[problem.task]
         return {**({} if task.config.reward else task.weights), **task.config.weights}
 
-    def start(self, request: GradeRequest) -> PendingVerdict:
-        """A grader that can be slow starts now, beside generation; a quick one runs when asked."""
-        task = self.tasks[request.problem.task]
-        work = partial(self._verdict, task, request)
+    def start(self, requests: Sequence[GradeRequest]) -> list[PendingVerdict]:
+        """Begins to grade responses to one problem: with `needs_groups`, all of them, in order.
+
+        A grader that can be slow starts now, beside generation. A quick one runs when asked.
+        """
+        task = self.tasks[requests[0].problem.task]
+        if len(requests) > 1 and not (self.needs_groups and task.config.reward):
+            return [self.start([request])[0] for request in requests]
+        work = partial(self._verdicts, task, requests)
         slow = task.config.workers > 0 if task.config.reward else task.traits.slow
-        return PendingVerdict(request, self._threads.submit(work).result if slow else work)
+        future: Future[list[Verdict]] = self._threads.submit(work) if slow else Future()
+
+        def verdict(index: int) -> Verdict:
+            if not slow and not future.done():
+                try:
+                    future.set_result(work())
+                except UsageError as error:
+                    future.set_exception(error)
+            return future.result()[index]
+
+        return [PendingVerdict(request, partial(verdict, i)) for i, request in enumerate(requests)]
 
     def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a truncated response: grade, zero or mask."""
@@ -144,8 +165,8 @@ class Grader:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        if self._reward:
-            self._reward.close()
+        if self.reward:
+            self.reward.close()
 
     def _awaited(self, pending: PendingVerdict) -> tuple[Verdict, str | None]:
         """The verdict, and why there is none if grading failed."""
@@ -158,30 +179,33 @@ class Grader:
             self._warn_once("failure", f"{first}\n{error.trace}".rstrip())
             return Verdict({}, correct=False), str(error)
 
-    def _verdict(self, task: Task, request: GradeRequest) -> Verdict:
-        tokens = len(request.completion.token_ids)
-        row = {**request.problem.row, "truncated": request.completion.truncated, "tokens": tokens}
+    def _verdicts(self, task: Task, requests: Sequence[GradeRequest]) -> list[Verdict]:
+        name = requests[0].problem.id
         try:
-            if self._reward and task.config.reward:
-                verdict = self._reward(_call(task, request, row))
+            if self.reward and task.config.reward:
+                verdicts = self.reward([_reward_input(task, request) for request in requests])
             else:
-                verdict = task.grade(request.response, row)
+                verdicts = [task.grade(request.response, _row(request)) for request in requests]
         except TimeoutError:
-            return TIMED_OUT
+            return [TIMED_OUT] * len(requests)
         except UsageError as error:
-            error.args = (f"Grading {request.problem.id}: {error}",)
+            error.args = (f"Grading {name}: {error}",)
             raise
         except Exception as error:
             reason = describe_failure(error, source_file(task.config.name))
-            message = f"Grading {request.problem.id}: the task's `grade` raised {reason}."
-            raise grading_error(message, error) from error
+            raise grading_error(
+                f"Grading {name}: the task's `grade` raised {reason}.", error
+            ) from error
+        return [self._checked(task, *pair) for pair in zip(verdicts, requests, strict=True)]
+
+    def _checked(self, task: Task, verdict: Verdict, request: GradeRequest) -> Verdict:
         if not isinstance(verdict, Verdict):
             raise GradingError(
                 f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
             )
         rewards = {name: finite(reward) for name, reward in verdict.rewards.items()}
         if task.traits.built_in and not task.config.reward and "length" in task.config.weights:
-            rewards["length"] = max(0.0, 1 - tokens / self._max_tokens)
+            rewards["length"] = max(0.0, 1 - len(request.completion.token_ids) / self._max_tokens)
         return replace(verdict, rewards=rewards)
 
     def _with_same_names(self, task: Task, verdicts: Sequence[Verdict]) -> list[Verdict]:
@@ -195,6 +219,11 @@ class Grader:
         # The names of a user's rewards are known only once they have been returned.
         if "weights" not in self._warned and task.config.weights:
             self._warn_once("weights", _unused_weight(task, names))
+        if (deciding := task.config.correct) not in ("auto", *names):
+            self._warn_once(
+                "correct",
+                f"task.correct is {deciding!r}, but a group's rewards are: {', '.join(names)}.",
+            )
         for name in (name for name in names for v in scored if name not in v.rewards):
             self._warn_once(
                 "absent",
@@ -214,7 +243,12 @@ class Grader:
 
 
 def check_failures(groups: Sequence[Group], allowed: float) -> None:
-    failures = [rollout.failure for group in groups for rollout in group.rollouts]
+    """Stops a run in which too many responses have no reward, by an error or for lack of time."""
+    failures = [
+        LATE if rollout.timed_out and rollout.reward is None else rollout.failure
+        for group in groups
+        for rollout in group.rollouts
+    ]
     reasons = [reason for reason in failures if reason is not None]
     if len(reasons) > allowed * len(failures):
         raise UsageError(
@@ -236,10 +270,20 @@ def _unused_weight(task: Task, names: Collection[str]) -> str | None:
     return f"task.weights has {name!r}, but the rewards are: {listed}.{suggestion(name, names)}"
 
 
-def _call(task: Task, request: GradeRequest, row: Row) -> RewardInput:
-    problem, response = request.problem, request.response
-    rendered = problem.form == "rendered"
+def gold_of(task: Task, row: Row) -> Any:
+    """The row's right answer. In verl's rows it is as the file has it."""
     model = row.get("reward_model")
+    return model.get("ground_truth") if isinstance(model, Mapping) else task.gold(row)
+
+
+def _row(request: GradeRequest) -> Row:
+    own = request.completion
+    return {**request.problem.row, "truncated": own.truncated, "tokens": len(own.token_ids)}
+
+
+def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
+    problem, response, row = request.problem, request.response, _row(request)
+    rendered = problem.form == "rendered"
     return RewardInput(
         response=response,
         continuation=response.removeprefix(request.prefill) if rendered else response,
@@ -247,7 +291,8 @@ def _call(task: Task, request: GradeRequest, row: Row) -> RewardInput:
         row=row,
         prompt=list(problem.messages) or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,
-        gold=model["ground_truth"] if isinstance(model, Mapping) else task.gold(row),
+        gold=gold_of(task, row),
+        progress=request.progress,
     )
 
 

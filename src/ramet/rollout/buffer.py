@@ -56,7 +56,7 @@ class RolloutBuffer:
     def _submit(self, step: int, requests: Sequence[GroupRequest]) -> None:
         if new := [request for request in requests if request.number not in self._submitted]:
             self._submitted |= {request.number: step for request in new}
-            self.worker.submit(new)
+            self.worker.submit([replace(own, progress=(step - 1, self.steps)) for own in new])
 
 
 def has_equal_rewards(group: Group) -> bool:

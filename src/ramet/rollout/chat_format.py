@@ -6,11 +6,13 @@ Every frame is a Jinja chat template, so that a saved model can carry the one it
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.models.loading import ModelInfo
+from ramet.tasks.parsing import FINAL_CHANNEL, THINKING
 from ramet.types import Example, Message, Prompt, Tokens
 
 _PLAIN = (
@@ -24,11 +26,13 @@ _RAW = (
 )
 _BEGIN, _END = "{# ramet: begin #}", "{# ramet: end #}"
 _ADDED = re.compile(f"{re.escape(_BEGIN)}.*?{re.escape(_END)}", re.DOTALL)
+TEMPLATE_DATE = datetime(2025, 1, 1)
+"""What a template that prints the date is told, so that prompts are the same on every day."""
 _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 THINK = "<think>"
 NEXT_TURN = "\nUser:"
 """In a plain conversation no token ends a reply, and a base model goes on to play the user."""
-_OPEN_TAG = re.compile(r"<(?:think|reasoning|answer)>\s*\Z")
+_OPEN_TAG = re.compile(rf"(?:<reasoning>|<answer>|{'|'.join(map(re.escape, THINKING))})\s*\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,7 @@ class Frame:
                 chat_template=self.template,
                 tokenize=False,
                 add_generation_prompt=ask,
-                **self.arguments,
+                **{"strftime_now": TEMPLATE_DATE.strftime, **self.arguments},
             )
         except Exception as error:  # A template can raise whatever its author wrote.
             raise UsageError(
@@ -135,23 +139,32 @@ class ChatFormat:
         probe = frame.render(info.tokenizer, [{"role": "user", "content": "?"}])
         self._opening = probe.rpartition("?")[2]
         self._opened = _open_tag(self._opening)
+        self._think = next((mark for mark in THINKING if mark in frame.template), THINK)
         self._gap = " " if frame.name == "plain" else ""
 
     def appended(self, prefix: str, *, forced: bool) -> str:
         """What follows the frame. Unless `forced`, a prefix gives way to a template that thinks."""
-        clashes = self._opened or (THINK in self._opening and prefix.startswith(THINK))
-        return self._gap + prefix if prefix and (forced or not clashes) else ""
+        clashes = self._opened or (self._think in self._opening and prefix.startswith(THINK))
+        if not prefix or (clashes and not forced):
+            return ""
+        return self._gap + (prefix if forced else self._in_own_marks(prefix))
+
+    def _in_own_marks(self, reply: str) -> str:
+        """A reply that has `<think>` tags, with this model's marks for thinking in their place."""
+        if FINAL_CHANNEL in THINKING[self._think] and not reply.startswith(THINK):
+            return FINAL_CHANNEL + reply
+        return reply.replace(THINK, self._think).replace(THINKING[THINK], THINKING[self._think])
 
     def prompt(self, messages: list[Message], appended: str) -> Prompt:
         text = self.frame.render(self._tokenizer, messages) + appended
         prefill = self._opened + appended.removeprefix(self._gap)
-        return Prompt(text, self._encode(text), prefill, plain=self.frame.name == "plain")
+        return Prompt(text, self.encode(text), prefill, plain=self.frame.name == "plain")
 
     def rendered(self, text: str) -> Prompt:
         """A prompt that has its frame already. It gets only the BOS token, if it lacks one."""
         bos = self.info.bos
         text = text if text.startswith(bos) else bos + text
-        return Prompt(text, self._encode(text), _open_tag(text), plain="Assistant:" in text[-200:])
+        return Prompt(text, self.encode(text), _open_tag(text), plain="Assistant:" in text[-200:])
 
     def response(self, prompt: Prompt, tokens: Sequence[int]) -> str:
         """The whole reply. Special tokens stay, since a model's tags may be among them."""
@@ -165,10 +178,11 @@ class ChatFormat:
     def example(self, prompt: Prompt, reply: str) -> Example:
         """A whole reply as the tokens that would follow the prompt, with an end token."""
         start = prompt.prefill.strip()
+        reply = reply if start.startswith(THINK) else self._in_own_marks(reply)
         rest = reply.removeprefix(start) if start else f" {reply}" if prompt.plain else reply
-        joined = self._encode(prompt.text + rest)
+        joined = self.encode(prompt.text + rest)
         size = len(prompt.token_ids)
-        tokens = joined[size:] if joined[:size] == prompt.token_ids else self._encode(rest)
+        tokens = joined[size:] if joined[:size] == prompt.token_ids else self.encode(rest)
         ends = (self.frame.turn_end, self._tokenizer.eos_token_id, *self.info.end_tokens)
         end = [token for token in ends if token is not None][:1]
         return Example(prompt.token_ids, (*tokens, *end))
@@ -182,7 +196,7 @@ class ChatFormat:
         """Whether the text is in the last few tokens, which are cheap to decode at every step."""
         return text in self.decode(tokens[-len(text.encode()) - 1 :])
 
-    def _encode(self, text: str) -> Tokens:
+    def encode(self, text: str) -> Tokens:
         # The frame has written any BOS token already.
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

@@ -1,16 +1,16 @@
 """Problems in one model's tokens: their prompts, their reference replies, the end of a response."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
 from ramet.tasks.parsing import after_thinking
-from ramet.tasks.prompts import build_messages, reply_prefix, with_hint
+from ramet.tasks.prompts import build_messages, in_family, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
-from ramet.types import DEFAULT_FAMILY, Example, Problem, Prompt
+from ramet.types import DEFAULT_FAMILY, Example, Problem, Prompt, distinct
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Renderer:
     ) -> Prompt:
         """`hint` follows the question. With `lone`, no message comes before the question's."""
         *earlier, last = build_messages(self.tasks[problem.task], problem, family)
-        rendered = problem.form == "rendered"
+        rendered = in_family(problem, family).form == "rendered"
         text = with_hint(last["content"], hint, rendered=rendered)
         if rendered:
             return self.chat.rendered(text)
@@ -97,17 +97,29 @@ class Renderer:
         info = reader or self.chat.info
         if not (context := info.context):
             return
+        for problem, size in self.longer_than(problems, context - max_tokens, families):
+            _check_fit(info, problem, size, max_tokens, setting)
+
+    def longer_than(
+        self, problems: Sequence[Problem], limit: int, families: Sequence[str]
+    ) -> Iterator[tuple[Problem, int]]:
+        """The problems whose prompt has more tokens in some family, with at least how many."""
         empty = self.chat.prompt([{"role": "user", "content": "?"}], self._appended(problems[0]))
-        room = context - max_tokens - len(empty.token_ids)
-        for problem, family in product(problems, families):
-            messages = build_messages(self.tasks[problem.task], problem, family)
+        for problem, family in product(distinct(problems), families):
+            texts = [
+                m["content"] for m in build_messages(self.tasks[problem.task], problem, family)
+            ]
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
+            most = len(empty.token_ids) + sum(len(text.encode()) + MESSAGE_TOKENS for text in texts)
+            if most <= limit:
+                continue
+            # And of a huge one, the start is enough.
+            start = max(limit, 1024) * 16
+            size = len(self.chat.encode("".join(texts)[:start])) if most > 2 * start else 0
             if (
-                sum(len(message["content"].encode()) + MESSAGE_TOKENS for message in messages)
-                > room
-            ):
-                size = len(self.prompt(problem, family).token_ids)
-                _check_fit(info, problem, size, max_tokens, setting)
+                size := size if size > limit else len(self.prompt(problem, family).token_ids)
+            ) > limit:
+                yield problem, size
 
     def _appended(self, problem: Problem) -> str:
         task = self.tasks[problem.task]
@@ -117,6 +129,7 @@ class Renderer:
 def _check_fit(info: ModelInfo, problem: Problem, prompt: int, reply: int, what: str) -> None:
     if info.context and prompt + reply > info.context:
         raise UsageError(
-            f"The prompt of {problem.id} has {prompt} tokens and {what} adds {reply}, but "
-            f"{info.name} reads {info.context} at most. Shorten one, or choose another model."
+            f"The prompt of {problem.id} has {prompt} tokens or more and {what} adds {reply}, but "
+            f"{info.name} reads {info.context} at most. Shorten one, choose another model, or "
+            "leave out long prompts with rollout.max_prompt_tokens."
         )

@@ -8,6 +8,7 @@ from ramet.config.algorithm import TeacherConfig
 from ramet.rollout.renderer import Renderer
 from ramet.tasks.cells import cell_at
 from ramet.tasks.parsing import after_thinking
+from ramet.tasks.prompts import fill
 from ramet.types import Group, Prompt, Rollout
 
 log = logging.getLogger(__name__)
@@ -53,12 +54,12 @@ class TeacherPrompts:
                 filter(None, (after_thinking(r.response).strip() for r in others)), ""
             )
             feedback = "" if demonstration else feedback
-        blocks = [
-            (config.demonstration_template, "{demonstration}", demonstration),
-            (config.feedback_template, "{feedback}", feedback),
-        ]
-        hint = "".join(template.replace(place, text) for template, place, text in blocks if text)
-        return hint and hint + config.request_template
+        values = {"demonstration": demonstration, "feedback": feedback}
+        templates = config.demonstration_template, config.feedback_template
+        hint = "".join(
+            fill(own, values) for own, text in zip(templates, values.values(), strict=True) if text
+        )
+        return hint and hint + fill(config.request_template, {})
 
     def _feedback(self, group: Group, rollout: Rollout) -> str:
         source = self._config.feedback

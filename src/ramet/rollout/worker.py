@@ -7,9 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from ramet.inference.base import Distribution, Generator, SamplingParams
-from ramet.rewards.grader import Grader, GradeRequest, PendingVerdict
+from ramet.rewards.grader import Grader, GradeRequest, PendingVerdict, gold_of
 from ramet.rollout.renderer import Renderer
-from ramet.types import Completion, Group, GroupRequest, GroupSampling, Problem, Prompt, Stream
+from ramet.types import Completion, Group, GroupRequest, GroupSampling, Prompt, Stream
 
 
 class RolloutWorker(Protocol):
@@ -26,7 +26,7 @@ class RolloutWorker(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _SampleRequest:
-    problem: Problem
+    group: GroupRequest
     prompt: Prompt
     params: SamplingParams
 
@@ -62,7 +62,9 @@ class LocalRolloutWorker:
         groups = []
         for i, (request, prompt) in enumerate(pairs):
             rollouts = self.grader.finish(pending[i * size : (i + 1) * size], self.truncated)
-            group = Group(request, prompt, rollouts, self.grader.weights(request.problem))
+            problem = request.problem
+            gold = gold_of(self.grader.tasks[problem.task], problem.row)
+            group = Group(request, prompt, rollouts, self.grader.weights(problem), gold=gold)
             groups.append(self.hints(group))
         return groups
 
@@ -76,11 +78,12 @@ class LocalRolloutWorker:
             self.renderer.stop_texts(request.problem, prompt),
             for_training=request.stream == Stream.TRAIN,
         )
-        return _SampleRequest(request.problem, prompt, params)
+        return _SampleRequest(request, prompt, params)
 
     def _generate(self, requests: Sequence[_SampleRequest]) -> list[PendingVerdict]:
-        """Starts to grade each response as soon as it is finished, while the others go on."""
-        engine = self.engine
+        """Starts to grade each response, or each group, while the others are still generated."""
+        engine, size = self.engine, self.sampling.samples if self.grader.needs_groups else 1
+        done: dict[int, GradeRequest] = {}
         pending: dict[int, PendingVerdict] = {}
         for number, request in enumerate(requests):
             engine.add_request(number, request.prompt.token_ids, request.params)
@@ -95,16 +98,20 @@ class LocalRolloutWorker:
                     engine.add_request(result.id, request.prompt.token_ids, params)
                     continue
                 response = self.renderer.chat.response(request.prompt, completion.token_ids)
-                attempt = GradeRequest(
-                    request.problem, completion, response, request.prompt.prefill
+                problem, progress = request.group.problem, request.group.progress
+                done[result.id] = GradeRequest(
+                    problem, completion, response, request.prompt.prefill, progress
                 )
-                pending[result.id] = self.grader.start(attempt)
+                first = result.id - result.id % size
+                if all(number in done for number in range(first, first + size)):
+                    started = self.grader.start([done[first + i] for i in range(size)])
+                    pending |= dict(enumerate(started, first))
         engine.sleep()
         return [pending[number] for number in range(len(requests))]
 
     def _checked(self, request: _SampleRequest, completion: Completion) -> Completion:
         """The engine also stops at a stop text inside thinking, which ends no response."""
-        ended = self.renderer.ends(request.problem, request.prompt, completion.token_ids)
+        ended = self.renderer.ends(request.group.problem, request.prompt, completion.token_ids)
         return replace(completion, truncated=not ended)
 
 

@@ -58,6 +58,11 @@ class RunFolder:
     def config(self) -> Config:
         return load_config(self._config)
 
+    def trained_config(self) -> Config:
+        """The settings that the checkpoints were made with, even if config.toml has been edited."""
+        stored = (self.info() or {}).get("settings")
+        return self.config() if stored is None else load_config(None, stored)
+
     def write_info(self, info: Mapping[str, Any]) -> None:
         write_atomic(self._info, json.dumps({"format": FORMAT, **info}, indent=2) + "\n")
 
@@ -98,7 +103,7 @@ class RunFolder:
     def write_rollouts(
         self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""
     ) -> None:
-        write_atomic(self._rollouts / subset / f"{name}.jsonl", hide_credentials(to_lines(rows)))
+        write_atomic(self._rollouts / subset / f"{name}.jsonl", to_lines(rows))
 
     def rewind(self, step: int | None, *, complete: bool) -> list[Metrics]:
         """Forgets what came after `step`, or all for None. Returns the metrics that are left.
@@ -145,9 +150,27 @@ def save_evaluation(config: Config, stage: Stage, folder: RunFolder | None) -> R
 
 
 def default_path(config: Config, task: str) -> Path:
-    """runs/TASK-MODEL-ALGORITHM-SEED."""
+    """runs/TASK-MODEL-ALGORITHM-SEED, with any prompt mode and curriculum before the seed."""
     task, model = task.rpartition(":")[2], Path(config.model).name
-    return Path("runs", f"{task}-{model}-{config.algorithm.name}-{config.seed}")
+    return Path("runs", f"{task}-{model}-{config.algorithm.name}{_variant(config)}-{config.seed}")
+
+
+def former_path(config: Config, path: Path) -> Path:
+    """A run that began when default names had no variant stays where it is."""
+    former = RunFolder(
+        path.parent / path.name.replace(f"{_variant(config)}-{config.seed}", f"-{config.seed}")
+    )
+    same = (
+        not path.exists()
+        and former.info()
+        and _variant(former.trained_config()) == _variant(config)
+    )
+    return former.path if same else path
+
+
+def _variant(config: Config) -> str:
+    own = config.prompting.mode, config.curriculum.objective, config.curriculum.sampler
+    return "".join(f"-{name.rpartition(':')[2]}" for name in own if name not in ("off", ""))
 
 
 def check_free(path: Path) -> None:
@@ -189,6 +212,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def verdict_row(rollout: Rollout) -> dict[str, Any]:
+    """Keys are hidden in what the user's code wrote. A model's text is saved as it is."""
     verdict = rollout.verdict
     return {
         "correct": bool(verdict.correct),
@@ -196,16 +220,19 @@ def verdict_row(rollout: Rollout) -> dict[str, Any]:
         "answer": None if verdict.answer is None else str(verdict.answer),
         "rewards": dict(verdict.rewards),
         "reward": rollout.reward,
-        "feedback": verdict.feedback,
+        "feedback": verdict.feedback and hide_credentials(str(verdict.feedback)),
         "timed_out": rollout.timed_out,
-        **({} if rollout.failure is None else {"failure": rollout.failure}),
+        **({} if rollout.failure is None else {"failure": hide_credentials(rollout.failure)}),
     }
 
 
 def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
-            teacher = rollout.teacher_prompt
+            teacher, taught = rollout.teacher_prompt, {}
+            if teacher is not None and update and update.teacher_gaps:
+                gap = update.teacher_gaps[index][sample]
+                taught = {"teacher_prompt": hide_credentials(teacher.text), "teacher_gap": gap}
             yield {
                 "problem": group.request.problem.id,
                 "group": index,
@@ -213,6 +240,7 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "family": group.request.family,
                 "prompt": group.prompt.text,
                 "response": rollout.response,
+                "ground_truth": group.gold,
                 "tokens": len(rollout.completion.token_ids),
                 "truncated": rollout.completion.truncated,
                 **verdict_row(rollout),
@@ -221,7 +249,7 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "masked": rollout.masked,
                 "advantage": update and update.advantages[index][sample],
                 "abs_advantage": update and update.abs_advantages[index][sample],
-                **({} if teacher is None else {"teacher_prompt": teacher.text}),
+                **taught,
             }
 
 

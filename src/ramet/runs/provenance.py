@@ -1,20 +1,22 @@
 """What a run was made with, and whether a resume is made with the same."""
 
+import hashlib
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import code_specs, flatten
+from ramet.config.load import CODE, code_specs, flatten
 from ramet.data.sources import sha256
 from ramet.utils.user_code import source_files
 
 _FREE = {
     "": ("out", "steps", "epochs", "device", "kernels"),
     "task.": ("workers", "max_failures"),
-    "checkpoint.": ("every", "keep"),
+    "checkpoint.": ("every", "keep", "minutes"),
     "eval.": ("every",),
     "optim.": ("pack_tokens", "activation_checkpointing"),
     "rollout.": ("engine", "compile", "max_rows", "cache_gb", "reuse_gb"),
@@ -47,6 +49,10 @@ def code_hashes(config: Config) -> dict[str, list[str]]:
     }
 
 
+def files_hash(files: Iterable[Path]) -> str:
+    return hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+
+
 def find_differences(
     old: Config, old_hashes: Mapping[str, list[str]], new: Config, hashes: Mapping[str, list[str]]
 ) -> list[str]:
@@ -58,15 +64,19 @@ def find_differences(
     ]
     for key, value in after.items():
         may_move = key in hashed or key == "eval.sets"
-        same = _names(value) == _names(before[key]) if may_move else value == before[key]
+        same = _names(key, value) == _names(key, before[key]) if may_move else value == before[key]
+        same |= key == "task.frame" and "auto" in (
+            value,
+            before[key],
+        )  # It is compared as resolved.
         if not same and key not in FREE_SETTINGS:
             found.append(f"{key} was {before[key]!r} and is now {value!r}")
     return found
 
 
-def _names(locations: str | list[str] | dict[str, str]) -> list[str]:
+def _names(key: str, locations: str | list[str] | dict[str, str]) -> list[str]:
     """What a setting says beside its files: the functions, the class, or the names of the sets."""
     if isinstance(locations, dict):
         return sorted(locations)
     specs = [locations] if isinstance(locations, str) else locations
-    return [spec.partition(".py:")[2] for spec in specs]
+    return [spec.rpartition(":")[2] if key in CODE else "" for spec in specs]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +14,7 @@ from ramet.errors import UsageError
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.report.html import write_report
 from ramet.report.plots import Effect, Effects, ReportSection, Table
-from ramet.report.sections import StoredRun
+from ramet.report.stored import StoredRun, arm_colours
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import FORMAT, STUDY_MANIFEST, RunFolder
 from ramet.studies.statistics import MOST_SEEDS, Estimate
@@ -130,7 +130,10 @@ class StudyFolder:
             groups: dict[str, list[dict[str, Any]]] = {}
             for row in folder.rollouts(f"eval-{steps}", subset or ""):
                 groups.setdefault(row["problem"], []).append(row)
-            values = {name: _OF_PROBLEM[kind](rows, int(k or 1)) for name, rows in groups.items()}
+            taken = int(k) if k and folder.config().eval.subsets == "first" else None
+            values = {
+                name: _OF_PROBLEM[kind](rows[:taken], int(k or 1)) for name, rows in groups.items()
+            }
             if values:
                 found[seed] = values
         return found
@@ -215,27 +218,31 @@ def write_study_report(
     assert manifest is not None
     found = {a: [StoredRun.read(study.run(a, s)) for s in manifest.seeds] for a in manifest.arms}
     arms = {arm: started for arm, runs in found.items() if (started := [r for r in runs if r])}
-    comparison = _comparison(study.summarise(manifest))
+    comparison = _comparison(study.summarise(manifest), arm_colours(arms))
     write_report(path, study.path.resolve().name, arms, comparison, manifest.metric, formats)
     return comparison
 
 
-def _comparison(summary: dict[str, Any]) -> ReportSection:
-    chart = _effects(summary)
-    if not chart.rows:
-        return ReportSection("Did it help?", tables=[_table(summary)])
+def _comparison(summary: dict[str, Any], colours: Mapping[str, int]) -> ReportSection:
+    chart, table = _effects(summary, colours), _table(summary)
+    against = f"{summary['baseline']} in {summary['metric']}"
+    lead = [
+        f"{name} against {against}: {difference + ', ' if difference else ''}{words}."
+        for name, words, difference, *_ in table.rows[1:]
+    ]
     note = "A dot is the mean difference, its bar the 95% interval, and a tick one seed."
-    return ReportSection("Did it help?", [chart], [_table(summary)], note)
+    charts = [chart] if chart.rows else []
+    return ReportSection("Did it help?", charts, [table], note if charts else "", lead)
 
 
-def _effects(summary: dict[str, Any]) -> Effects:
+def _effects(summary: dict[str, Any], colours: Mapping[str, int]) -> Effects:
     first, rows = summary["arms"][summary["baseline"]]["seeds"], []
-    for colour, (name, arm) in enumerate(summary["arms"].items()):
+    for name, arm in summary["arms"].items():
         if name != summary["baseline"] and arm["difference"] is not None:
             low, high = arm["difference_low"], arm["difference_high"]
             seeds = [value - first[seed] for seed, value in arm["seeds"].items() if seed in first]
             interval = None if low is None else (low, high)
-            rows.append(Effect(name, arm["difference"], interval, seeds, colour))
+            rows.append(Effect(name, arm["difference"], interval, seeds, colours[name]))
     return Effects(f"{summary['metric']}: difference from {summary['baseline']}", rows)
 
 

@@ -148,6 +148,8 @@ def _entries(values: Mapping[str, Any]) -> set[str]:
 
 
 def _seeds(seeds: Any) -> list[int]:
+    if seeds is None:
+        raise UsageError("The study has no seeds. Put seeds = [1, 2, 3] first in its file.")
     whole = isinstance(seeds, list) and all(type(seed) is int and seed >= 0 for seed in seeds)
     if not whole or not seeds or len(set(seeds)) < len(seeds):
         raise UsageError(f"seeds is {seeds!r}. List different whole numbers: seeds = [1, 2, 3].")

@@ -35,8 +35,8 @@ class Traits:
     classic_split: tuple[int, int] | None = None
     """How many of the first rows are trained on in published work, and how many more evaluated."""
     folder_is_category: bool = False
-    thinking: tuple[str, ...] = ("think",)
-    """The tags inside which nothing is an answer."""
+    thinking: tuple[str, ...] = ()
+    """Tags inside which nothing is an answer, beside the model's own for thinking."""
     slow: bool = False
     """Whether `grade` may wait for a worker process. It is then called from many threads."""
     solution: Callable[[str, Row], str | None] | None = None

@@ -6,16 +6,20 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from ramet.errors import suggestion
-from ramet.types import Row
+from ramet.types import Message, Row
 
 MAX_STRUCTURE = 1_000_000
 _NUMPY_TEXTS = re.compile(r"\[(?:'[^']*'\s+)+'[^']*'\]")
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|NaN|nan")
 _ACCOUNTANTS_MINUS = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-")
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mrz|Mai|Okt|Dez)"
+SHORT_DATE = re.compile(rf"\d\d?(?:-|\. ){_MONTH}(?:-\d\d)?|{_MONTH}-\d\d")
+A_DATE = "which looks like a date that a spreadsheet made of a fraction. Store the column as text"
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")
 
 
@@ -31,6 +35,38 @@ def as_structure(value: Any) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
+
+
+def as_messages(value: Any) -> list[Message] | None:
+    """The messages of a conversation, which may be stored as text. None if it is not one."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and "role" in value:
+        value = as_structure(value)
+    if not (isinstance(value, list) and value and all(isinstance(m, dict) for m in value)):
+        return None
+    return [_as_message(message) for message in value]
+
+
+def _as_message(message: dict[str, Any]) -> Message:
+    role, content = message.get("role"), message.get("content")
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise ValueError(f"the message {message!r:.80} should have a `role` and text as `content`")
+    return {"role": role, "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def cell_text(value: Any) -> str:
+    """A cell as a reply: a conversation's last message, or the first of a list of texts."""
+    with suppress(ValueError):  # It is a list of other things than messages.
+        if messages := as_messages(value):
+            return messages[-1]["content"].strip()
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return value[0].strip()
+    return "" if isinstance(value, list | Mapping | None) else str(value).strip()
 
 
 def cell_at(row: Row, path: str) -> Any:
@@ -61,6 +97,13 @@ def _paths(row: Row, prefix: str = "") -> Iterator[str]:
 def answer_text(row: Row) -> str:
     """The row's `answer`, the same whether a number was stored as 18, 18.0 or "18.0"."""
     value = row["answer"]
+    listed = as_structure(value)
+    if isinstance(listed, list) and (len(listed) == 1 or {*map(type, listed)} == {str}):
+        if len(listed) > 1:
+            raise ValueError(
+                f"`answer` is {value!r:.60}. Give one answer, with commas between its values"
+            )
+        value = cell_text(listed) if isinstance(listed[0], dict) else listed[0]
     if isinstance(value, float) and math.isfinite(value):
         value = format(Decimal(repr(value)), "f")
     if (
@@ -72,6 +115,8 @@ def answer_text(row: Row) -> str:
     text = str(value).strip()
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise ValueError(f"`answer` is {text!r}, which stands for a missing value")
+    if SHORT_DATE.fullmatch(text):
+        raise ValueError(f"`answer` is {text!r}, {A_DATE}")
     if _ACCOUNTANTS_MINUS.fullmatch(text):
         raise ValueError(f"`answer` is {text!r}. Write it plainly, with a minus first if negative")
     if text.removeprefix("-").isdecimal():

@@ -1,5 +1,6 @@
 """Multiple choice, with any number of options up to 26."""
 
+import random
 import re
 from collections.abc import Mapping
 from itertools import takewhile
@@ -8,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ramet.tasks.base import Traits
-from ramet.tasks.cells import answer_text, as_structure, question_text
+from ramet.tasks.cells import answer_text, as_structure, cell_text, question_text
 from ramet.tasks.parsing import after_thinking, last_tagged
 from ramet.tasks.qa import COLUMNS, QATask, verdict
 from ramet.types import Row, Verdict
@@ -23,6 +24,7 @@ _LETTER = re.compile(
     re.IGNORECASE,
 )
 _OPTION_NAME = re.compile(r"(?:(?:option|choice|answer)[ _]?)?([a-z])", re.IGNORECASE)
+_DISTRACTOR = re.compile(r"(?i)(?:(?:incorrect|wrong)[ _]answer|distractor)[ _]?\d")
 _LONE_LETTER = re.compile(r"(?<![\w.])(?:([A-Z])(?!\w)|([a-z])(?=[)\]]|\.?$))")
 
 
@@ -51,13 +53,16 @@ class Choice(QATask):
         hub="hicai-zju/SciKnowEval:v2",
         belongs=_is_multiple_choice,
         folder_is_category=True,
-        thinking=("think", "reasoning"),
+        thinking=("reasoning",),
         data_source="choice",
         ability="science",
     )
 
     def read(self, row: Row) -> Row:
         """Options that are given apart are added to the question, so that it is whole."""
+        if "answer" not in row and re.fullmatch("[A-Za-z]", str(row.get("correct"))):  # As in AQuA.
+            row = {**row, "answer": row["correct"]}
+        row = _with_distractors(row)
         given = _given_options(row)
         if given and "question" in row and not _listed_options(row):
             listed = "\n".join(f"{letter}: {text}" for letter, text in given.items())
@@ -68,7 +73,9 @@ class Choice(QATask):
         return _gold_letter(row)
 
     def grade(self, response: str, problem: Row) -> Verdict:
-        answer = last_tagged(after_thinking(response, self.traits.thinking), "answer")
+        text = after_thinking(response, self.traits.thinking)
+        answer = last_tagged(text, "answer")
+        answer = self.asked_answer(text, problem) if answer is None else answer
         letter = None if answer is None else chosen_letter(answer, _options(problem))
         return verdict(
             letter or answer,
@@ -78,11 +85,12 @@ class Choice(QATask):
         )
 
     def solution(self, problem: Row) -> str | None:
-        letter, work = self.gold(problem), str(problem.get("solution") or "").strip()
+        letter, work = self.gold(problem), cell_text(problem.get("solution"))
         if "<answer>" in work:
             return work
         reasoning = work or f"The right option is {letter}."
-        return letter and f"<reasoning>{reasoning}</reasoning>\n<answer>{letter}</answer>"
+        reply = f"<reasoning>{reasoning}</reasoning>\n<answer>{letter}</answer>"
+        return letter and self.as_asked(reply, problem)
 
     def category(self, problem: Row) -> str | None:
         return str(problem["domain"]) if problem.get("domain") else None
@@ -122,14 +130,47 @@ def _given_options(row: Row) -> dict[str, str]:
         given = _by_letter(row)
         if not given:
             return {}
+    elif isinstance(given, str):
+        given = _split_options(given)
     elif isinstance(given, Mapping):
         given = given["text"] if "text" in given else _by_letter(given)
     if not isinstance(given, list) or not 2 <= len(given) <= len(ascii_uppercase):
         raise ValueError(f"`choices` is {row['choices']!r:.60}, and should list 2 to 26 options")
     options = dict(zip(ascii_uppercase, (str(text).strip() for text in given), strict=False))
     # Labels are dropped only if every option has its own: `B. subtilis` has none.
-    bare = {key: re.sub(rf"^\(?{key}[:.)]\s+", "", text) for key, text in options.items()}
+    bare = {
+        key: re.sub(rf"(?i)^\(?{key} ?(?:[:)]\s*|\.\s+)", "", text) for key, text in options.items()
+    }
     return bare if all(bare[key] != options[key] for key in options) else options
+
+
+def _split_options(text: str) -> list[str]:
+    """From one text, such as `A) 5 B) 6`, `a ) 5 , b ) 6`, or an option on each line."""
+    for letters in (ascii_uppercase, ascii_uppercase.lower()):
+        options, rest = [], f" {text}"
+        for letter in letters:
+            before, *after = re.split(rf"[\s,;]\(?{letter} ?(?:[:)]|\.\s)", rest, maxsplit=1)
+            if not after:
+                break
+            options.append(before)
+            rest = after[0]
+        if len(options) > 1 and not options[0].strip():
+            return [option.strip(" ,;\n") for option in [*options[1:], rest]]
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def _with_distractors(row: Row) -> Row:
+    """A right answer and wrong ones, as in GPQA and SciQ, as options in an order of their own."""
+    wrong = [value for key, value in row.items() if _DISTRACTOR.fullmatch(key.strip()) and value]
+    if not wrong or row.get("choices") or row.get("answer") in (None, ""):
+        return row
+    options = [" ".join(str(value).split()) for value in (row["answer"], *wrong)]
+    order = random.Random(str(row.get("question"))).sample(range(len(options)), len(options))
+    return {
+        **row,
+        "choices": [options[i] for i in order],
+        "answer": ascii_uppercase[order.index(0)],
+    }
 
 
 def _by_letter(cells: Row) -> list[Any]:

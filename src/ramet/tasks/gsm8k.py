@@ -5,7 +5,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from ramet.tasks.base import Traits
-from ramet.tasks.cells import answer_text
+from ramet.tasks.cells import answer_text, cell_text
 from ramet.tasks.parsing import after_thinking, last_boxed
 from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
 from ramet.types import Row, Verdict
@@ -47,6 +47,9 @@ _QUALIFIER = re.compile(
     r"|\b(?:or|not|at (?:least|most)|(?:more|less|fewer) than(?= *[$\d])"
     r"|and (?:a|one) (?:half|quarter|third)|squared|cubed)\b"
 )
+_POWER = re.compile(
+    r"(?<![\d.,])(\d+(?:\.\d+)?)(?:[eE]([-+]?\d\d?)| *\\times *10\^\{?(-?\d\d?)\}?)(?!\d)", re.ASCII
+)
 _TAG = re.compile(r"</?[|A-Za-z_]+>")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
@@ -68,7 +71,8 @@ class GSM8K(QATask):
         return decimal if Fraction(decimal) == number else str(number)
 
     def grade(self, response: str, problem: Row) -> Verdict:
-        answer = final_answer(after_thinking(response))
+        text = after_thinking(response)
+        answer = final_answer(text) or self.asked_answer(text, problem)
         value = None if answer is None else parse_number(answer)
         correct = value is not None and value == _gold_number(problem)
         wanted = f"one number after {MARKER}"
@@ -76,9 +80,9 @@ class GSM8K(QATask):
 
     def solution(self, problem: Row) -> str | None:
         if worked := _worked(problem):
-            return _CALCULATOR_NOTE.sub("", worked)
-        gold = self.gold(problem)
-        return None if gold is None else f"{problem.get('solution') or ''}\n{MARKER} {gold}".strip()
+            return self.as_asked(_CALCULATOR_NOTE.sub("", worked), problem)
+        gold, work = self.gold(problem), cell_text(problem.get("solution"))
+        return None if gold is None else self.as_asked(f"{work}\n{MARKER} {gold}".strip(), problem)
 
     def category(self, problem: Row) -> str | None:
         """The number of steps in the worked solution."""
@@ -87,7 +91,7 @@ class GSM8K(QATask):
 
 
 def _worked(row: Row) -> str:
-    texts = (str(row.get(column, "")).strip() for column in ("answer", "solution"))
+    texts = (cell_text(row.get(column)) for column in ("answer", "solution"))
     return next((text for text in texts if MARKER in text), "")
 
 
@@ -130,6 +134,7 @@ def parse_number(text: str) -> Fraction | None:
     left, equals, right = text.partition("=")
     if equals and not re.search(r"(?i)\bor\b|,\s", left):  # 6 * 3 = 18
         text = right
+    text = _POWER.sub(lambda m: format(Decimal(f"{m[1]}e{m[2] or m[3]}"), "f"), text)
     for pattern, replacement in _TIDYING:
         text = pattern.sub(replacement, text)
     numbers = list(_NUMBER.finditer(text))

@@ -1,7 +1,9 @@
 """Finding the answer in a response. Only what is outside thinking can hold one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -10,10 +12,39 @@ _JOINS = (",", "or", "and", ",or", ",and")
 MAX_BOXES = 20
 
 
-def after_thinking(response: str, tags: Sequence[str] = ("think",)) -> str:
-    """The text after the last `</think>`, up to any thinking that was begun and not finished."""
-    for tag in tags:
-        response = response.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
+THINKING = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
+    "<|channel>thought": "<channel|>",
+    "<seed:think>": "</seed:think>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+}
+"""How models open and close their thinking: most, Mistral, GPT-OSS, Gemma, Seed and Command."""
+FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerForm:
+    """A way to mark the final answer, which a prompt may ask for."""
+
+    asked_by: str
+    """A pattern that finds such a request."""
+    template: str
+    read: Callable[[str], str | None]
+
+    def write(self, answer: object) -> str:
+        return self.template.replace("ANSWER", str(answer))
+
+
+def after_thinking(response: str, tags: Sequence[str] = ()) -> str:
+    """The text after the last thinking, up to any that was begun and not finished.
+
+    `tags` are further ones that hold thinking, such as `reasoning`.
+    """
+    response = response.rpartition(FINAL_CHANNEL)[2].partition("<|channel|>")[0]
+    for opening, closing in [*THINKING.items(), *((f"<{tag}>", f"</{tag}>") for tag in tags)]:
+        response = response.rpartition(closing)[2].partition(opening)[0]
     return response
 
 
@@ -63,3 +94,26 @@ def _argument(text: str, start: int, limit: int) -> tuple[str | None, int]:
         if depth == 0:
             return text[start + 1 : mark.start()].strip(), mark.end()
     return None, start
+
+
+def last_line_after(marker: str, text: str) -> str | None:
+    """The rest of the line after the last match of a pattern, or else the line that follows."""
+    *before, rest = re.split(marker, text)
+    line = rest.lstrip("*: \t\n").partition("\n")[0].strip().removesuffix(".").strip("* ")
+    return line if before and line else None
+
+
+ANSWER_FORMS = (
+    AnswerForm("<answer>", "<answer>ANSWER</answer>", partial(last_tagged, tag="answer")),
+    AnswerForm(
+        r"(?i)\b(?:line|form|format|after|with)\b[^\n]{0,80}?\banswer:",
+        "Answer: ANSWER",
+        partial(last_line_after, r"(?i)\banswer\**:"),
+    ),
+    AnswerForm("####", "#### ANSWER", partial(last_line_after, "####")),
+    AnswerForm(r"boxed\b", r"\boxed{ANSWER}", last_boxed),
+)
+
+
+def asked_forms(prompt: str) -> list[AnswerForm]:
+    return [form for form in ANSWER_FORMS if re.search(form.asked_by, prompt)]

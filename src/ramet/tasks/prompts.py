@@ -1,12 +1,15 @@
 """The messages of a problem as the settings have them: the task's wording, or the user's own."""
 
 import re
+from collections.abc import Mapping
 
 from ramet.tasks.base import Task
+from ramet.tasks.cells import cell_text
 from ramet.types import DEFAULT_FAMILY, Message, Problem, Row
 
 # A LaTeX command with its arguments, or a power, which are passed over; or else a {column}.
 _PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{\w*\})+|\^\{\w*\}|\{(\w+)\}")
+_FORMAT = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _USER_END = re.compile(
     r"<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|\[/INST\]|<\uff5cAssistant\uff5c>|\n?Assistant:"
     r"|(?:<\|end\|>|</s>)?\n?<\|assistant\|>"
@@ -16,12 +19,16 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -> list[Message]:
     """Ends with the user's message. A rendered prompt is that message alone."""
-    row, config, strategy = problem.row, task.config, task.families.get(family)
+    strategy = None if family in (problem.variants or ()) else task.families.get(family)
+    problem, config = in_family(problem, family), task.config
+    row = problem.row
     if problem.form == "rendered":
         line = f"\n{strategy}" if strategy else ""
         return [_message("user", with_hint(row["question"], line, rendered=True))]
-    if config.prompt != "auto":
-        text = _fill(config.prompt, row)
+    if strategy and any(name in row for name in _places(strategy)):  # It words the whole prompt.
+        text, strategy = _fill(strategy, row, "prompting.families"), None
+    elif config.prompt != "auto":
+        text = _fill(config.prompt, row, "task.prompt")
     else:
         text = row["question"] if problem.form == "complete" else task.prompt(row)
     if not isinstance(text, str):
@@ -35,6 +42,19 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
     return [*earlier, _message("user", text)]
+
+
+def in_family(problem: Problem, family: str) -> Problem:
+    """The problem as its row words it for this family, if it does. The default is its prompt."""
+    return problem if family == DEFAULT_FAMILY else (problem.variants or {}).get(family, problem)
+
+
+def problem_families(task: Task, problem: Problem) -> list[str]:
+    """Those that a problem can be asked in: its row's own or the task's, and the user's."""
+    if not problem.variants:
+        return list(task.families)
+    users = (name for name in task.families if name not in type(task).families)
+    return list(dict.fromkeys([DEFAULT_FAMILY, *problem.variants, *users]))
 
 
 def with_hint(text: str, hint: str, *, rendered: bool) -> str:
@@ -54,17 +74,41 @@ def reply_prefix(task: Task) -> str:
     return task.reply_prefix if task.config.reply_prefix == "auto" else task.config.reply_prefix
 
 
-def _fill(template: str, row: Row) -> str:
-    r"""Replaces each {column}. Braces that are LaTeX's, as in \boxed{answer}, stay as they are."""
-    columns = [name for name in _PLACE.findall(template) if name]
-    for name in columns:
+def fill(template: str, values: Mapping[str, object]) -> str:
+    r"""Replaces each {name} that has a value. LaTeX's braces, as in \boxed{answer}, stay.
+
+    A template with `{{` is read as Python's `format` reads it: `{{` and `}}` are one brace each.
+    """
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] in values:
+            return _cell(values[match[1]])
+        return match[0][0] if match[0] in ("{{", "}}") else match[0]
+
+    return _pattern(template).sub(value, template)
+
+
+def _pattern(template: str) -> re.Pattern[str]:
+    """A template whose only names are doubled, as in {{question}}, still means those columns."""
+    only_doubled = any(_PLACE.findall(template)) and not any(_FORMAT.findall(template))
+    return _FORMAT if "{{" in template and not only_doubled else _PLACE
+
+
+def _places(template: str) -> list[str]:
+    return [name for name in _pattern(template).findall(template) if name]
+
+
+def _fill(template: str, row: Row, setting: str) -> str:
+    for name in _places(template):
         if name not in row:
-            raise ValueError(f"task.prompt has {{{name}}}, but the columns are: {', '.join(row)}")
-    if not columns:
+            raise ValueError(f"{setting} has {{{name}}}, but the columns are: {', '.join(row)}")
+    if not _places(template):
         example = next(iter(row), "column")
-        raise ValueError(f"task.prompt shows nothing of the problem. Add, say, {{{example}}}")
-    return _PLACE.sub(lambda match: _cell(row[match[1]]) if match[1] else match[0], template)
+        raise ValueError(f"{setting} shows nothing of the problem. Add, say, {{{example}}}")
+    return fill(template, row)
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        return cell_text(value)
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -8,7 +8,8 @@ from typing import Any
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError
 from ramet.tasks.base import Task, Traits
-from ramet.tasks.cells import question_text
+from ramet.tasks.cells import cell_text, question_text
+from ramet.tasks.parsing import AnswerForm, asked_forms, last_boxed
 from ramet.types import Row, Verdict
 
 COLUMNS = ("question", "answer", "solution", "system", "category")
@@ -49,6 +50,22 @@ class QATask(Task):
     def prompt(self, problem: Row) -> str:
         return f"{question_text(problem)}\n{self.instruction}".removesuffix("\n")
 
+    def asked_forms(self, problem: Row) -> list[AnswerForm]:
+        """The ways to mark the answer that the row, or the user's own wording, asks for."""
+        texts = [problem.get(name) for name in ("question", "prompt", "system")]
+        return asked_forms("\n".join(map(str, [*texts, self.config.prompt, self.config.system])))
+
+    def asked_answer(self, text: str, problem: Row) -> str | None:
+        found = next(filter(None, (form.read(text) for form in self.asked_forms(problem))), None)
+        return found and (last_boxed(found) or found)
+
+    def as_asked(self, solution: str, problem: Row) -> str:
+        """A solution that ends with the gold answer in the form that the prompt asks for."""
+        forms = self.asked_forms(problem)
+        if not forms or forms[0].read(solution) is not None:
+            return solution
+        return f"{solution}\n{forms[0].write(self.gold(problem))}"
+
     def key(self, problem: Row) -> Hashable:
         """The question without any wording around it, so that it is the same under every task."""
         extra = problem.get("extra_info")
@@ -83,5 +100,5 @@ class Custom(QATask):
         raise UsageError("The task custom is graded by task.reward alone.")
 
     def solution(self, problem: Row) -> str | None:
-        found = problem.get("solution") or problem.get("answer")
-        return None if found is None else str(found)
+        found = cell_text(problem.get("solution")) or cell_text(problem.get("answer"))
+        return self.as_asked(found, problem) if found and "answer" in problem else found or None

@@ -11,6 +11,7 @@ from ramet.tasks.choice import Choice
 from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
+from ramet.tasks.prompts import problem_families
 from ramet.tasks.qa import Custom
 from ramet.types import DEFAULT_FAMILY, Problem
 from ramet.utils.user_code import load_object
@@ -28,7 +29,17 @@ TASKS: dict[str, type[Task]] = {
 }
 STOCK = "stock/"
 """Before a task's name: the task as it is built in, without the run's own prompt and reward."""
-_KEPT = {"seed", "system", "frame", "template_args", "style", "puzzles", "workers", "timeout"}
+STOCK_KEEPS = {
+    "seed",
+    "system",
+    "frame",
+    "template_args",
+    "style",
+    "puzzles",
+    "workers",
+    "timeout",
+    "skip_bad_rows",
+}
 
 
 class Tasks:
@@ -43,7 +54,7 @@ class Tasks:
     def __getitem__(self, key: str) -> Task:
         if key not in self._made:
             if key.startswith(STOCK) and key.removeprefix(STOCK) in TASKS:
-                kept = {name: getattr(self.config, name) for name in _KEPT}
+                kept = {name: getattr(self.config, name) for name in STOCK_KEEPS}
                 config = TaskConfig(name=key.removeprefix(STOCK), **kept)
             else:
                 config = self.config.model_copy(update={"name": key})
@@ -56,7 +67,8 @@ class Tasks:
         self, problems: Iterable[Problem], wanted: Sequence[str], setting: str
     ) -> list[str]:
         """Those that are wanted, or else all that every one of the problems can be asked in."""
-        first, *others = (self[key].families for key in dict.fromkeys(p.task for p in problems))
+        kinds = {(p.task, *(p.variants or ())): p for p in problems}
+        first, *others = (problem_families(self[p.task], p) for p in kinds.values())
         known = [name for name in first if all(name in families for families in others)]
         for name in wanted:
             if name not in (*known, "all"):
@@ -93,7 +105,7 @@ def make_task(config: TaskConfig) -> Task:
 
 
 def _users_task(config: TaskConfig) -> type[Task]:
-    if ".py" not in config.name:
+    if ".py" not in config.name and ":" not in config.name:
         raise UsageError(
             f"There is no task {config.name!r}.{suggestion(config.name, TASKS)} task.name is "
             f"{', '.join(TASKS)}, gym:NAME, or a class of your own as file.py:MyTask."

@@ -1,18 +1,22 @@
 """Builds a `Trainer` from resolved settings, and gives each part its own section of them."""
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
+from ramet.config.load import stored_values
 from ramet.config.presets import resolve_algorithm, resolved_settings
 from ramet.curriculum.base import ShuffledSampler
 from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.data.splits import category_sizes
 from ramet.evaluation.evaluator import Evaluator
 from ramet.inference.build import engine_name
-from ramet.launch.device import check_devices, disk_need, explain_out_of_memory
+from ramet.launch.device import check_devices, disk_need, explain_out_of_memory, trains_adapter
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
 from ramet.launch.process import local_rank_count, rank_count
 from ramet.launch.ranks import share_cores, start_ranks
@@ -20,7 +24,7 @@ from ramet.launch.ray import start_actors
 from ramet.learner.build import build_objective
 from ramet.metrics.console import Display
 from ramet.models.device import GIGABYTE
-from ramet.models.loading import check_same_vocabulary
+from ramet.models.loading import check_same_vocabulary, model_files
 from ramet.models.lora import adapter_settings
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.rollout.renderer import Renderer
@@ -34,6 +38,8 @@ from ramet.types import DEFAULT_FAMILY, MAIN_SET, Example, Stage, Stream
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
+
+HIGHEST_LR = {"all": 2e-4, "adapter": 2e-3}
 
 
 @contextmanager
@@ -51,6 +57,8 @@ def build_trainer(
             lack := disk_need(config, rank.learner, folder.path).problem()
         ):
             log.warning(lack)
+        info = _describe_run(resolved, setup, rank)
+        resume.check_model(info)
         resume.create_folder()
         if not rank.seen_by_all(folder.path):
             log.warning(
@@ -72,7 +80,7 @@ def build_trainer(
             folder=folder,
             export=partial(rank.export, resolved.data.train[0]),
             display=display,
-            info=_describe_run(resolved, setup, rank),
+            info=info,
             source_run=resume.source_run,
         )
 
@@ -104,6 +112,11 @@ def prepare_model(
         check_same_vocabulary(setup.info, setup.teacher_info)
         setup.renderer.check_lengths(*lengths, setup.teacher_info)
     build_objective(config)
+    highest = HIGHEST_LR["adapter" if trains_adapter(config, setup.size) else "all"]
+    if setup.size.parameters > 10**7 and highest < config.optim.lr < 1:
+        log.warning(
+            f"optim.lr is {config.optim.lr:g}. Above {highest:g}, an update can ruin the model."
+        )
     return setup
 
 
@@ -140,7 +153,7 @@ def start_workers(
     with ExitStack() as stack:
         stack.enter_context(share_cores(size + (cluster.rollout_workers if private else 0)))
         if actors:
-            pool = stack.enter_context(start_actors(config, setup.device_config))
+            pool = stack.enter_context(start_actors(config, setup))
         rank = LearnerRank(setup, init, stack.enter_context(start_ranks(size, init, interrupts)))
         if actors:
             rank.rollouts = pool.rollouts(rank.learner.full_weights)
@@ -163,8 +176,10 @@ def evaluate_model(resolved: ResolvedConfig, folder: RunFolder | None, display: 
 def _build_evaluator(
     resolved: ResolvedConfig, worker: RolloutWorker, display: Display
 ) -> Evaluator:
-    ks, failures = resolved.config.eval.ks(), resolved.config.task.max_failures
-    return Evaluator(worker, resolved.data, resolved.eval_families, ks, failures, display)
+    config, families = resolved.config, resolved.eval_families
+    return Evaluator(
+        worker, resolved.data, families, config.eval, config.task.max_failures, display
+    )
 
 
 def _check_eval_lengths(resolved: ResolvedConfig, renderer: Renderer) -> None:
@@ -207,8 +222,24 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         "versions": provenance.versions(),
         "hardware": provenance.hardware(own.name),
         "hashes": resolved.hashes,
+        "fingerprints": _fingerprints(resolved, setup),
+        "settings": stored_values(config),
         "resolved": settings,
         "fast_path": policy.fast,
-        "problems": {"train": len(data.train)}
+        "categories": category_sizes(data.train),
+        "problems": {"train": len(data.train), "left_out": data.bad_rows}
         | {f"eval/{name}".rstrip("/"): len(found) for name, found in data.sets.items()},
     }
+
+
+def _fingerprints(resolved: ResolvedConfig, setup: ModelSetup) -> dict[str, str]:
+    """Of what a run depends on, beside its settings and data, and a checkpoint does not hold."""
+    pairs = product(resolved.data.train[:16], resolved.families)
+    prompts = repr([setup.renderer.prompt(*pair).token_ids for pair in pairs]).encode()
+    files = {
+        "model": model_files(setup.info.name, weights=trains_adapter(setup.config, setup.size))
+    }
+    if setup.teacher_info is not setup.info:
+        files["teacher"] = model_files(setup.teacher_info.name, weights=True)
+    found = {f"the {name}'s files": provenance.files_hash(own) for name, own in files.items()}
+    return found | {"the rendered prompts": hashlib.sha256(prompts).hexdigest()}

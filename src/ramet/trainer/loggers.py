@@ -50,10 +50,11 @@ class Loggers:
             with self._trying(name):
                 logger.record(step, metrics, [firsts[group] for group in sorted(firsts)])
 
-    def close(self) -> None:
+    def close(self, status: int) -> None:
+        """`status` is 0 if the run has finished."""
         for name, logger in list(self._open.items()):
             with self._trying(name):
-                logger.close()
+                logger.close(status)
 
     @contextmanager
     def _trying(self, name: str) -> Iterator[None]:
@@ -85,7 +86,9 @@ class _WandB:
             entity=config.entity or None,
             mode=None if config.mode == "auto" else config.mode,
             config=settings,
-            settings=wandb.Settings(console="off", quiet=True, login_timeout=60),
+            settings=wandb.Settings(
+                console="off", quiet=True, login_timeout=60, finish_timeout=120
+            ),
         )
         # W&B drops what is logged below its own step, as the steps redone after a resume would be.
         self._run.define_metric("*", step_metric="step")
@@ -95,8 +98,8 @@ class _WandB:
         table = {"samples": self._table(columns=COLUMNS, data=data)} if data else {}
         self._run.log({"step": step, **metrics, **table})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, status: int) -> None:
+        self._run.finish(exit_code=status)
 
 
 class _TensorBoard:
@@ -115,5 +118,5 @@ class _TensorBoard:
             self._writer.add_text("samples", text, step)
         self._writer.flush()
 
-    def close(self) -> None:
+    def close(self, status: int) -> None:
         self._writer.close()

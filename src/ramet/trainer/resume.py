@@ -1,7 +1,7 @@
 """Whether a run may use its folder, and which checkpoint or warm start it begins from."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,14 @@ from ramet.config import Config
 from ramet.config.load import flatten, load_config
 from ramet.errors import UsageError
 from ramet.runs.checkpoint import Checkpoints, Position
-from ramet.runs.folder import RunFolder, check_free, default_path, lock_folder, runs_of_study
+from ramet.runs.folder import (
+    RunFolder,
+    check_free,
+    default_path,
+    former_path,
+    lock_folder,
+    runs_of_study,
+)
 from ramet.runs.provenance import find_differences
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import DEFAULT_FAMILY
@@ -45,7 +52,8 @@ class ResumeState:
     def __init__(self, resolved: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
         config = resolved.config
         auto = default_path(config, resolved.data.train[0].task)
-        self.folder = RunFolder(auto if config.out == "auto" else Path(config.out).expanduser())
+        path = auto if config.out == "auto" else Path(config.out).expanduser()
+        self.folder, self._accept_changes = RunFolder(former_path(config, path)), accept_changes
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
         self.start: Position | None = None
         self.source_run: RunFolder | None = None
@@ -85,9 +93,26 @@ class ResumeState:
             return {**BEFORE_THEY_WERE_SETTINGS, **info["resolved"]}
         for folder in [self.source_run] if self.source_run else runs_of_study(self.folder.path):
             info = folder.info()
-            if info and info["resolved"]["device"] == "cpu" and folder.config().precision == "auto":
+            if (
+                info
+                and info["resolved"]["device"] == "cpu"
+                and folder.trained_config().precision == "auto"
+            ):
                 return {"device": "cpu", "precision": info["resolved"]["precision"]}
         return None
+
+    def check_model(self, info: Mapping[str, Any]) -> None:
+        """Compares with the checkpoint what is known only once the model is loaded."""
+        if self.start is None or (stored := self.folder.info()) is None:
+            return
+        before, now = stored.get("fingerprints", {}), info["fingerprints"]
+        changes = [
+            f"{name} have changed" for name in now if before.get(name, now[name]) != now[name]
+        ]
+        frames = [own["resolved"]["task.frame"] for own in (stored, info)]
+        if frames[0] != frames[1]:
+            changes.append(f"task.frame was {frames[0]!r} and is now {frames[1]!r}")
+        _refuse_changes(self.folder, changes, accept_changes=self._accept_changes)
 
     def create_folder(self) -> None:
         if self._is_new:
@@ -105,7 +130,9 @@ def is_finished(resolved: ResolvedConfig, folder: RunFolder) -> bool:
     info = folder.info()
     if info is None or not info["finished"] or info["resolved"]["steps"] != resolved.steps:
         return False
-    return not find_differences(folder.config(), info["hashes"], resolved.config, resolved.hashes)
+    return not find_differences(
+        folder.trained_config(), info["hashes"], resolved.config, resolved.hashes
+    )
 
 
 def _check_same_run(
@@ -120,24 +147,27 @@ def _check_same_run(
         )
     if (
         not start.in_rl
-        and start.number >= config.warmstart.steps != folder.config().warmstart.steps
+        and start.number >= config.warmstart.steps != folder.trained_config().warmstart.steps
     ):
         raise OtherRunError(
             f"{folder.path} is at {start}.",
             "Raise --warmstart.steps above that, or choose a new folder with --out.",
         )
-    if changes := "; ".join(
-        find_differences(folder.config(), info["hashes"], config, resolved.hashes)
-    ):
-        if not accept_changes:
-            raise OtherRunError(
-                f"{folder.path} holds a different run: {changes}.",
-                "Choose a new folder with --out, or add --accept-changes to resume from its "
-                "checkpoint all the same.",
-            )
-        log.warning("Resuming although %s.", changes)
+    changes = find_differences(folder.trained_config(), info["hashes"], config, resolved.hashes)
+    _refuse_changes(folder, changes, accept_changes=accept_changes)
     if config.optim.schedule != "constant" and resolved.steps != info["resolved"]["steps"]:
         log.warning("The run has a new length, so its falling learning rate jumps to match.")
+
+
+def _refuse_changes(folder: RunFolder, changes: list[str], *, accept_changes: bool) -> None:
+    if changes and not accept_changes:
+        raise OtherRunError(
+            f"{folder.path} holds a different run: {'; '.join(changes)}.",
+            "Choose a new folder with --out, or add --accept-changes to resume from its "
+            "checkpoint all the same.",
+        )
+    if changes:
+        log.warning("Resuming although %s.", "; ".join(changes))
 
 
 def warm_config(config: Config) -> Config:
@@ -166,7 +196,7 @@ def _find_source_run(resolved: ResolvedConfig) -> RunFolder | None:
             f"warmstart.reuse is {folder.path}, which is not a finished run of 0 steps with its "
             "checkpoint. Make one with these settings and --steps 0."
         )
-    theirs, ours = warm_config(folder.config()), warm_config(resolved.config)
+    theirs, ours = warm_config(folder.trained_config()), warm_config(resolved.config)
     if changes := find_differences(theirs, info["hashes"], ours, resolved.hashes):
         raise UsageError(
             f"{folder.path} has another warm start than this run would: {'; '.join(changes)}. "

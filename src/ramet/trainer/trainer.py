@@ -45,7 +45,7 @@ class TrainerState:
     ) -> None:
         """`saved` is the checkpoint to resume from."""
         self._learner, self.saved = learner, saved
-        self.position = Position(False, 0)
+        self.position, self.saved_at = Position(False, 0), time.monotonic()
         self.row: Metrics | None = {}
         """The position's metrics so far, until they are in metrics.jsonl."""
         self._sampler, self._checkpoints, self._interrupts = sampler, checkpoints, interrupts
@@ -90,7 +90,7 @@ class TrainerState:
         runner = self._learner.runner.state_dict()
         stored = {"sampler": self._sampler_state, "metrics": self.row, "passes": runner}
         self._checkpoints.save(self.position, self._learner, stored)
-        self.saved = self.position
+        self.saved, self.saved_at = self.position, time.monotonic()
 
 
 @dataclass(slots=True)
@@ -139,15 +139,17 @@ class Trainer:
         )
         self._report = LiveReport(folder)
         self._loggers = Loggers(self.config.log, self.config.model_dump(), folder, rows)
+        status = 1
         try:
             yield
+            status = 0
         except BaseException as error:
             self.display.log_error(error)
             error.add_note(state.save_on(error))
             error.add_note(self._last_words())
             raise
         finally:
-            self._loggers.close()
+            self._loggers.close(status)
 
     def remaining_sft_steps(self) -> Iterator[int]:
         position, steps = self.state.position, self.config.warmstart.steps
@@ -176,7 +178,9 @@ class Trainer:
         self._phase.reached(step, "skipped" if loss is None else f"loss {loss:.3f}")
         self.state.reach(Position(False, step), row)
         every = self.config.checkpoint.every
-        if every and step % every == 0 and step < self.config.warmstart.steps:
+        if (
+            (every and step % every == 0) or self._overdue()
+        ) and step < self.config.warmstart.steps:
             self.state.save()
 
     def remaining_steps(self) -> Iterator[int]:
@@ -203,6 +207,8 @@ class Trainer:
         metrics |= add_prefix("time", {"step": sum(self._times.values()), **self._times})
         self.folder.write_rollouts(f"train-{step}", rollout_rows(groups, update))
         reward = f"{metrics['train/reward']:.3f}" if "train/reward" in metrics else "missing"
+        if len(named := strip_prefix("train/reward", metrics)) > 1:
+            reward += f" ({', '.join(f'{name:.16} {named[name]:.2f}' for name in [*named][:5])})"
         speed = metrics["tokens/completion"] / metrics["time/step"]
         self._phase.reached(step, f"reward {reward}  {speed:.0f} tokens/s")
         self._health.observe(step, metrics)
@@ -235,10 +241,14 @@ class Trainer:
         self.folder.append_metrics({"step": step, **row})
         self._loggers.record(step, row, evaluated=evaluates)
         state.reach(state.position, None)
-        if self._due(step, config.checkpoint.every) if step else warmed or not self.steps:
+        due = self._due(step, config.checkpoint.every) if step else warmed or not self.steps
+        if due or self._overdue():
             state.save()
         if evaluates and step < self.steps:
             self._report.write()
+
+    def _overdue(self) -> bool:
+        return 0 < 60 * self.config.checkpoint.minutes < time.monotonic() - self.state.saved_at
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)
@@ -246,7 +256,8 @@ class Trainer:
     def _evaluate(self, name: str, file: str) -> Metrics:
         if not self.config.eval.every:
             return {}
-        metrics = self.evaluator(name, self.learner.weights(), self.folder, file).metrics
+        progress = self.state.position.step, self.steps
+        metrics = self.evaluator(name, self.learner.weights(), self.folder, file, progress).metrics
         if (best := self._best()) and not self.state.position.step:
             best.check(metrics)
         return metrics

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -9,7 +10,14 @@ from pathlib import Path
 
 from ramet.config import Config
 from ramet.config.load import anchor_paths, flatten, load_config, stored_values
-from ramet.config.presets import Algorithm, config_warnings, resolve_algorithm
+from ramet.config.presets import (
+    Algorithm,
+    config_warnings,
+    cost_warning,
+    count_responses,
+    eval_warnings,
+    resolve_algorithm,
+)
 from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
 from ramet.data.splits import Datasets, Splitter, limit_eval_sets
@@ -79,7 +87,14 @@ def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig
         families = tasks.families(held, asked, "eval.families") if asked else []
         data = limit_eval_sets(data, config.eval.problems, config.task.seed)
         resolved = ResolvedConfig(config, tasks, grader, data, families)
-        yield _resolve_training(resolved) if training else resolved
+        if training:
+            resolved = _resolve_training(resolved)
+        else:
+            by = ", ".join(config.task.reward) or f"the task {problems[0].task}"
+            log.info("Responses are graded by %s.", by)
+            for warning in eval_warnings(config):
+                log.warning(warning)
+        yield _without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
 
 
 def check_training_settings(config: Config) -> None:
@@ -87,7 +102,58 @@ def check_training_settings(config: Config) -> None:
         raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
     if config.checkpoint.best and not config.eval.every:
         raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
+    if config.checkpoint.best:
+        _check_best_by(config)
     resolve_algorithm(config)
+
+
+def _check_best_by(config: Config) -> None:
+    """Names that depend on the data, such as a category's, are checked at the first evaluation."""
+    kinds = ("pass", "max", "clusters", "correct_clusters", "solutions", "valid")
+    known = [f"{kind}@{k}" for kind in kinds for k in config.eval.ks()]
+    known += ["reward", "correct", "valid", "length", "entropy", "truncated", "reward_std"]
+    name = config.checkpoint.best_by.removeprefix("eval/")
+    first, _, rest = name.partition("/")
+    own = re.sub("_(?:low|high|gain)@", "@", rest if first in config.eval.sets else name)
+    if own not in known and not own.startswith(("reward/", "category/", "family/")):
+        raise UsageError(
+            f"checkpoint.best_by is {name!r}, which evaluation does not measure."
+            f"{suggestion(name, known)} It measures: {', '.join(known)}."
+        )
+
+
+def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
+    from ramet.models.loading import read_model_info
+    from ramet.rollout.renderer import Renderer
+
+    config, data, limit = resolved.config, resolved.data, resolved.config.rollout.max_prompt_tokens
+    with _quietly():
+        info = read_model_info(config.model, trusted=config.trust_remote_code)
+        renderer = Renderer(resolved.tasks, info)
+
+    def keep(what: str, problems: list[Problem], families: Sequence[str]) -> list[Problem]:
+        long = (
+            {id(own) for own, _ in renderer.longer_than(problems, limit, families)}
+            if problems
+            else ()
+        )
+        kept = [problem for problem in problems if id(problem) not in long]
+        if problems and not kept:
+            raise UsageError(
+                f"Every {what} prompt has over {limit} tokens. Raise rollout.max_prompt_tokens."
+            )
+        if count := len(problems) - len(kept):
+            log.warning(f"Left out {count} {what} problems whose prompt has over {limit} tokens.")
+        return kept
+
+    train, families = (
+        keep("training", data.train, resolved.families),
+        [DEFAULT_FAMILY, *resolved.eval_families],
+    )
+    sets = {name: keep(name or "held-out", own, families) for name, own in data.sets.items()}
+    skipped = {name: data.skipped[name] + len(data.sets[name]) - len(sets[name]) for name in sets}
+    bad_rows = data.bad_rows + len(data.train) - len(train)
+    return replace(resolved, data=Datasets(train, sets, data.hashes, skipped, bad_rows))
 
 
 def _check_extras(config: Config) -> None:
@@ -107,7 +173,8 @@ def _resolve_training(resolved: ResolvedConfig) -> ResolvedConfig:
     gated = gated_rewards(config, algorithm, resolved.tasks, resolved.grader, train[0])
     families = training_families(config, resolved.tasks, train)
     warn_about_categories(config.curriculum, train, resolved.data.sets.get(MAIN_SET, []))
-    for warning in config_warnings(config, algorithm):
+    counts = count_responses(config, resolved.steps, sum(map(len, resolved.data.sets.values())))
+    for warning in filter(None, [*config_warnings(config, algorithm), cost_warning(*counts)]):
         log.warning(warning)
     return replace(resolved, families=families, gated=gated)
 
@@ -127,7 +194,7 @@ def _trained_keys(model: str) -> set[Hashable] | None:
         splitter = Splitter(tasks, config.eval.sets, config.curriculum.category)
         data = splitter.for_training()
         if data.hashes.items() <= info["hashes"].items():
-            return {splitter.key(problem) for problem in data.train}
+            return set(splitter.keys(data.train))
     log.warning(
         "The run's data has changed or moved, so the model may have been trained on some of "
         "these problems."
@@ -157,7 +224,7 @@ def gated_rewards(
     for response in (task.solution(problem.row) or str(task.gold(problem.row)), "I do not know."):
         with suppress(UsageError):  # If it fails on real responses too, that is reported then.
             request = GradeRequest(problem, Completion((0,), (0.0,), 0.0, False), response)
-            seen.append(grader.start(request).verdict().rewards)
+            seen.append(grader.start([request])[0].verdict().rewards)
     names = reward_names(seen)
     known, advice = [*dict.fromkeys([*names, *config.task.weights])], ""
     if config.task.reward or not task.traits.built_in:

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 from ramet.errors import UsageError
 
 _START = f"from {__name__} import run_parent; run_parent()"
+NEEDS_FORK = "Grading runs in worker processes, which needs Linux, macOS or WSL."
 WALL_CLOCK_ALLOWANCE = 20
 """A limit on processor time also ends after this many times as long by the clock."""
 
@@ -56,18 +57,13 @@ class Pool:
         self._parent: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
 
-    def start(self) -> None:
-        """Makes the handler now rather than at the first call, and raises its UsageError."""
-        with self._lock:
-            self._control()
-
-    def call(self, request: Any) -> Any:
-        """The handler's result. Raises its UsageError, TimeoutError or WorkerDiedError."""
+    def call(self, request: Any, times: int = 1) -> Any:
+        """The handler's result, in `times` the limit. Raises its UsageError, or TimeoutError."""
         with self._places:
             worker = self._borrow()
             try:
                 worker.connection.send(request)
-                if not worker.connection.poll(self._seconds):
+                if not worker.connection.poll(times * self._seconds):
                     raise TimeoutError
                 result = worker.connection.recv()
             except BaseException as error:
@@ -113,10 +109,7 @@ class Pool:
 
 def _start_parent(setup: object) -> tuple[subprocess.Popen[bytes], Connection]:
     if not hasattr(os, "fork"):
-        raise UsageError(
-            "Grading in worker processes needs Linux, macOS or WSL. Your own reward can do without "
-            "them, and without a time limit, with --task.workers 0."
-        )
+        raise UsageError(NEEDS_FORK)
     control, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(

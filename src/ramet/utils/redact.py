@@ -13,7 +13,8 @@ _SETTING = re.compile(
 )
 # No form takes in a quote or a backslash, so that JSON stays JSON.
 _FORMS = re.compile(
-    r"(?:\b|(?<=\\[nrt]))(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|wandb_v1_\w{30,})"
+    r"(?:\b|(?<=\\[nrt]))(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w{30,}|"
+    r"sk-(?=[\w-]{0,40}?[A-Za-z0-9]{16})[\w-]{20,})"
     r"|(?<=Bearer )[\w.~+/=-]{16,}"
     r"|(?<=://)[^\s/@:\"'\\]{0,200}:[^\s/@\"'\\]{1,200}(?=@)"
     r"|(?:(?<=[?&]key=)|(?<=api_key=)|(?<=token=))[\w.%-]{16,}"

@@ -1,33 +1,60 @@
-"""Loads a user's function or class from `file.py:name`."""
+"""Loads a user's function or class, from `file.py:name` or from an installed `module:name`."""
 
 import ast
-import importlib.machinery
 import importlib.util
+import re
 import sys
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ramet.errors import UsageError, first_line, suggestion
 
 
+def is_code(spec: str) -> bool:
+    return ":" in spec and not spec.startswith("gym:")
+
+
 def source_file(spec: str) -> Path:
-    return Path(spec.rpartition(":")[0])
+    place = spec.rpartition(":")[0]
+    if is_code(spec) and not place.endswith(".py"):
+        with suppress(Exception):  # That is reported when the module is loaded.
+            return Path(getattr(importlib.util.find_spec(place), "origin", None) or place)
+    return Path(place)
 
 
 def source_files(spec: str) -> list[Path]:
-    """The file, and those beside it that it imports, directly or through others."""
-    root = source_file(spec).resolve().parent
-    found = [source_file(spec).resolve()] if source_file(spec).is_file() else []
+    """The file, and those beside it or in its package that it imports, directly or not."""
+    file = source_file(spec).resolve()
+    found, roots = [file] if file.is_file() else [], [file.parent]
+    if (file.parent / "__init__.py").is_file() and ".py:" in spec:
+        roots.append(_top_folder(file).parent)
     for path in found:
         with suppress(SyntaxError, ValueError):  # That is reported when the file is loaded.
-            for module in _imported(path, root):
+            for module in (module for root in roots for module in _imported(path, root)):
                 files = (module.with_name(f"{module.name}.py"), module / "__init__.py")
                 found += [file for file in files if file.is_file() and file not in found]
     return found
+
+
+def package_files(spec: str) -> list[Path]:
+    """The `__init__.py` files that make the file's folder a package."""
+    file = source_file(spec).resolve()
+    folders = (folder for folder in file.parents if folder.is_relative_to(_top_folder(file)))
+    return [path for folder in folders if (path := folder / "__init__.py").is_file()]
+
+
+def _top_folder(file: Path) -> Path:
+    """That of the outermost package which holds the file, or else the file's own."""
+    folder = file.parent
+    while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
 
 
 def _imported(path: Path, root: Path) -> Iterator[Path]:
@@ -42,19 +69,22 @@ def _imported(path: Path, root: Path) -> Iterator[Path]:
 
 
 def load_object(spec: str, setting: str) -> Any:
-    path, name = source_file(spec), spec.rpartition(":")[2]
-    if path.suffix != ".py" or not name:
-        raise UsageError(f"{setting} is {spec!r}. Write it as a file and a name: my.py:name.")
-    if not path.is_file():
+    path, _, name = spec.rpartition(":")
+    if not name or not (path.endswith(".py") or all(map(str.isidentifier, path.split(".")))):
+        raise UsageError(f"{setting} is {spec!r}. Write it as my.py:name or my.module:name.")
+    if path.endswith(".py") and not Path(path).is_file():
         raise UsageError(f"{setting} names the file {path}, which does not exist.")
-    names = _run_file(path.resolve())
-    if name not in names:
-        own = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
-        raise UsageError(
-            f"{path} defines no {name!r}.{suggestion(name, own)} "
-            f"It has: {', '.join(own) or 'nothing'}."
-        )
-    return names[name]
+    try:
+        module = _run_file(Path(path).resolve()) if path.endswith(".py") else import_module(path)
+        if hasattr(module, name):
+            return getattr(module, name)
+    except Exception as error:
+        reason = describe_failure(error, source_file(spec))
+        raise UsageError(f"{path} fails when it is imported: {reason}") from error
+    own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+    raise UsageError(
+        f"{path} defines no {name!r}.{suggestion(name, own)} It has: {', '.join(own) or 'nothing'}."
+    )
 
 
 def load_function(spec: str, setting: str) -> Callable[..., Any]:
@@ -97,19 +127,27 @@ def _lines(error: BaseException, path: Path) -> list[int | None]:
     return [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
 
 
-def _run_file(path: Path) -> dict[str, Any]:
-    # The name is our own, so that a file called json.py does not replace that module.
-    name = f"ramet_user_{zlib.crc32(bytes(path)):08x}"
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
+def _run_file(path: Path) -> ModuleType:
+    """Under a name of our own, so that a file called json.py does not replace that module."""
+    top, source = _top_folder(path), path.read_bytes()
+    package = f"ramet_user_{zlib.crc32(bytes(top)):08x}"
+    in_package = (top / "__init__.py").is_file()
+    # The file may import its siblings, and its own package by name.
+    folders = [path.parent, top.parent] if in_package else [path.parent]
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    parent = ".".join([package, *path.parent.relative_to(top).parts])
+    if package not in sys.modules and re.search(rb"(?m)^\s*from +\.", source):
+        sys.modules[package] = root = ModuleType(package)
+        root.__path__, root.__package__ = [str(top)], package
+        if in_package and path != top / "__init__.py":
+            _execute(root, top / "__init__.py")
+    module = ModuleType(f"ramet_user_file_{zlib.crc32(bytes(path)):08x}")
+    module.__package__, sys.modules[module.__name__] = parent, module
+    return _execute(module, path)
+
+
+def _execute(module: ModuleType, path: Path) -> ModuleType:
     module.__file__ = str(path)
-    sys.modules[name] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # The file may import its siblings.
-    try:
-        # Compiled afresh: cached bytecode can outlive an edit that was made within a second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise UsageError(
-            f"{path} fails when it is imported: {describe_failure(error, path)}"
-        ) from error
-    return vars(module)
+    # Compiled afresh: cached bytecode can outlive an edit that was made within a second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module

@@ -116,3 +116,34 @@ def test_a_peak_above_the_memory_and_a_folder_that_would_be_refused(check, train
     check("--optim.lr", 0.5, expect=2)
     monkeypatch.setattr(trial, "available_memory", lambda _: 10**7)
     assert "Lower optim.pack_tokens" in check(expect=1)
+
+
+def test_it_says_how_the_reward_is_called_and_finds_one_that_no_answer_earns(check):
+    Path("reward.py").write_text(
+        "def score(response, truth):\n"
+        "    return {'format': len(set(response)) / 9, 'accuracy': response == 'x' + truth}"
+    )
+    out = check(expect=1)
+    assert "score, given a response and its gold answer Correct if accuracy is above 0.5" in out
+    assert re.search(r"A gold answer scores format [\d.]+, accuracy 0: wrong", out)
+    assert "Problem: Neither a gold answer" in out
+    Path("reward.py").write_text(
+        "score = lambda r, truth: len(set(r)) / 99 + (f'{{{truth}}}' in r)"
+    )
+    assert r"takes a gold answer as \boxed{...}" in check()
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "expected"),
+    [
+        ("{}? Put it on a line after Answer:", "34", "Gold answers 9 of 9 are graded correct"),
+        ("{}?", "34", "does not ask for an answer in a form"),
+        ("{}? Use boxed.", r"\nonsense^", "Gold answers 0 of 9 are graded correct"),
+    ],
+)
+def test_it_grades_the_reply_that_a_rows_own_prompt_asks_for(check, question, gold, expected):
+    own = {"data_source": "math_dapo", "reward_model": {"ground_truth": gold}}
+    write_rows(Path("rows.jsonl"), [own | {"prompt": question.format(i)} for i in range(9)])
+    out = check("--task.reward", "[]", "--task.prompt", "auto", "--warmstart.steps", 1)
+    assert expected in out
+    assert out.endswith("No problem was found.") == ("9 of 9" in expected)

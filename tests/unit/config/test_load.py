@@ -47,3 +47,8 @@ def test_a_written_config_has_every_setting_and_reads_back(tmp_path, recipe):
 def test_a_config_can_be_made_in_python(tmp_path):
     config = Config(out=tmp_path, task={"reward": "r.py:f"}, optim={"betas": (0.5, 0.5), "lr": 1})
     assert (config.out, config.task.reward, config.optim.lr) == (str(tmp_path), ["r.py:f"], 1.0)
+
+
+def test_a_recipe_on_another_task_leaves_its_data_behind():
+    task = load_config("tinyzero", {"task.name": "gsm8k"}).task
+    assert (task.train, task.split, task.frame) == ("auto", "seeded", "auto")

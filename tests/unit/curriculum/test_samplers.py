@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from collections import Counter
 from pathlib import Path
 from statistics import fmean, stdev
@@ -410,7 +411,7 @@ def test_mistakes_are_refused_before_the_weights_load(levelled, flags, message):
     [
         ("draw = lambda self, count: [-1] * count", "whole numbers from 0 to 11"),
         ("draw = lambda self, count: [0]", "Return 3 whole numbers"),
-        ("state_dict = lambda self: {1: 2}", "does not survive JSON"),
+        ("state_dict = lambda self: {1: object}", "cannot be saved: {1: <class"),
         ("metrics = lambda self: {'a': 'b'}", "a dict of numbers"),
         ("observe = lambda self, outcomes: 1 / 0", "ZeroDivisionError"),
         ("__init__ = lambda self: None", "raised TypeError"),
@@ -442,3 +443,48 @@ def test_categories_that_leave_little_to_choose_get_a_warning(train, levels, fla
     _, err = train(*BOTH, *flags)
     assert message in err
     assert (column("curriculum/(none)/weight") != [None]) == (None in levels)
+
+
+def test_a_samplers_state_may_have_numbers_as_keys(train):
+    Path("own.py").write_text(
+        "import collections, ramet\n"
+        "class Own(ramet.Sampler):\n"
+        "    def __init__(self, *_): self.seen = collections.Counter()\n"
+        "    def draw(self, count): return [self.seen[0] % 12] * count\n"
+        "    def observe(self, outcomes): self.seen[0] += 1\n"
+        "    def state_dict(self): return {'seen': self.seen}\n"
+        "    def load_state_dict(self, state): self.seen = collections.Counter(state['seen'])"
+    )
+    for flags in (["--steps", 1], [], ["--out", "whole"]):
+        train("--curriculum.sampler", "own.py:Own", *flags)
+    assert contents(RUN) == contents(Path("whole"))
+
+
+@pytest.mark.parametrize(("setting", "weight"), [("share", 1 / 9001), ("arm", 1 / 9)])
+def test_one_problem_without_a_category_is_drawn_at_its_share(setting, weight):
+    weights = ramet.Curriculum(
+        [None] + [i % 8 for i in range(9000)], uncategorised=setting
+    ).weights()
+    assert (weights["(none)"], sum(weights.values())) == pytest.approx((weight, 1))
+
+
+def test_families_come_from_the_rows_or_word_the_whole_prompt(train):
+    rows = [
+        {
+            "question": f"{i}?",
+            "answer": i,
+            "prompt_variants_json": json.dumps(
+                {"a": f"A{i}", "b": [{"role": "user", "content": f"B{i}"}]}
+            ),
+        }
+        for i in range(9)
+    ]
+    write_rows(Path("rows.jsonl"), rows)
+    flags = ["--task.prompt", "auto", "--prompting.mode", "mixed", "--rollout.prompts", 4]
+    train(*flags, "--prompting.families.c", "C{question}!", "--steps", 1)
+    asked = {
+        row["family"]: row["prompt"].split("[user]")[1]
+        for row in read_rows(RUN / "rollouts/train-1.jsonl")
+    }
+    shapes = {family: re.sub(r"\d", "N", text)[:9] for family, text in asked.items()}
+    assert shapes == {"default": "N?\nWork t", "a": "AN<eos>[a", "b": "BN<eos>[a", "c": "CN?!<eos>"}

@@ -88,6 +88,7 @@ def test_a_resume_keeps_the_kernels_that_the_run_began_with(train, monkeypatch):
 def test_packs_and_rows_follow_the_cards_memory(monkeypatch, gigabytes, rank, pack_tokens, rows):
     card = SimpleNamespace(total_memory=gigabytes * 10**9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     found = resolve_device_config(load_config(None, {"lora.rank": rank}), QWEN, 10**6)
@@ -123,3 +124,12 @@ def test_runs_that_are_compared_share_the_precision_that_a_timing_chose(
     reuse = ["--warmstart.reuse", first] * (related == "donor")
     train("--out", second, "--steps", 1, "--warmstart.steps", 1, *reuse)
     assert json.loads((second / "run.json").read_text())["resolved"]["precision"] == "bf16"
+
+
+def test_a_gpu_whose_driver_is_too_old_and_mps_are_not_taken(train, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert placed(monkeypatch, {}, device="auto").device.type == "cpu"
+    assert "Update the driver" in caplog.text
+    assert "Update the driver" in train("--device", "cuda", "--cluster.workers", 2, expect=2)[1]

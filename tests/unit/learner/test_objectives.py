@@ -49,6 +49,7 @@ CASES = {
         {"name": "gspo", "clip_low": 0.3, "clip_high": 0.3, "average": "tokens"},
         {"loss": "gspo", "low": 0.7, "high": 1.3},
     ),
+    "sequence": ({"loss": "sequence"}, {"loss": "gspo", "average": "sequences"}),
     "cispo": ({"name": "cispo"}, {"loss": "cispo", "high": 5}),
     "cispo, narrow": ({"name": "cispo", "clip_high": 0.1}, {"loss": "cispo", "high": 1.1}),
     "reinforce": ({"loss": "reinforce"}, {"loss": "reinforce"}),

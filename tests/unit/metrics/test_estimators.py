@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ramet
 from ramet import max_at_k, pass_at_k
-from ramet.metrics.estimators import interval
+from ramet.metrics.estimators import interval, paired_interval
 from ramet.metrics.rollouts import eval_metrics
 from ramet.types import Completion, Group, GroupRequest, Problem, Prompt, Rollout, Stream, Verdict
 
@@ -106,3 +106,21 @@ def test_clusters_at_k_by_itself():
     assert ramet.clusters_at_k(["a", "a", "b", None], 1) == 0.75
     with pytest.raises(ValueError, match="k is 3"):
         ramet.clusters_at_k([None, None], 3)
+
+
+def test_the_first_k_samples_can_stand_for_all_subsets():
+    groups = [make_group([1], [[2]] * 4, [0, 0.5, 1, 0])]
+    found = eval_metrics(groups, [2, 3], first_k=True)
+    assert [found[key] for key in ("pass@2", "pass@3", "max@2", "max_gain@3")] == [0, 1, 0.5, 1]
+
+
+@pytest.mark.parametrize(("problems", "change"), [(5, 0.3), (30, 0.05), (250, 0.3)])
+def test_the_interval_of_a_gain_covers_the_truth(problems, change):
+    rng = random.Random(0)
+    draws = (
+        [rng.choices([1, -1, 0], [change, 0.02, 0.98 - change])[0] for _ in range(problems)]
+        for _ in range(400)
+    )
+    assert (
+        sum(low <= change - 0.02 <= high for low, high in map(paired_interval, draws)) > 0.92 * 400
+    )

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
@@ -49,13 +50,16 @@ def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
         Path(there).parent.mkdir(parents=True, exist_ok=True)
         Path(there).symlink_to(here) if Path(here).is_dir() else Path(here).rename(there)
     [[call]] = own.stages
-    _, function = app.build(own)
+    _, function, light, _ = app.build(own)
+    assert light.local(replace(own.preparation, root=str(tmp_path / "volume"))) == 0
     assert function.local(replace(call, root=str(tmp_path / "volume"))) == 0
     assert column("step", tmp_path / "volume/runs/mine") == [1, 2, 3, 4]
 
 
 def test_the_gpu_count_sets_the_ranks_and_the_container(planned):
-    own = planned("my.toml", "--secret", "hf", "--pip", "sympy>1", "--max-hours", 2)
+    own = planned(
+        "my.toml", "--cluster.workers", 2, "--secret", "hf", "--pip", "sympy>1", "--max-hours", 2
+    )
     info = app.build(own)[1].info()
     assert (info.gpus, info.cpu, info.timeout) == ([("A100-80GB", 2)], 8, 7800)
     Path("sent.toml").write_text(*own.stages[0][0].files.values())
@@ -79,9 +83,12 @@ def test_check_eval_and_study_are_launched_too(planned):
     own.add_files_of(*trained.stages[0][0].files.values())
     assert str(Path("reward.py").absolute()) in own.uploads
     own = planned("study", "prompting_small", "--gpu", "L4")
-    assert [len(stage) for stage in own.stages] == [1, 3, 9, 1]
-    assert sum(call.seconds for stage in own.stages for call in stage) == pytest.approx(24 * 3600)
-    assert len({call.name for stage in own.stages for call in stage}) == 14
+    assert [len(stage) for stage in own.stages] == [3, 9, 1]
+    assert sum(call.seconds for call in own.stages[0] + own.stages[1]) == pytest.approx(24 * 3600)
+    assert [(call.light, call.gpus) for call in (own.preparation, *own.stages[2])] == [
+        (True, 0)
+    ] * 2
+    assert len({call.name for stage in own.stages for call in stage}) == 13
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatch):
@@ -89,7 +96,8 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
     code, out, _ = command("modal", "my.toml", "--dry-run")
     assert code == 0
     for part in (
-        "A100-80GB:2",
+        "A100-80GB:1",
+        "48 responses to train",
         "reward.py -> /files/",
         "ramet modal fetch run",
         "[rollout]",
@@ -102,7 +110,7 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpu", "A101"], "T4, L4, A10, L40S"),
+        (["--gpu", "A101"], "T4, L4, L40S"),
         (["--gpu", "A10:5"], "one of: 1, 2, 3, 4."),
         (["--gpu", "H100:0"], "7, 8."),
         (["--gpu", "H100", "--cluster.mode", "async"], "asks for 2 GPUs"),
@@ -176,3 +184,42 @@ def test_fetch_leaves_out_checkpoints_and_writes_over_nothing_else(command, monk
         assert command("modal", "fetch", "runs/a")[:2] == (0, "Fetched 2 files into runs/a\n")
     assert Path(names[1]).read_text() == names[1]
     assert command("modal", "fetch", "runs/a", "--out", "runs")[0] == 2
+
+
+def test_a_launch_has_one_gpu_by_any_usual_name_and_saves_by_the_clock(planned):
+    own = planned("my.toml", "--gpu", "a10g")
+    assert own.hardware.spec == "A10:1"
+    assert "minutes = 15.0" in next(iter(own.stages[0][0].files.values()))
+
+
+def test_a_dry_run_warns_of_evaluations_that_cost_more_than_training(command):
+    assert "and training only 6,400" in command("modal", "--dry-run")[1]
+
+
+class Spawner:
+    """Stands in for a function of Modal's, and lists what it was started with."""
+
+    def __init__(self, status=0):
+        self.started, self.status = [], status
+
+    def spawn(self, *arguments):
+        self.started.append(arguments)
+        return SimpleNamespace(get=lambda: self.status)
+
+
+@pytest.mark.parametrize("status", [0, 2])
+def test_a_detached_study_is_checked_without_a_gpu_and_then_left_to_one_call(
+    command, monkeypatch, status
+):
+    heavy, light, conductor = Spawner(), Spawner(status), Spawner()
+    own = SimpleNamespace(run=lambda detach: nullcontext())
+    monkeypatch.setattr(app, "build", lambda _: (own, heavy, light, conductor))
+    assert command("modal", "study", "prompting_small", "--detach")[0] == status
+    assert (len(heavy.started), len(light.started), len(conductor.started)) == (
+        0,
+        1,
+        int(not status),
+    )
+    if not status:
+        assert app.run_stages(*conductor.started[0]) == 0
+        assert (len(heavy.started), light.started[-1][0].arguments[0]) == (12, "report")

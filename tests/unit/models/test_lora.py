@@ -25,8 +25,10 @@ from helpers.tiny import (
 )
 from transformers import AutoTokenizer, GenerationConfig
 
+from ramet.config.run import LoraConfig
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import load_policy
+from ramet.models.packing import Inputs
 from ramet.types import Example, GroupSampling
 
 LORA = ["--lora.rank", 4, "--eval.every", 0]
@@ -189,3 +191,36 @@ def test_mistakes_with_adapters_are_explained(train):
     train(*LORA, "--steps", 0, "--model", save_tiny("base"))
     Path("base").rename("moved")
     assert "which is not there" in train("--model", "run/model", "--out", "next", expect=2)[1]
+
+
+def test_an_adapter_on_experts_merges_to_the_same_model(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    policy = load_policy(save_tiny(tmp_path / "m", "qwen3_moe", **experts), CPU, LoraConfig(rank=2))
+    shaken(policy)
+    policy.model.save_pretrained(tmp_path / "adapter")
+    merged, tokens = load_policy(str(tmp_path / "adapter"), CPU), Inputs(torch.tensor([[1, 5, 6]]))
+    found, wanted = (own.logits(own.hidden(tokens)) for own in (merged, policy))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    assert not [name for name in merged.weights() if "lora" in name]
+
+
+def test_experts_that_stay_frozen_are_pointed_out(tmp_path, caplog):
+    load_policy(save_tiny(tmp_path, "gpt_oss"), CPU, LoraConfig(rank=2))
+    assert "experts, so they stay frozen" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("mamba", {"state_size": 4}),
+        (
+            "falcon_h1",
+            {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8},
+        ),
+    ],
+)
+def test_the_default_targets_suit_a_mamba_layer(train, tmp_path, kind, sizes):
+    path = save_tiny(tmp_path / "m", kind, **sizes)
+    train("--model", path, "--lora.rank", 2, "--steps", 1, "--eval.every", 0)
+    assert column("train/grad_norm")[0] > 0
+    assert column("train/logprob_gap")[0] < 1e-3

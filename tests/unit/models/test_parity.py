@@ -9,10 +9,12 @@ from helpers.tiny import (
     FAST,
     OVERLAPPING_PROMPTS,
     STOCK,
+    VOCABULARY,
     assert_same_gradients,
     generate,
     make_group,
     make_learner,
+    make_tokenizer,
     naive_advantages,
     naive_logprobs,
     save_tiny,
@@ -21,6 +23,7 @@ from helpers.tiny import (
     thorough,
 )
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ramet.models import lm_head as head
 from ramet.models import verify as probe
@@ -145,3 +148,19 @@ def test_an_unknown_logit_transform_falls_back_to_the_models_own_logits(tmp_path
     pairs = [((1, 2, 3), (4, 5)), ((6,), (7, 8, 9, 10))]
     found = learner.score([Example(*pair) for pair in pairs])
     torch.testing.assert_close(found, pad_sequence(naive_logprobs(stock_model(path), pairs), True))
+
+
+def test_a_model_that_also_reads_images_is_trained_and_saved_as_its_language_model(train):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    text = {"model_type": "mistral", "vocab_size": VOCABULARY, "num_key_value_heads": 2, **sizes}
+    config = AutoConfig.for_model(
+        "mistral3",
+        text_config=text | {"num_attention_heads": 2},
+        vision_config=sizes | {"num_attention_heads": 2},
+    )
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    whole.save_pretrained("both")
+    make_tokenizer().save_pretrained("both")
+    train("--model", "both", "--steps", 1, "--optim.lr", 0)
+    tokens = torch.tensor([[1, 50, 60]])
+    torch.testing.assert_close(stock_model("run/model")(tokens).logits, whole(tokens).logits)

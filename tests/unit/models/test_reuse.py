@@ -22,9 +22,18 @@ from ramet.inference.base import Limits
 from ramet.inference.engine import Engine
 from ramet.inference.model_runner import DecodeBackend
 from ramet.kernels import cpu
-from ramet.models import linear as kept
+from ramet.models import linear
 from ramet.models.loading import load_policy
 from ramet.types import Example, GroupSampling
+
+
+def count_forward_rows(monkeypatch, rows):
+    def product(input, weight, *others, **options):
+        if weight.is_contiguous():  # The backward pass has it transposed.
+            rows.append(len(input))
+        return cpu.product(input, weight, *others, **options)
+
+    monkeypatch.setattr(linear, "product", product)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "gpt_oss"])
@@ -41,9 +50,7 @@ def test_products_kept_from_decoding_give_stock_gradients(
     )
     engine.sleep()
     groups = [make_group(p, own, [1, 0, 0, 1]) for p, own in zip(PROMPTS, completions, strict=True)]
-    monkeypatch.setattr(
-        kept, "product", lambda x, *a, **k: rows.append(len(x)) or cpu.product(x, *a, **k)
-    )
+    count_forward_rows(monkeypatch, rows)
     learner.score([Example(tuple(PROMPTS[0]), completions[0][0].token_ids)])
     for_gap = sum(rows)  # A step that reuses products also makes this pass.
     rows.clear()
@@ -67,9 +74,7 @@ def test_products_kept_by_a_bfloat16_copy_give_about_the_same_gradients(llama, m
     completions = run_engine(engine, PROMPTS, GroupSampling(4, 40), ends=frozenset())
     engine.sleep()
     groups = [make_group(p, own, [1, 0, 0, 1]) for p, own in zip(PROMPTS, completions, strict=True)]
-    monkeypatch.setattr(
-        kept, "product", lambda x, *a, **k: rows.append(len(x)) or cpu.product(x, *a, **k)
-    )
+    count_forward_rows(monkeypatch, rows)
     _, [found] = step_gradients(learner, groups)
     with_kept = sum(rows)
     _, [wanted] = step_gradients(learner, groups)

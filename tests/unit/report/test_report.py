@@ -3,14 +3,17 @@
 import csv
 import shutil
 from pathlib import Path
+from statistics import fmean
 from xml.etree import ElementTree
 
 import pytest
 from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
 
+from ramet.cli.main import main
 from ramet.learner.learner import Learner
 from ramet.report.plots import Chart, Line, to_svg
+from ramet.studies import runner
 
 pytestmark = pytest.mark.charts
 
@@ -19,24 +22,13 @@ ADAPTIVE = ["--prompting.mode", "adaptive", "--curriculum.objective", "advantage
 ADAPTIVE += ["--curriculum.category", "answer", "--algorithm.kl", 0.01]
 
 
-def chromium():
-    found = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    return found or pytest.skip("there is no Chromium on the PATH")
-
-
-def test_the_page_in_a_browser(train, command):
+@pytest.fixture
+def page():
+    """A page of a real browser, in which nothing may be fetched and no script may fail."""
     from playwright.sync_api import sync_playwright
 
-    path = chromium()
-    train(*ADAPTIVE)
-    rows = read_rows(RUN / "rollouts/eval-4.jsonl")
-    rows[0] |= {"response": HOSTILE + "x" * 300, "correct": True}
-    write_rows(RUN / "rollouts/eval-4.jsonl", rows)
-    with (RUN / "train.log").open("a") as file:
-        file.write("2000-01-01 00:00:00 Warning: <b>bold</b>\n")
-    assert command("report", RUN)[0] == 0
+    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
+    path = next(found, None) or pytest.skip("there is no Chromium on the PATH")
     with sync_playwright() as playwright:
         page, trouble = playwright.chromium.launch(executable_path=path).new_page(), []
         page.on(
@@ -44,33 +36,100 @@ def test_the_page_in_a_browser(train, command):
         )
         page.on("console", trouble.append)
         page.on("pageerror", trouble.append)
-        page.goto((RUN / "report.html").absolute().as_uri())
-        captions = " | ".join(page.locator("figcaption").all_inner_texts())
-        for title in (
-            "eval/pass@1",
-            "against k",
-            "clusters@4",
-            "reward/score",
-            "length",
-            "Entropy",
-            "KL",
-            "families",
-            "Category weights",
-        ):
-            assert title in captions
-        assert "<b>bold</b>" in page.locator("li").all_inner_texts()
-        assert page.locator("article:visible").count() == 3
-        page.fill("#words", "<SCRIPT>")
-        assert HOSTILE[:-1] in page.locator("article:visible").inner_text()
-        page.select_option("#change", "lost")
-        assert page.inner_text("#count") == "0 of 3"
-        page.fill("#words", "")
-        page.select_option("#change", "")
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 700})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate("window.hit") is None
-        assert not trouble
+        yield page
+    assert not trouble
+
+
+def assert_nothing_is_cut(page):
+    hidden = "all => Math.max(...all.map(own => own.scrollWidth - own.clientWidth))"
+    for width in (1280, 768, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.locator("html, .scroll").evaluate_all(hidden) == 0, width
+
+
+def test_the_page_in_a_browser(train, command, page):
+    train(*ADAPTIVE)
+    rows = read_rows(RUN / "rollouts/eval-4.jsonl")
+    rows[0] |= {"response": HOSTILE + "x" * 300, "correct": True}
+    write_rows(RUN / "rollouts/eval-4.jsonl", rows)
+    with (RUN / "train.log").open("a") as file:
+        file.write("2000-01-01 00:00:00 Warning: <b>bold</b>\n")
+    assert command("report", RUN)[0] == 0
+    page.goto((RUN / "report.html").absolute().as_uri())
+    before, after = (
+        fmean(row["correct"] for row in own)
+        for own in (read_rows(RUN / "rollouts/eval-0.jsonl"), rows)
+    )
+    result, settings = page.locator(".lead").all_inner_texts()
+    assert f"was {before:.3f} before RL. The gain is {after - before:+.3f} (" in result
+    assert "Task: gsm8k. Algorithm: grpo." in settings
+    captions = page.locator("figcaption").all_inner_texts()
+    for title in ("eval/pass@1", "against k", "clusters@4", "length", "KL", "Category weights"):
+        assert title in " | ".join(captions)
+    assert "train/reward/score" not in captions
+    figure = page.locator("figure").nth(captions.index("train/reward"))
+    figure.locator("svg").hover(position={"x": 50, "y": 50})
+    assert figure.locator("output").inner_text() == f"step 1\nrun: {column('train/reward')[0]:.4g}"
+    assert "<b>bold</b>" in page.locator("li").all_inner_texts()
+    assert page.locator("article:visible").count() == 3
+    page.fill("#words", f"xxx {rows[0]['problem']} <SCRIPT>")
+    assert HOSTILE[:-1] in page.locator("article:visible").inner_text()
+    page.select_option("#change", "lost")
+    assert page.inner_text("#count") == "0 of 3"
+    page.fill("#words", "")
+    page.select_option("#change", "")
+    assert_nothing_is_cut(page)
+    assert page.evaluate("window.hit") is None
+
+
+def test_a_studys_page_in_a_browser(train, command, page, monkeypatch):
+    monkeypatch.setattr(runner, "execute", lambda job: main(["train", str(job.settings)]))
+    long = "a_very_long_name_" * 4
+    Path("reward.py").write_text("score = lambda r, p: sum(r.encode()) % 2")
+    Path("s.toml").write_text(
+        f'base = "my.toml"\nseeds = [5, 6]\nsteps = 1\n[arms.still]\noptim.lr = 0.0\n[arms.{long}]'
+    )
+    assert command("study", "s.toml", "--out", "study")[0] == 0
+    page.goto(Path("study/report.html").absolute().as_uri())
+    assert f"{long} against still in eval/pass@1: " in page.locator(".lead").first.inner_text()
+    assert page.locator("tr", has_text="optim.lr").first.inner_text().split() == [
+        "optim.lr",
+        "0.0",
+        "0.01",
+    ]
+    assert "from each arm's seed-5" in page.inner_text("body")
+    assert_nothing_is_cut(page)
+    colour = page.locator(".legend span", has_text=long).first.locator("i").get_attribute("style")
+    page.select_option("#arm", "0")
+    page.select_option("#change", "gained")
+    assert page.inner_text("#count") == "0 of 3"  # The arm that does not learn gains nothing.
+    page.click(f"text={long}/seed-6")
+    assert page.inner_text("h1") == f"study/{long}/seed-6"
+    assert page.locator(".legend i").first.get_attribute("style") == colour
+    page.go_back()
+    page.wait_for_function("() => count.textContent == '0 of 3'")
+    assert page.locator("article:visible").count() == 0
+
+
+def test_two_evaluations_are_compared_problem_by_problem(train, command, llama):
+    for name, reward in [("base", 0), ("trained", 1)]:
+        Path("reward.py").write_text(f"score = lambda r, p: {reward}")
+        assert command("eval", "my.toml", "--model", llama, "--out", name)[0] == 0
+    assert command("report", "base", "trained")[0] == 0
+    assert "Against base the difference is +1.000 (" in Path("report.html").read_text()
+
+
+def test_a_label_stays_text_in_a_spreadsheet_a_picture_and_a_terminal(train, command):
+    rows = [
+        {"question": f"{i}?", "answer": 1, "level": ["=SUM(A1)", "\x1b[2J"][i % 2]}
+        for i in range(20)
+    ]
+    write_rows(Path("rows.jsonl"), rows)
+    texts = train(*ADAPTIVE, "--curriculum.category", "level", "--steps", 1, "--out", "r\x1bun")
+    texts += command("report", "r\x1bun", "--save", "csv,svg")[1:]
+    assert "\x1b" not in "".join(texts)
+    assert "\n'=SUM(A1)," in Path("r\x1bun/report/by-category.csv").read_text()
+    ElementTree.parse("r\x1bun/report/category-weights.svg")
 
 
 def test_an_unfinished_run_has_a_report_that_says_so(train, monkeypatch):

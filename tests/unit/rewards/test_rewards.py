@@ -1,5 +1,6 @@
 """A user's reward functions: what they return, how they are called and how they are stopped."""
 
+import asyncio
 import json
 import math
 import os
@@ -11,7 +12,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from helpers.tiny import write_rows
+from helpers.runs import RUN, column
+from helpers.tiny import read_rows, write_rows
 
 from ramet import UsageError, load_config
 from ramet.rewards.grader import LARGEST, Grader, GradeRequest
@@ -33,7 +35,7 @@ def grade(tmp_path, monkeypatch):
         completion = Completion((5, 6), (0.0, 0.0), 0.0, False)
         with closing(Grader(Tasks(load_config(None, {"task": settings}).task), 8)) as grader:
             attempts = [GradeRequest(problem, completion, text, "<think>") for text in responses]
-            rollouts = grader.finish([grader.start(attempt) for attempt in attempts], "grade")
+            rollouts = grader.finish(grader.start(attempts), "grade")
         assert problem.row.get("extra", [7]) == [7]
         return rollouts
 
@@ -68,10 +70,28 @@ def test_a_reward_that_is_only_sometimes_named_is_zero_otherwise(grade, caplog):
     assert "'penalty' is given for some responses only" in caplog.text
 
 
-def test_an_early_return_cannot_make_format_credit_count_as_correct(grade):
-    results = [{"accuracy": 0, "format": 1}, {"format": 1}]
-    with pytest.raises(UsageError, match="'accuracy' for one response and 'format' for another"):
-        grade("import json\nscore = lambda r, _: json.loads(r)", map(json.dumps, results))
+@pytest.mark.parametrize(
+    ("results", "settings", "correct", "warning"),
+    [
+        ([{"accuracy": 0, "format": 1}, {"format": 1}], {}, [False, False], "none of them counts"),
+        ([{"format": 1, "accuracy": 0}, {"format": 0, "accuracy": 1}], {}, [False, True], ""),
+        ([{"xmlcount": 1, "int_reward": 1, "check_numbers": 0}], {}, [False], ""),
+        ([{"answer_format": 1, "judge": 1, "is_correct": 0}], {}, [False], ""),
+        ([{"a": 1, "b": 0}], {}, [True], "pass@k counts 'a'"),
+        ([{"a": 1, "b": 0}], {"correct": "b"}, [False], ""),
+        ([{"a": 1, "b": 0}], {"correct": "c"}, [False], "task.correct is 'c'"),
+    ],
+)
+def test_format_credit_never_counts_as_correct(grade, caplog, results, settings, correct, warning):
+    source = "import json\nscore = lambda r, _: json.loads(r)"
+    rollouts = grade(source, map(json.dumps, results), **settings)
+    assert [rollout.verdict.correct for rollout in rollouts] == correct
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_two_rewards_cannot_each_decide_what_is_correct(grade):
+    with pytest.raises(UsageError, match="'a' for one response and 'b' for another"):
+        grade("score = lambda r, _: {r: 1}", "ab")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -264,3 +284,116 @@ def test_reasoning_gym_refusals(command, flags, message):
     code, _, err = command("data", "--task.name", *flags)
     assert code == 2
     assert message in err
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(completions, **_): return [len(c) / len(max(completions)) for c in completions]",
+        "def score(solution_strs, ground_truths): return [len(s) / 4 for s in solution_strs]",
+        "def score(solution_strs, **_): return [{'score': len(s) / 4} for s in solution_strs]",
+        "def score(completion_ids, **_): return [2**n / 4 for n in range(len(completion_ids))]",
+        "def score(prompts, completion_ids, **_): return [2**n / 4 for n in range(len(prompts))]",
+        "def score(**k): return [len(c) / 4 for c in k['completions']]",
+        "class score:\n    def __call__(self, response, row): return len(response) / 4",
+    ],
+)
+def test_a_batch_function_gets_its_group_in_order(grade, source, workers):
+    assert [r.reward for r in grade(source, ["a", "bb", "cccc"], workers=workers)] == [0.25, 0.5, 1]
+
+
+@pytest.mark.parametrize("name", ["truth", "ground_truth", "gt", "expected", "x: str", "y_true"])
+def test_a_second_argument_that_is_named_for_the_answer_gets_it(grade, name):
+    source = f"def score(model_output, {name}): return model_output == {name.partition(':')[0]}"
+    assert [rollout.reward for rollout in grade(source, ["1200", "7"])] == [1, 0]
+
+
+def test_a_row_is_given_to_an_argument_that_asks_for_one_and_the_response_must_be_first(grade):
+    assert grade("def score(r, answer: dict): return answer['extra'][0]")[0].reward == 7
+    with pytest.raises(UsageError, match="Put the response first"):
+        grade("def score(truth, response): return 1")
+
+
+def test_a_function_that_raises_is_called_once_in_one_form(grade):
+    source = (
+        "def score(completions):\n    open('calls', 'a').write(repr(completions))\n    None + 1"
+    )
+    with pytest.raises(UsageError, match="raised TypeError"):
+        grade(source, "ab")
+    assert Path("calls").read_text() == "['a', 'b']"
+
+
+@pytest.mark.parametrize(("setting", "wanted"), [("auto", 1), ("messages", 1), ("text", 4)])
+def test_what_does_not_show_its_form_is_called_as_the_data_is(grade, setting, wanted):
+    problem = Problem("a:1", ROW, task="gsm8k", messages=({"role": "user", "content": "Why?"},))
+    source = "score = lambda completions: [*map(len, completions)]"
+    assert grade(source, problem=problem, completions=setting)[0].reward == wanted
+
+
+def test_a_trl_function_is_told_the_step_and_compares_a_group(train):
+    Path("reward.py").write_text(
+        "def score(completions, trainer_state):\n"
+        "    step = 100 * trainer_state.max_steps + 10 * trainer_state.global_step\n"
+        "    return [step + i for i in range(len(completions))]"
+    )
+    train("--steps", 2)
+    for name, start in [("train-1", 200), ("train-2", 210), ("eval-2", 220)]:
+        rewards = [row["reward"] for row in read_rows(RUN / "rollouts" / f"{name}.jsonl")]
+        assert rewards == [start, start + 1, start + 2, start + 3] * 3
+
+
+@pytest.mark.parametrize(
+    ("spec", "line"),
+    [
+        ("pack/sub/r.py:score", "from ..util import VALUE"),
+        ("pack/sub/r.py:score", "from .. import VALUE"),
+        ("pack.sub.r:score", "from pack.util import VALUE"),
+    ],
+)
+def test_a_reward_in_a_package_is_loaded_and_its_files_are_watched(train, spec, line):
+    Path("pack/sub").mkdir(parents=True)
+    Path("pack/__init__.py").write_text("from .util import VALUE")
+    Path("pack/sub/__init__.py").touch()
+    Path("pack/util.py").write_text("VALUE = 0.75")
+    Path("pack/sub/r.py").write_text(f"{line}\nimport pack.util\nscore = lambda r, p: VALUE")
+    flags = ["--task.reward", spec, "--steps", 1, "--task.workers", 1]
+    train(*flags)
+    assert column("train/reward") == [0.75]
+    Path("pack/util.py").write_text("VALUE = 0.5")
+    assert "contents of task.reward have changed" in train(*flags, expect=2)[1]
+
+
+def test_a_reward_beside_its_helper_or_in_an_installed_module(grade, command):
+    Path("util.py").write_text("VALUE = 3")
+    assert grade("from .util import VALUE\nscore = lambda r, p: VALUE")[0].reward == 3
+    path = write_rows(Path("a.jsonl"), [{"response": "a"}])
+    assert not json.loads(command("grade", "custom", path, "--task.reward", "operator:eq")[1])[
+        "reward"
+    ]
+    assert (
+        "No module named 'absent'"
+        in command("grade", "custom", path, "--task.reward", "absent:f")[2]
+    )
+
+
+def test_an_async_reward_works_inside_a_running_event_loop(grade):
+    async def cell():
+        return grade("import asyncio\nasync def score(r, p): return await asyncio.sleep(0, 2)")
+
+    assert asyncio.run(cell())[0].reward == 2
+
+
+def test_a_reward_that_always_times_out_stops_the_run(train):
+    Path("reward.py").write_text("import time\nscore = lambda r, p: time.sleep(60)")
+    flags = ["--task.workers", 12, "--task.timeout", 0.05, "--eval.every", 0, "--steps", 1]
+    assert "raise task.timeout" in train(*flags, expect=2)[1]
+    train(*flags, "--task.max-failures", 1)
+    assert column("train/missing_rewards") == [12]
+
+
+def test_without_fork_the_message_fits_the_grader(command, monkeypatch):
+    monkeypatch.delattr(os, "fork")
+    path = write_rows(Path("a.jsonl"), [{"response": r"\boxed{x+x}", "answer": "2x"}])
+    err = command("grade", "math", path)[2]
+    assert ("Linux, macOS or WSL" in err, "task.workers" in err) == (True, False)

@@ -53,7 +53,7 @@ def test_slow_problems_are_trained_as_often_and_staleness_is_bounded(resample):
     assert Counter(g.request.problem.category for g in groups[:24]) == {"slow": 12, "quick": 12}
     assert [max(g.staleness for g in step) for step in steps][:2] == [0, 1]
     assert max(group.staleness for group in groups) == 3
-    assert resample or not own.rollouts.due
+    assert resample or not own.worker.due
 
 
 def test_a_resume_draws_again_what_was_under_way():
@@ -61,4 +61,6 @@ def test_a_resume_draws_again_what_was_under_way():
     first.next_batch(1)
     second.sampler.load_state_dict(json.loads(json.dumps(first.sampler.state_dict())))
     for step in (2, 3, 4, 5):
-        assert [g.draw for g in second.next_batch(step)] == [g.draw for g in first.next_batch(step)]
+        assert [replace(g.request, progress=()) for g in second.next_batch(step)] == [
+            replace(g.request, progress=()) for g in first.next_batch(step)
+        ]

@@ -11,6 +11,7 @@ from ramet.models.loading import load_policy, read_model_info
 from ramet.rewards.grader import Grader
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.worker import LocalRolloutWorker, collect
+from ramet.tasks.prompts import fill
 from ramet.tasks.registry import Tasks
 from ramet.types import GroupRequest, GroupSampling, Problem, Stream
 
@@ -182,3 +183,56 @@ def test_a_reference_continues_its_prompt_and_grades_correct(llama, frame, style
     assert example.completion[-1] == EOS
     response = renderer.chat.response(renderer.prompt(PUZZLE), example.completion)
     assert response == renderer.tasks["countdown"].solution(PUZZLE.row)
+
+
+@pytest.mark.parametrize(
+    ("mark", "style", "start"),
+    [
+        ("[THINK]", "think", "[THINK]"),
+        ("<|channel|>analysis<|message|>", "think", "<|channel|>analysis<|message|>"),
+        ("<|channel|>analysis<|message|>", "direct", "<|channel|>final<|message|><answer>"),
+    ],
+)
+def test_a_reply_starts_in_the_models_own_way_of_thinking(tmp_path, mark, style, start):
+    path = save_tiny(tmp_path, template=TEMPLATE + f"{{# {mark} #}}")
+    renderer = dialogue_for(path, style=style)
+    prompt, example = renderer.prompt(PUZZLE), renderer.reference(PUZZLE)
+    response = renderer.chat.response(prompt, example.completion)
+    assert (prompt.prefill, "think>" in response, response.count(start)) == (start, False, 1)
+    assert renderer.tasks["countdown"].grade(response, PUZZLE.row).correct
+
+
+def test_a_template_that_prints_the_date_gives_the_same_prompt_on_every_day(tmp_path):
+    path = save_tiny(tmp_path, template="{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
+    assert dialogue_for(path).prompt(PUZZLE).text.startswith("2025-01-01")
+
+
+@pytest.mark.parametrize(
+    "solution", [[{"role": "assistant", "content": "So.\n#### 2"}], ["So.\n#### 2"]]
+)
+@pytest.mark.parametrize("name", ["gsm8k", "math", "custom"])
+def test_a_solution_that_is_a_list_gives_its_text(name, solution):
+    task = Tasks(load_config(None, {"task.reward": "r.py:f"}).task)[name]
+    assert task.solution({"question": "?", "answer": "2", "solution": solution}).startswith("So.\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (r"{a} in \boxed{{}} or {{b}}", r"1 in \boxed{} or {b}"),
+        (r"{a} in \frac{b}{\sqrt{2}}", r"1 in \frac{b}{\sqrt{2}}"),
+        ("{{a}}", "{1}"),
+    ],
+)
+def test_braces_in_a_template(template, text):
+    assert fill(template, {"a": 1, "b": 2}) == text
+
+
+def test_a_huge_prompt_is_refused_from_its_start(llama, monkeypatch):
+    renderer, sizes = dialogue_for(llama), []
+    problem = Problem("a:1", {"question": "x" * 10**6}, task="gsm8k")
+    real = renderer.chat.encode
+    monkeypatch.setattr(renderer.chat, "encode", lambda text: sizes.append(len(text)) or real(text))
+    with pytest.raises(UsageError, match="reads 512 at most"):
+        renderer.check_lengths([problem], 8, "rollout.max_tokens")
+    assert max(sizes) < 20_000

@@ -294,3 +294,8 @@ def test_a_recipe_has_distinct_arms_and_survives_being_sent(name, tmp_path):
     assert len(own.jobs()[0]) == 3 * name.endswith("small")
     (tmp_path / f"{name}.toml").write_text(own.to_toml())
     assert read_study(str(tmp_path / f"{name}.toml"), {}) == own
+
+
+def test_a_study_without_seeds_says_so(study):
+    Path("study.toml").write_text(STUDY.replace("seeds = [1, 2, 3]", ""))
+    assert "has no seeds" in study(expect=2)

@@ -77,6 +77,44 @@ x \in [-2,7] | \left[-2, 7\right]
 50\% | 50
 50\% | \frac12
 \emptyset | \{\}
+4.5e33 | 4.5 \times 10^{33}
+3e-5 | 3 \times 10^{-5}
+1.5e-3 | \frac{3}{2000}
+2e-1 | -1 + 2e
+(1e3, 2) | (10^3, 2)
+(-\infty, 1) \cup (2, \infty) | \{x \in \mathbb{R} : x < 1 \text{ or } x > 2\}
+\{y \mid y \ge 0\} | [0, \infty)
+\{x \mid x > 1 \text{ and } x < 3\} | (1, 3)
+\textbf{(C)}\ 12 | 12
+\textbf{(C)}\ 12 | C
+\textbf{(C)}\ \frac12 | (C) 0.5
+12 | \text{(C) } 12
+D | D. 45
+\sin\theta = \frac35 | 0.6
+AB:BC = 2 | 2
+3x^2 | \frac{dy}{dx} = 3x^2
+\frac{dy}{dx} + y = 0 | y = -\frac{dy}{dx}
+y'' + y = 0 | y^{\prime\prime} = -y
+\frac{d}{2} + d_1 | d_{1} + 0.5d
+I^2 T | T I \cdot I
+2pqrs | pqrs + qpsr
+9.8 | 9.8 m/s^2
+15 | 15 m
+12\,N | 12
+4 pm | 4:00 \text{ P.M.}
+2x + 1 > y | y - 1 < 2x
+(1,5; 2) | (1,5;2)
+x=1, y=2 | (1, 2)
+(a, b) = (2, 9) | (b, a) = (9, 2)
+\lceil n/2 \rceil | \lfloor (n+1)/2 \rfloor
+[\frac{n}{2}] | \lfloor n/2 \rfloor
+\gcd(m, n) | \gcd(n, m+n)
+\text{lcm}(a, b) | \frac{ab}{\gcd(a, b)}
+6 | \gcd(12, 18)
+(-1)^n | \cos(\pi n)
+\max\{a, b\} | \frac{a + b + |a - b|}{2}
+2 | x \approx 2
+\frac13 | \frac{1}{3} \approx 0.33
 """
 UNEQUAL = r"""
 \frac{1}{3} | 0.333333333
@@ -126,6 +164,51 @@ x=1, y=2 | x=2, y=1
 \infty | -\infty
 1 | \frac{0}{0}
 1 | 99999999!
+7.2e15 | 7.2 \times 10^{14}
+7.2e15 | 108e
+2e-1 | 0.2
+\{x \in \mathbb{Z} \mid 1 \le x < 6\} | [1, 6)
+\{x \mid 1 \le x < 6\} | (1, 6)
+B | \text{(C) } 14
+B | (B) \text{ or } (C)
+B | (B), (C)
+\textbf{(C)}\ 12 | (B) 12
+\textbf{(C)}\ 12 | (C) 13
+x + y = 5 | 5
+y' = 3y | y'' = 3y
+y' = 3y | y = 3y
+y' = 3y | 3y
+f'(x) | f(x)
+\frac{d^2y}{dx^2} | \frac{dy}{dx}
+\frac{\partial u}{\partial t} | 0
+\frac{d}{dx} x^2 | x
+A^T | A
+I^2 | -1
+\gamma | \Gamma
+n!! | (n!)!
+1 \pmod 3 | 1 \pmod 3 + 0
+ABC | ACB
+east | seat
+3 | 3 abcd
+2 m | 2
+5 \text{ m} | 5 \text{ cm}
+4 pm | 4 am
+x < 4 | -x < -4
+x + y \le 5 | x + y < 5
+x + y \le 5 | x + y \ge 5
+(a, b) = (2, 9) | a = 9, b = 2
+(a, b) = (2, 9) | (b, a) = (2, 9)
+x=1, y=2 | 2, 1
+\lfloor x \rfloor | x
+\lfloor n/100 \rfloor | 0
+[\frac{n}{2}] | \frac{n}{2}
+\lfloor \log_2 n \rfloor + 1 | \lceil \log_2 n \rceil
+\gcd(m, n) | 1
+\text{lcm}(a, b) | ab
+n \bmod 3 | n \bmod 6
+|xy| | xy
+|x - 100| | 100 - x
+\max(x, 20) | 20
 1 | 2^{2^{2^{2^{2^{2}}}}}
 """
 
@@ -198,7 +281,7 @@ def test_only_numbers_reach_sympys_python_parser(monkeypatch):
         "x_{a.b}",
         "1E5",
     ]:
-        handler(("1", text, False))
+        handler(("1", text, ""))
     # The LaTeX parser hands over the numbers that its lexer has matched, and nothing else.
     assert seen
     assert [

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from helpers.runs import RUN, column
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ramet.learner.learner import Learner
 from ramet.trainer import loggers
 
 
@@ -50,3 +52,12 @@ def test_a_failing_logger_or_report_does_not_stop_training(train, monkeypatch):
     assert err.count("tensorboard has failed") == 1
     assert "report.html could not be written" in err
     assert column("step") == [1, 2, 3, 4]
+
+
+def test_wandb_is_told_of_a_crash_and_is_not_waited_for_without_end(train, monkeypatch):
+    run = Mock()
+    monkeypatch.setattr("wandb.init", start := Mock(return_value=run))
+    monkeypatch.setattr(Learner, "step", lambda *_: 1 / 0)
+    train("--log.to", "wandb", "--log.mode", "offline", expect=1)
+    run.finish.assert_called_once_with(exit_code=1)
+    assert 0 < start.call_args.kwargs["settings"].finish_timeout <= 600

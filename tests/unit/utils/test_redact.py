@@ -25,3 +25,8 @@ def test_ordinary_text_is_not_taken_for_a_key(train, monkeypatch):
 
 def test_a_key_at_the_start_of_a_line_is_hidden_in_json_too():
     assert hide_credentials('"failed:\\nsk-' + "a1" * 12 + '"') == '"failed:\\n[hidden]"'
+
+
+def test_a_name_that_starts_as_a_key_does_is_kept_and_a_key_is_not():
+    name, key = "sk-learn-model-selection-tools", "sk-proj-" + "Ab1" * 10
+    assert hide_credentials(f"{name} {key}") == f"{name} [hidden]"

@@ -7,8 +7,18 @@ are compared here, exactly. Only what is left goes to the `symbolic` comparison.
 import re
 from collections.abc import Callable, Sequence
 from itertools import product
+from typing import Literal
 
-from ramet.tasks.math.notation import depths, inside, rational, split, squashed, tidy
+from ramet.tasks.math.notation import (
+    depths,
+    inside,
+    rational,
+    split,
+    squashed,
+    tidy,
+    unit,
+    without_unit,
+)
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 12
@@ -16,9 +26,17 @@ MAX_VALUES = 32
 
 _ALTERNATIVES = r"[,;]\s*(?:(?:or|and)\b)?|\b(?:or|and)\b|\\cup"
 _SYMBOL = r"(?:[A-Za-z]|\\(?!pi\b|infty\b)[a-z]+)(?:_\{?\w+\}?)?"
+_LABEL = rf"(?:{_SYMBOL}'*(?:\([\w,]+\))?|[A-Z]{{2,4}}|\\(?:angle|overline)\{{?\w+\}}?|\|[A-Z]+\|)"
+_QUANTITY = rf"(?:(?:\\(?:sin|cos|tan|cot)|d)?{_LABEL}|\[[A-Z]{{3,}}\])"
 _NAME = re.compile(
-    rf"{_SYMBOL}(?:\([\w,]+\))?|[A-Z]{{2,4}}|[A-Za-z]{{4,}}|\\angle\w+|\({_SYMBOL}(?:,{_SYMBOL})+\)"
+    rf"{_LABEL}|[A-Za-z]{{4,}}|\({_SYMBOL}(?:,{_SYMBOL})+\)|\\(?:sin|cos|tan|cot)\(?{_LABEL}\)?|"
+    rf"\\frac\{{{_QUANTITY}\}}\{{{_QUANTITY}\}}|{_QUANTITY}[/:]{_QUANTITY}|\[[A-Z]{{3,}}\]"
 )
+_OPTION = re.compile(r"\( ?([A-E]) ?\)[.:]? *(.*)|([A-E])(?:[.:)] +(.*)|\.?)")
+_SET_BUILDER = re.compile(rf"{_SYMBOL} *(?:\\in *\(-\\infty,\\infty\))? *[|:](.*[<≤>≥].*)")
+_SIGN = "[<≤>≥]"
+Factor = Literal["", "any", "positive"]
+"""By what number two expressions may differ and still count as equal, if any."""
 _WORD = re.compile(r"\\text\w*\{ *[A-Za-z]{2,} *\}")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _PLUS_MINUS, _MINUS_PLUS = re.compile(r"\\pm(?![a-z])"), re.compile(r"\\mp(?![a-z])")
@@ -26,27 +44,46 @@ _IN_BASE = re.compile(r"(\d[\dA-F]*)(?:_\{?(\d+)\}?)?")
 
 
 class Comparison:
-    def __init__(self, symbolic: Callable[[str, str, bool], bool]) -> None:
-        """`symbolic(a, b, up_to_a_factor)` compares two expressions."""
+    """Tells whether an answer says what the gold answer does. When in doubt, it does not."""
+
+    def __init__(self, symbolic: Callable[[str, str, Factor], bool]) -> None:
         self._symbolic = symbolic
 
     def __call__(self, gold: str, answer: str) -> bool:
         if gold.strip() == answer.strip():
             return True
-        if max(len(gold), len(answer)) > MAX_LENGTH:
+        if max(len(gold), len(answer)) > MAX_LENGTH or len({unit(gold), unit(answer)} - {None}) > 1:
             return False
-        is_word = _WORD.fullmatch(gold.strip())
-        gold, answer = tidy(gold), tidy(answer)
-        if is_word:
-            return squashed(gold).casefold() == squashed(answer).casefold()
+        if _WORD.fullmatch(gold.strip()):
+            return squashed(tidy(gold)).casefold() == squashed(tidy(answer)).casefold()
+        bare = without_unit(gold, gold=True), without_unit(answer, gold=False)
+        return any(
+            self._options(tidy(g), tidy(a)) for g, a in dict.fromkeys([(gold, answer), bare])
+        )
+
+    def _options(self, gold: str, answer: str) -> bool:
+        """Of `(B) 14`, the other side may give the letter, the value or both."""
+        (wanted, value), (chosen, given) = _option(gold), _option(answer)
+        if wanted and chosen and (wanted != chosen or not (value and given)):
+            return wanted == chosen
+        if (wanted and value and given) or (chosen and given and value):
+            gold, answer = value, given
         if not answer or max(depths(answer)) > MAX_DEPTH:
             return False
-        return any(
-            self._lists(*pair) for pair in product(_readings(gold, answer), _readings(answer, gold))
-        )
+        pairs = product(_readings(gold, answer), _readings(answer, gold))
+        return any(self._lists(*pair) for pair in pairs)
 
     def _lists(self, gold: str, answer: str) -> bool:
         """Several values match in any order, but all must be there and no others."""
+        if (named := _assignments(gold)) and (others := _assignments(answer)):
+            same = named.keys() == others.keys()
+            return same and all(self._value(named[name], others[name]) for name in named)
+        if named and "=" not in answer:  # Without their names, the values must be in order.
+            listed = _sequence(answer) or ("", split(answer, _ALTERNATIVES))
+            return listed[0] in ("", "()") and self._in_order([*named.values()], listed[1])
+        (sign, left), (other, right) = _inequality(gold), _inequality(answer)
+        if sign and sign == other and self._symbolic(left, right, "positive"):
+            return True
         wanted, given = _values(gold), _values(answer)
         if len(wanted) == 1 and re.fullmatch(r"x=[^=]+,y=[^=]+(,z=[^=]+)?", squashed(answer)):
             given = [f"({','.join(value.partition('=')[2] for value in given)})"]
@@ -76,15 +113,15 @@ class Comparison:
     def _equations(self, gold: list[str], answer: list[str]) -> bool:
         """`x = 5` and `2 + 3 = 5` are 5. An equation matches its multiples."""
         if len(gold) == 1:
-            values = answer[1:] if _is_name(answer[0]) else answer
+            values = answer[1:] if _names(answer[0], answer[1]) else answer
             return all(self._value(gold[0], value) for value in values)
         if len(answer) == 1:
-            return len(gold) == 2 and _is_name(gold[0]) and self._value(gold[1], answer[0])
+            return len(gold) == 2 and _names(*gold) and self._value(gold[1], answer[0])
         if len(gold) != 2 or len(answer) != 2:
             return False
         if squashed(gold[0]) == squashed(answer[0]):
             return self._value(gold[1], answer[1])
-        return self._symbolic(f"({gold[0]})-({gold[1]})", f"({answer[0]})-({answer[1]})", True)
+        return self._symbolic(f"({gold[0]})-({gold[1]})", f"({answer[0]})-({answer[1]})", "any")
 
     def _single(self, gold: str, answer: str) -> bool:
         numbers = rational(gold), rational(answer)
@@ -97,19 +134,58 @@ class Comparison:
         words = [re.sub(r"^\((\w)\)$", r"\1", text).casefold() for text in texts]
         if words[0] == words[1] and re.fullmatch(r"[^\W\d]+", words[0]):
             return True
-        # As mathematics, `east` would be a product that equals `seat`, and 4:30 would be 2:15.
-        if any(
-            re.search(r"(?<![\\A-Za-z])[A-Za-z]{4,}|:|^$|(?<![_^\d])\d+ +\d(?!\d*/)", text)
-            for text in (gold, answer)
-        ):
+        # As mathematics, `east` would equal `seat`, the order ACB would be ABC, and 4:30 be 2:15.
+        unsure = r"^[A-Za-z ]*[A-Za-z]{4}[A-Za-z ]*$|^[A-Z]{3}$|:|^$|(?<![_^\d])\d+ +\d(?!\d*/)"
+        if re.search(unsure, gold) or re.search(unsure, answer):
             return False
-        return self._symbolic(gold, answer, False)
+        powers = "10^" in squashed(gold + answer)
+        return self._symbolic(_exact(gold, powers), _exact(answer, powers), "")
+
+
+def _exact(text: str, powers: bool) -> str:
+    """`7.2e15` with its power of ten. `3e-5` is one too, if the other side has `powers`."""
+    match = re.fullmatch(r"([-+]?[\d.]+)[eE]([-+]?\d{1,3})", squashed(text))
+    if match is None or not (powers or rational(text) is not None):
+        return text
+    return rf"{match[1]} \times 10^{{{int(match[2])}}}"
+
+
+def _option(text: str) -> tuple[str, str]:
+    """The letter of one option of a multiple choice, if the text starts with it, and the rest."""
+    match = _OPTION.fullmatch(text)
+    rest = (match[2] or match[4] or "").strip() if match else ""
+    if not match or re.search(r"(?<![\\\w])[A-E]\b|^[-+*/^=,<>]\D|\b(?:or|and|not)\b", rest):
+        return "", text
+    return match[1] or match[3], rest
+
+
+def _assignments(text: str) -> dict[str, str]:
+    """Of `a = 2, b = 9` or `(a, b) = (2, 9)`: several names, each with one value."""
+    pairs = [split(part, "=") for part in split(text, r"[,;]\s*(?:and\b)?|\band\b")]
+    if any(len(pair) != 2 or not _is_name(pair[0]) for pair in pairs):
+        return {}
+    names, values = map(_sequence, pairs[0])
+    if len(pairs) == 1 and names and values and len(names[1]) == len(values[1]):
+        pairs = [list(pair) for pair in zip(names[1], values[1], strict=True)]
+    found = {squashed(name): value for name, value in pairs}
+    return found if 1 < len(found) == len(pairs) and "\\pm" not in text else {}
+
+
+def _inequality(text: str) -> tuple[str, str]:
+    """Of one inequality: `<` or `≤`, and what it compares with 0."""
+    sides, signs = split(text, _SIGN), re.findall(_SIGN, text)
+    if len(sides) != 2 or len(signs) != 1:
+        return "", ""
+    low, high = sides if signs[0] in "<≤" else sides[::-1]
+    return "<" if signs[0] in "<>" else "≤", f"({low})-({high})"
 
 
 def expressions_in(gold: str) -> list[str]:
     """The parts of a gold answer that only the symbolic comparison can read."""
-    parts = []
-    for side in (side for value in _values(tidy(gold)) for side in split(value, "=")):
+    parts, text = [], tidy(without_unit(gold, gold=True))
+    for side in (s for value in _values(_option(text)[1]) for s in split(value, f"=|{_SIGN}")):
+        if not side or _is_name(side):
+            continue
         if sequence := _sequence(side):
             parts += [part for item in sequence[1] for part in expressions_in(item)]
         elif rational(side.removesuffix("%")) is None and not _IN_BASE.fullmatch(squashed(side)):
@@ -130,9 +206,11 @@ def _values(text: str) -> list[str]:
     r"""The members of a list, a set or a union, with `\pm` written out."""
     if len(sides := split(text, r"\\in(?![a-z])")) == 2 and _is_name(sides[0]):
         text = sides[1]
-    if re.search(r"[<≤>≥].*\band\b", text):
+    if re.search(r"[<≤>≥].*\band\b", text) and not text.startswith("\\{"):
         return [_intersection(*map(_as_interval, split(text, r"\band\b")))]
     members = inside(text, r"\\\{", r"\\\}") or inside(text, r"\{", r"\}")
+    if condition := _SET_BUILDER.fullmatch(members or ""):
+        return _values(condition[1].strip())
     values: list[str] = []
     for value in split(text if members is None else members, _ALTERNATIVES):
         first = _MINUS_PLUS.sub("-", _PLUS_MINUS.sub("+", value))
@@ -152,7 +230,7 @@ def _intersection(*intervals: str) -> str:
 
 def _as_interval(text: str) -> str:
     """`1 < x ≤ 2` as `(1,2]`; anything else as it is."""
-    parts, signs = split(text, "[<≤>≥]"), re.findall("[<≤>≥]", text)
+    parts, signs = split(text, _SIGN), re.findall(_SIGN, text)
     if len(parts) != len(signs) + 1 or not 1 <= len(signs) <= 2:
         return text
     if set(signs) <= set(">≥"):
@@ -174,9 +252,16 @@ def _sequence(text: str) -> tuple[str, list[str]] | None:
         cells = [cell for row in rows for cell in row]
         return "()" if len(rows) in (1, len(cells)) else f"{len(rows)} rows", cells
     body = inside(text, r"[(\[]", r"[)\]]")
-    items = [] if body is None else split(body, ",")
+    items = [] if body is None else split(body, ";" if ";" in body else ",")
     return (text[0] + text[-1], items) if len(items) > 1 else None
 
 
 def _is_name(text: str) -> bool:
     return _NAME.fullmatch(squashed(text)) is not None
+
+
+def _names(name: str, value: str) -> bool:
+    """Whether `name = value` only names the value. `y' = 3y` is an equation."""
+    letter = re.match(r"[A-Za-z](?=['(]|$)|\\frac\{d([a-z])", squashed(name))
+    symbols = re.sub(r"\\[A-Za-z]+|\w_", "", value)
+    return _is_name(name) and not (letter and (letter[1] or letter[0]) in symbols)

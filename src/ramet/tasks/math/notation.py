@@ -7,11 +7,12 @@ _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname)\s*\{([^{}]*)\}(\^\{?
 _CHANGES_THE_VALUE = re.compile(
     r"\b(?:or|and|not|to|if|for|more|less|least|most|plus|minus|squared|cubed|factorial|"
     r"hundred|thousand|[mb]illion|trillion|dozen|half|third|quarter|root|pi|[ap]\.?m)s?\b|"
-    r"^[^ghlms]$",
+    r"^(?-i:[^ghlmsACFHJKLMNTVW])$",
     re.IGNORECASE,
 )
 _BARE_UNIT = re.compile(
-    r"(?<=[\d}])\s+((?:[A-Za-z]{4,}\s+)?(?:[A-Za-z]{4,}|[ckm]m|[km]g|ft|in|mph|lbs?|sq))(?:\^\{?\d\}?)?$"
+    r"(?<=[\d}])\s+(?!abcd|wxyz|pqrs)"
+    r"((?:[A-Za-z]{4,}\s+)?(?:[A-Za-z]{4,}|[ckm]m|[km]g|ft|in|mph|lbs?|sq))(?:\^\{?\d\}?)?$"
 )
 _SPELLINGS = [
     (re.compile(pattern), plain)
@@ -34,6 +35,12 @@ _SPELLINGS = [
         "[\u2212\u2013]": "-",
         "\u00d7": r"\\times ",
         "[\u00b7\u22c5]": r"\\cdot ",
+        r"^([A-Za-z]*|\\[a-z]+) ?(?:\\approx|≈)": r"\1=",
+        r"^=|(?:\\approx|≈) ?-?[\d.]+$": "",
+        r"\\mid(?![a-z])|\\[lr]?vert": "|",
+        r"\^\{((?:\\prime ?)+)\}|\^(?=\\prime)": r"\1",
+        r"\\prime ?": "'",
+        r"\\(?:mathrm|text|operatorname)\{ ?d ?\}": "d",
         "π": r"\\pi ",
         "∞": r"\\infty ",
         "±": r"\\pm ",
@@ -59,6 +66,10 @@ _SPELLINGS = [
         r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)": r"\\sqrt{\1}",
     }.items()
 ]
+_SYMBOL = r"(?:[kcmn]?[mgs]|k?[JNWVA]|[kM]?(?:Hz|Pa|eV)|[KTFC]|m?L|h|min|mol|rad|ft|in|lb)"
+_UNIT = rf"{_SYMBOL}(?:\^\{{?-?\d\}}?)?(?:/{_SYMBOL}(?:\^\{{?\d\}}?)?)?"
+_WRITTEN_UNIT = re.compile(rf"(?:[\d}}]|\\pi)(?:[ ~]|\\[,;: ])*(?:\\\w+)?\{{? *({_SYMBOL})\}}?\$?$")
+_CLOCK = re.compile(r"(?i)0?(\d\d?)(?::(\d\d))? *([ap])\.? ?m\.?")
 _MARK = re.compile(r"\\begin\{\w+\}|\\end\{\w+\}|\\[{}]|[(\[{}\])]")
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _QUOTIENT = rf"\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}|({_DECIMAL})/(-?{_DECIMAL})"
@@ -68,8 +79,22 @@ def tidy(text: str) -> str:
     for pattern, plain in _SPELLINGS:
         text = pattern.sub(plain, text)
     text = _TEXT.sub(_unwrapped, text).strip().removesuffix(".").strip()
-    unit = _BARE_UNIT.search(text)
-    return text[: unit.start()] if unit and not _CHANGES_THE_VALUE.search(unit[1]) else text
+    if clock := _CLOCK.fullmatch(text):
+        return f"{clock[1]}:{clock[2] or '00'} {clock[3].lower()}m"
+    bare = _BARE_UNIT.search(text)
+    return text[: bare.start()] if bare and not _CHANGES_THE_VALUE.search(bare[1]) else text
+
+
+def without_unit(text: str, *, gold: bool) -> str:
+    r"""`48\pi\;m^2` as `48\pi`. In a gold answer, a letter after a plain space is a variable."""
+    gap = r"(?:\\[,;: ]|~) *" if gold else r"(?:\\[,;: ]|[~ ]) *"
+    match = re.fullmatch(rf"\$?((?:\\[a-z]+|[^A-Za-z\\])*?(?:[\d}}]|\\pi)) *{gap}{_UNIT}\$?", text)
+    return match[1] if match else text
+
+
+def unit(text: str) -> str | None:
+    """The symbol of the unit that the text ends in, if it is a usual one."""
+    return match[1] if (match := _WRITTEN_UNIT.search(text.strip())) else None
 
 
 def _unwrapped(match: re.Match[str]) -> str:

@@ -1,6 +1,8 @@
 """The tasks math, math500 and aime24."""
 
+import logging
 import os
+import random
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +11,18 @@ from typing import Any
 
 from ramet.config.task import TaskConfig
 from ramet.tasks.base import Traits
-from ramet.tasks.cells import answer_text
+from ramet.tasks.cells import A_DATE, answer_text, cell_text
 from ramet.tasks.math.compare import MAX_LENGTH, Comparison, expressions_in
 from ramet.tasks.parsing import after_thinking, last_boxed
 from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
 from ramet.types import Row, Verdict
 from ramet.utils.pool import Pool
 
+log = logging.getLogger(__name__)
+
 DEFAULT_SECONDS = 5.0
+MOST_PARSED = 200
+"""Parsing takes about 20 ms, so at the start only so many kinds of expression are tried."""
 WORKERS = min(os.cpu_count() or 1, 8)
 
 
@@ -47,16 +53,20 @@ class Math(QATask):
         return _gold(row)
 
     def grade(self, response: str, problem: Row) -> Verdict:
-        answer = last_boxed(after_thinking(response))
+        text = after_thinking(response)
+        answer = self.asked_answer(text, problem) or last_boxed(text)
         correct = answer is not None and self._same(_gold(problem), answer)
-        wanted = "the answer in \\boxed{}"
+        forms = self.asked_forms(problem)
+        wanted = f"the answer as {forms[0].write('...')}" if forms else "the answer in \\boxed{}"
         return verdict(answer, valid=answer is not None, correct=correct, wanted=wanted)
 
     def solution(self, problem: Row) -> str | None:
-        gold, work = self.gold(problem), str(problem.get("solution") or "").strip()
-        if gold is None or last_boxed(work) == gold:
+        gold, work = self.gold(problem), cell_text(problem.get("solution"))
+        if gold is None:
             return work or None
-        return f"{work}\nThe answer is $\\boxed{{{gold}}}$.".strip()
+        if last_boxed(work) != gold:
+            work = f"{work}\nThe answer is $\\boxed{{{gold}}}$.".strip()
+        return self.as_asked(work, problem)
 
     def category(self, problem: Row) -> str | None:
         level = problem.get("level")
@@ -67,10 +77,17 @@ class Math(QATask):
             return []
         golds = [_gold(row) for row in problems]
         parts = {gold: expressions_in(gold) for gold in set(golds) if len(gold) <= MAX_LENGTH}
-        distinct = sorted({part for found in parts.values() for part in found})
+        shapes = {_shape(part): part for gold in sorted(parts) for part in parts[gold]}
+        parsed = random.Random(0).sample(sorted(shapes), min(len(shapes), MOST_PARSED))
+        if len(parsed) < len(shapes):
+            log.info(
+                f"{len(parsed)} of {len(shapes):,} kinds of gold answer are parsed now. "
+                "`ramet check` parses more."
+            )
         with ThreadPoolExecutor(WORKERS) as threads:
-            readable = dict(zip(distinct, threads.map(self._is_readable, distinct), strict=True))
-        good = {gold for gold, found in parts.items() if all(map(readable.get, found))}
+            found = threads.map(self._is_readable, map(shapes.__getitem__, parsed))
+            readable = dict.fromkeys(shapes, True) | dict(zip(parsed, found, strict=True))
+        good = {gold for gold, own in parts.items() if all(readable[_shape(part)] for part in own)}
         return [i for i, gold in enumerate(golds) if gold not in good]
 
     def close(self) -> None:
@@ -78,7 +95,7 @@ class Math(QATask):
 
     def _is_readable(self, expression: str) -> bool:
         try:
-            return bool(self._pool.call((expression, None, False)))
+            return bool(self._pool.call((expression, None, "")))
         except TimeoutError:
             return False
 
@@ -103,7 +120,15 @@ class AIME24(Math):
     )
 
 
+def _shape(expression: str) -> str:
+    """Expressions that differ only in their numbers are equally readable, so one is parsed."""
+    return re.sub(r"\d+", "1", expression)
+
+
 def _gold(row: Row) -> str:
     """The answer may be given bare, or at the end of a worked solution."""
-    text = answer_text(row)
+    if re.fullmatch(r"\d+([-/.])\d\d?\1\d+(?: 00:00:00)?", text := answer_text(row)) and re.search(
+        r"(?:19|20)\d\d", text
+    ):
+        raise ValueError(f"`answer` is {text!r}, {A_DATE}")
     return last_boxed(text) or text.rpartition("####")[2].strip() or text
