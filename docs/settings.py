@@ -38,6 +38,7 @@ RECIPES = {
     "countdown_small": ("Countdown with two to four numbers, for the small studies", CPU),
     "countdown": ("Generated Countdown puzzles", LARGE_GPU),
     "tinyzero": ("The public Countdown set, with TinyZero's settings", LARGE_GPU),
+    "tinyzero_3b": ("The same, with TinyZero's larger model", LARGE_GPU),
     "gsm8k": ("GSM8K", SMALL_GPU),
     "math": ("MATH, with evaluation on MATH-500 and AIME24 too", LARGE_GPU),
     "gdpo": ("GSM8K, with rewards for accuracy, format and length", SMALL_GPU),

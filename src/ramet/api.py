@@ -39,7 +39,7 @@ def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = Fal
     Raises:
         UsageError: For a mistake in the settings, the data or the reward.
 
-    Example:
+    Examples:
         >>> result = ramet.train(ramet.load_config("quickstart", {"steps": 5}))  # doctest: +SKIP
     """
     config, start = load_config(config), time.monotonic()
@@ -71,7 +71,7 @@ def evaluate(config: Config | str | os.PathLike[str]) -> Result:
     Args:
         config: A `Config` with the model, a finished run's folder, or a file of saved responses.
 
-    Example:
+    Examples:
         >>> ramet.evaluate("runs/mine").metrics["eval/pass@1"]  # doctest: +SKIP
     """
     config = config if isinstance(config, Config) else evaluation_config(config)

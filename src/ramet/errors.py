@@ -10,7 +10,7 @@ from importlib.util import find_spec
 class UsageError(ValueError):
     """A mistake in the settings, the data or the user's code. The message gives cause and fix.
 
-    Example:
+    Examples:
         >>> ramet.load_config("no such recipe")
         Traceback (most recent call last):
         ramet.errors.UsageError: 'no such recipe' is neither a TOML file nor a recipe...

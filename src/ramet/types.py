@@ -117,7 +117,7 @@ class Verdict:
         answer: That answer, for the saved rollouts.
         feedback: A remark on this response, which SDPO's teacher reads.
 
-    Example:
+    Examples:
         >>> verdict = ramet.Verdict({"accuracy": 0.0, "format": 1.0}, correct=False, answer="7")
     """
 
@@ -221,7 +221,7 @@ class Result:
         stages: The evaluations of the base model, any warm start and the final policy, in order.
             Each has a `name`, `metrics` such as `pass@1`, and `rollouts`.
 
-    Example:
+    Examples:
         >>> ramet.train("quickstart").stages[-1].metrics["pass@1"]  # doctest: +SKIP
     """
 

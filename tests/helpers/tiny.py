@@ -178,7 +178,7 @@ def token_ids(groups):
     return [[completion.token_ids for completion in group] for group in groups]
 
 
-def make_group(prompt, completions, rewards, masked=()):
+def make_group(prompt, completions, rewards, masked=(), problem="p"):
     rollouts = []
     for i, (completion, reward) in enumerate(zip(completions, rewards, strict=True)):
         if not isinstance(completion, Completion):
@@ -186,7 +186,7 @@ def make_group(prompt, completions, rewards, masked=()):
         verdict = Verdict({"score": reward}, correct=reward == 1)
         rollouts.append(Rollout(completion, "", verdict, reward, i in masked))
     return Group(
-        GroupRequest(Problem("p", {}), Stream.TRAIN, 0), Prompt("", tuple(prompt)), tuple(rollouts)
+        GroupRequest(Problem(problem, {}), Stream.TRAIN, 0), Prompt("", tuple(prompt)), tuple(rollouts)
     )
 
 

@@ -20,7 +20,7 @@ def grpo_advantages(rewards: Tensor, *, epsilon: float = 1e-6) -> Tensor:
         rewards: [groups, samples], with NaN for a missing one.
         epsilon: Added to the standard deviation.
 
-    Example:
+    Examples:
         >>> ramet.grpo_advantages(torch.tensor([[1.0, 0.0]]))
         tensor([[ 0.7071, -0.7071]])
     """
@@ -35,7 +35,7 @@ def dr_grpo_advantages(rewards: Tensor) -> Tensor:
     Args:
         rewards: [groups, samples], with NaN for a missing one.
 
-    Example:
+    Examples:
         >>> ramet.dr_grpo_advantages(torch.tensor([[1.0, 0.0]]))
         tensor([[ 0.5000, -0.5000]])
     """
@@ -48,7 +48,7 @@ def rloo_advantages(rewards: Tensor) -> Tensor:
     Args:
         rewards: [groups, samples], with NaN for a missing one.
 
-    Example:
+    Examples:
         >>> ramet.rloo_advantages(torch.tensor([[1.0, 0.0]]))
         tensor([[ 1., -1.]])
     """
@@ -69,7 +69,7 @@ def gdpo_advantages(
         weights: One for each name. By default all are 1.
         epsilon: Added to each variance.
 
-    Example:
+    Examples:
         >>> ramet.gdpo_advantages(torch.tensor([[[1.0, 0.0], [0.0, 50.0]]]), [2, 1])
         tensor([[ 1.0000, -1.0000]])
     """
@@ -101,7 +101,7 @@ def gate_rewards(
         threshold: For the fixed gate.
         quantile: For the percentile gate.
 
-    Example:
+    Examples:
         >>> ramet.gate_rewards(torch.tensor([[[1.0, 3.0], [0.0, 4.0]]])).tolist()
         [[[1.0, 3.0], [0.0, 0.0]]]
     """
@@ -138,7 +138,7 @@ def gae_advantages(
         gamma: The discount for each token.
         gae_lambda: 1 trusts the rewards alone, and 0 the next token's value.
 
-    Example:
+    Examples:
         >>> ramet.gae_advantages(torch.tensor([[0, 1]]), torch.zeros(1, 2), torch.ones(1, 2))
         (tensor([[1., 1.]]), tensor([[1., 1.]]))
     """
@@ -165,7 +165,7 @@ def whiten(advantages: Tensor, mask: Tensor, *, epsilon: float = 1e-6) -> Tensor
         mask: True at those that count. The others become 0.
         epsilon: Added to the variance.
 
-    Example:
+    Examples:
         >>> ramet.whiten(torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False]))
         tensor([-1.0000,  1.0000,  0.0000])
     """

@@ -33,7 +33,7 @@ def clipped_loss(
         clip_low: How far below 1 the ratio is clipped.
         clip_high: How far above 1.
 
-    Example:
+    Examples:
         >>> ramet.clipped_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
         tensor([[-1.2000]])
     """
@@ -59,7 +59,7 @@ def gspo_loss(
         clip_low: How far below 1 the ratio is clipped.
         clip_high: How far above 1.
 
-    Example:
+    Examples:
         >>> ramet.gspo_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
         tensor([[-1.0004]])
     """
@@ -83,7 +83,7 @@ def cispo_loss(
         logprobs: As for `clipped_loss`, as are `old_logprobs`, `advantages` and `mask`.
         clip_high: How far above 1 the ratio is capped. No token loses its gradient.
 
-    Example:
+    Examples:
         >>> ramet.cispo_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
         tensor([[0.9449]])
     """
@@ -101,7 +101,7 @@ def reinforce_loss(
         logprobs: As for `clipped_loss`, as are `advantages` and `mask`.
         old_logprobs: Not used. It gives this loss the form of the others.
 
-    Example:
+    Examples:
         >>> ramet.reinforce_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
         tensor([[0.7000]])
     """
@@ -126,7 +126,7 @@ def value_loss(
         mask: True at real tokens. By default all are.
         clip: How far a value may move before its loss is clipped.
 
-    Example:
+    Examples:
         >>> ramet.value_loss(torch.ones(1, 1), torch.zeros(1, 1), torch.ones(1, 1))
         tensor([[0.1250]])
     """
@@ -150,7 +150,7 @@ def kl_estimate(
         mask: True at real tokens. By default all are.
         estimator: With `d = logp - logp_ref`: `d`, `|d|`, `d^2 / 2`, or `exp(-d) + d - 1` up to 10.
 
-    Example:
+    Examples:
         >>> ramet.kl_estimate(torch.tensor([[-1.0]]), torch.tensor([[-2.0]]))
         tensor([[0.3679]])
     """
@@ -182,7 +182,7 @@ def top_k_divergence(
         mask: True at real tokens. By default all are.
         alpha: a. 0.5 is Jensen-Shannon, 0 means `KL(q||p)`, and 1 means `KL(p||q)`.
 
-    Example:
+    Examples:
         >>> ramet.top_k_divergence(torch.tensor([[[-1.0]]]), torch.tensor([[[-2.0]]]), alpha=1)
         tensor([[0.1699]])
     """

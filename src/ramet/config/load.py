@@ -93,7 +93,7 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
         source: The name of a recipe, a TOML file or a `Config`.
         overrides: Settings by nested or dotted keys.
 
-    Example:
+    Examples:
         >>> ramet.load_config("quickstart", {"optim.lr": 1e-5}).optim.lr
         1e-05
     """

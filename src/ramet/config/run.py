@@ -178,7 +178,7 @@ class Config(Section):
 
     Its arguments are the settings. A section is given as a dict, and an unknown key is an error.
 
-    Example:
+    Examples:
         >>> ramet.Config(steps=20, rollout={"samples": 4}).rollout.samples
         4
     """

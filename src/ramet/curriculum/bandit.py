@@ -22,7 +22,7 @@ class PromptBandit(Sampler):
         prior_successes: With `prior_rollouts`, the rate of a family that was not yet tried.
         seed: Seeds the draws.
 
-    Example:
+    Examples:
         >>> bandit = ramet.PromptBandit(["plain", "verify"])
         >>> bandit.observe([ramet.Outcome(1, 0, correct=[True, True])])
         >>> round(bandit.probabilities()["verify"], 2)

@@ -19,7 +19,7 @@ class Outcome:
         correct: Whether each response was correct.
         abs_advantages: The mean absolute advantage over each response's tokens.
 
-    Example:
+    Examples:
         >>> outcome = ramet.Outcome(3, 0, rewards=[1.0, 0.0], correct=[True, False])
     """
 
@@ -36,7 +36,7 @@ class Sampler(ABC):
     Name your subclass in curriculum.sampler. A run makes it as `MySampler(rows, categories, seed)`,
     with each training problem's columns and its category.
 
-    Example:
+    Examples:
         >>> class FirstOnly(ramet.Sampler):
         ...     def __init__(self, rows, categories, seed): ...
         ...     def draw(self, count): return [0] * count

@@ -45,7 +45,7 @@ class Curriculum(Sampler):
             `rate`, `floor`, `draw`, `first_signal`, `undrawn` and `uncategorised`.
         seed: Seeds the draws.
 
-    Example:
+    Examples:
         >>> curriculum = ramet.Curriculum(["easy", "hard"], temperature=0.1)
         >>> curriculum.observe([ramet.Outcome(1, 0, abs_advantages=[1.0, 1.0])])
         >>> round(curriculum.weights()["hard"], 2)

@@ -16,7 +16,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
         correct: c, how many of them are correct.
         k: How many are taken, from 1 to n.
 
-    Example:
+    Examples:
         >>> round(ramet.pass_at_k(16, 2, 8), 4)
         0.7667
     """
@@ -33,7 +33,7 @@ def max_at_k(rewards: Sequence[float], k: int) -> float:
         rewards: Of the n responses to one problem.
         k: How many are taken, from 1 to n.
 
-    Example:
+    Examples:
         >>> ramet.max_at_k([0.0, 0.0, 0.0, 1.0], 2)
         0.5
     """
@@ -49,7 +49,7 @@ def clusters_at_k(signatures: Sequence[Hashable | None], k: int) -> float:
         signatures: Of the n responses. Equal ones are a cluster, and None is in no cluster.
         k: How many are taken, from 1 to n.
 
-    Example:
+    Examples:
         >>> ramet.clusters_at_k(["a", "a", "b", None], 4)
         2.0
     """

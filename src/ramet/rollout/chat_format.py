@@ -28,6 +28,7 @@ _BEGIN, _END = "{# ramet: begin #}", "{# ramet: end #}"
 _ADDED = re.compile(f"{re.escape(_BEGIN)}.*?{re.escape(_END)}", re.DOTALL)
 TEMPLATE_DATE = datetime(2025, 1, 1)
 """What a template that prints the date is told, so that prompts are the same on every day."""
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 THINK = "<think>"
 NEXT_TURN = "\nUser:"
@@ -46,13 +47,14 @@ class Frame:
     """The token with which the template closes a reply."""
 
     def render(self, tokenizer: Any, messages: list[dict[str, str]], *, ask: bool = True) -> str:
+        dated = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.template)
         try:
             text: str = tokenizer.apply_chat_template(
                 messages,
-                chat_template=self.template,
+                chat_template=dated,
                 tokenize=False,
                 add_generation_prompt=ask,
-                **{"strftime_now": TEMPLATE_DATE.strftime, **self.arguments},
+                **self.arguments,
             )
         except Exception as error:  # A template can raise whatever its author wrote.
             raise UsageError(

@@ -54,7 +54,7 @@ class Task(ABC):
     Args:
         config: The section task of the settings. Its `options` are for your own class.
 
-    Example:
+    Examples:
         >>> class Reverse(ramet.Task):
         ...     def prompt(self, problem): return f"Write {problem['word']} backwards."
         ...     def grade(self, response, problem):

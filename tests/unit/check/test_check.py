@@ -81,12 +81,12 @@ def test_rewards_that_differ_only_behind_the_gate_are_no_signal(check):
     Path("reward.py").write_text(
         "def score(r, p):\n    return {'hard': 0, 'easy': len(r.encode())}"
     )
-    assert "Learning signal 100%" in check()
+    assert "Learning signal 100%" in check(expect=1)
     assert "Learning signal 0%" in check("--algorithm.name", "gdpo", expect=1)
 
 
 def test_a_warm_start_is_expected_to_bring_the_signal(check):
-    out = check("--task.reward", "[]", "--warmstart.steps", 1)
+    out = check("--task.reward", "[]", "--task.prompt", "auto", "--warmstart.steps", 1)
     assert "before the warm start" in out
     assert out.endswith("No problem was found.")
 

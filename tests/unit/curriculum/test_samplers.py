@@ -455,7 +455,7 @@ def test_a_samplers_state_may_have_numbers_as_keys(train):
         "    def state_dict(self): return {'seen': self.seen}\n"
         "    def load_state_dict(self, state): self.seen = collections.Counter(state['seen'])"
     )
-    for flags in (["--steps", 1], [], ["--out", "whole"]):
+    for flags in (["--steps", 2], [], ["--out", "whole"]):
         train("--curriculum.sampler", "own.py:Own", *flags)
     assert contents(RUN) == contents(Path("whole"))
 

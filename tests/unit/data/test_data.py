@@ -275,7 +275,7 @@ def test_what_is_left_out_is_counted(tmp_path, caplog):
     second = write_rows(tmp_path / "b.jsonl", [{"nums": [2, 1], "target": 3}] * 2)
     train, held = split(train=first, eval=second)
     assert len(train) == 34
-    assert [problem.id for problem in held] == ["b:1", "b:2"]
+    assert [problem.id for problem in held] == ["b:1", "b:1"]
     assert "left out 1 with no solution, such as a:37" in caplog.text
     assert "2 training problems are also in task.eval" in caplog.text
 

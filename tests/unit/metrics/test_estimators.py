@@ -36,7 +36,8 @@ def test_k_above_the_samples_is_an_error():
 
 
 def test_problems_with_one_text_stay_two_and_format_credit_is_no_pass():
-    groups = [make_group([1], [[2]] * 4, r) for r in ([1, 0, 0, 0], [0.1, 0.1, 0.1, None])]
+    rewards = {"p": [1, 0, 0, 0], "q": [0.1, 0.1, 0.1, None]}
+    groups = [make_group([1], [[2]] * 4, own, problem=name) for name, own in rewards.items()]
     metrics = eval_metrics(groups, [1, 4])
     assert (metrics["problems"], metrics["pass@1"], metrics["pass@4"]) == (2, 0.125, 0.5)
     assert metrics["max@1"] == pytest.approx(0.175)

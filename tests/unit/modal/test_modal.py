@@ -114,7 +114,7 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
         (["--gpu", "A10:5"], "one of: 1, 2, 3, 4."),
         (["--gpu", "H100:0"], "7, 8."),
         (["--gpu", "H100", "--cluster.mode", "async"], "asks for 2 GPUs"),
-        (["--cluster.workers", 3], "asks for 3 GPUs"),
+        (["--gpu", "H100:2", "--cluster.workers", 3], "asks for 3 GPUs"),
         (["--max-hours", "soon"], "number of hours"),
         (["--secret", "HF_TOKEN=abc"], "modal secret create"),
         (["--task.train", "lost.jsonl"], "does not exist"),

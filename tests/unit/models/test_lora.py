@@ -28,7 +28,6 @@ from transformers import AutoTokenizer, GenerationConfig
 from ramet.config.run import LoraConfig
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import load_policy
-from ramet.models.packing import Inputs
 from ramet.types import Example, GroupSampling
 
 LORA = ["--lora.rank", 4, "--eval.every", 0]
@@ -198,9 +197,8 @@ def test_an_adapter_on_experts_merges_to_the_same_model(tmp_path):
     policy = load_policy(save_tiny(tmp_path / "m", "qwen3_moe", **experts), CPU, LoraConfig(rank=2))
     shaken(policy)
     policy.model.save_pretrained(tmp_path / "adapter")
-    merged, tokens = load_policy(str(tmp_path / "adapter"), CPU), Inputs(torch.tensor([[1, 5, 6]]))
-    found, wanted = (own.logits(own.hidden(tokens)) for own in (merged, policy))
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    merged = load_policy(str(tmp_path / "adapter"), CPU)
+    torch.testing.assert_close(scores(merged), scores(policy), atol=1e-4, rtol=0)
     assert not [name for name in merged.weights() if "lora" in name]
 
 

@@ -221,6 +221,7 @@ def stored_study(metric, seeds, runs):
         (path / "rollouts").mkdir(parents=True)
         info = {"format": 1, "hashes": {}, "finished": len(stages) == 2, "resolved": {"steps": 1}}
         (path / "run.json").write_text(json.dumps(info))
+        (path / "config.toml").write_text(f"seed = {seed}")
         for step, rewards in enumerate(stages):
             same = {"prompt": "", "response": ""}
             responses = [
