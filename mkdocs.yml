@@ -54,7 +54,6 @@ plugins:
           paths: [src]
           options:
             docstring_style: google
-            extensions: [docs/doctest_examples.py]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

@@ -15,7 +15,7 @@ def test_a_public_name_has_its_arguments_and_an_example(name):
     value = getattr(ramet, name)
     text = inspect.getdoc(value)
     if name not in ("Config", "UsageError"):  # Each setting has a docstring of its own.
-        described = text.partition("Args:")[2].partition("Example:")[0]
+        described = text.partition("Args:")[2].partition("Examples:")[0]
         for parameter in inspect.signature(value).parameters:
             assert re.search(rf"\b{parameter}:|`{parameter}`", described), parameter
     names = {"ramet": ramet, "torch": torch}

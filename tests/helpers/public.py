@@ -77,7 +77,7 @@ def command_facts():
         text = help_text(command)
         assert f"ramet {command}" in text
         yield f"command {command}"
-        own = re.sub(r"(?s)\nrun: The model and the run.*", "", text)
+        own = re.sub(r"(?s)\nrun: The settings of a run.*", "", text)
         flags = set(re.findall(r"(?m)(?:^  |\[)(--[a-z-]+)(?![\w.-])", own)) - {"--help", "--out"}
         yield from (f"flag {command} {flag}" for flag in flags)
     for path in RECIPES.rglob("*.toml"):

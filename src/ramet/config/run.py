@@ -174,7 +174,7 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    """The model and the run as a whole.
+    """The settings of a run: its model, its length and its sections.
 
     Its arguments are the settings. A section is given as a dict, and an unknown key is an error.
 

@@ -54,6 +54,7 @@ class PromptBandit(Sampler):
         self._rollouts = dict.fromkeys(families, 0.0)
 
     def probabilities(self) -> dict[str, float]:
+        """Returns the probability with which each family is drawn next."""
         rates = self._rates()
         return dict(zip(rates, softmax([*rates.values()], self._config.temperature), strict=True))
 

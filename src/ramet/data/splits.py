@@ -62,7 +62,7 @@ class Splitter:
                 "Of %d training problems, a seeded %d are kept (task.limit).", len(train), limit
             )
             train = _choice(train, limit, f"limit/{self._config.seed}")
-        log.info("Training on %d problems.", len(train))
+        log.info("There are %d training problems.", len(train))
         if len(sizes := category_sizes(train)) > 1:
             listed = ", ".join(f"{name} ({count})" for name, count in [*sizes.items()][:20])
             log.info(

@@ -144,7 +144,7 @@ def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train, 
 
 def test_what_is_true_of_every_arm_is_said_once(study):
     output = study("--prepare")
-    assert (output.count("Checking arm"), output.count("Training on")) == (2, 1)
+    assert (output.count("Checking arm"), output.count("training problems.")) == (2, 1)
 
 
 @pytest.mark.thorough
