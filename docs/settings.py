@@ -37,8 +37,8 @@ RECIPES = {
     "quickstart": ("[Countdown with three numbers](quickstart.md)", CPU),
     "countdown_small": ("Countdown with two to four numbers, for the small studies", CPU),
     "countdown": ("Generated Countdown puzzles", LARGE_GPU),
-    "tinyzero": ("The public Countdown set, with TinyZero's settings", LARGE_GPU),
-    "tinyzero_3b": ("The same, with TinyZero's larger model", LARGE_GPU),
+    "tinyzero": ("The public Countdown set, [after TinyZero](migrating.md#tinyzero)", LARGE_GPU),
+    "tinyzero_3b": ("The same, with TinyZero's larger model", "Two 80 GB GPUs"),
     "gsm8k": ("GSM8K", SMALL_GPU),
     "math": ("MATH, with evaluation on MATH-500 and AIME24 too", LARGE_GPU),
     "gdpo": ("GSM8K, with rewards for accuracy, format and length", SMALL_GPU),
@@ -49,7 +49,8 @@ RECIPES = {
 AFTER_RECIPES = f"""
 The GPU recipes download any public data that they use from the Hub. To use a file instead, give
 `--task.train FILE`. For `math`, also give `--eval.sets.math500 FILE --eval.sets.aime24 FILE`. For
-`tinyzero`, add `--task.split seeded` unless the file has the 328,704 rows of TinyZero's split.
+`tinyzero` and `tinyzero_3b`, add `--task.split seeded` unless the file has the 328,704 rows of
+TinyZero's split. If you give a recipe another `--task.name`, it uses that task's data.
 
 `quickstart` and `countdown_small` have the same default run folder, and so do `sdpo` and
 `sdpo_classic`. If you run both of a pair, give the second one an `--out`.
