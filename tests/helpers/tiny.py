@@ -186,7 +186,9 @@ def make_group(prompt, completions, rewards, masked=(), problem="p"):
         verdict = Verdict({"score": reward}, correct=reward == 1)
         rollouts.append(Rollout(completion, "", verdict, reward, i in masked))
     return Group(
-        GroupRequest(Problem(problem, {}), Stream.TRAIN, 0), Prompt("", tuple(prompt)), tuple(rollouts)
+        GroupRequest(Problem(problem, {}), Stream.TRAIN, 0),
+        Prompt("", tuple(prompt)),
+        tuple(rollouts),
     )
 
 

@@ -29,12 +29,12 @@ _FOLLOWING: dict[tuple[str, str], dict[str, Any]] = {
     ("loss", "sequence"): {"average": "sequences"},
     ("loss", "cispo"): {"clip_high": 4.0},
 }
-"""What goes with a part, under any name: GSPO's ratio with a clip of 0.2 would never be clipped."""
+"""Defaults that follow from another setting, whatever `algorithm.name` is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Algorithm:
-    """The [algorithm] settings that can be auto, as they came to be. The defaults are GRPO's."""
+    """The [algorithm] settings with each `auto` resolved. The defaults are GRPO's."""
 
     advantage: str = "grpo"
     loss: str = "clipped"

@@ -1,6 +1,7 @@
 """Joins a sampler of problems and one of prompt families, as the settings choose them."""
 
 import ast
+import inspect
 import json
 import logging
 import math
@@ -46,7 +47,7 @@ class ProblemSampler:
         seed: int,
     ) -> None:
         self._problems, self._families = problems, list(families)
-        self._kind, self._order = _build_order(curriculum, problems, seed)
+        self._kind, self._order = _build_row_sampler(curriculum, problems, seed)
         self._bandit = _build_bandit(prompting, families, seed)
         self._drawn = 0
         self._ahead: list[GroupRequest] = []
@@ -116,7 +117,7 @@ def _outcome(choice: int, group: Group, abs_advantages: Sequence[float]) -> Outc
     return Outcome(choice, group.request.number, rewards, correct, tuple(abs_advantages))
 
 
-def _build_order(
+def _build_row_sampler(
     config: CurriculumConfig, problems: Sequence[Problem], seed: int
 ) -> tuple[str | None, Sampler]:
     """The sampler of problems, with the name of its state in a checkpoint if it adapts."""
@@ -124,7 +125,8 @@ def _build_order(
         return "own", UserSampler(config.sampler, problems, seed)
     if config.objective == "off":
         return None, ShuffledSampler(len(problems), f"{seed}/{Stream.TRAIN.value}")
-    settings = config.model_dump(exclude={"category", "sampler"})
+    wanted = inspect.signature(Curriculum).parameters
+    settings = {name: value for name, value in config if name in wanted}
     return "curriculum", Curriculum([p.category for p in problems], seed=seed, **settings)
 
 

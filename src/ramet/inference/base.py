@@ -61,7 +61,7 @@ class Limits:
     """None takes most of a GPU's free memory."""
     pack_tokens: int
     kept_bytes: int = 0
-    """For the products that are kept for the update."""
+    """Memory for decoding's matrix products, which the update can reuse (`rollout.reuse_gb`)."""
 
 
 class Generator(Protocol):

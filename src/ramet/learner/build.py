@@ -83,12 +83,14 @@ def _group_advantages(config: Config, algorithm: Algorithm) -> Callable[[Tensor]
         own = plugins.wrap_advantages(spec, load_function(spec, "algorithm.advantage"))
         plugins.try_advantages(own, config.rollout.samples)
         return own
-    built_in: dict[str, Callable[[Tensor], Tensor]] = {
+    built_in: dict[str, Callable[[Tensor], Tensor] | None] = {
         "grpo": partial(advantages.grpo_advantages, epsilon=config.algorithm.epsilon),
         "dr_grpo": advantages.dr_grpo_advantages,
         "rloo": advantages.rloo_advantages,
+        "gdpo": None,
+        "gae": None,
     }
-    return built_in.get(spec)
+    return built_in[spec]
 
 
 def _loss(algorithm: Algorithm) -> Loss:
