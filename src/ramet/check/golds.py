@@ -100,9 +100,9 @@ def _describe_grading(resolved: ResolvedConfig, problem: Problem) -> dict[str, s
     forms = (
         f"{spec.rpartition(':')[2]}, given {FORMS[form]}" for spec, form in reward.forms.items()
     )
-    deciding = (
-        f"{reward.deciding} is above {threshold:g}" if reward.deciding else "it returns `correct`"
-    )
+    deciding = "it returns `correct`, and otherwise never"
+    if reward.deciding:
+        deciding = f"{reward.deciding} is above {threshold:g}"
     return {"Graded by": "; ".join(forms), "Correct if": deciding}
 
 

@@ -79,7 +79,7 @@ class Splitter:
 
     def for_evaluation(self, trained: set[Hashable] | None) -> Datasets:
         """`trained` has the keys of what the model was trained on, if that is known."""
-        sets = {MAIN_SET: self._held_out(whole_benchmark=trained is None)} | self._further_sets()
+        sets = {MAIN_SET: self._held_out(trained)} | self._further_sets()
         skipped = {}
         for name, problems in sets.items():
             sets[name] = [p for p in problems if self.key(p) not in (trained or ())]
@@ -132,15 +132,21 @@ class Splitter:
             return self._hold_out(train)
         return self._without(train, held, "task.eval"), held
 
-    def _held_out(self, *, whole_benchmark: bool) -> list[Problem]:
+    def _held_out(self, trained: set[Hashable] | None) -> list[Problem]:
+        """All of a benchmark that the model has not seen. An empty `trained` means unknown."""
         config = self._config
         if config.eval != "auto":
             return self._load("task.eval", self._given())
         source = self._source(config.train, config.name, "--task.eval FILE")
         problems = self._load("task.eval", source.test or source.parts)
         is_benchmark = self._tasks[problems[0].task].traits.benchmark
-        whole = source.test or (whole_benchmark and is_benchmark and config.split != "classic")
-        return problems if whole else self._hold_out(problems)[1]
+        if source.test:
+            return problems
+        if is_benchmark and config.split != "classic":
+            unseen = trained is None or (trained and trained.isdisjoint(self.keys(problems)))
+            if unseen:
+                return problems
+        return self._hold_out(problems)[1]
 
     def _given(self) -> list[DataFile]:
         source = self._source(self._config.eval, self._config.name, "--task.eval FILE")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean, pstdev
 
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
@@ -80,18 +81,28 @@ def eval_metrics(groups: Sequence[Group], ks: Sequence[int], *, first_k: bool = 
 
 
 def _best_rewards(groups: Sequence[Group], k: int) -> list[float]:
-    rewards = ([r.reward for r in group.rollouts if r.reward is not None] for group in groups)
-    return [max_at_k(own, min(k, len(own))) for own in rewards if own]
+    def best(group: Group) -> float | None:
+        rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
+        return max_at_k(rewards, min(k, len(rewards))) if rewards else None
+
+    return _by_problem(groups, best)
 
 
 def pass_rates(groups: Sequence[Group], k: int) -> list[float]:
-    """One for each distinct problem: its copies are no further evidence about other problems."""
-    rates: dict[str, list[float]] = {}
-    for group in groups:
+    def rate(group: Group) -> float:
         correct = sum(bool(rollout.verdict.correct) for rollout in group.rollouts)
-        rate = pass_at_k(len(group.rollouts), correct, k)
-        rates.setdefault(group.request.problem.id, []).append(rate)
-    return [fmean(own) for own in rates.values()]
+        return pass_at_k(len(group.rollouts), correct, k)
+
+    return _by_problem(groups, rate)
+
+
+def _by_problem(groups: Sequence[Group], measure: Callable[[Group], float | None]) -> list[float]:
+    """A value for each distinct problem: its copies are no further evidence about the others."""
+    values: dict[str, list[float]] = {}
+    for group in groups:
+        if (value := measure(group)) is not None:
+            values.setdefault(group.request.problem.id, []).append(value)
+    return [fmean(own) for own in values.values()]
 
 
 def _passes(groups: Sequence[Group], k: int) -> Metrics:
@@ -102,8 +113,12 @@ def _passes(groups: Sequence[Group], k: int) -> Metrics:
 
 def _diversity(groups: Sequence[Group], k: int) -> Metrics:
     has_solutions = any(r.solution is not None for group in groups for r in group.rollouts)
+
+    def clusters(label: Callable[[Rollout], str | None], group: Group) -> float:
+        return clusters_at_k([label(rollout) for rollout in group.rollouts], k)
+
     return {
-        f"{name}@{k}": fmean(clusters_at_k([*map(label, group.rollouts)], k) for group in groups)
+        f"{name}@{k}": fmean(_by_problem(groups, partial(clusters, label)))
         for name, label in _LABELS.items()
         if name != "solutions" or has_solutions
     }
@@ -135,6 +150,6 @@ def add_prefix(prefix: str, metrics: Metrics) -> Metrics:
 
 
 def strip_prefix(prefix: str, metrics: Metrics) -> Metrics:
-    """The inverse of `prefixed`."""
+    """The inverse of `add_prefix`."""
     start = f"{prefix}/"
     return {name[len(start) :]: value for name, value in metrics.items() if name.startswith(start)}

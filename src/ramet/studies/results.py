@@ -127,13 +127,15 @@ class StudyFolder:
             info, steps = folder.info(), manifest.steps[arm]
             if info is None or not info["finished"] or info["resolved"]["steps"] != steps:
                 continue
-            groups: dict[str, list[dict[str, Any]]] = {}
+            copies: dict[str, dict[int, list[dict[str, Any]]]] = {}
             for row in folder.rollouts(f"eval-{steps}", subset or ""):
-                groups.setdefault(row["problem"], []).append(row)
+                copies.setdefault(row["problem"], {}).setdefault(row["group"], []).append(row)
             taken = int(k) if k and folder.config().eval.subsets == "first" else None
-            values = {
-                name: _OF_PROBLEM[kind](rows[:taken], int(k or 1)) for name, rows in groups.items()
-            }
+            values: dict[str, float | None] = {}
+            for name, groups in copies.items():
+                each = [_OF_PROBLEM[kind](rows[:taken], int(k or 1)) for rows in groups.values()]
+                known = [value for value in each if value is not None]
+                values[name] = fmean(known) if known else None
             if values:
                 found[seed] = values
         return found

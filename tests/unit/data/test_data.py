@@ -294,6 +294,15 @@ def test_the_classic_split_of_a_benchmark_comes_with_a_warning(tmp_path, caplog)
     assert "trains on the benchmark aime24" in caplog.text
 
 
+def test_a_model_is_evaluated_on_all_of_a_benchmark_that_it_never_saw(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"problem": f"{i}?", "answer": i} for i in range(30)])
+    config = load_config(None, {"task.name": "aime24", "task.train": path})
+    splitter = Splitter(Tasks(config.task), {}, "auto")
+    own = set(splitter.keys(splitter.for_training().train))
+    sizes = [len(splitter.for_evaluation(seen).sets[MAIN_SET]) for seen in (None, {"other"}, own)]
+    assert sizes == [30, 30, 6]
+
+
 def test_a_folders_splits_and_subfolders(tmp_path, caplog):
     for domain in ("biology", "physics"):
         (tmp_path / domain).mkdir()

@@ -125,3 +125,12 @@ def test_the_interval_of_a_gain_covers_the_truth(problems, change):
     assert (
         sum(low <= change - 0.02 <= high for low, high in map(paired_interval, draws)) > 0.92 * 400
     )
+
+
+def test_the_copies_of_a_problem_count_once_in_every_metric():
+    solved = make_group([1], [[2], [3]], [1, 1], problem="solved")
+    failed = make_group([1], [[2], [3]], [0, 0], problem="failed")
+    once, repeated = (eval_metrics([*[solved] * n, failed], [1, 2]) for n in (1, 32))
+    names = [name for name in once if "@" in name or name == "problems"]
+    assert {name: repeated[name] for name in names} == {name: once[name] for name in names}
+    assert (once["max@2"], once["correct_clusters@2"]) == (0.5, 0.5)
