@@ -45,7 +45,7 @@ def until_ready(flags: list[str]) -> None:
     from ramet.cli.main import main
     from ramet.launch.local import ModelSetup
 
-    ModelSetup.load_policy = lambda setup: sys.exit(0)
+    ModelSetup.build_policy = lambda setup: sys.exit(0)
     sys.exit(main(["train", *flags]) or "The run did not reach the model.")
 
 

@@ -18,10 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import ramet
 from ramet.inference.base import Limits, SamplingParams
 from ramet.inference.build import build_engine
-from ramet.launch.device import peak_memory, resolve_device_config
+from ramet.launch.device import resolve_device_config
 from ramet.launch.local import LearnerRank
+from ramet.launch.memory import peak_memory
 from ramet.models.device import GIGABYTE, use_device
-from ramet.models.loading import load_policy, read_model_info, read_size
+from ramet.models.loading import load_policy, read_size
 from ramet.trainer.trainer import TrainerState
 
 FIELDS = [
@@ -101,7 +102,7 @@ def random_ids(draw: random.Random, length: int) -> tuple[int, ...]:
 def time_generation(bench: Bench, shape: str, requests: list[tuple[tuple[int, ...], int]]) -> None:
     """The requests run twice, with an update between. Only the first run captures graphs."""
     path, config = bench.random_model(shape), ramet.load_config(None, bench.settings())
-    placed = resolve_device_config(config, read_size(read_model_info(path), trusted=False))
+    placed = resolve_device_config(config, read_size(path, trusted=False))
     use_device(placed.device)
     policy = load_policy(path, placed.device, kernels=placed.kernels, dtype=placed.dtype)
     limits = Limits(placed.max_rows, placed.cache_bytes, placed.pack_tokens)

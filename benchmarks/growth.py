@@ -18,11 +18,12 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from helpers.tiny import NEVER, make_engine, make_group, run_engine
 
 from ramet import load_config
-from ramet.launch.device import peak_memory, resolve_device_config
+from ramet.launch.device import resolve_device_config
+from ramet.launch.memory import peak_memory
 from ramet.launch.process import keep_freed_memory
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import GIGABYTE
-from ramet.models.loading import load_policy, read_model_info, read_size
+from ramet.models.loading import load_policy, read_size
 from ramet.types import GroupSampling
 
 SIZES = [(4, 64), (16, 64), (64, 64), (4, 256), (4, 1024)]
@@ -30,7 +31,7 @@ SIZES = [(4, 64), (16, 64), (64, 64), (4, 256), (4, 1024)]
 
 def measure(samples: int, tokens: int) -> None:
     config = load_config(None, {"device": "cpu", "precision": "fp32", "rollout.max_tokens": tokens})
-    placed = resolve_device_config(config, read_size(read_model_info(MODEL), trusted=False))
+    placed = resolve_device_config(config, read_size(MODEL, trusted=False))
     policy = load_policy(MODEL, placed.device, kernels=placed.kernels)
     engine = make_engine(policy, rows=placed.max_rows, pack_tokens=placed.pack_tokens)
     learner = build_learner(config, policy, MicroBatchRunner(placed.pack_tokens, placed.dtype), 2)

@@ -12,12 +12,13 @@ from ramet.config import Config
 from ramet.config.load import flatten, load_config, recipe_names, stored_values
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
-from ramet.launch.process import torchrun_env
+from ramet.launch.gpus import parse_cards
+from ramet.launch.process import ranks_for, torchrun_env
 from ramet.metrics.console import Display, duration
 from ramet.runs.folder import RunFolder, check_free, load_run_config, save_evaluation
 from ramet.tasks.registry import STOCK_KEEPS
 from ramet.trainer.resume import open_run
-from ramet.trainer.validate import resolve_config
+from ramet.trainer.validate import check_training_settings, resolve_config, with_absolute_paths
 from ramet.types import Result
 from ramet.utils.signals import Interrupts
 
@@ -102,6 +103,18 @@ def check(config: Config, *, accept_changes: bool) -> Findings:
 
         run_trial(resolved, resume, display, findings)
         return findings
+
+
+def plan(config: Config, gpu: str) -> Findings:
+    """Whether the run fits such a GPU. It reads only the model's config, and no data or weights."""
+    card, count = parse_cards(gpu)
+    config = with_absolute_paths(config)
+    if count is not None:
+        config = load_config(config, {"cluster.workers": ranks_for(config, count)})
+    check_training_settings(config)
+    from ramet.check.plan import plan_run
+
+    return plan_run(config, card)
 
 
 def prepare(config: Config, *, accept_changes: bool) -> None:

@@ -102,7 +102,7 @@ class Completion:
     logprobs: tuple[float, ...]
     """Of each token, under the tempered softmax before top-p and top-k."""
     entropy: float
-    """Of that softmax, summed over the tokens."""
+    """Of that softmax, summed over the tokens. vLLM gives the estimate `-sum(logprobs)`."""
     truncated: bool
 
 

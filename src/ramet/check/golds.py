@@ -39,9 +39,11 @@ class Findings:
         shown = textwrap.indent(self.prompt, "  | ", lambda _: True)
         width = max(map(len, self.figures))
         lines = [f"{name:<{width}}  {figure}" for name, figure in self.figures.items()]
-        problems = [textwrap.fill(p, WIDTH, subsequent_indent="  ") for p in self.problems]
-        parts = [f"A prompt, as the model reads it:\n{shown}", "\n".join(lines)]
-        return "\n\n".join([*parts, "\n".join(problems) or "No problem was found."])
+        wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        problems = [wrapper.fill(problem) for problem in self.problems]
+        parts = [f"A prompt, as the model reads it:\n{shown}"] if self.prompt else []
+        parts += ["\n".join(lines), "\n".join(problems) or "No problem was found."]
+        return "\n\n".join(parts)
 
 
 def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:

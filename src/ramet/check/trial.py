@@ -12,7 +12,8 @@ from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.presets import resolve_algorithm
 from ramet.data.splits import Datasets
 from ramet.errors import UsageError
-from ramet.launch.device import (
+from ramet.launch.local import ModelSetup
+from ramet.launch.memory import (
     Requirement,
     available_memory,
     disk_need,
@@ -20,7 +21,6 @@ from ramet.launch.device import (
     peak_memory,
     weights_need,
 )
-from ramet.launch.local import ModelSetup
 from ramet.learner.batch import Batch
 from ramet.learner.components import GroupBaseline, NamedBaselines
 from ramet.learner.learner import Learner
@@ -85,7 +85,8 @@ def run_trial(
 
 def _weights_fit(setup: ModelSetup, findings: Findings) -> bool:
     """Calculated first: on a CPU, trying would have the process killed without a word."""
-    need = weights_need(setup.config, setup.device_config, setup.size)
+    own = setup.device_config
+    need = weights_need(setup.config, setup.size, own.device, own.dtype)
     if lack := need.problem():
         findings.figures["Memory"] = f"at least {need}, so nothing was sampled"
         findings.add(lack, fatal=True)

@@ -93,8 +93,8 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(run=run)
         return own
 
-    train.add_options(add("train", train.train, f"{SOURCE} [--out DIR] {SETTINGS}"), prepare=True)
-    train.add_options(add("check", train.check, f"{SOURCE} {SETTINGS}"))
+    train.add_options(add("train", train.train, f"{SOURCE} [--out DIR] {SETTINGS}"), "train")
+    train.add_options(add("check", train.check, f"{SOURCE} {SETTINGS}"), "check")
     add("eval", train.evaluate, f"[RUN_DIR | FILE | RECIPE] [--out DIR] {SETTINGS}")
     add("grade", data.grade, f"TASK FILE {SETTINGS}")
     add("data", data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]")

@@ -72,9 +72,7 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
         for call in filter(None, [launch.preparation, launch.stages[0][0]]):
             call.arguments.append("--accept-changes")
     if options.dry_run:
-        for name, text in (launch.preparation or launch.stages[0][0]).files.items():
-            show(f"# {name}\n{text}")
-        show(launch.text())  # Last, or the settings would push it off the screen.
+        show(launch.text())
         return 0
     require("modal", "`ramet modal`")
     show(launch.text(), file=sys.stderr)

@@ -10,13 +10,17 @@ from ramet.metrics.console import show
 from ramet.metrics.summary import print_summary
 
 
-def add_options(parser: argparse.ArgumentParser, *, prepare: bool = False) -> None:
+def add_options(parser: argparse.ArgumentParser, command: str = "") -> None:
     text = "Resume although settings, data or reward code differ from those of the checkpoint."
     parser.add_argument("--accept-changes", action="store_true", help=text)
-    if prepare:
-        parser.add_argument(
-            "--prepare", action="store_true", help="Fetch and check the data, and stop."
-        )
+    if command == "train":
+        text = "Fetch and check the data, and stop."
+        parser.add_argument("--prepare", action="store_true", help=text)
+        text = "With --prepare: also refuse a run that does not fit this GPU."
+        parser.add_argument("--gpu", metavar="TYPE:N", help=text)
+    if command == "check":
+        text = "Only plan the memory, for a GPU that need not be here: L4, H100:2 or 16GB."
+        parser.add_argument("--gpu", metavar="TYPE:N", help=text)
 
 
 def train(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -25,8 +29,13 @@ def train(options: argparse.Namespace, arguments: list[str]) -> None:
     The same command again resumes the run, and a higher --steps extends it. Settings are the
     defaults, then the recipe or file, then the flags.
     """
+    if options.gpu and not options.prepare:
+        raise UsageError("--gpu is for `ramet check`. To choose a GPU here, set --device cuda:N.")
     if options.prepare:
-        api.prepare(parse_config(arguments), accept_changes=options.accept_changes)
+        config = parse_config(arguments)
+        if options.gpu and (findings := api.plan(config, options.gpu)).doomed:
+            raise UsageError(findings.problems[0].removeprefix("Problem: "))
+        api.prepare(config, accept_changes=options.accept_changes)
         show("The run can start.")
     else:
         print_summary(api.train(parse_config(arguments), accept_changes=options.accept_changes))
@@ -37,9 +46,13 @@ def check(options: argparse.Namespace, arguments: list[str]) -> int:
 
     It takes the arguments of `ramet train`, and saves nothing. It grades the gold answers, shows a
     prompt, samples a few groups and times an update. It then reports memory, time, truncation and
-    the learning signal, and exits with 1 if the run would fail or learn nothing.
+    the learning signal, and exits with 1 if the run would fail or learn nothing. With --gpu it
+    only estimates the memory, from the model's config, and says what would make the run fit.
     """
-    findings = api.check(parse_config(arguments), accept_changes=options.accept_changes)
+    if options.gpu:
+        findings = api.plan(parse_config(arguments), options.gpu)
+    else:
+        findings = api.check(parse_config(arguments), accept_changes=options.accept_changes)
     if findings.figures:  # Under torchrun, only rank 0 has any.
         show(findings.text())
     return int(findings.doomed)

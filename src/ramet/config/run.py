@@ -81,9 +81,11 @@ class RolloutConfig(Section):
     truncated: Literal["grade", "zero", "mask"] = "grade"
     """What training does with a response truncated at max_tokens: grade it as it stands, give it
     zero reward, or leave it out of the update. Evaluation always grades it."""
-    engine: Literal["auto", "native", "transformers"] = "auto"
-    """What generates: ramet's own engine, or `generate` of transformers. auto: native where the
-    model allows it."""
+    engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
+    """What generates: ramet's own engine, `generate` of transformers, or vLLM, which needs the
+    extra `vllm`. auto: native where the model allows it, else transformers."""
+    tensor_parallel: Count = 1
+    """vllm, with cluster.mode async: among how many GPUs each rollout worker splits the model."""
     compile: bool | Auto = "auto"
     """Runs generation and the update under torch.compile, with CUDA graphs on a GPU. auto: where
     the run is long enough to win back the compiling; on a resume, what the run began with."""
@@ -118,6 +120,9 @@ class OptimConfig(Section):
     """Decoupled weight decay."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are scaled down to this norm; 0 turns clipping off."""
+    states: Literal["fp32", "8bit"] = "fp32"
+    """The type of AdamW's moments. 8bit takes 2 bytes a parameter in place of 8. It needs the extra
+    `bitsandbytes`, and one learner rank."""
     minibatches: Count = 1
     """Updates a step, each on its own share of the step's prompts."""
     epochs: Count = 1
@@ -140,6 +145,9 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank. auto: twice the rank."""
     targets: Annotated[list[str], OneOrMore] = []
     """Names of the layers to adapt, such as q_proj. None named: every linear layer but the head."""
+    quantize: Literal["off", "nf4"] = "off"
+    """nf4 stores the frozen linear layers in 4 bits, as QLoRA does. It needs the extra
+    `bitsandbytes`."""
 
 
 class WarmstartConfig(Section):

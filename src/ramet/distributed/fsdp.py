@@ -1,17 +1,20 @@
 """Weights that FSDP2 has split among the ranks. Each function takes a whole tensor too."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def shard(model: nn.Module, layers: list[nn.Module], ranks: int, dtype: torch.dtype) -> None:
+def shard(
+    model: nn.Module, layers: list[nn.Module], ranks: int, device: torch.device, dtype: torch.dtype
+) -> None:
     """A layer is whole only while it runs. Embedding and head stay together, and so stay tied."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh(next(model.parameters()).device.type, (ranks,))
+    mesh = init_device_mesh(device.type, (ranks,))
     # Gathered in the compute type, or autocast's copies would stay whole for the whole pass.
     gathered = None if dtype == torch.float32 else dtype
     policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
@@ -27,6 +30,22 @@ def is_sharded(tensor: Tensor) -> bool:
 def to_local(tensor: Any) -> Tensor:
     part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return part
+
+
+def local_rows(sharded: Any) -> slice:
+    """Which rows of the whole tensor this rank holds."""
+    mesh = sharded.device_mesh
+    start = min(len(sharded), mesh.get_local_rank() * math.ceil(len(sharded) / mesh.size()))
+    return slice(start, start + len(sharded.to_local()))
+
+
+def from_local(rows: Tensor, like: Any) -> Tensor:
+    """A tensor that is sharded as `like` is, of which this rank holds `rows`."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
 
 
 def full_tensor(tensor: Any) -> Tensor:

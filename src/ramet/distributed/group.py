@@ -1,15 +1,30 @@
 """The learner's ranks. Rank 0 runs the loop, and the others join each collective call."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
+import psutil
 from torch import distributed
 
 from ramet.errors import ClusterError
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Keeps the process groups that are made meanwhile off the network, unless told otherwise."""
+    loopback = next(name for name in psutil.net_if_addrs() if name.lower().startswith("lo"))
+    added = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(added, loopback))
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 class WorkerGroup:

@@ -65,7 +65,11 @@ class Limits:
 
 
 class Generator(Protocol):
-    """A generation engine. A request is one completion, and can be added while others run."""
+    """A generation engine. A request is one completion, and can be added while others run.
+
+    Its log-probabilities are after the temperature, and before top-p and top-k. `Sample` does the
+    bookkeeping of a request, and tests/helpers/contract.py has the tests that every engine passes.
+    """
 
     name: str
     """What the setting rollout.engine calls it."""
@@ -79,7 +83,7 @@ class Generator(Protocol):
         ...
 
     def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Takes trained weights by Hugging Face's names, one tensor at a time."""
+        """Takes the trained weights, one tensor at a time. With LoRA, that is the adapter."""
 
     def sleep(self) -> None:
         """Gives back the memory that only generation needs. The next `step` takes it again."""

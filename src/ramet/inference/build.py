@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from ramet.errors import UsageError, first_line
-from ramet.inference.base import Detokenize, Generator, Limits, SamplingParams
+from ramet.inference.base import Detokenize, Distribution, Generator, Limits, SamplingParams
 from ramet.inference.engine import Engine
 from ramet.inference.model_runner import Capture, CudaGraphs, Work
 from ramet.inference.transformers import TransformersEngine
@@ -17,12 +18,16 @@ from ramet.types import Completion, Example
 
 log = logging.getLogger(__name__)
 
+Probe = list[tuple[Example, tuple[float, ...]]]
+
 
 def engine_name(policy: Policy, setting: str) -> str:
     """What the setting `rollout.engine` comes to for this policy."""
     if setting == "native" and not policy.fast:
         raise UsageError("rollout.engine is native, which cannot serve this model. Set it to auto.")
-    return "native" if policy.fast and setting != "transformers" else "transformers"
+    if setting != "auto":
+        return setting
+    return "native" if policy.fast else "transformers"
 
 
 def build_engine(
@@ -33,9 +38,15 @@ def build_engine(
     *,
     compiles: bool = False,
 ) -> Generator:
-    """Each way to run is tried on a few requests, and is given up with a warning if it fails."""
-    if engine_name(policy, setting) == "transformers":
+    """An engine that runs the policy itself. vLLM has its own model, and is built apart.
+
+    Each way to run is tried on a few requests, and is given up with a warning if it fails.
+    """
+    name = engine_name(policy, setting)
+    if name == "transformers":
         return TransformersEngine(policy, limits, detokenize)
+    if name != "native":
+        raise ValueError(f"no engine {name} runs a policy")
     engine = Engine(policy, limits, detokenize)
     if reason := _failure(engine):
         if setting == "native":
@@ -57,25 +68,41 @@ def build_engine(
     return engine
 
 
+def sample_probe(engine: Generator, vocabulary: int, temperature: float = 1.0) -> Probe:
+    """A few short samples, through forks and retirements, with their log-probabilities."""
+    tokens = random_tokens(vocabulary, 40)
+    prompts = [tokens[:19]] * 3 + [tokens[19:]] * 2
+    for i, prompt in enumerate(prompts):
+        engine.add_request(i, prompt, SamplingParams(3 + i % 2, (i,), Distribution(temperature)))
+    found: dict[int, Completion] = {}
+    while len(found) < len(prompts):
+        found |= {finished.id: finished.completion for finished in engine.step()}
+    return [(Example(own, found[i].token_ids), found[i].logprobs) for i, own in enumerate(prompts)]
+
+
+def probe_gap(probe: Probe, wanted: Tensor) -> float:
+    """The mean difference from `wanted`, which has a padded row for each sample."""
+    pairs = zip(probe, wanted, strict=True)
+    gaps = [torch.tensor(found) - row[: len(found)].cpu() for (_, found), row in pairs]
+    return float(torch.cat(gaps).abs().mean())
+
+
+def tolerated_gap(dtype: torch.dtype) -> float:
+    return 1e-3 if dtype == torch.float32 else 0.2
+
+
 def _failure(engine: Engine) -> str | None:
-    """Samples through forks and retirements, and compares with the policy's pass over the result.
+    """Compares a probe with the policy's pass over it.
 
     These are also the first sizes that the compiler sees, as in `enable_compiling`.
     """
-    policy, tokens = engine.policy, random_tokens(engine.policy, 40)
-    prompts = [tokens[:19]] * 3 + [tokens[19:]] * 2
+    policy = engine.policy
     try:
-        for i, prompt in enumerate(prompts):
-            engine.add_request(i, prompt, SamplingParams(max_tokens=3 + i % 2, seed=(i,)))
-        completions: dict[int, Completion] = {}
-        while len(completions) < len(prompts):
-            completions |= {finished.id: finished.completion for finished in engine.step()}
-        examples = [Example(prompts[i], completions[i].token_ids) for i in range(len(prompts))]
+        probe = sample_probe(engine, policy.vocabulary)
         with torch.no_grad(), _eagerly(policy):
-            [pack] = policy.packs(examples, 1000)
-            wanted = policy(pack).logprobs[:, 0].cpu()
-        found = torch.tensor([value for i in pack.members for value in completions[i].logprobs])
-        if not (found - wanted).abs().mean() <= (1e-3 if policy.dtype == torch.float32 else 0.2):
+            [pack] = policy.packs([example for example, _ in probe], 1000)
+            wanted = pack.padded(policy(pack).logprobs[:, 0])
+        if not probe_gap([probe[i] for i in pack.members], wanted) <= tolerated_gap(policy.dtype):
             return "its log-probabilities are wrong"
     except UsageError:
         raise

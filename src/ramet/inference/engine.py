@@ -133,7 +133,6 @@ class Engine:
         if runner.graphs is None or runner.device.type != "cuda":
             return False
         held = sum(cache.nbytes for cache in runner.caches)
-        held += sum(p.weight.nbytes for p in runner.projections if p.merged)
         return bool(
             held <= KEPT_SHARE * torch.cuda.get_device_properties(runner.device).total_memory
         )

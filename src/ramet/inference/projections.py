@@ -24,18 +24,25 @@ TRANSPOSED_ROWS = range(3, 129)
 
 
 class Projection(nn.Module):
-    """One product in place of one or more linear layers, with any adapters merged in."""
+    """One product in place of one or more linear layers, and two thin ones for their adapters.
+
+    An adapter is not merged in: that would take a second copy of the base, and round small updates.
+    """
 
     def __init__(self, layers: Sequence[Any], kernels: Kernels) -> None:
         super().__init__()
         self._kernels = kernels
-        self._adapters = [plain_adapter(layer) for layer in layers]
         self._bases = [_base(layer) for layer in layers]
-        self.merged = any(self._adapters)
         weights, biases = [b.weight for b in self._bases], [b.bias for b in self._bases]
         self.starts = [0, *accumulate(len(weight) for weight in weights)]
-        self.weight = nn.Parameter(weights[0].new_empty(0) if self.merged else _joined(weights))
+        self.weight = nn.Parameter(_joined(weights))
         self.bias = None if biases[0] is None else nn.Parameter(_joined(biases))
+        adapters = zip(self.starts, map(plain_adapter, layers), strict=False)
+        self._adapters = [(start, *adapter) for start, adapter in adapters if adapter]
+        rank = sum(len(first) for _, first, _, _ in self._adapters)
+        self.down = self.weight.new_zeros(rank, self.weight.shape[1])
+        self.up = self.weight.new_zeros(rank, len(self.weight))
+        """The adapters' A, stacked, and their scaled B, transposed and on the diagonal."""
         self.packed: Tensor | None = None
         self.records = False
         self.result: Tensor | None = None
@@ -48,21 +55,16 @@ class Projection(nn.Module):
 
     def refresh(self, *, pack: bool) -> None:
         """Makes what is derived from the policy's weights. On a GPU it stays where it was."""
-        if self.merged:
-            first = self._bases[0].weight
-            if not self.weight.numel():
-                self.weight.data = first.new_empty(self.starts[-1], first.shape[1])
-            for start, base, adapter in zip(self.starts, self._bases, self._adapters, strict=False):
-                merged = self.weight[start : start + len(base.weight)].copy_(base.weight)
-                if adapter is not None:
-                    merged.addmm_(adapter[1], adapter[0], alpha=adapter[2])
-        packs = pack and self._kernels.onednn and not self._kernels.thin
+        row = 0
+        for start, first, second, scale in self._adapters:
+            self.down[row : row + len(first)] = first
+            self.up[row : row + len(first), start : start + len(second)] = scale * second.T
+            row += len(first)
+        packs = pack and self._kernels.onednn and not self._kernels.thin and not self._adapters
         self.packed = cpu.pack(self.weight) if packs else None
 
     def release(self) -> None:
         self.packed = None
-        if self.merged:
-            self.weight.data = self.weight.new_empty(0)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -77,6 +79,8 @@ class Projection(nn.Module):
             result = result if self.bias is None else result + self.bias
         else:
             result = nn.functional.linear(rows, self.weight, self.bias)
+        if self._adapters:
+            result = result.view(len(rows), -1).addmm(rows @ self.down.T, self.up)
         if self.records:
             self.result = result.view(rows.shape[0], -1)
         return result.view(*input.shape[:-1], -1)
@@ -114,7 +118,6 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
     It moves the weights that it joins, so a policy serves only the newest copy made from it.
     """
     model = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters()})
-    trained = {weight.data_ptr() for weight in policy.weights().values()}
     projections = []
     for parent in list(model.modules()):
         if hasattr(parent, "base_layer") or isinstance(parent, nn.ModuleDict):
@@ -123,9 +126,7 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
             n: m for n, m in parent.named_children() if type(_base(m)) in (nn.Linear, CpuLinear)
         }
         for names in FUSED:
-            if all(name in layers for name in names) and _fusable(
-                [layers[n] for n in names], trained
-            ):
+            if all(name in layers for name in names) and _fusable([layers[n] for n in names]):
                 projection = Projection([layers.pop(name) for name in names], policy.kernels)
                 shared = _Shared()
                 for index, name in enumerate(names):
@@ -153,12 +154,9 @@ def _base(layer: Any) -> Any:
     return layer.base_layer if plain_adapter(layer) else layer
 
 
-def _fusable(layers: Sequence[Any], trained: set[int]) -> bool:
-    """Frozen weights without an adapter stay apart: joined, they would be a second copy."""
+def _fusable(layers: Sequence[Any]) -> bool:
     bases = [_base(layer) for layer in layers]
-    alike = len({(base.in_features, base.bias is None) for base in bases}) == 1
-    own = all(base.weight.data_ptr() in trained for base in bases)
-    return alike and (own or any(map(plain_adapter, layers)))
+    return len({(base.in_features, base.bias is None, base.weight.dtype) for base in bases}) == 1
 
 
 def _joined(weights: Sequence[Tensor]) -> Tensor:

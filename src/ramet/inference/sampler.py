@@ -14,6 +14,10 @@ BELOW_ONE = 1 - 2**-24
 SampledTokens = tuple[list[list[int]], list[list[float]], list[float]]
 """For each row: a token for each of its draws, their log-probabilities, and the entropy."""
 FIRST_CANDIDATES = 64
+NOT_FINITE = (
+    "The model's logits are not finite. If training made them so, start again with a lower "
+    "optim.lr or warmstart.lr. If precision is fp16, choose bf16 or fp32."
+)
 
 
 def sample(logits: Tensor, draws: Tensor, distribution: Distribution) -> Tensor:
@@ -40,10 +44,7 @@ def read_sampled(sampled: Tensor) -> SampledTokens:
     """The one transfer of a decode step, and the only time that the host waits for the device."""
     sampled, draws = sampled.cpu(), sampled.shape[1] // 2
     if sampled.isnan().any():
-        raise DivergedError(
-            "The model's logits are not finite. If training made them so, start again with a "
-            "lower optim.lr or warmstart.lr. If precision is fp16, choose bf16 or fp32."
-        )
+        raise DivergedError(NOT_FINITE)
     return (
         sampled[:, :draws].long().tolist(),
         sampled[:, draws:-1].tolist(),

@@ -1,27 +1,20 @@
-"""Fits a run to the machine: its device, precision and kernels, and its memory and disk."""
+"""Fits a run to the machine: its device, precision and kernels, and the sizes of its batches."""
 
 import logging
 import math
-import shutil
-import sys
 import timeit
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from ramet.config import Config
-from ramet.config.presets import resolve_algorithm
 from ramet.errors import UsageError
 from ramet.kernels import cpp, cpu
-from ramet.launch.process import rank_count
-from ramet.learner.learner import Learner
-from ramet.models.device import GIGABYTE, is_out_of_memory
+from ramet.launch.memory import activation_bytes, total_memory, trains_adapter, weight_memory
+from ramet.models.device import GIGABYTE
 from ramet.models.loading import ModelSize
 
 log = logging.getLogger(__name__)
@@ -33,7 +26,6 @@ BF16_SPEEDUP = 1.5
 """How much faster a CPU's products must be in bf16. The rest of a step gains less."""
 REUSE_TOKENS = 128
 """With shorter responses, much of a pack is its prompt, and reuse saves little for its memory."""
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +71,8 @@ def resolve_device_config(
     tokens: int = 0,
     ranks: int = 1,
     earlier: Mapping[str, Any] | None = None,
+    *,
+    training: bool = True,
 ) -> DeviceConfig:
     """Resolves each `auto`, for a run that generates at most so many tokens.
 
@@ -102,9 +96,11 @@ def resolve_device_config(
         compiles = False
     pack_tokens, max_rows = config.optim.pack_tokens, config.rollout.max_rows
     card = torch.cuda.get_device_properties(device).total_memory if cuda else 0
+    computed = DTYPES[precision].itemsize
+    weights = weight_memory(config, size, computed, ranks)
     if pack_tokens == "auto" and cuda:
-        free = card - weight_bytes(config, size, precision, ranks)
-        per_token = 1.5 * DTYPES[precision].itemsize * size.parameters / size.width
+        free = card - weights.resident - weights.gradients
+        per_token = activation_bytes(size, computed, config.optim.activation_checkpointing)
         pack_tokens = _power_of_two(0.6 * free / per_token, 512, 16384)
     elif pack_tokens == "auto":
         # Every pack computes its prompt again, so it should hold several responses.
@@ -115,8 +111,12 @@ def resolve_device_config(
     cache_bytes = None if cuda else 2 * GIGABYTE
     if config.rollout.cache_gb != "auto":
         cache_bytes = int(config.rollout.cache_gb * GIGABYTE)
+    elif cuda and weights.sleeping:  # vLLM fixes its cache's size before the learner has moments.
+        held = weights.resident if training else computed * size.parameters
+        cache_bytes = int(max(0.6 * (card - held - weights.sleeping), 0.25 * GIGABYTE))
     reuse_gb = config.rollout.reuse_gb
-    if device.type != "cpu" or ranks > 1 or trains_adapter(config, size):
+    vllm = config.rollout.engine == "vllm"
+    if device.type != "cpu" or ranks > 1 or vllm or trains_adapter(config, size):
         reuse_gb = 0
     elif reuse_gb == "auto":
         pays = config.rollout.max_tokens >= REUSE_TOKENS
@@ -125,23 +125,6 @@ def resolve_device_config(
     return DeviceConfig(
         device, precision, kernels, compiles, pack_tokens, max_rows, cache_bytes, reuse_gb
     )
-
-
-def trains_adapter(config: Config, size: ModelSize) -> bool:
-    return size.is_adapter if config.lora.rank == "auto" else bool(config.lora.rank)
-
-
-def weight_bytes(config: Config, size: ModelSize, precision: str, ranks: int) -> float:
-    """What each rank holds in weights, gradients and moments. An adapter's own are left out."""
-    algorithm, computed = resolve_algorithm(config), DTYPES[precision].itemsize
-    if trains_adapter(config, size):
-        # The base, and the merged weights that generate. Loading takes 4 bytes a parameter.
-        return size.parameters * max(4.0, 2 * computed + (computed / ranks if ranks > 1 else 0))
-    frozen = [algorithm.kl, algorithm.distill_weight and config.teacher.model == "ema"]
-    each = (32 if algorithm.advantage == "gae" else 16) + sum(4 for kept in frozen if kept)
-    copy = computed if ranks > 1 or precision != "fp32" else 0
-    # Each rank holds the model whole, and maybe one copy of it, before they are split.
-    return size.parameters * (max(each / ranks, 8 if each > 16 else 4) + copy)
 
 
 def on_own_device(config: Config, index: int) -> Config:
@@ -154,7 +137,7 @@ def check_devices(device: str, ranks: int, actors: int) -> None:
     """Refuses a run whose processes on this machine cannot each have a device."""
     run = f"run with {ranks} learner rank{'s' if ranks > 1 else ''}"
     if actors:
-        run += f" and {actors} rollout workers"
+        run += f" and {actors} GPUs of rollout workers"
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(
             f"device is {device}, and a {run} needs a device for each process. Set device to "
@@ -165,15 +148,6 @@ def check_devices(device: str, ranks: int, actors: int) -> None:
             f"A {run} needs {ranks + actors} GPUs here, and torch finds "
             f"{torch.cuda.device_count()}. Lower the counts in [cluster]."
         )
-
-
-def total_memory() -> int:
-    """Of the machine, or of the container that this runs in."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return int(min(limits))
 
 
 def _fastest_precision(config: Config, device: torch.device, width: int) -> str:
@@ -243,88 +217,3 @@ def _device(name: str) -> torch.device:
             f"torch finds no {name} device. Set device to one of: {', '.join(present)}."
         )
     return torch.device(name)
-
-
-@dataclass(frozen=True, slots=True)
-class Requirement:
-    """How much memory or disk a run needs, against what there is."""
-
-    what: str
-    needed: float
-    available: float
-    fix: str
-
-    def __str__(self) -> str:
-        return f"{self.needed / GIGABYTE:.2f} GB of {self.available / GIGABYTE:.1f} GB"
-
-    def problem(self) -> str | None:
-        if self.needed <= self.available:
-            return None
-        return (
-            f"The run needs {self.needed / GIGABYTE:.1f} GB of {self.what}, and there are "
-            f"{self.available / GIGABYTE:.1f}. {self.fix}"
-        )
-
-
-@contextmanager
-def explain_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        mistake = UsageError(
-            "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
-            "rollout.max_rows, or set optim.activation_checkpointing, none of which changes what "
-            "is learned. Or use more GPUs, an adapter (lora.rank) or a smaller model."
-        )
-        mistake.__notes__ = getattr(error, "__notes__", [])
-        raise mistake from error
-
-
-def disk_need(config: Config, learner: Learner, folder: Path) -> Requirement:
-    """One more checkpoint than is kept exists while the newest is written."""
-    state = learner.state_dict()
-    sizes = {
-        name: sum(4 * tensor.numel() for tensor in own.values()) for name, own in state.items()
-    }
-    trained = sizes["model"] + sizes.get("critic", 0)
-    checkpoint = 2 * trained + sum(size for name, size in sizes.items() if "optimizer" not in name)
-    total = (max(config.checkpoint.keep, 1) + 1) * checkpoint + (
-        1 + config.checkpoint.best
-    ) * sizes["model"]
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    fix = "Make room, choose another disk with --out, or lower checkpoint.keep."
-    return Requirement("disk", total, shutil.disk_usage(existing).free, fix)
-
-
-def weights_need(config: Config, device_config: DeviceConfig, size: ModelSize) -> Requirement:
-    """Of the weights, gradients and moments alone."""
-    ranks = rank_count(config.cluster)
-    needed = weight_bytes(config, size, device_config.precision, ranks)
-    if device_config.device.type == "cpu":  # There the ranks share one memory.
-        needed *= ranks
-    fix = "That is for the weights alone. Choose a smaller model or a larger machine"
-    fix += "." if trains_adapter(config, size) else ", or train an adapter with lora.rank."
-    return Requirement("memory", needed, available_memory(device_config.device), fix)
-
-
-def available_memory(device: torch.device) -> int:
-    """What is free, and what this process holds already."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    return int(min(free, total_memory()))
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    if device.type == "mps":
-        return torch.mps.driver_allocated_memory()
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024)

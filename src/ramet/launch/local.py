@@ -1,14 +1,17 @@
 """What each process of a run builds for itself: the policy, the engine and the learner."""
 
+import gc
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ramet.config import Config
@@ -16,16 +19,24 @@ from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.presets import resolve_algorithm
 from ramet.distributed.group import WorkerGroup
 from ramet.errors import UsageError
-from ramet.inference.base import Limits
-from ramet.inference.build import build_engine
+from ramet.inference.base import Generator, Limits
+from ramet.inference.build import Probe, build_engine, probe_gap, sample_probe, tolerated_gap
+from ramet.inference.vllm import ColocatedVllmEngine, VllmEngine, VllmModel, import_vllm
 from ramet.launch.device import on_own_device, resolve_device_config
 from ramet.launch.process import rank_count
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import GIGABYTE, use_device
-from ramet.models.loading import load_policy, read_model_info, read_size, save_model
+from ramet.models.loading import (
+    build_policy,
+    checkpoint_weights,
+    read_model_info,
+    read_size,
+    save_model,
+)
 from ramet.models.policy import Policy
 from ramet.models.verify import enable_compiling
+from ramet.models.weights import assign
 from ramet.rewards.grader import Grader
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.teacher_prompts import TeacherPrompts
@@ -34,7 +45,7 @@ from ramet.types import Group, GroupRequest, Problem, Stream
 
 log = logging.getLogger(__name__)
 
-COLLECTIVE = ("step", "sft_step", "full_weights", "full_state_dict", "restore", "start_from")
+COLLECTIVE = ("step", "sft_step", "full_weights", "save", "restore", "start_from")
 """The learner's methods in which every rank takes part."""
 
 
@@ -55,45 +66,84 @@ class ModelSetup:
         self.config, self._grader = config, grader
         trusted = config.trust_remote_code
         self.info = self.teacher_info = read_model_info(config.model, trusted=trusted)
-        self.size = read_size(self.info, trusted=trusted)
+        self.size = read_size(config.model, trusted=trusted)
         placed = config if local_rank is None else on_own_device(config, local_rank)
         ranks = rank_count(config.cluster) if training else 1
-        self.device_config = resolve_device_config(placed, self.size, tokens, ranks, earlier)
+        self.device_config = resolve_device_config(
+            placed, self.size, tokens, ranks, earlier, training=training
+        )
+        self.uses_vllm = config.rollout.engine == "vllm"
+        if self.uses_vllm:
+            self._check_vllm_settings(training)
         self.renderer = Renderer(grader.tasks, self.info)
         self.distills = training and bool(resolve_algorithm(config).distill_weight)
         if self.distills and (name := config.teacher.model) not in SELF_TEACHERS:
             self.teacher_info = read_model_info(name, "teacher.model", trusted=trusted)
         self.on_tokens: Callable[[int], None] = lambda count: None
 
-    def load_policy(self) -> Policy:
+    def build_policy(self) -> Policy:
+        """The policy on the meta device, without its weights."""
         config, own = self.config, self.device_config
         log.info("Loading %s on %s, in %s.", config.model, own.name, own.precision)
         use_device(own.device)
-        return self.load_on(own.device, kernels=own.kernels, dtype=own.dtype)
-
-    def load_on(self, device: torch.device, **options: Any) -> Policy:
-        config, trusted = self.config, self.config.trust_remote_code
-        return load_policy(
-            config.model, device, config.lora, config.seed, trusted=trusted, **options
+        return build_policy(
+            config.model,
+            own.device,
+            config.lora,
+            seed=config.seed,
+            trusted=config.trust_remote_code,
+            kernels=own.kernels,
+            dtype=own.dtype,
         )
 
-    def build_rollouts(
-        self, policy: Policy, *, own_copy: bool = False, reuse_gb: float = 0
-    ) -> dict[Stream, LocalRolloutWorker]:
-        """The workers for training and for evaluation, which share one engine.
+    def load_for_generation(self) -> Policy:
+        """The policy in the compute type alone, where nothing is trained."""
+        return self.build_policy().frozen_copy(self.device_config.dtype).materialize()
 
-        In half precision a copy of the policy generates. One to be sharded needs it too.
-        """
-        config, own, rollout = self.config, self.device_config, self.config.rollout
-        limits = Limits(own.max_rows, own.cache_bytes, own.pack_tokens, int(reuse_gb * GIGABYTE))
-        if reuse_gb and own.precision != "fp32":
-            policy = policy.generating_copy(own.dtype)
-        elif own_copy or own.precision != "fp32":
-            policy = policy.frozen_copy(own.dtype)
+    def build_engine(self, policy: Policy, reuse_gb: float = 0) -> Generator:
+        """The native engine or that of transformers, which generates with this very policy."""
+        own, decode = self.device_config, self.renderer.chat.decode
         if own.compile and policy.fast:
             log.info("Compiling generation.")
-        decode = self.renderer.chat.decode
-        engine = build_engine(policy, limits, decode, rollout.engine, compiles=own.compile)
+        limits, setting = self._limits(reuse_gb), self.config.rollout.engine
+        return build_engine(policy, limits, decode, setting, compiles=own.compile)
+
+    @contextmanager
+    def open_vllm(self, policy: Policy | None) -> Iterator[Generator]:
+        """vLLM beside this policy, or without one on GPUs of its own."""
+        config, own, decode = self.config, self.device_config, self.renderer.chat.decode
+        log.info("Starting vLLM.")
+        split = config.rollout.tensor_parallel if policy is None else 1
+        model = VllmModel(
+            self.info.name, config.trust_remote_code, own.device, own.dtype, own.compile, split
+        )
+        if policy is None:
+            engine = VllmEngine(model, self._limits(), decode)
+        else:
+            engine = ColocatedVllmEngine(policy, model, self._limits(), decode)
+        try:
+            yield engine
+        finally:
+            engine.close()
+
+    def probe(self, engine: Generator) -> Probe:
+        probe = sample_probe(engine, self.info.vocabulary, self.config.rollout.temperature)
+        engine.sleep()
+        return probe
+
+    def check_vllm(self, probe: Probe, policy: Policy, runner: MicroBatchRunner) -> None:
+        """Refuses a vLLM whose model is not the policy, as when it has not taken every weight."""
+        examples, temperature = [example for example, _ in probe], self.config.rollout.temperature
+        gap = probe_gap(probe, runner.logprobs(policy, examples, temperature))
+        if not gap <= tolerated_gap(runner.dtype):
+            raise UsageError(
+                f"vLLM's log-probabilities for {self.info.name} differ from those of transformers "
+                f"by {gap:.2g} a token, so it runs another model. Set rollout.engine to auto."
+            )
+
+    def build_rollouts(self, engine: Generator) -> dict[Stream, LocalRolloutWorker]:
+        """The workers for training and for evaluation, which share the engine."""
+        config, rollout = self.config, self.config.rollout
         train = LocalRolloutWorker(
             engine, self.renderer, self._grader, rollout.sampling(), rollout.truncated, config.seed
         )
@@ -102,6 +152,18 @@ class ModelSetup:
         if self.distills:
             train.hints = TeacherPrompts(self.renderer, config.teacher, self.teacher_info.context)
         return {Stream.TRAIN: train, Stream.EVAL: held_out}
+
+    def _limits(self, reuse_gb: float = 0) -> Limits:
+        own = self.device_config
+        return Limits(own.max_rows, own.cache_bytes, own.pack_tokens, int(reuse_gb * GIGABYTE))
+
+    def _check_vllm_settings(self, training: bool) -> None:
+        import_vllm(self.device_config.device)
+        if training and self.size.heads % (split := self.config.rollout.tensor_parallel):
+            raise UsageError(
+                f"rollout.tensor_parallel is {split}, and must divide the model's "
+                f"{self.size.heads} attention heads."
+            )
 
 
 @dataclass(slots=True)
@@ -161,36 +223,48 @@ class WorkerInit:
 class LearnerRank:
     """One rank's learner and rollout workers. On rank 0, their methods drive all the ranks."""
 
-    def __init__(self, setup: ModelSetup, init: WorkerInit, workers: WorkerGroup) -> None:
+    def __init__(
+        self, setup: ModelSetup, init: WorkerInit, workers: WorkerGroup, stack: ExitStack
+    ) -> None:
+        """`stack` is given what has to be closed. It must outlast the process group."""
         self._setup, self._workers = setup, workers
-        policy, own = setup.load_policy(), setup.device_config
-        self.local: dict[Stream, LocalRolloutWorker] = {}
-        if init.generates:
-            self.local = setup.build_rollouts(
-                policy, own_copy=workers.size > 1, reuse_gb=own.reuse_gb
-            )
-        if own.compile and policy.fast:
-            log.info("Compiling the update. Torch keeps the result for later runs.")
-            if reason := enable_compiling(policy, own.dtype):
-                log.warning("The update cannot be compiled (%s). It runs eagerly.", reason)
+        policy, own = setup.build_policy(), setup.device_config
         runner = MicroBatchRunner(own.pack_tokens, own.dtype, workers)
+        # Several ranks leave it on the meta device, and each reads its shards of every copy.
+        if workers.size == 1:
+            policy.materialize()
+        else:
+            self._unsharded = policy.trained_copy()
+            self._unsharded.base = None
+        self.local: dict[Stream, LocalRolloutWorker] = {}
+        if init.generates and not setup.uses_vllm:
+            engine = setup.build_engine(self._generating_policy(policy), own.reuse_gb)
+            self.local = setup.build_rollouts(engine)
+        if own.compile and policy.fast:
+            self._compile(policy, runner)
         self.learner = build_learner(init.config, policy, runner, init.steps, init.gated)
+        if init.generates and setup.uses_vllm:
+            engine = stack.enter_context(setup.open_vllm(policy))
+            self._check_vllm(workers.broadcast(setup.probe(engine)))
+            self.local = setup.build_rollouts(engine)
         self.rollouts: Mapping[Stream, RolloutWorker] = self.local
+        self.sink: Callable[[Iterable[tuple[str, Tensor]]], object] = partial(deque, maxlen=0)
+        """Where `send_weights` puts them. The other ranks only help to gather each."""
+        self.send_weights = workers.collective(self._send_weights)
+        self.check_vllm = workers.collective(self._check_vllm)
         self.seen_by_all = workers.collective(lambda path: all(workers.all_gather(path.exists())))
         if workers.size > 1:
             for name in COLLECTIVE:
                 setattr(self.learner, name, workers.collective(getattr(self.learner, name)))
-            split = _RankRollouts(
-                workers.collective(self._refresh), workers.collective(self._generate)
-            )
+            split = _RankRollouts(workers.collective(self._generate))
             self.rollouts = dict.fromkeys(self.local, split)
 
     def export(self, problem: Problem, path: Path) -> None:
         """Saves the policy, with a chat template that makes prompts like this problem's."""
         setup, policy, rollout = self._setup, self.learner.policy, self._setup.config.rollout
-        if self._workers.size > 1:
-            policy = setup.load_on(torch.device("cpu"))
-            policy.load(self.learner.full_weights())
+        if self._workers.size > 1:  # Of an adapter's base, nothing is read or saved.
+            policy = self._unsharded.trained_copy()
+            assign(policy.model, self.learner.full_weights())
         sampling = rollout.model_dump(include={"temperature", "top_p", "top_k"})
         sampling["max_new_tokens"] = rollout.max_tokens
         sampling["eos_token_id"] = sorted(setup.renderer.chat.end_tokens) or None
@@ -198,28 +272,52 @@ class LearnerRank:
             policy, setup.info, setup.renderer.standalone_template(problem), path, **sampling
         )
 
-    def _refresh(self) -> None:
-        self.local[Stream.TRAIN].update_weights(self.learner.weights())
+    def _generating_policy(self, policy: Policy) -> Policy:
+        """The policy itself, unless it is to be sharded or to generate in half precision."""
+        own = self._setup.device_config
+        if self._workers.size == 1 and own.precision == "fp32":
+            return policy
+        if own.reuse_gb:
+            return policy.generating_copy(own.dtype)
+        return policy.frozen_copy(own.dtype).materialize()
+
+    def _compile(self, policy: Policy, runner: MicroBatchRunner) -> None:
+        log.info("Compiling the update. Torch keeps the result for later runs.")
+        # A sharded model cannot be copied afterwards, or used again after a failed pass.
+        tried = policy if self._workers.size == 1 else runner.sharded(policy.trained_copy())
+        reasons = [
+            own for own in self._workers.all_gather(enable_compiling(tried, runner.dtype)) if own
+        ]
+        policy.set_compiled(not reasons)
+        if reasons:
+            log.warning("The update cannot be compiled (%s). It runs eagerly.", reasons[0])
+        del tried
+        gc.collect()
+
+    def _check_vllm(self, probe: Probe) -> None:
+        self._setup.check_vllm(probe, self.learner.policy, self.learner.runner)
+
+    def _send_weights(self) -> None:
+        self.sink(checkpoint_weights(self.learner.policy, self.learner.runner.dtype))
 
     def _generate(self, requests: Sequence[GroupRequest]) -> list[WorkerResult]:
-        worker, own = (
-            self.local[requests[0].stream],
-            requests[self._workers.rank :: self._workers.size],
-        )
-        return self._workers.all_gather(capture_result(lambda: collect(worker, own)))
+        workers, worker = self._workers, self.local[requests[0].stream]
+        worker.update_weights(self.learner.weights())
+        result = capture_result(lambda: collect(worker, requests[workers.rank :: workers.size]))
+        worker.engine.sleep()  # It has not yet, if this rank had no request.
+        return workers.all_gather(result)
 
 
 @dataclass(slots=True)
 class _RankRollouts:
     """A `RolloutWorker` for which each rank generates and grades its share of the requests."""
 
-    refresh: Callable[[], None]
     generate: Callable[[Sequence[GroupRequest]], list[WorkerResult]]
     _waiting: tuple[GroupRequest, ...] = ()
     _reader: ResultReader = field(default_factory=ResultReader)
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
-        self.refresh()  # These are one rank's shards. Each rank has its own at hand.
+        """These are one rank's shards. The ranks gather the weights together as they generate."""
 
     def submit(self, requests: Sequence[GroupRequest]) -> None:
         self._waiting += tuple(requests)

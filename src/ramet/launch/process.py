@@ -43,6 +43,23 @@ def local_rank_count(cluster: ClusterConfig) -> int:
     return int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_env() else cluster.workers
 
 
+def rollout_gpus(config: Config) -> int:
+    """How many devices Ray's rollout workers take in all."""
+    workers = config.cluster.rollout_workers if config.cluster.mode == "async" else 0
+    return workers * config.rollout.tensor_parallel
+
+
+def ranks_for(config: Config, gpus: int) -> int:
+    """Every GPU is given work: those that no rollout worker takes have a rank each."""
+    ranks, asked = gpus - rollout_gpus(config), config.cluster.workers
+    if ranks < 1 or asked not in (1, ranks):
+        raise UsageError(
+            f"[cluster] asks for {asked + rollout_gpus(config)} GPUs, and --gpu for {gpus}. Make "
+            "them the same."
+        )
+    return ranks
+
+
 def python_command(module: str, *arguments: object) -> list[str]:
     """-P keeps a user's own files, such as a ray.py, from standing in for packages."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]

@@ -10,18 +10,17 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-import psutil
 import torch
 from torch import distributed
 
-from ramet.distributed.group import WorkerGroup
+from ramet.distributed.group import WorkerGroup, on_loopback
 from ramet.errors import ClusterError, StorageError, UsageError
-from ramet.launch.device import explain_out_of_memory
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
+from ramet.launch.memory import explain_out_of_memory
 from ramet.launch.process import keep_freed_memory, python_command, torchrun_env
 from ramet.models.device import is_out_of_memory
 from ramet.rewards.build import open_grader
@@ -49,6 +48,7 @@ def start_ranks(size: int, init: WorkerInit, interrupts: Interrupts) -> Iterator
     else:
         with (
             tempfile.TemporaryDirectory(prefix="ramet-") as folder,
+            on_loopback(),
             _start_followers(size, Path(folder)),
             _process_group(0, size, Path(folder, "store").as_uri()) as workers,
             _directing(workers, init, interrupts),
@@ -64,7 +64,7 @@ def release_torchrun(size: int) -> None:
 
 @explain_out_of_memory()
 def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> None:
-    with _process_group(rank, size, rendezvous) as workers:
+    with ExitStack() as engines, _process_group(rank, size, rendezvous) as workers:
         init: WorkerInit | None = workers.broadcast()
         if init is None:
             return
@@ -73,7 +73,8 @@ def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> 
                 signal.signal(number, signal.SIG_IGN)
         logging.getLogger("ramet").addHandler(logging.NullHandler())
         with open_grader(init.config) as grader:
-            LearnerRank(ModelSetup(init.config, grader, init.choices, local_rank), init, workers)
+            setup = ModelSetup(init.config, grader, init.choices, local_rank)
+            LearnerRank(setup, init, workers, engines)
             workers.serve()
 
 
@@ -118,10 +119,6 @@ def _directing(workers: WorkerGroup, init: WorkerInit, interrupts: Interrupts) -
 
 @contextmanager
 def _start_followers(size: int, folder: Path) -> Iterator[None]:
-    loopback = next(name for name in psutil.net_if_addrs() if name.lower().startswith("lo"))
-    interfaces = {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL")}
-    added = interfaces.keys() - os.environ.keys()
-    os.environ.update(dict.fromkeys(added, loopback))
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     processes = {
         rank: subprocess.Popen(
@@ -145,8 +142,6 @@ def _start_followers(size: int, folder: Path) -> Iterator[None]:
         raise failure from None
     finally:
         over.set()
-        for name in added:
-            del os.environ[name]
         for process in processes.values():
             with process:
                 process.kill()

@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -18,9 +18,12 @@ from torch import Tensor
 
 from ramet.config import Config
 from ramet.config.load import CODE
+from ramet.distributed.group import on_loopback
+from ramet.distributed.weight_sync import WeightSender, WeightStream
 from ramet.errors import ClusterError, UsageError, first_line
-from ramet.launch.device import trains_adapter
-from ramet.launch.local import ModelSetup, ResultReader, WorkerResult, capture_result
+from ramet.inference.build import Probe
+from ramet.launch.local import LearnerRank, ModelSetup, ResultReader, WorkerResult, capture_result
+from ramet.launch.memory import trains_adapter
 from ramet.launch.process import (
     code_files,
     keep_freed_memory,
@@ -59,6 +62,8 @@ class ActorInit:
     """Each file.py:name of the settings, with the path that its file has in `files`."""
     choices: dict[str, Any]
     threads: int
+    gpus: str | None
+    """Its CUDA_VISIBLE_DEVICES, unless Ray sets that."""
     version: str = VERSION
 
 
@@ -73,6 +78,8 @@ class RolloutActor:
 
     def __init__(self, init: ActorInit) -> None:
         self._init = init
+        if init.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = init.gpus
         self._workers: dict[Stream, LocalRolloutWorker] = {}
         self._places: dict[str, str] = {}
         self._version: int | None = None
@@ -82,7 +89,25 @@ class RolloutActor:
     def generate(
         self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
     ) -> WorkerResult:
+        """`arrays` has the weights of `version`, unless they have come by `receive`."""
         return capture_result(lambda: self._groups(requests, version, arrays))
+
+    def ready(self) -> WorkerResult:
+        """Returns once the model is loaded and the earlier batches are done."""
+
+        def load() -> list[Group]:
+            self._workers = self._workers or self._load()
+            return []
+
+        return capture_result(load)
+
+    def receive(self, stream: WeightStream, version: int) -> WorkerResult:
+        self._workers[Stream.TRAIN].engine.update_weights(stream, version)
+        self._version = version
+        return WorkerResult()
+
+    def probe(self) -> Probe:
+        return self._setup.probe(self._workers[Stream.TRAIN].engine)
 
     def _groups(
         self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
@@ -124,9 +149,11 @@ class RolloutActor:
             file.write_bytes(data)
         self._places = {spec: path_under(root, real) for spec, real in init.specs.items()}
         config = relocate(init.config, CODE, self._places)
-        model = ModelSetup(config, self._open.enter_context(open_grader(config)), init.choices)
-        self._dtype = model.device_config.dtype
-        return model.build_rollouts(model.load_policy())
+        setup = ModelSetup(config, self._open.enter_context(open_grader(config)), init.choices)
+        self._setup, self._dtype = setup, setup.device_config.dtype
+        if setup.uses_vllm:
+            return setup.build_rollouts(self._open.enter_context(setup.open_vllm(None)))
+        return setup.build_rollouts(setup.build_engine(setup.load_for_generation()))
 
 
 class ActorPool:
@@ -135,26 +162,31 @@ class ActorPool:
     So an actor has no state that matters: Ray replaces a dead one, and gives it its batches again.
     """
 
-    def __init__(self, ray: Any, workers: Sequence[Any], dtype: torch.dtype) -> None:
-        self._ray, self._count, self._turns, self._dtype = ray, len(workers), cycle(workers), dtype
+    def __init__(self, ray: Any, workers: Sequence[Any]) -> None:
+        self._ray, self._workers, self._turns = ray, workers, cycle(workers)
         self._version, self._weights = 0, None
         self._reader = ResultReader()
 
-    def rollouts(self, weights: Callable[[], dict[str, Tensor]]) -> dict[Stream, RolloutWorker]:
-        """`weights` gives the learner's, whole."""
-        return {stream: _ActorRollouts(self, weights) for stream in (Stream.TRAIN, Stream.EVAL)}
+    def rollouts(self, rank: LearnerRank) -> dict[Stream, RolloutWorker]:
+        return {stream: _ActorRollouts(self, rank) for stream in (Stream.TRAIN, Stream.EVAL)}
 
-    def publish(self, weights: dict[str, Tensor]) -> None:
+    def publish(self, rank: LearnerRank) -> None:
+        """The batches that are started from now on have the learner's present weights."""
         self._version += 1
-        self._weights = self._ray.put(as_arrays(weights, self._dtype))
+        learner = rank.learner
+        self._weights = self._ray.put(as_arrays(learner.full_weights(), learner.runner.dtype))
 
     def start(self, requests: Sequence[GroupRequest]) -> list[Any]:
-        shares = filter(None, (requests[i :: self._count] for i in range(self._count)))
+        count = len(self._workers)
+        shares = filter(None, (requests[i::count] for i in range(count)))
         return [next(self._turns).generate.remote(s, self._version, self._weights) for s in shares]
 
-    def finish(self, batch: Any) -> list[Group]:
+    def finish(self, batches: Sequence[Any]) -> list[Group]:
+        return self._reader.groups(self._get(batches))
+
+    def _get(self, calls: Sequence[Any]) -> list[Any]:
         try:
-            return self._reader.groups([self._ray.get(batch)])
+            return list(self._ray.get(list(calls)))
         except self._ray.exceptions.RayTaskError as error:
             raise ClusterError(f"A rollout worker failed: {error}") from None
         except self._ray.exceptions.RayError as error:
@@ -164,59 +196,95 @@ class ActorPool:
             ) from None
 
 
+class VllmActorPool(ActorPool):
+    """Actors that run vLLM, whose processes receive the weights by broadcast.
+
+    They are members of a process group, so a dead one cannot be replaced.
+    """
+
+    def __init__(self, ray: Any, workers: Sequence[Any], sender: WeightSender) -> None:
+        super().__init__(ray, workers)
+        self._sender = sender
+
+    def rollouts(self, rank: LearnerRank) -> dict[Stream, RolloutWorker]:
+        rank.sink = self._sender.send
+        self.publish(rank)
+        for probe in self._get([worker.probe.remote() for worker in self._workers]):
+            rank.check_vllm(probe)
+        return super().rollouts(rank)
+
+    def publish(self, rank: LearnerRank) -> None:
+        """A broadcast would wait for a worker that has failed, so each answers first."""
+        self._version += 1
+        self.finish([worker.ready.remote() for worker in self._workers])
+        stream, version = self._sender.stream, self._version
+        receiving = [worker.receive.remote(stream, version) for worker in self._workers]
+        rank.send_weights()
+        self.finish(receiving)
+
+
 class _ActorRollouts:
-    def __init__(self, actors: ActorPool, weights: Callable[[], dict[str, Tensor]]) -> None:
-        self._actors, self._whole = actors, weights
+    def __init__(self, actors: ActorPool, rank: LearnerRank) -> None:
+        self._actors, self._rank = actors, rank
         self._batches: list[Any] = []
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
-        self._actors.publish(self._whole())  # With several ranks, `weights` are only shards.
+        self._actors.publish(self._rank)  # With several ranks, `weights` are only shards.
 
     def submit(self, requests: Sequence[GroupRequest]) -> None:
         self._batches += self._actors.start(requests)
 
     def take(self) -> list[Group]:
-        return self._actors.finish(self._batches.pop(0))
+        return self._actors.finish([self._batches.pop(0)])
 
 
 @contextmanager
 def start_actors(config: Config, setup: ModelSetup) -> Iterator[ActorPool]:
     """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
-    cluster, device_config = config.cluster, setup.device_config
-    cuda, share = (
-        device_config.device.type == "cuda",
-        0.05 if trains_adapter(config, setup.size) else 1,
-    )
+    cluster, own = config.cluster, setup.device_config
+    cuda, split = own.device.type == "cuda", config.rollout.tensor_parallel
+    share = 0 if setup.uses_vllm else 0.05 if trains_adapter(config, setup.size) else 1
     # The weights of the steps that are under way, of an evaluation, and those being sent.
-    sent = (cluster.staleness + 3) * share * setup.size.parameters * device_config.dtype.itemsize
-    with _connected(config, int(sent) + 2**28) as (ray, private):
-        wanted = {"CPU": 1} | ({"GPU": 1} if cuda and not private else {})
-        for name in wanted:
-            if ray.cluster_resources().get(name, 0) < cluster.rollout_workers:
+    sent = (cluster.staleness + 3) * share * setup.size.parameters * own.dtype.itemsize
+    with ExitStack() as stack:
+        if not cluster.address:
+            stack.enter_context(on_loopback())
+        ray, private = stack.enter_context(_connected(config, int(sent) + 2**28))
+        wanted = {"CPU": 1} | ({"GPU": split} if cuda and not private else {})
+        for name, each in wanted.items():
+            if ray.cluster_resources().get(name, 0) < each * cluster.rollout_workers:
                 log.warning(
                     "The Ray cluster has no %s for some rollout workers. The run waits until it "
                     "has; or lower cluster.rollout_workers.",
                     name,
                 )
-        actor = ray.remote(
-            num_cpus=1, num_gpus=wanted.get("GPU", 0), max_restarts=-1, max_task_retries=RETRIES
-        )(RolloutActor)
+        restarts = {} if setup.uses_vllm else {"max_restarts": -1, "max_task_retries": RETRIES}
+        actor = ray.remote(num_cpus=1, num_gpus=wanted.get("GPU", 0), **restarts)(RolloutActor)
         threads, files, workers = torch.get_num_threads(), code_files(config), []
-        specs, choices = real_specs(config), device_config.choices()
+        specs, choices = real_specs(config), own.choices()
         if not private:  # Another machine may have another processor.
             del choices["kernels"]
+        placed = config.model_copy(update={"device": own.device.type, "precision": own.precision})
         for index in range(cluster.rollout_workers):
-            device = (
-                f"cuda:{local_rank_count(cluster) + index if private else 0}" if cuda else "cpu"
-            )
-            own = config.model_copy(update={"device": device, "precision": device_config.precision})
-            init = ActorInit(own, files, specs, choices, threads)
-            workers.append(actor.remote(init))
-        try:
-            yield ActorPool(ray, workers, device_config.dtype)
-        finally:
-            for worker in workers:
-                ray.kill(worker)
+            first = local_rank_count(cluster) + index * split
+            gpus = _visible_gpus(first, split) if cuda and private else None
+            workers.append(actor.remote(ActorInit(placed, files, specs, choices, threads, gpus)))
+            stack.callback(ray.kill, workers[-1])
+        if not setup.uses_vllm:
+            yield ActorPool(ray, workers)
+            return
+        if private:
+            place, port = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", None
+        else:
+            place, port = ray.util.get_node_ip_address(), 0
+        stream = WeightStream(place, port, len(workers) * split, cuda, own.dtype)
+        yield VllmActorPool(ray, workers, WeightSender(stream, own.device))
+
+
+def _visible_gpus(first: int, count: int) -> str:
+    """CUDA_VISIBLE_DEVICES for a process that is to have so many of this one's GPUs."""
+    every = ",".join(map(str, range(first + count)))
+    return ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")[first : first + count])
 
 
 @contextmanager

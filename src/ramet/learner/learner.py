@@ -1,19 +1,19 @@
 """The one update step. What it computes is decided by its parts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ramet.algorithms.losses import importance_weights
 from ramet.config.algorithm import Average
 from ramet.config.run import OptimConfig, RolloutConfig, WarmstartConfig
-from ramet.distributed.fsdp import full_tensor
+from ramet.distributed.checkpoint import load_tensors, save_shards, save_whole
+from ramet.distributed.fsdp import full_tensor, is_sharded
 from ramet.learner.batch import Batch, MicroBatch, indices, put
 from ramet.learner.components import Component, ForwardOutput, LossTerm, State
 from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
@@ -60,21 +60,29 @@ class Learner:
     def full_weights(self) -> dict[str, Tensor]:
         return self._gather(self.weights())
 
-    def full_state_dict(self) -> State:
-        """The same at any number of ranks, so that a checkpoint resumes at any other."""
-        return {name: self._gather(tensors) for name, tensors in self.state_dict().items()}
+    def save(self, folder: Path) -> None:
+        """Writes each part of `state_dict`. If all see the folder, each rank writes its shards."""
+        workers = self.runner.workers
+        shared = all(workers.all_gather(folder.exists()))
+        for name, tensors in self.state_dict().items():
+            if shared and any(map(is_sharded, tensors.values())):
+                save_shards(tensors, folder / name)
+                continue
+            whole = self._gather(tensors)
+            if workers.rank == 0:
+                save_whole(whole, folder / name)
 
-    def restore(self, files: Mapping[str, Path]) -> None:
-        """From a safetensors file for each name of `state_dict`."""
-        state = {name: load_file(file) for name, file in files.items()}
+    def restore(self, folder: Path) -> None:
+        """From what `save` wrote, on any number of ranks."""
+        state = {name: self._read(folder / name) for name in self.state_dict()}
         self.policy.load(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         for component in self.components:
             component.load_state_dict(state)
 
-    def start_from(self, file: Path) -> None:
-        """Takes these weights as those of step 0, as if a warm start had just ended with them."""
-        self.policy.load(load_file(file))
+    def start_from(self, folder: Path) -> None:
+        """Takes a checkpoint's weights as those of step 0, as if a warm start had just ended."""
+        self.policy.load(self._read(folder / "model"))
         self._restart()
 
     def sft_step(self, step: int, examples: Sequence[Example]) -> float | None:
@@ -96,9 +104,8 @@ class Learner:
     def step(self, step: int, groups: Sequence[Group]) -> Update:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
         staleness = max(group.staleness for group in groups)
-        batch = Batch(
-            step, groups, self.score if self.runner.mixed_precision or staleness else None
-        )
+        off_policy = self.runner.mixed_precision or staleness or self._rollout.engine == "vllm"
+        batch = Batch(step, groups, self.score if off_policy else None)
         terms = [term for component in self.components for term in component.prepare(batch)]
         live = torch.stack([term.live for term in terms]).any(0)
         updates = batch.minibatches(self._optim.minibatches) * self._optim.epochs
@@ -141,6 +148,9 @@ class Learner:
         self.optimizer.reset()  # RL's gradients are of another scale than a warm start's moments.
         for component in self.components:
             component.restart()
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        return load_tensors(path, like=next(iter(self.weights().values())))
 
     def _gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Shards are gathered one tensor at a time, into rank 0's main memory."""

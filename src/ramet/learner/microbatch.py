@@ -55,10 +55,13 @@ class MicroBatchRunner:
         self._configured = pack_tokens
 
     def sharded(self, model: M) -> M:
-        """Splits a model among the ranks. It can no longer be copied after that."""
+        """Splits a model among the ranks, and reads this rank's share if it has no weights yet.
+
+        With several ranks it can no longer be copied after that.
+        """
         if self.workers.size > 1:
-            shard(model, decoder_layers(model), self.workers.size, self.dtype)
-        return model
+            shard(model, decoder_layers(model), self.workers.size, model.device, self.dtype)
+        return model.materialize()
 
     def forward(self, model: Model, pack: Pack, *arguments: Any) -> Any:
         with autocast(model.device, self.dtype):

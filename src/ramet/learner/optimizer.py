@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ramet.config.run import OptimConfig
-from ramet.distributed.fsdp import distribute_like, full_tensor
+from ramet.distributed.fsdp import distribute_like, full_tensor, is_sharded
 
 LOSS_SCALE = "loss_scale"
 HIGHEST_LOSS_SCALE = 2.0**16
@@ -43,12 +45,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimConfig, dtype: torch.dtype) -> None:
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._max_norm = config.max_grad_norm or math.inf
-        self._adamw = torch.optim.AdamW(
-            self._parameters.values(),
-            betas=(config.betas[0], config.betas[1]),
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        self._adamws = _build_adamws(model, config)
         self._highest_scale = HIGHEST_LOSS_SCALE if dtype == torch.float16 else 1.0
         self.loss_scale, self._scale_age = self._highest_scale, 0
 
@@ -66,8 +63,9 @@ class Optimizer:
             factor = self._max_norm / (norm + 1e-6) if norm > self._max_norm else 1.0
             if factor != self.loss_scale:
                 torch._foreach_mul_(self._gradients(), factor / self.loss_scale)
-            self._adamw.param_groups[0]["lr"] = lr
-            self._adamw.step()
+            for adamw in self._adamws:
+                adamw.param_groups[0]["lr"] = lr
+                adamw.step()
         self._scale_age += 1
         if self._scale_age == LOSS_SCALE_UPDATES:
             self.loss_scale, self._scale_age = min(2 * self.loss_scale, self._highest_scale), 0
@@ -75,37 +73,61 @@ class Optimizer:
         return norm
 
     def discard_gradient(self) -> None:
-        self._adamw.zero_grad()
+        for adamw in self._adamws:
+            adamw.zero_grad()
 
     def reset(self) -> None:
-        self._adamw.state.clear()
+        for adamw in self._adamws:
+            adamw.state.clear()
         self.loss_scale, self._scale_age = self._highest_scale, 0
 
     def state_dict(self) -> dict[str, Tensor]:
         """The moments and step counts, as `PARAMETER.exp_avg` and so on."""
-        state = {
-            f"{name}.{kind}": tensor
-            for name, parameter in self._parameters.items()
-            for kind, tensor in self._adamw.state.get(parameter, {}).items()
-        }
+        state = {}
+        for (name, parameter), adamw in product(self._parameters.items(), self._adamws):
+            for kind, value in adamw.state.get(parameter, {}).items():
+                # In 8 bits the step is a number, and all the parameters share their code books.
+                tensor = value if isinstance(value, Tensor) else torch.tensor(value)
+                state[f"{name}.{kind}"] = tensor.clone() if kind.startswith("qmap") else tensor
         if self._highest_scale > 1:
             state[LOSS_SCALE] = torch.tensor([self.loss_scale, self._scale_age])
         return state
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         self.reset()
+        owners = {p: adamw for adamw in self._adamws for p in adamw.param_groups[0]["params"]}
         for key, tensor in tensors.items():
             if key == LOSS_SCALE:
-                self.loss_scale = min(float(tensor[0]), self._highest_scale)
-                self._scale_age = int(tensor[1])
+                scale, age = full_tensor(tensor).tolist()
+                self.loss_scale, self._scale_age = min(scale, self._highest_scale), int(age)
                 continue
             name, _, kind = key.rpartition(".")
             parameter = self._parameters[name]
+            adamw = owners[parameter]
+            is_8bit = not isinstance(adamw, torch.optim.AdamW)
+            if kind != "step" and kind.startswith("exp_avg") == is_8bit:
+                raise ValueError("its optimiser was saved with another optim.states")
             placed = tensor if kind == "step" else distribute_like(tensor, parameter)
-            self._adamw.state[parameter][kind] = placed.to(parameter.device, copy=True)
+            placed = placed.to(parameter.device, copy=not is_sharded(tensor))
+            adamw.state[parameter][kind] = int(placed) if is_8bit and kind == "step" else placed
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._parameters.values() if p.grad is not None]
 
     def _norm(self) -> float:
         return float(full_tensor(nn.utils.get_total_norm(self._gradients())))
+
+
+def _build_adamws(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
+    """With 8-bit states, embeddings keep theirs in fp32: their gradients vary too much in size."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    options: dict[str, Any] = {"betas": tuple(config.betas), "weight_decay": config.weight_decay}
+    if config.states == "fp32":
+        return [torch.optim.AdamW(trained, fused=True, **options)]
+    from bitsandbytes.optim import AdamW8bit
+
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    adamws = [AdamW8bit([weight for weight in trained if weight not in tables], **options)]
+    if exact := [weight for weight in trained if weight in tables]:
+        adamws.append(torch.optim.AdamW(exact, fused=True, **options))
+    return adamws

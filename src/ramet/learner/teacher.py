@@ -14,7 +14,7 @@ from ramet.learner.batch import Batch, indices, put
 from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, State, surrogate
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.lm_head import LogprobOptions
-from ramet.models.loading import load_policy
+from ramet.models.loading import build_policy
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy
 from ramet.types import Example
@@ -26,8 +26,8 @@ def load_teacher(policy: Policy, runner: MicroBatchRunner, name: str, trusted: b
         return policy
     if name == "ema":
         return runner.sharded(policy.frozen_copy())
-    other = load_policy(name, policy.device, trusted=trusted, dtype=runner.dtype)
-    return runner.sharded(other.requires_grad_(False))
+    other = build_policy(name, policy.device, trusted=trusted, dtype=runner.dtype)
+    return runner.sharded(other.frozen_copy(runner.dtype))
 
 
 class Teacher(Component):

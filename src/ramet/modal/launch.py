@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 import tomllib
 import uuid
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,15 @@ from ramet.config.load import CODE, LOCATIONS, flatten, load_config, to_toml
 from ramet.config.presets import config_warnings, cost_warning, count_responses, resolve_algorithm
 from ramet.data.readers import SUFFIXES
 from ramet.errors import UsageError, suggestion
-from ramet.launch.process import code_files, path_under, real_specs, relocate
+from ramet.launch.gpus import GIGABYTES, Card, gpu_name
+from ramet.launch.process import (
+    code_files,
+    path_under,
+    ranks_for,
+    real_specs,
+    relocate,
+    rollout_gpus,
+)
 from ramet.modal.attempt import LONGEST_SECONDS, ModalCall
 from ramet.runs.folder import default_path
 from ramet.studies.spec import Study
@@ -26,17 +35,9 @@ from ramet.trainer.validate import check_training_settings, with_absolute_paths
 from ramet.utils.redact import holds_credential
 from ramet.utils.user_code import source_file
 
-_KINDS = "T4 L4 L40S A100 A100-40GB A100-80GB RTX-PRO-6000 H100 H100! H200 B200 B200+"
-GPUS = dict.fromkeys(_KINDS.split(), 8) | {"A10": 4}
+GPUS = dict.fromkeys(GIGABYTES, 8) | {"A10": 4}
 """With the most that one container can have."""
 DEFAULT_GPU = "A100-80GB"
-ALIASES = {
-    "A10G": "A10",
-    "L40": "L40S",
-    "A100-40G": "A100-40GB",
-    "A100-80G": "A100-80GB",
-    "H100-80GB": "H100",
-}
 SAVE_MINUTES = 15.0
 """A pre-emption leaves 30 seconds, in which a large model cannot be saved."""
 PREPARING_SECONDS = 3600
@@ -45,6 +46,7 @@ CPUS_EACH, GIGABYTES_EACH = 4, 32
 ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
 RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
 DEFAULT_HOURS = 24.0
+_READ_BY_EVAL = ("task.", "eval.", "rollout.engine", "lora.quantize")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +59,8 @@ class Hardware:
     def of(cls, text: str) -> "Hardware":
         if text.lower() == "none":
             return cls(None, 0)
-        kind, colon, count = text.upper().partition(":")
-        kind = ALIASES.get(kind := kind.replace("_", "-"), kind)
+        kind, colon, count = text.partition(":")
+        kind = gpu_name(kind)
         if kind not in GPUS:
             raise UsageError(
                 f"--gpu is {text!r}, and Modal has no such GPU.{suggestion(kind, GPUS)} Write TYPE "
@@ -100,6 +102,9 @@ class Launch:
     preparation: ModalCall | None = None
     """It fetches the data and checks the runs, before any GPU is rented."""
     notes: list[str] = field(default_factory=list)
+    memory: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    """The settings that are not the defaults."""
     out: str | None = None
     evaluated: str | None = None
     """A run on the volume, whose files are known only once its settings have been fetched."""
@@ -130,10 +135,11 @@ class Launch:
         self.stages = [[self._call(verb, [verb, file], {file: to_toml(config)})]]
         self.out = self.out if verb == "train" else None
         if verb == "train":
+            gpu = ["--gpu", self.hardware.spec] if self.hardware.spec else []
             self.preparation = self._cpu_call(
-                "prepare", [verb, file, "--prepare"], {file: to_toml(config)}
+                "prepare", [verb, file, "--prepare", *gpu], {file: to_toml(config)}
             )
-        self.notes = _work(config)
+        self.notes, self.changed = _work(config), _changed_settings(config)
 
     def add_evaluation(self, run: str | None, overrides: Mapping[str, Any]) -> None:
         """`run` is on the volume, and only there are its settings known."""
@@ -154,7 +160,7 @@ class Launch:
     def add_files_of(self, settings: str) -> None:
         """Uploads again what a run was trained with, given its config.toml."""
         values = flatten(tomllib.loads(settings.replace(f'"{FILES}/', '"/')))
-        needed = {key: values[key] for key in values if key.startswith(("task.", "eval."))}
+        needed = {key: values[key] for key in values if key.startswith(_READ_BY_EVAL)}
         config = load_config(None, needed)
         adapted = values["lora.rank"] not in (0, "auto") and os.path.isdir(values["model"])
         self._shipped(load_config(config, {"model": values["model"]} if adapted else {}))
@@ -174,16 +180,22 @@ class Launch:
         self.preparation = self._cpu_call("prepare", prepare, {file: study.to_toml()})
         self.stages = [[replace(call, seconds=share) for call in own] for own in trainings if own]
         self.stages.append([self._cpu_call("report", ["report", self.out], {})])
+        self.notes = [
+            f"{arm}, each seed: {line}" for arm, config in arms.items() for line in _work(config)
+        ]
 
     def packages(self) -> list[str]:
-        """ramet's requirements, at the versions that are installed here."""
+        """ramet's requirements, at the versions that are installed here.
+
+        vLLM needs its own torch, transformers and others, so with it pip chooses the versions.
+        """
         found = []
         for requirement in metadata.requires("ramet") or []:
             wanted, _, marker = requirement.partition(";")
             if not marker or any(
                 re.search(rf"extra == .{extra}\b", marker) for extra in self.extras
             ):
-                found.append(_pinned(wanted.strip()))
+                found.append(wanted.strip() if "vllm" in self.extras else _pinned(wanted.strip()))
         return [*found, *self.pip]
 
     def text(self) -> str:
@@ -191,10 +203,16 @@ class Launch:
         share, count = calls[0].seconds / 3600, sum(not call.light for call in calls)
         each = f": {share:.2g} for each of {count} trainings" if count > 1 else ""
         calls = [self.preparation, *calls] if self.preparation else calls
+        cost = f", which is {self.hours * own.count:g} GPU hours" if own.count else ""
         rows = {
+            "Memory": [*dict.fromkeys(self.memory)],
+            "Work": self.notes,
+            "At most": [f"{self.hours:g} hours over all attempts{cost}{each}"],
             "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
-            "At most": [f"{self.hours:g} hours over all attempts{each}"],
-            "Image": [f"Debian, Python {python_version()}, this copy of ramet", *self.packages()],
+            "Image": [
+                f"Debian, Python {python_version()}, this copy of ramet",
+                *textwrap.wrap(" ".join(self.packages()), 88, break_on_hyphens=False),
+            ],
             "Volumes": [
                 f"{RUNS_VOLUME} at {ROOT}",
                 f"{CACHE_VOLUME} at {CACHE}, for models and data",
@@ -206,7 +224,7 @@ class Launch:
                 shlex.join(["ramet", *call.arguments]) + (" (no GPU)" if call.light else "")
                 for call in calls
             ],
-            "Work": self.notes,
+            "Settings": self.changed,
         }
         if self.out:
             rows["Results"] = [f"ramet modal fetch {shlex.quote(self.out)}"]
@@ -236,20 +254,34 @@ class Launch:
             raise UsageError(
                 "W&B needs WANDB_API_KEY. Add --secret NAME, or set log.mode to offline."
             )
-        actors = cluster.rollout_workers if cluster.mode == "async" else 0
+        actors = rollout_gpus(config)
         if self.hardware.count < 0:
             self.hardware = Hardware.of(f"{self.hardware.gpu}:{cluster.workers + actors}")
-        count = self.hardware.count
-        ranks = count - actors if count else cluster.workers
-        if ranks < 1 or cluster.workers not in (1, ranks):
-            raise UsageError(
-                f"[cluster] asks for {cluster.workers + actors} GPUs, and --gpu for {count}. Make "
-                "them the same."
-            )
+        ranks = ranks_for(config, self.hardware.count) if self.hardware.count else cluster.workers
         self.extras |= {*config.log.to, "ray"} if actors else {*config.log.to}
         minutes = config.checkpoint.minutes or SAVE_MINUTES
         own = {"cluster.workers": ranks, "device": "auto", "checkpoint.minutes": minutes}
-        return load_config(self._shipped(config), own)
+        placed = load_config(self._shipped(config), own)
+        check_training_settings(placed)
+        self._check_memory(load_config(config, own))
+        return placed
+
+    def _check_memory(self, config: Config) -> None:
+        """Refuses a run that cannot fit. It reads the model's config, and no weights."""
+        if self.hardware.gpu is None:
+            return
+        from ramet.check.plan import Planner
+
+        card = Card(self.hardware.gpu, GIGABYTES[self.hardware.gpu])
+        try:
+            planner = Planner.of(config)
+        except UsageError:  # The model may be on the volume, or need a token that only Modal has.
+            self.memory.append(f"not known, since {config.model} cannot be read from here")
+            return
+        if problem := planner.problem(config, card):
+            raise UsageError(problem)
+        needed = planner.estimate(config, card).peak / 1e9
+        self.memory.append(f"about {needed:.1f} GB of {card.gigabytes} GB on each GPU")
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
@@ -268,6 +300,10 @@ class Launch:
                     raise UsageError(f"{key} is {location}, which does not exist on this machine.")
         if any(name.startswith("gym:") for name in [config.task.name, *config.eval.sets]):
             self.extras.add("gym")
+        if config.lora.quantize != "off" or config.optim.states == "8bit":
+            self.extras.add("bitsandbytes")
+        if config.rollout.engine == "vllm":
+            self.extras.add("vllm")
         return relocate(config, LOCATIONS, places)
 
     def _upload(self, path: str) -> str:
@@ -277,14 +313,30 @@ class Launch:
 def _work(config: Config) -> list[str]:
     """What a run generates, as far as its settings show, and their warnings."""
     notes = [f"Warning: {text}" for text in config_warnings(config, resolve_algorithm(config))]
+    rollout = config.rollout
     if config.epochs:
-        return notes
+        tokens = rollout.prompts * rollout.samples * rollout.max_tokens
+        return [
+            f"at most {tokens:,} tokens to generate a step, for {config.epochs:g} epochs",
+            *notes,
+        ]
     counts = count_responses(
         config, config.steps, config.eval.problems * (1 + len(config.eval.sets))
     )
     if warning := cost_warning(*counts):
         notes.append(f"Warning: {warning}")
-    return [f"{counts[0]:,} responses to train, and at most {counts[1]:,} to evaluate", *notes]
+    tokens = counts[0] * rollout.max_tokens + counts[1] * config.eval_sampling().max_tokens
+    return [
+        f"at most {tokens:,} tokens to generate",
+        f"{counts[0]:,} responses to train, and at most {counts[1]:,} to evaluate",
+        *notes,
+    ]
+
+
+def _changed_settings(config: Config) -> list[str]:
+    defaults = flatten(Config().model_dump())
+    values = flatten(config.model_dump()).items()
+    return [f"{key} = {json.dumps(value)}" for key, value in values if value != defaults[key]]
 
 
 def python_version() -> str:

@@ -1,7 +1,8 @@
 """Reads a model from the Hub or a folder, and writes one that stock transformers can use."""
 
+import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,20 +11,28 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
+from safetensors import safe_open
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils.hub import cached_file
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+from transformers.utils.hub import cached_file, cached_files
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError, first_line
 from ramet.kernels.selection import select_kernels
 from ramet.models.linear import use_cpu_layers
-from ramet.models.lora import ADAPTER_FILE, add_adapter, load_adapter, read_adapter
+from ramet.models.lora import ADAPTER_FILE, add_adapter, load_adapter, merged_weights, read_adapter
+from ramet.models.nf4 import quantizable_layers, quantize
 from ramet.models.policy import Policy
 from ramet.models.verify import enable_fast_path
+from ramet.models.weights import BaseWeights, stand_in_weights
 
 log = logging.getLogger(__name__)
 
 TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+INDEX = "model.safetensors.index.json"
 NO_LORA = LoraConfig(rank=0)
 
 
@@ -32,13 +41,12 @@ class ModelInfo:
     """What can be known of a model without loading its weights."""
 
     name: str
+    """If an adapter was named, this is its base."""
     tokenizer: Any
     end_tokens: frozenset[int]
     context: int | None
     vocabulary: int
     """The width of the output head, which can exceed the tokenizer's."""
-    is_adapter: bool = False
-    """Whether an adapter was named. `name` is then that of its base."""
 
     @cached_property
     def bos(self) -> str:
@@ -50,10 +58,21 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True)
 class ModelSize:
+    """What a model's memory depends on."""
+
     parameters: int
     width: int
     vocabulary: int
-    is_adapter: bool = False
+    adapter_rank: int = 0
+    """Of the adapter that was named, if one was."""
+    layers: int = 1
+    heads: int = 1
+    key_size: int = 0
+    """How many numbers a token's keys take in one layer."""
+    linear: int = 0
+    """The parameters of the decoder's linear layers."""
+    linear_sides: int = 0
+    """The sum of their inputs and outputs. An adapter has so many parameters for each rank."""
 
 
 def read_model_info(name: str, setting: str = "model", *, trusted: bool = False) -> ModelInfo:
@@ -82,7 +101,7 @@ def read_model_info(name: str, setting: str = "model", *, trusted: bool = False)
             ends.append(GenerationConfig.from_pretrained(source).eos_token_id)
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
     end_tokens = frozenset(token for token in tokens if token is not None)
-    return ModelInfo(base, tokenizer, end_tokens, _context(text), text.vocab_size, base != name)
+    return ModelInfo(base, tokenizer, end_tokens, _context(text), text.vocab_size)
 
 
 def check_same_vocabulary(student: ModelInfo, teacher: ModelInfo) -> None:
@@ -153,66 +172,146 @@ def _context(config: Any) -> int | None:
 
 
 def load_policy(
+    name: str, device: torch.device, lora: LoraConfig = NO_LORA, **options: Any
+) -> Policy:
+    """`build_policy`, with all its weights read."""
+    return build_policy(name, device, lora, **options).materialize()
+
+
+def build_policy(
     name: str,
     device: torch.device,
     lora: LoraConfig = NO_LORA,
-    seed: int = 0,
     *,
+    seed: int = 0,
     trusted: bool = False,
     kernels: str = "blas",
     dtype: torch.dtype = torch.float32,
 ) -> Policy:
-    """A model that computes in `dtype`, which is also the type of an adapter's frozen base.
+    """A model on the meta device that computes in `dtype`, the type of an adapter's frozen base.
 
     Trained weights are fp32 whatever they were stored in: in bf16, most of a small update is lost.
     """
     base = base_of(name)
-    if base == name and lora.rank in ("auto", 0) and (lora.alpha != "auto" or lora.targets):
+    adds_adapter = base == name and lora.rank not in ("auto", 0)
+    if base == name and not adds_adapter and (lora.alpha != "auto" or lora.targets):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
-    config, text_only = _read_config(base, trusted=trusted)
+    stored: Mapping[str, tuple[Path, str] | Tensor]
+    if base == name and (found := _read(_open_in_place, base, trust_remote_code=trusted)):
+        model, stored = found
+    else:
+        frozen = adds_adapter or (base != name and lora.rank != 0)
+        model = _load_whole(base, dtype if frozen else torch.float32, trusted=trusted)
+        if base != name:
+            model = _read(partial(load_adapter, model, lora), name)
+        stored = {key: weight.detach() for key, weight in model.named_parameters()}
+    with stand_in_weights(model, device, dtype) as renamed:
+        if adds_adapter:
+            add_adapter(model, lora, seed)
+        policy = Policy(model)
+        if reason := enable_fast_path(policy):
+            log.warning(
+                "The fast path cannot serve this model: %s. Falling back to stock generation and "
+                "unshared rows, which is slower.",
+                reason,
+            )
+        policy.kernels = select_kernels(kernels, policy.attention, device, dtype)
+        use_cpu_layers(model, onednn=policy.kernels.onednn)
+    policy.base = BaseWeights({now: stored[before] for now, before in renamed.items()}, device)
+    if lora.quantize == "nf4":
+        quantize(model, policy.base, dtype)
+    return policy
+
+
+def _open_in_place(
+    name: str, trust_remote_code: bool
+) -> tuple[Any, dict[str, tuple[Path, str]]] | None:
+    """The model without weights, and where each is, if its files hold them as it needs them."""
+    config, text_only = _read_config(name, trusted=trust_remote_code)
+    if text_only or hasattr(config, "quantization_config"):
+        return None
+    if _has_file(name, "model.safetensors"):
+        files = ["model.safetensors"]
+    elif _has_file(name, INDEX):
+        index = json.loads(Path(cached_file(name, INDEX) or "").read_bytes())
+        files = sorted(set(index["weight_map"].values()))
+    else:
+        return None
+    model = _empty_model(config, trusted=trust_remote_code)
+    if any(isinstance(step, WeightConverter) for step in get_model_conversion_mapping(model)):
+        return None
+    stored, shapes = {}, {}
+    for path in cached_files(name, files) or []:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                stored[key], shapes[key] = (Path(path), key), file.get_slice(key).get_shape()
+    # This leaves out stored buffers, and a tied head that is stored too and so might differ.
+    needed = {key: list(weight.shape) for key, weight in model.named_parameters()}
+    buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
+    return (model, stored) if needed == shapes and not buffers else None
+
+
+def _empty_model(config: Any, *, trusted: bool) -> Any:
+    """Its weights are on the meta device. Its buffers, such as the rotary angles, are real."""
+    auto: Any = AutoModelForCausalLM
+    with init_empty_weights(include_buffers=False):
+        model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trusted)
+    model.tie_weights()
+    return model
+
+
+def _load_whole(name: str, dtype: torch.dtype, *, trusted: bool) -> Any:
+    """Into main memory, through transformers, which renames and converts what the files hold."""
+    config, text_only = _read_config(name, trusted=trusted)
     model, report = _read(
         AutoModelForCausalLM.from_pretrained,
-        base,
-        dtype=torch.float32,
+        name,
+        dtype=dtype,
         trust_remote_code=trusted,
         output_loading_info=True,
         **({"config": config, "key_mapping": TEXT_WEIGHTS} if text_only else {}),
     )
     if text_only:
-        log.info("%s also reads images. Only its language model is used, and saved.", base)
+        log.info("%s also reads images. Only its language model is used, and saved.", name)
         model._weight_conversions = []  # Or it would be saved under the names that it came with.
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
-            f"{base} lacks {len(missing)} of its weights, such as {missing[0]}, which would start "
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would start "
             "at random. Choose a complete causal language model."
         )
-    if base != name:
-        model = _read(partial(load_adapter, model, lora), name)
-    elif lora.rank not in ("auto", 0):
-        add_adapter(model, lora, seed)
-    policy = Policy(model.to(device))
-    if reason := enable_fast_path(policy):
-        log.warning(
-            "The fast path cannot serve this model: %s. Falling back to stock generation and "
-            "unshared rows, which is slower.",
-            reason,
-        )
-    policy.kernels = select_kernels(kernels, policy.attention, device, dtype)
-    use_cpu_layers(model, onednn=policy.kernels.onednn)
-    for weight in model.parameters():
-        if not weight.requires_grad:
-            weight.data = weight.data.to(dtype)
-    return policy
+    return model
 
 
-def read_size(info: ModelInfo, *, trusted: bool) -> ModelSize:
+def read_size(name: str, *, trusted: bool) -> ModelSize:
     """From the configuration alone, without memory for any weight."""
-    config, _ = _read_config(info.name, trusted=trusted)
+    base = base_of(name)
+    config, _ = _read_config(base, trusted=trusted)
     auto: Any = AutoModelForCausalLM
     with torch.device("meta"):
         model = auto.from_config(config, trust_remote_code=trusted)
-    width = model.get_input_embeddings().weight.shape[1]
-    return ModelSize(model.num_parameters(), width, info.vocabulary, info.is_adapter)
+    text, linear = config.get_text_config(), quantizable_layers(model).values()
+    width, heads = (
+        model.get_input_embeddings().weight.shape[1],
+        getattr(text, "num_attention_heads", 1),
+    )
+    head_size = getattr(text, "head_dim", None) or width // heads
+    return ModelSize(
+        parameters=model.num_parameters(),
+        width=width,
+        vocabulary=text.vocab_size,
+        adapter_rank=0 if base == name else _read(read_adapter, name).r,
+        layers=text.num_hidden_layers,
+        heads=heads,
+        key_size=head_size * (getattr(text, "num_key_value_heads", None) or heads),
+        linear=sum(layer.weight.numel() for layer in linear),
+        linear_sides=sum(layer.in_features + layer.out_features for layer in linear),
+    )
+
+
+def checkpoint_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Every weight, whole, as a model's files have it. All the ranks must iterate together."""
+    for name, weight in merged_weights(policy.model):
+        yield from revert_weight_conversion(policy.model, {name: weight.to(dtype)}).items()
 
 
 def save_model(policy: Policy, info: ModelInfo, template: str, path: Path, **sampling: Any) -> None:

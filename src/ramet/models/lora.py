@@ -6,12 +6,16 @@ An adapter in training is never merged into its base, so the base stays bit for 
 import logging
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ramet.config.run import LoraConfig
+from ramet.distributed.fsdp import full_tensor
 from ramet.errors import UsageError, first_line, suggestion
+from ramet.models.nf4 import Nf4Linear
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +84,9 @@ def load_adapter(model: Any, lora: LoraConfig, name: str) -> Any:
             )
     config.inference_mode = False
     model.add_adapter(config)
+    for weight in model.parameters():
+        if weight.requires_grad:  # peft gives them the base's type, which would round them.
+            weight.data = weight.data.float()
     result: Any = peft.set_peft_model_state_dict(model, _saved_weights(name))
     if odd := [key for key in result.missing_keys if "lora_" in key] or result.unexpected_keys:
         raise UsageError(f"The adapter {name} does not fit its base model, as at {odd[0]}.")
@@ -92,9 +99,9 @@ def adapter_settings(model: Any) -> dict[str, Any]:
     return {"rank": 0} if config is None else {"rank": config.r, "alpha": config.lora_alpha}
 
 
-def plain_adapter(module: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+def plain_adapter(module: Any) -> tuple[Tensor, Tensor, float] | None:
     """A, B and the scale, if the module computes `base_layer(x) + scale * x @ A.T @ B.T`."""
-    if not (hasattr(module, "lora_A") and isinstance(module.base_layer, torch.nn.Linear)):
+    if not (hasattr(module, "lora_A") and isinstance(module.base_layer, nn.Linear | Nf4Linear)):
         return None
     first, second = module.lora_A["default"], module.lora_B["default"]
     if module.lora_variant or second.bias is not None:  # Such as DoRA.
@@ -102,7 +109,36 @@ def plain_adapter(module: Any) -> tuple[torch.Tensor, torch.Tensor, float] | Non
     return first.weight, second.weight, module.scaling["default"]
 
 
-def _saved_weights(name: str) -> dict[str, torch.Tensor]:
+def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Every weight, whole and with any adapter added in, one at a time. The model is unchanged."""
+    seen: set[int] = set()
+
+    def walk(prefix: str, module: Any) -> Iterator[tuple[str, Tensor]]:
+        adapter = plain_adapter(module)
+        if hasattr(module, "base_layer") and adapter is None:
+            raise UsageError(
+                f"vLLM cannot be given the adapter of {prefix[:-1]}, which is not a plain LoRA of "
+                "a linear layer. Name other layers in lora.targets, or set rollout.engine to auto."
+            )
+        layer = module.base_layer if adapter else module
+        own = dict(layer.named_parameters(recurse=False))
+        own = {name: weight for name, weight in own.items() if id(weight) not in seen}
+        seen.update(map(id, own.values()))
+        if adapter or isinstance(layer, Nf4Linear):
+            own["weight"] = layer.weight
+        for name, weight in own.items():
+            whole = full_tensor(weight.detach())
+            if adapter and name == "weight":
+                first, second = (full_tensor(part.detach()).float() for part in adapter[:2])
+                whole = whole.float().addmm(second, first, alpha=adapter[2])
+            yield prefix + name, whole
+        for name, child in layer.named_children():
+            yield from walk(f"{prefix}{name}.", child)
+
+    return walk("", model)
+
+
+def _saved_weights(name: str) -> dict[str, Tensor]:
     import peft
 
     weights = peft.load_peft_weights(name, "cpu")
@@ -115,7 +151,7 @@ def _merged(model: Any) -> Any:
     ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
     adapted = [end.base_layer for end in ends if hasattr(end, "base_layer")]
     if adapted and ends[0].weight is ends[1].weight:  # Merging into one would change the other.
-        adapted[0].weight = torch.nn.Parameter(adapted[0].weight.detach().clone())
+        adapted[0].weight = nn.Parameter(adapted[0].weight.detach().clone())
         model.config.tie_word_embeddings = False
     for name, module in reversed(list(model.named_modules())):  # Those of experts are nested.
         if isinstance(module, BaseTunerLayer):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from ramet.models.lm_head import (
     sliced_scores,
 )
 from ramet.models.packing import Inputs, Pack, padded_packs, shared_packs
+from ramet.models.weights import BaseWeights
 from ramet.types import Example
 
 PLAIN = LogprobOptions()
@@ -43,6 +44,12 @@ class Policy(nn.Module):
         self.kernels = Kernels()
         self.compiled = False
         self.kept = KeptProducts()
+        self.base: BaseWeights | None = None
+        """Until `materialize`, the weights are on the meta device, and this has their values."""
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
 
     @property
     def cached_per_token(self) -> int:
@@ -51,11 +58,18 @@ class Policy(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self.base.device if self.base else next(self.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    def materialize(self) -> Self:
+        """Reads the weights, or this rank's shards of them, unless that has been done."""
+        if self.base is not None:
+            self.base.fill(self.model, self._trained)
+            self.base = None
+        return self
 
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
         """With gradients on, they take any kept products: the weights are about to change."""
@@ -147,6 +161,9 @@ class Policy(nn.Module):
         replacements: dict[int, Any] = {}
         for name, weight in self.model.named_parameters():
             own = name in self._trained
+            if not (own or weight.is_meta) and dtype in (None, weight.dtype):
+                replacements[id(weight)] = weight
+                continue
             data = weight.detach().to(dtype or weight.dtype, copy=own)
             replacements[id(weight)] = nn.Parameter(data, requires_grad=own and trained)
         return copy.deepcopy(self, replacements)
@@ -177,6 +194,10 @@ class ValueModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.weight.device
+
+    def materialize(self) -> Self:
+        self.backbone.materialize()
+        return self
 
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
         return self.backbone.packs(examples, budget)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ramet.distributed.fsdp import to_local
 from ramet.errors import first_line
 from ramet.kernels.attention import Layer
 from ramet.kernels.selection import AttentionShape
@@ -49,7 +50,7 @@ def enable_fast_path(policy: Policy) -> str | None:
     """Turns on each part of the fast path that passes. Returns why the rest is off, if any is."""
     model = policy.model
     stock = model.config._attn_implementation
-    tokens = random_tokens(policy, 20)
+    tokens = random_tokens(policy.vocabulary, 20)
     # Two sequences that part after a common prefix, and a shorter one that shares nothing.
     sequences = [tokens[:8], tokens[:4] + tokens[8:12], tokens[14:]]
     try:
@@ -111,7 +112,7 @@ def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:
     The compiler tunes its code to the first sizes that it sees. They are always those of this
     pack, so a resumed run rounds as an unbroken one does.
     """
-    tokens = random_tokens(policy, 300)
+    tokens = random_tokens(policy.vocabulary, 300)
     examples = [Example(tokens[:60], tokens[at : at + 80]) for at in (60, 140, 220)]
 
     def results() -> list[Tensor]:
@@ -119,7 +120,8 @@ def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:
         with autocast(policy.device, dtype):
             logprobs = policy(pack).logprobs
         logprobs.mean().backward()
-        starts = [p.grad.flatten()[:4096] for p in policy.parameters() if p.grad is not None]
+        gradients = [to_local(p.grad) for p in policy.parameters() if p.grad is not None]
+        starts = [gradient.flatten()[:4096] for gradient in gradients]
         return [logprobs.detach(), torch.cat(starts)]
 
     try:
@@ -138,9 +140,8 @@ def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:
     return None
 
 
-def random_tokens(policy: Policy, count: int) -> Tokens:
+def random_tokens(vocabulary: int, count: int) -> Tokens:
     """The same at every call."""
-    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
     draw = torch.Generator().manual_seed(0)
     return tuple(torch.randint(vocabulary, (count,), generator=draw).tolist())
 

@@ -66,16 +66,13 @@ class Checkpoints:
         return None
 
     def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
-        from safetensors.torch import save_file
-
         with replace_folder(self._folder / position.name) as path:
-            for name, tensors in learner.full_state_dict().items():
-                whole = {key: tensor.contiguous() for key, tensor in tensors.items()}
-                save_file(whole, path / f"{name}.safetensors")
+            learner.save(path)
             (path / STATE).write_text(
                 json.dumps({"step": position.step, **state}), encoding="utf-8"
             )
-            checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+            files = sorted(file for file in path.rglob("*") if file.is_file())
+            checksums = {file.relative_to(path).as_posix(): _checksum(file) for file in files}
             (path / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
         self.prune(position)
 
@@ -86,14 +83,14 @@ class Checkpoints:
         from ramet.models.device import is_out_of_memory
 
         path = self._folder / position.name
-        files = {name: path / f"{name}.safetensors" for name in learner.state_dict()}
-        if name := next((name for name, file in files.items() if not file.exists()), None):
+        saved = {entry.stem for entry in path.iterdir()}
+        if name := next((name for name in learner.state_dict() if name not in saved), None):
             raise UsageError(
                 f"The checkpoint {path} has no {name}, which these settings need. Start a new run "
                 "with --out, and if you like from this one's model, with --model."
             )
         try:
-            learner.restore(files)
+            learner.restore(path)
             state: dict[str, Any] = json.loads((path / STATE).read_text(encoding="utf-8"))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             if is_out_of_memory(error):

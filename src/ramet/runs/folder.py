@@ -21,7 +21,8 @@ from ramet.utils.redact import hide_credentials
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 differs only in that several ranks saved a checkpoint as one rank does."""
 STUDY_MANIFEST = "study.json"
 
 

@@ -19,7 +19,7 @@ _FREE = {
     "checkpoint.": ("every", "keep", "minutes"),
     "eval.": ("every",),
     "optim.": ("pack_tokens", "activation_checkpointing"),
-    "rollout.": ("engine", "compile", "max_rows", "cache_gb", "reuse_gb"),
+    "rollout.": ("engine", "tensor_parallel", "compile", "max_rows", "cache_gb", "reuse_gb"),
     "warmstart.": ("reuse",),
     "cluster.": ("workers", "rollout_workers", "address"),
     "log.": ("to", "project", "entity", "mode"),
@@ -28,9 +28,14 @@ FREE_SETTINGS = {section + key for section, keys in _FREE.items() for key in key
 """A resume may change these: they say how long and where a run lasts, not what a step does."""
 
 
-def versions() -> dict[str, str]:
+def versions(config: Config) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in ("ramet", "torch", "transformers", "tokenizers", "safetensors", "numpy"):
+    names = ["ramet", "torch", "transformers", "tokenizers", "safetensors", "numpy"]
+    if config.rollout.engine == "vllm":
+        names += metadata.packages_distributions().get("vllm", [])[:1]
+    if config.lora.quantize != "off" or config.optim.states == "8bit":
+        names.append("bitsandbytes")
+    for name in names:
         try:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -16,12 +16,14 @@ from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.data.splits import category_sizes
 from ramet.evaluation.evaluator import Evaluator
 from ramet.inference.build import engine_name
-from ramet.launch.device import check_devices, disk_need, explain_out_of_memory, trains_adapter
+from ramet.launch.device import check_devices
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
-from ramet.launch.process import local_rank_count, rank_count
+from ramet.launch.memory import disk_need, explain_out_of_memory, trains_adapter
+from ramet.launch.process import local_rank_count, rank_count, rollout_gpus
 from ramet.launch.ranks import share_cores, start_ranks
 from ramet.launch.ray import start_actors
 from ramet.learner.build import build_objective
+from ramet.learner.microbatch import MicroBatchRunner
 from ramet.metrics.console import Display
 from ramet.models.device import GIGABYTE
 from ramet.models.loading import check_same_vocabulary, model_files
@@ -62,8 +64,8 @@ def build_trainer(
         resume.create_folder()
         if not rank.seen_by_all(folder.path):
             log.warning(
-                "Some ranks do not see %s, so they could not resume from it. Put --out on a disk "
-                "that all the machines share.",
+                "Some ranks do not see %s, so checkpoints pass through rank 0, and they could not "
+                "resume from one. Put --out on a disk that all the machines share.",
                 folder.path,
             )
         log.info("The run folder is %s.", folder.path)
@@ -99,7 +101,7 @@ def prepare_model(
     config, rollout, cluster = resolved.config, resolved.config.rollout, resolved.config.cluster
     ranks = rank_count(cluster)
     if several := cluster.mode == "async" or ranks > 1:
-        actors = cluster.rollout_workers if cluster.mode == "async" and not cluster.address else 0
+        actors = 0 if cluster.address else rollout_gpus(config)
         check_devices(config.device, local_rank_count(cluster), actors)
     tokens = resolved.steps * rollout.prompts * rollout.samples * rollout.max_tokens
     setup = ModelSetup(config, resolved.grader, earlier, 0 if several else None, tokens=tokens)
@@ -151,12 +153,14 @@ def start_workers(
     size, private = rank_count(cluster), actors and not cluster.address
     init = WorkerInit(config, resolved.steps, tuple(resolved.gated), choices, generates=not actors)
     with ExitStack() as stack:
-        stack.enter_context(share_cores(size + (cluster.rollout_workers if private else 0)))
+        stack.enter_context(share_cores(size + (rollout_gpus(config) if private else 0)))
         if actors:
             pool = stack.enter_context(start_actors(config, setup))
-        rank = LearnerRank(setup, init, stack.enter_context(start_ranks(size, init, interrupts)))
+        engines = stack.enter_context(ExitStack())
+        workers = stack.enter_context(start_ranks(size, init, interrupts))
+        rank = LearnerRank(setup, init, workers, engines)
         if actors:
-            rank.rollouts = pool.rollouts(rank.learner.full_weights)
+            rank.rollouts = pool.rollouts(rank)
         yield rank
 
 
@@ -168,9 +172,17 @@ def evaluate_model(resolved: ResolvedConfig, folder: RunFolder | None, display: 
     setup = ModelSetup(config, resolved.grader, tokens=tokens, training=False)
     setup.on_tokens = display.count_tokens
     _check_eval_lengths(resolved, setup.renderer)
-    policy = setup.load_policy()
-    evaluator = _build_evaluator(resolved, setup.build_rollouts(policy)[Stream.EVAL], display)
-    return evaluator("model", policy.weights(), folder, "eval-0")
+    policy, own = setup.load_for_generation(), setup.device_config
+    with ExitStack() as stack:
+        if setup.uses_vllm:
+            engine = stack.enter_context(setup.open_vllm(policy))
+            setup.check_vllm(
+                setup.probe(engine), policy, MicroBatchRunner(own.pack_tokens, own.dtype)
+            )
+        else:
+            engine = setup.build_engine(policy)
+        evaluator = _build_evaluator(resolved, setup.build_rollouts(engine)[Stream.EVAL], display)
+        return evaluator("model", policy.weights(), folder, "eval-0")
 
 
 def _build_evaluator(
@@ -219,7 +231,7 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         "eval.max_tokens": config.eval_sampling().max_tokens,
     }
     return {
-        "versions": provenance.versions(),
+        "versions": provenance.versions(config),
         "hardware": provenance.hardware(own.name),
         "hashes": resolved.hashes,
         "fingerprints": _fingerprints(resolved, setup),

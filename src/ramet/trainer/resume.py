@@ -30,7 +30,15 @@ _RL_SECTIONS = ("algorithm", "critic", "teacher", "prompting", "curriculum", "lo
 _RL_KEYS = {
     "": ("epochs", "out"),
     "optim.": ("lr", "warmup", "schedule", "minibatches", "epochs"),
-    "rollout.": ("prompts", "samples", "temperature", "top_p", "top_k", "truncated"),
+    "rollout.": (
+        "prompts",
+        "samples",
+        "temperature",
+        "top_p",
+        "top_k",
+        "truncated",
+        "tensor_parallel",
+    ),
     "cluster.": ("mode", "rollout_workers", "staleness", "address"),
     "checkpoint.": ("best", "best_by"),
     "warmstart.": ("reuse",),

@@ -157,7 +157,7 @@ class Trainer:
             return
         if self.source_run is not None:
             log.info("Taking over the warm start of %s.", self.source_run.path)
-            self.learner.start_from(self.source_run.checkpoints / "step-0" / "model.safetensors")
+            self.learner.start_from(self.source_run.checkpoints / "step-0")
             self.state.reach(Position(True, 0), self.folder.copy_start(self.source_run))
             return
         if steps and not position.number:

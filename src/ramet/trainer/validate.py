@@ -22,6 +22,7 @@ from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
 from ramet.data.splits import Datasets, Splitter, limit_eval_sets
 from ramet.errors import UsageError, require, suggestion
+from ramet.launch.process import rank_count
 from ramet.rewards.build import open_grader, open_tasks
 from ramet.rewards.grader import Grader, GradeRequest
 from ramet.runs.folder import RunFolder
@@ -65,6 +66,7 @@ def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig
     if training:
         check_training_settings(config)
         _check_extras(config)
+    _check_model_extras(config)
     with open_grader(config) as grader:
         tasks = grader.tasks
         splitter = Splitter(tasks, config.eval.sets, config.curriculum.category)
@@ -104,6 +106,16 @@ def check_training_settings(config: Config) -> None:
         raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     if config.checkpoint.best:
         _check_best_by(config)
+    if config.rollout.tensor_parallel > 1 and (config.rollout.engine, config.cluster.mode) != (
+        "vllm",
+        "async",
+    ):
+        raise UsageError(
+            "rollout.tensor_parallel is for vLLM in rollout workers. Set rollout.engine to vllm "
+            "and cluster.mode to async, or leave it out."
+        )
+    if config.optim.states == "8bit" and rank_count(config.cluster) > 1:
+        raise UsageError("8-bit moments cannot be sharded among ranks. Set optim.states to fp32.")
     resolve_algorithm(config)
 
 
@@ -161,6 +173,15 @@ def _check_extras(config: Config) -> None:
         require("ray", "cluster.mode async")
     for name in config.log.to:
         require(name, "log.to")
+    if config.optim.states == "8bit":
+        require("bitsandbytes", "optim.states 8bit")
+
+
+def _check_model_extras(config: Config) -> None:
+    if config.lora.quantize != "off":
+        require("bitsandbytes", "lora.quantize")
+    if config.rollout.engine == "vllm":
+        require("vllm", "rollout.engine vllm")
 
 
 def _resolve_training(resolved: ResolvedConfig) -> ResolvedConfig:

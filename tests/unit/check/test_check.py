@@ -8,7 +8,7 @@ from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
 
 from ramet.check import trial
-from ramet.launch import device
+from ramet.launch import memory
 
 
 @pytest.fixture
@@ -102,10 +102,10 @@ def test_a_solution_that_disagrees_with_its_answer_is_found(check):
 
 
 def test_a_model_that_cannot_fit_is_not_loaded(check, monkeypatch):
-    monkeypatch.setattr(device, "available_memory", lambda _: 700_000)
+    monkeypatch.setattr(memory, "available_memory", lambda _: 700_000)
     check()  # 32,224 parameters take 16 bytes each, and twice that with a critic.
     check("--algorithm.name", "ppo", "--lora.rank", 2)
-    monkeypatch.setattr("ramet.launch.local.load_policy", pytest.fail)
+    monkeypatch.setattr("ramet.launch.local.build_policy", pytest.fail)
     out = check("--algorithm.name", "ppo", expect=1)
     assert "nothing was sampled" in out
     assert "lora.rank" in out

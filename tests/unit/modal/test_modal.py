@@ -100,7 +100,7 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
         "48 responses to train",
         "reward.py -> /files/",
         "ramet modal fetch run",
-        "[rollout]",
+        "rollout.max_tokens = 6",
         "torch==",
     ):
         assert part in out

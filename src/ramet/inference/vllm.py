@@ -1,0 +1,290 @@
+"""vLLM as a `Generator`: token ids go in and come out, and its weights come from the learner."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from ramet.distributed.group import on_loopback
+from ramet.errors import DivergedError, UsageError, first_line
+from ramet.inference.base import Detokenize, Finished, Limits, Sample, SamplingParams, StopTexts
+from ramet.inference.sampler import NOT_FINITE
+from ramet.models.loading import checkpoint_weights
+from ramet.models.policy import Policy
+from ramet.types import Tokens
+
+OLDEST = (0, 32)
+DEDICATED_SHARE = 0.85
+"""The share of a GPU that vLLM takes if it has the GPU to itself."""
+DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # An engine never spans machines.
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+}
+"""Variables of vLLM's, for which the user's own values are kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class VllmModel:
+    """What vLLM is to run, and where."""
+
+    name: str
+    trusted: bool
+    device: torch.device
+    dtype: torch.dtype
+    compiles: bool
+    tensor_parallel: int = 1
+
+
+def import_vllm(device: torch.device) -> Any:
+    """The package, or one message that says why the installed one cannot be used."""
+    for name, value in DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    # Its scheduler then runs in this process, where tensors reach it without being copied.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    fix = "Install a build of vLLM 0.32 or later for this device and this torch, or set "
+    fix += "rollout.engine to auto."
+    try:
+        import vllm
+
+        if vllm.__version_tuple__[:2] < OLDEST:
+            raise UsageError(f"vLLM {vllm.__version__} is too old. {fix}")
+        from vllm.platforms import current_platform
+
+        if current_platform.device_type != device.type:
+            built = current_platform.device_type or "no device here"
+            raise UsageError(f"This run is on {device.type}, and vLLM is for {built}. {fix}")
+        _ = vllm.LLM  # Only this loads its compiled code.
+    except UsageError:
+        raise
+    except Exception as error:  # A build for another torch can fail in any way.
+        raise UsageError(f"vLLM cannot be imported ({first_line(error)}). {fix}") from error
+    return vllm
+
+
+class VllmEngine:
+    """A `Generator` with a GPU of its own. `update_weights` takes every weight of the model.
+
+    It starts with random weights, so one that is never sent shows at once in its log-probabilities.
+    """
+
+    name = "vllm"
+
+    def __init__(
+        self, model: VllmModel, limits: Limits, detokenize: Detokenize, **options: Any
+    ) -> None:
+        self._vllm, self._stops = import_vllm(model.device), StopTexts(detokenize)
+        self.generated = self._version = 0
+        self._waiting: deque[Sample] = deque()
+        self._running: dict[str, Sample] = {}
+        self._temperature = 1.0
+        # With a size for the cache, vLLM only checks that this share of the device is free.
+        share = DEDICATED_SHARE if limits.cache_bytes is None else 0.01
+        try:
+            # Only an engine that joins the learner's ranks can have peers on other machines.
+            network = nullcontext() if distributed.is_initialized() else on_loopback()
+            with network, _undoing_global_changes():
+                self._llm = self._vllm.LLM(
+                    model.name,
+                    trust_remote_code=model.trusted,
+                    dtype=model.dtype,
+                    tensor_parallel_size=model.tensor_parallel,
+                    enforce_eager=not model.compiles,
+                    load_format="dummy",
+                    skip_tokenizer_init=True,
+                    generation_config="vllm",  # The model's saved sampling settings do not apply.
+                    logprobs_mode="raw_logprobs",
+                    max_model_len=-1,  # As long as the model and the cache allow.
+                    max_num_seqs=limits.rows,
+                    kv_cache_memory_bytes=limits.cache_bytes,
+                    gpu_memory_utilization=share,
+                    **options,
+                )
+        except Exception as error:  # An architecture, a kernel or the memory can fail in any way.
+            raise UsageError(
+                f"vLLM cannot run {model.name} ({first_line(error)}). Set rollout.engine to auto, "
+                "or VLLM_LOGGING_LEVEL=INFO to see more."
+            ) from error
+        self._engine = self._llm.llm_engine
+
+    def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
+        longest = self._engine.model_config.max_model_len
+        if len(prompt) + params.max_tokens > longest:
+            raise UsageError(
+                f"A prompt and its response take up to {len(prompt) + params.max_tokens} tokens, "
+                f"and vLLM has room for {longest}. Raise rollout.cache_gb, or lower max_tokens."
+            )
+        self._waiting.append(Sample(id, prompt, params, self._version))
+
+    def step(self) -> list[Finished]:
+        self._admit()
+        finished = []
+        for output in self._engine.step() if self._running else ():
+            sample, new = self._running.get(output.request_id), output.outputs[0]
+            if sample is None:  # It has ended at a stop text, and vLLM had run ahead.
+                continue
+            for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
+                logprob = _finite(logprobs[token].logprob)
+                sample.append(token, logprob, -logprob, self._stops)
+                self.generated += 1
+                if sample.finished:
+                    break
+            if sample.finished:
+                finished.append(self._running.pop(output.request_id).result())
+                self._engine.abort_request([output.request_id])
+            elif output.finished:
+                raise RuntimeError(f"vLLM ended a request early: {new.finish_reason}")
+        return finished
+
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """With tensor parallelism, `weights` is sent to each of vLLM's processes and read there."""
+        self._preempt_all()
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self._llm.reset_prefix_cache()
+        self._version = version
+
+    def sleep(self) -> None:
+        """Nothing else needs its GPU."""
+
+    def close(self) -> None:
+        """Frees all that vLLM holds, so that this process can start another."""
+        from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+
+        self._engine.engine_core.shutdown()
+        del self._llm, self._engine
+        cleanup_dist_env_and_memory()
+
+    def _admit(self) -> None:
+        """Only requests of one temperature run together, since it is applied inside the model."""
+        if self._waiting and not self._running:
+            temperature = _logit_temperature(self._waiting[0])
+            if temperature != self._temperature:
+                self._llm.apply_model(partial(_temper_logits, temperature))
+                self._temperature = temperature
+        while self._waiting and _logit_temperature(self._waiting[0]) == self._temperature:
+            sample = self._waiting.popleft()
+            prompt = {"prompt_token_ids": [*sample.prompt, *sample.tokens]}
+            self._engine.add_request(str(sample.id), prompt, self._translate(sample))
+            self._running[str(sample.id)] = sample
+
+    def _translate(self, sample: Sample) -> Any:
+        from vllm.sampling_params import RequestOutputKind
+
+        params, own, written = sample.params, sample.params.distribution, len(sample.tokens)
+        return self._vllm.SamplingParams(
+            max_tokens=params.max_tokens - written,
+            temperature=1.0 if own.temperature else 0.0,
+            top_p=own.top_p,
+            top_k=own.top_k,
+            seed=int(np.random.default_rng([*params.seed, written]).integers(2**62)),
+            stop_token_ids=sorted(params.stop_token_ids),
+            ignore_eos=True,
+            detokenize=False,
+            logprobs=0,
+            # Stop texts are found here, as for the other engines, which takes every token at once.
+            output_kind=RequestOutputKind.DELTA if params.stop else RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _preempt_all(self) -> None:
+        """Running requests start again from the tokens that have arrived."""
+        self._engine.abort_request(list(self._running))
+        self._waiting.extendleft(reversed(self._running.values()))
+        self._running.clear()
+
+
+class ColocatedVllmEngine(VllmEngine):
+    """A `Generator` that shares the policy's GPU, and gives up all its memory while it sleeps.
+
+    vLLM discards its weights in its sleep, so they are sent from the policy whenever it wakes.
+    """
+
+    def __init__(
+        self, policy: Policy, model: VllmModel, limits: Limits, detokenize: Detokenize
+    ) -> None:
+        self.policy, self._dtype, self._sleeps = policy, model.dtype, model.device.type == "cuda"
+        options: dict[str, Any] = {"enable_sleep_mode": self._sleeps}
+        if model.device.index and not distributed.is_initialized():
+            raise UsageError(
+                f"vLLM cannot be put on {model.device}. Set device to cuda, and choose the GPU "
+                "with CUDA_VISIBLE_DEVICES."
+            )
+        if distributed.is_initialized():
+            # vLLM then joins the learner's process group, and takes the GPU that it is told to.
+            options["distributed_executor_backend"] = "external_launcher"
+            os.environ["RANK"] = str(distributed.get_rank())
+            os.environ["LOCAL_RANK"] = str(model.device.index or 0)
+        super().__init__(model, limits, detokenize, **options)
+        self._asleep = False
+        self.sleep()
+
+    def step(self) -> list[Finished]:
+        if self._asleep and self._waiting:
+            self.update_weights((), self._version)
+        return super().step()
+
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        """If the policy is sharded, all the ranks must call this together."""
+        self.policy.update(weights)
+        wakes = self._asleep and self._sleeps
+        if wakes:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(["weights"])
+        super().update_weights(checkpoint_weights(self.policy, self._dtype), version)
+        if wakes:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(["kv_cache"])
+        self._asleep = False
+
+    def sleep(self) -> None:
+        self._preempt_all()
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=2)
+        self._asleep = True
+
+
+def _logit_temperature(sample: Sample) -> float:
+    return sample.params.distribution.temperature or 1.0
+
+
+def _temper_logits(temperature: float, model: Any) -> None:
+    """Has the model divide its logits by the temperature, and vLLM then samples at 1.
+
+    vLLM's log-probabilities are from before the temperature, or from after top-p as well. This
+    makes the former those of the learner: after the temperature, and before top-p and top-k.
+    """
+
+    def compute_logits(*arguments: Any, **keywords: Any) -> Tensor | None:
+        logits = type(model).compute_logits(model, *arguments, **keywords)
+        return None if logits is None else logits.float() / temperature
+
+    model.compute_logits = compute_logits
+
+
+def _finite(logprob: float) -> float:
+    if not math.isfinite(logprob):
+        raise DivergedError(NOT_FINITE)
+    return logprob
+
+
+@contextmanager
+def _undoing_global_changes() -> Iterator[None]:
+    """vLLM sets variables for its own workers, and on a CPU disables `torch.set_num_threads`."""
+    environment, set_threads = dict(os.environ), torch.set_num_threads
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        for name in ("LD_PRELOAD", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS"):
+            os.environ.pop(name, None)
+            os.environ.update({name: environment[name]} if name in environment else {})
+        torch.set_num_threads = set_threads
+        torch.set_num_threads(threads)

@@ -1,0 +1,80 @@
+"""Frozen linear layers in 4-bit NormalFloat, as in QLoRA, through bitsandbytes."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ramet.errors import UsageError
+from ramet.models.layers import decoder_layers
+from ramet.models.weights import BaseWeights
+
+log = logging.getLogger(__name__)
+
+BLOCK = 64
+"""How many weights share one fp32 scale."""
+NF4_BYTES = 0.5 + 4 / BLOCK
+
+
+@dataclass(frozen=True, slots=True)
+class Nf4Weight:
+    """A quantised matrix. Every copy of the model shares it, and no rank shards it."""
+
+    packed: Tensor
+    state: Any
+    """bitsandbytes' `QuantState`."""
+
+    def __deepcopy__(self, memo: object) -> "Nf4Weight":
+        return self
+
+
+class Nf4Linear(nn.Module):
+    """A frozen linear layer whose weight is expanded only for the length of one product."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
+        from bitsandbytes.functional import quantize_4bit
+
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.quantized = Nf4Weight(*quantize_4bit(weight, blocksize=BLOCK, quant_type="nf4"))
+        self.bias = bias
+
+    @property
+    def weight(self) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight: Tensor = dequantize_4bit(self.quantized.packed, self.quantized.state)
+        return weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        from bitsandbytes import matmul_4bit
+
+        own = self.quantized
+        result: Tensor = matmul_4bit(input.to(own.state.dtype), own.packed, own.state)
+        return result if self.bias is None else result + self.bias
+
+
+def quantizable_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    """The linear layers of the decoder layers, by name, without those of an adapter."""
+    inside = {module for layer in decoder_layers(model) for module in layer.modules()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in inside and isinstance(module, nn.Linear) and ".lora_" not in name
+    }
+
+
+def quantize(model: nn.Module, base: BaseWeights, dtype: torch.dtype) -> None:
+    """Reads and quantises one layer at a time, so the model is never whole in `dtype`."""
+    layers = quantizable_layers(model)
+    if not layers or any(layer.weight.requires_grad for layer in layers.values()):
+        raise UsageError(
+            "lora.quantize needs frozen linear layers under an adapter, and this model has none. "
+            "Set lora.rank, or set lora.quantize to off."
+        )
+    for name, layer in layers.items():
+        model.set_submodule(name, Nf4Linear(base.read(f"{name}.weight", dtype), layer.bias))
+    if any(weight.ndim == 3 and ".experts." in name for name, weight in model.named_parameters()):
+        log.warning("This model's experts are not linear layers, so they are not quantised.")
