@@ -41,6 +41,8 @@ RECIPES = {
     "tinyzero_3b": ("The same, with TinyZero's larger model", "Two 80 GB GPUs"),
     "gsm8k": ("GSM8K", SMALL_GPU),
     "math": ("MATH, with evaluation on MATH-500 and AIME24 too", LARGE_GPU),
+    "lora_7b_24gb": ("MATH, with LoRA on a [4-bit base](scaling.md#a-4-bit-base)", SMALL_GPU),
+    "lora_7b_80gb": ("MATH, with LoRA", LARGE_GPU),
     "gdpo": ("GSM8K, with rewards for accuracy, format and length", SMALL_GPU),
     "sdpo": ("SciKnowEval's multiple-choice questions", LARGE_GPU),
     "sdpo_classic": ("The same, with the Trinity variant of SDPO", LARGE_GPU),

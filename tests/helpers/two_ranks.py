@@ -17,7 +17,7 @@ from ramet.distributed.fsdp import full_tensor, to_local
 from ramet.distributed.group import WorkerGroup
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
-from ramet.models.loading import load_policy
+from ramet.models.loading import build_policy, load_policy
 from ramet.types import GroupSampling, Prompt
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(40, 70)], [9, 9]]
@@ -50,7 +50,9 @@ def groups_of(path, rewards):
 def two_steps(path, settings, groups, workers):
     """Every gradient that an optimiser was given, the metrics, and this rank's optimiser state."""
     config = load_config(None, {"optim.lr": 1e-4, **settings})
-    policy = load_policy(path, CPU, config.lora)
+    policy = build_policy(path, CPU, config.lora)
+    if workers.size == 1:
+        policy.materialize()
     learner = build_learner(config, policy, MicroBatchRunner(24, torch.float32, workers), 2)
     optimizers = [
         owner.optimizer for owner in (learner, *learner.components) if hasattr(owner, "optimizer")

@@ -18,6 +18,8 @@ ROWS = {
 TASKS = {
     "tinyzero": "countdown",
     "tinyzero_3b": "countdown",
+    "lora_7b_24gb": "math",
+    "lora_7b_80gb": "math",
     "gdpo": "gsm8k",
     "sdpo": "choice",
     "sdpo_classic": "choice",

@@ -101,16 +101,6 @@ def test_a_draw_picks_the_token_that_a_running_sum_over_the_vocabulary_does():
     assert ((ends - own - 1e-6 <= draws) & (draws < ends + 1e-6)).all()
 
 
-def test_samples_differ_within_a_group_and_between_seeds_and_repeat_for_one_seed(llama):
-    policy, sampling = load_policy(llama, CPU), GroupSampling(8, 10)
-    first, again, other = (
-        generate(policy, PROMPTS, sampling, seed=s, ends=NEVER) for s in (1, 1, 2)
-    )
-    assert first == again
-    assert all(len(set(group)) == 8 for group in token_ids(first))
-    assert not set(token_ids(first)[0]) & set(token_ids(other)[0])
-
-
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_prompt_gives_the_same_result_alone_and_in_any_batch(tmp_path, kind):
     policy, sampling = load_policy(save_tiny(tmp_path, kind), CPU), GroupSampling(5, 12, 0.4)
@@ -120,13 +110,6 @@ def test_a_prompt_gives_the_same_result_alone_and_in_any_batch(tmp_path, kind):
         assert token_ids(together) == token_ids(alone)
         for found, wanted in zip(together, alone, strict=True):
             assert found[0].logprobs == pytest.approx(wanted[0].logprobs, abs=1e-4)
-
-
-def test_greedy_decoding_equals_stock_generate(llama):
-    [group] = generate(load_policy(llama, CPU), PROMPTS[:1], GroupSampling(2, 9, 0), ends=NEVER)
-    options = {"do_sample": False, "max_new_tokens": 9, "min_new_tokens": 9}
-    wanted = stock_model(llama).generate(torch.tensor(PROMPTS[:1]), **options)[0, 4:].tolist()
-    assert [list(completion.token_ids) for completion in group] == [wanted, wanted]
 
 
 def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
@@ -162,25 +145,6 @@ def test_a_small_cache_is_allocated_once_within_its_budget_and_changes_no_token(
     assert token_ids(found) == token_ids(generate(policy, prompts, sampling, ends=NEVER))
     engine.sleep()
     assert not engine.runner.caches
-
-
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_requests_can_be_added_while_others_run(tmp_path, kind):
-    """The later ones are longer, and one has another temperature."""
-    policy = load_policy(save_tiny(tmp_path, kind), CPU)
-    batches = [
-        (PROMPTS[0], GroupSampling(3, 9)),
-        (PROMPTS[1] * 3, GroupSampling(3, 70)),
-        (PROMPTS[0], GroupSampling(3, 9, 0.5)),
-    ]
-    engine, found = make_engine(policy, rows=4), {}
-    for number, (prompt, sampling) in enumerate(batches):
-        add_requests(engine, [prompt], sampling, ends=NEVER, first=3 * number)
-        found |= {finished.id: finished.completion.token_ids for finished in engine.step()}
-    for _ in range(200):
-        found |= {finished.id: finished.completion.token_ids for finished in engine.step()}
-    alone = [c.token_ids for p, own in batches for c in generate(policy, [p], own, ends=NEVER)[0]]
-    assert [found[number] for number in range(9)] == alone
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])

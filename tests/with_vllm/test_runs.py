@@ -1,0 +1,90 @@
+"""Whole runs in which a real vLLM generates. `make test-vllm` runs these."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers.contract import WIDE_HEADS
+from helpers.runs import RUN, assert_all_end, assert_loopback_only, column, gain, running, wait_for
+from helpers.tiny import read_rows, save_tiny
+
+CPU = not torch.cuda.is_available()
+TINY = WIDE_HEADS | {"initializer_range": 0.1}
+
+
+def flags(kind="llama", **changes):
+    model = save_tiny(Path("wide").absolute(), kind, **TINY | changes)
+    own = ["--model", model, "--rollout.engine", "vllm", "--rollout.cache-gb", 0.1]
+    return [*own, "--rollout.temperature", 0.7, "--precision", "fp32", "--optim.lr", 3e-3]
+
+
+def test_it_learns_resumes_and_is_evaluated(train, command):
+    for steps in (10, 20):
+        train(*flags(tie_word_embeddings=True), "--steps", steps, "--eval.every", 10)
+    assert gain(RUN) > 0.2
+    assert max(column("train/logprob_gap")) < 1e-3
+    assert json.loads((RUN / "run.json").read_text())["resolved"]["rollout.engine"] == "vllm"
+    assert command("eval", "run", "--out", "again")[0] == 0
+    again = read_rows(Path("again/rollouts/eval-0.jsonl"))
+    assert again == read_rows(RUN / "rollouts" / "eval-20.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("qwen2", ["--lora.rank", 4, "--optim.lr", 0.02]),
+        ("qwen3", ["--lora.rank", 4, "--lora.quantize", "nf4", "--optim.lr", 0.02]),
+        ("llama", ["--algorithm.name", "sdpo", "--warmstart.steps", 2]),
+        ("gpt2", []),
+    ],
+)
+def test_it_follows_the_learner(train, kind, more):
+    full = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
+    changes = {"qwen2": full, "gpt2": {"head_dim": None}}.get(kind, {})
+    train(*flags(kind, **changes), *more)
+    assert min(column("train/grad_norm")) > 0
+    assert max(column("train/logprob_gap")) < 1e-3
+
+
+def test_a_vllm_that_has_missed_a_weight_is_refused(train, monkeypatch):
+    from ramet.inference import vllm
+
+    every = vllm.checkpoint_weights
+    monkeypatch.setattr(
+        vllm,
+        "checkpoint_weights",
+        lambda *given: (pair for pair in every(*given) if "1.mlp.down" not in pair[0]),
+    )
+    assert "so it runs another model" in train(*flags(), expect=2)[1]
+    assert not RUN.exists()
+
+
+def test_check_tries_it(train, command):
+    code, out, err = command("check", "my.toml", *flags())
+    assert code == 0, err + out
+    assert "Starting vLLM" in err
+
+
+ASYNC = ["--cluster.mode", "async", "--cluster.staleness", 0]
+
+
+@pytest.mark.parametrize(
+    ("devices", "more"),
+    [
+        pytest.param(2, ["--cluster.workers", 2, "--lora.rank", 4], id="two ranks"),
+        pytest.param(3, [*ASYNC, "--cluster.workers", 2], id="ray"),
+        pytest.param(3, [*ASYNC, "--rollout.tensor-parallel", 2], id="tensor parallel"),
+    ],
+)
+def test_other_processes_follow_the_learner(train, devices, more):
+    if not CPU and torch.cuda.device_count() < devices:
+        pytest.skip(f"fewer than {devices} GPUs")
+    with running("train", "my.toml", *flags(), *more, "--steps", 6) as run:
+        wait_for(run, RUN / "rollouts" / "train-1.jsonl", seconds=600)
+        family = [run, *run.children(recursive=True)]
+        assert_loopback_only(family)
+        assert run.wait(300) == 0, Path("output").read_text()
+        assert_all_end(family)
+    assert min(column("train/grad_norm")) > 0
+    assert max(column("train/logprob_gap")) < 1e-3
