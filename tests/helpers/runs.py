@@ -83,7 +83,7 @@ def assert_loopback_only(processes):
             own = process.net_connections("inet")
             addresses |= {end.ip for found in own for end in (found.laddr, found.raddr) if end}
     assert addresses
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, addresses
 
 
 def assert_all_end(processes):

@@ -39,6 +39,7 @@ cluster.shutdown()
 
 def test_without_staleness_a_private_ray_gives_the_synchronous_run(train, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    Path("reward.py").write_text(f"import ray\n{REWARD}")  # It must still keep to loopback.
     flags = ["--prompting.mode", "adaptive", "--algorithm.distill-weight", 0.5, "--steps", 8]
     with running(
         "train", "my.toml", *flags, "--cluster.mode", "async", "--cluster.staleness", 0

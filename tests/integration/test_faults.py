@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -186,9 +187,10 @@ def files_limited_to(size):
 
 @pytest.mark.parametrize(
     ("size", "file"),
-    [(150_000, "checkpoints/step-4"), (4000, "rollouts/train-3.jsonl"), (100, "run.json")],
+    [(150_000, "checkpoints/step-4"), (8000, "rollouts/train-3.jsonl"), (100, "run.json")],
 )
 def test_a_full_disk_stops_the_run_with_its_last_checkpoint_intact(train, size, file):
+    train = partial(train, "--rollout.samples", 8)  # A step's rollouts then outweigh run.json.
     train("--out", "whole")
     train("--steps", 2, "--checkpoint.keep", 1)
     with files_limited_to(size):
@@ -247,7 +249,7 @@ def test_a_sampler_that_disagrees_with_the_learner_is_pointed_out_once(train, mo
         (
             "tests",
             limits.ROW_CHARACTERS,
-            "line 2: the row has 67,108,866 characters, most of them in `tests`",
+            "line 2: the row has 67,108,884 characters, most of them in `tests`",
         ),
         ("question", limits.TEXT_CHARACTERS + 1, "line 2: the prompt has 4,194,305 characters"),
     ],

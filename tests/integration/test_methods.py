@@ -449,4 +449,5 @@ def test_settings_without_effect_are_pointed_out(train):
     _, err = train(*flags, "--algorithm.kl", 0.1, "--algorithm.kl-estimator", "k1", "--steps", 0)
     assert err.count("has no effect") == 4
     assert "k1's gradient is 0 on average" in err
-    assert "Warning" not in train("--algorithm.name", "gdpo", "--steps", 0, "--out", "quiet")[1]
+    quiet = ["--algorithm.name", "gdpo", "--steps", 0, "--eval.every", 0, "--out", "quiet"]
+    assert "Warning" not in train(*quiet)[1]

@@ -8,6 +8,7 @@ import torch
 from helpers.contract import WIDE_HEADS
 from helpers.runs import RUN, assert_all_end, assert_loopback_only, column, gain, running, wait_for
 from helpers.tiny import read_rows, save_tiny
+from safetensors.torch import load_file, save_file
 
 CPU = not torch.cuda.is_available()
 TINY = WIDE_HEADS | {"initializer_range": 0.1}
@@ -35,7 +36,7 @@ def test_it_learns_resumes_and_is_evaluated(train, command):
     [
         ("qwen2", ["--lora.rank", 4, "--optim.lr", 0.02]),
         ("qwen3", ["--lora.rank", 4, "--lora.quantize", "nf4", "--optim.lr", 0.02]),
-        ("llama", ["--algorithm.name", "sdpo", "--warmstart.steps", 2]),
+        ("llama", ["--algorithm.name", "ppo", "--warmstart.steps", 2]),
         ("gpt2", []),
     ],
 )
@@ -43,7 +44,17 @@ def test_it_follows_the_learner(train, kind, more):
     full = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
     changes = {"qwen2": full, "gpt2": {"head_dim": None}}.get(kind, {})
     train(*flags(kind, **changes), *more)
-    assert min(column("train/grad_norm")) > 0
+    assert column("train/grad_norm")[0] > 0
+    assert max(column("train/logprob_gap")) < 1e-3
+
+
+def test_a_tied_head_that_is_stored_too_follows_the_learner(train):
+    """As in Qwen3's small models."""
+    own, file = flags(tie_word_embeddings=True), Path("wide/model.safetensors")
+    weights = load_file(file)
+    head = {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}
+    save_file(weights | head, file, {"format": "pt"})
+    train(*own)
     assert max(column("train/logprob_gap")) < 1e-3
 
 

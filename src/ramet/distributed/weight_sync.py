@@ -68,9 +68,10 @@ def _join(stream: WeightStream) -> Any:
 
 
 def _open_store(stream: WeightStream, *, is_server: bool) -> Any:
+    stores: Any = distributed
     if stream.port is None:
-        return distributed.FileStore(stream.place, -1)
-    return distributed.TCPStore(stream.place, stream.port, is_master=is_server, timeout=TIMEOUT)
+        return stores.FileStore(stream.place, -1)
+    return stores.TCPStore(stream.place, stream.port, is_master=is_server, timeout=TIMEOUT)
 
 
 def _new_group(stream: WeightStream, store: Any, rank: int) -> Any:

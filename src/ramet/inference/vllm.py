@@ -27,6 +27,7 @@ DEDICATED_SHARE = 0.85
 DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # An engine never spans machines.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The learner shares the cores.
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
@@ -149,6 +150,7 @@ class VllmEngine:
         """With tensor parallelism, `weights` is sent to each of vLLM's processes and read there."""
         self._preempt_all()
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self._llm.apply_model(_repack_tied_head)
         self._llm.reset_prefix_cache()
         self._version = version
 
@@ -161,7 +163,7 @@ class VllmEngine:
 
         self._engine.engine_core.shutdown()
         del self._llm, self._engine
-        cleanup_dist_env_and_memory()
+        cleanup_dist_env_and_memory()  # This ends torch's default process group too.
 
     def _admit(self) -> None:
         """Only requests of one temperature run together, since it is applied inside the model."""
@@ -250,6 +252,10 @@ class ColocatedVllmEngine(VllmEngine):
             self._llm.sleep(level=2)
         self._asleep = True
 
+    def close(self) -> None:
+        if distributed.is_initialized():  # Or a failure has aborted vLLM's groups with the rest.
+            super().close()
+
 
 def _logit_temperature(sample: Sample) -> float:
     return sample.params.distribution.temperature or 1.0
@@ -267,6 +273,15 @@ def _temper_logits(temperature: float, model: Any) -> None:
         return None if logits is None else logits.float() / temperature
 
     model.compute_logits = compute_logits
+
+
+def _repack_tied_head(model: Any) -> None:
+    """On a CPU, vLLM multiplies by a packed copy of a head, and reloads only an untied one."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def _finite(logprob: float) -> float:

@@ -226,7 +226,7 @@ class LearnerRank:
     def __init__(
         self, setup: ModelSetup, init: WorkerInit, workers: WorkerGroup, stack: ExitStack
     ) -> None:
-        """`stack` is given what has to be closed. It must outlast the process group."""
+        """`stack` is given what has to be closed."""
         self._setup, self._workers = setup, workers
         policy, own = setup.build_policy(), setup.device_config
         runner = MicroBatchRunner(own.pack_tokens, own.dtype, workers)

@@ -39,18 +39,24 @@ _BYSTANDER = 75
 
 
 @contextmanager
-def start_ranks(size: int, init: WorkerInit, interrupts: Interrupts) -> Iterator[WorkerGroup]:
+def start_ranks(
+    size: int, init: WorkerInit, interrupts: Interrupts, engines: ExitStack
+) -> Iterator[WorkerGroup]:
+    """`engines` is closed just before the process group, which they may have joined."""
     if size == 1:
         yield WorkerGroup()
     elif torchrun_env() is not None:
-        with _process_group(0, size, "env://") as workers, _directing(workers, init, interrupts):
+        with (
+            _process_group(0, size, "env://", engines) as workers,
+            _directing(workers, init, interrupts),
+        ):
             yield workers
     else:
         with (
             tempfile.TemporaryDirectory(prefix="ramet-") as folder,
             on_loopback(),
             _start_followers(size, Path(folder)),
-            _process_group(0, size, Path(folder, "store").as_uri()) as workers,
+            _process_group(0, size, Path(folder, "store").as_uri(), engines) as workers,
             _directing(workers, init, interrupts),
         ):
             yield workers
@@ -58,13 +64,13 @@ def start_ranks(size: int, init: WorkerInit, interrupts: Interrupts) -> Iterator
 
 def release_torchrun(size: int) -> None:
     """For a run that has nothing to do. The other ranks would wait for it."""
-    with _process_group(0, size, "env://") as workers:
+    with _process_group(0, size, "env://", ExitStack()) as workers:
         workers.shutdown()
 
 
 @explain_out_of_memory()
 def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> None:
-    with ExitStack() as engines, _process_group(rank, size, rendezvous) as workers:
+    with ExitStack() as engines, _process_group(rank, size, rendezvous, engines) as workers:
         init: WorkerInit | None = workers.broadcast()
         if init is None:
             return
@@ -91,7 +97,9 @@ def share_cores(processes: int) -> Iterator[None]:
 
 
 @contextmanager
-def _process_group(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGroup]:
+def _process_group(
+    rank: int, size: int, rendezvous: str, engines: ExitStack
+) -> Iterator[WorkerGroup]:
     gpus = torch.cuda.is_available() and distributed.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     distributed.init_process_group(backend, rendezvous, TIMEOUT, size, rank)
@@ -102,7 +110,8 @@ def _process_group(rank: int, size: int, rendezvous: str) -> Iterator[WorkerGrou
     finally:
         if gpus and sys.exception() is not None:  # NCCL would wait for the ranks that are stuck.
             distributed.distributed_c10d._abort_process_group()
-        else:
+        engines.close()
+        if distributed.is_initialized():
             distributed.destroy_process_group()
 
 

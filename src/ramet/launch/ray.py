@@ -314,6 +314,8 @@ def _connected(config: Config, store_bytes: int) -> Iterator[tuple[Any, bool]]:
         "num_gpus": 0,
         "_node_ip_address": "127.0.0.1",
     }
+    if not address:  # vLLM or the user's code may have imported Ray before `PRIVATE` was set.
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     on_term = signal.getsignal(signal.SIGTERM)
     try:
         options = {"address": address} if address else private

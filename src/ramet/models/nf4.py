@@ -12,6 +12,10 @@ from ramet.models.layers import decoder_layers
 from ramet.models.weights import BaseWeights
 
 log = logging.getLogger(__name__)
+# As it is imported, bitsandbytes warns that it lacks a kernel from the Hub, which is not used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
+    lambda record: "kernels-community" not in record.getMessage()
+)
 
 BLOCK = 64
 """How many weights share one fp32 scale."""

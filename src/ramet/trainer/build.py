@@ -157,7 +157,7 @@ def start_workers(
         if actors:
             pool = stack.enter_context(start_actors(config, setup))
         engines = stack.enter_context(ExitStack())
-        workers = stack.enter_context(start_ranks(size, init, interrupts))
+        workers = stack.enter_context(start_ranks(size, init, interrupts, engines))
         rank = LearnerRank(setup, init, workers, engines)
         if actors:
             rank.rollouts = pool.rollouts(rank)

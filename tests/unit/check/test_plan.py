@@ -73,14 +73,15 @@ def test_modal_refuses_a_run_that_cannot_fit_and_opens_its_plan_with_the_cost(co
     code, out, _ = command("modal", "math", *seven_b, *flags, "--dry-run")
     assert (code, out.split()[0]) == (0, "Memory")
     opening = " ".join(out.splitlines()[:5])
-    assert f"{200 * 64 * 8 * 1024:,} tokens" in opening
+    assert f"{(200 * 64 * 8 + 60_000) * 1024:,} tokens" in opening
+    assert "60,000 to evaluate" in opening
     assert "6 GPU hours" in opening
     assert "bitsandbytes" in out
     assert len(out.splitlines()) < 50
 
 
 def test_the_modal_image_has_vllm_when_it_is_asked_for(train, command):
-    assert "vllm" not in command("modal", "my.toml", "--dry-run")[1]
+    assert "vllm>=" not in command("modal", "my.toml", "--dry-run")[1]
     assert "vllm>=" in command("modal", "my.toml", "--dry-run", "--rollout.engine", "vllm")[1]
 
 

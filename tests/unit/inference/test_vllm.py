@@ -10,7 +10,7 @@ from helpers.runs import RUN
 VLLM = ["--rollout.engine", "vllm"]
 BUILDS = {
     "__version_tuple__, __version__ = (0, 9, 1), '0.9.1'": "vLLM 0.9.1 is too old",
-    "raise ImportError('undefined symbol: _ZN3c10')": "cannot be imported (undefined symbol",
+    "raise ImportError('undefined symbol: _ZN3c10')": "cannot be imported (ImportError: undefined",
     "__version_tuple__ = (0, 35, 0)": "This run is on cpu, and vLLM is for cuda",
 }
 

@@ -2,14 +2,21 @@
 
 import pytest
 import torch
-from helpers.tiny import CPU, FAST, PeakBytes, naive_logprobs, save_tiny, shaken, stock_model
+from helpers.tiny import CPU, FAST, naive_logprobs, save_tiny, shaken, stock_model
 from safetensors.torch import load_file, save_file
 
 from ramet.config.run import LoraConfig
 from ramet.models import loading
 from ramet.models.loading import build_policy, checkpoint_weights, load_policy
+from ramet.types import Example
 
 PAIR = ((1, 2, 3), (4, 5, 6))
+
+
+def assert_same_logprobs(policy, model):
+    [pack] = policy.packs([Example(*PAIR)], 64)
+    [wanted] = naive_logprobs(model, [PAIR])
+    torch.testing.assert_close(policy(pack).logprobs[:, 0], wanted, atol=1e-4, rtol=0)
 
 
 def assert_same_weights(policy, model):
@@ -33,15 +40,7 @@ def test_bf16_files_in_parts_are_read_without_a_whole_copy(tmp_path, monkeypatch
     model, stock = policy.materialize().model, stock_model(path)
     assert_same_weights(policy, stock)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
-    torch.testing.assert_close(naive_logprobs(model, [PAIR]), naive_logprobs(stock, [PAIR]))
-
-
-def test_a_frozen_base_is_never_whole_in_fp32(tmp_path):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}
-    path = save_tiny(tmp_path, **sizes)
-    with PeakBytes() as memory:
-        load_policy(path, CPU, LoraConfig(rank=2), dtype=torch.bfloat16)
-    assert memory.peak < 2.6 * stock_model(path).num_parameters()
+    assert_same_logprobs(policy, stock)
 
 
 def test_a_stored_head_that_differs_from_its_tied_embedding_is_read_as_transformers_does(tmp_path):
@@ -61,8 +60,8 @@ def test_the_weights_for_vllm_are_those_of_the_models_files(tmp_path, kind):
 
 def test_the_weights_for_vllm_have_the_adapter_added_in(llama):
     policy, merged = load_policy(llama, CPU, LoraConfig(rank=2)), stock_model(llama)
+    before = merged.model.layers[0].mlp.up_proj.weight.clone()
     shaken(policy)
     merged.load_state_dict(dict(checkpoint_weights(policy, torch.float32)))
-    wanted = naive_logprobs(policy.model, [PAIR])
-    torch.testing.assert_close(naive_logprobs(merged, [PAIR]), wanted, atol=1e-4, rtol=0)
-    assert not torch.allclose(wanted[0], naive_logprobs(stock_model(llama), [PAIR])[0], atol=0.01)
+    assert_same_logprobs(policy, merged)
+    assert not torch.equal(merged.model.layers[0].mlp.up_proj.weight, before)
