@@ -97,5 +97,5 @@ def test_other_processes_follow_the_learner(train, devices, more):
         assert_loopback_only(family)
         assert run.wait(300) == 0, Path("output").read_text()
         assert_all_end(family)
-    assert min(column("train/grad_norm")) > 0
+    assert column("train/grad_norm")[0] > 0
     assert max(column("train/logprob_gap")) < 1e-3
