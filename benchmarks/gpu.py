@@ -2,6 +2,7 @@
 
 Each item runs in a process of its own, within a time limit. Its log and its figures are written as
 it goes, so a failure costs only that item. With --toy it is rehearsed on the CPU, at tiny sizes.
+Where vLLM is installed, its tests take five minutes more.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -23,6 +25,7 @@ STAGES = [
     (("nano",), 60),
     (("step",), 110),
     (("trl",), 120),
+    (("vllm",), 300),
 ]
 """Items and their seconds. What a stage does not use goes to the next."""
 FALLBACK = re.compile("cannot be|Falling back|Out of memory")
@@ -39,6 +42,8 @@ def start(item: str, out: Path, scratch: str, toy: bool) -> subprocess.Popen:
     if item == "tests":
         command = [sys.executable, "-m", "pytest", "-v", HERE.parent / "tests" / "gpu"]
         command += [] if toy else ["-k", "not [cpu", "--numprocesses", "6"]
+    if item == "vllm":
+        command = [sys.executable, "-m", "pytest", "-v", HERE.parent / "tests" / "with_vllm"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if toy:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -83,9 +88,10 @@ def report(item: str, outcome: str, out: Path, results: dict[str, object], toy: 
 
 def main() -> int:
     items = [item for stage, _ in STAGES for item in stage]
+    usual = [item for item in items if item != "vllm" or find_spec("vllm")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="for logs and results")
-    parser.add_argument("--items", nargs="+", choices=items, default=items)
+    parser.add_argument("--items", nargs="+", choices=items, default=usual)
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()
     has_gpu = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
@@ -96,7 +102,8 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     stages = [([i for i in stage if i in options.items], seconds) for stage, seconds in STAGES]
     # The items that are left out give their time to the others.
-    stretch = sum(seconds for _, seconds in stages) / sum(s for stage, s in stages if stage)
+    total = sum(seconds for stage, seconds in STAGES if "vllm" not in stage)
+    stretch = max(1, total / sum(seconds for stage, seconds in stages if stage))
     stretch *= 3 if options.toy else 1
     deadline = begun
     with tempfile.TemporaryDirectory() as scratch:

@@ -113,6 +113,22 @@ def test_mixed_precision_learns_and_resumes(train, device, precision):
     assert 0 < max(column("train/logprob_gap")) < 0.1
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    "flags",
+    [["--lora.rank", 4, "--lora.quantize", "nf4"], ["--optim.states", "8bit"]],
+    ids=["nf4", "8bit"],
+)
+def test_bitsandbytes_learns_and_resumes(train, tmp_path, flags):
+    pytest.importorskip("bitsandbytes")
+    model = save_tiny(tmp_path / "wide", "qwen2", hidden_size=64, intermediate_size=128)
+    flags = [*flags, "--model", model, "--rollout.samples", 8, "--eval.every", 0]
+    for steps in (10, 20):
+        assert "Falling back" not in train(*flags, "--steps", steps)[1]
+    assert gain(RUN) > 0.2
+    assert max(column("train/logprob_gap")) < 0.1
+
+
 @pytest.mark.skipif(GPUS < 2, reason="fewer than two GPUs")
 @pytest.mark.parametrize("name", ["grpo", "ppo", "sdpo"])
 def test_two_gpus_take_the_step_that_one_does(train, name):
