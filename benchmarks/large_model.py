@@ -11,7 +11,6 @@ import ctypes
 import gc
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time

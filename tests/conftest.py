@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers.runs import REWARD, SETTINGS
+from helpers.runs import REWARD, ROWS, SETTINGS, letters
 from helpers.tiny import save_tiny, write_rows
 from hypothesis import settings
 
+import ramet
 from ramet.cli.main import main
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -53,7 +54,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def train(command, llama):
-    write_rows(Path("rows.jsonl"), [{"question": f"{i}+1?", "answer": i + 1} for i in range(15)])
+    write_rows(Path("rows.jsonl"), ROWS)
     Path("reward.py").write_text(REWARD)
     Path("my.toml").write_text(SETTINGS.format(model=llama))
 
@@ -61,5 +62,16 @@ def train(command, llama):
         code, out, err = command("train", "my.toml", *flags)
         assert code == expect, err
         return out, err
+
+    return run
+
+
+@pytest.fixture
+def train_objects(train):
+    """`ramet.train` with the settings of `train`, and its data and reward as objects."""
+
+    def run(settings=(), **objects):
+        config = ramet.load_config("my.toml", {"task.workers": 64, **dict(settings)})
+        return ramet.train(config, **{"train_dataset": ROWS, "reward_funcs": letters} | objects)
 
     return run

@@ -6,16 +6,19 @@ The names in `__all__` are the public API. Only the functions on tensors import 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ramet.api import evaluate, train
+from ramet.api import evaluate, export, load_run, train
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.curriculum.bandit import PromptBandit
 from ramet.curriculum.base import Outcome, Sampler
 from ramet.curriculum.curriculum import Curriculum
 from ramet.errors import UsageError
+from ramet.metrics.callbacks import Callback
 from ramet.metrics.estimators import clusters_at_k, max_at_k, pass_at_k
+from ramet.modal.api import train_on_modal
+from ramet.report.result import Result
 from ramet.tasks.base import Task
-from ramet.types import Result, Verdict
+from ramet.types import Verdict
 from ramet.version import VERSION
 
 if TYPE_CHECKING:
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 __all__ = [
+    "Callback",
     "Config",
     "Curriculum",
     "Outcome",
@@ -55,6 +59,7 @@ __all__ = [
     "clusters_at_k",
     "dr_grpo_advantages",
     "evaluate",
+    "export",
     "gae_advantages",
     "gate_rewards",
     "gdpo_advantages",
@@ -62,12 +67,14 @@ __all__ = [
     "gspo_loss",
     "kl_estimate",
     "load_config",
+    "load_run",
     "max_at_k",
     "pass_at_k",
     "reinforce_loss",
     "rloo_advantages",
     "top_k_divergence",
     "train",
+    "train_on_modal",
     "value_loss",
     "whiten",
 ]

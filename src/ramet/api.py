@@ -1,9 +1,10 @@
-"""`train` and `evaluate`, which the command line calls too."""
+"""`train`, `evaluate`, `export` and `load_run`, which the command line calls too."""
 
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,80 +14,243 @@ from ramet.config.load import flatten, load_config, recipe_names, stored_values
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
 from ramet.launch.gpus import parse_cards
-from ramet.launch.process import ranks_for, torchrun_env
+from ramet.launch.process import giving_memory_back, ranks_for, torchrun_env
+from ramet.metrics.callbacks import Callback, check_callback
 from ramet.metrics.console import Display, duration
-from ramet.runs.folder import RunFolder, check_free, load_run_config, save_evaluation
+from ramet.metrics.rollouts import add_prefix, paired_changes
+from ramet.report.result import Result, read_result
+from ramet.runs.folder import RunFolder, check_free, open_run_folder
+from ramet.runs.policies import SavedPolicy, find_policy
 from ramet.tasks.registry import STOCK_KEEPS
+from ramet.trainer.objects import as_overrides, using_objects
 from ramet.trainer.resume import open_run
 from ramet.trainer.validate import check_training_settings, resolve_config, with_absolute_paths
-from ramet.types import Result
+from ramet.types import BASE, Stage
+from ramet.utils.objects import is_object
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
+Location = str | os.PathLike[str]
 
-def train(config: Config | str | os.PathLike[str], *, accept_changes: bool = False) -> Result:
+
+def train(
+    config: Config | Mapping[str, Any] | Location,
+    *,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    reward_funcs: Any = None,
+    task: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    sampler: Any = None,
+    advantage: Any = None,
+    loss: Any = None,
+    callbacks: Sequence[Callback] = (),
+    accept_changes: bool = False,
+) -> Result:
     """Trains a model, or resumes the run that is in the folder `out`.
 
-    Ctrl-C and SIGTERM save the run, and then raise KeyboardInterrupt.
+    Each object that is given replaces the setting that would name its file. Ctrl-C, SIGTERM and a
+    notebook's interrupt save the run, and then raise KeyboardInterrupt.
 
     Args:
-        config: A `Config`, the name of a recipe, or a TOML file.
+        config: A `Config`, a dict of settings, the name of a recipe, or a TOML file.
+        train_dataset: A `datasets.Dataset`, a DataFrame or a list of dicts.
+        eval_dataset: The same, to evaluate on. By default some training problems are held out.
+        reward_funcs: A reward function or a reward model, or a list of them.
+        task: A subclass of `Task`, or an instance of one.
+        model: A model from transformers or peft. A copy is trained, and this one stays as it is.
+        tokenizer: A tokenizer from transformers, in place of the model's own.
+        sampler: A subclass of `Sampler`, or a function that makes one.
+        advantage: An advantage function of your own.
+        loss: A loss function of your own.
+        callbacks: Instances of `Callback`.
         accept_changes: Resume even if settings, data or reward code differ from the checkpoint's.
 
     Returns:
-        The run's folder and evaluations. Under torchrun, only rank 0 has them.
+        The run's folder, history and evaluations. Under torchrun, only rank 0 has them.
 
     Raises:
         UsageError: For a mistake in the settings, the data or the reward.
 
     Examples:
-        >>> result = ramet.train(ramet.load_config("quickstart", {"steps": 5}))  # doctest: +SKIP
+        >>> rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(100)]
+        >>> def score(response, answer): return float(str(answer) in response)
+        >>> ramet.train({"steps": 5}, train_dataset=rows, reward_funcs=score)  # doctest: +SKIP
     """
-    config, start = load_config(config), time.monotonic()
     if _serve_as_other_rank():
         return Result(None, {}, [])
+    callbacks = callbacks if isinstance(callbacks, Sequence) else [callbacks]
+    for callback in callbacks:
+        check_callback(callback)
+    overrides = as_overrides(
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        reward_funcs=reward_funcs,
+        task=task,
+        model=model,
+        tokenizer=tokenizer,
+        sampler=sampler,
+        advantage=advantage,
+        loss=loss,
+    )
+    with (
+        Display().showing() as display,
+        using_objects(config, overrides) as settings,
+        giving_memory_back(),
+    ):
+        return read_result(_train(settings, display, callbacks, accept_changes=accept_changes))
+
+
+def _train(
+    config: Config, display: Display, callbacks: Sequence[Callback], *, accept_changes: bool
+) -> RunFolder:
+    start = time.monotonic()
     with (
         Interrupts().catching() as interrupts,
-        Display().showing() as display,
         resolve_config(config, training=True) as resolved,
         open_run(resolved, accept_changes=accept_changes) as resume,
     ):
         if resume.done:
             _release_other_ranks()
-            return resume.folder.result()
+            return resume.folder
         # Only now is torch imported, so that a mistake in the settings or the data costs a second.
         from ramet.trainer.build import build_trainer
         from ramet.trainer.loop import train_loop
 
-        with build_trainer(resolved, resume, display, interrupts) as trainer:
+        with build_trainer(resolved, resume, display, interrupts, callbacks) as trainer:
             train_loop(trainer)
         taken = duration(time.monotonic() - start)
         log.info("Done in %s. The model is in %s.", taken, resume.folder.model)
-        return resume.folder.result()
+        return resume.folder
 
 
-def evaluate(config: Config | str | os.PathLike[str]) -> Result:
+def evaluate(
+    config: Config | Mapping[str, Any] | Location,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    step: int | None = None,
+    best: bool = False,
+    base: bool = False,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    reward_funcs: Any = None,
+    task: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+) -> Result:
     """Measures pass@k and diversity on held-out problems. It saves them only if `out` is set.
 
+    A run does not store the objects that it was given, so give them here again.
+
     Args:
-        config: A `Config` with the model, a finished run's folder, or a file of saved responses.
+        config: A run's folder, a file of saved responses, or settings that name a model.
+        overrides: Settings that replace those, by nested or dotted keys.
+        step: The run's checkpoint to evaluate. By default it is the final model or, if the run has
+            not finished, its newest checkpoint.
+        best: Evaluate the policy that `checkpoint.best` kept.
+        base: Also evaluate the model that the run started from. The metrics then have its scores
+            as `base/...`, and the differences with paired intervals as `change/...`.
+        train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`, `model` and
+            `tokenizer`.
 
     Examples:
-        >>> ramet.evaluate("runs/mine").metrics["eval/pass@1"]  # doctest: +SKIP
+        >>> ramet.evaluate("runs/mine", base=True).metrics["change/pass@1"]  # doctest: +SKIP
     """
-    config = config if isinstance(config, Config) else evaluation_config(config)
+    changes = flatten(overrides or {}) | as_overrides(
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        reward_funcs=reward_funcs,
+        task=task,
+        model=model,
+        tokenizer=tokenizer,
+    )
+    with Display().showing() as display:
+        source, saved = evaluation_source(config, changes, step, best=best)
+        if saved is None and (base or best or step is not None):
+            raise UsageError(
+                "A step, the best policy and the base are a run's. Give only its folder."
+            )
+        with using_objects(source, changes) as settings, giving_memory_back():
+            return _evaluate(settings, saved, display, base=base)
+
+
+def _evaluate(config: Config, saved: SavedPolicy | None, display: Display, *, base: bool) -> Result:
     folder = None if config.out == "auto" else RunFolder(Path(config.out).expanduser())
     if folder is not None:
         check_free(folder.path)
-    with Display().showing() as display:
-        if config.eval.responses:
-            return save_evaluation(config, evaluate_saved(config, folder), folder)
-        with resolve_config(config, training=False) as resolved:
-            from ramet.trainer.build import evaluate_model
+    if config.eval.responses:
+        return _save_evaluation(config, [evaluate_saved(config, folder)], folder)
+    with resolve_config(config, training=False, run=saved.run if saved else None) as resolved:
+        from ramet.trainer.build import evaluate_model
 
-            stage = evaluate_model(resolved, folder, display)
-            return save_evaluation(resolved.config, stage, folder)
+        stages = []
+        if saved and base:
+            start = load_config(resolved.config, {"model": saved.run.config().model})
+            with giving_memory_back():
+                stages.append(
+                    evaluate_model(replace(resolved, config=start), folder, display, BASE)
+                )
+        name, weights = (saved.name, saved.weights) if saved else ("model", None)
+        stages.append(evaluate_model(resolved, folder, display, name, weights))
+        return _save_evaluation(resolved.config, stages, folder)
+
+
+def _save_evaluation(config: Config, stages: list[Stage], folder: RunFolder | None) -> Result:
+    metrics = {"step": 0, **add_prefix("eval", stages[-1].metrics)}
+    if len(stages) > 1:
+        first_k = config.eval.subsets == "first"
+        changes = paired_changes(stages[0], stages[1], config.eval.ks(), first_k=first_k)
+        metrics |= add_prefix("base", stages[0].metrics) | add_prefix("change", changes)
+    if folder is not None:
+        folder.write_config(config)
+        folder.append_metrics(metrics)
+    return Result(folder.path if folder else None, metrics, stages, [metrics])
+
+
+def export(
+    run: Location,
+    out: Location,
+    *,
+    step: int | None = None,
+    best: bool = False,
+    merge: bool = False,
+    dtype: str = "fp32",
+) -> Path:
+    """Writes a run's policy as a model that stock transformers loads, with a model card.
+
+    Args:
+        run: The run's folder. The run need not have finished.
+        out: A new folder, which is returned.
+        step: The checkpoint to export. By default it is the final model, or the newest checkpoint.
+        best: Export the policy that `checkpoint.best` kept.
+        merge: Add a LoRA adapter into its base, to make a model that needs neither peft nor a base.
+        dtype: The type of the stored weights: fp32, bf16 or fp16.
+
+    Examples:
+        >>> ramet.export("runs/mine", "my-model", merge=True, dtype="bf16")  # doctest: +SKIP
+    """
+    with Display().showing(), giving_memory_back():
+        saved, path = find_policy(open_run_folder(run), step, best=best), Path(out).expanduser()
+        check_free(path)
+        from ramet.deploy.export import export_policy
+
+        export_policy(saved, path, merge=merge, dtype=dtype)
+        log.info("The model is in %s.", path)
+        return path
+
+
+def load_run(folder: Location) -> Result:
+    """The `Result` of a run, from its folder. The run may be unfinished, or still going.
+
+    Args:
+        folder: The run's `out`.
+
+    Examples:
+        >>> ramet.load_run("runs/mine").history[-1]["train/reward"]  # doctest: +SKIP
+    """
+    return read_result(open_run_folder(folder))
 
 
 def check(config: Config, *, accept_changes: bool) -> Findings:
@@ -129,26 +293,40 @@ def prepare(config: Config, *, accept_changes: bool) -> None:
         build_sft_batches(resolved, prepare_model(resolved, display).renderer)
 
 
-def evaluation_config(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
-) -> Config:
-    overrides = overrides or {}
-    if Path(path).suffix == ".toml" or (path in recipe_names() and not os.path.exists(path)):
+def evaluation_source(
+    source: Config | Mapping[str, Any] | Location,
+    overrides: Mapping[str, Any],
+    step: int | None,
+    *,
+    best: bool,
+) -> tuple[Config | Mapping[str, Any], SavedPolicy | None]:
+    """The settings that `overrides` apply to, and the run's policy if it is one that is meant."""
+    if isinstance(source, Config | Mapping):
+        return source, None
+    if Path(source).suffix == ".toml" or (source in recipe_names() and not os.path.exists(source)):
         if "model" not in overrides:  # Their `model` is the untrained one, which few would mean.
             raise UsageError(
-                f"{path} holds settings, and is not a run folder. Give the run's folder, or add "
+                f"{source} holds settings, and is not a run folder. Give the run's folder, or add "
                 "--model NAME to evaluate that model with these settings."
             )
-        return load_config(path, {"out": "auto", **overrides})
-    if os.path.isfile(path):
-        return load_config(None, {"eval.responses": path, **overrides})
-    run, task = load_run_config(path), flatten(overrides).get("task.name")
-    if task not in (None, run.task.name):  # The run's data, prompt and reward were for its own.
-        values = stored_values(run)
-        values["task"] = run.task.model_dump(include=STOCK_KEEPS)
-        values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
-        run = load_config(None, values)
-    return load_config(run, overrides)
+        plain = {key: own for key, own in overrides.items() if isinstance(own, str)}
+        return load_config(source, {"out": "auto", **plain}), None
+    if os.path.isfile(source):
+        return {"eval.responses": source}, None
+    run = RunFolder(Path(source).expanduser())
+    if run.info() is None:
+        raise UsageError(
+            f"{source} is not a run folder, nor a file of responses. Give a model as --model."
+        )
+    saved = None if "model" in overrides else find_policy(run, step, best=best)
+    config = saved.config() if saved else load_config(run.config(), {"out": "auto"})
+    task = overrides.get("task.name", config.task.name)
+    if task == config.task.name or (not isinstance(task, str) and is_object(config.task.name)):
+        return config, saved
+    values = stored_values(config)  # The run's data, prompt and reward were for its own task.
+    values["task"] = config.task.model_dump(include=STOCK_KEEPS)
+    values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
+    return values, saved
 
 
 def _serve_as_other_rank() -> bool:

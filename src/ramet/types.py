@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 Row = Mapping[str, Any]
@@ -50,6 +49,8 @@ class Problem:
     form: Form = "question"
     variants: Mapping[str, "Problem"] | None = None
     """The same problem as the row itself words it, for each prompt family."""
+    graded: bool = True
+    """False where there is nothing to grade a response by, or no need to."""
 
 
 def distinct(problems: Iterable[Problem]) -> list[Problem]:
@@ -207,24 +208,5 @@ class Stage:
     name: str
     metrics: Metrics
     """Without a prefix: `pass@1`, `max@4`, `SET/pass@1` and so on."""
-    rollouts: list[dict[str, Any]]
+    rollouts: list[dict[str, Any]] = field(repr=False)
     """Those of the task's own evaluation set, as in the files under `rollouts/`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Result:
-    """What `train` and `evaluate` return.
-
-    Args:
-        out: The folder that was written, if any.
-        metrics: The last line of `metrics.jsonl`.
-        stages: The evaluations of the base model, any warm start and the final policy, in order.
-            Each has a `name`, `metrics` such as `pass@1`, and `rollouts`.
-
-    Examples:
-        >>> ramet.train("quickstart").stages[-1].metrics["pass@1"]  # doctest: +SKIP
-    """
-
-    out: Path | None
-    metrics: Metrics
-    stages: list[Stage]

@@ -6,13 +6,14 @@ import re
 
 import pytest
 import torch
+from helpers.public import public_names
 
 import ramet
 
 
-@pytest.mark.parametrize("name", ramet.__all__)
+@pytest.mark.parametrize("name", public_names())
 def test_a_public_name_has_its_arguments_and_an_example(name):
-    value = getattr(ramet, name)
+    value = public_names()[name]
     text = inspect.getdoc(value)
     if name not in ("Config", "UsageError"):  # Each setting has a docstring of its own.
         described = text.partition("Args:")[2].partition("Examples:")[0]

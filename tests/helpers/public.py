@@ -14,7 +14,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import ramet
-from ramet.cli.main import main
+import ramet.trl
+from ramet.cli.main import COMMANDS, main
 
 REFERENCE_RUNS = Path(__file__).parents[1] / "compat" / "reference_runs"
 RECIPES = Path(ramet.__file__).parent / "recipes"
@@ -46,10 +47,14 @@ def class_facts(name, kind):
             yield from signature_facts(f"{name}.{member}", getattr(kind, member))
 
 
+def public_names():
+    own = {name: getattr(ramet, name) for name in ramet.__all__}
+    return own | {f"trl.{name}": getattr(ramet.trl, name) for name in ramet.trl.__all__}
+
+
 def python_facts():
-    for name in ramet.__all__:
+    for name, value in public_names().items():
         yield f"name {name}"
-        value = getattr(ramet, name)
         yield from (class_facts if inspect.isclass(value) else signature_facts)(name, value)
 
 
@@ -73,7 +78,7 @@ def help_text(*arguments):
 
 def command_facts():
     """The settings that a command lists are left to `setting_facts`."""
-    for command in ["train", "check", "eval", "grade", "data", "study", "report", "modal"]:
+    for command in COMMANDS:
         text = help_text(command)
         assert f"ramet {command}" in text
         yield f"command {command}"

@@ -107,3 +107,12 @@ def run_helper(module, *arguments, **options):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+ROWS = [{"question": f"{i}+1?", "answer": i + 1} for i in range(15)]
+"""What the `train` fixture writes to rows.jsonl."""
+
+
+def letters(response, problem):
+    """REWARD, as an object."""
+    return sum(c.isascii() and c.isalpha() for c in response) / problem["tokens"]

@@ -9,7 +9,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from ramet import load_config
 from ramet.inference.base import Distribution, Limits, SamplingParams
@@ -302,3 +307,9 @@ def shaken(model):
 
 SYSTEM = [1, 9, 0, 33, 47, 21, 90]
 OVERLAPPING_PROMPTS = [[*SYSTEM, 5, 6, 7], [*SYSTEM, *range(100, 170)], [200], [*SYSTEM, 5]]
+
+
+def save_reward_model(path, template=TEMPLATE):
+    config = AutoConfig.from_pretrained(save_tiny(path, template=template), num_labels=1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(path)
+    return str(path)

@@ -38,18 +38,21 @@ cluster.shutdown()
 
 
 def test_without_staleness_a_private_ray_gives_the_synchronous_run(train, monkeypatch):
+    """The asynchronous one has its reward as an object, which is sent to the worker."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    Path("reward.py").write_text(f"import ray\n{REWARD}")  # It must still keep to loopback.
-    flags = ["--prompting.mode", "adaptive", "--algorithm.distill-weight", 0.5, "--steps", 8]
-    with running(
-        "train", "my.toml", *flags, "--cluster.mode", "async", "--cluster.staleness", 0
-    ) as run:
+    settings = {"prompting.mode": "adaptive", "algorithm.distill_weight": 0.5, "steps": 8}
+    spread = settings | {"cluster.mode": "async", "cluster.staleness": 0}
+    Path("script.py").write_text(  # With Ray imported first, it must still keep to loopback.
+        f"import ray, ramet\n{REWARD}\n"
+        f"ramet.train(ramet.load_config('my.toml', {spread}), reward_funcs=score)"
+    )
+    with running(module="script") as run:
         wait_for(run, RUN / "rollouts" / "train-1.jsonl")
         family = [run, *run.children(recursive=True)]
         assert_loopback_only(family)
         assert run.wait(120) == 0, Path("output").read_text()
         assert_all_end(family)
-    train(*flags, "--out", "sync")
+    train(*(f"--{key}={value}" for key, value in settings.items()), "--out", "sync")
     assert contents(RUN) == contents(Path("sync"))
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from helpers import ROOT
+from helpers.public import public_names
 
 import ramet
 from ramet.cli.overrides import at_most_one, parse_flags
@@ -64,8 +65,8 @@ def test_the_tutorial_shows_its_files_as_they_are(name):
 
 
 def test_the_api_page_has_every_public_name():
-    listed = re.findall(r"(?m)^::: ramet\.(\w+)", (ROOT / "docs" / "api.md").read_text())
-    assert sorted(listed) == sorted(ramet.__all__)
+    listed = re.findall(r"(?m)^::: ramet\.([\w.]+)", (ROOT / "docs" / "api.md").read_text())
+    assert sorted(listed) == sorted(public_names())
 
 
 def test_the_settings_page_is_up_to_date():

@@ -10,6 +10,8 @@ from helpers import ROOT
 
 WITH_TORCH = {"triton"}
 """Torch's CUDA builds bring the version that they need."""
+WITH_JUPYTER = {"IPython"}
+"""It is imported only inside a notebook."""
 THROUGH_TORCH = {"tensorboard"}
 """It is imported by torch.utils.tensorboard."""
 
@@ -34,4 +36,6 @@ def test_the_requirements_are_the_imports():
     declared = {plain(line) for lines in [project["dependencies"], *extras] for line in lines}
     names = {m.partition(".")[0] for p in ROOT.glob("src/**/*.py") for m in imported_modules(p)}
     owners, outside = packages_distributions(), names - {"ramet", *sys.stdlib_module_names}
-    assert {plain(owners[name][0]) for name in outside - WITH_TORCH} == declared - THROUGH_TORCH
+    owners["vllm"] = ["vllm"]  # It has an environment of its own.
+    imported = {plain(owners[name][0]) for name in outside - WITH_TORCH - WITH_JUPYTER}
+    assert imported == declared - THROUGH_TORCH

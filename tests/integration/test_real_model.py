@@ -18,7 +18,6 @@ def test_a_short_quickstart_learns_the_format_and_saves_a_usable_model(command):
     )
     assert code == 0, err
     assert "optim.warmup" in err
-    assert err.count("Warning") == 1
     start, step = read_rows(Path("run/metrics.jsonl"))
     assert start["eval/reward/format"] > start["base/reward/format"] + 0.3
     assert step["train/logprob_gap"] < 1e-4

@@ -41,7 +41,7 @@ def test_the_run_folder_and_the_output(train):
     }
     assert {path.name for path in (RUN / "checkpoints").iterdir()} == {"step-4", "step-5"}
     info = json.loads((RUN / "run.json").read_text())
-    assert (info["format"], info["resolved"]["precision"], info["fast_path"]) == (1, "fp32", True)
+    assert (info["format"], info["resolved"]["precision"], info["fast_path"]) == (2, "fp32", True)
 
     metrics = read_rows(RUN / "metrics.jsonl")
     assert [row["step"] for row in metrics] == [0, 1, 2, 3, 4, 5]
@@ -124,7 +124,7 @@ def test_folders_that_cannot_be_used_are_refused_untouched(train):
     (RUN / "thesis.txt").touch()
     assert "already holds something else" in train(expect=2)[1]
     assert "cannot be made" in train("--out", "run/thesis.txt/inside", expect=2)[1]
-    (RUN / "run.json").write_text('{"format": 2}')
+    (RUN / "run.json").write_text('{"format": 99}')
     assert "newer ramet" in train(expect=2)[1]
     assert {path.name for path in RUN.iterdir()} == {"thesis.txt", "run.json"}
 
@@ -367,7 +367,7 @@ def test_a_models_text_cannot_steer_the_terminal(train, capsys):
     for row in result.stages[-1].rollouts:
         row["response"] = "\x1b]0;title\x07[/bold] :smile:"
     capsys.readouterr()
-    print_summary(result)
+    print_summary(result.stages, result.metrics, result.out)
     assert r"\x1b]0;title\x07[/bold] :smile:" in capsys.readouterr().out
 
 
@@ -375,7 +375,7 @@ def test_the_summary_shows_questions_without_their_frame(train, capsys):
     result = ramet.train(ramet.load_config("my.toml", {"steps": 1}))
     for row in result.stages[-1].rollouts:
         row["prompt"] = f"<|user|>\nIs {row['problem']} <b>?<|end|>\n<|assistant|>"
-    print_summary(result)
+    print_summary(result.stages, result.metrics, result.out)
     assert f"\n\nIs {row['problem']} <b>?\n" in capsys.readouterr().out
 
 

@@ -12,6 +12,7 @@ from ramet.tasks.prompts import build_messages, reply_prefix
 from ramet.tasks.registry import Tasks
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import Completion, Problem, Rollout, Verdict, distinct
+from ramet.utils.user_code import short_name
 
 WIDTH = 100
 GRADED, GRADED_BY_USERS_CODE = 2000, 64
@@ -50,6 +51,9 @@ def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
     """Grades a right reply, in the form that the prompt asks for, and a wrong one."""
     every = distinct([*resolved.data.train, *chain(*resolved.data.sets.values())])
     tasks, reward = resolved.tasks, resolved.grader.reward
+    if not every[0].graded:
+        findings.figures["Graded by"] = "nothing, as this algorithm needs no reward"
+        return
     own = reward or not tasks[every[0].task].traits.built_in
     count = min(len(every), GRADED_BY_USERS_CODE if own else GRADED)
     spread = [every[i * len(every) // count] for i in range(count)]
@@ -99,9 +103,7 @@ def _describe_grading(resolved: ResolvedConfig, problem: Problem) -> dict[str, s
     reward, threshold = resolved.grader.reward, resolved.config.task.threshold
     if reward is None:
         return {"Graded by": f"the task {problem.task}"}
-    forms = (
-        f"{spec.rpartition(':')[2]}, given {FORMS[form]}" for spec, form in reward.forms.items()
-    )
+    forms = (f"{short_name(spec)}, given {FORMS[form]}" for spec, form in reward.forms.items())
     deciding = "it returns `correct`, and otherwise never"
     if reward.deciding:
         deciding = f"{reward.deciding} is above {threshold:g}"

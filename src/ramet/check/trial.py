@@ -24,12 +24,13 @@ from ramet.launch.memory import (
 from ramet.learner.batch import Batch
 from ramet.learner.components import GroupBaseline, NamedBaselines
 from ramet.learner.learner import Learner
+from ramet.learner.plugins import UserAdvantage
 from ramet.metrics.console import Display, duration
 from ramet.metrics.health import GAPS, MESSAGES
 from ramet.models.policy import Policy
 from ramet.rewards.grader import check_failures
 from ramet.rollout.buffer import has_equal_rewards
-from ramet.rollout.worker import LocalRolloutWorker, collect
+from ramet.rollout.worker import LocalRolloutWorker, SolutionWorker, collect
 from ramet.trainer.build import build_sampler, build_sft_batches, prepare_model, start_workers
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.validate import ResolvedConfig
@@ -69,9 +70,14 @@ def run_trial(
         return
     with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
         learner, rollouts = rank.learner, rank.local[Stream.TRAIN]
+        supervised = resolve_algorithm(config).supervised
+        worker = SolutionWorker(setup.renderer) if supervised else rank.rollouts[Stream.TRAIN]
         with display.phase("Sampling"):
-            groups, generating = _timed(lambda: collect(rank.rollouts[Stream.TRAIN], requests))
-        _judge_samples(resolved, groups, _signal(resolved, learner, groups), findings)
+            groups, generating = _timed(lambda: collect(worker, requests))
+        if supervised:
+            findings.figures["A solution"] = f"{groups[0].rollouts[0].response!r:.200}"
+        else:
+            _judge_samples(resolved, groups, _signal(resolved, learner, groups), findings)
         kept = learner.policy.kept.nbytes  # The trial frees them before it has the moments.
         with display.phase("Updating"):
             seconds = _time_updates(learner, rollouts, groups, generating, sft_batches, findings)
@@ -139,7 +145,7 @@ def _signal(resolved: ResolvedConfig, learner: Learner, groups: Sequence[Group])
     """The share of the groups that have an advantage, or something for a teacher to teach."""
     algorithm, batch = resolve_algorithm(resolved.config), Batch(1, groups, None)
     for part in learner.components:
-        if isinstance(part, GroupBaseline | NamedBaselines):
+        if isinstance(part, GroupBaseline | NamedBaselines | UserAdvantage):
             part.prepare(batch)
     advantaged = batch.by_group(batch.advantages.any(1)).any(1).tolist()
     if algorithm.advantage == "gae":  # A critic compares a response with all the others.
@@ -166,7 +172,7 @@ def _time_updates(
     # A first, small step makes the optimiser's moments, which every later one has beside it.
     first = learner.step(1, [replace(live[0], rollouts=live[0].rollouts[:2])])
     if (
-        first.metrics["train/logprob_gap"]
+        first.metrics.get("train/logprob_gap", 0.0)
         > GAPS["bf16" if learner.runner.mixed_precision else "fp32"]
     ):
         findings.add(MESSAGES["gap"])
@@ -229,19 +235,21 @@ def _report_time(
     findings: Findings,
 ) -> None:
     config, start = resolved.config, resume.start
-    responses = config.rollout.prompts * config.rollout.samples
+    responses = config.rollout.prompts * len(groups[0].rollouts)
     dead = fmean(map(has_equal_rewards, groups))
     rounds = sum(dead**i for i in range(resolve_algorithm(config).resample + 1))
     generating, updating = rounds * responses * seconds.generating, responses * seconds.updating
     steps = resolved.steps - (start.step if start else 0)
     warm = 0 if start and start.in_rl else config.warmstart.steps - (start.number if start else 0)
     parts = {"steps": steps * (generating + updating), "the warm start": warm * seconds.imitating}
-    if every := config.eval.every:
+    if (every := config.eval.every) and not resolve_algorithm(config).supervised:
         sizes = [len(problems) for problems in resolved.data.sets.values()]
         problems = sum(sizes) + sizes[0] * len(set(resolved.eval_families) - {"default"})
         times = math.ceil(steps / every) + (start is None) + bool(warm)
         parts["evaluations"] = times * problems * config.eval.samples * seconds.generating
     shares = ", ".join(f"{name} {duration(part)}" for name, part in parts.items() if part)
+    if every and "evaluations" not in parts:  # Nothing was generated to time them by.
+        shares += "; evaluations not timed"
     findings.figures |= {
         "Time a step": f"{generating + updating:.1f} s: {generating:.1f} generating, and "
         f"{updating:.1f} updating if every group has a signal",

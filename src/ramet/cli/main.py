@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ramet.cli import data, modal, study, train
+from ramet.cli import data, modal, study, train, use
 from ramet.cli.overrides import flags_help
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import ClusterError, StorageError, UsageError, suggestion
@@ -24,7 +24,19 @@ from ramet.version import VERSION
 Command = Callable[[argparse.Namespace, list[str]], int | None]
 """Takes its own options and the other arguments, and returns the exit status."""
 
-COMMANDS = ("train", "check", "eval", "grade", "data", "study", "report", "modal")
+COMMANDS = (
+    "train",
+    "check",
+    "eval",
+    "show",
+    "chat",
+    "export",
+    "grade",
+    "data",
+    "study",
+    "report",
+    "modal",
+)
 SETTINGS = "[--section.key VALUE ...]"
 SOURCE = "[RECIPE | FILE.toml]"
 
@@ -95,7 +107,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     train.add_options(add("train", train.train, f"{SOURCE} [--out DIR] {SETTINGS}"), "train")
     train.add_options(add("check", train.check, f"{SOURCE} {SETTINGS}"), "check")
-    add("eval", train.evaluate, f"[RUN_DIR | FILE | RECIPE] [--out DIR] {SETTINGS}")
+    usage = f"[RUN_DIR | FILE | RECIPE] [--out DIR] {SETTINGS}"
+    train.add_options(add("eval", train.evaluate, usage), "eval")
+    use.add_show_options(add("show", use.show, "RUN_DIR [OPTION ...]", ""))
+    use.add_policy_options(add("chat", use.chat, f"RUN_DIR | MODEL {SETTINGS}"))
+    use.add_export_options(add("export", use.export, "RUN_DIR --out DIR [OPTION ...]", ""))
     add("grade", data.grade, f"TASK FILE {SETTINGS}")
     add("data", data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]")
     studies = f"Recipes: {', '.join(recipe_names(STUDIES))}."

@@ -10,8 +10,14 @@ from ramet.cli import study, train
 from ramet.cli.overrides import at_most_one, parse_config, parse_flags
 from ramet.errors import UsageError, require
 from ramet.metrics.console import show
-from ramet.modal.launch import DEFAULT_GPU, DEFAULT_HOURS, Hardware, Launch, on_volume
-from ramet.runs.folder import check_free
+from ramet.modal.launch import (
+    DEFAULT_GPU,
+    DEFAULT_HOURS,
+    Hardware,
+    Launch,
+    check_fetchable,
+    on_volume,
+)
 
 VERBS = ("train", "check", "eval", "study", "fetch")
 ONLY_FOR = {
@@ -21,8 +27,6 @@ ONLY_FOR = {
     "metric": ["study"],
 }
 """The verbs that take an option. The other options are for all the verbs but fetch."""
-FETCHED = ".fetched"
-"""Marks a folder that a later fetch may write over."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -69,8 +73,7 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     else:
         launch.add_run(verb, parse_config(rest))
     if options.accept_changes:
-        for call in filter(None, [launch.preparation, launch.stages[0][0]]):
-            call.arguments.append("--accept-changes")
+        launch.accept_changes()
     if options.dry_run:
         show(launch.text())
         return 0
@@ -93,13 +96,9 @@ def _fetch(arguments: list[str], *, checkpoints: bool) -> int:
         raise UsageError("Name one folder of the volume: ramet modal fetch runs/NAME [--out DIR].")
     name = on_volume(names[0])
     out = Path(flags.get("out", name)).expanduser()
-    mark = out / FETCHED
-    if not mark.is_file() or mark.read_text(encoding="utf-8") != name:
-        check_free(out)
+    check_fetchable(name, out)
     require("modal", "`ramet modal`")
     from ramet.modal.app import fetch
 
-    out.mkdir(parents=True, exist_ok=True)
-    mark.write_text(name, encoding="utf-8")
     show(f"Fetched {fetch(name, out, checkpoints=checkpoints)} files into {out}")
     return 0

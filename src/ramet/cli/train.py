@@ -4,13 +4,19 @@ import argparse
 
 from ramet import api
 from ramet.cli.overrides import at_most_one, parse_config, parse_flags
-from ramet.config.load import load_config
+from ramet.cli.use import add_policy_options
 from ramet.errors import UsageError
 from ramet.metrics.console import show
 from ramet.metrics.summary import print_summary
+from ramet.report.result import Result
 
 
 def add_options(parser: argparse.ArgumentParser, command: str = "") -> None:
+    if command == "eval":
+        add_policy_options(parser)
+        text = "Also evaluate the model that the run started from, and compare the two."
+        parser.add_argument("--base", action="store_true", help=text)
+        return
     text = "Resume although settings, data or reward code differ from those of the checkpoint."
     parser.add_argument("--accept-changes", action="store_true", help=text)
     if command == "train":
@@ -38,7 +44,7 @@ def train(options: argparse.Namespace, arguments: list[str]) -> None:
         api.prepare(config, accept_changes=options.accept_changes)
         show("The run can start.")
     else:
-        print_summary(api.train(parse_config(arguments), accept_changes=options.accept_changes))
+        _print(api.train(parse_config(arguments), accept_changes=options.accept_changes))
 
 
 def check(options: argparse.Namespace, arguments: list[str]) -> int:
@@ -58,19 +64,23 @@ def check(options: argparse.Namespace, arguments: list[str]) -> int:
     return int(findings.doomed)
 
 
-def evaluate(_: argparse.Namespace, arguments: list[str]) -> None:
+def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
     """Measure pass@k and diversity.
 
-    It evaluates a run's final model with that run's settings, or the model given by --model. FILE
-    holds saved responses, and needs no model: a run's rollouts, or rows as for `ramet grade`. With
-    --out, the metrics and responses are saved there. Settings for training have no effect.
+    It evaluates a run's model with that run's settings, even if the run is unfinished, or the model
+    given by --model. FILE holds saved responses, and needs no model: a run's rollouts, or rows as
+    for `ramet grade`. With --out, the metrics and responses are saved there. Settings for training
+    have no effect.
     """
     positional, overrides = parse_flags(arguments)
-    if (source := at_most_one(positional)) is not None:
-        print_summary(api.evaluate(api.evaluation_config(source, overrides)))
-    elif {"model", "eval.responses"} & overrides.keys():
-        print_summary(api.evaluate(load_config(None, overrides)))
-    else:
+    source = at_most_one(positional)
+    if source is None and not {"model", "eval.responses"} & overrides.keys():
         raise UsageError(
             "There is nothing to evaluate. Give a run folder, a file of responses, or --model NAME."
         )
+    chosen = {name: getattr(options, name) for name in ("step", "best", "base")}
+    _print(api.evaluate(source or {}, overrides=overrides, **chosen))
+
+
+def _print(result: Result) -> None:
+    print_summary(result.stages, result.metrics, result.out)

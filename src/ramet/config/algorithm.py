@@ -19,20 +19,24 @@ from ramet.config.fields import (
 )
 from ramet.errors import suggestion
 
-Name = Literal["grpo", "ppo", "gdpo", "sdpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"]
+Name = Literal[
+    "grpo", "ppo", "gdpo", "sdpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo", "sft", "distill"
+]
 Average = Literal["tokens", "sequences", "constant"]
 Estimator = Literal["k1", "abs", "k2", "k3"]
 Gate = Literal["off", "fixed", "percentile"]
 ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gdpo", "gae")
 LOSSES = ("clipped", "gspo", "sequence", "cispo", "reinforce")
 SELF_TEACHERS = ("ema", "live")
+WITHOUT_REWARD = ("sft", "distill")
 
 
 class AlgorithmConfig(Section):
     """How rewards become a loss. A name is a preset: it decides the settings left at auto."""
 
     name: Name = "grpo"
-    """grpo, ppo, gdpo, sdpo, rloo, dr_grpo, dapo, gspo or cispo."""
+    """grpo, ppo, gdpo, sdpo, rloo, dr_grpo, dapo, gspo or cispo. Two need no reward: sft, which
+    trains on given solutions, and distill, which learns from teacher.model."""
     advantage: str = "auto"
     """grpo, dr_grpo (no division by the deviation), rloo, gdpo, gae (with a critic), or a function
     of your own as file.py:name. auto: gae for ppo, else the algorithm's own, or grpo."""
@@ -52,9 +56,10 @@ class AlgorithmConfig(Section):
     epsilon: Positive = 1e-6
     """Added to a deviation (grpo) or a variance (gdpo, gae) before dividing by it."""
     policy_weight: NonNegative | Auto = "auto"
-    """The weight of the policy-gradient loss. auto: 0 for sdpo, else 1."""
+    """The weight of the policy-gradient loss. auto: 0 for sdpo, sft and distill, else 1."""
     distill_weight: NonNegative | Auto = "auto"
-    """The weight of the loss against a teacher. auto: 1 - policy_weight for sdpo, else 0."""
+    """The weight of the loss against a teacher. auto: 1 - policy_weight for sdpo, 1 for
+    distill, else 0."""
     kl: NonNegative | Auto = "auto"
     """The weight of the KL divergence from the policy at step 0; TinyZero has 0.001. auto: 0,
     with which no reference model is kept."""
@@ -109,7 +114,7 @@ class CriticConfig(Section):
 
 
 class TeacherConfig(Section):
-    """SDPO's teacher, which scores each response after a prompt with a hint."""
+    """The teacher of sdpo, which reads a prompt with a hint, or of distill, which has none."""
 
     model: Location = "ema"
     """ema (a running average of the policy), live (the policy itself), or a frozen model with the

@@ -33,6 +33,7 @@ CODE = (
 LOCATIONS = (
     *CODE,
     "model",
+    "tokenizer",
     "teacher.model",
     "task.train",
     "task.eval",
@@ -63,7 +64,7 @@ OTHER_NAMES = {
     "log.to": "report_to logger",
 }
 """What TRL and verl call a setting, for the message that says there is none of that name."""
-Source = Config | str | os.PathLike[str] | None
+Source = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -90,13 +91,15 @@ def load_config(source: Source = None, overrides: Mapping[str, Any] | None = Non
     """Builds a `Config` from the defaults, then `source`, then `overrides`.
 
     Args:
-        source: The name of a recipe, a TOML file or a `Config`.
+        source: The name of a recipe, a TOML file, a `Config` or a dict of settings.
         overrides: Settings by nested or dotted keys.
 
     Examples:
         >>> ramet.load_config("quickstart", {"optim.lr": 1e-5}).optim.lr
         1e-05
     """
+    if isinstance(source, Mapping):
+        source = load_config(None, source)
     if isinstance(source, Config):
         values = flatten(source.model_dump())
     else:
@@ -190,6 +193,8 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return value
         if key == "teacher.model" and value in SELF_TEACHERS:
             return value
+        if key == "task.reward" and ":" not in value and (folder / value).expanduser().is_dir():
+            return os.path.abspath(folder / os.path.expanduser(value))
         # A function's name may follow a file, and a subset or a split may follow a folder.
         if (
             key in CODE and is_code(value) and ".py:" not in value

@@ -10,6 +10,7 @@ from ramet.config.algorithm import SELF_TEACHERS, Average, Estimator, Name, Teac
 from ramet.config.load import flatten
 from ramet.errors import UsageError, lost_backslash
 from ramet.types import DEFAULT_FAMILY
+from ramet.utils.user_code import is_model
 
 PRESETS: dict[Name, dict[str, Any]] = {
     "grpo": {},
@@ -21,6 +22,8 @@ PRESETS: dict[Name, dict[str, Any]] = {
     "dapo": {"clip_high": 0.28, "resample": 3, "overlong": 0.2},
     "gspo": {"loss": "gspo"},
     "cispo": {"loss": "cispo"},
+    "sft": {"policy_weight": 0.0, "supervised": True},
+    "distill": {"policy_weight": 0.0, "distill_weight": 1.0},
 }
 _FOLLOWING: dict[tuple[str, str], dict[str, Any]] = {
     ("advantage", "gae"): {"kl_in": "reward"},
@@ -48,14 +51,16 @@ class Algorithm:
     kl_estimator: Estimator = "k3"
     resample: int = 0
     overlong: float = 0.0
+    supervised: bool = False
+    """Whether a step trains on reference solutions, and samples nothing."""
 
 
 def resolve_algorithm(config: Config) -> Algorithm:
     """The preset with the user's choices on top. Refuses a combination that makes no sense."""
     section = config.algorithm
-    given = {key: getattr(section, key) for key in asdict(Algorithm())}
+    given = {key: getattr(section, key, "auto") for key in asdict(Algorithm())}
     given = {key: value for key, value in given.items() if value != "auto"}
-    values = PRESETS[section.name] | given
+    values: dict[str, Any] = PRESETS[section.name] | given
     for (key, choice), following in _FOLLOWING.items():
         if values.get(key) == choice:
             values |= following | given
@@ -74,6 +79,13 @@ def resolve_algorithm(config: Config) -> Algorithm:
 
 def critic_lr(config: Config) -> float:
     return 10 * config.optim.lr if config.critic.lr == "auto" else config.critic.lr
+
+
+def resolve_teacher(config: Config) -> TeacherConfig:
+    """Plain distillation is SDPO's loss without its hints."""
+    if config.algorithm.name != "distill":
+        return config.teacher
+    return config.teacher.model_copy(update={"demonstration": "none", "feedback": "none"})
 
 
 def teacher_temperature(teacher: TeacherConfig, student: float) -> float:
@@ -106,7 +118,8 @@ def config_warnings(config: Config, algorithm: Algorithm) -> list[str]:
         )
     if config.optim.lr >= 1:
         found.append(f"optim.lr is {config.optim.lr:g}. Did you mean {1 / config.optim.lr:g}?")
-    if config.optim.warmup > config.steps > 0 and not config.epochs:
+    each = config.optim.updates_a_step() if config.optim.schedule_by == "update" else 1
+    if config.optim.warmup > config.steps * each > 0 and not config.epochs:
         found.append("optim.warmup is longer than the run, so optim.lr is never reached.")
     return found + eval_warnings(config)
 
@@ -163,6 +176,9 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "algorithm.gate_quantile": gated and gate == "percentile",
         "critic": algorithm.advantage == "gae",
         "teacher": algorithm.distill_weight,
+        "teacher.demonstration teacher.feedback": config.algorithm.name != "distill",
+        "rollout.samples": not algorithm.supervised,
+        "task.timeout": not (config.task.reward and all(map(is_model, config.task.reward))),
         "teacher.rate": teacher.model == "ema",
         "teacher.top_k teacher.alpha": teacher.loss == "top_k",
         "cluster.rollout_workers cluster.staleness cluster.address": config.cluster.mode == "async",
@@ -190,7 +206,7 @@ def _check_samples(config: Config, algorithm: Algorithm) -> None:
             f"{config.algorithm.name} compares the responses to one prompt with each other. "
             "Set rollout.samples to 2 or more."
         )
-    if algorithm.distill_weight and config.teacher.demonstration == "sibling":
+    if algorithm.distill_weight and resolve_teacher(config).demonstration == "sibling":
         raise UsageError(
             "With one sample a prompt, no response has a sibling to learn from. Raise "
             "rollout.samples, or set teacher.demonstration to own or none."
@@ -198,7 +214,20 @@ def _check_samples(config: Config, algorithm: Algorithm) -> None:
 
 
 def _check_terms(config: Config, algorithm: Algorithm) -> None:
-    teacher = config.teacher
+    teacher = resolve_teacher(config)
+    if algorithm.supervised:
+        if algorithm.policy_weight or algorithm.distill_weight or algorithm.resample:
+            raise UsageError(
+                "sft samples nothing, so it has no policy gradient, teacher or resampling. For "
+                "supervised training and then RL, set warmstart.steps with another algorithm."
+            )
+        if config.cluster.mode == "async":
+            raise UsageError("sft samples nothing for rollout workers. Set cluster.mode to sync.")
+        return
+    if config.algorithm.name == "distill" and teacher.model in SELF_TEACHERS:
+        raise UsageError(
+            "distill needs a teacher. Name a model with the same vocabulary in teacher.model."
+        )
     on_reward = algorithm.overlong or (algorithm.kl and algorithm.kl_in == "reward")
     in_loss = algorithm.kl and algorithm.kl_in == "loss"
     if not (

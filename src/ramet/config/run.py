@@ -64,7 +64,7 @@ class RolloutConfig(Section):
     """Generation for training. A step is prompts x samples responses."""
 
     prompts: Count = 8
-    """Prompts a step."""
+    """Prompts a step. For sft, solutions a step."""
     samples: Count = 8
     """Responses a prompt."""
     max_tokens: Length = 256
@@ -114,6 +114,9 @@ class OptimConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up the learning rate stays, or falls toward 0 at the run's end, in a line or
     along a cosine."""
+    schedule_by: Literal["step", "update"] = "step"
+    """step: a step has one learning rate, and the first is above 0. update: as in transformers,
+    the rate changes with each update, optim.warmup counts updates, and a warm-up starts at 0."""
     betas: Annotated[list[Beta], OneOrMore, Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """Decay rates of the gradient's first and second moments."""
     weight_decay: NonNegative = 0.0
@@ -133,6 +136,9 @@ class OptimConfig(Section):
     """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
     auto: 512 to 16,384 by the memory that the weights leave on a GPU; else five
     times rollout.max_tokens, from 768 to 2,048."""
+
+    def updates_a_step(self) -> int:
+        return self.minibatches * self.epochs
 
 
 class LoraConfig(Section):
@@ -193,13 +199,15 @@ class Config(Section):
 
     model: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A causal language model, or a LoRA adapter of one: a Hugging Face Hub name or a folder."""
+    tokenizer: Location = "auto"
+    """A tokenizer with its chat template, as a Hub name or a folder. auto: the model's own."""
     out: Location = "auto"
     """The run folder. auto: runs/TASK-MODEL-ALGORITHM-SEED, with any prompt mode and
     curriculum before the seed."""
     seed: Whole = 1
     """Seeds the order of the problems and every sample."""
     steps: Whole = 100
-    """RL steps."""
+    """Training steps, after any warm start."""
     epochs: NonNegative = 0.0
     """If above 0, train for this many passes over the problems, in place of `steps`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"

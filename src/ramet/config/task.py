@@ -47,8 +47,8 @@ class TaskConfig(Section):
 
     name: Location = "auto"
     """countdown, gsm8k, math500, aime24, math, choice, custom (graded by task.reward alone),
-    gym:NAME, or a Task class of your own as file.py:MyTask. auto: what the rows show, which is
-    countdown for puzzles or for no data, and custom if there is a task.reward."""
+    ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto: countdown for puzzles
+    or for no data, custom if there is a task.reward, and else ungraded for sft and distill."""
     train: Location = "auto"
     """Training problems: a JSON Lines, JSON, CSV, TSV or parquet file, a folder, or a Hub data set
     as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
@@ -70,7 +70,8 @@ class TaskConfig(Section):
     """Seeds generated problems and splits, so that runs with different seeds share them."""
     reward: Annotated[list[str], OneOrMore] = []
     """One or more functions, or classes with `__call__`, as file.py:score or module:score. They
-    replace the task's grader. They may be async, and may be written for verl or TRL."""
+    replace the task's grader. They may be async, and may be written for verl or TRL. A Hub name or
+    a folder is a reward model."""
     completions: Literal["auto", "text", "messages"] = "auto"
     """What a function written for TRL is given. auto: what its code reads or, if that does not
     show, messages for prompts that are messages, as in TRL."""
@@ -80,7 +81,8 @@ class TaskConfig(Section):
     format or length."""
     workers: Whole = 64
     """How many responses task.reward grades at a time, each in a process. 0 grades in the training
-    process, one by one and with no time limit."""
+    process, one by one and with no time limit. Python objects and reward models are always in the
+    training process, where this is the number of async calls at a time."""
     timeout: Positive | Auto = "auto"
     """Seconds that grading one response may take; it then scores as its group's worst. auto: 60
     for task.reward, and 5 of processor time for symbolic mathematics and gym:NAME."""

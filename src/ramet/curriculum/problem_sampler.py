@@ -177,11 +177,19 @@ class UserSampler(Sampler):
 
     def __init__(self, spec: str, problems: Sequence[Problem], seed: int) -> None:
         kind = load_object(spec, SETTING)
-        if not (isinstance(kind, type) and issubclass(kind, Sampler)):
-            raise UsageError(f"{spec} is not a sampler. Make it a subclass of ramet.Sampler.")
+        if isinstance(kind, Sampler):
+            raise UsageError(
+                f"{spec} has been made already, but the training problems are known only after the "
+                "split. Give its class, or a function that makes it from (rows, categories, seed)."
+            )
+        mistake = UsageError(f"{spec} is not a sampler. Make it a subclass of ramet.Sampler.")
+        if not (issubclass(kind, Sampler) if isinstance(kind, type) else callable(kind)):
+            raise mistake
         self._spec, self._size = spec, len(problems)
         rows, categories = [dict(p.row) for p in problems], [p.category for p in problems]
         self._own = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
+        if not isinstance(self._own, Sampler):
+            raise mistake
         # Tried now, and not at the first checkpoint.
         self.load_state_dict(self.state_dict())
 

@@ -20,7 +20,7 @@ from ramet.errors import UsageError, lost_backslash
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_messages, question_text
 from ramet.tasks.prompts import build_messages
-from ramet.tasks.registry import STOCK, TASKS, Tasks
+from ramet.tasks.registry import GRADED, STOCK, UNGRADED, Tasks
 from ramet.types import Form, Message, Problem, Row, distinct
 
 log = logging.getLogger(__name__)
@@ -129,15 +129,17 @@ class Reader:
             )
         if task.traits.belongs and not task.traits.belongs(raw):
             return None
-        row = self._mapper(key, verl)(
-            from_verl(raw, needs_gold=not task.config.reward) if verl else raw
-        )
+        needs_gold = task.traits.graded and not task.config.reward
+        row = self._mapper(key, verl)(from_verl(raw, needs_gold=needs_gold) if verl else raw)
         messages: tuple[Message, ...] = ()
         form: Form = "question"
         if "question" in row and (verl or "question" in task.traits.columns):
             row, messages, form = _conversation(row, complete=verl)
         row = task.read(row)
-        problem = Problem(name, row, self._category_of(part, task, row), key, messages, form)
+        if not (task.traits.built_in or self._responses) and task.config.prompt == "auto":
+            messages = _own_conversation(task.prompt(row)) or messages
+        category = self._category_of(part, task, row)
+        problem = Problem(name, row, category, key, messages, form, graded=task.traits.graded)
         if not self._responses:
             if task.config.prompt == "auto" and (variants := prompt_variants(row)):
                 own = {name: _reworded(problem, text) for name, text in variants.items()}
@@ -172,18 +174,22 @@ class Reader:
                 self._name = "countdown"
             elif self._tasks.config.reward:
                 self._name = "custom"
+            elif not self._tasks.needs_grader:
+                self._name = UNGRADED
             else:
                 raise ValueError(
                     "nothing says how these problems are graded. Add --task.name with one of "
-                    f"{', '.join(name for name in TASKS if name != 'custom')}, or --task.reward"
+                    f"{', '.join(GRADED)}, or --task.reward"
                 )
             log.info("The task is %s (see task.name).", self._name)
         return self._name
 
     def _verl_task(self, row: Row) -> str:
         known, named = grader_of(row), self._name != "auto"
-        if named and (known is None or self._name not in TASKS or self._name == "custom"):
+        if named and (known is None or self._name not in GRADED):
             return self._name
+        if known is None and not (self._tasks.config.reward or self._tasks.needs_grader):
+            return UNGRADED
         if known is None and not self._tasks.config.reward:
             raise ValueError(
                 f"no grader is known for the data_source {row.get('data_source')!r}. "
@@ -195,7 +201,7 @@ class Reader:
         if (key, verl) not in self._columns:
             task = self._tasks[key]
             wanted = [] if verl else [*task.traits.columns]
-            unneeded = ["answer"] if task.config.reward else []
+            unneeded = ["answer"] if task.config.reward or not task.traits.graded else []
             if self._responses:
                 wanted.append("response")
                 unneeded.append("question")
@@ -260,6 +266,14 @@ def _conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...]
         return {**row, **added, "question": text}, tuple(messages), "rendered"
     form: Form = "complete" if complete else "question"
     return {**row, **added, "question": text.strip()}, tuple(messages), form
+
+
+def _own_conversation(prompt: object) -> tuple[Message, ...]:
+    """The messages, if a user's task has returned its prompt as such."""
+    messages = as_messages(prompt) if isinstance(prompt, list) else None
+    if messages and messages[-1]["role"] != "user":
+        raise ValueError(f"the conversation ends with a {messages[-1]['role']!r} message")
+    return tuple(messages or ())
 
 
 def _reworded(problem: Problem, prompt: object) -> Problem:

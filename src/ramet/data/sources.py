@@ -1,4 +1,4 @@
-"""Where rows come from: a file, a folder of files, or a data set on the Hugging Face Hub."""
+"""Where rows come from: a file, a folder, a data set on the Hugging Face Hub, or an object."""
 
 import hashlib
 import logging
@@ -10,8 +10,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
-from ramet.data.readers import BATCH_ROWS, SUFFIXES, Rows, arrow_rows, number_rows, read_rows
+from ramet.data.readers import SUFFIXES, Rows, number_rows, read_rows
+from ramet.data.tables import table_rows
 from ramet.errors import UsageError, first_line, suggestion
+from ramet.utils.objects import PREFIX, get_object, is_object
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,9 @@ class Source:
 
 def open_source(location: str, default_subset: str | None, flag: str) -> Source:
     """`location` is a path or a Hub name; a data set may be followed by :SUBSET and :SPLIT."""
+    if is_object(location):
+        name, table = location.removeprefix(PREFIX), get_object(location, "The data")
+        return Source([_table_part(name, name.removesuffix("_dataset"), table)], [])
     if Path(location).is_file():
         return Source([file_part(Path(location))], [])
     if Path(location).is_fifo() or Path(location).is_char_device():
@@ -132,18 +137,13 @@ def _data_set(name: str, subset: str, default_subset: str | None, split: str, fl
             f"reach, give a local file or folder: {flag}. Name a subset as {name}:SUBSET."
         ) from error
 
-    def part(split_name: str, table: Any) -> list[DataFile]:
-        def rows(_: Collection[str]) -> Rows:
-            chunks = table.with_format("arrow").iter(BATCH_ROWS)
-            batches = (chunk.combine_chunks().to_batches()[0] for chunk in chunks)
-            return number_rows(
-                arrow_rows(batches, lambda _, at, new: table.select([at + i for i in new]))
-            )
-
-        return [DataFile(f"{name} ({split_name})", split_name, rows)]
-
     tables = loaded if isinstance(loaded, dict) else {"train": loaded}
-    return _choose_splits(name, {str(key): part(str(key), t) for key, t in tables.items()}, split)
+    splits = {str(key): [_table_part(f"{name} ({key})", str(key), t)] for key, t in tables.items()}
+    return _choose_splits(name, splits, split)
+
+
+def _table_part(where: str, name: str, table: Any) -> DataFile:
+    return DataFile(where, name, lambda _: number_rows(table_rows(table)))
 
 
 def _choose_splits(where: str, splits: dict[str, list[DataFile]], wanted: str) -> Source:

@@ -12,7 +12,7 @@ from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile, Source, open_source
 from ramet.errors import UsageError
 from ramet.tasks.prompts import build_messages
-from ramet.tasks.registry import STOCK, TASKS, Tasks
+from ramet.tasks.registry import GRADED, STOCK, Tasks
 from ramet.types import MAIN_SET, UNCATEGORISED, Problem, distinct
 
 log = logging.getLogger(__name__)
@@ -155,10 +155,10 @@ class Splitter:
     def _further_sets(self) -> dict[str, list[Problem]]:
         sets = {}
         for name, location in self._sets.items():
-            stock = name in TASKS and name != "custom"
+            stock = name in GRADED
             if location == "auto" and not stock:
                 raise UsageError(
-                    f"eval.sets has {name!r}, which is no task. Name one of {', '.join(TASKS)}, "
+                    f"eval.sets has {name!r}, which is no task. Name one of {', '.join(GRADED)}, "
                     f"or give its problems: --eval.sets.{name} FILE."
                 )
             task = STOCK + name if stock else self._config.name
@@ -205,7 +205,8 @@ class Splitter:
         different = list(dict.fromkeys(keys))
         count = config.holdout
         if count == "auto":
-            count = max(1, min(MAX_HOLDOUT, len(different) // 5))
+            graded = self._tasks[problems[0].task].traits.graded
+            count = max(1, min(MAX_HOLDOUT, len(different) // 5)) if graded else 0
         if count >= len(different):
             raise UsageError(
                 f"Holding out {count} of {len(different)} problems leaves none to train on. "

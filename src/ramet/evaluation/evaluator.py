@@ -12,8 +12,9 @@ from ramet.data.splits import Datasets
 from ramet.metrics.console import Display, duration
 from ramet.metrics.rollouts import add_prefix, eval_metrics
 from ramet.rewards.grader import check_failures
+from ramet.rewards.records import rollout_rows
 from ramet.rollout.worker import RolloutWorker, collect
-from ramet.runs.folder import RunFolder, rollout_rows
+from ramet.runs.folder import RunFolder
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Group, GroupRequest, Metrics, Stage, Stream
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,8 @@ from ramet.errors import UsageError
 from ramet.metrics.rollouts import eval_metrics
 from ramet.rewards.build import open_grader
 from ramet.rewards.grader import Grader, GradeRequest, Signatures, finite
-from ramet.runs.folder import RunFolder, rollout_rows, verdict_row
+from ramet.rewards.records import rollout_rows, verdict_row
+from ramet.runs.folder import RunFolder
 from ramet.tasks.cells import as_structure
 from ramet.tasks.registry import Tasks
 from ramet.types import (

@@ -90,6 +90,8 @@ class VllmEngine:
         self._temperature = 1.0
         # With a size for the cache, vLLM only checks that this share of the device is free.
         share = DEDICATED_SHARE if limits.cache_bytes is None else 0.01
+        if model.device.type == "cpu":  # There vLLM fails on a seeded request that it has split.
+            options["enable_chunked_prefill"] = False
         try:
             # Only an engine that joins the learner's ranks can have peers on other machines.
             network = nullcontext() if distributed.is_initialized() else on_loopback()

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
-from ramet.config.presets import resolve_algorithm
+from ramet.config.presets import resolve_algorithm, resolve_teacher
+from ramet.distributed.checkpoint import load_tensors
 from ramet.distributed.group import WorkerGroup
 from ramet.errors import UsageError
 from ramet.inference.base import Generator, Limits
@@ -32,9 +33,9 @@ from ramet.models.loading import (
     checkpoint_weights,
     read_model_info,
     read_size,
-    save_model,
 )
 from ramet.models.policy import Policy
+from ramet.models.saving import save_model
 from ramet.models.verify import enable_compiling
 from ramet.models.weights import assign
 from ramet.rewards.grader import Grader
@@ -65,7 +66,8 @@ class ModelSetup:
         """`earlier` and `tokens` are for `resolve_device_config`. `local_rank` chooses a GPU."""
         self.config, self._grader = config, grader
         trusted = config.trust_remote_code
-        self.info = self.teacher_info = read_model_info(config.model, trusted=trusted)
+        self.info = read_model_info(config.model, trusted=trusted, tokenizer_name=config.tokenizer)
+        self.teacher_info = self.info
         self.size = read_size(config.model, trusted=trusted)
         placed = config if local_rank is None else on_own_device(config, local_rank)
         ranks = rank_count(config.cluster) if training else 1
@@ -96,9 +98,23 @@ class ModelSetup:
             dtype=own.dtype,
         )
 
-    def load_for_generation(self) -> Policy:
-        """The policy in the compute type alone, where nothing is trained."""
-        return self.build_policy().frozen_copy(self.device_config.dtype).materialize()
+    def load_for_generation(self, checkpoint: Path | None = None) -> Policy:
+        """The policy in the compute type alone, with a checkpoint's weights if one is given."""
+        policy = self.build_policy().frozen_copy(self.device_config.dtype).materialize()
+        if checkpoint is not None:
+            policy.load(load_tensors(checkpoint, like=None))
+        return policy
+
+    def usage(self, problem: Problem) -> dict[str, Any]:
+        """The chat template and generation settings that make a saved model act as in training."""
+        rollout = self.config.rollout
+        generation = rollout.model_dump(include={"temperature", "top_p", "top_k"})
+        generation["max_new_tokens"] = rollout.max_tokens
+        generation["eos_token_id"] = sorted(self.renderer.chat.end_tokens) or None
+        return {
+            "chat_template": self.renderer.standalone_template(problem),
+            "generation": generation,
+        }
 
     def build_engine(self, policy: Policy, reuse_gb: float = 0) -> Generator:
         """The native engine or that of transformers, which generates with this very policy."""
@@ -126,6 +142,19 @@ class ModelSetup:
         finally:
             engine.close()
 
+    @contextmanager
+    def open_engine(self, policy: Policy) -> Iterator[Generator]:
+        """The engine that the settings choose, for a policy that is not being trained."""
+        if not self.uses_vllm:
+            yield self.build_engine(policy)
+            return
+        own = self.device_config
+        with self.open_vllm(policy) as engine:
+            self.check_vllm(
+                self.probe(engine), policy, MicroBatchRunner(own.pack_tokens, own.dtype)
+            )
+            yield engine
+
     def probe(self, engine: Generator) -> Probe:
         probe = sample_probe(engine, self.info.vocabulary, self.config.rollout.temperature)
         engine.sleep()
@@ -150,7 +179,8 @@ class ModelSetup:
         train.on_tokens = self.on_tokens
         held_out = replace(train, sampling=config.eval_sampling(), truncated="grade")
         if self.distills:
-            train.hints = TeacherPrompts(self.renderer, config.teacher, self.teacher_info.context)
+            teacher = resolve_teacher(config)
+            train.hints = TeacherPrompts(self.renderer, teacher, self.teacher_info.context)
         return {Stream.TRAIN: train, Stream.EVAL: held_out}
 
     def _limits(self, reuse_gb: float = 0) -> Limits:
@@ -218,6 +248,8 @@ class WorkerInit:
     choices: dict[str, Any]
     generates: bool
     """False if Ray actors generate."""
+    objects: bytes
+    """The user's Python objects, from `pack_objects`."""
 
 
 class LearnerRank:
@@ -259,18 +291,13 @@ class LearnerRank:
             split = _RankRollouts(workers.collective(self._generate))
             self.rollouts = dict.fromkeys(self.local, split)
 
-    def export(self, problem: Problem, path: Path) -> None:
-        """Saves the policy, with a chat template that makes prompts like this problem's."""
-        setup, policy, rollout = self._setup, self.learner.policy, self._setup.config.rollout
+    def export(self, usage: Mapping[str, Any], path: Path) -> None:
+        """Saves the policy as a model for stock transformers."""
+        policy = self.learner.policy
         if self._workers.size > 1:  # Of an adapter's base, nothing is read or saved.
             policy = self._unsharded.trained_copy()
             assign(policy.model, self.learner.full_weights())
-        sampling = rollout.model_dump(include={"temperature", "top_p", "top_k"})
-        sampling["max_new_tokens"] = rollout.max_tokens
-        sampling["eos_token_id"] = sorted(setup.renderer.chat.end_tokens) or None
-        save_model(
-            policy, setup.info, setup.renderer.standalone_template(problem), path, **sampling
-        )
+        save_model(policy.model, self._setup.info.tokenizer, usage, path)
 
     def _generating_policy(self, policy: Policy) -> Policy:
         """The policy itself, unless it is to be sharded or to generate in half precision."""

@@ -1,9 +1,13 @@
 """What a process needs to start others like it: on this machine, under torchrun, or elsewhere."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -11,6 +15,7 @@ from ramet.config import Config
 from ramet.config.load import code_specs, flatten, load_config
 from ramet.config.run import ClusterConfig
 from ramet.errors import UsageError
+from ramet.utils.fingerprint import is_users_module
 from ramet.utils.user_code import package_files, source_files
 
 _LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
@@ -74,6 +79,36 @@ def keep_freed_memory() -> None:
         libc.mallopt(_LARGEST_FAST_BIN, 0)
         # Transformers loads weights in threads. Freed in their arenas, the memory would lie idle.
         libc.mallopt(_ARENAS, 1)
+
+
+@contextmanager
+def giving_memory_back() -> Iterator[None]:
+    """Frees a run's models as it ends, even if a notebook keeps the exception that ended it."""
+    try:
+        yield
+    except BaseException as error:
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            if isinstance(link, KeyboardInterrupt | UsageError) or link is not error:
+                _drop_our_frames(link)
+            link = link.__cause__ or link.__context__
+        raise
+    finally:
+        gc.collect()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    """Even a cleared frame holds its function's closure. The user's frames, at the end, stay."""
+    entry = error.__traceback__
+    while entry is not None:
+        module, entry = entry.tb_frame.f_globals.get("__name__"), entry.tb_next
+        if not is_users_module(module):
+            error.__traceback__ = entry
 
 
 def real_specs(config: Config) -> dict[str, str]:

@@ -24,6 +24,7 @@ from ramet.launch.memory import explain_out_of_memory
 from ramet.launch.process import keep_freed_memory, python_command, torchrun_env
 from ramet.models.device import is_out_of_memory
 from ramet.rewards.build import open_grader
+from ramet.utils.objects import providing, unpack_objects
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> 
             for number in (signal.SIGINT, signal.SIGTERM):  # The first rank needs this one to save.
                 signal.signal(number, signal.SIG_IGN)
         logging.getLogger("ramet").addHandler(logging.NullHandler())
-        with open_grader(init.config) as grader:
+        with providing(unpack_objects(init.objects)), open_grader(init.config) as grader:
             setup = ModelSetup(init.config, grader, init.choices, local_rank)
             LearnerRank(setup, init, workers, engines)
             workers.serve()

@@ -36,6 +36,7 @@ from ramet.models.device import GIGABYTE
 from ramet.rewards.build import open_grader
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
 from ramet.types import Group, GroupRequest, Stream
+from ramet.utils.objects import providing, unpack_objects
 from ramet.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class ActorInit:
     files: dict[str, bytes]
     specs: dict[str, str]
     """Each file.py:name of the settings, with the path that its file has in `files`."""
+    objects: bytes
+    """The user's Python objects, from `pack_objects`."""
     choices: dict[str, Any]
     threads: int
     gpus: str | None
@@ -148,6 +151,7 @@ class RolloutActor:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
         self._places = {spec: path_under(root, real) for spec, real in init.specs.items()}
+        self._open.enter_context(providing(unpack_objects(init.objects)))
         config = relocate(init.config, CODE, self._places)
         setup = ModelSetup(config, self._open.enter_context(open_grader(config)), init.choices)
         self._setup, self._dtype = setup, setup.device_config.dtype
@@ -239,7 +243,7 @@ class _ActorRollouts:
 
 
 @contextmanager
-def start_actors(config: Config, setup: ModelSetup) -> Iterator[ActorPool]:
+def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[ActorPool]:
     """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
     cluster, own = config.cluster, setup.device_config
     cuda, split = own.device.type == "cuda", config.rollout.tensor_parallel
@@ -268,7 +272,8 @@ def start_actors(config: Config, setup: ModelSetup) -> Iterator[ActorPool]:
         for index in range(cluster.rollout_workers):
             first = local_rank_count(cluster) + index * split
             gpus = _visible_gpus(first, split) if cuda and private else None
-            workers.append(actor.remote(ActorInit(placed, files, specs, choices, threads, gpus)))
+            init = ActorInit(placed, files, specs, objects, choices, threads, gpus)
+            workers.append(actor.remote(init))
             stack.callback(ray.kill, workers[-1])
         if not setup.uses_vllm:
             yield ActorPool(ray, workers)

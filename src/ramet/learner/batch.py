@@ -38,8 +38,13 @@ class Batch:
         self.advantages = torch.zeros_like(self.mask, dtype=torch.float32)
         self.informative = torch.zeros_like(self.counted)
         """Whether a rollout teaches anything, by its advantage or through a teacher."""
-        sampled = [torch.tensor(rollout.completion.logprobs) for rollout in self.rollouts]
-        self.sampler_logprobs = pad_sequence(sampled, batch_first=True)
+        self.sampled = bool(self.rollouts[0].completion.logprobs)
+        """False for reference solutions, which have no sampler's log-probabilities."""
+        self.sampler_logprobs = torch.zeros_like(self.advantages)
+        if self.sampled:
+            rows = [torch.tensor(rollout.completion.logprobs) for rollout in self.rollouts]
+            self.sampler_logprobs = pad_sequence(rows, batch_first=True)
+        self.reference_logprobs = torch.zeros_like(self.advantages)
         self.old_logprobs = self.sampler_logprobs.clone()
         """Under the weights at the start of the step: the sampler's, until the learner has any."""
         self.metrics: Metrics = {}
@@ -54,6 +59,18 @@ class Batch:
 
     def by_group(self, values: Tensor) -> Tensor:
         return values.view(len(self.groups), -1)
+
+    def group_rewards(self) -> Tensor:
+        """[groups, samples]: each rollout's reward, less its penalties."""
+        return self.by_group(self.rewards - self.penalties.sum(1))
+
+    def named_reward(self, name: str) -> Tensor:
+        """[groups, samples]. It is 0 where a verdict has other rewards and does not name it."""
+        values = [
+            None if rollout.reward is None else rollout.verdict.rewards.get(name, 0.0)
+            for rollout in self.rollouts
+        ]
+        return self.by_group(self.numbers(values))
 
     def token_mean(self, values: Tensor) -> Tensor:
         return (values.double() * self.mask).sum(1) / self.lengths

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ramet.algorithms import advantages, losses, plugins
+from ramet.algorithms import advantages, losses
 from ramet.config import Config
 from ramet.config.algorithm import ADVANTAGES, LOSSES
 from ramet.config.presets import Algorithm, critic_lr, resolve_algorithm
@@ -14,6 +14,7 @@ from ramet.learner.components import (
     Component,
     EntropyBonus,
     GroupBaseline,
+    Imitation,
     Loss,
     NamedBaselines,
     Overlong,
@@ -24,10 +25,10 @@ from ramet.learner.critic import Critic
 from ramet.learner.learner import Learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.learner.optimizer import LRSchedule
+from ramet.learner.plugins import Plugin, UserAdvantage, UserLoss, try_advantage, try_loss
 from ramet.learner.teacher import Teacher, load_teacher
 from ramet.models.layers import enable_full_checkpointing
 from ramet.models.policy import Policy
-from ramet.utils.user_code import load_function
 
 
 def build_learner(
@@ -35,27 +36,40 @@ def build_learner(
 ) -> Learner:
     """The learner of a run of so many steps. `gated` has the rewards under GDPO's gate."""
     algorithm, optim, rollout = resolve_algorithm(config), config.optim, config.rollout
-    loss, group_advantages = build_objective(config)
+    if algorithm.supervised:
+        rollout = rollout.model_copy(update={"temperature": 1.0})
     if optim.activation_checkpointing:
         enable_full_checkpointing(policy.model)
-    schedule = LRSchedule(optim.lr, steps, optim.warmup, optim.schedule)
+    updates = optim.updates_a_step() if optim.schedule_by == "update" else None
+    schedule = LRSchedule(optim.lr, steps, optim.warmup, optim.schedule, updates)
+    own_loss = None if algorithm.loss in LOSSES else Plugin(algorithm.loss, "algorithm.loss")
     # Penalties come before the advantages, and those before the policy gradient.
     components: list[Component] = []
     if algorithm.overlong:
         components.append(Overlong(rollout.max_tokens, algorithm.overlong))
-    if algorithm.kl:
+    if algorithm.kl or (own_loss and "reference_logprobs" in own_loss.wants):
         components.append(Reference(policy, runner, algorithm, rollout.temperature))
-    if group_advantages is not None:
-        components.append(GroupBaseline(group_advantages))
+    if algorithm.advantage not in ADVANTAGES:
+        components.append(UserAdvantage(Plugin(algorithm.advantage, "algorithm.advantage"), steps))
     elif algorithm.advantage == "gdpo":
         components.append(NamedBaselines(config.algorithm, gated))
-    else:
+    elif algorithm.advantage == "gae":
         own = replace(schedule, peak=critic_lr(config))
         components.append(
             Critic(policy, runner, config.critic, optim, own, config.algorithm.epsilon)
         )
+    else:
+        components.append(GroupBaseline(_group_advantages(config, algorithm)))
+    loss: Loss
+    if own_loss is None:
+        loss = _loss(algorithm)
+    else:
+        loss = UserLoss(own_loss, policy, runner, rollout.temperature, steps)
+        components.append(loss)
+    if algorithm.supervised:
+        components.append(Imitation())
     if weight := algorithm.policy_weight:
-        components.append(PolicyGradient(loss, weight, proportional=algorithm.loss in LOSSES))
+        components.append(PolicyGradient(loss, weight))
     if config.algorithm.entropy:
         components.append(EntropyBonus(config.algorithm.entropy))
     if weight := algorithm.distill_weight:
@@ -68,42 +82,31 @@ def build_learner(
     )
 
 
-def build_objective(config: Config) -> tuple[Loss, Callable[[Tensor], Tensor] | None]:
-    """The loss, and the advantage if it is a function of a group's rewards alone.
-
-    A user's own functions are tried once, so call this before the weights load.
-    """
+def try_plugins(config: Config) -> None:
+    """Calls a user's own advantage and loss once, to find mistakes before the weights load."""
     algorithm = resolve_algorithm(config)
-    return _loss(algorithm), _group_advantages(config, algorithm)
+    if algorithm.advantage not in ADVANTAGES:
+        try_advantage(Plugin(algorithm.advantage, "algorithm.advantage"), config.rollout.samples)
+    if algorithm.loss not in LOSSES:
+        try_loss(Plugin(algorithm.loss, "algorithm.loss"))
 
 
-def _group_advantages(config: Config, algorithm: Algorithm) -> Callable[[Tensor], Tensor] | None:
-    spec = algorithm.advantage
-    if spec not in ADVANTAGES:
-        own = plugins.wrap_advantages(spec, load_function(spec, "algorithm.advantage"))
-        plugins.try_advantages(own, config.rollout.samples)
-        return own
-    built_in: dict[str, Callable[[Tensor], Tensor] | None] = {
+def _group_advantages(config: Config, algorithm: Algorithm) -> Callable[[Tensor], Tensor]:
+    built_in: dict[str, Callable[[Tensor], Tensor]] = {
         "grpo": partial(advantages.grpo_advantages, epsilon=config.algorithm.epsilon),
         "dr_grpo": advantages.dr_grpo_advantages,
         "rloo": advantages.rloo_advantages,
-        "gdpo": None,
-        "gae": None,
     }
-    return built_in[spec]
+    return built_in[algorithm.advantage]
 
 
 def _loss(algorithm: Algorithm) -> Loss:
-    spec, low, high = algorithm.loss, algorithm.clip_low, algorithm.clip_high
-    if spec not in LOSSES:
-        own = plugins.wrap_loss(spec, load_function(spec, "algorithm.loss"))
-        plugins.try_loss(own)
-        return own
-    built_in: dict[str, Loss] = {
+    low, high = algorithm.clip_low, algorithm.clip_high
+    built_in: dict[str, Callable[..., Tensor]] = {
         "clipped": partial(losses.clipped_loss, clip_low=low, clip_high=high),
         "gspo": partial(losses.gspo_loss, clip_low=low, clip_high=high),
         "sequence": partial(losses.gspo_loss, clip_low=low, clip_high=high),
         "cispo": partial(losses.cispo_loss, clip_high=high),
         "reinforce": losses.reinforce_loss,
     }
-    return built_in[spec]
+    return Loss(built_in[algorithm.loss])

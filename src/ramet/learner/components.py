@@ -16,7 +16,7 @@ from ramet.errors import UsageError
 from ramet.learner.batch import Batch, MicroBatch, indices, put
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.policy import Policy
-from ramet.types import Rollout, reward_names
+from ramet.types import reward_names
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,7 @@ class GroupBaseline(Component):
     """From rewards to advantages, both [groups, samples]."""
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
-        rewards = batch.by_group(batch.rewards - batch.penalties.sum(1))
-        batch.set_advantages(self.advantages(rewards).reshape(-1, 1))
+        batch.set_advantages(self.advantages(batch.group_rewards()).reshape(-1, 1))
         return []
 
 
@@ -114,8 +113,7 @@ class NamedBaselines(Component):
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
         if not (names := self._names(batch)):
             return []
-        columns = [batch.numbers([_reward(r, name) for r in batch.rollouts]) for name in names]
-        rewards = torch.stack([batch.by_group(column) for column in columns], -1)
+        rewards = torch.stack([batch.named_reward(name) for name in names], -1)
         weights = torch.tensor([[[g.weights.get(n, 1.0) for n in names]] for g in batch.groups])
         # A cost with a negative weight is turned into a reward, or the gate's 0 would be its best.
         signs = torch.where(weights < 0, -1.0, 1.0)
@@ -158,48 +156,58 @@ class NamedBaselines(Component):
         return gate_rewards(rewards, gate, **bars)
 
 
-def _reward(rollout: Rollout, name: str) -> float | None:
-    """One that a verdict does not name is 0, unless it has no reward at all."""
-    return None if rollout.reward is None else rollout.verdict.rewards.get(name, 0.0)
+class Loss:
+    """A policy-gradient loss, from a function of `logprobs, old_logprobs, advantages, mask`."""
 
+    proportional = True
+    """Whether it is 0 where the advantage is, so that rollouts without one can be skipped."""
+    needs_entropy = False
 
-Loss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From log-probabilities, old ones, advantages and the mask, to a loss for each token."""
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
 
-
-def surrogate(loss: Loss, scored: ForwardOutput, advantages: Tensor) -> Tensor:
-    mask = scored.micro.mask
-    return loss(scored.logprobs, scored.old_logprobs, advantages, mask) * scored.correction
+    def __call__(self, scored: ForwardOutput, advantages: Tensor) -> Tensor:
+        """A loss for each token, with the importance weight."""
+        losses = self._function(scored.logprobs, scored.old_logprobs, advantages, scored.micro.mask)
+        return losses * scored.correction
 
 
 class PolicyGradient(Component):
     """The loss term that follows the advantages."""
 
-    def __init__(self, loss: Loss, weight: float, *, proportional: bool) -> None:
-        """A loss that is `proportional` to the advantage lets rollouts without one be skipped."""
-        self._loss, self._weight, self._proportional = loss, weight, proportional
+    def __init__(self, loss: Loss, weight: float) -> None:
+        self._loss, self._weight = loss, weight
         self._clipped = self._advantaged = torch.empty(0)
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
         self._advantaged = batch.advantages != 0
         self._clipped = torch.zeros_like(batch.mask)
         batch.informative |= self._advantaged.any(1)
-        live = self._advantaged.any(1) if self._proportional else batch.counted
+        live = self._advantaged.any(1) if self._loss.proportional else batch.counted
         losses = partial(self._losses, batch)
-        return [
-            LossTerm("policy", self._weight, losses, batch.counted, live, fills=[self._clipped])
-        ]
+        term = partial(LossTerm, "policy", self._weight, losses, batch.counted, live)
+        return [term(entropy=self._loss.needs_entropy, fills=[self._clipped])]
 
     def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
         clipped = (self._clipped & self._advantaged).sum()
         batch.metrics["clipped"] = float(clipped / self._advantaged.sum().clamp(min=1))
 
     def _losses(self, batch: Batch, scored: ForwardOutput) -> Tensor:
-        losses = surrogate(self._loss, scored, scored.micro.take(batch.advantages))
+        losses = self._loss(scored, scored.micro.take(batch.advantages))
         # Whatever the loss, a token is clipped if it has an advantage and no gradient.
-        [slopes] = torch.autograd.grad(losses.sum(), scored.logprobs, retain_graph=True)
+        [slopes] = torch.autograd.grad(
+            losses.sum(), scored.logprobs, retain_graph=True, materialize_grads=True
+        )
         put(self._clipped, scored.micro.rows, slopes == 0)
         return losses
+
+
+class Imitation(Component):
+    """The loss term of supervised training: `-log p` of every token."""
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        batch.informative |= batch.counted
+        return [LossTerm("sft", 1.0, lambda s: -s.logprobs, batch.counted, batch.counted)]
 
 
 class EntropyBonus(Component):
@@ -226,10 +234,12 @@ class Reference(Component):
         self._logprobs = torch.empty(0)
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
-        self._logprobs = torch.zeros_like(batch.old_logprobs)
+        self._logprobs = batch.reference_logprobs
         if rows := indices(batch.counted):
             found = self._runner.logprobs(self.model, batch.chosen(rows), self._temperature)
             put(self._logprobs, rows, found)
+        if not self._algorithm.kl:  # It is there for a loss of the user's.
+            return []
         if self._algorithm.kl_in == "loss":
             return [LossTerm("kl", self._algorithm.kl, self._losses, batch.counted, batch.counted)]
         batch.fix_old_logprobs(batch.counted)

@@ -63,7 +63,7 @@ class Critic(Component):
 
     def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
         known = [indices(minibatch & ~batch.rewards.isnan()) for minibatch in updates]
-        all_stats = [self._fit(batch, rows) for rows in known if rows]
+        all_stats = [self._fit(batch, rows, i) for i, rows in enumerate(known) if rows]
         applied = [stats for stats in all_stats if math.isfinite(stats.grad_norm)]
         batch.metrics["skipped_updates"] += len(all_stats) - len(applied)
         if applied:
@@ -80,7 +80,7 @@ class Critic(Component):
         self.model.load(state["critic"])
         self.optimizer.load_state_dict(state["critic_optimizer"])
 
-    def _fit(self, batch: Batch, rows: list[int]) -> UpdateStats:
+    def _fit(self, batch: Batch, rows: list[int], number: int) -> UpdateStats:
         tokens = int(batch.lengths[rows].sum())
 
         def losses(pack: Pack) -> dict[str, Tensor]:
@@ -92,5 +92,5 @@ class Critic(Component):
 
         examples = batch.chosen(rows)
         totals, _ = self._runner.forward_backward(self.model, self.optimizer, examples, losses)
-        norm = self._runner.optim_step(self.optimizer, self._schedule(batch.step))
+        norm = self._runner.optim_step(self.optimizer, self._schedule(batch.step, number))
         return UpdateStats(totals, norm)

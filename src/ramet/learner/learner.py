@@ -109,9 +109,9 @@ class Learner:
         terms = [term for component in self.components for term in component.prepare(batch)]
         live = torch.stack([term.live for term in terms]).any(0)
         updates = batch.minibatches(self._optim.minibatches) * self._optim.epochs
-        work = [rows for rows in updates if (rows & live).any()]
+        work = [(i, rows) for i, rows in enumerate(updates) if (rows & live).any()]
         # The first update finds its own old log-probabilities. With none, one row shows the gap.
-        first = work[0] & live if work else torch.arange(len(live)) == 0
+        first = work[0][1] & live if work else torch.arange(len(live)) == 0
         batch.fix_old_logprobs(live & ~first)
         checked = None
         if not work:
@@ -120,7 +120,8 @@ class Learner:
             # A pass that takes over decoding's products would agree with a faulty sampler.
             checked = self.score(batch.examples[:1])
         all_stats = [
-            self._update(batch, terms, rows, on_policy=not i) for i, rows in enumerate(work)
+            self._update(batch, terms, rows, self._schedule(step, i), on_policy=i == work[0][0])
+            for i, rows in work
         ]
         if checked is None:
             gaps = (batch.old_logprobs - batch.sampler_logprobs)[batch.mask & first[:, None]]
@@ -129,7 +130,7 @@ class Learner:
         batch.metrics |= _update_metrics(all_stats) | {
             "lr": self._schedule(step),
             "staleness": staleness,
-            "logprob_gap": float(gaps.abs().mean()),
+            **({"logprob_gap": float(gaps.abs().mean())} if batch.sampled else {}),
             "dead_groups": float((~batch.by_group(batch.informative).any(1)).double().mean()),
         }
         self.runner.before_change()
@@ -161,7 +162,13 @@ class Learner:
         return {name: tensor.cpu() for name, tensor in gathered if workers.rank == 0}
 
     def _update(
-        self, batch: Batch, terms: Sequence[LossTerm], minibatch: Tensor, *, on_policy: bool
+        self,
+        batch: Batch,
+        terms: Sequence[LossTerm],
+        minibatch: Tensor,
+        lr: float,
+        *,
+        on_policy: bool,
     ) -> UpdateStats:
         terms = [term for term in terms if (term.live & minibatch).any()]
         factors = [(term, self._factors(batch, term, minibatch)) for term in terms]
@@ -180,7 +187,7 @@ class Learner:
 
         examples = batch.chosen(rows)
         totals, own = self.runner.forward_backward(self.policy, self.optimizer, examples, losses)
-        norm = self.runner.optim_step(self.optimizer, self._schedule(batch.step))
+        norm = self.runner.optim_step(self.optimizer, lr)
         for filled in (batch.old_logprobs, *(tensor for term in terms for tensor in term.fills)):
             self.runner.merge(filled, [rows[i] for i in own])
         return UpdateStats(totals, norm)

@@ -26,14 +26,19 @@ class LRSchedule:
     warmup: int
     shape: str
     """What follows the warm-up: constant, linear or cosine."""
+    updates: int | None = None
+    """How many a step has, if the schedule goes by updates as those of transformers do."""
 
-    def __call__(self, step: int) -> float:
-        """The learning rate of a step, counted from 1. Neither the first nor the last is 0."""
-        if step <= self.warmup:
-            return self.peak * step / self.warmup
+    def __call__(self, step: int, update: int = 0) -> float:
+        """The rate of an update, counted from 0, of a step, counted from 1. The last is above 0."""
+        done, total = step - 1, self.steps
+        if self.updates is not None:
+            done, total = done * self.updates + update, total * self.updates
+        if done < self.warmup:
+            return self.peak * (done + (self.updates is None)) / self.warmup
         if self.shape == "constant":
             return self.peak
-        left, span = self.steps - step + 1, self.steps - self.warmup
+        left, span = total - done, total - self.warmup
         if self.shape == "linear":
             return self.peak * left / span
         return self.peak * (1 - math.cos(math.pi * left / span)) / 2

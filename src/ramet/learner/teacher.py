@@ -11,7 +11,7 @@ from ramet.config.algorithm import SELF_TEACHERS, TeacherConfig
 from ramet.config.presets import teacher_temperature
 from ramet.distributed.fsdp import to_local
 from ramet.learner.batch import Batch, indices, put
-from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, State, surrogate
+from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, State
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.loading import build_policy
@@ -73,7 +73,7 @@ class Teacher(Component):
         if self._examples:
             found = self._runner.logprobs(self.model, [*self._examples.values()], self._temperature)
             put(self._logprobs, list(self._examples), found)
-        return [term(losses=self._sampled_losses)]
+        return [term(losses=self._sampled_losses, entropy=self._loss.needs_entropy)]
 
     def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
         gaps = ((batch.old_logprobs - self._logprobs) * batch.mask).sum(1) * self._live
@@ -112,7 +112,7 @@ class Teacher(Component):
 
     def _sampled_losses(self, scored: ForwardOutput) -> Tensor:
         advantages = scored.micro.take(self._logprobs) - scored.old_logprobs
-        return surrogate(self._loss, scored, advantages)
+        return self._loss(scored, advantages)
 
     def _divergences(self, scored: ForwardOutput) -> Tensor:
         """The student's pass chooses the tokens, so the teacher's follows it, pack by pack."""

@@ -1,13 +1,15 @@
-"""Progress and warnings on standard error: a live bar in a terminal, and plain lines in a pipe."""
+"""Progress and warnings: a live bar in a terminal or a notebook, and plain lines in a pipe."""
 
+import html
 import logging
 import re
+import sys
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -28,7 +30,12 @@ class Display(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._bars = NotebookBars() if in_notebook() else None
+        plain: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
+        if self._bars:  # A notebook shows standard error in red, and a terminal's bar as noise.
+            self._console = Console(force_jupyter=False, force_terminal=False, **plain)
+        else:
+            self._console = Console(stderr=True, **plain)
         self._progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
@@ -79,7 +86,9 @@ class Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = ("Warning: " if warning else "") + hide_credentials(record.getMessage())
-        if not (self._console.is_terminal and getattr(record, "routine", False)):
+        if self._bars:
+            self._bars.draw(self._progress, now=True)
+        if not ((self._console.is_terminal or self._bars) and getattr(record, "routine", False)):
             self._console.print(
                 escape_control(text), style="yellow" if warning else None, soft_wrap=True
             )
@@ -116,10 +125,43 @@ class Display(logging.Handler):
             self._progress.remove_task(self._phases.pop().task)
             if not self._phases and not self._progress.disable:
                 self._progress.stop()
+            if self._bars:
+                self._bars.draw(self._progress, now=True)
 
     def count_tokens(self, count: int) -> None:
         if self._phases:
             self._phases[-1].count_tokens(count)
+        if self._bars:
+            self._bars.draw(self._progress)
+
+
+class NotebookBars:
+    """The bars as one output of a cell, which is replaced as they move. It needs no widgets."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._drawn, self._next = "", 0.0
+
+    def draw(self, progress: Progress, *, now: bool = False) -> None:
+        from IPython.display import HTML, display
+
+        if not now and time.monotonic() < self._next:
+            return
+        self._next, text = time.monotonic() + 0.5, ""
+        for task in progress.tasks:
+            value = f' value="{task.completed:g}" max="{task.total:g}"' if task.total else ""
+            name, status = html.escape(task.description), html.escape(task.fields["status"])
+            text += f"<div>{name} <progress{value}></progress> {status}</div>"
+        if text != self._drawn and self._handle:
+            self._handle.update(HTML(text))
+        elif text != self._drawn:
+            self._handle = display(HTML(text), display_id=True)
+        self._drawn = text
+
+
+def in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return getattr(shell, "kernel", None) is not None
 
 
 class Phase:

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
 
+from ramet.metrics.callbacks import Callback, Event
 from ramet.metrics.rollouts import strip_prefix
 from ramet.types import Metrics
 
@@ -43,11 +43,10 @@ MESSAGES = {
 }
 
 
-class HealthWarnings:
+class HealthWarnings(Callback):
     """Watches each step's metrics, and gives each warning once."""
 
-    def __init__(self, precision: str, earlier: Iterable[Metrics] = ()) -> None:
-        """`earlier` has the steps before a resume."""
+    def __init__(self, precision: str) -> None:
         self._gap = GAPS[precision]
         self._given: set[str] = set()
         self._streaks: Counter[str] = Counter()
@@ -55,10 +54,13 @@ class HealthWarnings:
         self._best = -math.inf
         """The highest mean reward of a step that had a signal."""
         self._ever_correct = False
-        for metrics in earlier:
+
+    def on_train_begin(self, event: Event) -> None:
+        for metrics in event.history:
             self._due(metrics)
 
-    def observe(self, step: int, metrics: Metrics) -> None:
+    def on_step_end(self, event: Event) -> None:
+        step, metrics = event.step, event.metrics
         if metrics["train/skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
         for kind in self._due(metrics):
@@ -67,6 +69,8 @@ class HealthWarnings:
                 log.warning(MESSAGES[kind])
 
     def _due(self, metrics: Metrics) -> list[str]:
+        if "train/entropy" not in metrics:  # Nothing was sampled.
+            return []
         self._first_entropy = self._first_entropy or metrics["train/entropy"]
         # A critic's errors give advantages even where all rewards are the same.
         flat = "train/value" in metrics and not metrics["train/reward_std"]
@@ -77,7 +81,7 @@ class HealthWarnings:
         )
         if not dead and "train/reward" in metrics:
             self._best = max(self._best, reward)
-        self._ever_correct |= bool(metrics["train/correct"])
+        self._ever_correct |= bool(metrics.get("train/correct"))
         named = strip_prefix("train/reward", metrics).values()
         seen = {
             "truncated": (metrics["train/truncated"] > 0.5, 1),

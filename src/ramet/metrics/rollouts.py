@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean, pstdev
 
-from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
-from ramet.types import UNCATEGORISED, Group, Metrics, Rollout
+from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, paired_interval, pass_at_k
+from ramet.types import UNCATEGORISED, Group, Metrics, Rollout, Row, Stage
 
 _LABELS: dict[str, Callable[[Rollout], str | None]] = {
     "clusters": lambda r: r.signature if r.verdict.parsed in (None, True) else None,
@@ -48,7 +48,15 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def train_metrics(groups: Sequence[Group]) -> Metrics:
-    metrics = group_metrics(groups) | _diversity(groups, len(groups[0].rollouts))
+    """Every group counts, even if a problem was drawn twice."""
+    metrics = group_metrics(groups)
+    if not groups[0].request.problem.graded:
+        return {
+            name: metrics[name] for name in ("length", "entropy", "truncated") if name in metrics
+        }
+    each = [_diversity([group], len(group.rollouts)) for group in groups]
+    for name in dict.fromkeys(name for own in each for name in own):
+        metrics[name] = fmean(own.get(name, 0.0) for own in each)
     for category, own in _by_category(groups).items():
         found = group_metrics(own)
         figures = {name: found[name] for name in ("correct", "reward") if name in found}
@@ -78,6 +86,30 @@ def eval_metrics(groups: Sequence[Group], ks: Sequence[int], *, first_k: bool = 
         found |= {"reward": fmean(rewards)} if (rewards := _best_rewards(own, 1)) else {}
         metrics |= add_prefix(f"category/{category}", found)
     return metrics
+
+
+def paired_changes(before: Stage, after: Stage, ks: Sequence[int], *, first_k: bool) -> Metrics:
+    """The change in each pass@k on the same problems, with a 95% interval paired by problem."""
+    metrics: Metrics = {}
+    for k in ks:
+        old, new = (saved_pass_rates(own.rollouts, k, first_k=first_k) for own in (before, after))
+        if differences := [new[problem] - old[problem] for problem in new if problem in old]:
+            low, high = paired_interval(differences)
+            metrics[f"pass@{k}"] = fmean(differences)
+            metrics |= {f"pass_low@{k}": low, f"pass_high@{k}": high}
+    return metrics
+
+
+def saved_pass_rates(rows: Sequence[Row], k: int, *, first_k: bool = False) -> dict[str, float]:
+    """Each problem's pass@k, from the saved rollouts of an evaluation."""
+    groups: dict[tuple[str, int], list[bool]] = {}
+    for row in rows:
+        groups.setdefault((row["problem"], row["group"]), []).append(row["correct"])
+    rates: dict[str, list[float]] = {}
+    for (problem, _), every in groups.items():
+        own = every[:k] if first_k else every
+        rates.setdefault(problem, []).append(pass_at_k(len(own), sum(own), k))
+    return {problem: fmean(own) for problem, own in rates.items()}
 
 
 def _best_rewards(groups: Sequence[Group], k: int) -> list[float]:

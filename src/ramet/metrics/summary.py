@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ramet.metrics.console import escape_control
-from ramet.types import SAVED, Metrics, Result, Stage
+from ramet.metrics.rollouts import strip_prefix
+from ramet.types import SAVED, Metrics, Stage
 
 SHOWN_PROBLEMS = 4
 SHOWN_CATEGORIES = 40
@@ -16,20 +18,31 @@ SHOWN_CHARACTERS = 160
 DIVERSITY = ("clusters", "correct_clusters", "solutions")
 
 
-def print_summary(result: Result) -> None:
+def print_summary(stages: Sequence[Stage], metrics: Metrics, out: Path | None) -> None:
     console = _console()
-    last = result.stages[-1].metrics if result.stages else {}
+    for title, (header, *rows) in score_tables(stages, metrics).items():
+        table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
+        for row in rows:
+            table.add_row(*map(escape_control, row))
+        console.print(f"\n{title}")
+        console.print(table)
+    if stages and stages[-1].rollouts:
+        for line in _responses(stages):
+            console.print(line, soft_wrap=True)
+    if out is not None:
+        console.print(escape_control(f"\nSaved in {out}"), soft_wrap=True)
+
+
+def score_tables(stages: Sequence[Stage], metrics: Metrics) -> dict[str, list[list[str]]]:
+    """Each evaluation set's title and rows, the header first. `metrics` may have a `change/`."""
+    tables, last = {}, stages[-1].metrics if stages else {}
     for key in (key for key in last if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
-        what = "problems" if result.stages[-1].name == SAVED else "held-out problems"
+        what = "problems" if stages[-1].name == SAVED else "held-out problems"
         what = f"{prefix.rstrip('/')} problems" if prefix else what
-        console.print(f"\nOn {last[key]:.0f} {what}, with 95% intervals:")
-        console.print(_table(result.stages, prefix))
-    if result.stages and result.stages[-1].rollouts:
-        for line in _responses(result.stages):
-            console.print(line, soft_wrap=True)
-    if result.out is not None:
-        console.print(escape_control(f"\nSaved in {result.out}"), soft_wrap=True)
+        title = f"On {last[key]:.0f} {what}, with 95% intervals:"
+        tables[title] = _rows(stages, prefix, strip_prefix("change", metrics))
+    return tables
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str) -> None:
@@ -46,18 +59,20 @@ def _console() -> Console:
     return console
 
 
-def _table(stages: Sequence[Stage], prefix: str) -> Table:
+def _rows(stages: Sequence[Stage], prefix: str, paired: Metrics) -> list[list[str]]:
     last = stages[-1].metrics
     before = stages[-2].metrics if len(stages) > 1 else {}
-    table = Table("", *(stage.name for stage in stages), box=box.SIMPLE_HEAD, show_edge=False)
+    rows = [["", *(stage.name for stage in stages)]]
     if before:
-        table.add_column("RL adds" if stages[-1].name.startswith("RL") else "change")
+        rows[0].append("RL adds" if stages[-1].name.startswith("RL") else "change")
     for key, label in _labels(last, prefix).items():
-        cells = [_cell(stage.metrics, key) for stage in stages]
-        if key in before:
-            cells.append(f"{last[key] - before[key]:+.3f}")
-        table.add_row(escape_control(label), *cells)
-    return table
+        rows.append([label, *(_cell(stage.metrics, key) for stage in stages)])
+        if key in paired:
+            low, high = (paired[key.replace("pass@", f"pass_{end}@")] for end in ("low", "high"))
+            rows[-1].append(f"{paired[key]:+.3f} ({low:+.2f} to {high:+.2f})")
+        elif before:
+            rows[-1].append(f"{last[key] - before[key]:+.3f}" if key in before else "")
+    return rows
 
 
 def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:

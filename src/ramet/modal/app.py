@@ -15,6 +15,7 @@ from ramet.modal.attempt import GRACE_SECONDS, LONGEST_SECONDS, ModalCall, attem
 from ramet.modal.launch import (
     CACHE,
     CACHE_VOLUME,
+    FETCHED,
     PREPARING_SECONDS,
     ROOT,
     RUNS_VOLUME,
@@ -115,6 +116,8 @@ def _status(running: Any) -> int:
 def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
     """Copies a folder of the volume into `out`. Returns how many files that was."""
     count = 0
+    out.mkdir(parents=True, exist_ok=True)
+    (out / FETCHED).write_text(name, encoding="utf-8")
     with _explained():
         with _on_volume(name) as volume:
             entries = volume.listdir(name, recursive=True)

@@ -8,9 +8,10 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +50,8 @@ class ModalCall:
     """For all the attempts together."""
     light: bool = False
     """Whether it runs in a small container with no GPU."""
+    objects: bytes = b""
+    """The Python objects that its settings name, from `pack_objects`."""
 
 
 def attempt(call: ModalCall, commit: Callable[[], None]) -> int:
@@ -99,8 +102,10 @@ def _run(call: ModalCall, end: float, beat: Callable[[], None]) -> int | None:
     grace = min(GRACE_SECONDS, call.seconds / 10)
     paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    command = python_command("ramet", *call.arguments)
-    with subprocess.Popen(command, cwd=call.root, env=environment) as process:
+    with (
+        _command(call) as command,
+        subprocess.Popen(command, cwd=call.root, env=environment) as process,
+    ):
         try:
             while (left := end - grace - time.monotonic()) > 0:
                 beat()
@@ -118,6 +123,16 @@ def _run(call: ModalCall, end: float, beat: Callable[[], None]) -> int | None:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(grace)
             process.kill()
+
+
+@contextmanager
+def _command(call: ModalCall) -> Iterator[list[str]]:
+    if not call.objects:
+        yield python_command("ramet", *call.arguments)
+        return
+    with tempfile.NamedTemporaryFile(prefix="ramet-") as file:
+        Path(file.name).write_bytes(call.objects)
+        yield python_command("ramet.cli.with_objects", file.name, *call.arguments)
 
 
 def _say(text: str) -> None:

@@ -29,9 +29,10 @@ from ramet.launch.process import (
     rollout_gpus,
 )
 from ramet.modal.attempt import LONGEST_SECONDS, ModalCall
-from ramet.runs.folder import default_path
+from ramet.runs.folder import check_free, default_path
 from ramet.studies.spec import Study
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
+from ramet.utils.objects import DATA, is_object, pack_objects
 from ramet.utils.redact import holds_credential
 from ramet.utils.user_code import source_file
 
@@ -46,7 +47,9 @@ CPUS_EACH, GIGABYTES_EACH = 4, 32
 ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
 RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
 DEFAULT_HOURS = 24.0
-_READ_BY_EVAL = ("task.", "eval.", "rollout.engine", "lora.quantize")
+FETCHED = ".fetched"
+"""A file that names the run which a local folder was fetched from."""
+_READ_BY_EVAL = ("tokenizer", "task.", "eval.", "rollout.engine", "lora.quantize")
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +111,7 @@ class Launch:
     out: str | None = None
     evaluated: str | None = None
     """A run on the volume, whose files are known only once its settings have been fetched."""
+    objects: bytes = b""
     _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     def __post_init__(self) -> None:
@@ -140,6 +144,10 @@ class Launch:
                 "prepare", [verb, file, "--prepare", *gpu], {file: to_toml(config)}
             )
         self.notes, self.changed = _work(config), _changed_settings(config)
+
+    def accept_changes(self) -> None:
+        for call in filter(None, [self.preparation, self.stages[0][0]]):
+            call.arguments.append("--accept-changes")
 
     def add_evaluation(self, run: str | None, overrides: Mapping[str, Any]) -> None:
         """`run` is on the volume, and only there are its settings known."""
@@ -237,7 +245,13 @@ class Launch:
     ) -> ModalCall:
         count, seconds = self.hardware.count, self.hours * 3600
         return ModalCall(
-            f"{self._id}-{name}", list(arguments), files or {}, str(ROOT), count, seconds
+            f"{self._id}-{name}",
+            list(arguments),
+            files or {},
+            str(ROOT),
+            count,
+            seconds,
+            objects=self.objects,
         )
 
     def _cpu_call(self, name: str, arguments: Sequence[str], files: dict[str, str]) -> ModalCall:
@@ -286,11 +300,16 @@ class Launch:
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
         values = flatten(config.model_dump())
+        named = {key: own if isinstance(own, list) else [own] for key, own in values.items()}
+        specs = {key: named[key] for key in (*CODE, *DATA)}
+        if any(is_object(spec) for own in specs.values() for spec in own):
+            self.objects = pack_objects(specs, "Modal")
         places = {spec: path_under(FILES, real) for spec, real in real_specs(config).items()}
         if missing := [file for file in map(source_file, places) if not file.is_file()]:
             raise UsageError(f"{missing[0]} does not exist.")
         for path in code_files(config):
             self._upload(path)
+        places |= {own: self._upload(own) for own in config.task.reward if os.path.isdir(own)}
         for key in (key for key in LOCATIONS if key not in CODE):
             for location in values[key].values() if key == "eval.sets" else [values[key]]:
                 path = location if os.path.exists(location) else location.partition(":")[0]
@@ -342,6 +361,13 @@ def _changed_settings(config: Config) -> list[str]:
 def python_version() -> str:
     """The container's must be this one, for the function to be sent to it."""
     return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def check_fetchable(name: str, out: Path) -> None:
+    """A fetch may write into a new folder, or over an earlier fetch of the same run."""
+    mark = out / FETCHED
+    if not mark.is_file() or mark.read_text(encoding="utf-8") != name:
+        check_free(out)
 
 
 def on_volume(path: str) -> str:

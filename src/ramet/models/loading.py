@@ -1,4 +1,4 @@
-"""Reads a model from the Hub or a folder, and writes one that stock transformers can use."""
+"""Reads a model from the Hub or a folder."""
 
 import json
 import logging
@@ -75,7 +75,9 @@ class ModelSize:
     """The sum of their inputs and outputs. An adapter has so many parameters for each rank."""
 
 
-def read_model_info(name: str, setting: str = "model", *, trusted: bool = False) -> ModelInfo:
+def read_model_info(
+    name: str, setting: str = "model", *, trusted: bool = False, tokenizer_name: str = "auto"
+) -> ModelInfo:
     if Path(name, "run.json").is_file():
         raise UsageError(f"{name} is a run folder. Its model is {Path(name, 'model')}.")
     if _is_missing_folder(name):
@@ -88,17 +90,21 @@ def read_model_info(name: str, setting: str = "model", *, trusted: bool = False)
     base = base_of(name)
     config, _ = _read_config(base, trusted=trusted)
     # An adapter may bring a tokenizer, with the template that it was trained in.
-    own = base == name or _has_file(name, "tokenizer_config.json")
-    tokenizer = _read(
-        AutoTokenizer.from_pretrained, name if own else base, trust_remote_code=trusted
-    )
+    own = name if base == name or _has_file(name, "tokenizer_config.json") else base
+    source = own if tokenizer_name == "auto" else tokenizer_name
+    tokenizer = read_pretrained(AutoTokenizer.from_pretrained, source, trust_remote_code=trusted)
     if not tokenizer.encode("1 + 2", add_special_tokens=False):
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
     text = config.get_text_config()
+    if tokenizer_name != "auto" and len(tokenizer) > text.vocab_size:
+        raise UsageError(
+            f"The tokenizer has {len(tokenizer)} tokens, and {name} only {text.vocab_size}. Give "
+            "the model's own tokenizer, or call the model's resize_token_embeddings first."
+        )
     ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
-    for source in {name, base}:
+    for folder in {name, base}:
         with suppress(OSError):  # A model need not have a generation config.
-            ends.append(GenerationConfig.from_pretrained(source).eos_token_id)
+            ends.append(GenerationConfig.from_pretrained(folder).eos_token_id)
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
     end_tokens = frozenset(token for token in tokens if token is not None)
     return ModelInfo(base, tokenizer, end_tokens, _context(text), text.vocab_size)
@@ -122,7 +128,7 @@ def base_of(name: str) -> str:
     """The model that `name` is an adapter of, or else `name` itself."""
     if not _has_file(name, ADAPTER_FILE):
         return name
-    base = str(_read(read_adapter, name).base_model_name_or_path)
+    base = str(read_pretrained(read_adapter, name).base_model_name_or_path)
     if _is_missing_folder(base):
         raise UsageError(
             f"{name} is an adapter of {base}, which is not there. Put the right folder in its "
@@ -140,7 +146,7 @@ def model_files(name: str, *, weights: bool) -> list[Path]:
 
 def _read_config(name: str, *, trusted: bool) -> tuple[Any, bool]:
     """With whether it is only the language model of one that also reads images, as Mistral 3."""
-    config = _read(AutoConfig.from_pretrained, name, trust_remote_code=trusted)
+    config = read_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=trusted)
     causal, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(config, "text_config", None)
     if type(config) in causal or (
         trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
@@ -197,13 +203,13 @@ def build_policy(
     if base == name and not adds_adapter and (lora.alpha != "auto" or lora.targets):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
     stored: Mapping[str, tuple[Path, str] | Tensor]
-    if base == name and (found := _read(_open_in_place, base, trust_remote_code=trusted)):
+    if base == name and (found := read_pretrained(open_in_place, base, trust_remote_code=trusted)):
         model, stored = found
     else:
         frozen = adds_adapter or (base != name and lora.rank != 0)
-        model = _load_whole(base, dtype if frozen else torch.float32, trusted=trusted)
+        model = load_whole(base, dtype if frozen else torch.float32, trusted=trusted)
         if base != name:
-            model = _read(partial(load_adapter, model, lora), name)
+            model = read_pretrained(partial(load_adapter, model, lora), name)
         stored = {key: weight.detach() for key, weight in model.named_parameters()}
     with stand_in_weights(model, device, dtype) as renamed:
         if adds_adapter:
@@ -223,7 +229,7 @@ def build_policy(
     return policy
 
 
-def _open_in_place(
+def open_in_place(
     name: str, trust_remote_code: bool
 ) -> tuple[Any, dict[str, tuple[Path, str]]] | None:
     """The model without weights, and where each is, if its files hold them as it needs them."""
@@ -260,10 +266,10 @@ def _empty_model(config: Any, *, trusted: bool) -> Any:
     return model
 
 
-def _load_whole(name: str, dtype: torch.dtype, *, trusted: bool) -> Any:
+def load_whole(name: str, dtype: torch.dtype, *, trusted: bool) -> Any:
     """Into main memory, through transformers, which renames and converts what the files hold."""
     config, text_only = _read_config(name, trusted=trusted)
-    model, report = _read(
+    model, report = read_pretrained(
         AutoModelForCausalLM.from_pretrained,
         name,
         dtype=dtype,
@@ -299,7 +305,7 @@ def read_size(name: str, *, trusted: bool) -> ModelSize:
         parameters=model.num_parameters(),
         width=width,
         vocabulary=text.vocab_size,
-        adapter_rank=0 if base == name else _read(read_adapter, name).r,
+        adapter_rank=0 if base == name else read_pretrained(read_adapter, name).r,
         layers=text.num_hidden_layers,
         heads=heads,
         key_size=head_size * (getattr(text, "num_key_value_heads", None) or heads),
@@ -314,28 +320,10 @@ def checkpoint_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str
         yield from revert_weight_conversion(policy.model, {name: weight.to(dtype)}).items()
 
 
-def save_model(policy: Policy, info: ModelInfo, template: str, path: Path, **sampling: Any) -> None:
-    """`template` and `sampling` replace the chat template and generation config it came with."""
-    generation: Any = GenerationConfig
-    tokenizer = info.tokenizer
-    policy.model.generation_config = generation(
-        do_sample=True,
-        bos_token_id=tokenizer.bos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
-        **sampling,
-    )
-    original, tokenizer.chat_template = tokenizer.chat_template, template
+def read_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    """Calls one of the loaders of transformers or peft, and explains its failure."""
     try:
-        with _no_progress_bars():
-            policy.model.save_pretrained(path)
-        tokenizer.save_pretrained(path)
-    finally:
-        tokenizer.chat_template = original
-
-
-def _read(load: Callable[..., Any], name: str, **options: Any) -> Any:
-    try:
-        with _no_progress_bars():
+        with no_progress_bars():
             return load(name, **options)
     except UsageError:
         raise
@@ -349,7 +337,7 @@ def _read(load: Callable[..., Any], name: str, **options: Any) -> Any:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     """Hides the bars for reading and writing weights. Those for downloads are the Hub client's."""
     hub_logging: Any = transformers.utils.logging
     previous = hub_logging.set_tqdm_hook(

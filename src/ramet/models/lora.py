@@ -90,7 +90,21 @@ def load_adapter(model: Any, lora: LoraConfig, name: str) -> Any:
     result: Any = peft.set_peft_model_state_dict(model, _saved_weights(name))
     if odd := [key for key in result.missing_keys if "lora_" in key] or result.unexpected_keys:
         raise UsageError(f"The adapter {name} does not fit its base model, as at {odd[0]}.")
-    return _merged(model) if lora.rank == 0 else model
+    return merge_adapter(model) if lora.rank == 0 else model
+
+
+def default_targets(model: Any, *, trusted: bool) -> list[str]:
+    """The layers that peft adapts in a model, or in one of this name, if it is given none."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as TARGETS
+    from transformers import AutoConfig
+
+    if isinstance(model, str):
+        kind = AutoConfig.from_pretrained(model, trust_remote_code=trusted).model_type
+    else:
+        kind = model.config.model_type
+    if kind not in TARGETS:
+        raise UsageError(f"peft has no default layers for a {kind} model. Set target_modules.")
+    return list(TARGETS[kind])
 
 
 def adapter_settings(model: Any) -> dict[str, Any]:
@@ -145,7 +159,8 @@ def _saved_weights(name: str) -> dict[str, Tensor]:
     return {key.removeprefix("base_model.model."): tensor for key, tensor in weights.items()}
 
 
-def _merged(model: Any) -> Any:
+def merge_adapter(model: Any) -> Any:
+    """The model with its adapter added into its weights, for good."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import jinja2
 
 from ramet.errors import first_line
+from ramet.metrics.callbacks import Callback, Event
 from ramet.metrics.summary import distinctive_lines
 from ramet.report.plots import ReportSection, Table, colour, export, to_svg
 from ramet.report.sections import build_sections
@@ -171,16 +172,22 @@ def _within(text: str, room: int) -> str:
     return f"{text[: room // 2]}\n[{len(text) - room:,} characters left out]\n{text[-room // 2 :]}"
 
 
-class LiveReport:
+class LiveReport(Callback):
     """Rewrites a run's report as the run proceeds."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._next = 0.0
 
-    def write(self, *, final: bool = False) -> None:
-        if (start := time.monotonic()) < self._next and not final:
-            return
+    def on_log(self, event: Event) -> None:
+        if event.rollouts and event.step < event.steps and time.monotonic() >= self._next:
+            self._write()
+
+    def on_train_end(self, event: Event) -> None:
+        self._write()
+
+    def _write(self) -> None:
+        start = time.monotonic()
         try:
             if run := StoredRun.read(self._folder):
                 write_report(self._folder.report, run.name, {run.name: [run]})

@@ -178,6 +178,23 @@ def _plot(chart: Chart | Effects, file: Path | io.StringIO, *, inline: bool = Fa
         return axes
 
 
+def draw_row(charts: Sequence[Chart]) -> Any:
+    """A matplotlib figure with the charts side by side."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(STYLE):
+        figure = Figure((4.2 * len(charts), 2.8), 100, layout="constrained")
+        for chart, axes in zip(
+            charts, figure.subplots(1, len(charts), squeeze=False)[0], strict=True
+        ):
+            _plot_curves(chart, axes)
+            axes.set_title(escape_control(chart.title))
+            if len(chart.lines) > 1 or not chart.title.endswith(chart.lines[0].label):
+                axes.legend(frameon=False)
+    return figure
+
+
 def _plot_curves(chart: Chart, axes: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 

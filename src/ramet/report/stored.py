@@ -17,6 +17,7 @@ from ramet.config import Config
 from ramet.config.load import flatten
 from ramet.errors import UsageError
 from ramet.metrics.estimators import interval, paired_interval
+from ramet.metrics.rollouts import saved_pass_rates
 from ramet.report.plots import COLOURS, ReportSection, Table
 from ramet.runs.folder import STUDY_MANIFEST, RunFolder
 from ramet.types import Metrics
@@ -62,6 +63,8 @@ class StoredRun:
     @property
     def progress(self) -> str:
         steps = self.info["resolved"]["steps"]
+        if self.info["finished"] and "stopped_at" in self.info:
+            return f"stopped by a callback, at step {self.step} of {steps}"
         if self.info["finished"]:
             return f"finished, {steps} steps"
         return f"unfinished, at step {self.step} of {steps}"
@@ -85,10 +88,7 @@ class StoredRun:
 
     def pass_rates(self, step: int) -> dict[str, float]:
         """The share of correct responses to each problem of an evaluation."""
-        verdicts: dict[str, list[bool]] = {}
-        for row in self.folder.rollouts(f"eval-{step}"):
-            verdicts.setdefault(row["problem"], []).append(row["correct"])
-        return {problem: fmean(own) for problem, own in verdicts.items()}
+        return saved_pass_rates(self.folder.rollouts(f"eval-{step}"), 1)
 
     def warnings(self) -> list[str]:
         path = self.folder.log

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from ramet.config import Config
+from ramet.config.algorithm import WITHOUT_REWARD
 from ramet.rewards.grader import Grader, Signatures
 from ramet.tasks.registry import Tasks
 from ramet.utils.user_code import user_errors
@@ -11,7 +12,8 @@ from ramet.utils.user_code import user_errors
 
 @contextmanager
 def open_tasks(config: Config) -> Iterator[Tasks]:
-    tasks = Tasks(config.task, config.prompting.families)
+    needs_grader = config.algorithm.name not in WITHOUT_REWARD
+    tasks = Tasks(config.task, config.prompting.families, needs_grader=needs_grader)
     with user_errors(config.task.name), closing(tasks):
         if config.task.name != "auto":
             tasks[config.task.name]  # A wrong name is refused before any data is read.
@@ -21,8 +23,7 @@ def open_tasks(config: Config) -> Iterator[Tasks]:
 @contextmanager
 def open_grader(config: Config, *, tolerant: bool = True) -> Iterator[Grader]:
     signatures, max_tokens = Signatures(config.eval.signature), config.rollout.max_tokens
-    with (
-        open_tasks(config) as tasks,
-        closing(Grader(tasks, max_tokens, signatures, tolerant=tolerant)) as grader,
-    ):
-        yield grader
+    with open_tasks(config) as tasks:
+        grader = Grader(tasks, max_tokens, signatures, tolerant=tolerant, device=config.device)
+        with closing(grader):
+            yield grader

@@ -5,11 +5,9 @@ A function's form is chosen once, when it is loaded, and it is never called in a
 
 import asyncio
 import inspect
-import logging
-import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,20 +15,15 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
-from ramet.config.task import TaskConfig
 from ramet.errors import GradingError, UsageError, grading_error
-from ramet.types import Message, Row, Tokens, Verdict
-from ramet.utils.pool import NEEDS_FORK, WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
+from ramet.types import Message, Row, Tokens
 from ramet.utils.user_code import describe_failure, load_object, source_file, wrap_user_errors
-
-log = logging.getLogger(__name__)
 
 CONTRACT = (
     "A reward function is `def score(response, problem)` or `(response, answer)`, or is written "
     "for verl or TRL. It returns a number, None for a missing reward, or a dict of named numbers "
     "with optional `correct` (bool) and `feedback`."
 )
-DEFAULT_SECONDS = 60.0
 FORMS = {
     "row": "a response and its row",
     "gold": "a response and its gold answer",
@@ -45,11 +38,6 @@ _RESPONSE = re.compile(r"(?i)response|completion|output|pred|reply|generat|guess
 _GOLD = re.compile(
     r"(?i)truth|gold|answer|target|reference|label|solution|expected|correct|"
     r"(?:\A|_)(?:gt|ans|ref|true|y)(?:_|\Z)"
-)
-_ACCURACY = re.compile(r"(?i)(?<![a-z])(?:acc|correct|exact|right|solve|verif|answer|outcome|pass)")
-_AUXILIARY = re.compile(
-    r"(?i)format|(?<![a-z])(?:len|short|brev|concis|style|tag|xml|think|reason|step|struct|repet|"
-    r"penal|language|pars|valid|overlong|int_|bonus)"
 )
 _TEXT_CALLS = {"re", "strip", "lower", "upper", "split", "startswith", "endswith", "find", "count"}
 
@@ -78,43 +66,26 @@ class RewardOutput:
 
 
 class Functions:
-    """The user's reward functions, as a worker process holds them."""
+    """Several reward functions, as a worker process holds them."""
 
-    def __init__(self, specs: Sequence[str], completions: str) -> None:
-        self._functions = [_Function(spec, completions) for spec in specs]
+    def __init__(self, names: Mapping[str, str], completions: str) -> None:
+        """`names` has the name of each one's reward, by its spec."""
+        self._functions = [
+            RewardFunction(spec, name, load_object(spec, "task.reward"), completions)
+            for spec, name in names.items()
+        ]
 
-    def __call__(self, inputs: Sequence[RewardInput] | None) -> Any:
-        """An output for each input. For None, the form of each function."""
-        if inputs is None:
-            return {function.spec: function.form for function in self._functions}
-        results = [function(inputs) for function in self._functions]
-        return [self._output(own) for own in zip(*results, strict=True)]
-
-    def _output(self, results: Sequence[Any]) -> RewardOutput:
-        rewards: dict[str, float | None] = {}
-        correct, feedback = None, []
-        for spec, result in zip((f.spec for f in self._functions), results, strict=True):
-            bare = "score" if len(results) == 1 else spec.rpartition(":")[2]
-            result = dict(result) if isinstance(result, Mapping) else {bare: result}
-            said = result.pop("correct", None)
-            if said is not None and not _is_truth(said):
-                raise GradingError(f"{spec} returned {said!r} as `correct`. {CONTRACT}")
-            if correct is None and said is not None:
-                correct = bool(said)
-            feedback.append(result.pop("feedback", None))
-            if not result and said is not None:
-                result = {bare: said}
-            for key, value in result.items():
-                name = bare if key is None else str(key)
-                if name in rewards:
-                    raise UsageError(f"Two reward functions return {name!r}. Rename one of them.")
-                rewards[name] = _number(spec, name, value)
-        return RewardOutput(rewards, correct, " ".join(str(p) for p in feedback if p) or None)
+    def __call__(self, inputs: Sequence[RewardInput] | None) -> dict[str, Any]:
+        """Each function's outputs, by its spec. For None, each one's form."""
+        return {own.spec: own.form if inputs is None else own(inputs) for own in self._functions}
 
 
-class _Function:
-    def __init__(self, spec: str, completions: str) -> None:
-        self.spec, function = spec, load_object(spec, "task.reward")
+class RewardFunction:
+    """One of the user's functions, called in its own form."""
+
+    def __init__(self, spec: str, name: str, function: Any, completions: str) -> None:
+        """`name` is that of its reward, if it returns a bare number."""
+        self.spec, self._name = spec, name
         if inspect.isclass(function):
             function = wrap_user_errors(function, spec, "task.reward")()
         try:
@@ -127,8 +98,11 @@ class _Function:
         if self.form == "trl":
             guess = _reads(function, self._signature) if completions == "auto" else completions
             self.form += f" {guess}".rstrip()
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.seconds: float | None = None
+        """The time limit of an async call."""
 
-    def __call__(self, inputs: Sequence[RewardInput]) -> list[Any]:
+    def __call__(self, inputs: Sequence[RewardInput]) -> list[RewardOutput]:
         # Copies, so that a function which sorts or pops cannot change the problem.
         copies = [deepcopy(own) for own in inputs]
         if self.form.startswith(BATCH_FORMS):
@@ -141,7 +115,20 @@ class _Function:
                 )
         else:
             results = [self._explained(partial(self._one, own), own) for own in copies]
-        return [self._from_verl(r) if self.form.startswith("verl") else r for r in results]
+        is_verl = self.form.startswith("verl")
+        return [self._output(self._from_verl(own) if is_verl else own) for own in results]
+
+    def _output(self, result: Any) -> RewardOutput:
+        named = dict(result) if isinstance(result, Mapping) else {None: result}
+        said, feedback = named.pop("correct", None), named.pop("feedback", None)
+        if said is not None and not _is_truth(said):
+            raise GradingError(f"{self.spec} returned {said!r} as `correct`. {CONTRACT}")
+        if not named and said is not None:
+            named = {None: said}
+        values = {self._name if key is None else str(key): own for key, own in named.items()}
+        rewards = {name: _number(self.spec, name, value) for name, value in values.items()}
+        correct = None if said is None else bool(said)
+        return RewardOutput(rewards, correct, str(feedback) if feedback else None)
 
     def _explained(self, work: Callable[[], Any], input: RewardInput) -> Any:
         try:
@@ -202,77 +189,8 @@ class _Function:
         result = self._function(*arguments, **keywords)
         if not inspect.isawaitable(result):
             return result
-        thread, loop = _event_loop()
-        return thread.submit(loop.run_until_complete, result).result()
-
-
-class UserReward:
-    """Grades with the user's functions, in worker processes unless task.workers is 0."""
-
-    def __init__(self, config: TaskConfig) -> None:
-        self._config, self._pool = config, None
-        self.deciding: str | None = None
-        """The reward whose passing task.threshold is correct, once one has been needed."""
-        self._doubted = False
-        make = partial(Functions, config.reward, config.completions)
-        if config.workers and not hasattr(os, "fork"):
-            raise UsageError(f"{NEEDS_FORK} Or do without them and a time limit: --task.workers 0.")
-        if config.workers:
-            seconds = DEFAULT_SECONDS if config.timeout == "auto" else config.timeout
-            self._pool = Pool(make, config.workers, seconds)
-        else:
-            self._functions = make()
-        self.forms: dict[str, str] = self._call(None)
-
-    def __call__(self, inputs: Sequence[RewardInput]) -> list[Verdict]:
-        try:
-            outputs: list[RewardOutput] = self._call(inputs)
-        except WorkerDiedError:
-            raise GradingError(
-                f"The process that ran {', '.join(self._config.reward)} died on the response "
-                f"{inputs[0].response[:200]!r}. To debug it in this process, add --task.workers 0."
-            ) from None
-        return [Verdict(o.rewards, self._is_correct(o), feedback=o.feedback) for o in outputs]
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-
-    def _call(self, inputs: Sequence[RewardInput] | None) -> Any:
-        if self._pool is None:
-            return self._functions(inputs)
-        return self._pool.call(inputs, len(inputs) if inputs else WALL_CLOCK_ALLOWANCE)
-
-    def _is_correct(self, output: RewardOutput) -> bool:
-        name = self._config.correct
-        if name == "auto" and output.correct is not None:
-            return output.correct
-        if all(value is None for value in output.rewards.values()):
-            return False
-        if name == "auto":
-            name = self._choose_deciding(list(output.rewards))
-        self.deciding = name or self.deciding
-        value = output.rewards.get(name)
-        return value is not None and value > self._config.threshold
-
-    def _choose_deciding(self, names: list[str]) -> str:
-        """By their names: one for accuracy, or else the first that is not for format or length."""
-        main = [name for name in names if not _AUXILIARY.search(name)]
-        main = [name for name in main if _ACCURACY.search(name)][:1] or main
-        if len(main) != 1 and not self._doubted:
-            self._doubted = True
-            counted = f"pass@k counts {main[0]!r}" if main else "none of them counts for pass@k"
-            log.warning(
-                f"Of the rewards {', '.join(names)}, {counted}. Name the one that says what is "
-                "correct in task.correct, or return `correct` beside them."
-            )
-        if main and self.deciding not in (None, main[0]):
-            first, second = sorted([str(self.deciding), main[0]])
-            raise UsageError(
-                f"What is correct would be decided by {first!r} for one response and {second!r} "
-                "for another. Name one in task.correct, or return `correct`."
-            )
-        return main[0] if main else ""
+        limited = asyncio.wait_for(result, self.seconds)
+        return asyncio.run_coroutine_threadsafe(limited, event_loop()).result()
 
 
 def _choose_form(spec: str, signature: inspect.Signature) -> str:
@@ -328,9 +246,11 @@ def _verl_arguments(input: RewardInput) -> dict[str, Any]:
 
 
 @cache
-def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.AbstractEventLoop]:
+def event_loop() -> asyncio.AbstractEventLoop:
     """One loop for all calls, as an HTTP client is bound to it. A notebook's thread has its own."""
-    return ThreadPoolExecutor(1, "reward"), asyncio.new_event_loop()
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
 
 
 def _is_truth(value: object) -> bool:

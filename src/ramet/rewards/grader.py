@@ -11,7 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from ramet.errors import GradingError, UsageError, grading_error, suggestion
-from ramet.rewards.functions import BATCH_FORMS, RewardInput, UserReward
+from ramet.rewards.functions import BATCH_FORMS, RewardInput
+from ramet.rewards.user import UserReward
 from ramet.tasks.base import Task, text_signature
 from ramet.tasks.registry import Tasks
 from ramet.types import Completion, Group, Problem, Rollout, Row, Verdict, reward_names
@@ -20,6 +21,7 @@ from ramet.utils.user_code import describe_failure, load_function, source_file
 log = logging.getLogger(__name__)
 
 TIMED_OUT = Verdict({}, correct=False, feedback="Grading ran out of time.")
+NO_VERDICT = Verdict({}, correct=False)
 LATE = "It ran out of time on whole groups. Make it quicker, or raise task.timeout."
 LARGEST = 3.4028234663852886e38
 """The largest float32, at which infinite rewards are clamped."""
@@ -79,13 +81,14 @@ class Grader:
         signatures: Signatures | None = None,
         *,
         tolerant: bool = False,
+        device: str = "auto",
     ) -> None:
         """If it is `tolerant`, a response on which grading fails counts as missing."""
         config = tasks.config
         self.tasks = tasks
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
-        self.reward = UserReward(config) if config.reward else None
+        self.reward = UserReward(config, device) if config.reward else None
         forms = self.reward.forms.values() if self.reward else ()
         self.needs_groups = any(form.startswith(BATCH_FORMS) for form in forms)
         """Whether a reward function takes a whole group at once."""
@@ -112,8 +115,15 @@ class Grader:
         task = self.tasks[requests[0].problem.task]
         if len(requests) > 1 and not (self.needs_groups and task.config.reward):
             return [self.start([request])[0] for request in requests]
-        work = partial(self._verdicts, task, requests)
-        slow = task.config.workers > 0 if task.config.reward else task.traits.slow
+        grade: Callable[[], list[Verdict]]
+        if not requests[0].problem.graded:
+            grade = partial(list, [NO_VERDICT] * len(requests))
+        elif self.reward and task.config.reward:
+            grade = self.reward.start([_reward_input(task, request) for request in requests])
+        else:
+            grade = partial(_grade, task, requests)
+        work = partial(self._verdicts, task, requests, grade)
+        slow = task.traits.slow and not task.config.reward
         future: Future[list[Verdict]] = self._threads.submit(work) if slow else Future()
 
         def verdict(index: int) -> Verdict:
@@ -177,15 +187,14 @@ class Grader:
                 raise
             first = f"{error}\nSuch responses count as missing (see task.max_failures)."
             self._warn_once("failure", f"{first}\n{error.trace}".rstrip())
-            return Verdict({}, correct=False), str(error)
+            return NO_VERDICT, str(error)
 
-    def _verdicts(self, task: Task, requests: Sequence[GradeRequest]) -> list[Verdict]:
+    def _verdicts(
+        self, task: Task, requests: Sequence[GradeRequest], grade: Callable[[], list[Verdict]]
+    ) -> list[Verdict]:
         name = requests[0].problem.id
         try:
-            if self.reward and task.config.reward:
-                verdicts = self.reward([_reward_input(task, request) for request in requests])
-            else:
-                verdicts = [task.grade(request.response, _row(request)) for request in requests]
+            verdicts = grade()
         except TimeoutError:
             return [TIMED_OUT] * len(requests)
         except UsageError as error:
@@ -204,7 +213,12 @@ class Grader:
                 f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
             )
         rewards = {name: finite(reward) for name, reward in verdict.rewards.items()}
-        if task.traits.built_in and not task.config.reward and "length" in task.config.weights:
+        if (
+            rewards
+            and task.traits.built_in
+            and not task.config.reward
+            and "length" in task.config.weights
+        ):
             rewards["length"] = max(0.0, 1 - len(request.completion.token_ids) / self._max_tokens)
         return replace(verdict, rewards=rewards)
 
@@ -276,6 +290,10 @@ def gold_of(task: Task, row: Row) -> Any:
     return model.get("ground_truth") if isinstance(model, Mapping) else task.gold(row)
 
 
+def _grade(task: Task, requests: Sequence[GradeRequest]) -> list[Verdict]:
+    return [task.grade(request.response, _row(request)) for request in requests]
+
+
 def _row(request: GradeRequest) -> Row:
     own = request.completion
     return {**request.problem.row, "truncated": own.truncated, "tokens": len(own.token_ids)}
@@ -288,7 +306,7 @@ def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
         response=response,
         continuation=response.removeprefix(request.prefill) if rendered else response,
         token_ids=request.completion.token_ids,
-        row=row,
+        row=problem.row if task.traits.verbatim else row,
         prompt=list(problem.messages) or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,
         gold=gold_of(task, row),
@@ -298,7 +316,7 @@ def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
 
 def _question_text(task: Task, row: Row) -> str:
     try:
-        return str(row.get("question") or task.prompt(row))
+        return str((not task.traits.verbatim and row.get("question")) or task.prompt(row))
     except KeyError:  # Saved responses need not come with their question.
         return ""
 

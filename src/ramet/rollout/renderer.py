@@ -7,6 +7,7 @@ from itertools import product
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
+from ramet.tasks.cells import cell_text
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import build_messages, in_family, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
@@ -19,6 +20,7 @@ FRAME_NOTES = {
     "plain": "a plain User/Assistant frame, as for a base model",
     "raw": "no frame",
 }
+COMPLETION_NAMES = ("completion", "response", "output")
 MESSAGE_TOKENS = 64
 """More than any template adds to a message."""
 
@@ -52,14 +54,41 @@ class Renderer:
             return frame.standalone("", "")
         return frame.standalone(self.tasks.config.system, self._appended(problem))
 
-    def reference(self, problem: Problem) -> Example:
-        solution = self.tasks[problem.task].solution(problem.row)
+    def response(self, problem: Problem, prompt: Prompt, tokens: Sequence[int]) -> str:
+        if self.tasks[problem.task].traits.verbatim:
+            return self.chat.decode(tokens, skip_special_tokens=True)
+        return self.chat.response(prompt, tokens)
+
+    def sft_solution(self, problem: Problem) -> str:
+        """What sft teaches: the row's own completion if it has one, else the task's solution."""
+        cells = (cell_text(problem.row.get(name)) for name in COMPLETION_NAMES)
+        solution = next(filter(None, cells), None) or self.tasks[problem.task].solution(problem.row)
+        if not solution:
+            raise UsageError(
+                f"sft needs a solution, and {problem.id} has none. Give one in a column named "
+                f"{', '.join(COMPLETION_NAMES)}, solution or answer, or as the last message."
+            )
+        return solution
+
+    def check_solutions(self, problems: Sequence[Problem]) -> None:
+        """For sft. A token is a byte or more, so only the long ones need to be tokenised."""
+        for number, problem in enumerate(distinct(problems)):
+            solution = self.sft_solution(problem)
+            size = len(f"{problem.row}{solution}".encode(errors="replace")) + 4 * MESSAGE_TOKENS
+            if not number or size > (self.chat.info.context or size):
+                self.reference(problem, solution)
+
+    def reference(
+        self, problem: Problem, solution: str | None = None, family: str = DEFAULT_FAMILY
+    ) -> Example:
+        """The prompt and a solution as tokens. By default it is the task's solution."""
+        solution = solution or self.tasks[problem.task].solution(problem.row)
         if solution is None:
             raise UsageError(
                 f"The warm start needs a reference solution, and {problem.id} has none. "
                 "Add solutions, or set warmstart.steps to 0."
             )
-        prompt = self.prompt(problem)
+        prompt = self.prompt(problem, family)
         example = self.chat.example(prompt, solution)
         if not after_thinking(self.chat.response(prompt, example.completion)):
             raise UsageError(

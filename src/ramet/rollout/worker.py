@@ -7,9 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from ramet.inference.base import Distribution, Generator, SamplingParams
-from ramet.rewards.grader import Grader, GradeRequest, PendingVerdict, gold_of
+from ramet.rewards.grader import NO_VERDICT, Grader, GradeRequest, PendingVerdict, gold_of
 from ramet.rollout.renderer import Renderer
-from ramet.types import Completion, Group, GroupRequest, GroupSampling, Prompt, Stream
+from ramet.types import Completion, Group, GroupRequest, GroupSampling, Prompt, Rollout, Stream
 
 
 class RolloutWorker(Protocol):
@@ -97,8 +97,8 @@ class LocalRolloutWorker:
                     params = replace(request.params, written=completion)
                     engine.add_request(result.id, request.prompt.token_ids, params)
                     continue
-                response = self.renderer.chat.response(request.prompt, completion.token_ids)
                 problem, progress = request.group.problem, request.group.progress
+                response = self.renderer.response(problem, request.prompt, completion.token_ids)
                 done[result.id] = GradeRequest(
                     problem, completion, response, request.prompt.prefill, progress
                 )
@@ -113,6 +113,31 @@ class LocalRolloutWorker:
         """The engine also stops at a stop text inside thinking, which ends no response."""
         ended = self.renderer.ends(request.group.problem, request.prompt, completion.token_ids)
         return replace(completion, truncated=not ended)
+
+
+@dataclass(slots=True)
+class SolutionWorker:
+    """A `RolloutWorker` for sft, whose groups each hold a problem's reference solution."""
+
+    renderer: Renderer
+    _waiting: tuple[GroupRequest, ...] = ()
+
+    def update_weights(self, weights: dict[str, Tensor]) -> None:
+        """Nothing is generated."""
+
+    def submit(self, requests: Sequence[GroupRequest]) -> None:
+        self._waiting += tuple(requests)
+
+    def take(self) -> list[Group]:
+        requests, self._waiting = self._waiting, ()
+        return [self._group(request) for request in requests]
+
+    def _group(self, request: GroupRequest) -> Group:
+        problem, solution = request.problem, self.renderer.sft_solution(request.problem)
+        tokens = self.renderer.reference(problem, solution, request.family).completion
+        rollout = Rollout(Completion(tokens, (), 0.0, False), solution, NO_VERDICT, None)
+        ungraded = replace(request, problem=replace(problem, graded=False))
+        return Group(ungraded, self.renderer.prompt(problem, request.family), (rollout,))
 
 
 def collect(worker: RolloutWorker, requests: Sequence[GroupRequest]) -> list[Group]:

@@ -65,6 +65,19 @@ class Checkpoints:
             )
         return None
 
+    def find(self, step: int | None) -> tuple[Position, Path]:
+        """That of a step, or the newest. It changes nothing, so a run may be using the folder."""
+        saved = self._positions()
+        wanted = [own for own in saved if step is None or own == Position(True, step)]
+        if not wanted:
+            listed = f"It has: {', '.join(map(str, saved))}." if saved else "It has none."
+            which = "" if step is None else f" of step {step}"
+            raise UsageError(f"{self._folder.parent} has no checkpoint{which}. {listed}")
+        path = self._folder / wanted[-1].name
+        if fault := _damage(path):
+            raise UsageError(f"The checkpoint {path} is damaged: {fault}. Choose another --step.")
+        return wanted[-1], path
+
     def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
         with replace_folder(self._folder / position.name) as path:
             learner.save(path)

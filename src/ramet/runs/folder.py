@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,9 @@ from filelock import FileLock, Timeout
 from ramet.config import Config
 from ramet.config.load import load_config, to_toml
 from ramet.errors import UsageError
-from ramet.metrics.rollouts import add_prefix, strip_prefix
+from ramet.metrics.rollouts import strip_prefix
 from ramet.runs.atomic import append, recover, remove, write_atomic
-from ramet.types import BASE, WARM, Group, Metrics, Result, Rollout, Stage, Update
-from ramet.utils.redact import hide_credentials
+from ramet.types import BASE, WARM, Metrics, Stage
 
 log = logging.getLogger(__name__)
 
@@ -79,18 +78,24 @@ class RunFolder:
     def rollouts(self, name: str, subset: str = "") -> list[dict[str, Any]]:
         return read_lines(self._rollouts / subset / f"{name}.jsonl")
 
-    def result(self) -> Result:
-        """It is read back from the folder, so a resumed run reports its beginning too."""
+    def stages(self) -> list[Stage]:
+        """The first and last evaluations. They are read back, so a resumed run has them all."""
         rows = self.metrics() or [{"step": 0}]
-        first, last = {} if rows[0]["step"] else rows[0], rows[-1]
+        first = {} if rows[0]["step"] else rows[0]
+        last = next((row for row in reversed(rows) if strip_prefix("eval", row)), first)
         stages = [
             (BASE, strip_prefix("base", first), "base"),
             (WARM if "time/warmstart" in first else BASE, strip_prefix("eval", first), "eval-0"),
         ]
-        if step := last["step"]:
-            stages.append((f"RL step {step}", strip_prefix("eval", last), f"eval-{step}"))
-        made = [Stage(name, own, self.rollouts(file)) for name, own, file in stages if own]
-        return Result(self.path, last, made)
+        if step := last.get("step"):
+            name = f"step {step}" if "train/loss/sft" in last else f"RL step {step}"
+            stages.append((name, strip_prefix("eval", last), f"eval-{step}"))
+        return [Stage(name, own, self.rollouts(file)) for name, own, file in stages if own]
+
+    def rollout_steps(self, kind: str) -> list[int]:
+        """The steps that have a file of this kind, train or eval."""
+        names = (path.stem.partition("-")[2] for path in self._rollouts.glob(f"{kind}-*.jsonl"))
+        return sorted(int(name) for name in names if name.isdecimal())
 
     def copy_start(self, other: "RunFolder") -> Metrics:
         """Copies the responses of a run of 0 steps, and returns its metrics."""
@@ -141,15 +146,6 @@ def lock_folder(path: Path, user: str = "run") -> Iterator[None]:
         yield
 
 
-def save_evaluation(config: Config, stage: Stage, folder: RunFolder | None) -> Result:
-    """The result of `ramet eval`, saved if there is a folder."""
-    metrics = {"step": 0, **add_prefix("eval", stage.metrics)}
-    if folder is not None:
-        folder.write_config(config)
-        folder.append_metrics(metrics)
-    return Result(None if folder is None else folder.path, metrics, [stage])
-
-
 def default_path(config: Config, task: str) -> Path:
     """runs/TASK-MODEL-ALGORITHM-SEED, with any prompt mode and curriculum before the seed."""
     task, model = task.rpartition(":")[2], Path(config.model).name
@@ -185,17 +181,11 @@ def check_free(path: Path) -> None:
         )
 
 
-def load_run_config(path: str | os.PathLike[str]) -> Config:
-    """A run's settings, with its final model in place of the one it started from."""
-    folder = RunFolder(Path(path))
-    info = folder.info()
-    if info is None:
-        raise UsageError(
-            f"{path} is not a run folder, nor a file of responses. Give a model as --model."
-        )
-    if not info["finished"]:
-        raise UsageError(f"{path} has no final model yet. Finish the run with its train command.")
-    return load_config(folder.config(), {"model": folder.model, "out": "auto"})
+def open_run_folder(path: str | os.PathLike[str]) -> RunFolder:
+    folder = RunFolder(Path(path).expanduser())
+    if folder.info() is None:
+        raise UsageError(f"{path} is not a run folder: it has no run.json. Give a run's --out.")
+    return folder
 
 
 def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -210,48 +200,6 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict)]
-
-
-def verdict_row(rollout: Rollout) -> dict[str, Any]:
-    """Keys are hidden in what the user's code wrote. A model's text is saved as it is."""
-    verdict = rollout.verdict
-    return {
-        "correct": bool(verdict.correct),
-        "parsed": None if verdict.parsed is None else bool(verdict.parsed),
-        "answer": None if verdict.answer is None else str(verdict.answer),
-        "rewards": dict(verdict.rewards),
-        "reward": rollout.reward,
-        "feedback": verdict.feedback and hide_credentials(str(verdict.feedback)),
-        "timed_out": rollout.timed_out,
-        **({} if rollout.failure is None else {"failure": hide_credentials(rollout.failure)}),
-    }
-
-
-def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
-    for index, group in enumerate(groups):
-        for sample, rollout in enumerate(group.rollouts):
-            teacher, taught = rollout.teacher_prompt, {}
-            if teacher is not None and update and update.teacher_gaps:
-                gap = update.teacher_gaps[index][sample]
-                taught = {"teacher_prompt": hide_credentials(teacher.text), "teacher_gap": gap}
-            yield {
-                "problem": group.request.problem.id,
-                "group": index,
-                "category": group.request.problem.category,
-                "family": group.request.family,
-                "prompt": group.prompt.text,
-                "response": rollout.response,
-                "ground_truth": group.gold,
-                "tokens": len(rollout.completion.token_ids),
-                "truncated": rollout.completion.truncated,
-                **verdict_row(rollout),
-                "signature": rollout.signature,
-                **({} if rollout.solution is None else {"solution": rollout.solution}),
-                "masked": rollout.masked,
-                "advantage": update and update.advantages[index][sample],
-                "abs_advantage": update and update.abs_advantages[index][sample],
-                **taught,
-            }
 
 
 def runs_of_study(run: Path) -> list[RunFolder]:

@@ -11,10 +11,11 @@ from typing import Any
 from ramet.config import Config
 from ramet.config.load import CODE, code_specs, flatten
 from ramet.data.sources import sha256
+from ramet.utils.objects import is_object, object_fingerprint
 from ramet.utils.user_code import source_files
 
 _FREE = {
-    "": ("out", "steps", "epochs", "device", "kernels"),
+    "": ("out", "steps", "epochs", "tokenizer", "device", "kernels"),
     "task.": ("workers", "max_failures"),
     "checkpoint.": ("every", "keep", "minutes"),
     "eval.": ("every",),
@@ -48,8 +49,13 @@ def hardware(device: str) -> dict[str, Any]:
 
 
 def code_hashes(config: Config) -> dict[str, list[str]]:
+    def hashes(spec: str, setting: str) -> list[str]:
+        if is_object(spec):
+            return [object_fingerprint(spec, setting)]
+        return [sha256(file) for file in source_files(spec)]
+
     return {
-        key: [sha256(file) for spec in specs for file in source_files(spec)]
+        key: [own for spec in specs for own in hashes(spec, key)]
         for key, specs in code_specs(config).items()
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ramet.config.task import TaskConfig
 from ramet.tasks.parsing import before_answer
-from ramet.types import DEFAULT_FAMILY, Row, Verdict
+from ramet.types import DEFAULT_FAMILY, Message, Row, Verdict
 
 WORDS = 64
 NUMBER = "#"
@@ -41,6 +41,10 @@ class Traits:
     """Whether `grade` may wait for a worker process. It is then called from many threads."""
     solution: Callable[[str, Row], str | None] | None = None
     """Where several answers are right: a response's, in a form that is the same for equal ones."""
+    graded: bool = True
+    verbatim: bool = False
+    """Whether, as in TRL, a prompt is only what `prompt` returns, and a response only the text
+    that the model wrote, without special tokens."""
     data_source: str | None = None
     ability: str = "math"
 
@@ -78,8 +82,8 @@ class Task(ABC):
         self.config = config
 
     @abstractmethod
-    def prompt(self, problem: Row) -> str:
-        """The question that is put to the model."""
+    def prompt(self, problem: Row) -> str | list[Message]:
+        """The question that is put to the model, or a conversation that ends with it."""
 
     @abstractmethod
     def grade(self, response: str, problem: Row) -> Verdict:
@@ -109,7 +113,7 @@ class Task(ABC):
 
     def key(self, problem: Row) -> Hashable:
         """Problems with equal keys are one problem, never both trained and evaluated on."""
-        return " ".join(self.prompt(problem).split())
+        return " ".join(str(self.prompt(problem)).split())
 
     def category(self, problem: Row) -> str | None:
         """A label by which accuracy is reported apart, and the curriculum chooses."""

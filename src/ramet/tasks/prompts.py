@@ -22,6 +22,7 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
     strategy = None if family in (problem.variants or ()) else task.families.get(family)
     problem, config = in_family(problem, family), task.config
     row = problem.row
+    text: object
     if problem.form == "rendered":
         line = f"\n{strategy}" if strategy else ""
         return [_message("user", with_hint(row["question"], line, rendered=True))]
@@ -31,12 +32,14 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
         text = _fill(config.prompt, row, "task.prompt")
     else:
         text = row["question"] if problem.form == "complete" else task.prompt(row)
+        if isinstance(text, list) and problem.messages:
+            text = problem.messages[-1]["content"]
     if not isinstance(text, str):
         raise ValueError(f"the task's `prompt` returned {text!r:.60}, and should return text")
     if strategy:
         text = f"{strategy}\n{text}"
     earlier = list(problem.messages[:-1])
-    system = row.get("system") or config.system
+    system = "" if task.traits.verbatim else row.get("system") or config.system
     if not isinstance(system, str):
         raise ValueError(f"`system` is {system!r:.60}, and should be text")
     if system and not (earlier and earlier[0]["role"] == "system"):

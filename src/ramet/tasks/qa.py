@@ -1,7 +1,7 @@
 """What the tasks share whose rows hold a question in words, and the plainest such task."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -30,7 +30,7 @@ class QATask(Task):
     """The base of the tasks whose rows hold a question in words and its answer."""
 
     instruction = ""
-    weights = WEIGHTS
+    weights: Mapping[str, float] = WEIGHTS
 
     def read(self, row: Row) -> Row:
         if not self.config.reward:  # A user's own reward may want any kind of answer, or none.
@@ -83,10 +83,24 @@ def verdict(answer: str | None, *, valid: bool, correct: bool, wanted: str) -> V
     return Verdict(rewards, correct, valid, answer, feedback)
 
 
-class Custom(QATask):
-    """The question as it stands, graded by task.reward."""
+class Ungraded(QATask):
+    """The question as it stands, with no grader, for the methods that need no reward."""
 
     families = SOLVING_FAMILIES
+    weights = MappingProxyType({})
+    traits = Traits(built_in=True, columns=COLUMNS, graded=False, ability="other")
+
+    def grade(self, response: str, problem: Row) -> Verdict:
+        return Verdict({}, correct=False)
+
+    def solution(self, problem: Row) -> str | None:
+        found = cell_text(problem.get("solution")) or cell_text(problem.get("answer"))
+        return self.as_asked(found, problem) if found and "answer" in problem else found or None
+
+
+class Custom(Ungraded):
+    """The question as it stands, graded by task.reward."""
+
     traits = Traits(built_in=True, columns=COLUMNS, ability="other")
 
     def __init__(self, config: TaskConfig) -> None:
@@ -98,7 +112,3 @@ class Custom(QATask):
 
     def grade(self, response: str, problem: Row) -> Verdict:
         raise UsageError("The task custom is graded by task.reward alone.")
-
-    def solution(self, problem: Row) -> str | None:
-        found = cell_text(problem.get("solution")) or cell_text(problem.get("answer"))
-        return self.as_asked(found, problem) if found and "answer" in problem else found or None

@@ -12,7 +12,7 @@ from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
 from ramet.tasks.prompts import problem_families
-from ramet.tasks.qa import Custom
+from ramet.tasks.qa import Custom, Ungraded
 from ramet.types import DEFAULT_FAMILY, Problem
 from ramet.utils.user_code import load_object
 
@@ -26,7 +26,11 @@ TASKS: dict[str, type[Task]] = {
     "math": Math,
     "choice": Choice,
     "custom": Custom,
+    "ungraded": Ungraded,
 }
+UNGRADED = "ungraded"
+GRADED = [name for name in TASKS if name not in ("custom", UNGRADED)]
+"""The tasks that have a grader of their own."""
 STOCK = "stock/"
 """Before a task's name: the task as it is built in, without the run's own prompt and reward."""
 STOCK_KEEPS = {
@@ -45,9 +49,15 @@ STOCK_KEEPS = {
 class Tasks:
     """The tasks of a run, each made when a problem first needs it."""
 
-    def __init__(self, config: TaskConfig, families: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: TaskConfig,
+        families: Mapping[str, str] | None = None,
+        *,
+        needs_grader: bool = True,
+    ) -> None:
         """`families` are the user's, which every task gains but for those as they are built in."""
-        self.config = config
+        self.config, self.needs_grader = config, needs_grader
         self._families = families or {}
         self._made: dict[str, Task] = {}
 
@@ -95,22 +105,25 @@ def make_task(config: TaskConfig) -> Task:
     if config.name.startswith(gym.PREFIX):
         return gym.Gym(config)
     kind = TASKS.get(config.name) or _users_task(config)
-    try:
-        task = kind(config)
-    except TypeError as error:
-        raise UsageError(f"{config.name} cannot be made: {first_line(error)}") from error
+    if isinstance(kind, Task):
+        task, kind.config = kind, config
+    else:
+        try:
+            task = kind(config)
+        except TypeError as error:
+            raise UsageError(f"{config.name} cannot be made: {first_line(error)}") from error
     if not isinstance(task.stop, str | None) or not isinstance(task.reply_prefix, str):
         raise UsageError(f"In {config.name}, `stop` and `reply_prefix` should each be one text.")
     return task
 
 
-def _users_task(config: TaskConfig) -> type[Task]:
+def _users_task(config: TaskConfig) -> type[Task] | Task:
     if ".py" not in config.name and ":" not in config.name:
         raise UsageError(
             f"There is no task {config.name!r}.{suggestion(config.name, TASKS)} task.name is "
             f"{', '.join(TASKS)}, gym:NAME, or a class of your own as file.py:MyTask."
         )
     kind = load_object(config.name, "task.name")
-    if not (isinstance(kind, type) and issubclass(kind, Task)):
+    if not (isinstance(kind, Task) or (isinstance(kind, type) and issubclass(kind, Task))):
         raise UsageError(f"{config.name} is not a task. Make it a subclass of ramet.Task.")
     return kind

@@ -2,14 +2,15 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ramet.config.load import stored_values
+from ramet.config.load import code_specs, stored_values
 from ramet.config.presets import resolve_algorithm, resolved_settings
 from ramet.curriculum.base import ShuffledSampler
 from ramet.curriculum.problem_sampler import ProblemSampler
@@ -22,31 +23,36 @@ from ramet.launch.memory import disk_need, explain_out_of_memory, trains_adapter
 from ramet.launch.process import local_rank_count, rank_count, rollout_gpus
 from ramet.launch.ranks import share_cores, start_ranks
 from ramet.launch.ray import start_actors
-from ramet.learner.build import build_objective
-from ramet.learner.microbatch import MicroBatchRunner
+from ramet.learner.build import try_plugins
 from ramet.metrics.console import Display
 from ramet.models.device import GIGABYTE
 from ramet.models.loading import check_same_vocabulary, model_files
 from ramet.models.lora import adapter_settings
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.rollout.renderer import Renderer
-from ramet.rollout.worker import RolloutWorker
+from ramet.rollout.worker import RolloutWorker, SolutionWorker
 from ramet.runs import provenance
 from ramet.runs.folder import RunFolder
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.trainer import Trainer, TrainerState
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import DEFAULT_FAMILY, MAIN_SET, Example, Stage, Stream
+from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Example, Stage, Stream
+from ramet.utils.objects import pack_objects
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
+GRADING_CODE = ("task.name", "task.reward", "eval.signature")
 HIGHEST_LR = {"all": 2e-4, "adapter": 2e-3}
 
 
 @contextmanager
 def build_trainer(
-    resolved: ResolvedConfig, resume: ResumeState, display: Display, interrupts: Interrupts
+    resolved: ResolvedConfig,
+    resume: ResumeState,
+    display: Display,
+    interrupts: Interrupts,
+    callbacks: Sequence[object],
 ) -> Iterator[Trainer]:
     """Loads the model and starts the run's other processes, which end with the context."""
     config, folder, cluster = resolved.config, resume.folder, resolved.config.cluster
@@ -71,6 +77,8 @@ def build_trainer(
         log.info("The run folder is %s.", folder.path)
         prompts, resample = config.rollout.prompts, resolve_algorithm(config).resample
         worker, staleness = rank.rollouts[Stream.TRAIN], cluster.staleness if is_async else 0
+        if resolve_algorithm(config).supervised:
+            worker = SolutionWorker(setup.renderer)
         yield Trainer(
             config=config,
             steps=resolved.steps,
@@ -80,10 +88,11 @@ def build_trainer(
             evaluator=_build_evaluator(resolved, rank.rollouts[Stream.EVAL], display),
             state=TrainerState(rank.learner, sampler, resume.checkpoints, resume.start, interrupts),
             folder=folder,
-            export=partial(rank.export, resolved.data.train[0]),
+            export=partial(rank.export, info["usage"]),
             display=display,
             info=info,
             source_run=resume.source_run,
+            callbacks=list(callbacks),
         )
 
 
@@ -113,7 +122,9 @@ def prepare_model(
     if setup.teacher_info is not setup.info:
         check_same_vocabulary(setup.info, setup.teacher_info)
         setup.renderer.check_lengths(*lengths, setup.teacher_info)
-    build_objective(config)
+    if resolve_algorithm(config).supervised:
+        setup.renderer.check_solutions(resolved.data.train)
+    try_plugins(config)
     highest = HIGHEST_LR["adapter" if trains_adapter(config, setup.size) else "all"]
     if setup.size.parameters > 10**7 and highest < config.optim.lr < 1:
         log.warning(
@@ -151,11 +162,16 @@ def start_workers(
         setup.device_config.choices(),
     )
     size, private = rank_count(cluster), actors and not cluster.address
-    init = WorkerInit(config, resolved.steps, tuple(resolved.gated), choices, generates=not actors)
+    specs = code_specs(config)
+    for_ranks = {key: own for key, own in specs.items() if key != "curriculum.sampler" and size > 1}
+    for_actors = {key: own for key, own in specs.items() if key in GRADING_CODE and actors}
+    objects = pack_objects(for_ranks, "the other ranks")
+    actors_objects = pack_objects(for_actors, "Ray's workers")
+    init = WorkerInit(config, resolved.steps, tuple(resolved.gated), choices, not actors, objects)
     with ExitStack() as stack:
         stack.enter_context(share_cores(size + (rollout_gpus(config) if private else 0)))
         if actors:
-            pool = stack.enter_context(start_actors(config, setup))
+            pool = stack.enter_context(start_actors(config, setup, actors_objects))
         engines = stack.enter_context(ExitStack())
         workers = stack.enter_context(start_ranks(size, init, interrupts, engines))
         rank = LearnerRank(setup, init, workers, engines)
@@ -165,24 +181,23 @@ def start_workers(
 
 
 @explain_out_of_memory()
-def evaluate_model(resolved: ResolvedConfig, folder: RunFolder | None, display: Display) -> Stage:
+def evaluate_model(
+    resolved: ResolvedConfig,
+    folder: RunFolder | None,
+    display: Display,
+    name: str,
+    checkpoint: Path | None = None,
+) -> Stage:
     """Loads the model for generation alone, and evaluates it once."""
     config, sampling = resolved.config, resolved.config.eval_sampling()
     tokens = sum(map(len, resolved.data.sets.values())) * sampling.samples * sampling.max_tokens
     setup = ModelSetup(config, resolved.grader, tokens=tokens, training=False)
     setup.on_tokens = display.count_tokens
     _check_eval_lengths(resolved, setup.renderer)
-    policy, own = setup.load_for_generation(), setup.device_config
-    with ExitStack() as stack:
-        if setup.uses_vllm:
-            engine = stack.enter_context(setup.open_vllm(policy))
-            setup.check_vllm(
-                setup.probe(engine), policy, MicroBatchRunner(own.pack_tokens, own.dtype)
-            )
-        else:
-            engine = setup.build_engine(policy)
+    policy = setup.load_for_generation(checkpoint)
+    with setup.open_engine(policy) as engine:
         evaluator = _build_evaluator(resolved, setup.build_rollouts(engine)[Stream.EVAL], display)
-        return evaluator("model", policy.weights(), folder, "eval-0")
+        return evaluator(name, policy.weights(), folder, "base" if name == BASE else "eval-0")
 
 
 def _build_evaluator(
@@ -237,6 +252,7 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         "fingerprints": _fingerprints(resolved, setup),
         "settings": stored_values(config),
         "resolved": settings,
+        "usage": setup.usage(data.train[0]),
         "fast_path": policy.fast,
         "categories": category_sizes(data.train),
         "problems": {"train": len(data.train), "left_out": data.bad_rows}

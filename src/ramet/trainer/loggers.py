@@ -9,6 +9,7 @@ from typing import Any
 
 from ramet.config.run import LogConfig
 from ramet.errors import first_line
+from ramet.metrics.callbacks import Callback, Event
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
 from ramet.types import Metrics
@@ -20,35 +21,30 @@ COLUMNS = ["problem", "prompt", "response", "reward", "correct"]
 Samples = Sequence[dict[str, Any]]
 
 
-class Loggers:
+class Loggers(Callback):
     """Sends each step's metrics to the services in log.to."""
 
-    def __init__(
-        self,
-        config: LogConfig,
-        settings: dict[str, Any],
-        folder: RunFolder,
-        earlier: Sequence[Metrics],
-    ) -> None:
-        """`settings` are the whole run's. `earlier` has the steps before a resume."""
-        self._folder = folder
+    def __init__(self, config: LogConfig, settings: dict[str, Any], folder: RunFolder) -> None:
+        """`settings` are the whole run's."""
+        self._config, self._settings, self._folder = config, settings, folder
         self._open: dict[str, _WandB | _TensorBoard] = {}
+
+    def on_train_begin(self, event: Event) -> None:
+        first_step = int(event.history[-1]["step"]) + 1 if event.history else 0
         makers: dict[str, Callable[[], _WandB | _TensorBoard]] = {
-            "wandb": lambda: _WandB(config, settings, folder),
-            "tensorboard": lambda: _TensorBoard(
-                folder, int(earlier[-1]["step"]) + 1 if earlier else 0
-            ),
+            "wandb": lambda: _WandB(self._config, self._settings, self._folder),
+            "tensorboard": lambda: _TensorBoard(self._folder, first_step),
         }
-        for name in dict.fromkeys(config.to):
+        for name in dict.fromkeys(self._config.to):
             with self._trying(name):
                 self._open[name] = makers[name]()
 
-    def record(self, step: int, metrics: Metrics, *, evaluated: bool) -> None:
-        rows = self._folder.rollouts(f"eval-{step}") if evaluated and self._open else []
-        firsts = {row["group"]: row for row in reversed(rows) if row["group"] < SAMPLES}
+    def on_log(self, event: Event) -> None:
+        firsts = {row["group"]: row for row in reversed(event.rollouts) if row["group"] < SAMPLES}
+        metrics = {name: value for name, value in event.metrics.items() if name != "step"}
         for name, logger in list(self._open.items()):
             with self._trying(name):
-                logger.record(step, metrics, [firsts[group] for group in sorted(firsts)])
+                logger.record(event.step, metrics, [firsts[group] for group in sorted(firsts)])
 
     def close(self, status: int) -> None:
         """`status` is 0 if the run has finished."""

@@ -67,7 +67,7 @@ class ResumeState:
         self.source_run: RunFolder | None = None
         """The run whose warm start this one takes over."""
         self.done = False
-        """Whether the run has finished, and has removed its checkpoints as it was asked to."""
+        """Whether the run is over: a callback has stopped it, or it has kept no checkpoint."""
         self._locks, self._is_new = locks, self.folder.info() is None
         if self._is_new:
             check_free(self.folder.path)
@@ -81,6 +81,12 @@ class ResumeState:
         self.start = self.checkpoints.newest()
         if self.start is not None:
             _check_same_run(resolved, self.folder, self.start, accept_changes=accept_changes)
+            stopped_at = (self.folder.info() or {}).get("stopped_at")
+            if stopped_at is not None and is_finished(resolved, self.folder):
+                log.info(
+                    "A callback ended this run at step %d. Change `steps` to go on.", stopped_at
+                )
+                self.done = True
         elif not resolved.config.checkpoint.keep and is_finished(resolved, self.folder):
             self.done = True
         elif self.folder.model.exists():
@@ -172,7 +178,7 @@ def _refuse_changes(folder: RunFolder, changes: list[str], *, accept_changes: bo
         raise OtherRunError(
             f"{folder.path} holds a different run: {'; '.join(changes)}.",
             "Choose a new folder with --out, or add --accept-changes to resume from its "
-            "checkpoint all the same.",
+            "checkpoint all the same. In Python, those are `out` and `accept_changes=True`.",
         )
     if changes:
         log.warning("Resuming although %s.", "; ".join(changes))

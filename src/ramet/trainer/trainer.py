@@ -13,15 +13,18 @@ from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.errors import DivergedError, first_line
 from ramet.evaluation.evaluator import Evaluator
 from ramet.learner.learner import Learner
-from ramet.metrics.console import Display, Phase
+from ramet.metrics.callbacks import Event, notify
+from ramet.metrics.console import Display, Phase, in_notebook
 from ramet.metrics.health import HealthWarnings
 from ramet.metrics.rollouts import add_prefix, strip_prefix, token_metrics, train_metrics
 from ramet.report.html import LiveReport
+from ramet.report.notebook import LiveCurve
 from ramet.rewards.grader import check_failures
+from ramet.rewards.records import rollout_rows
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.runs.atomic import remove, replace_folder
 from ramet.runs.checkpoint import BestModel, Checkpoints, Position
-from ramet.runs.folder import RunFolder, rollout_rows
+from ramet.runs.folder import RunFolder
 from ramet.trainer.loggers import Loggers
 from ramet.types import BASE, WARM, Example, Group, Metrics, Update
 from ramet.utils.signals import Interrupts
@@ -112,11 +115,11 @@ class Trainer:
     """What run.json says of this run."""
     source_run: RunFolder | None
     """A run whose warm start is taken over."""
-    _loggers: Loggers = field(init=False)
-    _report: LiveReport = field(init=False)
+    callbacks: list[object]
+    """The user's come first, so that the loggers have what they log."""
+    _history: list[Metrics] = field(init=False)
     _times: Metrics = field(default_factory=dict)
     _phase: Phase = field(init=False)
-    _health: HealthWarnings = field(init=False)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -133,14 +136,13 @@ class Trainer:
             # A run that is now to end where it stands has yet to have its last evaluation.
             last = next((row for row in folder.metrics() if row.get("step") == step), None)
             state.row = None if last is None or strip_prefix("eval", last) else last
-        rows = folder.rewind(step, complete=state.row is None)
-        self._health = HealthWarnings(
-            self.info["resolved"]["precision"], (row for row in rows if row["step"])
-        )
-        self._report = LiveReport(folder)
-        self._loggers = Loggers(self.config.log, self.config.model_dump(), folder, rows)
-        status = 1
+        self._history = folder.rewind(step, complete=state.row is None)
+        loggers, status = Loggers(self.config.log, self.config.model_dump(), folder), 1
+        health = HealthWarnings(self.info["resolved"]["precision"])
+        self.callbacks += [health, loggers, LiveReport(folder)]
+        self.callbacks += [LiveCurve()] if in_notebook() else []
         try:
+            self._notify("on_train_begin", {}, [])
             yield
             status = 0
         except BaseException as error:
@@ -149,7 +151,7 @@ class Trainer:
             error.add_note(self._last_words())
             raise
         finally:
-            self._loggers.close(status)
+            loggers.close(status)
 
     def remaining_sft_steps(self) -> Iterator[int]:
         position, steps = self.state.position, self.config.warmstart.steps
@@ -187,7 +189,8 @@ class Trainer:
         done = self.state.position.step
         self._complete()
         with self.display.phase("Step", self.steps, done) as self._phase:
-            yield from range(done + 1, self.steps + 1)
+            while self.state.position.step < self.steps:  # A callback can lower `steps`.
+                yield self.state.position.step + 1
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -205,23 +208,31 @@ class Trainer:
             metrics["train/replaced_groups"] = replaced
         metrics |= add_prefix("tokens", token_metrics(groups))
         metrics |= add_prefix("time", {"step": sum(self._times.values()), **self._times})
-        self.folder.write_rollouts(f"train-{step}", rollout_rows(groups, update))
-        reward = f"{metrics['train/reward']:.3f}" if "train/reward" in metrics else "missing"
-        if len(named := strip_prefix("train/reward", metrics)) > 1:
-            reward += f" ({', '.join(f'{name:.16} {named[name]:.2f}' for name in [*named][:5])})"
-        speed = metrics["tokens/completion"] / metrics["time/step"]
-        self._phase.reached(step, f"reward {reward}  {speed:.0f} tokens/s")
-        self._health.observe(step, metrics)
+        rollouts = list(rollout_rows(groups, update))
+        self.folder.write_rollouts(f"train-{step}", rollouts)
+        self._phase.reached(step, _step_note(metrics, graded=groups[0].request.problem.graded))
         self.state.reach(Position(True, step), metrics)
+        metrics |= self._notify("on_step_end", metrics, rollouts)
         self._complete()
 
     def finish(self) -> None:
         with replace_folder(self.folder.model) as partial:
             self.export(partial)
-        self.folder.write_info({**self.info, "finished": True})
-        self._report.write(final=True)
+        early = {"stopped_at": self.steps} if self.steps < self.info["resolved"]["steps"] else {}
+        self.folder.write_info({**self.info, "finished": True, **early})
         if not self.config.checkpoint.keep:
             remove(self.folder.checkpoints)
+        last = self._history[-1] if self._history else {}
+        self._notify("on_train_end", last, self.folder.rollouts(f"eval-{self.steps}"))
+
+    def _notify(self, hook: str, metrics: Metrics, rollouts: list[dict[str, Any]]) -> Metrics:
+        """Calls the callbacks, and returns what they have logged."""
+        step = self.state.position.step
+        event = Event(step, self.steps, dict(metrics), rollouts, self._history, self.folder.path)
+        if notify(self.callbacks, hook, event).stopped and step < self.steps:
+            log.info("A callback has stopped the run after step %d.", step)
+            self.steps = step
+        return event.logged
 
     def _complete(self) -> None:
         """All that follows a step's update. After a stop in its evaluation, it is done again."""
@@ -234,18 +245,20 @@ class Trainer:
             name, start = f"step {step}" if step else WARM if warmed else BASE, time.perf_counter()
             row = row | add_prefix("eval", self._evaluate(name, f"eval-{step}"))
             row["time/eval"] = time.perf_counter() - start
+        rollouts = self.folder.rollouts(f"eval-{step}") if evaluates else []
+        if evaluates:
+            row = row | self._notify("on_evaluate", row, rollouts)
         if evaluates and (best := self._best()):
             if not step:
                 best.check(strip_prefix("eval", row))
             best.consider(step, strip_prefix("eval", row))
-        self.folder.append_metrics({"step": step, **row})
-        self._loggers.record(step, row, evaluated=evaluates)
+        self._history.append({"step": step, **row})
+        self.folder.append_metrics(self._history[-1])
         state.reach(state.position, None)
+        self._notify("on_log", self._history[-1], rollouts)
         due = self._due(step, config.checkpoint.every) if step else warmed or not self.steps
         if due or self._overdue():
             state.save()
-        if evaluates and step < self.steps:
-            self._report.write()
 
     def _overdue(self) -> bool:
         return 0 < 60 * self.config.checkpoint.minutes < time.monotonic() - self.state.saved_at
@@ -276,3 +289,16 @@ class Trainer:
             if last := next((row for row in reversed(rows) if name in row), None):
                 parts.append(f"{name} {last[name]:.3f} (step {last['step']})")
         return f"Last metrics: {', '.join(parts) or 'none yet'}. The log is {self.folder.log}."
+
+
+def _step_note(metrics: Metrics, *, graded: bool) -> str:
+    """What a step's line of progress says."""
+    if not graded:
+        note = f"loss {metrics['train/loss']:.3f}"
+    elif "train/reward" in metrics:
+        note = f"reward {metrics['train/reward']:.3f}"
+    else:
+        note = "reward missing"
+    if len(named := strip_prefix("train/reward", metrics)) > 1:
+        note += f" ({', '.join(f'{name:.16} {named[name]:.2f}' for name in [*named][:5])})"
+    return f"{note}  {metrics['tokens/completion'] / metrics['time/step']:.0f} tokens/s"

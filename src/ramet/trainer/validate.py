@@ -17,6 +17,7 @@ from ramet.config.presets import (
     count_responses,
     eval_warnings,
     resolve_algorithm,
+    resolve_teacher,
 )
 from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
@@ -32,6 +33,8 @@ from ramet.tasks.registry import Tasks
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Completion, Problem, reward_names
 
 log = logging.getLogger(__name__)
+
+NO_GRADER = "Nothing says how these problems are graded. Give --task.name or --task.reward."
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,10 @@ class ResolvedConfig:
 
 
 @contextmanager
-def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig]:
+def resolve_config(
+    config: Config, *, training: bool, run: RunFolder | None = None
+) -> Iterator[ResolvedConfig]:
+    """For an evaluation, `run` is the one that trained the model, if its path does not say so."""
     config = with_absolute_paths(config)
     if training:
         check_training_settings(config)
@@ -70,11 +76,15 @@ def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig
     with open_grader(config) as grader:
         tasks = grader.tasks
         splitter = Splitter(tasks, config.eval.sets, config.curriculum.category)
-        seen = None if training else _trained_keys(config.model)
+        seen = None if training else _trained_keys(config.model, run)
         data = splitter.for_training() if training else splitter.for_evaluation(seen)
+        if any(not own[0].graded for own in (data.train, *data.sets.values()) if own):
+            config, data = _without_grader(config, data, training=training)
         if not data.sets and (config.eval.every or not training):
             raise UsageError(
                 "task.holdout is 0, which leaves nothing to evaluate. Set eval.every to 0."
+                if training or config.task.holdout == 0
+                else NO_GRADER
             )
         problems = data.train or next(iter(data.sets.values()))
         grader.check_weights(problems[0])
@@ -97,6 +107,18 @@ def resolve_config(config: Config, *, training: bool) -> Iterator[ResolvedConfig
             for warning in eval_warnings(config):
                 log.warning(warning)
         yield _without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
+
+
+def _without_grader(config: Config, data: Datasets, *, training: bool) -> tuple[Config, Datasets]:
+    """A run that needs no reward can do without one, but it is then not evaluated."""
+    if not training or config.checkpoint.best or resolve_algorithm(config).policy_weight:
+        raise UsageError(NO_GRADER)
+    if config.eval.every:
+        level = logging.WARNING if data.sets else logging.INFO
+        log.log(
+            level, "There is no grader, so nothing is evaluated. See task.name and task.reward."
+        )
+    return load_config(config, {"eval.every": 0}), replace(data, sets={})
 
 
 def check_training_settings(config: Config) -> None:
@@ -139,8 +161,10 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
     from ramet.rollout.renderer import Renderer
 
     config, data, limit = resolved.config, resolved.data, resolved.config.rollout.max_prompt_tokens
-    with _quietly():
-        info = read_model_info(config.model, trusted=config.trust_remote_code)
+    with quietly():
+        info = read_model_info(
+            config.model, trusted=config.trust_remote_code, tokenizer_name=config.tokenizer
+        )
         renderer = Renderer(resolved.tasks, info)
 
     def keep(what: str, problems: list[Problem], families: Sequence[str]) -> list[Problem]:
@@ -205,26 +229,27 @@ def with_absolute_paths(config: Config) -> Config:
     return load_config(None, anchor_paths(flatten(stored_values(config)), Path.cwd()))
 
 
-def _trained_keys(model: str) -> set[Hashable] | None:
+def _trained_keys(model: str, run: RunFolder | None) -> set[Hashable] | None:
     """If the model is a run's, the keys of the problems that it was trained on."""
-    folder = RunFolder(Path(model).parent)
-    if Path(model) not in (folder.model, folder.best) or (info := folder.info()) is None:
+    folder = run or RunFolder(Path(model).parent)
+    if not (run or Path(model) in (folder.model, folder.best)) or (info := folder.info()) is None:
         return None
     config = folder.config()
-    with suppress(UsageError), _quietly(), open_tasks(config) as tasks:
+    with suppress(UsageError), quietly(), open_tasks(config) as tasks:
         splitter = Splitter(tasks, config.eval.sets, config.curriculum.category)
         data = splitter.for_training()
         if data.hashes.items() <= info["hashes"].items():
             return set(splitter.keys(data.train))
     log.warning(
-        "The run's data has changed or moved, so the model may have been trained on some of "
-        "these problems."
+        "The run's training data has changed or is not here, so the model may have been trained "
+        "on some of these problems."
     )
     return set()
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
+    """Hides the progress and warnings of work that is only being repeated."""
     logger = logging.getLogger("ramet")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -278,7 +303,7 @@ def training_families(config: Config, tasks: Tasks, problems: Sequence[Problem])
 
 
 def check_feedback_column(config: Config, algorithm: Algorithm, problems: list[Problem]) -> None:
-    column = config.teacher.feedback
+    column = resolve_teacher(config).feedback
     if not algorithm.distill_weight or column in ("grader", "none"):
         return
     lacking = sum(cell_at(problem.row, column) in (None, "") for problem in problems)

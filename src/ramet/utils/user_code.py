@@ -1,4 +1,4 @@
-"""Loads a user's function or class, from `file.py:name` or from an installed `module:name`."""
+"""Loads a user's function or class: `file.py:name`, an installed `module:name` or an object."""
 
 import ast
 import importlib.util
@@ -14,10 +14,20 @@ from types import ModuleType
 from typing import Any
 
 from ramet.errors import UsageError, first_line, suggestion
+from ramet.utils.objects import get_object, is_object
 
 
 def is_code(spec: str) -> bool:
     return ":" in spec and not spec.startswith("gym:")
+
+
+def is_model(spec: str) -> bool:
+    """Whether a reward is a model's Hub name or folder."""
+    return ":" not in spec and not spec.endswith(".py") and ("/" in spec or Path(spec).is_dir())
+
+
+def short_name(spec: str) -> str:
+    return Path(spec).name if is_model(spec) else spec.rpartition(":")[2]
 
 
 def source_file(spec: str) -> Path:
@@ -69,6 +79,8 @@ def _imported(path: Path, root: Path) -> Iterator[Path]:
 
 
 def load_object(spec: str, setting: str) -> Any:
+    if is_object(spec):
+        return get_object(spec, setting)
     path, _, name = spec.rpartition(":")
     if not name or not (path.endswith(".py") or all(map(str.isidentifier, path.split(".")))):
         raise UsageError(f"{setting} is {spec!r}. Write it as my.py:name or my.module:name.")
@@ -94,9 +106,9 @@ def load_function(spec: str, setting: str) -> Callable[..., Any]:
 def wrap_user_errors(function: Callable[..., Any], spec: str, setting: str) -> Callable[..., Any]:
     """Whatever the user's function raises is reported as the user's mistake."""
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return function(*arguments)
+            return function(*arguments, **keywords)
         except Exception as error:
             reason = describe_failure(error, source_file(spec))
             raise UsageError(f"{spec}, given as {setting}, raised {reason}.") from error

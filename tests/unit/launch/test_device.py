@@ -83,7 +83,7 @@ def test_a_resume_keeps_the_kernels_that_the_run_began_with(train, monkeypatch):
 
 @pytest.mark.parametrize(
     ("gigabytes", "rank", "pack_tokens", "rows"),
-    [(85, 0, 8192, 1024), (24, 16, 2048, 512), (8, 16, 512, 128)],
+    [(85, 0, 8192, 1024), (24, 16, 4096, 512), (8, 16, 512, 128)],
 )
 def test_packs_and_rows_follow_the_cards_memory(monkeypatch, gigabytes, rank, pack_tokens, rows):
     card = SimpleNamespace(total_memory=gigabytes * 10**9)

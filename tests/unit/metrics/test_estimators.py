@@ -133,4 +133,4 @@ def test_the_copies_of_a_problem_count_once_in_every_metric():
     once, repeated = (eval_metrics([*[solved] * n, failed], [1, 2]) for n in (1, 32))
     names = [name for name in once if "@" in name or name == "problems"]
     assert {name: repeated[name] for name in names} == {name: once[name] for name in names}
-    assert (once["max@2"], once["correct_clusters@2"]) == (0.5, 0.5)
+    assert (once["max@2"], once["pass@2"]) == (0.5, 0.5)

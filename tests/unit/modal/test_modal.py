@@ -1,6 +1,7 @@
 """`ramet modal`, as far as it goes without Modal's service."""
 
 import json
+import shutil
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,9 +10,10 @@ from types import SimpleNamespace
 
 import modal
 import pytest
-from helpers.runs import column
+from datasets import Dataset
+from helpers.runs import ROWS, column
 
-from ramet import load_config
+from ramet import UsageError, load_config, train_on_modal
 from ramet.modal import app, attempt, launch
 from ramet.modal.attempt import AttemptOverError, ModalCall
 
@@ -54,6 +56,26 @@ def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
     assert light.local(replace(own.preparation, root=str(tmp_path / "volume"))) == 0
     assert function.local(replace(call, root=str(tmp_path / "volume"))) == 0
     assert column("step", tmp_path / "volume/runs/mine") == [1, 2, 3, 4]
+
+
+def test_objects_reach_the_function_and_the_run_comes_back(train, tmp_path, monkeypatch):
+    volume, scale = tmp_path / "volume", 3
+
+    def run(own):
+        Path(own.uploads.popitem()[1]).parent.mkdir(parents=True)
+        Path(launch.path_under(launch.FILES, config.model)).symlink_to(config.model)
+        return app.build(own)[1].local(replace(own.stages[0][0], root=str(volume)))
+
+    config = load_config(None, {"model": load_config("my.toml").model, "out": "runs/mine"})
+    config = load_config(config, {"steps": 1, "rollout.max_tokens": 2, "eval.every": 0})
+    monkeypatch.setattr(launch, "FILES", PurePosixPath(tmp_path / "container"))
+    monkeypatch.setattr(app, "run", run)
+    monkeypatch.setattr(app, "fetch", lambda name, out, **_: shutil.copytree(volume / name, out))
+    rows = Dataset.from_list(ROWS)
+    result = train_on_modal(config, gpu="none", train_dataset=rows, reward_funcs=lambda r, p: scale)
+    assert result.metrics["train/reward"] == 3
+    with pytest.raises(UsageError, match="callbacks cannot be sent to Modal"):
+        train_on_modal(config, gpu="none", callbacks=[])
 
 
 def test_the_gpu_count_sets_the_ranks_and_the_container(planned):
@@ -110,7 +132,7 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpu", "A101"], "T4, L4, L40S"),
+        (["--gpu", "A101"], "T4, L4, A10"),
         (["--gpu", "A10:5"], "one of: 1, 2, 3, 4."),
         (["--gpu", "H100:0"], "7, 8."),
         (["--gpu", "H100", "--cluster.mode", "async"], "asks for 2 GPUs"),

@@ -1,0 +1,54 @@
+"""Rows from a table that is in memory: a `datasets.Dataset`, a DataFrame or a list of dicts."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from ramet.config.limits import BadRow
+from ramet.data.readers import BATCH_ROWS, arrow_rows
+from ramet.errors import UsageError
+from ramet.types import Row
+
+
+def check_table(table: Any, name: str) -> None:
+    if isinstance(table, Mapping):
+        keys = ", ".join(map(str, [*table][:10]))
+        raise UsageError(
+            f"{name} is a dict of {keys}. Give one of its splits or, if those are columns, "
+            "datasets.Dataset.from_dict of it."
+        )
+    if not (isinstance(table, Iterable) and isinstance(table, Sized)):
+        raise UsageError(
+            f"{name} is a {type(table).__name__}. Give a Dataset, a DataFrame or a list of dicts. "
+            "Of a stream, give list(stream.take(n))."
+        )
+
+
+def table_rows(table: Any) -> Iterator[Row]:
+    """Copies of the rows, with arrays as lists and a DataFrame's blanks as None."""
+    if hasattr(table, "with_format"):
+        chunks = table.with_format("arrow").iter(BATCH_ROWS)
+        batches = (chunk.combine_chunks().to_batches()[0] for chunk in chunks)
+        listed = table if table.format["type"] == "custom" else table.with_format(None)
+        return arrow_rows(batches, lambda _, at, new: listed.select([at + i for i in new]))
+    if hasattr(table, "notna"):
+        table = table.astype(object).where(table.notna(), None).to_dict("records")
+    elif hasattr(table, "to_arrow"):
+        table = table.to_arrow()
+    return map(_row, table.to_pylist() if hasattr(table, "to_pylist") else table)
+
+
+def _row(row: Any) -> Row:
+    if not isinstance(row, Mapping):
+        return BadRow(f'it is a {type(row).__name__}, and not a dict such as {{"question": ...}}')
+    return {str(name): _plain(cell) for name, cell in row.items()}
+
+
+def _plain(cell: Any) -> Any:
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, dict):
+        return {name: _plain(item) for name, item in cell.items()}
+    if isinstance(cell, list | tuple):
+        return [_plain(item) for item in cell]
+    return None if isinstance(cell, float) and math.isnan(cell) else cell

@@ -1,0 +1,144 @@
+"""`ramet chat`: each line that is typed becomes a problem, and the model replies to it."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import count, cycle
+from typing import Any
+
+from ramet.config import Config
+from ramet.config.load import load_config
+from ramet.data.problems import Reader
+from ramet.data.readers import number_rows
+from ramet.data.sources import DataFile
+from ramet.errors import UsageError
+from ramet.launch.local import ModelSetup
+from ramet.metrics.console import show
+from ramet.report.show import describe_verdict
+from ramet.rewards.build import open_grader
+from ramet.rewards.grader import Grader
+from ramet.rewards.records import rollout_rows
+from ramet.rollout.worker import collect
+from ramet.runs.policies import SavedPolicy
+from ramet.tasks.prompts import build_messages
+from ramet.tasks.registry import TASKS, UNGRADED
+from ramet.trainer.validate import quietly, resolve_config
+from ramet.types import MAIN_SET, GroupRequest, Problem, Row, Stream
+from ramet.utils.objects import is_object
+
+log = logging.getLogger(__name__)
+
+ANSWER_MARK = " => "
+
+
+def chat(config: Config, saved: SavedPolicy | None) -> None:
+    """Until the input ends. Each question is asked by itself, as it is in training."""
+    config = load_config(config, {"eval.samples": 1, "eval.k": "auto", "eval.sets": {}})
+    with ExitStack() as stack:
+        config, grader, name, held_out = _open_task(stack, config, saved)
+        questions = Questions(grader, name, held_out)
+        setup = ModelSetup(config, grader, training=False)
+        policy = setup.load_for_generation(saved.weights if saved else None)
+        worker = setup.build_rollouts(stack.enter_context(setup.open_engine(policy)))[Stream.EVAL]
+        worker.update_weights(policy.weights())
+        log.info(questions.help())
+        for number, line in zip(count(), _lines(), strict=False):
+            try:
+                problem = questions.problem(line)
+                setup.renderer.check_lengths([problem], worker.sampling.max_tokens, "a reply")
+            except UsageError as error:
+                log.warning("%s", error)
+                continue
+            if not line:
+                show(build_messages(grader.tasks[problem.task], problem)[-1]["content"] + "\n")
+            [row] = rollout_rows(collect(worker, [GroupRequest(problem, Stream.EVAL, number)]))
+            show(row["response"])
+            if problem.graded:
+                gold = (
+                    "" if row["ground_truth"] is None else f" The answer is {row['ground_truth']}."
+                )
+                show(f"[{describe_verdict(row)}]{gold}")
+            elif row["truncated"]:
+                show("[truncated: raise --eval.max-tokens]")
+            show("")
+
+
+class Questions:
+    """Makes a problem of a line: a question, a question and its answer, or a row as JSON."""
+
+    def __init__(self, grader: Grader, name: str, held_out: Sequence[Problem]) -> None:
+        self._tasks, self._name, self._held_out = grader.tasks, name, cycle(held_out)
+        self._has_held_out, self._graded = bool(held_out), self._tasks[name].traits.graded
+
+    def help(self) -> str:
+        lines = ["Type a question, or a row as JSON. Ctrl-D ends the chat."]
+        if self._graded:
+            lines.append(f"To have a reply graded, type QUESTION{ANSWER_MARK}ANSWER.")
+        if self._has_held_out:
+            lines.append("An empty line asks the next held-out problem.")
+        return " ".join(lines)
+
+    def problem(self, line: str) -> Problem:
+        if not line and not self._has_held_out:
+            raise UsageError("There are no held-out problems here. Type a question.")
+        if not line:
+            return next(self._held_out)
+        with suppress(json.JSONDecodeError):
+            if isinstance(row := json.loads(line), dict):
+                return self._read(row)
+        columns = self._tasks.config.columns
+        question, mark, answer = line.rpartition(ANSWER_MARK)
+        if mark and self._graded:
+            names = columns.get("question", "question"), columns.get("answer", "answer")
+            return self._read(dict(zip(names, (question, answer), strict=True)))
+        row = {"question": line, columns.get("question", "question"): line}
+        problem = Problem("typed", row, task=self._name, graded=False)
+        try:
+            build_messages(self._tasks[self._name], problem)
+        except (KeyError, ValueError) as error:
+            raise UsageError(
+                f"This task makes its prompt from other columns ({error}). Type a row as JSON."
+            ) from None
+        return problem
+
+    def _read(self, row: Row) -> Problem:
+        part = DataFile("What was typed", "typed", lambda _: number_rows(iter([row])))
+        return Reader(self._tasks, self._name).load([part]).problems[0]
+
+
+def _open_task(
+    stack: ExitStack, config: Config, saved: SavedPolicy | None
+) -> tuple[Config, Grader, str, list[Problem]]:
+    """The grader, the task's name and the held-out problems, as far as they are here."""
+    resolved = ((saved and saved.run.info()) or {}).get("resolved", {})
+    name = resolved.get("task.name") if config.task.name == "auto" else config.task.name
+    name = name or ("custom" if config.task.reward else UNGRADED)
+    if any(map(is_object, [name, *config.task.reward])):
+        log.warning("The run's task or reward was a Python object, so replies are not graded.")
+        name = name if name in TASKS and name != "custom" else UNGRADED
+        prefix = {"task.reply_prefix": resolved.get("task.reply_prefix") or "auto"}
+        own: dict[str, Any] = {
+            "task.name": name,
+            "task.reward": [],
+            "task.weights": {},
+            "eval.signature": "auto",
+        }
+        config = load_config(config, own | (prefix if is_object(config.task.name) else {}))
+        return config, stack.enter_context(open_grader(config)), name, []
+    if saved or config.task.train != "auto" or config.task.eval != "auto":
+        try:
+            with quietly():
+                run = saved.run if saved else None
+                found = stack.enter_context(resolve_config(config, training=False, run=run))
+            return config, found.grader, name, found.data.sets.get(MAIN_SET, [])
+        except UsageError as error:
+            log.info("There are no held-out problems to ask. %s", error)
+    return config, stack.enter_context(open_grader(config)), name, []
+
+
+def _lines() -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdin.isatty() else "").strip()

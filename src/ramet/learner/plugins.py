@@ -1,0 +1,288 @@
+"""A user's own advantage or loss function, which is given what it names as parameters."""
+
+import inspect
+import logging
+import math
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ramet.errors import UsageError, suggestion
+from ramet.learner.batch import Batch, MicroBatch, indices, put
+from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.lm_head import LogprobOptions
+from ramet.models.packing import Pack
+from ramet.models.policy import Policy
+from ramet.rewards.records import rollout_rows
+from ramet.types import reward_names
+from ramet.utils.objects import is_object, pickle_by_value
+from ramet.utils.user_code import load_object, wrap_user_errors
+
+log = logging.getLogger(__name__)
+
+USUAL = {
+    "algorithm.advantage": ("rewards",),
+    "algorithm.loss": ("logprobs", "old_logprobs", "advantages", "mask"),
+}
+"""What a function's first parameters are given, whatever they are called."""
+FURTHER = {
+    "algorithm.advantage": ("correct", "named_rewards", "lengths", "logprobs", "mask", "rollouts"),
+    "algorithm.loss": (
+        "entropy",
+        "old_entropy",
+        "reference_logprobs",
+        "step_entropy",
+        "step_logprobs",
+        "step_advantages",
+    ),
+}
+SHARED = ("step", "steps", "log")
+
+
+class Plugin:
+    """A function, and which of the values on offer each of its parameters is given."""
+
+    def __init__(self, spec: str, setting: str) -> None:
+        self.spec, self._setting, function = spec, setting, load_object(spec, setting)
+        if inspect.isclass(function):
+            function = wrap_user_errors(function, spec, setting)()
+        if not callable(function):
+            raise UsageError(f"{spec}, given as {setting}, is not a function.")
+        self._function = function
+        self._positional, self._named = _match_parameters(spec, setting, function)
+        self.wants = {*self._positional, *self._named}
+
+    def __call__(self, offered: Mapping[str, Callable[[], Any]], function: Any = None) -> Any:
+        """Only the values that it wants are made."""
+        call = wrap_user_errors(function or self._function, self.spec, self._setting)
+        named = {name: offered[name]() for name in self._named}
+        return call(*(offered[name]() for name in self._positional), **named)
+
+    def spare(self) -> Any:
+        """The function, to be tried on made-up values. None if that could disturb its state."""
+        if not is_object(self.spec):
+            return self._function
+        with suppress(Exception):  # Whatever an object's own pickling raises.
+            return pickle.loads(pickle_by_value(self._function))
+        return None
+
+
+def _match_parameters(spec: str, setting: str, function: Any) -> tuple[Sequence[str], list[str]]:
+    """The values that are passed by position, and those passed by name."""
+    usual, known = USUAL[setting], (*USUAL[setting], *FURTHER[setting], *SHARED)
+    signature = inspect.signature(function.forward if hasattr(function, "forward") else function)
+    parameters = [
+        own
+        for own in signature.parameters.values()
+        if own.kind is not own.VAR_KEYWORD and (own.default is own.empty or own.default is None)
+    ]
+    first = [own for own in parameters[: len(usual)] if own.kind is not own.KEYWORD_ONLY]
+    enough = len(first) == len(usual) or any(own.kind is own.VAR_POSITIONAL for own in first)
+    pairs = list(zip([own.name for own in first], usual, strict=False))
+    by_position = enough and all(name == given or name not in known for name, given in pairs)
+    for name, given in pairs if by_position else ():
+        if name != given and (hint := suggestion(name, known)) and repr(given) not in hint:
+            log.warning(f"The parameter {name!r} of {spec} is given `{given}`.{hint}")
+    rest = parameters[len(first) :] if by_position else parameters
+    for own in rest:
+        if (
+            own.name not in known
+            and own.default is own.empty
+            and own.kind is not own.VAR_POSITIONAL
+        ):
+            raise UsageError(
+                f"{spec} has the parameter {own.name!r}.{suggestion(own.name, known)} As "
+                f"{setting}, it can ask for: {', '.join(known)}."
+            )
+    return usual if by_position else (), [own.name for own in rest if own.name in known]
+
+
+class UserAdvantage(Component):
+    """Gives each rollout, or each token, the advantage that the user's function returns."""
+
+    def __init__(self, plugin: Plugin, steps: int) -> None:
+        self._plugin, self._steps = plugin, steps
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        rewards, names = (
+            batch.group_rewards(),
+            reward_names(r.verdict.rewards for r in batch.rollouts),
+        )
+        correct = [None if r.reward is None else float(r.verdict.correct) for r in batch.rollouts]
+        mask = batch.mask.view(*rewards.shape, -1)
+
+        def record(name: str, value: Any) -> None:
+            if math.isfinite(mean := float(torch.as_tensor(value).double().nanmean())):
+                batch.metrics[f"plugin/{name}"] = mean
+
+        offered: dict[str, Callable[[], Any]] = {
+            "rewards": rewards.clone,
+            "correct": lambda: batch.by_group(batch.numbers(correct)),
+            "named_rewards": lambda: {name: batch.named_reward(name) for name in names},
+            "lengths": lambda: batch.by_group(batch.lengths).double(),
+            "logprobs": batch.sampler_logprobs.view_as(mask).clone,
+            "mask": mask.clone,
+            "rollouts": lambda: [list(rollout_rows([group])) for group in batch.groups],
+            "step": lambda: batch.step,
+            "steps": lambda: self._steps,
+            "log": lambda: record,
+        }
+        found = _checked_advantages(self._plugin.spec, self._plugin(offered), rewards, mask)
+        batch.set_advantages(found.flatten(0, 1))
+        return []
+
+
+def try_advantage(plugin: Plugin, samples: int) -> None:
+    """On made-up rewards, unless it reads what cannot be made up."""
+    if plugin.wants & {"named_rewards", "rollouts"} or (function := plugin.spare()) is None:
+        return
+    rising = torch.arange(samples, dtype=torch.float64)
+    rewards = torch.stack([rising, rising * 0, rising.masked_fill(rising == 1, torch.nan)])
+    mask = torch.ones(*rewards.shape, 2, dtype=torch.bool)
+    values = {
+        "rewards": rewards.clone(),
+        "correct": rewards.clamp(max=1),
+        "lengths": mask.sum(-1).double(),
+        "logprobs": -1.0 * mask,
+        "mask": mask,
+    }
+    _checked_advantages(plugin.spec, plugin(_made_up(values), function), rewards, mask)
+
+
+def _checked_advantages(spec: str, result: object, rewards: Tensor, mask: Tensor) -> Tensor:
+    """[groups, samples, tokens], and 0 where the reward is missing."""
+    if isinstance(result, Tensor) and result.shape == mask.shape:
+        found = result
+    else:
+        found = _shaped(spec, result, rewards, "[groups, samples]")[..., None]
+    found = torch.where(mask & ~rewards.isnan()[..., None], found.detach(), 0.0)
+    if (faulty := ~found.isfinite().flatten(1).all(1)).any():
+        raise UsageError(
+            f"{spec} returned an advantage that is not finite for the rewards "
+            f"{rewards[faulty][0].tolist()}. A group's rewards can be equal, and NaN stands for a "
+            "missing one: see torch.nanmean."
+        )
+    return found
+
+
+class UserLoss(Loss, Component):
+    """The user's function as a `Loss`. As a component, it prepares what that needs of the step."""
+
+    proportional = False
+
+    def __init__(
+        self,
+        plugin: Plugin,
+        policy: Policy,
+        runner: MicroBatchRunner,
+        temperature: float,
+        steps: int,
+    ) -> None:
+        self._plugin, self._policy, self._runner, self._steps = plugin, policy, runner, steps
+        self._options = LogprobOptions(temperature, entropy=True)
+        self.needs_entropy = "entropy" in plugin.wants
+        self._logged: dict[str, dict[int, float]] = {}
+        """Each metric's mean in each row. A pack that is run again only writes the same rows."""
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        self._batch, self._logged = batch, {}
+        self._entropy = torch.zeros_like(batch.advantages)
+        wants, rows = self._plugin.wants, indices(batch.counted)
+        if rows and wants & {"old_entropy", "step_entropy"}:
+            found = self._runner.score(self._policy, batch.chosen(rows), self._entropy_of)
+            put(self._entropy, rows, found)
+        if "step_logprobs" in wants:
+            batch.fix_old_logprobs(batch.counted)
+        counted, device = batch.mask & batch.counted[:, None], self._policy.device
+        whole = {
+            "step_entropy": self._entropy,
+            "step_logprobs": batch.old_logprobs,
+            "step_advantages": batch.advantages,
+        }
+        self._whole = {
+            name: own[counted].to(device) for name, own in whole.items() if name in wants
+        }
+        return []
+
+    def __call__(self, scored: ForwardOutput, advantages: Tensor) -> Tensor:
+        micro, batch = scored.micro, self._batch
+        offered: dict[str, Callable[[], Any]] = {
+            "logprobs": lambda: scored.logprobs,
+            "old_logprobs": lambda: scored.old_logprobs,
+            "advantages": lambda: advantages,
+            "mask": lambda: micro.mask,
+            "entropy": lambda: scored.entropy,
+            "old_entropy": partial(micro.take, self._entropy),
+            "reference_logprobs": partial(micro.take, batch.reference_logprobs),
+            **{name: own.clone for name, own in self._whole.items()},
+            "step": lambda: batch.step,
+            "steps": lambda: self._steps,
+            "log": lambda: partial(self._record, micro),
+        }
+        losses = _checked_losses(self._plugin.spec, self._plugin(offered), micro.mask)
+        return losses * scored.correction
+
+    def finish(self, batch: Batch, updates: Sequence[Tensor]) -> None:
+        every: dict[str, dict[int, float]] = {}
+        for logged in self._runner.workers.all_gather(self._logged):
+            for name, rows in logged.items():
+                every.setdefault(name, {}).update(rows)
+        for name, rows in every.items():
+            if all(map(math.isfinite, rows.values())):
+                lengths = batch.lengths[list(rows)].tolist()
+                batch.metrics[f"plugin/{name}"] = fmean(rows.values(), lengths)
+
+    def _entropy_of(self, pack: Pack) -> Tensor:
+        entropy: Tensor = self._runner.forward(self._policy, pack, self._options).entropy
+        return entropy
+
+    def _record(self, micro: MicroBatch, name: str, value: Any) -> None:
+        values = torch.as_tensor(value, device=micro.mask.device).detach().float()
+        means = torch.where(micro.mask, values, 0.0).sum(1) / micro.mask.sum(1)
+        self._logged.setdefault(name, {}).update(zip(micro.rows, means.tolist(), strict=True))
+
+
+def try_loss(plugin: Plugin) -> None:
+    if (function := plugin.spare()) is None:
+        return
+    mask = torch.tensor([[True, True, True], [True, False, False]])
+    old, entropy, advantages = -1.0 * mask, 0.3 * mask, 0.5 * mask
+    values = {
+        "logprobs": old.clone().requires_grad_(),
+        "old_logprobs": old,
+        "advantages": advantages,
+        "mask": mask,
+        "entropy": entropy.clone().requires_grad_(),
+        "old_entropy": entropy,
+        "reference_logprobs": old.clone(),
+        "step_entropy": entropy[mask],
+        "step_logprobs": old[mask],
+        "step_advantages": advantages[mask],
+    }
+    _checked_losses(plugin.spec, plugin(_made_up(values), function), mask)
+
+
+def _checked_losses(spec: str, result: object, mask: Tensor) -> Tensor:
+    found = _shaped(spec, result, mask, "[sequences, tokens]")
+    if not found.requires_grad:
+        raise UsageError(f"{spec} returned a loss with no gradient. Compute it from `logprobs`.")
+    return found
+
+
+def _made_up(values: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
+    every = {**values, "step": 1, "steps": 2, "log": lambda name, value: None}
+    return {name: partial(every.__getitem__, name) for name in every}
+
+
+def _shaped(spec: str, result: object, like: Tensor, shape: str) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != like.shape:
+        what = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise UsageError(f"{spec} returned {what}. Return a tensor of its input's shape, {shape}.")
+    return result

@@ -1,0 +1,69 @@
+"""`train_on_modal`: `ramet modal` for a notebook, with Python objects."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ramet.config import Config
+from ramet.data.tables import table_rows
+from ramet.errors import ClusterError, UsageError, require, suggestion
+from ramet.metrics.console import show
+from ramet.modal.launch import DEFAULT_HOURS, Hardware, Launch, check_fetchable
+from ramet.report.result import Result, read_result
+from ramet.runs.folder import RunFolder
+from ramet.trainer.objects import SETTINGS, as_overrides, name_objects
+from ramet.utils.objects import DATA, providing
+
+
+def train_on_modal(
+    config: Config | Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    gpu: str,
+    max_hours: float = DEFAULT_HOURS,
+    secrets: Sequence[str] = (),
+    pip: Sequence[str] = (),
+    accept_changes: bool = False,
+    **objects: Any,
+) -> Result:
+    """Trains on GPUs rented from Modal, waits, and fetches the run without its checkpoints.
+
+    Args:
+        config: As for `train`, as is `accept_changes`. The setting `out` is a relative path, both
+            on Modal's volume and here.
+        gpu: A type and count, such as `L4` or `H100:2`.
+        max_hours: The most for all the attempts together.
+        secrets: Names of Modal secrets, whose keys become environment variables.
+        pip: Packages that your code needs.
+        objects: The data sets, functions and other objects that `train` takes, but for callbacks.
+            Copies of them are sent.
+
+    Examples:
+        >>> ramet.train_on_modal("gsm8k", gpu="L4", reward_funcs=score)  # doctest: +SKIP
+    """
+    if name := min(objects.keys() - SETTINGS.keys(), default=None):
+        raise UsageError(
+            f"{name} cannot be sent to Modal.{suggestion(name, SETTINGS)} These can: "
+            f"{', '.join(SETTINGS)}. To watch the run, set log.to."
+        )
+    if not max_hours >= 0.1:
+        raise UsageError(f"max_hours is {max_hours}. Give 0.1 or more.")
+    settings, named = name_objects(config, as_overrides(**objects))
+    # A Dataset would be pickled as the path of its files on this machine.
+    named |= {spec: list(table_rows(named[spec])) for spec in DATA.values() if spec in named}
+    launch = Launch(Hardware.of(gpu), max_hours, list(secrets), list(pip), detach=False)
+    with providing(named):
+        launch.add_run("train", settings)
+    if accept_changes:
+        launch.accept_changes()
+    out = str(launch.out)
+    check_fetchable(out, Path(out))
+    require("modal", "train_on_modal")
+    show(launch.text(), file=sys.stderr)
+    from ramet.modal import app
+
+    if status := app.run(launch):
+        raise ClusterError(f"The run on Modal ended with status {status}. Its output is above.")
+    app.fetch(out, Path(out), checkpoints=False)
+    return read_result(RunFolder(Path(out)))

@@ -1,0 +1,193 @@
+"""Writes models that stock transformers can load: a run's policy, or one that is in memory."""
+
+import hashlib
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ramet.config.run import LoraConfig
+from ramet.errors import UsageError
+from ramet.models.loading import (
+    base_of,
+    load_whole,
+    no_progress_bars,
+    open_in_place,
+    read_pretrained,
+)
+from ramet.models.lora import ADAPTER_FILE, add_adapter, load_adapter
+from ramet.models.policy import copy_into
+
+log = logging.getLogger(__name__)
+
+_INCIDENTAL = ("dtype", "transformers_version", "architectures", "use_cache", "pad_token_id")
+"""Keys of a model's config in which it may differ from its files and still be the same model."""
+
+
+def save_model(model: Any, tokenizer: Any, usage: Mapping[str, Any], path: Path) -> None:
+    """`usage` has the `chat_template` and `generation` settings that replace the model's own."""
+    generation: Any = GenerationConfig
+    model.generation_config = generation(
+        do_sample=True,
+        bos_token_id=tokenizer.bos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        **usage["generation"],
+    )
+    original, tokenizer.chat_template = tokenizer.chat_template, usage["chat_template"]
+    try:
+        with no_progress_bars():
+            model.save_pretrained(path)
+        model.generation_config.save_pretrained(path)  # transformers leaves out an adapter's.
+        tokenizer.save_pretrained(path)
+    finally:
+        tokenizer.chat_template = original
+
+
+def load_stock_model(
+    name: str, lora: LoraConfig, trained: dict[str, Tensor] | None, *, trusted: bool
+) -> Any:
+    """As transformers' own model, in fp32 on the CPU, with a checkpoint's `trained` weights."""
+    base = base_of(name)
+    model = load_whole(base, torch.float32, trusted=trusted)
+    if base != name:
+        model = read_pretrained(lambda folder: load_adapter(model, lora, folder), name)
+    elif lora.rank not in ("auto", 0):
+        add_adapter(model, lora, seed=0)
+    if trained is not None:
+        own = {key: p.detach() for key, p in model.named_parameters() if p.requires_grad}
+        copy_into(own, trained)
+    return model.eval()
+
+
+def load_into(model: Any, trained: Any) -> Any:
+    """Gives a model in memory the weights of `trained`, and its adapter if it has none.
+
+    With a new adapter, the result is peft's wrapper around that same model.
+    """
+    adapter = getattr(trained, "peft_config", {}).get("default")
+    if adapter and not getattr(model, "peft_config", None):
+        import peft
+
+        model = peft.get_peft_model(model, adapter)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    own = dict(base.named_parameters())
+    with torch.no_grad():
+        for name, weight in trained.named_parameters():
+            if weight.requires_grad:
+                own[name].copy_(weight)
+    return model
+
+
+def locate_model(model: Any, root: Path) -> str:
+    """A name under which a model in memory can be loaded: its own, or else a new folder in `root`.
+
+    Other processes and a resume need it as files, and an adapter needs its base there for good.
+    """
+    if getattr(model, "is_quantized", False):
+        raise UsageError(
+            "The model in memory is quantised, which ramet cannot take over. Give its name, and "
+            "set lora.quantize to nf4."
+        )
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    name = Path(base.name_or_path).name or base.config.model_type
+    weights = _base_weights(base)
+    place = base.name_or_path
+    if not _is_unchanged(base, weights):
+        log.info("The model differs from its files, or has none, so it is stored in %s.", root)
+        place = _store(root, name, lambda folder: _write_base(base, weights, folder))
+    if not getattr(model, "peft_config", None):
+        return str(place)
+    return _store(root, name, lambda folder: _write_adapter(model, place, folder))
+
+
+def locate_tokenizer(tokenizer: Any, root: Path) -> str:
+    return _store(root, "tokenizer", tokenizer.save_pretrained)
+
+
+@contextmanager
+def off_the_gpu(model: Any) -> Iterator[None]:
+    """The run has a copy of its own, so the caller's model waits in main memory."""
+    devices = {weight.device for weight in model.parameters()}
+    device = devices.pop()
+    moves = device.type == "cuda" and not devices
+    if moves:
+        model.to("cpu")
+        torch.cuda.empty_cache()
+    try:
+        yield
+    finally:
+        if moves:
+            model.to(device)
+
+
+def _base_weights(model: Any) -> dict[str, Tensor]:
+    """By the names that they have without an adapter, and tied ones once."""
+    once = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {
+        name.replace(".base_layer", "").replace(".original_module", ""): tensor
+        for name, tensor in model.state_dict().items()
+        if name in once and ".lora_" not in name and ".modules_to_save." not in name
+    }
+
+
+def _is_unchanged(model: Any, weights: Mapping[str, Tensor]) -> bool:
+    found = None
+    with suppress(UsageError, OSError):
+        found = model.name_or_path and open_in_place(model.name_or_path, trust_remote_code=False)
+    if not found or found[1].keys() != weights.keys():
+        return False
+    ours, theirs = (
+        {key: value for key, value in own.config.to_diff_dict().items() if key not in _INCIDENTAL}
+        for own in (model, found[0])
+    )
+
+    def is_same(name: str) -> bool:
+        with safe_open(found[1][name][0], "pt") as file:
+            return torch.equal(file.get_tensor(name).to(weights[name].dtype), weights[name].cpu())
+
+    return ours == theirs and all(map(is_same, weights))
+
+
+def _write_base(model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+    model.config.save_pretrained(folder)
+    GenerationConfig(eos_token_id=model.generation_config.eos_token_id).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    whole = {name: weight.contiguous() for name, weight in weights.items()}
+    save_file(whole, folder / "model.safetensors", {"format": "pt"})
+
+
+def _write_adapter(model: Any, base: str, folder: Path) -> None:
+    with no_progress_bars():
+        model.save_pretrained(folder)
+    if not (folder / ADAPTER_FILE).is_file():
+        raise UsageError("The model's adapter is not named `default`. Give it that name.")
+    config = json.loads((folder / ADAPTER_FILE).read_bytes())
+    config["base_model_name_or_path"] = str(Path(base).resolve()) if Path(base).is_dir() else base
+    if isinstance(config.get("target_modules"), list):  # It was a set, in any order.
+        config["target_modules"].sort()
+    (folder / ADAPTER_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _store(root: Path, name: str, write: Callable[[Path], object]) -> str:
+    """In `root/HASH/name`. The same contents have the same folder, and other contents another."""
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=root) as scratch:
+        written, digest = Path(scratch, name), hashlib.sha256()
+        written.mkdir()
+        write(written)
+        for path in sorted(path for path in written.rglob("*") if path.is_file()):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        folder = root / digest.hexdigest()[:12] / name
+        if not folder.exists():
+            folder.parent.mkdir(exist_ok=True)
+            written.rename(folder)
+    return str(folder.absolute())

@@ -1,0 +1,91 @@
+"""`ramet show`: one group of a run's responses, with their rewards and advantages."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from ramet.errors import UsageError, suggestion
+from ramet.runs.folder import RunFolder
+
+Rows = list[dict[str, Any]]
+LISTED = 12
+"""The most other groups of the step that are named."""
+
+
+def describe_group(run: RunFolder, step: int | None, problem: str | None, *, wrong: bool) -> str:
+    """The newest group that fits. Of a step's groups, one whose rewards differ comes first."""
+    seen: set[str] = set()
+    for title, groups in _files(run, step):
+        seen.update(group[0]["problem"] for group in groups)
+        fitting = [
+            group
+            for group in groups
+            if problem in (None, group[0]["problem"])
+            and not (wrong and all(row["correct"] for row in group))
+        ]
+        if fitting:
+            shown = next((own for own in fitting if any(r["advantage"] for r in own)), fitting[0])
+            others = [group for group in groups if group is not shown]
+            return "\n\n".join([*_describe(title, shown, wrong=wrong), *_list(others)])
+    where = f"{run.path}" if step is None else f"Step {step} of {run.path}"
+    if not seen:
+        steps = run.rollout_steps("train")
+        raise UsageError(f"{where} has no responses. The run is at step {max(steps, default=0)}.")
+    if problem is not None and problem not in seen:
+        raise UsageError(f"{where} has no problem {problem!r}.{suggestion(problem, seen)}")
+    return f"{where} has no wrong response{'' if problem is None else f' to {problem}'}."
+
+
+def describe_verdict(row: dict[str, Any]) -> str:
+    parts = ["correct" if row["correct"] else "wrong", f"reward {_number(row['reward'])}"]
+    if len(row["rewards"]) > 1:
+        named = ", ".join(f"{name} {_number(own)}" for name, own in row["rewards"].items())
+        parts[-1] += f" ({named})"
+    if row["advantage"] is not None:
+        parts.append(f"advantage {row['advantage']:+.2f}")
+    parts.append(f"{row['tokens']} tokens")
+    parts += [name.replace("_", " ") for name in ("truncated", "timed_out", "masked") if row[name]]
+    return ", ".join(parts)
+
+
+def _files(run: RunFolder, step: int | None) -> Iterator[tuple[str, list[Rows]]]:
+    """Training steps from the newest, and then evaluations."""
+    for kind, title in (("train", "Step"), ("eval", "The evaluation at step")):
+        for number in reversed(run.rollout_steps(kind)):
+            if step in (None, number):
+                groups: dict[int, Rows] = {}
+                for row in run.rollouts(f"{kind}-{number}"):
+                    groups.setdefault(row["group"], []).append(row)
+                yield f"{title} {number}", list(groups.values())
+
+
+def _describe(title: str, group: Rows, *, wrong: bool) -> Iterator[str]:
+    first = group[0]
+    gold = first.get("ground_truth")
+    yield f"{title}, problem {first['problem']}" + ("" if gold is None else f", answer {gold}")
+    yield _quoted(first["prompt"])
+    for number, row in enumerate(group, 1):
+        if not (wrong and row["correct"]):
+            graded = row["rewards"] or row["timed_out"] or "failure" in row
+            verdict = describe_verdict(row) if graded else f"{row['tokens']} tokens"
+            remark = row.get("failure") or row["feedback"]
+            remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
+            yield f"{number}. {verdict}\n{_quoted(row['response'])}{remark}"
+
+
+def _list(groups: list[Rows]) -> list[str]:
+    names = [
+        f"{group[0]['problem']} ({sum(row['correct'] for row in group)}/{len(group)})"
+        for group in groups[:LISTED]
+    ]
+    more = f" and {len(groups) - LISTED} more" if len(groups) > LISTED else ""
+    text = f"For --problem, with their correct responses: {', '.join(names)}{more}."
+    return [textwrap.fill(text, 100)] if groups else []
+
+
+def _quoted(text: str) -> str:
+    return textwrap.indent(text or "\n", "  | ", lambda _: True).rstrip("\n")
+
+
+def _number(value: float | None) -> str:
+    return "missing" if value is None else f"{value:.3g}"

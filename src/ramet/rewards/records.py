@@ -1,0 +1,49 @@
+"""Rollouts as the plain dicts that are saved, and that callbacks and plug-ins are given."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ramet.types import Group, Rollout, Update
+from ramet.utils.redact import hide_credentials
+
+
+def verdict_row(rollout: Rollout) -> dict[str, Any]:
+    """Keys are hidden in what the user's code wrote. A model's text is saved as it is."""
+    verdict = rollout.verdict
+    return {
+        "correct": bool(verdict.correct),
+        "parsed": None if verdict.parsed is None else bool(verdict.parsed),
+        "answer": None if verdict.answer is None else str(verdict.answer),
+        "rewards": dict(verdict.rewards),
+        "reward": rollout.reward,
+        "feedback": verdict.feedback and hide_credentials(str(verdict.feedback)),
+        "timed_out": rollout.timed_out,
+        **({} if rollout.failure is None else {"failure": hide_credentials(rollout.failure)}),
+    }
+
+
+def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
+    for index, group in enumerate(groups):
+        for sample, rollout in enumerate(group.rollouts):
+            teacher, taught = rollout.teacher_prompt, {}
+            if teacher is not None and update and update.teacher_gaps:
+                gap = update.teacher_gaps[index][sample]
+                taught = {"teacher_prompt": hide_credentials(teacher.text), "teacher_gap": gap}
+            yield {
+                "problem": group.request.problem.id,
+                "group": index,
+                "category": group.request.problem.category,
+                "family": group.request.family,
+                "prompt": group.prompt.text,
+                "response": rollout.response,
+                "ground_truth": group.gold,
+                "tokens": len(rollout.completion.token_ids),
+                "truncated": rollout.completion.truncated,
+                **verdict_row(rollout),
+                "signature": rollout.signature,
+                **({} if rollout.solution is None else {"solution": rollout.solution}),
+                "masked": rollout.masked,
+                "advantage": update and update.advantages[index][sample],
+                "abs_advantage": update and update.abs_advantages[index][sample],
+                **taught,
+            }

@@ -1,0 +1,159 @@
+"""Runs all of task.reward, each part in the right process, and joins the results in a verdict."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from ramet.config.task import TaskConfig
+from ramet.errors import GradingError, UsageError
+from ramet.rewards.functions import (
+    Functions,
+    RewardFunction,
+    RewardInput,
+    RewardOutput,
+    event_loop,
+)
+from ramet.types import Verdict
+from ramet.utils.objects import is_object
+from ramet.utils.pool import NEEDS_FORK, WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
+from ramet.utils.user_code import is_model, load_object, short_name
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SECONDS = 60.0
+_ACCURACY = re.compile(r"(?i)(?<![a-z])(?:acc|correct|exact|right|solve|verif|answer|outcome|pass)")
+_AUXILIARY = re.compile(
+    r"(?i)format|(?<![a-z])(?:len|short|brev|concis|style|tag|xml|think|reason|step|struct|repet|"
+    r"penal|language|pars|valid|overlong|int_|bonus)"
+)
+
+
+class UserReward:
+    """Grades with the user's functions and reward models.
+
+    Functions from files run in worker processes. Objects run in this process, where they keep their
+    state, and so do models, which are then loaded once.
+    """
+
+    def __init__(self, config: TaskConfig, device: str) -> None:
+        """`device` is for reward models."""
+        self._config, self._device, self._pool = config, device, None
+        self.deciding: str | None = None
+        """The reward whose passing task.threshold is correct, once one has been needed."""
+        self._doubted = False
+        self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
+        self._seconds = DEFAULT_SECONDS if config.timeout == "auto" else config.timeout
+        if len(set(config.reward)) < len(config.reward):
+            raise UsageError("task.reward names one function twice. Give it a weight instead.")
+        lone = len(config.reward) == 1
+        names = {spec: "score" if lone else short_name(spec) for spec in config.reward}
+        self._local = {
+            spec: self._load(spec, names.pop(spec))
+            for spec in config.reward
+            if is_object(spec) or is_model(spec) or not config.workers
+        }
+        forms = {spec: function.form for spec, function in self._local.items()}
+        if names and not hasattr(os, "fork"):
+            raise UsageError(f"{NEEDS_FORK} Or do without them and a time limit: --task.workers 0.")
+        if names:
+            make = partial(Functions, names, config.completions)
+            self._pool = Pool(make, config.workers, self._seconds)
+            forms |= self._pool.call(None, WALL_CLOCK_ALLOWANCE)
+        self.forms = {spec: forms[spec] for spec in config.reward}
+
+    def start(self, inputs: Sequence[RewardInput]) -> Callable[[], list[Verdict]]:
+        """Starts what can run beside generation. The result runs the rest, and waits for all.
+
+        So a plain function is called from the caller's own thread, one call at a time.
+        """
+        pooled = self._pool and self._threads.submit(self._pool.call, inputs, len(inputs))
+        awaited = {
+            spec: self._threads.submit(function, inputs)
+            for spec, function in self._local.items()
+            if function.seconds is not None
+        }
+
+        def finish() -> list[Verdict]:
+            outputs = {
+                spec: awaited[spec].result() if spec in awaited else function(inputs)
+                for spec, function in self._local.items()
+            }
+            try:
+                outputs |= pooled.result() if pooled else {}
+            except WorkerDiedError:
+                raise GradingError(
+                    f"The process that ran {', '.join(self._config.reward)} died on the response "
+                    f"{inputs[0].response[:200]!r}. To debug it in this process, add "
+                    "--task.workers 0."
+                ) from None
+            columns = [outputs[spec] for spec in self._config.reward]
+            joined = map(_join, zip(*columns, strict=True))
+            return [Verdict(o.rewards, self._is_correct(o), feedback=o.feedback) for o in joined]
+
+        return finish
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._pool:
+            self._pool.close()
+
+    def _load(self, spec: str, name: str) -> RewardFunction:
+        completions = self._config.completions
+        found: Any = spec if is_model(spec) else load_object(spec, "task.reward")
+        if is_model(spec) or hasattr(found, "save_pretrained"):
+            from ramet.models.reward_model import RewardModel
+
+            found = RewardModel(found, device=self._device)
+            completions = "messages" if completions == "auto" else completions
+        function = RewardFunction(spec, name, found, completions)
+        if function.is_async and self._config.workers:
+            function.seconds = self._seconds
+            event_loop()  # Made now, or several threads could each make one.
+        return function
+
+    def _is_correct(self, output: RewardOutput) -> bool:
+        name = self._config.correct
+        if name == "auto" and output.correct is not None:
+            return output.correct
+        if all(value is None for value in output.rewards.values()):
+            return False
+        if name == "auto":
+            name = self._choose_deciding(list(output.rewards))
+        self.deciding = name or self.deciding
+        value = output.rewards.get(name)
+        return value is not None and value > self._config.threshold
+
+    def _choose_deciding(self, names: list[str]) -> str:
+        """By their names: one for accuracy, or else the first that is not for format or length."""
+        main = [name for name in names if not _AUXILIARY.search(name)]
+        main = [name for name in main if _ACCURACY.search(name)][:1] or main
+        if len(main) != 1 and not self._doubted:
+            self._doubted = True
+            counted = f"pass@k counts {main[0]!r}" if main else "none of them counts for pass@k"
+            log.warning(
+                f"Of the rewards {', '.join(names)}, {counted}. Name the one that says what is "
+                "correct in task.correct, or return `correct` beside them."
+            )
+        if main and self.deciding not in (None, main[0]):
+            first, second = sorted([str(self.deciding), main[0]])
+            raise UsageError(
+                f"What is correct would be decided by {first!r} for one response and {second!r} "
+                "for another. Name one in task.correct, or return `correct`."
+            )
+        return main[0] if main else ""
+
+
+def _join(outputs: Sequence[RewardOutput]) -> RewardOutput:
+    """What the functions have said of one response. The first to say what is correct decides."""
+    rewards: dict[str, float | None] = {}
+    for output in outputs:
+        if name := next((name for name in output.rewards if name in rewards), None):
+            raise UsageError(f"Two reward functions return {name!r}. Rename one of them.")
+        rewards |= output.rewards
+    correct = next((own.correct for own in outputs if own.correct is not None), None)
+    feedback = " ".join(own.feedback for own in outputs if own.feedback)
+    return RewardOutput(rewards, correct, feedback or None)

@@ -1,0 +1,53 @@
+"""Which of a run's policies is meant: the final one, the best one or a checkpoint's."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from ramet.config import Config
+from ramet.config.load import load_config
+from ramet.errors import UsageError
+from ramet.runs.checkpoint import Checkpoints
+from ramet.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class SavedPolicy:
+    """A policy in a run folder."""
+
+    run: RunFolder
+    step: int | None
+    """None within the warm start."""
+    name: str
+    model: Path | None = None
+    """Its folder, if it has been saved as a model."""
+    weights: Path | None = None
+    """Otherwise, its trained weights in a checkpoint, which go into the run's starting model."""
+
+    def config(self) -> Config:
+        """The run's settings, with this policy's folder as the model if it has one."""
+        own = {"model": self.model} if self.model else {}
+        return load_config(self.run.config(), {"out": "auto", **own})
+
+
+def find_policy(run: RunFolder, step: int | None = None, *, best: bool = False) -> SavedPolicy:
+    """By default the final model or, if the run has not finished, its newest checkpoint."""
+    info = run.info() or {}
+    if best and step is not None:
+        raise UsageError("Give either a step or the best policy, and not both.")
+    if best:
+        if not (run.best / "best.json").is_file():
+            raise UsageError(f"{run.path} has no best policy. Train with checkpoint.best = true.")
+        found = json.loads((run.best / "best.json").read_bytes())["step"]
+        return SavedPolicy(run, found, f"step {found} (best)", model=run.best)
+    last = info.get("stopped_at", info["resolved"]["steps"])
+    if info["finished"] and step in (None, last):
+        return SavedPolicy(run, last, "model", model=run.model)
+    position, path = Checkpoints(run.checkpoints, 1).find(step)
+    if step is None:
+        log.info("%s has not finished, so its checkpoint of %s is used.", run.path, position)
+    number = position.number if position.in_rl else None
+    return SavedPolicy(run, number, str(position), weights=path / "model")

@@ -1,0 +1,149 @@
+"""The task, sampler, advantage and adapter with which ramet does what TRL does."""
+
+import dataclasses
+import logging
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ramet.algorithms.advantages import dr_grpo_advantages, grpo_advantages
+from ramet.curriculum.base import Sampler
+from ramet.errors import UsageError
+from ramet.models.lora import default_targets
+from ramet.tasks.base import Task, Traits
+from ramet.types import Message, Row, Verdict
+
+log = logging.getLogger(__name__)
+
+EPSILON = 1e-4
+"""What TRL adds to a standard deviation."""
+_UNDERSTOOD = ("r", "lora_alpha", "target_modules", "lora_dropout")
+_DESCRIPTIVE = (
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "inference_mode",
+    "fan_in_fan_out",
+)
+
+
+class PromptColumn(Task):
+    """TRL's rows: the column `prompt` is text or a conversation, and is used as it is."""
+
+    traits = Traits(verbatim=True)
+
+    def read(self, row: Row) -> Row:
+        if not isinstance(row.get("prompt"), str | list) or not row["prompt"]:
+            raise ValueError(
+                f"it has no `prompt` of text or messages. Its columns: {', '.join(row)}"
+            )
+        if isinstance(row["prompt"], list) != (self.config.frame == "chat"):
+            raise ValueError("some prompts are text and others are messages. Make them alike")
+        return row
+
+    def prompt(self, problem: Row) -> str | list[Message]:
+        prompt: str | list[Message] = problem["prompt"]
+        return prompt
+
+    def grade(self, response: str, problem: Row) -> Verdict:
+        raise UsageError("There is nothing to grade with. Give reward_funcs.")
+
+    def key(self, problem: Row) -> Hashable:
+        """No two are equal, so that no row is left out for being in both data sets."""
+        return object()
+
+
+class InOrder(Sampler):
+    """The problems in the order of the data. Each epoch leaves out its last, partial batch."""
+
+    def __init__(self, rows: Sequence[Row], categories: object, seed: int) -> None:
+        self._size, self._drawn = len(rows), 0
+
+    def draw(self, count: int) -> list[int]:
+        start, used = self._drawn, self._size - self._size % count or self._size
+        self._drawn += count
+        return [number % used for number in range(start, self._drawn)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"drawn": self._drawn}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._drawn = state["drawn"]
+
+
+def trl_advantages(
+    rollouts: Sequence[Sequence[Row]],
+    *,
+    weights: Mapping[str, float] = {},
+    scale: str = "group",
+    decoupled: bool = False,
+    by_sequence: bool = False,
+) -> Tensor:
+    """TRL's advantages: a missing reward counts as 0, and a masked response is in the baseline.
+
+    With `by_sequence`, TRL's loss also has the masked responses in its denominator.
+    """
+    values = [
+        [[_number(row["rewards"].get(name)) for name in weights] for row in group]
+        for group in rollouts
+    ]
+    named = torch.tensor(values, dtype=torch.float64)
+    unscored = named.isnan().all(-1)
+    if decoupled:
+        named = grpo_advantages(named.mT, epsilon=EPSILON).mT.double()
+    rewards = (named * named.new_tensor([*weights.values()])).nansum(-1)
+    rewards = rewards.masked_fill(unscored, torch.nan)
+    if decoupled:
+        found = grpo_advantages(rewards.view(1, -1), epsilon=EPSILON).view_as(rewards)
+    elif scale == "group":
+        found = grpo_advantages(rewards, epsilon=EPSILON)
+    else:
+        found = dr_grpo_advantages(rewards)
+        if scale == "batch" and found.any():
+            found = found / (rewards[~unscored].std() + EPSILON)
+    counted = torch.tensor([not row["masked"] for group in rollouts for row in group])
+    return found * counted.float().mean() if by_sequence else found
+
+
+def _number(reward: float | None) -> float:
+    return torch.nan if reward is None else reward
+
+
+def lora_settings(peft_config: Any, model: Any, *, trusted: bool) -> dict[str, Any]:
+    """For a `peft.LoraConfig`. `model` is a name or a model."""
+    if type(peft_config).__name__ != "LoraConfig":
+        raise UsageError(f"peft_config is a {type(peft_config).__name__}. ramet has only LoRA.")
+    usual = type(peft_config)()
+    for name in (field.name for field in dataclasses.fields(peft_config)):
+        value = getattr(peft_config, name)
+        if name not in (*_UNDERSTOOD, *_DESCRIPTIVE) and value != getattr(usual, name):
+            raise UsageError(
+                f"peft_config has {name}={value!r}, which would change the result, and ramet does "
+                "not have it. Leave it out."
+            )
+    if peft_config.lora_dropout:
+        log.warning(
+            "lora_dropout is not applied: ramet trains without dropout, as TRL does with "
+            "disable_dropout=True, so that the learner scores the policy that sampled."
+        )
+    targets = peft_config.target_modules or default_targets(model, trusted=trusted)
+    if isinstance(targets, str) and targets != "all-linear":
+        raise UsageError("peft_config has a pattern as target_modules. Give a list of names.")
+    return {
+        "lora.rank": peft_config.r,
+        "lora.alpha": peft_config.lora_alpha,
+        "lora.targets": [] if targets == "all-linear" else sorted(targets),
+    }
+
+
+def quantize_settings(quantization_config: Any) -> dict[str, Any]:
+    """For a `BitsAndBytesConfig`."""
+    in_4_bits = getattr(quantization_config, "load_in_4bit", False)
+    if not in_4_bits or quantization_config.bnb_4bit_quant_type != "nf4":
+        raise UsageError(
+            "The only quantization_config that ramet has is load_in_4bit=True with "
+            "bnb_4bit_quant_type='nf4'."
+        )
+    return {"lora.quantize": "nf4"}

@@ -1,0 +1,229 @@
+"""`ramet.trl`, against naive versions of TRL's formulas. benchmarks/trl_scripts.py runs TRL."""
+
+import math
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from helpers.tiny import make_tokenizer, naive_logprobs, read_rows, save_reward_model, stock_model
+from peft import LoraConfig
+
+import ramet
+from ramet.learner.optimizer import LRSchedule
+from ramet.trl import GRPOConfig, GRPOTrainer
+from ramet.trl.config import translate
+from ramet.trl.parts import trl_advantages
+
+TEXTS = [{"prompt": f" {i}+1 = ", "system": "unused", "tokens": i} for i in range(7)]
+CHATS = [{"prompt": [{"role": "user", "content": f"{i}?"}]} for i in range(7)]
+IDS = torch.tensor([[5, 6, 7]])
+
+
+def letters(completions, **_):
+    return [sum(c.isascii() and c.isalpha() for c in str(text)) for text in completions]
+
+
+@pytest.fixture
+def make(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def trainer(arguments=(), **others):
+        usual = {"max_steps": 2, "num_generations": 4, "max_completion_length": 6, "bf16": False}
+        args = GRPOConfig("out", **usual | {"learning_rate": 1e-2} | dict(arguments))
+        given = {"model": llama, "reward_funcs": letters, "train_dataset": Dataset.from_list(TEXTS)}
+        return GRPOTrainer(args=args, **given | others)
+
+    return trainer
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+def test_the_first_update_is_trls(make, llama, loss_type):
+    calls = []
+
+    def sometimes(prompts, completions, completion_ids, tokens, **_):
+        calls.append((prompts[0], completions, completion_ids, tokens[0]))
+        return [None if i == 1 else ids[0] % 5 for i, ids in enumerate(completion_ids)]
+
+    arguments = {"max_steps": 1, "reward_weights": [0.5, 2], "gradient_accumulation_steps": 2}
+    arguments |= {"loss_type": loss_type, "shuffle_dataset": False, "max_grad_norm": 0.01}
+    trainer = make(arguments, reward_funcs=[letters, sometimes])
+    trainer.train()
+    stock, tokenizer, terms = stock_model(llama), make_tokenizer(), []
+    assert [(call[0], call[3]) for call in calls] == [(f" {i}+1 = ", i) for i in range(4)]
+    for prompt, texts, ids, _ in calls:
+        assert texts == tokenizer.batch_decode(ids, skip_special_tokens=True)
+        pairs = enumerate(zip(letters(texts), ids, strict=True))
+        rewards = [0.5 * count + 2 * (i != 1) * (own[0] % 5) for i, (count, own) in pairs]
+        rows = naive_logprobs(stock, [(tokenizer.encode(prompt), own) for own in ids])
+        for reward, row in zip(rewards, rows, strict=True):
+            terms.append(-(reward - fmean(rewards)) / (stdev(rewards) + 1e-4) * row)
+    losses = {
+        "dapo": torch.cat(terms).mean(),
+        "grpo": sum(term.mean() for term in terms) / 16,
+        "dr_grpo": torch.cat(terms).sum() / (16 * 6),
+    }
+    losses[loss_type].backward()
+    norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.01)
+    torch.optim.AdamW(stock.parameters(), 1e-2, weight_decay=0).step()
+    assert trainer.result.metrics["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    for ours, theirs in zip(trainer.model.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+
+
+def test_the_other_advantages_are_trls():
+    named = [[(1, 0.5), (0, None), (None, None), (0, 2)], [(1, 1), (1, 0), (0, 0), (1, 3)]]
+    rollouts = [
+        [
+            {"rewards": dict(zip("ab", pair, strict=True)), "masked": pair == (0, 2)}
+            for pair in group
+        ]
+        for group in named
+    ]
+    options = {"weights": {"a": 2, "b": 1}}
+    sums = [[2.5, 0, 2], [3, 2, 0, 5]]
+    centred = [value - fmean(group) for group in sums for value in group]
+
+    def found(**more):
+        values = trl_advantages(rollouts, **options, **more).flatten().tolist()
+        assert values.pop(2) == 0
+        return pytest.approx(values, abs=1e-5)
+
+    assert found(scale="none") == centred
+    assert found(scale="none", by_sequence=True) == [value * 7 / 8 for value in centred]
+    assert found(scale="batch") == [c / (stdev([*sums[0], *sums[1]]) + 1e-4) for c in centred]
+    totals = []
+    for group in named:
+        columns = [[v for v in column if v is not None] for column in zip(*group, strict=True)]
+        for pair in (pair for pair in group if pair != (None, None)):
+            terms = zip(pair, columns, (2, 1), strict=True)
+            totals.append(
+                sum(w * (v - fmean(c)) / (stdev(c) + 1e-4) for v, c, w in terms if v is not None)
+            )
+    assert found(decoupled=True) == [(t - fmean(totals)) / (stdev(totals) + 1e-4) for t in totals]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        ({}, (1, 1, 1, 300)),
+        ({"gradient_accumulation_steps": 4, "num_train_epochs": 0.5}, (4, 1, 1, 13)),
+        ({"steps_per_generation": 6, "gradient_accumulation_steps": 2}, (6, 3, 1, 48)),
+        ({"generation_batch_size": 16, "num_iterations": 2, "max_steps": 40}, (2, 2, 2, 10)),
+        (
+            {"steps_per_generation": 1, "gradient_accumulation_steps": 2, "max_steps": 5},
+            (2, 1, 1, 5),
+        ),
+    ],
+)
+def test_the_batch_arithmetic_is_trls(arguments, wanted):
+    settings = translate(GRPOConfig(**arguments), 100)
+    keys = ("rollout.prompts", "optim.minibatches", "optim.epochs", "steps")
+    assert tuple(settings[key] for key in keys) == wanted
+
+
+@pytest.mark.parametrize("shape", ["linear", "cosine", "constant_with_warmup"])
+def test_a_schedule_by_update_is_that_of_transformers(shape):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
+    theirs = transformers.get_scheduler(shape, optimizer, 3, 10).lr_lambdas[0]
+    ours = LRSchedule(0.5, 5, 3, shape.partition("_")[0], updates=2)
+    found = [ours(step, update) for step in range(1, 6) for update in (0, 1)]
+    assert found == pytest.approx([0.5 * theirs(update) for update in range(10)])
+
+
+def test_a_script_with_a_model_in_memory_lora_and_a_reward_model(make, llama, capsys):
+    model, logs = stock_model(llama), []
+
+    class Stopping(transformers.TrainerCallback):
+        def on_log(self, args, state, control, **values):
+            logs.append(values["logs"])
+            control.should_training_stop = state.global_step == 4
+
+    arguments = {"max_steps": 9, "logging_steps": 2, "beta": 0.1, "log_completions": True}
+    trainer = make(
+        arguments | {"run_name": "mine", "report_to": "trackio"},
+        model=model,
+        reward_funcs=[letters, save_reward_model(Path("judge"))],
+        train_dataset=CHATS[:5],
+        eval_dataset=CHATS[4:],
+        processing_class=make_tokenizer(),
+        peft_config=LoraConfig(r=2, lora_alpha=4, task_type="CAUSAL_LM"),
+        callbacks=[Stopping()],
+    )
+    assert "ignored: log_completions, run_name, report_to='trackio'." in capsys.readouterr().err
+    before = trainer.evaluate()
+    assert trainer.train().global_step == 4
+    history, entry = trainer.result.history, trainer.state.log_history[1]
+    assert (entry["step"], entry["epoch"], len(logs)) == (4, 2, 2)
+    assert entry["rewards/judge/mean"] == pytest.approx(
+        fmean(row["train/reward/judge"] for row in history[3:])
+    )
+    after = trainer.evaluate()
+    assert after["eval_rewards/letters/mean"] != before["eval_rewards/letters/mean"]
+    err = capsys.readouterr().err
+    assert ("1 prompts of eval_dataset are also" in err, "has changed" in err) == (True, False)
+    assert (err.count("Evaluating on 3 "), err.count("Loading the reward model")) == (2, 1)
+    trainer.save_model()
+    saved = stock_model("out")
+    assert sorted(saved.peft_config["default"].target_modules) == ["q_proj", "v_proj"]
+    assert not torch.allclose(saved(IDS).logits, stock_model(llama)(IDS).logits, atol=0.01)
+    for trained in (model, trainer.model):
+        torch.testing.assert_close(trained(IDS).logits, saved(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_train_starts_anew_unless_it_is_told_to_resume(make):
+    class Interrupting(ramet.Callback):
+        def on_log(self, event):
+            if event.step == 2:
+                raise KeyboardInterrupt
+
+    arguments = {"max_steps": 4, "logging_steps": 1}
+    whole = make(arguments)
+    whole.train()
+    stopped = make(arguments, callbacks=[Interrupting()])
+    with pytest.raises(KeyboardInterrupt):
+        stopped.train()
+    stopped.save_model("early")
+    with pytest.raises(ramet.UsageError, match="newest checkpoint, checkpoint-2"):
+        make(arguments).train("out/checkpoint-1")
+    resumed = make(arguments)
+    resumed.train(resume_from_checkpoint=True)
+    assert torch.equal(resumed.model(IDS).logits, whole.model(IDS).logits)
+    rewards = ([row.get("reward") for row in own.state.log_history] for own in (resumed, whole))
+    assert next(rewards) == next(rewards)
+    resumed.train()  # From the trained weights.
+    assert sorted(path.name for path in Path("out").glob("run-*")) == ["run-1", "run-2", "run-3"]
+    firsts = [read_rows(Path(f"out/run-{n}/metrics.jsonl"))[1]["train/entropy"] for n in (1, 3)]
+    assert not math.isclose(*firsts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "others", "message"),
+    [
+        ({"min_p": 0.1}, {}, "min_p=0.1 would change the result"),
+        ({"loss_type": "sapo"}, {}, "does not have loss_type='sapo'"),
+        ({"loss_type": "bnpo", "gradient_accumulation_steps": 2}, {}, "Choose 'dapo'"),
+        ({"lerning_rate": 1}, {}, "Did you mean 'learning_rate'"),
+        ({"num_generations": 3}, {}, "multiple of num_generations"),
+        ({"num_iterations": 3}, {}, "multiple of 3"),
+        ({"model_init_kwargs": {"revision": "v2"}}, {}, "revision"),
+        ({"reward_weights": [1, 2]}, {}, "2 reward_weights for 1"),
+        ({"eval_strategy": "epoch"}, {}, "Give an eval_dataset"),
+        ({}, {"tools": [print]}, "does not have the argument tools"),
+        ({}, {"peft_config": LoraConfig(use_dora=True)}, "use_dora=True"),
+        ({}, {"train_dataset": [{"question": "Why?"}] * 2}, "no `prompt`"),
+        ({}, {"train_dataset": TEXTS + CHATS}, "row 8: some prompts are text"),
+        ({}, {"callbacks": [transformers.ProgressCallback]}, "never calls"),
+        ({}, {"reward_funcs": lambda completions, **_: 1 / 0}, "ZeroDivisionError"),
+    ],
+)
+def test_what_ramet_lacks_is_refused_by_name(make, arguments, others, message):
+    with pytest.raises(ramet.UsageError, match=message):
+        make(arguments, **others).train()
+
+
+def test_a_subclass_that_overrides_the_loss_is_refused():
+    with pytest.raises(ramet.UsageError, match="overrides _compute_loss"):
+        type("Own", (GRPOTrainer,), {"_compute_loss": print})
