@@ -27,6 +27,7 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/python docs/settings.py > docs/settings.md
+	$(BIN)/python docs/trl_arguments.py
 
 # Each trainer has an environment with only what it needs. Importing Triton alone takes 0.15 GB.
 benchmark: .venv-plain/.installed .venv-trl/.installed

@@ -10,6 +10,7 @@ nav:
   - Start:
       - quickstart.md
       - tutorial.md
+      - python.md
       - architecture.md
       - migrating.md
   - Guides:
@@ -18,6 +19,7 @@ nav:
       - algorithms.md
       - curriculum.md
       - evaluation.md
+      - using.md
       - scaling.md
       - troubleshooting.md
   - Reference:

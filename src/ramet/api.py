@@ -14,7 +14,7 @@ from ramet.config.load import flatten, load_config, recipe_names, stored_values
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
 from ramet.launch.gpus import parse_cards
-from ramet.launch.process import giving_memory_back, ranks_for, torchrun_env
+from ramet.launch.process import GivingMemoryBack, ranks_for, torchrun_env
 from ramet.metrics.callbacks import Callback, check_callback
 from ramet.metrics.console import Display, duration
 from ramet.metrics.rollouts import add_prefix, paired_changes
@@ -98,7 +98,7 @@ def train(
     with (
         Display().showing() as display,
         using_objects(config, overrides) as settings,
-        giving_memory_back(),
+        GivingMemoryBack(),
     ):
         return read_result(_train(settings, display, callbacks, accept_changes=accept_changes))
 
@@ -172,7 +172,7 @@ def evaluate(
             raise UsageError(
                 "A step, the best policy and the base are a run's. Give only its folder."
             )
-        with using_objects(source, changes) as settings, giving_memory_back():
+        with using_objects(source, changes) as settings, GivingMemoryBack():
             return _evaluate(settings, saved, display, base=base)
 
 
@@ -188,7 +188,7 @@ def _evaluate(config: Config, saved: SavedPolicy | None, display: Display, *, ba
         stages = []
         if saved and base:
             start = load_config(resolved.config, {"model": saved.run.config().model})
-            with giving_memory_back():
+            with GivingMemoryBack():
                 stages.append(
                     evaluate_model(replace(resolved, config=start), folder, display, BASE)
                 )
@@ -231,7 +231,7 @@ def export(
     Examples:
         >>> ramet.export("runs/mine", "my-model", merge=True, dtype="bf16")  # doctest: +SKIP
     """
-    with Display().showing(), giving_memory_back():
+    with Display().showing(), GivingMemoryBack():
         saved, path = find_policy(open_run_folder(run), step, best=best), Path(out).expanduser()
         check_free(path)
         from ramet.deploy.export import export_policy

@@ -1,6 +1,7 @@
 """The manual agrees with the code. `make docs` checks the links between its pages."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -73,3 +74,8 @@ def test_the_settings_page_is_up_to_date():
     docs = ROOT / "docs"
     generated = subprocess.check_output([sys.executable, docs / "settings.py"], text=True)
     assert (docs / "settings.md").read_text() == generated, "run `make format`"
+
+
+def test_the_table_of_trls_arguments_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs" / "trl_arguments.py"))
+    assert script["PAGE"].read_text() == script["updated_page"](), "run `make format`"

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -204,7 +205,8 @@ def test_the_models_are_freed_however_a_run_ends(train_objects, monkeypatch, end
     run = partial(train_objects, SHORT | {"algorithm.kl": 0.1}, loss=loss, callbacks=[Failing()])
     gc.disable()
     try:
-        caught = pytest.raises(ending, run) if ending else run()
+        with pytest.raises(ending) if ending else nullcontext() as caught:
+            run()
     finally:
         gc.enable()
     assert not policies, caught

@@ -6,8 +6,6 @@ import os
 import platform
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -81,20 +79,24 @@ def keep_freed_memory() -> None:
         libc.mallopt(_ARENAS, 1)
 
 
-@contextmanager
-def giving_memory_back() -> Iterator[None]:
-    """Frees a run's models as it ends, even if a notebook keeps the exception that ended it."""
-    try:
-        yield
-    except BaseException as error:
-        link: BaseException | None = error
+class GivingMemoryBack:
+    """A context that frees a run's models, even if a notebook keeps the exception that ended it.
+
+    It is a class because `contextmanager` puts an exception's traceback back.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        del trace
+        link = error
         while link is not None:
             traceback.clear_frames(link.__traceback__)
-            if isinstance(link, KeyboardInterrupt | UsageError) or link is not error:
-                _drop_our_frames(link)
+            # Even a cleared frame holds its function's closure, and its caller.
+            if isinstance(error, KeyboardInterrupt | UsageError):
+                _replace_traceback(link)
             link = link.__cause__ or link.__context__
-        raise
-    finally:
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
@@ -102,13 +104,13 @@ def giving_memory_back() -> Iterator[None]:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def _drop_our_frames(error: BaseException) -> None:
-    """Even a cleared frame holds its function's closure. The user's frames, at the end, stay."""
-    entry = error.__traceback__
-    while entry is not None:
-        module, entry = entry.tb_frame.f_globals.get("__name__"), entry.tb_next
-        if not is_users_module(module):
-            error.__traceback__ = entry
+def _replace_traceback(error: BaseException) -> None:
+    """An exception from the user's code keeps those lines as a note."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [pair for pair in frames if is_users_module(pair[0].f_globals.get("__name__"))]
+    if own and not isinstance(error, KeyboardInterrupt | UsageError):
+        error.add_note("".join(traceback.StackSummary.extract(iter(own)).format()).rstrip())
+    error.__traceback__ = None
 
 
 def real_specs(config: Config) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import UsageError, suggestion
+from ramet.metrics.console import in_notebook
 from ramet.metrics.summary import score_tables
 from ramet.report.notebook import curve, image_html, usual_curves
 from ramet.report.plots import draw_row
@@ -35,8 +36,10 @@ class Result:
 
     def plot(self, *names: str) -> Any:
         """A matplotlib figure of these metrics by step: by default, the reward and pass@k."""
-        from matplotlib import pyplot  # noqa: F401 (it teaches a notebook to show a figure)
+        if in_notebook():  # It can show a figure only once pyplot has made one.
+            from matplotlib import pyplot
 
+            pyplot.close(pyplot.figure())
         known = dict.fromkeys(name for row in self.history for name in row)
         for name in names:
             if name not in known:
