@@ -10,7 +10,7 @@ from helpers.tiny import make_tokenizer, naive_logprobs, save_tiny, stock_model,
 
 @pytest.fixture
 def run(command, llama):
-    rows = [{"prompt": f"{i}?", "completion": "ok" + "!" * i} for i in range(4)]
+    rows = [{"prompt": f"{i}?", "completion": " ok" + "!" * i} for i in range(4)]
     flags = ["--model", llama, "--task.train", write_rows(Path("rows.jsonl"), rows), "--out", "run"]
     flags += ["--rollout.prompts", 4, "--rollout.max-tokens", 6, "--optim.lr", 1e-2]
 
@@ -29,7 +29,7 @@ def test_sft_is_the_cross_entropy_of_the_completions_and_resumes(run, llama, com
         assert "Warning" not in run("train", *flags, "--steps", steps)
     run("train", *flags, "--steps", 12, "--out", "whole")
     assert contents(RUN) == contents(Path("whole"))
-    texts = [(f"<bos>[user]{i}?<eos>[assistant]", "ok" + "!" * i + "<eos>") for i in range(4)]
+    texts = [(f"<bos>[user]{i}?<eos>[assistant]", " ok" + "!" * i + "<eos>") for i in range(4)]
     pairs = [make_tokenizer()(list(pair), add_special_tokens=False)["input_ids"] for pair in texts]
     stock = stock_model(llama)
     loss = -torch.cat(naive_logprobs(stock, pairs)).mean()
@@ -39,7 +39,7 @@ def test_sft_is_the_cross_entropy_of_the_completions_and_resumes(run, llama, com
     assert column("train/grad_norm")[0] == pytest.approx(norm.item(), rel=1e-4)
     assert column("train/loss")[-1] < 0.3 * loss.item()
     assert "Nothing says how these problems are graded" in command("eval", "run")[2]
-    assert "  | ok" in command("show", "run")[1]
+    assert "  |  ok" in command("show", "run")[1]
     assert command("export", "run", "--out", "model")[0] == 0
 
 

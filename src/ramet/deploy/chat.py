@@ -117,6 +117,8 @@ def _open_task(
     name = name or ("custom" if config.task.reward else UNGRADED)
     if any(map(is_object, [name, *config.task.reward])):
         log.warning("The run's task or reward was a Python object, so replies are not graded.")
+        if is_object(name):
+            log.warning("The task's wording is not added to a question, so type the whole prompt.")
         name = name if name in TASKS and name != "custom" else UNGRADED
         prefix = {"task.reply_prefix": resolved.get("task.reply_prefix") or "auto"}
         own: dict[str, Any] = {

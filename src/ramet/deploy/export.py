@@ -18,6 +18,14 @@ from ramet.trainer.validate import quietly, resolve_config
 
 log = logging.getLogger(__name__)
 
+MODEL_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+)
+
 
 def load_trained_model(saved: SavedPolicy) -> Any:
     """As transformers' own model, in fp32 on the CPU."""
@@ -27,7 +35,7 @@ def load_trained_model(saved: SavedPolicy) -> Any:
 
 
 def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> None:
-    """Files of the same names in `out` are replaced, once all the new ones have been written."""
+    """A model that is in `out` already is replaced, once all the new files have been written."""
     if dtype not in DTYPES:
         raise UsageError(f"dtype is {dtype!r}, and should be one of: {', '.join(DTYPES)}.")
     config, usage = saved.config(), _usage(saved)
@@ -48,9 +56,19 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
         save_model(model.to(DTYPES[dtype]), info.tokenizer, usage, Path(scratch))
         card = model_card(saved, out.resolve().name, is_adapter=is_adapter and not merge)
-        Path(scratch, "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+        if _may_replace(out / "README.md"):
+            Path(scratch, "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
+        else:
+            log.warning("%s is not a model card of ramet's, and is kept.", out / "README.md")
+        for pattern in MODEL_FILES:  # transformers would load a stale one in place of the new.
+            for file in out.glob(pattern):
+                file.unlink()
         for file in list(Path(scratch).iterdir()):
             file.replace(out / file.name)
+
+
+def _may_replace(card: Path) -> bool:
+    return not card.exists() or b"\ntags: [ramet," in card.read_bytes()
 
 
 def _usage(saved: SavedPolicy) -> dict[str, Any]:

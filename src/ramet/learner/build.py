@@ -1,5 +1,6 @@
 """Makes the learner that an algorithm's settings describe."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -29,6 +30,8 @@ from ramet.learner.plugins import Plugin, UserAdvantage, UserLoss, try_advantage
 from ramet.learner.teacher import Teacher, load_teacher
 from ramet.models.layers import enable_full_checkpointing
 from ramet.models.policy import Policy
+
+log = logging.getLogger(__name__)
 
 
 def build_learner(
@@ -85,10 +88,17 @@ def build_learner(
 def try_plugins(config: Config) -> None:
     """Calls a user's own advantage and loss once, to find mistakes before the weights load."""
     algorithm = resolve_algorithm(config)
+    doubts = []
     if algorithm.advantage not in ADVANTAGES:
-        try_advantage(Plugin(algorithm.advantage, "algorithm.advantage"), config.rollout.samples)
+        plugin = Plugin(algorithm.advantage, "algorithm.advantage")
+        try_advantage(plugin, config.rollout.samples)
+        doubts += plugin.doubts
     if algorithm.loss not in LOSSES:
-        try_loss(Plugin(algorithm.loss, "algorithm.loss"))
+        plugin = Plugin(algorithm.loss, "algorithm.loss")
+        try_loss(plugin)
+        doubts += plugin.doubts
+    for doubt in doubts:
+        log.warning(doubt)
 
 
 def _group_advantages(config: Config, algorithm: Algorithm) -> Callable[[Tensor], Tensor]:

@@ -1,7 +1,6 @@
 """A user's own advantage or loss function, which is given what it names as parameters."""
 
 import inspect
-import logging
 import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -24,8 +23,6 @@ from ramet.rewards.records import rollout_rows
 from ramet.types import reward_names
 from ramet.utils.objects import is_object, pickle_by_value
 from ramet.utils.user_code import load_object, wrap_user_errors
-
-log = logging.getLogger(__name__)
 
 USUAL = {
     "algorithm.advantage": ("rewards",),
@@ -56,7 +53,7 @@ class Plugin:
         if not callable(function):
             raise UsageError(f"{spec}, given as {setting}, is not a function.")
         self._function = function
-        self._positional, self._named = _match_parameters(spec, setting, function)
+        self._positional, self._named, self.doubts = _match_parameters(spec, setting, function)
         self.wants = {*self._positional, *self._named}
 
     def __call__(self, offered: Mapping[str, Callable[[], Any]], function: Any = None) -> Any:
@@ -74,8 +71,10 @@ class Plugin:
         return None
 
 
-def _match_parameters(spec: str, setting: str, function: Any) -> tuple[Sequence[str], list[str]]:
-    """The values that are passed by position, and those passed by name."""
+def _match_parameters(
+    spec: str, setting: str, function: Any
+) -> tuple[Sequence[str], list[str], list[str]]:
+    """The values that are passed by position, those passed by name, and any warnings."""
     usual, known = USUAL[setting], (*USUAL[setting], *FURTHER[setting], *SHARED)
     signature = inspect.signature(function.forward if hasattr(function, "forward") else function)
     parameters = [
@@ -87,9 +86,12 @@ def _match_parameters(spec: str, setting: str, function: Any) -> tuple[Sequence[
     enough = len(first) == len(usual) or any(own.kind is own.VAR_POSITIONAL for own in first)
     pairs = list(zip([own.name for own in first], usual, strict=False))
     by_position = enough and all(name == given or name not in known for name, given in pairs)
+    doubts = []
     for name, given in pairs if by_position else ():
-        if name != given and (hint := suggestion(name, known)) and repr(given) not in hint:
-            log.warning(f"The parameter {name!r} of {spec} is given `{given}`.{hint}")
+        if not _may_abbreviate(name, given):
+            doubts.append(
+                f"The parameter {name!r} of {spec} is given `{given}`.{_hint(name, known)}"
+            )
     rest = parameters[len(first) :] if by_position else parameters
     for own in rest:
         if (
@@ -98,10 +100,24 @@ def _match_parameters(spec: str, setting: str, function: Any) -> tuple[Sequence[
             and own.kind is not own.VAR_POSITIONAL
         ):
             raise UsageError(
-                f"{spec} has the parameter {own.name!r}.{suggestion(own.name, known)} As "
+                f"{spec} has the parameter {own.name!r}.{_hint(own.name, known)} As "
                 f"{setting}, it can ask for: {', '.join(known)}."
             )
-    return usual if by_position else (), [own.name for own in rest if own.name in known]
+    return usual if by_position else (), [own.name for own in rest if own.name in known], doubts
+
+
+def _may_abbreviate(name: str, given: str) -> bool:
+    """Whether its letters come in this order in the value's name, as those of `lp` do."""
+    letters = iter(given)
+    return name in ("args", "_") or all(
+        letter in letters for letter in name.lower() if letter != "_"
+    )
+
+
+def _hint(name: str, known: Sequence[str]) -> str:
+    longer = [own for own in known if own[0] == name[0] and _may_abbreviate(name, own)]
+    hint = f" Did you mean {longer[0]!r}?" if longer else suggestion(name, known)
+    return hint or " Other values are given only under their own names."
 
 
 class UserAdvantage(Component):
@@ -245,6 +261,8 @@ class UserLoss(Loss, Component):
 
     def _record(self, micro: MicroBatch, name: str, value: Any) -> None:
         values = torch.as_tensor(value, device=micro.mask.device).detach().float()
+        if values.shape != micro.mask.shape:
+            values = values.mean()
         means = torch.where(micro.mask, values, 0.0).sum(1) / micro.mask.sum(1)
         self._logged.setdefault(name, {}).update(zip(micro.rows, means.tolist(), strict=True))
 

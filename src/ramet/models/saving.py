@@ -6,6 +6,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def save_model(model: Any, tokenizer: Any, usage: Mapping[str, Any], path: Path)
         pad_token_id=tokenizer.pad_token_id,
         **usage["generation"],
     )
-    original, tokenizer.chat_template = tokenizer.chat_template, usage["chat_template"]
+    original, tokenizer.chat_template = tokenizer.chat_template, usage["chat_template"] or None
     try:
         with no_progress_bars():
             model.save_pretrained(path)
@@ -77,7 +78,7 @@ def load_into(model: Any, trained: Any) -> Any:
     if adapter and not getattr(model, "peft_config", None):
         import peft
 
-        model = peft.get_peft_model(model, adapter)
+        model = peft.get_peft_model(model, replace(adapter, base_model_name_or_path=None))
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     own = dict(base.named_parameters())
     with torch.no_grad():
@@ -98,13 +99,25 @@ def locate_model(model: Any, root: Path) -> str:
             "set lora.quantize to nf4."
         )
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    has_adapter = bool(getattr(model, "peft_config", None))
+    if has_adapter and base is model and not getattr(model, "_hf_peft_config_loaded", False):
+        raise UsageError(
+            "peft has put an adapter into this model, as an earlier run with peft_config does. "
+            "Load the model again to start anew, or give the PeftModel, such as trainer.model."
+        )
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    if not has_adapter and 0 < len(frozen) < len(list(model.parameters())):
+        raise UsageError(
+            f"{frozen[0]} is frozen, and ramet trains either all the weights or an adapter. Call "
+            "model.requires_grad_(True), and for an adapter on some layers set lora.targets."
+        )
     name = Path(base.name_or_path).name or base.config.model_type
     weights = _base_weights(base)
     place = base.name_or_path
     if not _is_unchanged(base, weights):
         log.info("The model differs from its files, or has none, so it is stored in %s.", root)
         place = _store(root, name, lambda folder: _write_base(base, weights, folder))
-    if not getattr(model, "peft_config", None):
+    if not has_adapter:
         return str(place)
     return _store(root, name, lambda folder: _write_adapter(model, place, folder))
 

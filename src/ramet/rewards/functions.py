@@ -98,7 +98,8 @@ class RewardFunction:
         if self.form == "trl":
             guess = _reads(function, self._signature) if completions == "auto" else completions
             self.form += f" {guess}".rstrip()
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        inner = getattr(function, "func", function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
         self.seconds: float | None = None
         """The time limit of an async call."""
 
@@ -198,7 +199,9 @@ def _choose_form(spec: str, signature: inspect.Signature) -> str:
     if {"solution_str", "solution_strs"} & {*names}:
         return "verl" if "solution_str" in names else "verl batch"
     keywords_only = all(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if {"completions", "completion_ids", "prompts"} & {*names} or (names and keywords_only):
+    if {"completions", "completion_ids", "prompts", "trainer_state"} & {*names} or (
+        names and keywords_only
+    ):
         return "trl"
     signature.bind("", {})
     if len(names) < 2:

@@ -268,7 +268,7 @@ def check_failures(groups: Sequence[Group], allowed: float) -> None:
         raise UsageError(
             f"Grading failed on {len(reasons)} of {len(failures)} responses, which is more than "
             f"task.max_failures allows ({allowed:g}). {reasons[0]} Fix that and resume with "
-            "--accept-changes, or raise task.max_failures."
+            "--accept-changes (in Python, accept_changes=True), or raise task.max_failures."
         )
 
 

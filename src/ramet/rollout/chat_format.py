@@ -181,13 +181,16 @@ class ChatFormat:
         """A whole reply as the tokens that would follow the prompt, with an end token."""
         start = prompt.prefill.strip()
         reply = reply if start.startswith(THINK) else self._in_own_marks(reply)
-        rest = reply.removeprefix(start) if start else f" {reply}" if prompt.plain else reply
+        rest = reply.removeprefix(start) if start else self._spaced(prompt, reply)
         joined = self.encode(prompt.text + rest)
         size = len(prompt.token_ids)
         tokens = joined[size:] if joined[:size] == prompt.token_ids else self.encode(rest)
         ends = (self.frame.turn_end, self._tokenizer.eos_token_id, *self.info.end_tokens)
         end = [token for token in ends if token is not None][:1]
         return Example(prompt.token_ids, (*tokens, *end))
+
+    def _spaced(self, prompt: Prompt, reply: str) -> str:
+        return f" {reply.removeprefix(' ')}" if prompt.plain else reply
 
     def ends_turn(self, prompt: Prompt, tokens: Sequence[int]) -> bool:
         return tokens[-1] in self.end_tokens or (

@@ -48,7 +48,9 @@ class Renderer:
 
     def standalone_template(self, problem: Problem) -> str:
         """A chat template that makes this problem's prompt from the user's message alone."""
-        frame = self.chat.frame
+        frame, tokenizer = self.chat.frame, self.chat.info.tokenizer
+        if self.tasks[problem.task].traits.verbatim and frame.name == "raw":
+            return str(tokenizer.get_chat_template()) if tokenizer.chat_template else ""
         if problem.form == "rendered":
             frame = choose_frame(self.chat.info, "raw", {})
             return frame.standalone("", "")
@@ -61,8 +63,9 @@ class Renderer:
 
     def sft_solution(self, problem: Problem) -> str:
         """What sft teaches: the row's own completion if it has one, else the task's solution."""
-        cells = (cell_text(problem.row.get(name)) for name in COMPLETION_NAMES)
-        solution = next(filter(None, cells), None) or self.tasks[problem.task].solution(problem.row)
+        cells = (problem.row.get(name) for name in COMPLETION_NAMES)
+        texts = (own if isinstance(own, str) else cell_text(own) for own in cells)
+        solution = next(filter(None, texts), None) or self.tasks[problem.task].solution(problem.row)
         if not solution:
             raise UsageError(
                 f"sft needs a solution, and {problem.id} has none. Give one in a column named "

@@ -270,4 +270,5 @@ def _fingerprints(resolved: ResolvedConfig, setup: ModelSetup) -> dict[str, str]
     if setup.teacher_info is not setup.info:
         files["teacher"] = model_files(setup.teacher_info.name, weights=True)
     found = {f"the {name}'s files": provenance.files_hash(own) for name, own in files.items()}
+    found["the end tokens"] = repr(sorted(setup.renderer.chat.end_tokens))
     return found | {"the rendered prompts": hashlib.sha256(prompts).hexdigest()}

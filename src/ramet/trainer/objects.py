@@ -77,7 +77,8 @@ def using_objects(source: Source, overrides: Mapping[str, Any]) -> Iterator[Conf
 
 def object_name(value: Any) -> str:
     """A function's own name, a model's, or else that of the object's class."""
-    value = getattr(value, "func", value)
+    while hasattr(value, "func"):
+        value = value.func
     model = getattr(value, "name_or_path", None)
     name = Path(model).name if model else getattr(value, "__name__", type(value).__name__)
     return str(name).strip("<>").replace(":", "_")

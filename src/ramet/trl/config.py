@@ -147,6 +147,8 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
         for name, argument in ARGUMENTS.items()
         if isinstance(argument, Used) and argument.setting and getattr(args, name) is not None
     }
+    if args.max_completion_length is None:
+        raise UsageError("ramet needs a max_completion_length. Give a number.")
     own, steps, saving = batches(args), count_steps(args, rows), interval(args, "save", rows)
     warmup = args.warmup_steps or args.warmup_ratio
     warmup = int(warmup) if warmup >= 1 else math.ceil(warmup * steps * own.updates)

@@ -24,6 +24,13 @@ NAMES = {
     "clipped": "clip_ratio/region_mean",
 }
 """TRL's name for each of ramet's metrics."""
+CONTROLS = (
+    "should_training_stop",
+    "should_epoch_stop",
+    "should_log",
+    "should_save",
+    "should_evaluate",
+)
 HOOKS = ("on_train_begin", "on_step_end", "on_log", "on_evaluate", "on_train_end")
 
 
@@ -77,12 +84,16 @@ class StateKeeper(Callback):
     _waiting: list[Metrics] = field(default_factory=list)
     _tokens: float = 0
 
-    def on_train_begin(self, event: Event) -> None:
-        self.state.max_steps = event.steps * self.updates
-        for row in event.history:
+    def catch_up(self, history: Sequence[Metrics]) -> None:
+        """With the steps from before a resume."""
+        for row in history:
             if row["step"]:
                 self._add_step(int(row["step"]), row)
             self._add_evaluation(row)
+
+    def on_train_begin(self, event: Event) -> None:
+        self.state.max_steps = event.steps * self.updates
+        self.catch_up(event.history)
         self._call("on_train_begin")
 
     def on_step_end(self, event: Event) -> None:
@@ -125,10 +136,10 @@ class StateKeeper(Callback):
         return logs
 
     def _call(self, hook: str, event: Event | None = None, **values: Any) -> None:
-        control = SimpleNamespace(should_training_stop=False)
+        control = SimpleNamespace(**dict.fromkeys(CONTROLS, False))
         for callback in self.callbacks:
             getattr(callback, hook)(self.args, self.state, control, **values)
-        if vars(control).get("should_save") or vars(control).get("should_evaluate"):
+        if control.should_save or control.should_evaluate:
             raise UsageError("A callback can stop the run, but not make it save or evaluate.")
         if event and control.should_training_stop:
             event.stop()

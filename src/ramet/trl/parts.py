@@ -1,6 +1,7 @@
 """The task, sampler, advantage and adapter with which ramet does what TRL does."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from ramet.curriculum.base import Sampler
 from ramet.errors import UsageError
 from ramet.models.lora import default_targets
 from ramet.tasks.base import Task, Traits
+from ramet.trl.logs import TrainerState
 from ramet.types import Message, Row, Verdict
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,22 @@ class InOrder(Sampler):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._drawn = state["drawn"]
+
+
+class TrlReward:
+    """A function that is called as TRL calls it, whatever its signature, and told TRL's steps."""
+
+    def __init__(self, function: Any, updates: int, steps_an_epoch: int) -> None:
+        self.func, self._updates, self._steps_an_epoch = function, updates, steps_an_epoch
+
+    def __call__(self, trainer_state: Any, **offered: Any) -> Any:
+        step, steps = trainer_state.global_step, trainer_state.max_steps
+        epoch = step / self._steps_an_epoch
+        offered["trainer_state"] = TrainerState(step * self._updates, steps * self._updates, epoch)
+        parameters = inspect.signature(self.func).parameters
+        if not any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in parameters}
+        return self.func(**offered)
 
 
 def trl_advantages(

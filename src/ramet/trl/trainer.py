@@ -18,7 +18,7 @@ from ramet.deploy.export import export_policy, load_trained_model
 from ramet.errors import UsageError
 from ramet.launch.process import torchrun_env
 from ramet.metrics.console import Display
-from ramet.models.loading import read_model_info
+from ramet.models.loading import NO_LORA, read_model_info
 from ramet.models.reward_model import RewardModel
 from ramet.models.saving import load_into, load_stock_model
 from ramet.report.result import Result
@@ -122,16 +122,26 @@ class GRPOTrainer:
 
     @property
     def model(self) -> Any:
-        """The model with its trained weights. One that was given by name is loaded on the CPU."""
-        if not isinstance(self._given, str):
-            return self._given
-        if self._loaded is None and (saved := self._saved()):
-            self._loaded = load_trained_model(saved)
-        elif self._loaded is None:
-            config, _ = name_objects(self._adapter, {"model": self._given})
+        """The model, with its trained weights after `train`.
+
+        One that was given by name is loaded on the CPU when it is first asked for. Before `train`,
+        that model is then the one that is trained, so a change to it counts.
+        """
+        if isinstance(self._given, str) and (saved := self._saved()):
+            self._loaded = self._loaded or load_trained_model(saved)
+            return self._loaded
+        if isinstance(self._given, str):
             trusted = self.args.trust_remote_code
-            return load_stock_model(self._given, config.lora, None, trusted=trusted)
-        return self._loaded
+            self._given = load_stock_model(self._given, NO_LORA, None, trusted=trusted)
+        return self._given
+
+    def is_world_process_zero(self) -> bool:
+        """Whether this is the process that logs and saves."""
+        return self.state.is_world_process_zero
+
+    def __getattr__(self, name: str) -> Any:
+        advice = "save_model writes a folder with a model card, and `result` has the metrics."
+        raise AttributeError(f"ramet.trl's GRPOTrainer does not have {name}. {advice}")
 
     def add_callback(self, callback: Any) -> None:
         """Takes a callback, or its class."""
@@ -140,15 +150,20 @@ class GRPOTrainer:
             check_trainer_callback(callback)
         self._callbacks.append(callback)
 
-    def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
-        """Starts a new run in `output_dir`, or resumes the newest one, or the one at this path."""
+    def train(
+        self, resume_from_checkpoint: Any = None, *, accept_changes: bool = False
+    ) -> TrainOutput:
+        """Starts a new run in `output_dir`, or resumes the newest one, or the one at this path.
+
+        With `accept_changes`, it resumes even if the arguments, the data or a reward have changed.
+        """
         args, start, rows = self.args, time.monotonic(), len(self.train_dataset)
         resumed = self._find_run(resume_from_checkpoint or args.resume_from_checkpoint)
         run = resumed or RunFolder(Path(args.output_dir, f"run-{max(self._runs(), default=0) + 1}"))
         settings = self._settings() | {"out": run.path}
         if settings["eval.every"]:
             settings |= self._eval_settings(self.eval_dataset)
-        if resumed and self._run:  # The model in memory is no longer the one that it started from.
+        if resumed and not isinstance(self._given, str):  # An earlier `train` may have changed it.
             settings["model"] = run.config().model
         elif (
             saved := self._saved()
@@ -162,12 +177,14 @@ class GRPOTrainer:
             theirs,
             self._reward_names(),
             own.updates,
-            max(1, rows // own.prompts),
+            self._steps_an_epoch(),
             interval(args, "logging", rows),
         )
         callbacks = [keeper, *(callback for callback in self._callbacks if callback not in theirs)]
         try:
-            self.result = api.train(settings, callbacks=callbacks)
+            self.result = api.train(settings, callbacks=callbacks, accept_changes=accept_changes)
+            if not self.state.max_steps:  # The run was over already.
+                keeper.catch_up(self.result.history)
         finally:
             if self.state.global_step:
                 self._take_weights(run)
@@ -221,12 +238,12 @@ class GRPOTrainer:
             decoupled=args.multi_objective_aggregation == "normalize_then_sum",
             by_sequence=chosen(args, "loss_type") != "tokens",
         )
-        is_chat = self._is_chat()
+        is_chat, arithmetic = self._is_chat(), (batches(args).updates, self._steps_an_epoch())
         own = {
             "model": self._given,
             "task.name": parts.PromptColumn,
             "task.train": self.train_dataset,
-            "task.reward": self._rewards,
+            "task.reward": [parts.TrlReward(own, *arithmetic) for own in self._rewards],
             "task.weights": weights,
             "task.frame": "chat" if is_chat else "raw",
             "task.completions": "messages" if is_chat else "text",
@@ -255,6 +272,9 @@ class GRPOTrainer:
             dataset = list(islice(dataset, self.args.max_steps * batches(self.args).prompts))
         check_table(dataset, "train_dataset")
         return dataset
+
+    def _steps_an_epoch(self) -> int:
+        return max(1, len(self.train_dataset) // batches(self.args).prompts)
 
     def _is_chat(self) -> bool:
         first: Mapping[str, Any] = next(table_rows(self.train_dataset), {})

@@ -2,16 +2,19 @@
 
 import hashlib
 import inspect
+import os
 import re
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from dis import get_instructions
 from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import Path, PurePath
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 _PLAIN = (type(None), str, bytes, Number, range, Enum, PurePath)
@@ -113,12 +116,16 @@ def _instance_parts(value: Any) -> list[Any]:
     if is_users_module(kind.__module__):
         slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
         return [kind, attributes, slots]
-    if kind.__name__ == "ndarray":
-        return [value.tolist()]
+    if hasattr(kind, "tolist"):  # An array or a tensor.
+        return [repr(value.tolist())]
+    if isinstance(value, Mapping):
+        return [] if value is os.environ else [*value.items()]
+    if isinstance(value, SimpleNamespace | Namespace) or is_dataclass(value):
+        return [attributes]
     if hasattr(kind, "__get__") or "__wrapped__" in attributes:  # Such as a cached function.
         return [getattr(value, "__wrapped__", None)]
     settings = [pair for pair in attributes.items() if isinstance(pair[1], _PLAIN)]
-    return [kind, settings if callable(value) else []]
+    return [kind, settings if callable(value) else [], attributes.get("func")]
 
 
 def _is_filled(cell: Any) -> bool:

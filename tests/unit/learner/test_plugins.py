@@ -132,6 +132,9 @@ def test_an_unknown_parameter_is_refused_or_doubted(llama, caplog):
         learner_with(llama, "loss", lambda logprobs, entropies: logprobs)
     learner_with(llama, "advantage", lambda corect: corect)
     assert "is given `rewards`. Did you mean 'correct'?" in caplog.text
+    learner_with(llama, "loss", lambda lp, old, adv, ref: lp)
+    assert "is given `mask`. Did you mean 'reference_logprobs'?" in caplog.text
+    assert caplog.text.count("is given") == 2
 
 
 def test_the_trial_call_leaves_an_objects_state_alone(llama):

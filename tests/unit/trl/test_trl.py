@@ -8,7 +8,14 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from helpers.tiny import make_tokenizer, naive_logprobs, read_rows, save_reward_model, stock_model
+from helpers.tiny import (
+    TEMPLATE,
+    make_tokenizer,
+    naive_logprobs,
+    read_rows,
+    save_reward_model,
+    stock_model,
+)
 from peft import LoraConfig
 
 import ramet
@@ -222,6 +229,46 @@ def test_train_starts_anew_unless_it_is_told_to_resume(make):
 def test_what_ramet_lacks_is_refused_by_name(make, arguments, others, message):
     with pytest.raises(ramet.UsageError, match=message):
         make(arguments, **others).train()
+
+
+def test_a_reward_of_any_signature_gets_trls_arguments_and_steps(make):
+    seen = set()
+
+    def decorated(*arguments, **given):
+        state = given["trainer_state"]
+        seen.add((state.global_step, state.max_steps, round(3 * state.epoch)))
+        return letters(*arguments, **given)
+
+    rewards = [decorated, lambda tokens, **_: tokens]
+    make({"max_steps": 4, "num_iterations": 2}, reward_funcs=rewards).train()
+    assert seen == {(0, 4, 0), (2, 4, 1)}
+
+
+def test_cells_that_are_run_again(make, llama):
+    def failing(completions, trainer_state, **_):
+        return letters(completions) if trainer_state.global_step < 1 else 1 / 0
+
+    model = stock_model(llama)
+    with pytest.raises(ramet.UsageError):
+        make(model=model, reward_funcs=failing).train()
+    fixed = make(model=model)
+    with pytest.raises(ramet.UsageError, match="reward have changed"):
+        fixed.train(resume_from_checkpoint=True)
+    assert fixed.train(resume_from_checkpoint=True, accept_changes=True).global_step == 2
+    adapted = make(model=model, peft_config=LoraConfig(r=2))
+    adapted.train()
+    with pytest.raises(ramet.UsageError, match="Load the model again"):
+        make(model=model).train()
+    adapted.save_model("saved")
+    Path("saved/README.md").write_text("Mine.")
+    fixed.save_model("saved")
+    assert not Path("saved/adapter_config.json").exists()
+    assert Path("saved/README.md").read_text() == "Mine."
+    assert transformers.AutoTokenizer.from_pretrained("saved").chat_template == TEMPLATE
+    edited = make()
+    edited.model.lm_head.requires_grad_(False)
+    with pytest.raises(ramet.UsageError, match="weight is frozen"):
+        edited.train()
 
 
 def test_a_subclass_that_overrides_the_loss_is_refused():

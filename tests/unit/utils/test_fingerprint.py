@@ -6,7 +6,8 @@ from ramet.utils.fingerprint import fingerprint
 from ramet.utils.objects import pack_objects, providing, unpack_objects
 
 CELL = """
-import functools, re, threading
+import argparse, functools, re, threading
+OPTIONS = argparse.Namespace(shift=0.125)
 WEIGHTS = {"digit": 1.0}
 PATTERN = re.compile("[0-9]")
 WORDS = {"yes", "no"}
@@ -24,7 +25,7 @@ class Judge:
     def clean(text):
         return text.strip()
     def rate(self, text, floor=0.5):
-        found = [WEIGHTS["digit"] for _ in PATTERN.findall(self.clean(text))]
+        found = [WEIGHTS["digit"] + OPTIONS.shift for _ in PATTERN.findall(self.clean(text))]
         return self.scale * helper(text) + sum(found) + self.bonus + floor + (text in WORDS)
 
 score = functools.partial(Judge().rate, floor=7)
@@ -41,6 +42,7 @@ def defined(cell):
     ("old", "new"),
     [
         ("1.0", "2.0"),
+        ("0.125", "0.5"),
         ("[0-9]", "[0-8]"),
         ('"yes"', '"maybe"'),
         ("len(text)", "-len(text)"),
