@@ -36,6 +36,7 @@ CPU, SMALL_GPU, LARGE_GPU = "Two CPU cores", "One 24 GB GPU", "One 80 GB GPU"
 RECIPES = {
     "quickstart": ("[Countdown with three numbers](quickstart.md)", CPU),
     "countdown_small": ("Countdown with two to four numbers, for the small studies", CPU),
+    "guess": ("[Guessing a number in four turns](episodes.md)", CPU),
     "countdown": ("Generated Countdown puzzles", LARGE_GPU),
     "tinyzero": ("The public Countdown set, [after TinyZero](migrating.md#tinyzero)", LARGE_GPU),
     "tinyzero_3b": ("The same, with TinyZero's larger model", "Two 80 GB GPUs"),

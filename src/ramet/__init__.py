@@ -12,6 +12,7 @@ from ramet.config.load import load_config
 from ramet.curriculum.bandit import PromptBandit
 from ramet.curriculum.base import Outcome, Sampler
 from ramet.curriculum.curriculum import Curriculum
+from ramet.environments.base import Environment, Step
 from ramet.errors import UsageError
 from ramet.metrics.callbacks import Callback
 from ramet.metrics.estimators import clusters_at_k, max_at_k, pass_at_k
@@ -47,10 +48,12 @@ __all__ = [
     "Callback",
     "Config",
     "Curriculum",
+    "Environment",
     "Outcome",
     "PromptBandit",
     "Result",
     "Sampler",
+    "Step",
     "Task",
     "UsageError",
     "Verdict",

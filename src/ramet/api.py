@@ -41,6 +41,8 @@ def train(
     eval_dataset: Any = None,
     reward_funcs: Any = None,
     task: Any = None,
+    environment: Any = None,
+    tools: Any = None,
     model: Any = None,
     tokenizer: Any = None,
     sampler: Any = None,
@@ -60,6 +62,8 @@ def train(
         eval_dataset: The same, to evaluate on. By default some training problems are held out.
         reward_funcs: A reward function or a reward model, or a list of them.
         task: A subclass of `Task`, or an instance of one.
+        environment: A subclass of `Environment` or a class written for TRL, or what makes one.
+        tools: Functions that the model may call.
         model: A model from transformers or peft. A copy is trained, and this one stays as it is.
         tokenizer: A tokenizer from transformers, in place of the model's own.
         sampler: A subclass of `Sampler`, or a function that makes one.
@@ -89,6 +93,8 @@ def train(
         eval_dataset=eval_dataset,
         reward_funcs=reward_funcs,
         task=task,
+        environment=environment,
+        tools=tools,
         model=model,
         tokenizer=tokenizer,
         sampler=sampler,
@@ -137,6 +143,8 @@ def evaluate(
     eval_dataset: Any = None,
     reward_funcs: Any = None,
     task: Any = None,
+    environment: Any = None,
+    tools: Any = None,
     model: Any = None,
     tokenizer: Any = None,
 ) -> Result:
@@ -152,8 +160,8 @@ def evaluate(
         best: Evaluate the policy that `checkpoint.best` kept.
         base: Also evaluate the model that the run started from. The metrics then have its scores
             as `base/...`, and the differences with paired intervals as `change/...`.
-        train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`, `model` and
-            `tokenizer`.
+        train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`,
+            `environment`, `tools`, `model` and `tokenizer`.
 
     Examples:
         >>> ramet.evaluate("runs/mine", base=True).metrics["change/pass@1"]  # doctest: +SKIP
@@ -163,6 +171,8 @@ def evaluate(
         eval_dataset=eval_dataset,
         reward_funcs=reward_funcs,
         task=task,
+        environment=environment,
+        tools=tools,
         model=model,
         tokenizer=tokenizer,
     )
@@ -290,7 +300,7 @@ def prepare(config: Config, *, accept_changes: bool) -> None:
     ):
         from ramet.trainer.build import build_sft_batches, prepare_model
 
-        build_sft_batches(resolved, prepare_model(resolved, display).renderer)
+        build_sft_batches(resolved, prepare_model(resolved, display))
 
 
 def evaluation_source(

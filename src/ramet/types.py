@@ -1,16 +1,19 @@
 """The plain values that pass between the packages."""
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsFloat
 
 Row = Mapping[str, Any]
 Metrics = dict[str, float]
 Tokens = tuple[int, ...]
-Message = dict[str, str]
-Form = Literal["question", "complete", "rendered"]
-"""What a row's text still needs: the task's instruction and a frame, only a frame, or nothing."""
+Message = dict[str, Any]
+Form = Literal["question", "complete", "rendered", "opened"]
+"""What a row's text still needs: the task's instruction and a frame, only a frame, or nothing.
+
+An `opened` problem has its messages from an environment, in place of the row's.
+"""
 
 MAIN_SET = ""
 """The name of the task's own evaluation set, beside those of eval.sets."""
@@ -51,6 +54,8 @@ class Problem:
     """The same problem as the row itself words it, for each prompt family."""
     graded: bool = True
     """False where there is nothing to grade a response by, or no need to."""
+    addition: str = ""
+    """What an environment that was written for TRL has added to the question."""
 
 
 def distinct(problems: Iterable[Problem]) -> list[Problem]:
@@ -143,6 +148,35 @@ def reward_names(named: Iterable[Mapping[str, object]]) -> list[str]:
 
 
 @dataclass(frozen=True, slots=True)
+class Span:
+    """One sequence that the model reads, and which of its tokens predict a trained token."""
+
+    tokens: Tokens
+    sources: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """What happened in a rollout of several turns."""
+
+    messages: tuple[Message, ...] = ()
+    """The whole conversation, with the prompt's messages."""
+    opening: int = 0
+    """How many of those are the prompt's."""
+    spans: tuple[Span, ...] = ()
+    """There is one, unless the chat template rewrites earlier turns."""
+    turns: int = 0
+    observation_tokens: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Of tool calls, their errors and so on, by the name of their metric."""
+    reward: float | None = None
+    """The sum of the environment's rewards."""
+    correct: bool | None = None
+    failure: str | None = None
+    timed_out: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Rollout:
     """One graded response."""
 
@@ -164,6 +198,8 @@ class Rollout:
     """The answer in a canonical form, for a task that has several right ones; else None."""
     teacher_prompt: Prompt | None = None
     """What a teacher reads before this response: the group's prompt, or that with a hint."""
+    episode: Episode | None = None
+    """With one, `completion` has the sampled tokens of all the turns, and `response` the last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +222,21 @@ class Example:
 
     prompt: Tokens
     completion: Tokens
+    spans: tuple[Span, ...] = ()
+    """For an episode: what the completion's tokens were sampled after, observations included."""
+
+    def sequences(self) -> tuple[Span, ...]:
+        """The last token is only predicted, so the model need not read it."""
+        if self.spans:
+            return self.spans
+        tokens = self.prompt + self.completion[:-1]
+        return (Span(tokens, range(len(self.prompt) - 1, len(tokens))),)
+
+    def size(self) -> int:
+        """How many tokens it has, with the prompt's."""
+        if self.spans:
+            return sum(len(span.tokens) + 1 for span in self.spans)
+        return len(self.prompt) + len(self.completion)
 
 
 @dataclass(frozen=True, slots=True)

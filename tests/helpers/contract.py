@@ -123,6 +123,22 @@ class GeneratorContract:
         wanted = torch.stack(naive_logprobs(stock, pairs))
         assert (torch.tensor([own.logprobs for [own] in groups]) - wanted).abs().max() < 2e-3
 
+    @pytest.mark.parametrize("observation", [1, 40])
+    def test_later_turns_follow_their_history(self, engine, stock, observation):
+        """One history is rewritten after two tokens, as by a template that strips thinking."""
+        prompt, histories = tuple(PROMPTS[1]), [()] * 6
+        for turn in range(3):
+            for id, history in enumerate(histories):
+                params = SamplingParams(3 + 3 * id, (id // 2,), history=history, later_tokens=99)
+                engine.add_request(id, prompt, params)
+            [replies] = drain(engine, 1, 6)
+            pairs = [(prompt + h, r.token_ids) for h, r in zip(histories, replies, strict=True)]
+            for reply, row in zip(replies, naive_logprobs(stock, pairs), strict=True):
+                assert reply.logprobs == pytest.approx(row.tolist(), abs=2e-3)
+            told = tuple(range(10 + turn, 10 + turn + observation))
+            histories = [h + r.token_ids + told for h, r in zip(histories, replies, strict=True)]
+            histories[5] = histories[5][:2] + told
+
     def test_requests_can_be_added_while_others_run(self, engine, stock):
         """The later ones are longer, and one has another temperature."""
         batches = [

@@ -24,7 +24,7 @@ TASKS = {
     "sdpo": "choice",
     "sdpo_classic": "choice",
 }
-LARGE = sorted(set(recipe_names()) - {"quickstart", "countdown_small"})
+LARGE = sorted(set(recipe_names()) - {"quickstart", "countdown_small", "guess"})
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ramet.tasks.parsing import ANSWER_FORMS, asked_forms
 from ramet.tasks.prompts import build_messages, reply_prefix
 from ramet.tasks.registry import Tasks
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import Completion, Problem, Rollout, Verdict, distinct
+from ramet.types import Completion, Episode, Problem, Rollout, Verdict, distinct
 from ramet.utils.user_code import short_name
 
 WIDTH = 100
@@ -25,6 +25,8 @@ class Findings:
     """What `ramet check` has found: a prompt, figures by name, and problems."""
 
     prompt: str = ""
+    transcript: str = ""
+    """Of one episode after that prompt."""
     figures: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     doomed: bool = False
@@ -43,6 +45,9 @@ class Findings:
         wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent="  ", break_on_hyphens=False)
         problems = [wrapper.fill(problem) for problem in self.problems]
         parts = [f"A prompt, as the model reads it:\n{shown}"] if self.prompt else []
+        if self.transcript:
+            played = textwrap.indent(self.transcript, "  | ", lambda _: True)
+            parts.append(f"An episode after it:\n{played}")
         parts += ["\n".join(lines), "\n".join(problems) or "No problem was found."]
         return "\n\n".join(parts)
 
@@ -53,6 +58,10 @@ def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
     tasks, reward = resolved.tasks, resolved.grader.reward
     if not every[0].graded:
         findings.figures["Graded by"] = "nothing, as this algorithm needs no reward"
+        return
+    if environment := resolved.config.task.environment:  # Only an episode can be graded.
+        names = [environment, *map(short_name, resolved.config.task.reward)]
+        findings.figures["Graded by"] = ", ".join(names)
         return
     own = reward or not tasks[every[0].task].traits.built_in
     count = min(len(every), GRADED_BY_USERS_CODE if own else GRADED)
@@ -167,7 +176,14 @@ def _grade(
         resolved.grader,
         (0, resolved.steps),
     )
+
+    def episode(text: str) -> Episode | None:
+        """With tools, a reward may read the messages."""
+        own = Episode(({"role": "assistant", "content": text},), turns=1)
+        return own if resolved.config.task.tools else None
+
     requests = (
-        [GradeRequest(p, completion, text, "", progress) for text in texts] for p, texts in groups
+        [GradeRequest(p, completion, text, "", progress, episode(text)) for text in texts]
+        for p, texts in groups
     )
     return [grader.finish(pending, "grade") for pending in [*map(grader.start, requests)]]

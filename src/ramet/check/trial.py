@@ -27,8 +27,10 @@ from ramet.learner.learner import Learner
 from ramet.learner.plugins import UserAdvantage
 from ramet.metrics.console import Display, duration
 from ramet.metrics.health import GAPS, MESSAGES
+from ramet.metrics.rollouts import group_metrics
 from ramet.models.policy import Policy
 from ramet.rewards.grader import check_failures
+from ramet.rewards.records import transcript
 from ramet.rollout.buffer import has_equal_rewards
 from ramet.rollout.worker import LocalRolloutWorker, SolutionWorker, collect
 from ramet.trainer.build import build_sampler, build_sft_batches, prepare_model, start_workers
@@ -58,7 +60,7 @@ def run_trial(
     resolved: ResolvedConfig, resume: ResumeState, display: Display, findings: Findings
 ) -> None:
     config, setup = resolved.config, prepare_model(resolved, display)
-    sft_batches = build_sft_batches(resolved, setup.renderer)
+    sft_batches = build_sft_batches(resolved, setup)
     rows = (
         CPU_ROLLOUTS if setup.device_config.device.type == "cpu" else setup.device_config.max_rows
     )
@@ -71,9 +73,16 @@ def run_trial(
     with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
         learner, rollouts = rank.learner, rank.local[Stream.TRAIN]
         supervised = resolve_algorithm(config).supervised
-        worker = SolutionWorker(setup.renderer) if supervised else rank.rollouts[Stream.TRAIN]
+        worker = (
+            SolutionWorker(setup.demonstrations.for_sft)
+            if supervised
+            else rank.rollouts[Stream.TRAIN]
+        )
         with display.phase("Sampling"):
             groups, generating = _timed(lambda: collect(worker, requests))
+        findings.prompt = groups[0].prompt.text
+        if episode := groups[0].rollouts[0].episode:
+            findings.transcript = transcript(episode.messages)
         if supervised:
             findings.figures["A solution"] = f"{groups[0].rollouts[0].response!r:.200}"
         else:
@@ -113,6 +122,14 @@ def _judge_samples(
         "Truncated": f"{truncated:.0%} of the responses",
         "Learning signal": f"{signal:.0%} of the groups",
     }
+    if "turns" in (found := group_metrics(groups)):
+        names = ("turns", "tool_calls", "tool_errors")
+        means = (f"{found[name]:.1f} {name.replace('_', ' ')}" for name in names if name in found)
+        findings.figures["An episode has"] = ", ".join(means)
+        if found.get("tool_calls") == 0 and not config.warmstart.steps:
+            findings.add(
+                "No episode calls a tool. Ask for that in the prompt, or add a warm start."
+            )
     try:
         check_failures(groups, config.task.max_failures)
     except UsageError as error:
@@ -188,7 +205,11 @@ def _with_signal(group: Group) -> Group:
         reward = float((i + group.request.number) % 2 == 0)
         rewards = dict.fromkeys(rollout.verdict.rewards or ["score"], reward)
         verdict = Verdict(rewards, reward > 0, feedback=rollout.verdict.feedback)
-        rollouts.append(replace(rollout, verdict=verdict, reward=reward, masked=False))
+        rollouts.append(
+            replace(
+                rollout, verdict=verdict, reward=reward, masked=not rollout.completion.token_ids
+            )
+        )
     return replace(group, rollouts=tuple(rollouts))
 
 

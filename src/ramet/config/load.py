@@ -24,6 +24,8 @@ STUDIES = RECIPES / "studies"
 CODE = (
     "task.name",
     "task.reward",
+    "task.environment",
+    "task.tools",
     "algorithm.advantage",
     "algorithm.loss",
     "curriculum.sampler",

@@ -177,8 +177,11 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "critic": algorithm.advantage == "gae",
         "teacher": algorithm.distill_weight,
         "teacher.demonstration teacher.feedback": config.algorithm.name != "distill",
+        "rollout.max_turns rollout.max_turn_tokens": config.task.has_episodes(),
+        "rollout.max_observation_tokens": config.task.has_episodes(),
         "rollout.samples": not algorithm.supervised,
-        "task.timeout": not (config.task.reward and all(map(is_model, config.task.reward))),
+        "task.timeout": config.task.has_episodes()
+        or not (config.task.reward and all(map(is_model, config.task.reward))),
         "teacher.rate": teacher.model == "ema",
         "teacher.top_k teacher.alpha": teacher.loss == "top_k",
         "cluster.rollout_workers cluster.staleness cluster.address": config.cluster.mode == "async",

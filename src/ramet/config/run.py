@@ -68,7 +68,14 @@ class RolloutConfig(Section):
     samples: Count = 8
     """Responses a prompt."""
     max_tokens: Length = 256
-    """The longest response, in tokens."""
+    """The longest response, in tokens. In an episode, the most that the model writes in all."""
+    max_turns: Count = 8
+    """The most replies in an episode."""
+    max_turn_tokens: Whole = 0
+    """A reply that reaches this length ends its turn, and not the episode. 0 is no such limit."""
+    max_observation_tokens: Count = 1024
+    """The most tokens of an observation or a tool's result that the model is shown. It is told that
+    the rest was left out, and train/cut_observations counts those."""
     max_prompt_tokens: Whole = 0
     """Problems with a longer prompt are left out, and counted. 0 keeps all, and refuses a run in
     which one does not fit the model."""

@@ -23,6 +23,7 @@ from ramet.config.fields import (
 from ramet.config.limits import STEP_ROLLOUTS
 
 MAX_PUZZLE_NUMBERS = 6
+DEFAULT_SECONDS = 60.0
 
 
 class PuzzlesConfig(Section):
@@ -47,8 +48,9 @@ class TaskConfig(Section):
 
     name: Location = "auto"
     """countdown, gsm8k, math500, aime24, math, choice, custom (graded by task.reward alone),
-    ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto: countdown for puzzles
-    or for no data, custom if there is a task.reward, and else ungraded for sft and distill."""
+    environment, ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto:
+    environment if there is one, countdown for puzzles or for no data, custom if there is a
+    task.reward, and else ungraded for sft and distill."""
     train: Location = "auto"
     """Training problems: a JSON Lines, JSON, CSV, TSV or parquet file, a folder, or a Hub data set
     as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
@@ -72,6 +74,11 @@ class TaskConfig(Section):
     """One or more functions, or classes with `__call__`, as file.py:score or module:score. They
     replace the task's grader. They may be async, and may be written for verl or TRL. A Hub name or
     a folder is a reward model."""
+    environment: str = ""
+    """What answers each reply, for episodes of several turns: a ramet.Environment or a class
+    written for TRL, as file.py:Name; textarena:GAME; or guess. It replaces the task's grader."""
+    tools: Annotated[list[str], OneOrMore] = []
+    """Functions that the model may call, as file.py:name, or calculator."""
     completions: Literal["auto", "text", "messages"] = "auto"
     """What a function written for TRL is given. auto: what its code reads or, if that does not
     show, messages for prompts that are messages, as in TRL."""
@@ -82,10 +89,12 @@ class TaskConfig(Section):
     workers: Whole = 64
     """How many responses task.reward grades at a time, each in a process. 0 grades in the training
     process, one by one and with no time limit. Python objects and reward models are always in the
-    training process, where this is the number of async calls at a time."""
+    training process, where this is the number of async calls at a time. It is also the number of
+    episodes at a time of an environment from a file."""
     timeout: Positive | Auto = "auto"
-    """Seconds that grading one response may take; it then scores as its group's worst. auto: 60
-    for task.reward, and 5 of processor time for symbolic mathematics and gym:NAME."""
+    """Seconds that grading one response, or one call of an environment or its tools, may take; it
+    then scores as its group's worst. auto: 60 for your code, and 5 of processor time for
+    symbolic mathematics and gym:NAME."""
     max_failures: Proportion = 0.5
     """A response on which grading raises, or returns what is no reward, counts as missing, as
     does a group that all times out. The run stops when that is more than this share of a step or of
@@ -109,8 +118,15 @@ class TaskConfig(Section):
     style: Literal["think", "direct"] = "think"
     """Countdown only: reason in <think> tags before the answer, or answer directly."""
     options: dict[str, Plain] = {}
-    """Arguments for a reasoning-gym generator, or for a Task class of your own."""
+    """Arguments for a reasoning-gym generator, an environment, or a Task class of your own."""
     puzzles: PuzzlesConfig = PuzzlesConfig()
+
+    def has_episodes(self) -> bool:
+        return bool(self.environment or self.tools)
+
+    def seconds(self) -> float:
+        """The time limit of one call of the user's code."""
+        return DEFAULT_SECONDS if self.timeout == "auto" else self.timeout
 
 
 def as_sets(value: object) -> object:

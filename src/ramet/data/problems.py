@@ -129,7 +129,7 @@ class Reader:
             )
         if task.traits.belongs and not task.traits.belongs(raw):
             return None
-        needs_gold = task.traits.graded and not task.config.reward
+        needs_gold = task.traits.graded and not (task.config.reward or task.config.environment)
         row = self._mapper(key, verl)(from_verl(raw, needs_gold=needs_gold) if verl else raw)
         messages: tuple[Message, ...] = ()
         form: Form = "question"
@@ -170,7 +170,9 @@ class Reader:
 
     def _task(self, row: Row) -> str:
         if self._name == "auto":
-            if {"nums", "numbers"} & {*map(plain_name, row), *self._named}:
+            if self._tasks.config.environment:
+                self._name = "environment"
+            elif {"nums", "numbers"} & {*map(plain_name, row), *self._named}:
                 self._name = "countdown"
             elif self._tasks.config.reward:
                 self._name = "custom"
@@ -188,6 +190,8 @@ class Reader:
         known, named = grader_of(row), self._name != "auto"
         if named and (known is None or self._name not in GRADED):
             return self._name
+        if self._tasks.config.environment:
+            return "environment"
         if known is None and not (self._tasks.config.reward or self._tasks.needs_grader):
             return UNGRADED
         if known is None and not self._tasks.config.reward:
@@ -202,6 +206,8 @@ class Reader:
             task = self._tasks[key]
             wanted = [] if verl else [*task.traits.columns]
             unneeded = ["answer"] if task.config.reward or not task.traits.graded else []
+            if task.config.environment:
+                unneeded = ["question", "answer", "solution"]
             if self._responses:
                 wanted.append("response")
                 unneeded.append("question")
@@ -284,11 +290,11 @@ def _reworded(problem: Problem, prompt: object) -> Problem:
 
 def _warn_about_cells(where: str, task: Task, problems: Sequence[Problem]) -> None:
     """Points out columns that belong in a prompt and are in none, and lost backslashes."""
-    first = problems[0]
+    first, is_ours = problems[0], task.traits.built_in and not task.config.environment
     prompt = "\n".join(message["content"] for message in build_messages(task, first))
     for name, value in first.row.items():
         shown = isinstance(value, str) and value.strip()[:200] in prompt
-        if plain_name(name) in CONTEXT_NAMES and not shown and task.traits.built_in and value:
+        if plain_name(name) in CONTEXT_NAMES and not shown and is_ours and value:
             log.warning(
                 f"{where}: the column {name!r} is not shown to the model. If it should be, put "
                 f"{{{name}}} in task.prompt."

@@ -43,8 +43,9 @@ class Splitter:
         """`sets` is eval.sets, and `category` is curriculum.category."""
         config = tasks.config
         self._config, self._tasks, self._sets = config, tasks, sets
-        name = "countdown" if config.name == config.train == config.eval == "auto" else config.name
-        self._reader = Reader(tasks, name, category)
+        self._default = "environment" if config.environment else "countdown"
+        no_data = config.name == config.train == config.eval == "auto"
+        self._reader = Reader(tasks, self._default if no_data else config.name, category)
         self._hashes: dict[str, list[str]] = {}
 
     def for_training(self) -> Datasets:
@@ -161,6 +162,11 @@ class Splitter:
                     f"eval.sets has {name!r}, which is no task. Name one of {', '.join(GRADED)}, "
                     f"or give its problems: --eval.sets.{name} FILE."
                 )
+            if stock and self._config.environment:
+                raise UsageError(
+                    f"eval.sets has the task {name}, which cannot be played in task.environment. "
+                    f"After the run, use: ramet eval RUN --task.name {name}"
+                )
             task = STOCK + name if stock else self._config.name
             source = self._source(location, task, f"--eval.sets.{name} FILE")
             reader = Reader(self._tasks, name, stock=True) if stock else self._reader
@@ -169,7 +175,7 @@ class Splitter:
         return sets
 
     def _source(self, location: str, name: str, flag: str) -> Source:
-        task = self._tasks["countdown" if name == "auto" else name]
+        task = self._tasks[self._default if name == "auto" else name]
         hub, _, subset = (task.traits.hub or "").partition(":")
         if location != "auto":
             return open_source(location, subset or None, flag)

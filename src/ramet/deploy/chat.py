@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import count, cycle
 from typing import Any
 
@@ -19,14 +20,14 @@ from ramet.metrics.console import show
 from ramet.report.show import describe_verdict
 from ramet.rewards.build import open_grader
 from ramet.rewards.grader import Grader
-from ramet.rewards.records import rollout_rows
+from ramet.rewards.records import rollout_rows, shown_response
 from ramet.rollout.worker import collect
 from ramet.runs.policies import SavedPolicy
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import TASKS, UNGRADED
 from ramet.trainer.validate import quietly, resolve_config
 from ramet.types import MAIN_SET, GroupRequest, Problem, Row, Stream
-from ramet.utils.objects import is_object
+from ramet.utils.objects import get_object, is_object
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +52,12 @@ def chat(config: Config, saved: SavedPolicy | None) -> None:
             except UsageError as error:
                 log.warning("%s", error)
                 continue
-            if not line:
-                show(build_messages(grader.tasks[problem.task], problem)[-1]["content"] + "\n")
-            [row] = rollout_rows(collect(worker, [GroupRequest(problem, Stream.EVAL, number)]))
-            show(row["response"])
+            problem = replace(problem, id=f"{problem.id}/{number}") if line else problem
+            [group] = collect(worker, [GroupRequest(problem, Stream.EVAL, number)])
+            [row], asked = rollout_rows([group]), group.request.problem
+            if not line or config.task.environment:
+                show(build_messages(grader.tasks[asked.task], asked)[-1]["content"].rstrip() + "\n")
+            show(shown_response(row))
             if problem.graded:
                 gold = (
                     "" if row["ground_truth"] is None else f" The answer is {row['ground_truth']}."
@@ -94,7 +97,9 @@ class Questions:
             names = columns.get("question", "question"), columns.get("answer", "answer")
             return self._read(dict(zip(names, (question, answer), strict=True)))
         row = {"question": line, columns.get("question", "question"): line}
-        problem = Problem("typed", row, task=self._name, graded=False)
+        problem = Problem(
+            "typed", row, task=self._name, graded=bool(self._tasks.config.environment)
+        )
         try:
             build_messages(self._tasks[self._name], problem)
         except (KeyError, ValueError) as error:
@@ -114,7 +119,11 @@ def _open_task(
     """The grader, the task's name and the held-out problems, as far as they are here."""
     resolved = ((saved and saved.run.info()) or {}).get("resolved", {})
     name = resolved.get("task.name") if config.task.name == "auto" else config.task.name
-    name = name or ("custom" if config.task.reward else UNGRADED)
+    name = name or (
+        "environment" if config.task.environment else "custom" if config.task.reward else UNGRADED
+    )
+    for spec in filter(is_object, [config.task.environment, *config.task.tools]):
+        get_object(spec, "An environment or a tool")
     if any(map(is_object, [name, *config.task.reward])):
         log.warning("The run's task or reward was a Python object, so replies are not graded.")
         name = name if name in TASKS and name != "custom" else UNGRADED
@@ -127,7 +136,12 @@ def _open_task(
         }
         config = load_config(config, own | (prefix if is_object(config.task.name) else {}))
         return config, stack.enter_context(open_grader(config)), name, []
-    if saved or config.task.train != "auto" or config.task.eval != "auto":
+    if (
+        saved
+        or config.task.environment
+        or config.task.train != "auto"
+        or config.task.eval != "auto"
+    ):
         try:
             with quietly():
                 run = saved.run if saved else None

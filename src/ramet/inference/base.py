@@ -39,6 +39,11 @@ class SamplingParams:
     """A completion to continue. It counts toward `max_tokens`, and is part of the result."""
     for_training: bool = False
     """Whether an update will read the completion, so that the engine may keep work for it."""
+    history: Tokens = ()
+    """An episode's earlier turns. They follow the prompt, and count toward no limit."""
+    later_tokens: int = 0
+    """If above 0, a request with the same id will probably follow, with about so many more tokens
+    in all. The engine may then keep this one's keys for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +121,10 @@ class Sample:
         self._entropy, self._stopped = written.entropy, False
         self._draws = np.random.default_rng(params.seed).random(params.max_tokens, np.float32)
         self.finished = False
+
+    def own_tokens(self) -> Tokens:
+        """All that follows the prompt."""
+        return (*self.params.history, *self.tokens)
 
     def next_draw(self) -> float:
         return self._draws.item(len(self.tokens))

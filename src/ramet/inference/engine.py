@@ -10,7 +10,7 @@ from ramet.inference.block_manager import BlockManager
 from ramet.inference.model_runner import ModelRunner
 from ramet.inference.projections import layer_projections
 from ramet.inference.recorder import Recorder
-from ramet.inference.scheduler import Scheduler, most_blocks
+from ramet.inference.scheduler import Scheduler, most_blocks, most_own_tokens
 from ramet.models.device import free_cache_bytes
 from ramet.models.policy import Policy
 from ramet.types import Tokens
@@ -43,10 +43,10 @@ class Engine:
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
         sample = Sample(id, prompt, params, self._version)
-        self.scheduler.waiting.append(sample)
+        self.scheduler.add(sample)
         self._longest = max(self._longest if self._unfinished else 0, most_blocks(sample))
         self._unfinished += 1
-        self.runner.fit_tables(len(prompt), params.max_tokens)
+        self.runner.fit_tables(len(prompt), most_own_tokens(params))
 
     def step(self) -> list[Finished]:
         scheduler, runner = self.scheduler, self.runner
@@ -57,10 +57,12 @@ class Engine:
         self._fit_cache()
         schedule = scheduler.schedule()
         with torch.inference_mode():
-            if schedule.prefills:
-                runner.prefill(schedule.prefills)
             if schedule.copies:
                 runner.copy_blocks(schedule.copies)
+            if schedule.prefills:
+                runner.prefill(schedule.prefills)
+            if schedule.extensions:
+                runner.extend(schedule.extensions)
             with self._recorder.recording(schedule.groups):
                 choices = runner.step(schedule.groups)
         for row, tokens, logprobs, entropy in zip(scheduler.rows(), *choices, strict=True):

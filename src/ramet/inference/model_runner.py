@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from ramet.inference.base import Distribution
 from ramet.inference.block_manager import blocks_for, slot
 from ramet.inference.projections import generation_model
 from ramet.inference.sampler import SampledTokens, read_sampled, sample
-from ramet.inference.scheduler import ROW_SAMPLES, Prefill, PromptGroup
+from ramet.inference.scheduler import ROW_SAMPLES, Extension, Prefill, PromptGroup
 from ramet.kernels import paged
 from ramet.kernels.attention import Layer
 from ramet.kernels.compiled import compiled
@@ -24,6 +25,8 @@ from ramet.models.policy import Policy
 
 MAX_SPAN = 16
 """The most rows that read a prompt's keys together. More would leave a GPU too few programs."""
+EXTENSION_ROWS = 256
+"""The most tokens of observations that are read in one pass."""
 
 Work = Callable[[], object]
 Capture = Callable[[Work], Work]
@@ -67,8 +70,15 @@ class DecodeBackend:
         paged.store(cache, self.slots, key, value)
         return paged.paged_attention(layer, query, cache, self.tables, self.kernel)
 
-    def for_compiled_layer(self) -> "DecodeBackend":
+    def for_compiled_layer(self) -> "DecodeBackend | None":
         return DecodeBackend([self.caches.pop(0)], self.slots, self.tables, self.kernel)
+
+
+class ExtensionBackend(DecodeBackend):
+    """As in decoding, but with a row for each token that extends a sequence."""
+
+    def for_compiled_layer(self) -> None:
+        """Every pass has another number of rows."""
 
 
 @dataclass(slots=True)
@@ -154,6 +164,22 @@ class ModelRunner:
             backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
             self.model.hidden(Inputs.flat(tree.tokens, tree.positions, backend, self.device))
 
+    def extend(self, extensions: Sequence[Extension]) -> None:
+        """Reads tokens after keys that are in the cache, with the kernel of decoding.
+
+        A layer stores the keys of all the rows before any attends, and each row's length hides the
+        keys that come after its token.
+        """
+        every = [(own, index) for own in extensions for index in range(len(own.tokens))]
+        for first in range(0, len(every), EXTENSION_ROWS):
+            host = _extension_inputs(every[first : first + EXTENSION_ROWS], *self._widths)
+            tokens, positions, slots, _, *tables = (
+                x.to(self.device).contiguous() for x in host.tensors()
+            )
+            kernel = self.model.kernels.paged
+            backend = ExtensionBackend(list(self.caches), slots, BlockTables(*tables), kernel)
+            self.model.hidden(Inputs(tokens[None], positions[None], backend))
+
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(copies, device=self.device).T
         for cache in self.caches:
@@ -216,16 +242,42 @@ def _decode_inputs(
     for group in groups:
         shared = len(group.prompt) - 1
         for seat, row in enumerate(group.rows):
-            index, tokens, span = len(table), row.samples[0].tokens, 0
+            index, first, span = len(table), row.samples[0], 0
             if seat % MAX_SPAN == 0:
                 span = min(MAX_SPAN, len(group.rows) - seat)
                 prompt_blocks[index, : len(group.blocks)] = group.blocks
             own_blocks[index, : len(row.blocks)] = row.blocks
             for place, own in enumerate(row.samples):
                 draws[index, place] = own.next_draw()
-            token = tokens[-1] if tokens else group.prompt[-1]
-            table.append((token, slot(row.blocks, len(tokens)), shared, span, len(tokens) + 1))
+            token, written = (first.tokens or first.params.history or group.prompt)[-1], row.written
+            table.append((token, slot(row.blocks, written), shared, span, written + 1))
     table += [(table[0][0], 0, 0, 1, 1)] * (size - len(table))
+    return _as_inputs(table, prompt_blocks, own_blocks, draws)
+
+
+def _extension_inputs(
+    rows: Sequence[tuple[Extension, int]], prompt_width: int, own_width: int
+) -> DecodeInputs:
+    """Each row is one token of an extension. Neighbours with one prompt read it together."""
+    prompt_blocks = np.zeros((len(rows), prompt_width), np.int32)
+    own_blocks = np.zeros((len(rows), own_width), np.int32)
+    table: list[tuple[int, int, int, int, int]] = []
+    for _, alike in groupby(rows, lambda row: id(row[0].group)):
+        run = list(alike)
+        for seat, (extension, index) in enumerate(run):
+            group, blocks, place = extension.group, extension.row.blocks, extension.start + index
+            span = 0 if seat % MAX_SPAN else min(MAX_SPAN, len(run) - seat)
+            prompt_blocks[len(table), : len(group.blocks)] = group.blocks
+            own_blocks[len(table), : len(blocks)] = blocks
+            token, shared = extension.tokens[index], len(group.prompt) - 1
+            table.append((token, slot(blocks, place), shared, span, place + 1))
+    return _as_inputs(table, prompt_blocks, own_blocks, np.zeros(0, np.float32))
+
+
+def _as_inputs(
+    table: Sequence[tuple[int, ...]], prompt_blocks: Any, own_blocks: Any, draws: Any
+) -> DecodeInputs:
+    """A row of `table` is a token, its slot, its prompt's length, its span and its own length."""
     new, slots, prompt_lengths, spans, own_lengths = torch.from_numpy(np.array(table, np.int32)).T
     tables = BlockTables(
         torch.from_numpy(prompt_blocks),

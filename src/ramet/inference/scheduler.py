@@ -2,14 +2,18 @@
 
 A prompt's keys are stored once for all its samples, up to its last token. That token is the first
 of each row's own, so every token is sampled by the decode step, and a prefill only fills the cache.
+
+An episode's turns are all its row's own tokens. Between turns its blocks are parked, for as long as
+nothing else needs them, so that the next turn has to read only the observation.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ramet.inference.base import Sample
+from ramet.inference.base import Sample, SamplingParams
 from ramet.inference.block_manager import BlockManager, blocks_for, slot
+from ramet.models.attention import common_prefix
 from ramet.types import Tokens
 
 ROW_SAMPLES = 16
@@ -25,8 +29,8 @@ class Row:
 
     @property
     def written(self) -> int:
-        """How many tokens it has sampled, which is also how many of its own are in the cache."""
-        return len(self.samples[0].tokens)
+        """How many tokens follow its prompt, which is also how many of its own are in the cache."""
+        return len(self.samples[0].params.history) + len(self.samples[0].tokens)
 
 
 @dataclass(slots=True)
@@ -47,17 +51,42 @@ class Prefill:
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
-    """One step: first the prefills, then the copies of blocks, then one token for each row."""
+class Extension:
+    """Tokens to read that follow the first `start` of a row's own, which are in the cache."""
 
-    prefills: list[Prefill]
+    group: PromptGroup
+    row: Row
+    start: int
+    tokens: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """The blocks of a turn that has ended, and the tokens whose keys its own blocks hold."""
+
+    prompt: Tokens
+    prompt_blocks: list[int]
+    tokens: Tokens
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Schedule:
+    """One step: the copies of blocks, the prefills, the extensions, and one token for each row."""
+
     copies: list[tuple[int, int]]
-    groups: list[PromptGroup]
+    prefills: list[Prefill] = field(default_factory=list)
+    extensions: list[Extension] = field(default_factory=list)
+    groups: list[PromptGroup] = field(default_factory=list)
+
+
+def most_own_tokens(params: SamplingParams) -> int:
+    return len(params.history) + params.max_tokens + params.later_tokens
 
 
 def most_blocks(sample: Sample) -> int:
     """What a sample takes at its longest, if it shares nothing."""
-    return blocks_for(len(sample.prompt) - 1) + blocks_for(sample.params.max_tokens)
+    return blocks_for(len(sample.prompt) - 1) + blocks_for(most_own_tokens(sample.params))
 
 
 class Scheduler:
@@ -71,6 +100,15 @@ class Scheduler:
         self.blocks = BlockManager(0)
         self.waiting: deque[Sample] = deque()
         self.running: dict[Tokens, PromptGroup] = {}
+        self.parked: dict[int, Parked] = {}
+        """By the request's id, the oldest first."""
+
+    def add(self, sample: Sample) -> None:
+        """A later turn goes first, before its parked blocks are needed for others."""
+        if sample.id in self.parked:
+            self.waiting.appendleft(sample)
+        else:
+            self.waiting.append(sample)
 
     def rows(self) -> Iterator[Row]:
         for group in self.running.values():
@@ -82,10 +120,16 @@ class Scheduler:
             writing = [row for row in self.rows() if needs_block(row.blocks, row.written)]
             if len(writing) <= self.blocks.free:
                 break
-            self._preempt()
+            if self.parked:
+                self._unpark(next(iter(self.parked)))
+            else:
+                self._preempt()
         copies = [self.blocks.prepare_write(row.blocks, row.written) for row in writing]
-        prefills = self._admit() if self.waiting else []
-        return Schedule(prefills, list(filter(None, copies)), list(self.running.values()))
+        schedule = Schedule(list(filter(None, copies)))
+        if self.waiting:
+            self._admit(schedule)
+        schedule.groups = list(self.running.values())
+        return schedule
 
     def advance(self) -> list[Sample]:
         """After each sample has a new token: forks the rows, and returns the finished samples."""
@@ -100,6 +144,7 @@ class Scheduler:
                 for sample in row.samples:
                     if sample.finished:
                         finished.append(sample)
+                        self._park(sample, group, row)
                     else:
                         by_token.setdefault(sample.tokens[-1], []).append(sample)
                 rows += [
@@ -113,6 +158,20 @@ class Scheduler:
     def preempt_all(self) -> None:
         while self.running:
             self._preempt()
+        for id in list(self.parked):
+            self._unpark(id)
+
+    def _park(self, sample: Sample, group: PromptGroup, row: Row) -> None:
+        if sample.params.later_tokens:
+            cached, fork = (sample.prompt[-1], *sample.own_tokens()[:-1]), self.blocks.fork
+            self.parked[sample.id] = Parked(
+                group.prompt, fork(group.blocks), cached, fork(row.blocks)
+            )
+
+    def _unpark(self, id: int) -> None:
+        if parked := self.parked.pop(id, None):
+            self.blocks.release(parked.prompt_blocks)
+            self.blocks.release(parked.blocks)
 
     def _preempt(self) -> None:
         group = next(reversed(self.running.values()))
@@ -125,30 +184,64 @@ class Scheduler:
         if not group.rows:
             self.blocks.release(self.running.pop(group.prompt).blocks)
 
-    def _admit(self) -> list[Prefill]:
+    def _admit(self, schedule: Schedule) -> None:
         running = [sample for row in self.rows() for sample in row.samples]
         room = self.max_samples - len(running)
         if room < len(self.waiting) and 4 * room < self.max_samples:
-            return []  # A prefill is not worth its pass for so few.
+            return  # A prefill is not worth its pass for so few.
         distribution = (running or self.waiting)[0].params.distribution
         reserved = sum(map(_expected_growth, running))
-        prefills: list[Prefill] = []
         new_rows: dict[tuple[Tokens, Tokens], Row] = {}
         while self.waiting and room:
             sample = self.waiting[0]
             reserved += _expected_growth(sample)
-            needed = blocks_for(len(sample.tokens) + 1)
-            if sample.prompt not in self.running:
-                needed += blocks_for(len(sample.prompt) - 1)
-            fits = needed + (reserved if self.running else 0) <= self.blocks.free
-            if not fits or sample.params.distribution != distribution:
+            if sample.params.distribution != distribution or not self._make_room(sample, reserved):
                 break
-            key = (sample.prompt, tuple(sample.tokens))
+            key = (sample.prompt, sample.own_tokens())
             if key not in new_rows or len(new_rows[key].samples) == ROW_SAMPLES:
-                new_rows[key] = self._start_row(*key, prefills)
+                parked = self._usable(sample)
+                if parked is None:
+                    new_rows[key] = self._start_row(*key, schedule.prefills)
+                else:
+                    new_rows[key] = self._resume_row(sample, parked, schedule)
+            self._unpark(sample.id)
             new_rows[key].samples.append(self.waiting.popleft())
             room -= 1
-        return prefills
+
+    def _usable(self, sample: Sample) -> Parked | None:
+        parked = self.parked.get(sample.id)
+        return parked if parked and parked.prompt == sample.prompt else None
+
+    def _make_room(self, sample: Sample, reserved: int) -> bool:
+        """Gives up parked blocks, the oldest first and its own last, until the sample fits."""
+        own = (sample.prompt[-1], *sample.own_tokens())
+        while True:
+            needed, parked = blocks_for(len(own)), self._usable(sample)
+            if parked:  # Its last block may have to be copied.
+                needed -= blocks_for(common_prefix(parked.tokens, own[:-1])) - 1
+            elif sample.prompt not in self.running:
+                needed += blocks_for(len(sample.prompt) - 1)
+            if needed + (reserved if self.running else 0) <= self.blocks.free:
+                return True
+            oldest = next((id for id in self.parked if id != sample.id), None)
+            if oldest is None and (self.running or not self.parked):
+                return False
+            self._unpark(sample.id if oldest is None else oldest)
+
+    def _resume_row(self, sample: Sample, parked: Parked, schedule: Schedule) -> Row:
+        prompt, own = sample.prompt, (sample.prompt[-1], *sample.own_tokens())
+        if prompt not in self.running:
+            self.running[prompt] = PromptGroup(prompt, self.blocks.fork(parked.prompt_blocks))
+        cached = common_prefix(parked.tokens, own[:-1])
+        row = Row([], self.blocks.fork(parked.blocks[: blocks_for(cached)]))
+        self._unpark(sample.id)  # Now, so that a block which only it held needs no copy.
+        for index in range(cached, len(own)):
+            if copy := self.blocks.prepare_write(row.blocks, index):
+                schedule.copies.append(copy)
+        if unread := own[cached:-1]:
+            schedule.extensions.append(Extension(self.running[prompt], row, cached, unread))
+        self.running[prompt].rows.append(row)
+        return row
 
     def _start_row(self, prompt: Tokens, written: Tokens, prefills: list[Prefill]) -> Row:
         slots = []

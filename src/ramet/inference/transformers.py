@@ -41,7 +41,7 @@ class TransformersEngine:
         batch = self._take_batch()
         generate_stock(
             self._model,
-            [own.prompt + tuple(own.tokens) for own in batch],
+            [own.prompt + own.own_tokens() for own in batch],
             batch[0].params.max_tokens - len(batch[0].tokens),
             lambda logits: self._extend(batch, logits),
             lambda: all(own.finished for own in batch),
@@ -67,7 +67,9 @@ class TransformersEngine:
         others: deque[Sample] = deque()
         longest = 0
         for own in self._waiting:
-            widened = max(longest, len(own.prompt) + own.params.max_tokens)
+            widened = max(
+                longest, len(own.prompt) + len(own.params.history) + own.params.max_tokens
+            )
             fits = len(batch) < self._limits.rows and (len(batch) + 1) * widened <= tokens
             if not batch or (fits and self._batch_key(own) == key):
                 batch.append(own)
@@ -78,7 +80,7 @@ class TransformersEngine:
         return batch
 
     def _batch_key(self, own: Sample) -> tuple[Any, ...]:
-        length = None if self._pads else len(own.prompt) + len(own.tokens)
+        length = None if self._pads else len(own.prompt) + len(own.own_tokens())
         return own.params.distribution, own.params.max_tokens - len(own.tokens), length
 
     def _extend(self, batch: Sequence[Sample], logits: Tensor) -> list[int]:

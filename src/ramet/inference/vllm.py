@@ -121,9 +121,9 @@ class VllmEngine:
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
         longest = self._engine.model_config.max_model_len
-        if len(prompt) + params.max_tokens > longest:
+        if (size := len(prompt) + len(params.history) + params.max_tokens) > longest:
             raise UsageError(
-                f"A prompt and its response take up to {len(prompt) + params.max_tokens} tokens, "
+                f"A prompt and its response take up to {size} tokens, "
                 f"and vLLM has room for {longest}. Raise rollout.cache_gb, or lower max_tokens."
             )
         self._waiting.append(Sample(id, prompt, params, self._version))
@@ -176,7 +176,7 @@ class VllmEngine:
                 self._temperature = temperature
         while self._waiting and _logit_temperature(self._waiting[0]) == self._temperature:
             sample = self._waiting.popleft()
-            prompt = {"prompt_token_ids": [*sample.prompt, *sample.tokens]}
+            prompt = {"prompt_token_ids": [*sample.prompt, *sample.own_tokens()]}
             self._engine.add_request(str(sample.id), prompt, self._translate(sample))
             self._running[str(sample.id)] = sample
 

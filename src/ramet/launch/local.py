@@ -39,6 +39,8 @@ from ramet.models.saving import save_model
 from ramet.models.verify import enable_compiling
 from ramet.models.weights import assign
 from ramet.rewards.grader import Grader
+from ramet.rollout.demonstrations import Demonstrations
+from ramet.rollout.episode_worker import EpisodeWorker
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.teacher_prompts import TeacherPrompts
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
@@ -77,7 +79,8 @@ class ModelSetup:
         self.uses_vllm = config.rollout.engine == "vllm"
         if self.uses_vllm:
             self._check_vllm_settings(training)
-        self.renderer = Renderer(grader.tasks, self.info)
+        self.renderer = Renderer(grader.tasks, self.info, grader.tools())
+        self.demonstrations = Demonstrations(self.renderer, grader, config.rollout, config.seed)
         self.distills = training and bool(resolve_algorithm(config).distill_weight)
         if self.distills and (name := config.teacher.model) not in SELF_TEACHERS:
             self.teacher_info = read_model_info(name, "teacher.model", trusted=trusted)
@@ -173,7 +176,10 @@ class ModelSetup:
     def build_rollouts(self, engine: Generator) -> dict[Stream, LocalRolloutWorker]:
         """The workers for training and for evaluation, which share the engine."""
         config, rollout = self.config, self.config.rollout
-        train = LocalRolloutWorker(
+        make: Callable[..., LocalRolloutWorker] = LocalRolloutWorker
+        if config.task.has_episodes():
+            make = partial(EpisodeWorker, limits=rollout)
+        train = make(
             engine, self.renderer, self._grader, rollout.sampling(), rollout.truncated, config.seed
         )
         train.on_tokens = self.on_tokens

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ramet.types import Example, Group, Metrics
+from ramet.types import Example, Group, Metrics, Rollout
 
 MAX_TARGET = 1e9
 """Advantages and returns are kept within this, so that an infinite reward has a finite gradient."""
@@ -24,11 +24,7 @@ class Batch:
         """`score` gives the learner's log-probabilities, where the sampler's are not the same."""
         self.step, self.groups = step, groups
         self.rollouts = [rollout for group in groups for rollout in group.rollouts]
-        self.examples = [
-            Example(group.prompt.token_ids, rollout.completion.token_ids)
-            for group in groups
-            for rollout in group.rollouts
-        ]
+        self.examples = [_example(group, rollout) for group in groups for rollout in group.rollouts]
         self.lengths = torch.tensor([len(example.completion) for example in self.examples])
         self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
         self.counted = torch.tensor([not rollout.masked for rollout in self.rollouts])
@@ -38,11 +34,11 @@ class Batch:
         self.advantages = torch.zeros_like(self.mask, dtype=torch.float32)
         self.informative = torch.zeros_like(self.counted)
         """Whether a rollout teaches anything, by its advantage or through a teacher."""
-        self.sampled = bool(self.rollouts[0].completion.logprobs)
+        self.sampled = any(rollout.completion.logprobs for rollout in self.rollouts)
         """False for reference solutions, which have no sampler's log-probabilities."""
         self.sampler_logprobs = torch.zeros_like(self.advantages)
         if self.sampled:
-            rows = [torch.tensor(rollout.completion.logprobs) for rollout in self.rollouts]
+            rows = [torch.tensor(own.completion.logprobs or [0.0]) for own in self.rollouts]
             self.sampler_logprobs = pad_sequence(rows, batch_first=True)
         self.reference_logprobs = torch.zeros_like(self.advantages)
         self.old_logprobs = self.sampler_logprobs.clone()
@@ -109,6 +105,12 @@ class MicroBatch:
         chosen = values[self.rows]
         narrow = chosen[:, None] if chosen.dim() == 1 else chosen[:, : self.mask.shape[1]]
         return narrow.to(self.mask.device)
+
+
+def _example(group: Group, rollout: Rollout) -> Example:
+    """An episode that failed before its first token is masked, and a stand-in fills its row."""
+    tokens, spans = rollout.completion.token_ids, rollout.episode.spans if rollout.episode else ()
+    return Example(group.prompt.token_ids, tokens, spans) if tokens else Example((0,), (0,))
 
 
 def indices(wanted: Tensor) -> list[int]:

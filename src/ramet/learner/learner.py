@@ -111,11 +111,12 @@ class Learner:
         updates = batch.minibatches(self._optim.minibatches) * self._optim.epochs
         work = [(i, rows) for i, rows in enumerate(updates) if (rows & live).any()]
         # The first update finds its own old log-probabilities. With none, one row shows the gap.
-        first = work[0][1] & live if work else torch.arange(len(live)) == 0
+        row = next((i for i, own in enumerate(batch.rollouts) if own.completion.token_ids), 0)
+        first = work[0][1] & live if work else torch.arange(len(live)) == row
         batch.fix_old_logprobs(live & ~first)
         checked = None
         if not work:
-            put(batch.old_logprobs, [0], self.score(batch.examples[:1]))
+            put(batch.old_logprobs, [row], self.score(batch.chosen([row])))
         elif self.policy.kept.groups:
             # A pass that takes over decoding's products would agree with a faulty sampler.
             checked = self.score(batch.examples[:1])

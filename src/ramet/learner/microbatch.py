@@ -119,7 +119,7 @@ class MicroBatchRunner:
         """
         own = self._share(examples)
         # `losses` may run another sharded model, so a dummy batch has to go through it too.
-        spare = [min(range(len(examples)), key=lambda i: _size(examples[i]))]
+        spare = [min(range(len(examples)), key=lambda i: examples[i].size())]
 
         def add(pack: Pack, among: list[int], weight: int) -> dict[str, Tensor]:
             named = losses(replace(pack, members=[among[i] for i in pack.members]))
@@ -174,7 +174,7 @@ class MicroBatchRunner:
 
     def _within_memory(self, attempt: Callable[[], T], examples: Sequence[Example]) -> T:
         """Tries again with packs of half the size, until each is a single example."""
-        sizes = [_size(example) for example in examples]
+        sizes = [example.size() for example in examples]
         while True:
             try:
                 return attempt()
@@ -196,7 +196,7 @@ def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
     groups: dict[Tokens, list[int]] = {}
     for index, example in enumerate(examples):
         groups.setdefault(example.prompt, []).append(index)
-    sizes = {p: len(p) + sum(len(examples[i].completion) for i in own) for p, own in groups.items()}
+    sizes = {p: len(p) + sum(examples[i].size() - len(p) for i in own) for p, own in groups.items()}
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for prompt in sorted(groups, key=sizes.__getitem__, reverse=True):
@@ -204,7 +204,3 @@ def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
         shares[lightest] += groups[prompt]
         loads[lightest] += sizes[prompt]
     return [sorted(share) for share in shares]
-
-
-def _size(example: Example) -> int:
-    return len(example.prompt) + len(example.completion)

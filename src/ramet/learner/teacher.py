@@ -10,14 +10,16 @@ from ramet.algorithms.losses import top_k_divergence
 from ramet.config.algorithm import SELF_TEACHERS, TeacherConfig
 from ramet.config.presets import teacher_temperature
 from ramet.distributed.fsdp import to_local
+from ramet.errors import UsageError
 from ramet.learner.batch import Batch, indices, put
 from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, State
 from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.attention import common_prefix
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.loading import build_policy
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy
-from ramet.types import Example
+from ramet.types import Example, Span, Tokens
 
 
 def load_teacher(policy: Policy, runner: MicroBatchRunner, name: str, trusted: bool) -> Policy:
@@ -28,6 +30,23 @@ def load_teacher(policy: Policy, runner: MicroBatchRunner, name: str, trusted: b
         return runner.sharded(policy.frozen_copy())
     other = build_policy(name, policy.device, trusted=trusted, dtype=runner.dtype)
     return runner.sharded(other.frozen_copy(runner.dtype))
+
+
+def with_prompt(example: Example, prompt: Tokens) -> Example:
+    """The same turns after another prompt, which ends as the example's own does."""
+    spans = []
+    for span in example.spans:
+        # A template that strips thinking also rewrites the end of the prompt in later turns.
+        kept = common_prefix(example.prompt, span.tokens)
+        tail, shift = example.prompt[kept:], len(prompt) - len(example.prompt)
+        if prompt[kept + shift :] != tail:
+            raise UsageError(
+                "An episode's later turns do not start with the group's question, so a hint cannot "
+                "be added to it. Set teacher.demonstration and teacher.feedback to none."
+            )
+        sources = [place + shift for place in span.sources]
+        spans.append(Span(prompt[: kept + shift] + span.tokens[kept:], tuple(sources)))
+    return Example(prompt, example.completion, tuple(spans))
 
 
 class Teacher(Component):
@@ -53,7 +72,7 @@ class Teacher(Component):
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
         examples = {
-            row: Example(rollout.teacher_prompt.token_ids, rollout.completion.token_ids)
+            row: with_prompt(batch.examples[row], rollout.teacher_prompt.token_ids)
             for row, rollout in enumerate(batch.rollouts)
             if rollout.teacher_prompt is not None and not rollout.masked
         }

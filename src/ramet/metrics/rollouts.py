@@ -33,6 +33,10 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     }
     if totals := [rollout.reward for rollout in rollouts if rollout.reward is not None]:
         metrics["reward_std"] = pstdev(totals)
+    if episodes := [rollout.episode for rollout in rollouts if rollout.episode]:
+        metrics["turns"] = fmean(episode.turns for episode in episodes)
+        for name in dict.fromkeys(name for episode in episodes for name in episode.counts):
+            metrics[name] = fmean(episode.counts.get(name, 0) for episode in episodes)
     # Responses from a file may come without their lengths, and have no entropy.
     if tokens:
         metrics["length"] = tokens / len(rollouts)
@@ -171,7 +175,9 @@ def _by_category(groups: Sequence[Group]) -> dict[str, list[Group]]:
 
 def token_metrics(groups: Sequence[Group]) -> Metrics:
     """A prompt counts once, as it is computed once."""
+    episodes = [r.episode for group in groups for r in group.rollouts if r.episode]
     return {
+        **({"observation": sum(own.observation_tokens for own in episodes)} if episodes else {}),
         "prompt": sum(len(group.prompt.token_ids) for group in groups),
         "completion": sum(len(r.completion.token_ids) for group in groups for r in group.rollouts),
     }

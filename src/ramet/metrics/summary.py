@@ -10,6 +10,7 @@ from rich.table import Table
 
 from ramet.metrics.console import escape_control
 from ramet.metrics.rollouts import strip_prefix
+from ramet.rewards.records import shown_response
 from ramet.types import SAVED, Metrics, Stage
 
 SHOWN_PROBLEMS = 4
@@ -81,7 +82,7 @@ def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
     names = [name for kind in ("pass@", "max@") for name in own if name.startswith(kind)]
     most = max(int(name[5:]) for name in names if name.startswith("pass@"))
     names += [name for kind in DIVERSITY if (name := f"{kind}@{most}") in own]
-    names += [name for name in ("reward", "valid", "truncated") if name in own]
+    names += [name for name in ("reward", "valid", "truncated", "turns") if name in own]
     names += [name for name in ("timeouts", "failures") if metrics.get(prefix + name)]
     labels = {prefix + name: name for name in names}
     for name in own:
@@ -120,7 +121,9 @@ def _responses(stages: Sequence[Stage]) -> list[str]:
         for stage, rows in zip(stages, firsts, strict=True):
             if row := rows.get(problem):
                 verdict = "right" if row["correct"] else "wrong"
-                lines.append(f"  {stage.name:<{width}}  {verdict}  {_printable(row['response'])}")
+                lines.append(
+                    f"  {stage.name:<{width}}  {verdict}  {_printable(shown_response(row))}"
+                )
     return lines
 
 

@@ -319,6 +319,8 @@ class Launch:
                     raise UsageError(f"{key} is {location}, which does not exist on this machine.")
         if any(name.startswith("gym:") for name in [config.task.name, *config.eval.sets]):
             self.extras.add("gym")
+        if config.task.environment.startswith("textarena:"):
+            self.extras.add("textarena")
         if config.lora.quantize != "off" or config.optim.states == "8bit":
             self.extras.add("bitsandbytes")
         if config.rollout.engine == "vllm":

@@ -4,6 +4,7 @@ A pack is a prefix tree: a group becomes `[prompt | c1 | c2 ...]`, with each com
 restarting after the prompt. The same rule shares a system prompt, and merges equal completions.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -63,61 +64,71 @@ class Pack:
 def shared_packs(
     examples: Sequence[Example], budget: int, device: torch.device, kernel: str
 ) -> Iterator[Pack]:
-    """Packs in which a common prefix appears once. A group over the budget spans several."""
-    sequences = [_read_tokens(example) for example in examples]
-    for members in split_trees(sequences, budget):
-        tree = Tree([sequences[i] for i in members])
-        inputs = Inputs.flat(
-            tree.tokens, tree.positions, tree_backend(tree, device, kernel), device
-        )
-        yield _pack(examples, members, inputs, tree.paths)
+    """Packs in which a common prefix appears once. A group over the budget spans several.
+
+    An example with several sequences stays in one pack, and is placed by its last one.
+    """
+    spans = [example.sequences() for example in examples]
+    last = [own[-1].tokens for own in spans]
+    extra = [
+        sum(len(span.tokens) - common_prefix(span.tokens, tokens) for span in own[:-1])
+        for own, tokens in zip(spans, last, strict=True)
+    ]
+    for members in split_trees(last, budget, extra):
+        sequences = sorted(span.tokens for i in members for span in spans[i])
+        tree = Tree(sequences)
+        paths = dict(zip(sequences, tree.paths, strict=True))
+        pairs = ((paths[span.tokens], span.sources) for i in members for span in spans[i])
+        sources = [path[place] for path, places in pairs for place in places]
+        backend = tree_backend(tree, device, kernel)
+        inputs = Inputs.flat(tree.tokens, tree.positions, backend, device)
+        yield _pack(examples, members, inputs, sources)
 
 
 def padded_packs(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[Pack]:
-    """Packs of one row an example. Padding on the right cannot reach a causal model's results."""
-    sequences = [_read_tokens(example) for example in examples]
-    waiting = sorted(range(len(examples)), key=lambda i: -len(sequences[i]))
+    """Packs of one row a sequence. Padding on the right cannot reach a causal model's results."""
+    spans = [example.sequences() for example in examples]
+    widths = [max(len(span.tokens) for span in own) for own in spans]
+    waiting = deque(sorted(range(len(examples)), key=lambda i: -widths[i]))
     while waiting:
-        width = len(sequences[waiting[0]])
-        count = max(1, budget // width)
-        members, waiting = waiting[:count], waiting[count:]
-        rows = [sequences[i] + (0,) * (width - len(sequences[i])) for i in members]
-        paths = [range(n * width, n * width + len(sequences[i])) for n, i in enumerate(members)]
-        yield _pack(examples, members, Inputs(torch.tensor(rows, device=device)), paths)
-
-
-def _read_tokens(example: Example) -> Tokens:
-    """The last token is only predicted, so the model need not read it."""
-    return example.prompt + example.completion[:-1]
+        members = [waiting.popleft()]
+        rows, width = list(spans[members[0]]), widths[members[0]]
+        while waiting and (len(rows) + len(spans[waiting[0]])) * width <= budget:
+            members.append(waiting.popleft())
+            rows += spans[members[-1]]
+        ids = [row.tokens + (0,) * (width - len(row.tokens)) for row in rows]
+        sources = [n * width + place for n, row in enumerate(rows) for place in row.sources]
+        yield _pack(examples, members, Inputs(torch.tensor(ids, device=device)), sources)
 
 
 def _pack(
-    examples: Sequence[Example], members: list[int], inputs: Inputs, paths: Sequence[Sequence[int]]
+    examples: Sequence[Example], members: list[int], inputs: Inputs, sources: list[int]
 ) -> Pack:
-    targets: list[int] = []
-    sources: list[int] = []
-    for index, path in zip(members, paths, strict=True):
-        targets += examples[index].completion
-        sources += path[len(examples[index].prompt) - 1 :]
+    """Only the completions' tokens are targets, so an observation reaches no head and no loss."""
+    targets = [token for index in members for token in examples[index].completion]
     both = torch.tensor([targets, sources], device=inputs.token_ids.device)
     lengths = [len(examples[index].completion) for index in members]
     return Pack(members, inputs, targets=both[0], sources=both[1], lengths=lengths)
 
 
-def split_trees(sequences: Sequence[Tokens], budget: int) -> Iterator[list[int]]:
+def split_trees(
+    sequences: Sequence[Tokens], budget: int, extra: Sequence[int] | None = None
+) -> Iterator[list[int]]:
     """Indices of the sequences, in sorted runs whose tree has at most `budget` tokens.
 
     What a run shares with the one before is computed twice, so once a run is half full it ends
     where that is least: between groups, if it can. A sequence over the budget is never cut.
+    `extra` has the further tokens that come with each sequence.
     """
+    sizes = [len(own) + (extra[i] if extra else 0) for i, own in enumerate(sequences)]
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     shared = [0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order)), 0]
     start = 0
     while start < len(order):
-        end, size = start + 1, len(sequences[order[start]])
+        end, size = start + 1, sizes[order[start]]
         cuts = []
         while end < len(order):
-            added = len(sequences[order[end]]) - shared[end]
+            added = sizes[order[end]] - shared[end]
             if added and size + added > budget:
                 break
             if 2 * size >= budget:

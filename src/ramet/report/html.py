@@ -20,6 +20,7 @@ from ramet.metrics.summary import distinctive_lines
 from ramet.report.plots import ReportSection, Table, colour, export, to_svg
 from ramet.report.sections import build_sections
 from ramet.report.stored import Arms, StoredRun, describe_results, describe_settings
+from ramet.rewards.records import shown_response
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
 
@@ -137,7 +138,7 @@ def examples(arms: Arms) -> list[ProblemExample]:
         for problem in (problem for problem in before if problem in after):
             first, last, shown = before[problem], after[problem], stages.setdefault(problem, [])
             name = f"{label}, " if len(arms) > 1 else ""
-            if not shown or first["response"] != shown[0][1]["response"]:
+            if not shown or shown_response(first) != shown_response(shown[0][1]):
                 shown.append((f"{name if shown or len(steps) == 1 else ''}step {steps[0]}", first))
             if len(steps) > 1:
                 shown.append((f"{name}step {steps[-1]}", last))
@@ -151,7 +152,10 @@ def examples(arms: Arms) -> list[ProblemExample]:
             problem[0],
             _within(questions[problem[1]].strip() or problem[1], room),
             _within(problem[1], room),
-            [Response(name, _within(row["response"], room), row["correct"]) for name, row in shown],
+            [
+                Response(name, _within(shown_response(row), room), row["correct"])
+                for name, row in shown
+            ],
             " ".join(sorted(changes[problem])),
         )
         for problem, shown in stages.items()

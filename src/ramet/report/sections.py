@@ -14,6 +14,9 @@ MAX_POINTS = 300
 MAX_ROWS = 100
 TRAINING = {
     "train/length": "Response length, in tokens",
+    "train/turns": "Turns in an episode",
+    "train/tool_calls": "Calls of tools in an episode",
+    "train/tool_errors": "Failed calls in an episode",
     "train/entropy": "Entropy, in nats a token",
     "train/kl": "KL from the starting policy",
     "train/dead_groups": "Share of groups that teach nothing",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ramet.errors import UsageError, suggestion
+from ramet.rewards.records import shown_response
 from ramet.runs.folder import RunFolder
 
 Rows = list[dict[str, Any]]
@@ -43,6 +44,7 @@ def describe_verdict(row: dict[str, Any]) -> str:
         parts[-1] += f" ({named})"
     if row["advantage"] is not None:
         parts.append(f"advantage {row['advantage']:+.2f}")
+    parts += [f"{row['turns']} turns"] if "turns" in row else []
     parts.append(f"{row['tokens']} tokens")
     parts += [name.replace("_", " ") for name in ("truncated", "timed_out", "masked") if row[name]]
     return ", ".join(parts)
@@ -70,7 +72,7 @@ def _describe(title: str, group: Rows, *, wrong: bool) -> Iterator[str]:
             verdict = describe_verdict(row) if graded else f"{row['tokens']} tokens"
             remark = row.get("failure") or row["feedback"]
             remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
-            yield f"{number}. {verdict}\n{_quoted(row['response'])}{remark}"
+            yield f"{number}. {verdict}\n{_quoted(shown_response(row))}{remark}"
 
 
 def _list(groups: list[Rows]) -> list[str]:

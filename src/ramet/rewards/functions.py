@@ -3,20 +3,19 @@
 A function's form is chosen once, when it is loaded, and it is never called in another.
 """
 
-import asyncio
 import inspect
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
 from ramet.errors import GradingError, UsageError, grading_error
 from ramet.types import Message, Row, Tokens
+from ramet.utils.awaiting import awaited
 from ramet.utils.user_code import describe_failure, load_object, source_file, wrap_user_errors
 
 CONTRACT = (
@@ -56,6 +55,10 @@ class RewardInput:
     gold: Any
     progress: tuple[int, int]
     """How many steps are done, and how many the run has."""
+    replies: tuple[Message, ...] = ()
+    """An episode's messages after its prompt."""
+    environment: Any = None
+    """The episode's instance of a class that was written for TRL."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +107,7 @@ class RewardFunction:
 
     def __call__(self, inputs: Sequence[RewardInput]) -> list[RewardOutput]:
         # Copies, so that a function which sorts or pops cannot change the problem.
-        copies = [deepcopy(own) for own in inputs]
+        copies = [deepcopy(own, {id(own.environment): own.environment}) for own in inputs]
         if self.form.startswith(BATCH_FORMS):
             call = self._as_verl_batch if self.form == "verl batch" else self._as_trl
             results = self._explained(partial(call, copies), inputs[0])
@@ -164,7 +167,9 @@ class RewardFunction:
         prompt, (done, steps) = inputs[0].prompt, inputs[0].progress
         chat = self.form == "trl messages" or (self.form == "trl" and not isinstance(prompt, str))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        texts = [own.continuation for own in inputs]
+        turns = [
+            [*own.replies] or [{"role": "assistant", "content": own.continuation}] for own in inputs
+        ]
         columns = {
             name: [own.row.get(name) for own in inputs]
             for name in inputs[0].row
@@ -172,11 +177,13 @@ class RewardFunction:
         }
         offered = {
             "prompts": [deepcopy(messages) if chat else messages[-1]["content"] for _ in inputs],
-            "completions": [[{"role": "assistant", "content": t}] if chat else t for t in texts],
+            "completions": turns if chat else [own.continuation for own in inputs],
             "completion_ids": [list(own.token_ids) for own in inputs],
             "trainer_state": SimpleNamespace(global_step=done, max_steps=steps),
             **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
         }
+        if inputs[0].environment is not None:
+            offered["environments"] = [own.environment for own in inputs]
         return self._run_with(columns | offered)
 
     def _run_with(self, offered: dict[str, Any]) -> Any:
@@ -186,11 +193,7 @@ class RewardFunction:
         return self._run(**{k: v for k, v in offered.items() if takes_all or k in parameters})
 
     def _run(self, /, *arguments: Any, **keywords: Any) -> Any:
-        result = self._function(*arguments, **keywords)
-        if not inspect.isawaitable(result):
-            return result
-        limited = asyncio.wait_for(result, self.seconds)
-        return asyncio.run_coroutine_threadsafe(limited, event_loop()).result()
+        return awaited(self._function(*arguments, **keywords), self.seconds)
 
 
 def _choose_form(spec: str, signature: inspect.Signature) -> str:
@@ -198,7 +201,9 @@ def _choose_form(spec: str, signature: inspect.Signature) -> str:
     if {"solution_str", "solution_strs"} & {*names}:
         return "verl" if "solution_str" in names else "verl batch"
     keywords_only = all(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if {"completions", "completion_ids", "prompts"} & {*names} or (names and keywords_only):
+    if {"completions", "completion_ids", "prompts", "environments"} & {*names} or (
+        names and keywords_only
+    ):
         return "trl"
     signature.bind("", {})
     if len(names) < 2:
@@ -243,14 +248,6 @@ def _verl_arguments(input: RewardInput) -> dict[str, Any]:
         "ground_truth": input.gold,
         "extra_info": input.row.get("extra_info") or dict(input.row),
     }
-
-
-@cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all calls, as an HTTP client is bound to it. A notebook's thread has its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
-    return loop
 
 
 def _is_truth(value: object) -> bool:

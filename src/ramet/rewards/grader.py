@@ -10,18 +10,22 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from ramet.environments.sessions import Environments
 from ramet.errors import GradingError, UsageError, grading_error, suggestion
 from ramet.rewards.functions import BATCH_FORMS, RewardInput
+from ramet.rewards.records import message_text
 from ramet.rewards.user import UserReward
 from ramet.tasks.base import Task, text_signature
 from ramet.tasks.registry import Tasks
-from ramet.types import Completion, Group, Problem, Rollout, Row, Verdict, reward_names
+from ramet.types import Completion, Episode, Group, Problem, Rollout, Row, Verdict, reward_names
 from ramet.utils.user_code import describe_failure, load_function, source_file
 
 log = logging.getLogger(__name__)
 
 TIMED_OUT = Verdict({}, correct=False, feedback="Grading ran out of time.")
 NO_VERDICT = Verdict({}, correct=False)
+ENVIRONMENT = "environment"
+"""The name of the sum of an episode's rewards."""
 LATE = "It ran out of time on whole groups. Make it quicker, or raise task.timeout."
 LARGEST = 3.4028234663852886e38
 """The largest float32, at which infinite rewards are clamped."""
@@ -36,6 +40,12 @@ class GradeRequest:
     response: str
     prefill: str = ""
     progress: tuple[int, int] = (0, 0)
+    episode: Episode | None = None
+    environment: Any = None
+    """The episode's instance of a class that was written for TRL."""
+
+    def is_broken(self) -> bool:
+        return bool(self.episode and (self.episode.failure or self.episode.timed_out))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +98,9 @@ class Grader:
         self.tasks = tasks
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
-        self.reward = UserReward(config, device) if config.reward else None
+        self.environments = Environments(config) if config.has_episodes() else None
+        shared = bool(self.environments and self.environments.is_trls)
+        self.reward = UserReward(config, device, in_process=shared) if config.reward else None
         forms = self.reward.forms.values() if self.reward else ()
         self.needs_groups = any(form.startswith(BATCH_FORMS) for form in forms)
         """Whether a reward function takes a whole group at once."""
@@ -99,9 +111,13 @@ class Grader:
     def check_weights(self, problem: Problem) -> None:
         """A built-in task's rewards are known before any response is graded."""
         task = self.tasks[problem.task]
-        built_in = task.traits.built_in and not task.config.reward
+        built_in = task.traits.built_in and not (task.config.reward or task.config.environment)
         if built_in and (mistake := _unused_weight(task, [*task.weights, "length"])):
             raise UsageError(mistake)
+
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        """Those that the model is told of."""
+        return self.environments.tools if self.environments else {}
 
     def weights(self, problem: Problem) -> dict[str, float]:
         task = self.tasks[problem.task]
@@ -113,6 +129,13 @@ class Grader:
         A grader that can be slow starts now, beside generation. A quick one runs when asked.
         """
         task = self.tasks[requests[0].problem.task]
+        if any(request.is_broken() for request in requests):
+            whole = [request for request in requests if not request.is_broken()]
+            started = iter(self.start(whole) if whole else ())
+            return [
+                PendingVerdict(own, lambda: NO_VERDICT) if own.is_broken() else next(started)
+                for own in requests
+            ]
         if len(requests) > 1 and not (self.needs_groups and task.config.reward):
             return [self.start([request])[0] for request in requests]
         grade: Callable[[], list[Verdict]]
@@ -120,6 +143,8 @@ class Grader:
             grade = partial(list, [NO_VERDICT] * len(requests))
         elif self.reward and task.config.reward:
             grade = self.reward.start([_reward_input(task, request) for request in requests])
+        elif requests[0].episode and requests[0].episode.reward is not None:
+            grade = partial(list, [NO_VERDICT] * len(requests))  # The environment has graded it.
         else:
             grade = partial(_grade, task, requests)
         work = partial(self._verdicts, task, requests, grade)
@@ -155,9 +180,12 @@ class Grader:
                 total, worst = min(scored)
                 verdict = replace(verdict, rewards=verdicts[worst].rewards)
             completion, response = pending.request.completion, pending.request.response
-            masked = completion.truncated and truncated == "mask"
+            episode = pending.request.episode
+            masked = (completion.truncated and truncated == "mask") or (
+                episode is not None and not completion.token_ids
+            )
             row, solution = pending.request.problem.row, task.traits.solution
-            signature = self._signatures.of(task, response, row)
+            signature = self._signatures.of(task, _replies(episode) if episode else response, row)
             rollout = Rollout(
                 completion,
                 response,
@@ -167,6 +195,7 @@ class Grader:
                 first is TIMED_OUT,
                 failures[i],
                 signature,
+                episode=episode,
             )
             if solution:
                 rollout = replace(rollout, solution=solution(response, row) or "")
@@ -177,17 +206,40 @@ class Grader:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self.reward:
             self.reward.close()
+        if self.environments:
+            self.environments.close()
 
     def _awaited(self, pending: PendingVerdict) -> tuple[Verdict, str | None]:
         """The verdict, and why there is none if grading failed."""
+        episode = pending.request.episode
+        if episode and episode.timed_out:
+            return TIMED_OUT, None
+        if episode and episode.failure:
+            self._warn_once("episode", f"An episode counts as missing. {episode.failure}")
+            return NO_VERDICT, episode.failure
         try:
-            return pending.verdict(), None
+            verdict = pending.verdict()
+            if episode and verdict is not TIMED_OUT:
+                verdict = self._with_environment(verdict, episode)
+            return verdict, None
         except GradingError as error:
             if not self._tolerant:
                 raise
             first = f"{error}\nSuch responses count as missing (see task.max_failures)."
             self._warn_once("failure", f"{first}\n{error.trace}".rstrip())
             return NO_VERDICT, str(error)
+
+    def _with_environment(self, verdict: Verdict, episode: Episode) -> Verdict:
+        """What is correct is up to the environment, then the reward functions, then its reward."""
+        if episode.reward is None:
+            return verdict
+        config, correct = self.tasks.config, verdict.correct
+        if config.correct == "auto" and episode.correct is not None:
+            correct = episode.correct
+        elif config.correct == ENVIRONMENT or not (self.reward and self.reward.decides):
+            correct = episode.reward > config.threshold
+        rewards = {ENVIRONMENT: finite(episode.reward), **verdict.rewards}
+        return replace(verdict, rewards=rewards, correct=correct)
 
     def _verdicts(
         self, task: Task, requests: Sequence[GradeRequest], grade: Callable[[], list[Verdict]]
@@ -225,7 +277,8 @@ class Grader:
     def _with_same_names(self, task: Task, verdicts: Sequence[Verdict]) -> list[Verdict]:
         """A reward that a verdict does not name, as after an early return, is 0 and not missing."""
         if any(verdict is TIMED_OUT for verdict in verdicts):
-            self._warn_once("time", "Grading ran out of time on a response. See task.timeout.")
+            what = "Grading or an environment" if task.config.has_episodes() else "Grading"
+            self._warn_once("time", f"{what} ran out of time on a response. See task.timeout.")
         scored = [verdict for verdict in verdicts if _has_reward(verdict)]
         names = reward_names(verdict.rewards for verdict in scored)
         if not names:
@@ -295,22 +348,31 @@ def _grade(task: Task, requests: Sequence[GradeRequest]) -> list[Verdict]:
 
 
 def _row(request: GradeRequest) -> Row:
-    own = request.completion
-    return {**request.problem.row, "truncated": own.truncated, "tokens": len(own.token_ids)}
+    own, episode = request.completion, request.episode
+    row = {**request.problem.row, "truncated": own.truncated, "tokens": len(own.token_ids)}
+    return row | {"messages": list(episode.messages), "turns": episode.turns} if episode else row
+
+
+def _replies(episode: Episode) -> str:
+    own = episode.messages[episode.opening :]
+    return "\n".join(message_text(message) for message in own if message["role"] == "assistant")
 
 
 def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
     problem, response, row = request.problem, request.response, _row(request)
-    rendered = problem.form == "rendered"
+    rendered, episode = problem.form == "rendered", request.episode or Episode()
     return RewardInput(
         response=response,
         continuation=response.removeprefix(request.prefill) if rendered else response,
         token_ids=request.completion.token_ids,
         row=problem.row if task.traits.verbatim else row,
-        prompt=list(problem.messages) or _question_text(task, row),
+        prompt=list(episode.messages[: episode.opening] or problem.messages)
+        or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,
         gold=gold_of(task, row),
         progress=request.progress,
+        replies=episode.messages[episode.opening :],
+        environment=request.environment,
     )
 
 

@@ -1,9 +1,10 @@
 """Rollouts as the plain dicts that are saved, and that callbacks and plug-ins are given."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ramet.types import Group, Rollout, Update
+from ramet.types import Group, Message, Rollout, Row, Update
 from ramet.utils.redact import hide_credentials
 
 
@@ -25,7 +26,7 @@ def verdict_row(rollout: Rollout) -> dict[str, Any]:
 def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for sample, rollout in enumerate(group.rollouts):
-            teacher, taught = rollout.teacher_prompt, {}
+            teacher, taught, episode = rollout.teacher_prompt, {}, rollout.episode
             if teacher is not None and update and update.teacher_gaps:
                 gap = update.teacher_gaps[index][sample]
                 taught = {"teacher_prompt": hide_credentials(teacher.text), "teacher_gap": gap}
@@ -46,4 +47,25 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "advantage": update and update.advantages[index][sample],
                 "abs_advantage": update and update.abs_advantages[index][sample],
                 **taught,
+                **({"messages": [*episode.messages], "turns": episode.turns} if episode else {}),
             }
+
+
+def message_text(message: Message) -> str:
+    """With any calls of tools."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    written = (
+        f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False)})" for own in calls
+    )
+    return "\n".join(filter(None, [message["content"], *written]))
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    """A conversation from the model's first reply on."""
+    first = next((i for i, own in enumerate(messages) if own["role"] == "assistant"), len(messages))
+    return "\n".join(f"[{own['role']}] {message_text(own)}" for own in messages[first:])
+
+
+def shown_response(row: Row) -> str:
+    """A saved rollout's response or, for an episode, its transcript."""
+    return transcript(row["messages"]) if "messages" in row else str(row["response"])

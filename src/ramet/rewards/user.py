@@ -15,7 +15,6 @@ from ramet.rewards.functions import (
     RewardFunction,
     RewardInput,
     RewardOutput,
-    event_loop,
 )
 from ramet.types import Verdict
 from ramet.utils.objects import is_object
@@ -24,7 +23,6 @@ from ramet.utils.user_code import is_model, load_object, short_name
 
 log = logging.getLogger(__name__)
 
-DEFAULT_SECONDS = 60.0
 _ACCURACY = re.compile(r"(?i)(?<![a-z])(?:acc|correct|exact|right|solve|verif|answer|outcome|pass)")
 _AUXILIARY = re.compile(
     r"(?i)format|(?<![a-z])(?:len|short|brev|concis|style|tag|xml|think|reason|step|struct|repet|"
@@ -39,14 +37,16 @@ class UserReward:
     state, and so do models, which are then loaded once.
     """
 
-    def __init__(self, config: TaskConfig, device: str) -> None:
-        """`device` is for reward models."""
+    def __init__(self, config: TaskConfig, device: str, *, in_process: bool = False) -> None:
+        """`device` is for reward models. With `in_process`, even files get no worker processes."""
         self._config, self._device, self._pool = config, device, None
         self.deciding: str | None = None
         """The reward whose passing task.threshold is correct, once one has been needed."""
-        self._doubted = False
+        self.decides = False
+        """Whether the functions have said what is correct, by `correct` or by such a reward."""
+        self._doubted = bool(config.environment)  # That can say what is correct instead.
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
-        self._seconds = DEFAULT_SECONDS if config.timeout == "auto" else config.timeout
+        self._seconds = config.seconds()
         if len(set(config.reward)) < len(config.reward):
             raise UsageError("task.reward names one function twice. Give it a weight instead.")
         lone = len(config.reward) == 1
@@ -54,7 +54,7 @@ class UserReward:
         self._local = {
             spec: self._load(spec, names.pop(spec))
             for spec in config.reward
-            if is_object(spec) or is_model(spec) or not config.workers
+            if is_object(spec) or is_model(spec) or in_process or not config.workers
         }
         forms = {spec: function.form for spec, function in self._local.items()}
         if names and not hasattr(os, "fork"):
@@ -112,18 +112,19 @@ class UserReward:
         function = RewardFunction(spec, name, found, completions)
         if function.is_async and self._config.workers:
             function.seconds = self._seconds
-            event_loop()  # Made now, or several threads could each make one.
         return function
 
     def _is_correct(self, output: RewardOutput) -> bool:
         name = self._config.correct
         if name == "auto" and output.correct is not None:
+            self.decides = True
             return output.correct
         if all(value is None for value in output.rewards.values()):
             return False
         if name == "auto":
             name = self._choose_deciding(list(output.rewards))
         self.deciding = name or self.deciding
+        self.decides |= bool(name)
         value = output.rewards.get(name)
         return value is not None and value > self._config.threshold
 

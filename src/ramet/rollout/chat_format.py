@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ TEMPLATE_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 THINK = "<think>"
+BREAK = "\ufdd0"
+"""A character that Unicode keeps for programs. It is taken out before the model reads a text."""
 NEXT_TURN = "\nUser:"
 """In a plain conversation no token ends a reply, and a base model goes on to play the user."""
 _OPEN_TAG = re.compile(rf"(?:<reasoning>|<answer>|{'|'.join(map(re.escape, THINKING))})\s*\Z")
@@ -46,7 +49,7 @@ class Frame:
     turn_end: int | None = None
     """The token with which the template closes a reply."""
 
-    def render(self, tokenizer: Any, messages: list[dict[str, str]], *, ask: bool = True) -> str:
+    def render(self, tokenizer: Any, messages: list[Message], *, ask: bool = True) -> str:
         dated = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.template)
         try:
             text: str = tokenizer.apply_chat_template(
@@ -160,7 +163,9 @@ class ChatFormat:
     def prompt(self, messages: list[Message], appended: str) -> Prompt:
         text = self.frame.render(self._tokenizer, messages) + appended
         prefill = self._opened + appended.removeprefix(self._gap)
-        return Prompt(text, self.encode(text), prefill, plain=self.frame.name == "plain")
+        return Prompt(
+            text.replace(BREAK, ""), self.encode(text), prefill, plain=self.frame.name == "plain"
+        )
 
     def rendered(self, text: str) -> Prompt:
         """A prompt that has its frame already. It gets only the BOS token, if it lacks one."""
@@ -182,9 +187,9 @@ class ChatFormat:
         start = prompt.prefill.strip()
         reply = reply if start.startswith(THINK) else self._in_own_marks(reply)
         rest = reply.removeprefix(start) if start else f" {reply}" if prompt.plain else reply
-        joined = self.encode(prompt.text + rest)
-        size = len(prompt.token_ids)
-        tokens = joined[size:] if joined[:size] == prompt.token_ids else self.encode(rest)
+        joined, start_tokens = self.encode(prompt.text + rest), self.encode(prompt.text)
+        size = len(start_tokens)
+        tokens = joined[size:] if joined[:size] == start_tokens else self.encode(rest)
         ends = (self.frame.turn_end, self._tokenizer.eos_token_id, *self.info.end_tokens)
         end = [token for token in ends if token is not None][:1]
         return Example(prompt.token_ids, (*tokens, *end))
@@ -199,8 +204,35 @@ class ChatFormat:
         return text in self.decode(tokens[-len(text.encode()) - 1 :])
 
     def encode(self, text: str) -> Tokens:
-        # The frame has written any BOS token already.
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        """The frame has written any BOS token already. No token spans a `BREAK`."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        return tuple(token for part in text.split(BREAK) for token in encode(part))
+
+    def as_text(self, text: str) -> str:
+        """Outside text, with each special token's spelling broken so that it is encoded as text."""
+        text = text.replace(BREAK, "").encode(errors="replace").decode()
+        return self._marks.sub(lambda mark: mark[0][0] + BREAK + mark[0][1:], text)
+
+    def without_turn_ends(self, reply: str) -> str:
+        """A reply that has spelled an end token out of other tokens, with that kept as text."""
+        for end in self._end_texts:
+            reply = reply.replace(end, self.as_text(end))
+        return reply
+
+    def find_turn_end(self, text: str) -> int | None:
+        """Where the first end token is."""
+        return min((text.find(end) for end in self._end_texts if end in text), default=None)
+
+    @cached_property
+    def _end_texts(self) -> list[str]:
+        return [self.decode([token]) for token in self.end_tokens]
+
+    @cached_property
+    def _marks(self) -> re.Pattern[str]:
+        """Tags such as Qwen's <tool_call> are added tokens too, without being called special."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        texts = [own.content for own in added if own.special or own.content[0] in "<["]
+        return re.compile("|".join(re.escape(own) for own in texts if len(own) > 1) or "(?!)")
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self._tokenizer.decode(

@@ -1,17 +1,20 @@
 """Problems in one model's tokens: their prompts, their reference replies, the end of a response."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
+from typing import Any
 
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
+from ramet.models.tool_schema import tool_schema
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
+from ramet.rollout.tool_format import ToolFormat, choose_tool_format
 from ramet.tasks.cells import cell_text
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import build_messages, in_family, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
-from ramet.types import DEFAULT_FAMILY, Example, Problem, Prompt, distinct
+from ramet.types import DEFAULT_FAMILY, Example, Message, Problem, Prompt, distinct
 
 log = logging.getLogger(__name__)
 
@@ -28,23 +31,42 @@ MESSAGE_TOKENS = 64
 class Renderer:
     """Turns a problem into a model's tokens, and says where a response to it ends."""
 
-    def __init__(self, tasks: Tasks, info: ModelInfo) -> None:
+    def __init__(
+        self, tasks: Tasks, info: ModelInfo, tools: Mapping[str, Callable[..., Any]] | None = None
+    ) -> None:
         frame = choose_frame(info, tasks.config.frame, tasks.config.template_args)
         self.tasks = tasks
         self.chat = ChatFormat(info, frame)
         log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
+        self.tools: ToolFormat | None = None
+        if tools:
+            schemas = [tool_schema(name, function) for name, function in tools.items()]
+            self.chat, self.tools = choose_tool_format(self.chat, schemas)
+            log.info("The tools (%s) are called in %s.", ", ".join(tools), self.tools.name)
 
     def prompt(
         self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
     ) -> Prompt:
         """`hint` follows the question. With `lone`, no message comes before the question's."""
         *earlier, last = build_messages(self.tasks[problem.task], problem, family)
+        if self.tasks.config.has_episodes():  # A hint can quote an observation.
+            hint = self.chat.as_text(hint)
         rendered = in_family(problem, family).form == "rendered"
         text = with_hint(last["content"], hint, rendered=rendered)
         if rendered:
             return self.chat.rendered(text)
         messages = [*([] if lone else earlier), {**last, "content": text}]
-        return self.chat.prompt(messages, self._appended(problem))
+        return self.chat.prompt(self.with_tools(messages), self.appended(problem))
+
+    def with_tools(self, messages: list[Message]) -> list[Message]:
+        """With the tools in the system prompt, unless the chat template shows them itself."""
+        if messages[0]["role"] == "system":
+            return [{**messages[0], "content": self._system(messages[0]["content"])}, *messages[1:]]
+        system = self._system("")
+        return [{"role": "system", "content": system}, *messages] if system else messages
+
+    def _system(self, own: str) -> str:
+        return "\n\n".join(filter(None, [own, self.tools.system_text() if self.tools else ""]))
 
     def standalone_template(self, problem: Problem) -> str:
         """A chat template that makes this problem's prompt from the user's message alone."""
@@ -52,7 +74,7 @@ class Renderer:
         if problem.form == "rendered":
             frame = choose_frame(self.chat.info, "raw", {})
             return frame.standalone("", "")
-        return frame.standalone(self.tasks.config.system, self._appended(problem))
+        return frame.standalone(self._system(self.tasks.config.system), self.appended(problem))
 
     def response(self, problem: Problem, prompt: Prompt, tokens: Sequence[int]) -> str:
         if self.tasks[problem.task].traits.verbatim:
@@ -133,7 +155,9 @@ class Renderer:
         self, problems: Sequence[Problem], limit: int, families: Sequence[str]
     ) -> Iterator[tuple[Problem, int]]:
         """The problems whose prompt has more tokens in some family, with at least how many."""
-        empty = self.chat.prompt([{"role": "user", "content": "?"}], self._appended(problems[0]))
+        empty = self.chat.prompt(
+            self.with_tools([{"role": "user", "content": "?"}]), self.appended(problems[0])
+        )
         for problem, family in product(distinct(problems), families):
             texts = [
                 m["content"] for m in build_messages(self.tasks[problem.task], problem, family)
@@ -150,7 +174,8 @@ class Renderer:
             ) > limit:
                 yield problem, size
 
-    def _appended(self, problem: Problem) -> str:
+    def appended(self, problem: Problem) -> str:
+        """What follows the frame, as the start of every reply."""
         task = self.tasks[problem.task]
         return self.chat.appended(reply_prefix(task), forced=task.config.reply_prefix != "auto")
 

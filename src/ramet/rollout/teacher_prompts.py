@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from ramet.config.algorithm import TeacherConfig
+from ramet.rewards.records import transcript
 from ramet.rollout.renderer import Renderer
 from ramet.tasks.cells import cell_at
 from ramet.tasks.parsing import after_thinking
@@ -46,12 +47,12 @@ class TeacherPrompts:
         if config.demonstration == "own":
             if not rollout.verdict.correct:
                 return ""
-            demonstration = rollout.response.strip()
+            demonstration = _as_demonstration(rollout, rollout.response)
         elif config.demonstration == "sibling":
             # Always the first, so that all but one of the group share the teacher's prompt.
             others = (r for i, r in enumerate(group.rollouts) if i != index and r.verdict.correct)
             demonstration = next(
-                filter(None, (after_thinking(r.response).strip() for r in others)), ""
+                filter(None, (_as_demonstration(r, after_thinking(r.response)) for r in others)), ""
             )
             feedback = "" if demonstration else feedback
         values = {"demonstration": demonstration, "feedback": feedback}
@@ -71,6 +72,7 @@ class TeacherPrompts:
 
     def _fits(self, prompt: Prompt, rollout: Rollout) -> bool:
         size = len(prompt.token_ids) + len(rollout.completion.token_ids)
+        size += rollout.episode.observation_tokens if rollout.episode else 0
         if self._context is None or size <= self._context:
             return True
         if not self._warned:
@@ -80,3 +82,7 @@ class TeacherPrompts:
                 f"{self._context}. Such responses get no hint; train/hinted has the share with one."
             )
         return False
+
+
+def _as_demonstration(rollout: Rollout, response: str) -> str:
+    return transcript(rollout.episode.messages) if rollout.episode else response.strip()

@@ -7,9 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from ramet.inference.base import Distribution, Generator, SamplingParams
-from ramet.rewards.grader import NO_VERDICT, Grader, GradeRequest, PendingVerdict, gold_of
+from ramet.rewards.grader import Grader, GradeRequest, PendingVerdict, gold_of
 from ramet.rollout.renderer import Renderer
-from ramet.types import Completion, Group, GroupRequest, GroupSampling, Prompt, Rollout, Stream
+from ramet.types import Completion, Group, GroupRequest, GroupSampling, Prompt, Stream
 
 
 class RolloutWorker(Protocol):
@@ -58,19 +58,20 @@ class LocalRolloutWorker:
         requests, self._waiting, size = self._waiting, (), self.sampling.samples
         prompts = [self.renderer.prompt(own.problem, own.family) for own in requests]
         pairs = list(zip(requests, prompts, strict=True))
-        pending = self._generate([self._sample(*pair, i) for pair in pairs for i in range(size)])
-        groups = []
-        for i, (request, prompt) in enumerate(pairs):
-            rollouts = self.grader.finish(pending[i * size : (i + 1) * size], self.truncated)
-            problem = request.problem
-            gold = gold_of(self.grader.tasks[problem.task], problem.row)
-            group = Group(request, prompt, rollouts, self.grader.weights(problem), gold=gold)
-            groups.append(self.hints(group))
-        return groups
+        samples = [
+            _SampleRequest(*pair, self.sampling_params(*pair, i))
+            for pair in pairs
+            for i in range(size)
+        ]
+        pending = self._generate(samples)
+        return [
+            self._group(*pair, pending[i * size : (i + 1) * size]) for i, pair in enumerate(pairs)
+        ]
 
-    def _sample(self, request: GroupRequest, prompt: Prompt, index: int) -> _SampleRequest:
+    def sampling_params(self, request: GroupRequest, prompt: Prompt, index: int) -> SamplingParams:
+        """For one of a group's samples."""
         own = self.sampling
-        params = SamplingParams(
+        return SamplingParams(
             own.max_tokens,
             (self.seed, request.stream, request.number, index),
             Distribution(own.temperature, own.top_p, own.top_k),
@@ -78,7 +79,13 @@ class LocalRolloutWorker:
             self.renderer.stop_texts(request.problem, prompt),
             for_training=request.stream == Stream.TRAIN,
         )
-        return _SampleRequest(request, prompt, params)
+
+    def _group(
+        self, request: GroupRequest, prompt: Prompt, pending: Sequence[PendingVerdict]
+    ) -> Group:
+        rollouts, problem = self.grader.finish(pending, self.truncated), request.problem
+        gold = gold_of(self.grader.tasks[problem.task], problem.row)
+        return self.hints(Group(request, prompt, rollouts, self.grader.weights(problem), gold=gold))
 
     def _generate(self, requests: Sequence[_SampleRequest]) -> list[PendingVerdict]:
         """Starts to grade each response, or each group, while the others are still generated."""
@@ -119,7 +126,7 @@ class LocalRolloutWorker:
 class SolutionWorker:
     """A `RolloutWorker` for sft, whose groups each hold a problem's reference solution."""
 
-    renderer: Renderer
+    demonstrate: Callable[[GroupRequest], Group]
     _waiting: tuple[GroupRequest, ...] = ()
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
@@ -130,14 +137,7 @@ class SolutionWorker:
 
     def take(self) -> list[Group]:
         requests, self._waiting = self._waiting, ()
-        return [self._group(request) for request in requests]
-
-    def _group(self, request: GroupRequest) -> Group:
-        problem, solution = request.problem, self.renderer.sft_solution(request.problem)
-        tokens = self.renderer.reference(problem, solution, request.family).completion
-        rollout = Rollout(Completion(tokens, (), 0.0, False), solution, NO_VERDICT, None)
-        ungraded = replace(request, problem=replace(problem, graded=False))
-        return Group(ungraded, self.renderer.prompt(problem, request.family), (rollout,))
+        return [self.demonstrate(request) for request in requests]
 
 
 def collect(worker: RolloutWorker, requests: Sequence[GroupRequest]) -> list[Group]:

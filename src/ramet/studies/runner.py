@@ -95,7 +95,7 @@ def _checked(study: Study, display: Display) -> tuple[StudyManifest, set[str]]:
                     # Torch is slow to import.
                     from ramet.trainer.build import build_sft_batches, prepare_model
 
-                    build_sft_batches(resolved, prepare_model(resolved, display).renderer)
+                    build_sft_batches(resolved, prepare_model(resolved, display))
         except UsageError as error:
             raise UsageError(f"Arm {arm}: {error}") from None
     return StudyManifest(

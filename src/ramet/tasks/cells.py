@@ -63,7 +63,7 @@ def cell_text(value: Any) -> str:
     """A cell as a reply: a conversation's last message, or the first of a list of texts."""
     with suppress(ValueError):  # It is a list of other things than messages.
         if messages := as_messages(value):
-            return messages[-1]["content"].strip()
+            return str(messages[-1]["content"]).strip()
     if isinstance(value, list) and value and isinstance(value[0], str):
         return value[0].strip()
     return "" if isinstance(value, list | Mapping | None) else str(value).strip()

@@ -26,7 +26,9 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
     if problem.form == "rendered":
         line = f"\n{strategy}" if strategy else ""
         return [_message("user", with_hint(row["question"], line, rendered=True))]
-    if strategy and any(name in row for name in _places(strategy)):  # It words the whole prompt.
+    if problem.form == "opened":
+        text = problem.messages[-1]["content"]
+    elif strategy and any(name in row for name in _places(strategy)):  # It words the whole prompt.
         text, strategy = _fill(strategy, row, "prompting.families"), None
     elif config.prompt != "auto":
         text = _fill(config.prompt, row, "task.prompt")
@@ -44,7 +46,7 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
         raise ValueError(f"`system` is {system!r:.60}, and should be text")
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
-    return [*earlier, _message("user", text)]
+    return [*earlier, _message("user", text + problem.addition)]
 
 
 def in_family(problem: Problem, family: str) -> Problem:

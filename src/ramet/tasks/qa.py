@@ -1,7 +1,7 @@
 """What the tasks share whose rows hold a question in words, and the plainest such task."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +13,7 @@ from ramet.tasks.parsing import AnswerForm, asked_forms, last_boxed
 from ramet.types import Row, Verdict
 
 COLUMNS = ("question", "answer", "solution", "system", "category")
+NUMBERED_EPISODES = 5000
 WEIGHTS = MappingProxyType({"accuracy": 0.9, "format": 0.1})
 SOLVING_FAMILIES = MappingProxyType(
     {
@@ -86,7 +87,7 @@ def verdict(answer: str | None, *, valid: bool, correct: bool, wanted: str) -> V
 class Ungraded(QATask):
     """The question as it stands, with no grader, for the methods that need no reward."""
 
-    families = SOLVING_FAMILIES
+    families: Mapping[str, str] = SOLVING_FAMILIES
     weights = MappingProxyType({})
     traits = Traits(built_in=True, columns=COLUMNS, graded=False, ability="other")
 
@@ -112,3 +113,25 @@ class Custom(Ungraded):
 
     def grade(self, response: str, problem: Row) -> Verdict:
         raise UsageError("The task custom is graded by task.reward alone.")
+
+
+class Episodes(Ungraded):
+    """Rows for task.environment, with any columns. Without data, they are only numbered."""
+
+    families = Task.families
+    traits = Traits(built_in=True, columns=COLUMNS, ability="other")
+
+    def __init__(self, config: TaskConfig) -> None:
+        super().__init__(config)
+        if not config.environment:
+            raise UsageError("The task environment needs one. Name it in task.environment.")
+
+    def problems(self) -> Iterable[Row]:
+        return [{"index": index} for index in range(NUMBERED_EPISODES)]
+
+    def prompt(self, problem: Row) -> str:
+        return cell_text(problem.get("question"))
+
+    def key(self, problem: Row) -> Hashable:
+        """Rows with one question can differ in what is hidden from the model."""
+        return repr(problem)

@@ -12,7 +12,7 @@ from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
 from ramet.tasks.prompts import problem_families
-from ramet.tasks.qa import Custom, Ungraded
+from ramet.tasks.qa import Custom, Episodes, Ungraded
 from ramet.types import DEFAULT_FAMILY, Problem
 from ramet.utils.user_code import load_object
 
@@ -26,15 +26,17 @@ TASKS: dict[str, type[Task]] = {
     "math": Math,
     "choice": Choice,
     "custom": Custom,
+    "environment": Episodes,
     "ungraded": Ungraded,
 }
 UNGRADED = "ungraded"
-GRADED = [name for name in TASKS if name not in ("custom", UNGRADED)]
+GRADED = [name for name in TASKS if name not in ("custom", "environment", UNGRADED)]
 """The tasks that have a grader of their own."""
 STOCK = "stock/"
 """Before a task's name: the task as it is built in, without the run's own prompt and reward."""
 STOCK_KEEPS = {
     "seed",
+    "tools",
     "system",
     "frame",
     "template_args",
@@ -93,6 +95,7 @@ class Tasks:
         users = {"style": Countdown, "puzzles": Countdown, "options": gym.Gym}
         for setting, kind in users.items():
             used = any(isinstance(task, kind) or not task.traits.built_in for task in made)
+            used |= setting == "options" and bool(self.config.environment)
             if not used and getattr(self.config, setting) != getattr(default, setting):
                 log.warning("task.%s is for %s, and has no effect here.", setting, kind.__name__)
 

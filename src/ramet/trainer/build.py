@@ -36,13 +36,13 @@ from ramet.runs.folder import RunFolder
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.trainer import Trainer, TrainerState
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Example, Stage, Stream
+from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Example, GroupRequest, Stage, Stream
 from ramet.utils.objects import pack_objects
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
-GRADING_CODE = ("task.name", "task.reward", "eval.signature")
+GRADING_CODE = ("task.name", "task.reward", "task.environment", "task.tools", "eval.signature")
 HIGHEST_LR = {"all": 2e-4, "adapter": 2e-3}
 
 
@@ -59,7 +59,7 @@ def build_trainer(
     sampler, is_async = build_sampler(resolved), cluster.mode == "async"
     setup = prepare_model(resolved, display, resume.earlier_choices())
     warmed = resume.source_run or (resume.start and resume.start.in_rl)
-    sft_batches = [] if warmed else build_sft_batches(resolved, setup.renderer)
+    sft_batches = [] if warmed else build_sft_batches(resolved, setup)
     with explain_out_of_memory(), start_workers(resolved, setup, interrupts, is_async) as rank:
         if resume.start is None and (
             lack := disk_need(config, rank.learner, folder.path).problem()
@@ -78,7 +78,7 @@ def build_trainer(
         prompts, resample = config.rollout.prompts, resolve_algorithm(config).resample
         worker, staleness = rank.rollouts[Stream.TRAIN], cluster.staleness if is_async else 0
         if resolve_algorithm(config).supervised:
-            worker = SolutionWorker(setup.renderer)
+            worker = SolutionWorker(setup.demonstrations.for_sft)
         yield Trainer(
             config=config,
             steps=resolved.steps,
@@ -123,7 +123,8 @@ def prepare_model(
         check_same_vocabulary(setup.info, setup.teacher_info)
         setup.renderer.check_lengths(*lengths, setup.teacher_info)
     if resolve_algorithm(config).supervised:
-        setup.renderer.check_solutions(resolved.data.train)
+        first = GroupRequest(resolved.data.train[0], Stream.TRAIN, 0)
+        setup.demonstrations.check(resolved.data.train, first)
     try_plugins(config)
     highest = HIGHEST_LR["adapter" if trains_adapter(config, setup.size) else "all"]
     if setup.size.parameters > 10**7 and highest < config.optim.lr < 1:
@@ -133,15 +134,18 @@ def prepare_model(
     return setup
 
 
-def build_sft_batches(resolved: ResolvedConfig, renderer: Renderer) -> list[list[Example]]:
+def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[Example]]:
     """The reference solutions of each update of the warm start."""
     config, train = resolved.config, resolved.data.train
     order = ShuffledSampler(len(train), f"{config.seed}/{Stream.WARMSTART.value}")
-    batches = [
-        [renderer.reference(train[index]) for index in order.draw(config.warmstart.batch)]
-        for _ in range(config.warmstart.steps)
-    ]
-    lengths = [len(example.completion) for batch in batches for example in batch]
+    size, indices = (
+        config.warmstart.batch,
+        order.draw(config.warmstart.steps * config.warmstart.batch),
+    )
+    requests = (GroupRequest(train[i], Stream.WARMSTART, n) for n, i in enumerate(indices))
+    examples = [setup.demonstrations.for_warm_start(request) for request in requests]
+    batches = [examples[start : start + size] for start in range(0, len(examples), size)]
+    lengths = [len(example.completion) for example in examples]
     if lengths and median(lengths) > config.rollout.max_tokens:
         log.warning(
             "Most reference solutions are longer than the %d tokens that a response may have. "

@@ -10,6 +10,7 @@ from typing import Any
 from ramet.config.run import LogConfig
 from ramet.errors import first_line
 from ramet.metrics.callbacks import Callback, Event
+from ramet.rewards.records import shown_response
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
 from ramet.types import Metrics
@@ -40,7 +41,11 @@ class Loggers(Callback):
                 self._open[name] = makers[name]()
 
     def on_log(self, event: Event) -> None:
-        firsts = {row["group"]: row for row in reversed(event.rollouts) if row["group"] < SAMPLES}
+        firsts = {
+            row["group"]: row | {"response": shown_response(row)}
+            for row in reversed(event.rollouts)
+            if row["group"] < SAMPLES
+        }
         metrics = {name: value for name, value in event.metrics.items() if name != "step"}
         for name, logger in list(self._open.items()):
             with self._trying(name):

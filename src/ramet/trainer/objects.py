@@ -20,6 +20,8 @@ SETTINGS = {
     "eval_dataset": "task.eval",
     "reward_funcs": "task.reward",
     "task": "task.name",
+    "environment": "task.environment",
+    "tools": "task.tools",
     "sampler": "curriculum.sampler",
     "advantage": "algorithm.advantage",
     "loss": "algorithm.loss",
@@ -45,7 +47,7 @@ def name_objects(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, 
     objects: dict[str, Any] = {}
     for setting in (setting for setting in CODE if setting in values):
         own = values[setting]
-        if setting == "task.reward":
+        if setting in ("task.reward", "task.tools"):
             listed = own if isinstance(own, list | tuple) else [own]
             values[setting] = [_name_code(item, objects) for item in listed]
         else:

@@ -88,6 +88,7 @@ def resolve_config(
             )
         problems = data.train or next(iter(data.sets.values()))
         grader.check_weights(problems[0])
+        _check_episodes(config, problems)
         try:
             check_category_column(config.curriculum.category, problems)
         except UsageError as error:
@@ -107,6 +108,21 @@ def resolve_config(
             for warning in eval_warnings(config):
                 log.warning(warning)
         yield _without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
+
+
+def _check_episodes(config: Config, problems: Sequence[Problem]) -> None:
+    if not config.task.has_episodes():
+        return
+    if rendered := next((own for own in problems if own.form == "rendered"), None):
+        raise UsageError(
+            f"The prompt of {rendered.id} has been through a chat template already, so no turn can "
+            "be added to it. Give the question as text or as messages."
+        )
+    if config.task.environment and config.rollout.max_prompt_tokens:
+        raise UsageError(
+            "An environment's prompt is known only once it has been reset, so "
+            "rollout.max_prompt_tokens cannot leave out long ones. Set it to 0."
+        )
 
 
 def _without_grader(config: Config, data: Datasets, *, training: bool) -> tuple[Config, Datasets]:
@@ -165,7 +181,7 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
         info = read_model_info(
             config.model, trusted=config.trust_remote_code, tokenizer_name=config.tokenizer
         )
-        renderer = Renderer(resolved.tasks, info)
+        renderer = Renderer(resolved.tasks, info, resolved.grader.tools())
 
     def keep(what: str, problems: list[Problem], families: Sequence[str]) -> list[Problem]:
         long = (
@@ -266,6 +282,8 @@ def gated_rewards(
     gate, hard = config.algorithm.gate, config.algorithm.hard_reward
     if algorithm.advantage != "gdpo" or gate == "off":
         return []
+    if config.task.has_episodes():  # Its rewards are known only once an episode has been played.
+        return [] if hard == "auto" else [hard]
     task, seen = tasks[problem.task], []
     for response in (task.solution(problem.row) or str(task.gold(problem.row)), "I do not know."):
         with suppress(UsageError):  # If it fails on real responses too, that is reported then.

@@ -10,9 +10,10 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
@@ -59,21 +60,33 @@ class Pool:
 
     def call(self, request: Any, times: int = 1) -> Any:
         """The handler's result, in `times` the limit. Raises its UsageError, or TimeoutError."""
+        with self.one_worker() as call:
+            return call(request, times)
+
+    @contextmanager
+    def one_worker(self) -> Iterator[Callable[[Any, int], Any]]:
+        """Gives a `call` that always goes to the same worker, for a handler that keeps state."""
         with self._places:
             worker = self._borrow()
             try:
-                worker.connection.send(request)
-                if not worker.connection.poll(times * self._seconds):
-                    raise TimeoutError
-                result = worker.connection.recv()
-            except BaseException as error:
-                kill_group(worker.pid)
-                worker.connection.close()
-                if isinstance(error, EOFError | ConnectionError):
-                    # A worker that runs out of processor time is ended by the kernel.
-                    raise (TimeoutError if self._processor_time else WorkerDiedError) from None
-                raise
-            self._idle.append(worker)
+                yield partial(self._ask, worker)
+            finally:
+                if not worker.connection.closed:
+                    self._idle.append(worker)
+
+    def _ask(self, worker: _Worker, request: Any, times: int) -> Any:
+        try:
+            worker.connection.send(request)
+            if not worker.connection.poll(times * self._seconds):
+                raise TimeoutError
+            result = worker.connection.recv()
+        except BaseException as error:
+            kill_group(worker.pid)
+            worker.connection.close()
+            if isinstance(error, EOFError | ConnectionError):
+                # A worker that runs out of processor time is ended by the kernel.
+                raise (TimeoutError if self._processor_time else WorkerDiedError) from None
+            raise
         if isinstance(result, UsageError):
             raise result
         return result

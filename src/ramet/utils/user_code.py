@@ -18,7 +18,7 @@ from ramet.utils.objects import get_object, is_object
 
 
 def is_code(spec: str) -> bool:
-    return ":" in spec and not spec.startswith("gym:")
+    return ":" in spec and not spec.startswith(("gym:", "textarena:"))
 
 
 def is_model(spec: str) -> bool:

@@ -1,0 +1,1 @@
+"""What answers the model in an episode: environments and tools."""

@@ -1,0 +1,99 @@
+"""An episode's messages, and the tokens that the model reads and writes in it.
+
+A turn's context is the tokens that were read and sampled so far, and then the chat template's own
+text up to the next reply. Sampled tokens are never decoded and encoded again, unless the template
+rewrites an earlier turn, as by stripping its thinking. A new sequence then starts, so that every
+turn is trained in the context that it was sampled in.
+"""
+
+from collections.abc import Sequence
+
+from ramet.environments.host import ToolCall
+from ramet.rollout.chat_format import BREAK
+from ramet.rollout.renderer import Renderer
+from ramet.tasks.parsing import THINKING
+from ramet.tasks.prompts import build_messages
+from ramet.types import Message, Problem, Prompt, Span, Tokens
+
+
+class Conversation:
+    """Give it a reply's tokens with `add_reply`, and then what answers it with `add_answers`."""
+
+    def __init__(self, renderer: Renderer, problem: Problem, family: str) -> None:
+        self._renderer, self._chat, self._problem = renderer, renderer.chat, problem
+        self._messages = build_messages(renderer.tasks[problem.task], problem, family)
+        self.opening = len(self._messages)
+        self._shown = renderer.with_tools(list(self._messages))
+        """The messages as the chat template is given them."""
+        self.first_prompt = self.prompt = renderer.prompt(problem, family)
+        """What the model reads before its next reply."""
+        self._text = self._render()
+        self.spans: list[Span] = []
+        self.observation_tokens = 0
+        self.reply = ""
+        self._sampled: Tokens = ()
+
+    def messages(self) -> tuple[Message, ...]:
+        return tuple(
+            {**own, "content": own["content"].replace(BREAK, "")} for own in self._messages
+        )
+
+    def add_reply(self, tokens: Tokens) -> list[ToolCall | str]:
+        """Returns the reply's calls of tools, with the reason in place of a malformed one."""
+        context, tools = self.prompt.token_ids, self._renderer.tools
+        read = context + tokens[:-1]
+        sources = tuple(range(len(context) - 1, len(read)))
+        if self.spans and read[: len(self.spans[-1].tokens)] == self.spans[-1].tokens:
+            sources = (*self.spans.pop().sources, *sources)
+        self.spans.append(Span(read, sources))
+        self._sampled, self.reply = tokens, self._chat.response(self.prompt, tokens)
+        if self.prompt.plain:  # The frame writes the space after "Assistant:" itself.
+            self.reply = self.reply.removeprefix(" ")
+        message, calls = {"role": "assistant", "content": self.reply}, list[ToolCall | str]()
+        if tools:
+            message, calls = tools.parse(self.reply)
+        self._messages.append(message)
+        return calls
+
+    def add_answers(self, answers: Sequence[Message]) -> None:
+        """The results of the reply's calls, or one user message. Their text stays text."""
+        chat, tools = self._chat, self._renderer.tools
+        reply, message = chat.without_turn_ends(self.reply), self._messages[-1]
+        if reply != self.reply:
+            message = {"role": "assistant", "content": reply}
+        safe = [{**own, "content": chat.as_text(own["content"])} for own in answers]
+        if tools and answers[0]["role"] == "tool":
+            self._shown += tools.for_template(reply, message, safe)
+        else:
+            self._shown += [{"role": "assistant", "content": reply}, *safe]
+        self._messages += safe
+        self.observation_tokens += sum(len(chat.encode(own["content"])) for own in safe)
+        before, self._text = self._text, self._render()
+        ended = self._sampled[-1] in chat.end_tokens
+        kept = self._sampled[:-1] if ended else self._sampled  # The template closes the turn.
+        bridge = self._after_reply(before, kept)
+        if bridge is None:
+            tokens = chat.encode(self._text)
+        else:
+            tokens = self.prompt.token_ids + kept + chat.encode(bridge)
+        first = self.first_prompt
+        self.prompt = Prompt(self._text.replace(BREAK, ""), tokens, first.prefill, first.plain)
+
+    def _render(self) -> str:
+        chat = self._chat
+        text = chat.frame.render(chat.info.tokenizer, self._shown)
+        return text + self._renderer.appended(self._problem)
+
+    def _after_reply(self, before: str, sampled: Tokens) -> str | None:
+        """The template's text after the last reply. None if it has rewritten what came before."""
+        if not self._text.startswith(before):
+            return None
+        rest, context = self._text[len(before) :], self.prompt.token_ids[-1:]
+        decode = self._chat.decode
+        written = decode([*context, *sampled]).removeprefix(decode(context))
+        end = self._chat.find_turn_end(rest)
+        if end is None or self._chat.frame.name != "chat":
+            return rest[len(written) :] if rest.startswith(written) else None
+        # It may have trimmed the reply, or written a call with other spaces. That changes nothing.
+        closings = (own for own in THINKING.values() if own in written)
+        return None if any(own not in rest[:end] for own in closings) else rest[end:]

@@ -1,0 +1,75 @@
+"""Real chat templates on tiny models, and an engine that says what it is told to."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from helpers.tiny import VOCABULARY, make_tokenizer, save_tiny
+
+from ramet.inference.base import Finished
+from ramet.launch.local import ModelSetup
+from ramet.rewards.build import open_grader
+from ramet.rollout.worker import collect
+from ramet.trainer.objects import using_objects
+from ramet.types import Completion, GroupRequest, Problem, Stream
+
+ENDS = ["<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end|>"]
+TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+
+
+def save_with_template(path, name, kind="llama"):
+    """With one of the templates that TRL ships, whose marks become special tokens."""
+    folder = Path(find_spec("trl").origin).with_name("chat_templates")
+    template = (folder / f"{name}.jinja").read_text()
+    tokenizer = make_tokenizer(template)
+    marks = re.findall(r"<\|[\w\"]+\|?>|<\w+\|>|<(?:start|end)_of_turn>", template)
+    tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(marks))})
+    tokenizer.add_tokens([tag for tag in TAGS if tag in template])
+    ends = tokenizer.convert_tokens_to_ids([end for end in ENDS if end in template])
+    sizes = {"vocab_size": VOCABULARY + 32, "max_position_embeddings": 4096}
+    save_tiny(path, kind, generation={"eos_token_id": ends}, **sizes)
+    tokenizer.save_pretrained(path)
+    return str(path)
+
+
+class Scripted:
+    """A `Generator` whose replies come from `say(episode, turn)`. It notes what each has read."""
+
+    name, generated = "scripted", 0
+
+    def __init__(self, say):
+        self.say, self.waiting, self.turns = say, [], {}
+
+    def add_request(self, id, prompt, params):
+        own = self.turns.setdefault(id, [])
+        tokens = tuple(self.say(id, len(own)))[: params.max_tokens]
+        own.append((prompt + params.history, tokens))
+        self.waiting.append(Finished(id, Completion(tokens, (-1.0,) * len(tokens), 1.0, False), 0))
+
+    def step(self):
+        finished, self.waiting = self.waiting, []
+        return finished
+
+    def sleep(self):
+        pass
+
+
+def play(path, replies, settings=(), *, row=(), groups=1):
+    """Returns the groups, each episode's (context, sampled tokens) by turn, and the chat format.
+
+    `replies(episode, turn)` is text, which is then ended as the template ends it, or tokens.
+    """
+    usual = {"model": path, "rollout.samples": 2, "rollout.max_tokens": 600, "device": "cpu"}
+    with using_objects(usual | dict(settings), {}) as config, open_grader(config) as grader:
+        setup = ModelSetup(config, grader)
+        chat = setup.renderer.chat
+
+        def say(episode, turn):
+            if not isinstance(reply := replies(episode, turn), str):
+                return reply
+            return (*chat.encode(reply), chat.frame.turn_end or 0)
+
+        engine, task = Scripted(say), "environment" if config.task.environment else "custom"
+        problem = Problem("p", {"question": "Well?", **dict(row)}, task=task)
+        requests = [GroupRequest(problem, Stream.TRAIN, n) for n in range(groups)]
+        return collect(setup.build_rollouts(engine)[Stream.TRAIN], requests), engine.turns, chat
