@@ -29,7 +29,7 @@ class Letters(ramet.Environment):
 
     def step(self, reply):
         self.left -= 1
-        if self.fault and sum(reply.encode()) % 100 < 100 * self.share:
+        if self.fault and random.Random(reply).random() < self.share:
             {"raise": lambda: 1 / 0, "hang": lambda: time.sleep(600), "die": lambda: os._exit(1),
              "reset": lambda: None}[self.fault]()
         reward = sum(c.isascii() and c.isalpha() for c in reply) / 9
@@ -79,9 +79,9 @@ def test_it_learns_and_resumes_bit_for_bit_with_the_environment_in_workers(
 def test_no_turn_is_computed_twice(game, monkeypatch):
     read = []
     monkeypatch.setattr("ramet.inference.build._failure", lambda engine: None)
-    for name in ("prefill", "extend"):
+    for name, method in (("prefill", ModelRunner.prefill), ("extend", ModelRunner.extend)):
 
-        def counted(runner, parts, method=getattr(ModelRunner, name), name=name):
+        def counted(runner, parts, method=method, name=name):
             read.extend((name, len(part.tokens)) for part in parts)
             method(runner, parts)
 
@@ -91,7 +91,7 @@ def test_no_turn_is_computed_twice(game, monkeypatch):
     assert len([size for name, size in read if name == "prefill"]) == len(
         {r["prompt"] for r in rows}
     )
-    # Between two turns come <eos>[user]0.3<eos>[assistant], less one token or with the reply's last.
+    # These are the 22 tokens of <eos>[user]0.3<eos>[assistant], less one if the reply wrote <eos>.
     assert {size for name, size in read if name == "extend"} <= {21, 22}
 
 

@@ -42,8 +42,8 @@ class UserReward:
         self._config, self._device, self._pool = config, device, None
         self.deciding: str | None = None
         """The reward whose passing task.threshold is correct, once one has been needed."""
-        self.decides = False
-        """Whether the functions have said what is correct, by `correct` or by such a reward."""
+        self.decides = config.correct != "auto"
+        """Whether task.correct or a function's `correct` says what is correct, and not a guess."""
         self._doubted = bool(config.environment)  # That can say what is correct instead.
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._seconds = config.seconds()
@@ -124,7 +124,6 @@ class UserReward:
         if name == "auto":
             name = self._choose_deciding(list(output.rewards))
         self.deciding = name or self.deciding
-        self.decides |= bool(name)
         value = output.rewards.get(name)
         return value is not None and value > self._config.threshold
 

@@ -25,8 +25,8 @@ OTHERS = ["smollm2", "qwen2_5", "llama3_2", "gemma3"]
 CALLS = {
     "qwen2_5": '<tool_call>\n{"name":"add", "arguments": {"a": 2, "b": "x"}}\n</tool_call>',
     "qwen3": '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": "x"}}\n</tool_call>',  # noqa: E501
-    "qwen3_5_think": "Hm.\n</think>\n\n<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n"
-    "<parameter=b>\nx\n</parameter>\n</function>\n</tool_call>",
+    "qwen3_5_think": "Hm.\n</think>\n\n<tool_call>\n<function=add>\n<parameter=a>\n2\n"
+    "</parameter>\n<parameter=b>\nx\n</parameter>\n</function>\n</tool_call>",
     "llama3_2": '{"name": "add", "parameters": {"a": 2, "b": "x"}}',
     "lfm2_2_5_v2": '<|tool_call_start|>[add(a=2, b="x")]<|tool_call_end|>',
     "gemma4": '<|tool_call>call:add{a:2,b:<|"|>x<|"|>}<tool_call|>',
@@ -249,10 +249,10 @@ def test_the_calculator_only_calculates(expression, wanted):
 
 def test_textarenas_episodes_start_alike_and_do_not_disturb_each_other(tmp_path):
     path = save_tiny(tmp_path, max_position_embeddings=4096)
-    settings = {"task.environment": "textarena:GuessTheNumber-v0", "rollout.max_turns": 6}
+    settings = {"task.environment": "textarena:GuessTheNumber-v0", "rollout.max_turns": 10}
 
     def guesses(episode, turn):
-        return f"[{[10, 5, 15, 3, 18, 12][turn]}]"
+        return f"[{2 * turn + 1}]"
 
     together, _, _ = play(path, guesses, settings, groups=6)
     [alone], _, _ = play(path, guesses, settings)
