@@ -16,6 +16,7 @@ nav:
   - Guides:
       - data.md
       - rewards.md
+      - episodes.md
       - algorithms.md
       - curriculum.md
       - evaluation.md

@@ -37,6 +37,10 @@ RUNS = {
     },
     "sdpo": {"algorithm.name": "sdpo", "algorithm.policy_weight": 0.5, "eval.families": "verify"},
     "dapo": {"algorithm.name": "dapo", "rollout.samples": 2, "lora.rank": 2},
+    "episodes": {
+        "task": {"name": "auto", "prompt": "auto", "environment": "guess", "train": "auto"},
+        "rollout": {"max_turns": 3, "max_turn_tokens": 2},
+    },
     "countdown": {
         "task": {"name": "countdown", "train": "auto", "prompt": "auto", "reward": []},
         "task.puzzles.count": 20,

@@ -70,6 +70,7 @@ ARGUMENTS: dict[str, Used | Refused | Ignored] = {
     "max_prompt_length": Used(
         None, "rollout.max_prompt_tokens", note="A longer prompt is left out, and not truncated."
     ),
+    "max_tool_calling_iterations": Used(None, note="It gives `rollout.max_turns`."),
     "temperature": Used(1.0, "rollout.temperature"),
     "top_p": Used(1.0, "rollout.top_p"),
     "top_k": Used(0, "rollout.top_k"),
@@ -160,7 +161,7 @@ _MACHINERY = """
     include_for_metrics include_num_input_tokens_seen label_names length_column_name
     liger_kernel_config local_rank log_completions log_completions_hub_repo log_level
     log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_dir
-    logging_nan_inf_filter max_tool_calling_iterations metric_for_best_model
+    logging_nan_inf_filter metric_for_best_model
     num_completions_to_print overwrite_output_dir pad_to_multiple_of parallelism_config
     per_device_eval_batch_size prediction_loss_only project ref_model_mixup_alpha
     ref_model_sync_steps remove_unused_columns restore_callback_states_from_checkpoint run_name

@@ -9,6 +9,7 @@ from ramet.errors import UsageError, suggestion
 from ramet.launch.process import torchrun_env
 from ramet.trl.arguments import ARGUMENTS, Ignored, Refused, Used
 
+NO_TIME_LIMIT = 1e6
 HARMLESS_INIT_KWARGS = (
     "attn_implementation",
     "device_map",
@@ -162,7 +163,7 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
         {
             "steps": steps,
             "precision": "fp16" if args.fp16 else "bf16" if args.bf16 else full,
-            "task": {"holdout": 0, "max_failures": 0.0},
+            "task": {"holdout": 0, "max_failures": 0.0, "timeout": NO_TIME_LIMIT},
             "rollout.prompts": own.prompts,
             "optim": {
                 "minibatches": own.minibatches,
@@ -183,6 +184,21 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
             "log.to": [name for name in _loggers(args) if name in ("wandb", "tensorboard")],
         }
     )
+
+
+def episode_settings(args: GRPOConfig, tools: Any, environment_factory: Any) -> dict[str, Any]:
+    """Without a limit on the calls, only max_completion_length ends an episode."""
+    if not tools and environment_factory is None:
+        return {}
+    if environment_factory is not None and not callable(environment_factory):
+        raise UsageError("environment_factory should be one class or function.")
+    rounds = args.max_tool_calling_iterations
+    return {
+        "task.tools": list(tools or ()),
+        "task.environment": environment_factory or "",
+        "rollout.max_turns": args.max_completion_length if rounds is None else rounds + 1,
+        "rollout.max_observation_tokens": args.max_completion_length,
+    }
 
 
 def ignored(args: GRPOConfig) -> list[str]:

@@ -21,6 +21,7 @@ NAMES = {
     "truncated": "completions/clipped_ratio",
     "entropy": "entropy",
     "kl": "kl",
+    "tool_calls": "tools/call_frequency",
     "clipped": "clip_ratio/region_mean",
 }
 """TRL's name for each of ramet's metrics."""
@@ -51,7 +52,9 @@ def trl_metrics(metrics: Metrics, kind: str, rewards: Sequence[str]) -> Metrics:
     own = strip_prefix(kind, metrics)
     found = {theirs: own[ours] for ours, theirs in NAMES.items() if ours in own}
     for name, value in strip_prefix("reward", own).items():
-        found[f"rewards/{rewards[0] if len(rewards) == 1 else name}/mean"] = value
+        found[f"rewards/{rewards[0] if len(rewards) == 1 and name == 'score' else name}/mean"] = (
+            value
+        )
     if kind == "train":
         return found | {"step_time": metrics["time/step"]}
     found |= {name: value for name, value in own.items() if name.startswith("pass@")}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -22,12 +22,21 @@ from ramet.models.loading import NO_LORA, read_model_info
 from ramet.models.reward_model import RewardModel
 from ramet.models.saving import load_into, load_stock_model
 from ramet.report.result import Result
+from ramet.rewards.grader import ENVIRONMENT
 from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.runs.policies import SavedPolicy, find_policy
 from ramet.trainer.objects import name_objects
 from ramet.trl import parts
-from ramet.trl.config import GRPOConfig, batches, chosen, ignored, interval, translate
+from ramet.trl.config import (
+    GRPOConfig,
+    batches,
+    chosen,
+    episode_settings,
+    ignored,
+    interval,
+    translate,
+)
 from ramet.trl.logs import StateKeeper, TrainerState, check_trainer_callback, trl_metrics
 from ramet.utils.user_code import short_name
 
@@ -60,7 +69,9 @@ class GRPOTrainer:
         callbacks: Instances of `ramet.Callback` or of transformers' `TrainerCallback`.
         peft_config: A `peft.LoraConfig`.
         quantization_config: A `BitsAndBytesConfig` for nf4.
-        others: TRL's other arguments, such as `tools`, which are refused.
+        tools: Functions that the model may call.
+        environment_factory: What makes each episode's environment, whose methods are tools.
+        others: TRL's other arguments, such as `rollout_func`, which are refused.
 
     Examples:
         >>> from ramet.trl import GRPOTrainer
@@ -81,17 +92,20 @@ class GRPOTrainer:
         *,
         peft_config: Any = None,
         quantization_config: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
         **others: Any,
     ) -> None:
         if name := next((k for k, v in others.items() if v not in (None, (None, None))), None):
             raise UsageError(f"ramet.trl's GRPOTrainer does not have the argument {name}.")
-        if reward_funcs is None or train_dataset is None:
+        if environment_factory is None and (reward_funcs is None or train_dataset is None):
             raise UsageError("GRPOTrainer needs both reward_funcs and a train_dataset.")
         if args is not None and not isinstance(args, GRPOConfig):
             raise UsageError("args is not ramet's GRPOConfig. Import that from ramet.trl too.")
         self._given = os.fspath(model) if isinstance(model, str | os.PathLike) else model
         name = self._given if isinstance(self._given, str) else model.name_or_path
         self.args = args or GRPOConfig(f"{Path(name).name}-GRPO")
+        self._episodes = tools, environment_factory
         self.train_dataset, self.eval_dataset = self._table(train_dataset), eval_dataset
         self.processing_class, self.state = processing_class, self._new_state()
         self.result: Result | None = None
@@ -101,7 +115,9 @@ class GRPOTrainer:
             self.add_callback(callback)
         self._run: RunFolder | None = None
         self._loaded: Any = None
-        self._rewards = self._reward_objects(reward_funcs, reward_processing_classes)
+        self._rewards = self._reward_objects(
+            [] if reward_funcs is None else reward_funcs, reward_processing_classes
+        )
         with Display().showing():
             self._adapter = self._adapter_settings(peft_config, quantization_config)
             self._settings()  # So that a mistake is reported now.
@@ -230,10 +246,10 @@ class GRPOTrainer:
         given = args.reward_weights or [1.0] * len(names)
         if len(given) != len(names):
             raise UsageError(f"There are {len(given)} reward_weights for {len(names)} rewards.")
-        weights = dict(zip(names if len(names) > 1 else ["score"], map(float, given), strict=True))
+        weights = dict(zip(["score"] if len(names) == 1 else names, map(float, given), strict=True))
         advantage = partial(
             parts.trl_advantages,
-            weights=weights,
+            weights=weights | {ENVIRONMENT: 1.0},
             scale=chosen(args, "scale_rewards"),
             decoupled=args.multi_objective_aggregation == "normalize_then_sum",
             by_sequence=chosen(args, "loss_type") != "tokens",
@@ -252,7 +268,9 @@ class GRPOTrainer:
         }
         if self.processing_class is not None:
             own["tokenizer"] = self.processing_class
-        return translate(args, len(self.train_dataset)) | self._adapter | own
+        if (episodes := episode_settings(args, *self._episodes)) and not is_chat:
+            raise UsageError("Tools and environments need each `prompt` to be a list of messages.")
+        return translate(args, len(self.train_dataset)) | self._adapter | episodes | own
 
     def _eval_settings(self, table: Any) -> dict[str, Any]:
         if table is None:
@@ -265,10 +283,14 @@ class GRPOTrainer:
         return {"task.eval": table, "eval.problems": max(1, len(table))}
 
     def _table(self, dataset: Any) -> Any:
-        """Of a stream, the rows that the run will use."""
+        """Of a stream, the rows that the run will use. An environment can do without any."""
+        if dataset is None:
+            dataset = repeat({"prompt": [{"role": "user", "content": ""}]})
         if not isinstance(dataset, Sized) and hasattr(dataset, "__iter__"):
             if self.args.max_steps <= 0:
-                raise UsageError("train_dataset has no length, so max_steps has to be set.")
+                raise UsageError(
+                    "Without a train_dataset that has a length, max_steps has to be set."
+                )
             dataset = list(islice(dataset, self.args.max_steps * batches(self.args).prompts))
         check_table(dataset, "train_dataset")
         return dataset

@@ -14,6 +14,7 @@ from helpers.tiny import (
     naive_logprobs,
     read_rows,
     save_reward_model,
+    save_tiny,
     stock_model,
 )
 from peft import LoraConfig
@@ -218,7 +219,8 @@ def test_train_starts_anew_unless_it_is_told_to_resume(make):
         ({"model_init_kwargs": {"revision": "v2"}}, {}, "revision"),
         ({"reward_weights": [1, 2]}, {}, "2 reward_weights for 1"),
         ({"eval_strategy": "epoch"}, {}, "Give an eval_dataset"),
-        ({}, {"tools": [print]}, "does not have the argument tools"),
+        ({}, {"rollout_func": print}, "does not have the argument rollout_func"),
+        ({}, {"tools": [letters]}, "list of messages"),
         ({}, {"peft_config": LoraConfig(use_dora=True)}, "use_dora=True"),
         ({}, {"train_dataset": [{"question": "Why?"}] * 2}, "no `prompt`"),
         ({}, {"train_dataset": TEXTS + CHATS}, "row 8: some prompts are text"),
@@ -242,6 +244,31 @@ def test_a_reward_of_any_signature_gets_trls_arguments_and_steps(make):
     rewards = [decorated, lambda tokens, **_: tokens]
     make({"max_steps": 4, "num_iterations": 2}, reward_funcs=rewards).train()
     assert seen == {(0, 4, 0), (2, 4, 1)}
+
+
+def test_an_environment_needs_no_data_set_and_no_other_reward(make, tmp_path):
+    class Game:
+        made = 0
+
+        def reset(self, **_):
+            Game.made += 1
+            self.number = Game.made
+            return "Play."
+
+        def move(self, place: int) -> str:
+            return "Moved."
+
+        def get_reward(self):
+            return self.number % 2
+
+    model = save_tiny(tmp_path / "long", max_position_embeddings=1024)
+    given = {"model": model, "reward_funcs": None, "train_dataset": None}
+    trainer = make({"logging_steps": 1}, environment_factory=Game, **given)
+    trainer.train()
+    entry = trainer.state.log_history[0]
+    assert (entry["rewards/environment/mean"], entry["tools/call_frequency"]) == (0.5, 0)
+    assert entry["grad_norm"] > 0
+    assert '"name": "move"' in read_rows(Path("out/run-1/rollouts/train-1.jsonl"))[0]["prompt"]
 
 
 def test_cells_that_are_run_again(make, llama):
