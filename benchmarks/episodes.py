@@ -101,8 +101,8 @@ def waiting(scratch: Path) -> None:
     )
     added = (slow["time/rollout"] - quick["time/rollout"]) / slow["train/turns"]
     print(
-        f"64 episodes of 4 turns take {quick['time/rollout']:.2f} s, and {slow['time/rollout']:.2f} s "
-        f"if each turn waits a second. That adds {added:.2f} s a turn."
+        f"64 episodes of 4 turns take {quick['time/rollout']:.2f} s, and "
+        f"{slow['time/rollout']:.2f} s if each turn waits a second: {added:.2f} s more a turn."
     )
 
 
@@ -189,9 +189,7 @@ def tools(scratch: Path, trl_python: str) -> None:
         figures = json.loads((out / "figures.json").read_text())
         seconds[module] = min(figures["seconds"])
         print(module, figures, flush=True)
-    print(
-        f"ramet's faster step is {seconds['trl'] / seconds['ramet.trl']:.1f} times as fast as TRL's."
-    )
+    print(f"ramet is {seconds['trl'] / seconds['ramet.trl']:.1f} times as fast as TRL.")
 
 
 if __name__ == "__main__" and sys.argv[1:2] == ["time"]:

@@ -20,6 +20,9 @@ def test_a_run_that_an_earlier_version_stored_opens_whole(command, stored, ranks
     That of format 2 was saved by two ranks.
     """
     shutil.copytree(HERE / "stored" / stored, ".", dirs_exist_ok=True)
+    # A run records absolute paths. They are stored here without the folder that it was made in.
+    info = RUN / "run.json"
+    info.write_text(info.read_text().replace('"../', f'"{Path.cwd()}/'))
     metrics, ahead = read_rows(RUN / "metrics.jsonl"), read_rows(Path("next-step.jsonl"))[0]
     evaluation = ramet.evaluate(RUN).metrics
     assert evaluation["eval/reward"] == pytest.approx(metrics[-1]["eval/reward"])

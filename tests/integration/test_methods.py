@@ -420,7 +420,7 @@ def test_an_own_loss_is_given_rollouts_without_advantage_and_is_watched_for_chan
         (["--algorithm.advantage", "own.py:scalar"], "[groups, samples]"),
         (["--algorithm.advantage", "own.py:unguarded"], "not finite for the rewards [0.0, 0.0"),
         (["--algorithm.loss", "own.py:scalar"], "[sequences, tokens]"),
-        (["--algorithm.loss", "own.py:unguarded"], "raised TypeError"),
+        (["--algorithm.loss", "own.py:unguarded"], "has the parameter"),
         (["--algorithm.loss", "own.py:constant"], "no gradient"),
     ],
 )

@@ -175,11 +175,13 @@ def test_a_resume_that_fails_leaves_the_run_as_it_was(train):
     assert "Resuming after step 4" in train()[1]
 
 
-def test_eval_refuses_the_model_of_before_an_extension(train, command):
+def test_eval_does_not_take_the_final_model_of_before_an_extension(train, command):
     train()
+    reward = Path("reward.py").read_text()
     Path("reward.py").write_text("def score(response, problem):\n    raise ValueError")
     train("--steps", 9, "--accept-changes", expect=2)
-    assert "no final model yet" in command("eval", "run")[2]
+    Path("reward.py").write_text(reward)
+    assert "has not finished, so its checkpoint of step 4 is used" in command("eval", "run")[2]
 
 
 def test_eval_takes_a_file_of_settings_only_with_a_model(train, command, llama):
@@ -222,7 +224,7 @@ def test_divergence_and_lack_of_memory_name_the_settings(train, monkeypatch):
         ("grade = lambda s, r, p: 1.0", "Return a ramet.Verdict"),
         ("grade = lambda s, r, p: ramet.Verdict(1.0, True)", "rewards is 1.0"),
         ("grade = lambda s, r, p: ramet.Verdict({'a': 1}, 0.5)", "correct is 0.5"),
-        ("prompt = lambda s, p: [p]", "should return text"),
+        ("prompt = lambda s, p: [p]", "should have a `role`"),
         ("stop = ['a', 'b']", "should each be one text"),
     ],
 )

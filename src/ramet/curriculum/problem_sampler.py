@@ -182,9 +182,16 @@ class UserSampler(Sampler):
                 f"{spec} has been made already, but the training problems are known only after the "
                 "split. Give its class, or a function that makes it from (rows, categories, seed)."
             )
-        mistake = UsageError(f"{spec} is not a sampler. Make it a subclass of ramet.Sampler.")
-        if not (issubclass(kind, Sampler) if isinstance(kind, type) else callable(kind)):
+        mistake = UsageError(
+            f"{spec} is not a sampler. Make it a subclass of ramet.Sampler, which is made from "
+            "(rows, categories, seed)."
+        )
+        if isinstance(kind, type) and not issubclass(kind, Sampler):
             raise mistake
+        try:
+            inspect.signature(kind).bind("rows", "categories", "seed")
+        except TypeError:
+            raise mistake from None
         self._spec, self._size = spec, len(problems)
         rows, categories = [dict(p.row) for p in problems], [p.category for p in problems]
         self._own = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)

@@ -414,7 +414,7 @@ def test_mistakes_are_refused_before_the_weights_load(levelled, flags, message):
         ("state_dict = lambda self: {1: object}", "cannot be saved: {1: <class"),
         ("metrics = lambda self: {'a': 'b'}", "a dict of numbers"),
         ("observe = lambda self, outcomes: 1 / 0", "ZeroDivisionError"),
-        ("__init__ = lambda self: None", "raised TypeError"),
+        ("__init__ = lambda self: None", "made from (rows, categories, seed)"),
     ],
 )
 def test_a_mistake_in_an_own_sampler_is_explained(train, line, message):
