@@ -39,6 +39,10 @@ ALGORITHMS = {
     "grpo": ["--lora.rank", "2", "--algorithm.kl", "0.01"],
     "ppo": ["--algorithm.kl", "0.01", "--optim.minibatches", "2"],
     "sdpo": ["--algorithm.policy-weight", "0.5"],
+    "dapo": [
+        *("--task.environment", "guess", "--task.prompt", "auto", "--prompting.families", "a=Hi."),
+        *("--rollout.max-turn-tokens", "2", "--task.workers", "0"),
+    ],
 }
 FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree")
 

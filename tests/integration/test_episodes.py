@@ -245,6 +245,7 @@ def test_a_class_written_for_trl_works_unchanged(llama, tmp_path):
         (["--task.environment", "textarena:GuessTheNumbr-v0"], "Did you mean"),
         (["--task.options", "level=3"], "unexpected keyword argument 'level'"),
         (["--rollout.max-prompt-tokens", 50], "known only once it has been reset"),
+        (["--task.prompt", "Say {question}"], "writes the prompt"),
         (["--eval.sets", "gsm8k=rows.jsonl"], "cannot be played"),
         (
             ["--task.environment", "textarena:GuessTheNumber-v0", "--warmstart.steps", 1],
@@ -260,3 +261,44 @@ def test_what_cannot_work_is_refused_by_name(game, flags, message):
 def test_the_guessing_recipe_runs_from_python(train, llama):
     sizes = {"model": llama, "steps": 1, "warmstart.steps": 1, "eval.problems": 4}
     assert ramet.train(ramet.load_config("guess", sizes)).metrics["train/turns"] > 3
+
+
+def test_waiting_for_a_worker_is_no_time_out(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ndef nap(): time.sleep(0.3)")
+    task = {"tools": f"{tmp_path}/slow.py:nap", "reward": lambda response, problem: 1}
+    settings = {"task": task | {"workers": 1, "timeout": 1.5}, "rollout.samples": 8}
+    call = '<tool_call>{"name": "nap", "arguments": {}}</tool_call>'
+    path = save_tiny(tmp_path / "model", max_position_embeddings=2048)
+    [group], _, _ = play(path, lambda _, turn: "Done." if turn else call, settings)
+    assert [own.reward for own in group.rollouts] == [1] * 8
+
+
+def test_a_class_for_trl_is_made_once_for_each_episode_at_a_time(train, llama):
+    made = []
+
+    class Costly:
+        def __init__(self):
+            made.append(self)
+
+        def reset(self, **_):
+            pass
+
+        def get_reward(self):
+            return 1
+
+    settings = {"model": llama, "steps": 3, "eval.every": 0, "out": "run"}
+    settings["rollout"] = {"prompts": 1, "samples": 4, "max_tokens": 2}
+    ramet.train(settings, environment=Costly, train_dataset=[{"question": c} for c in "abcde"])
+    assert len({id(own) for own in made}) == 4
+
+
+def test_only_messages_in_the_column_episode_are_imitated_and_with_their_thinking(train):
+    reply = {"role": "assistant", "reasoning_content": "Hm.", "content": "Yes"}
+    episodes = ["S01E01", [{"role": "user", "content": "Well?"}, reply]]
+    rows = [{"question": f"{i}?", "answer": "No", "episode": episodes[i % 2]} for i in range(8)]
+    write_rows(Path("rows.jsonl"), rows)
+    train("--algorithm.name", "sft", "--steps", 2)
+    taught = {
+        row["response"] for n in (1, 2) for row in read_rows(RUN / f"rollouts/train-{n}.jsonl")
+    }
+    assert taught == {"#### No", "<think>\nHm.\n</think>\n\nYes"}

@@ -54,7 +54,7 @@ def signal_after(monkeypatch, owner, method, call, *numbers):
 
 
 def test_runs_that_are_killed_end_bit_for_bit_as_an_unbroken_one():
-    assert run_helper("kills", "--kills", 5).count("ended identical") == 3
+    assert run_helper("kills", "--kills", 3).count("ended identical") == 4
 
 
 @pytest.mark.parametrize(

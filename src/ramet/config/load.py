@@ -1,6 +1,7 @@
 """Builds a Config from defaults, a recipe or TOML file, and overrides; and writes one back."""
 
 import json
+import logging
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,8 @@ from ramet.config.task import as_sets
 from ramet.errors import UsageError, suggestion
 from ramet.utils.redact import holds_credential
 from ramet.utils.user_code import is_code
+
+log = logging.getLogger(__name__)
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 STUDIES = RECIPES / "studies"
@@ -233,6 +236,8 @@ def read_toml(source: str, recipes: Path = RECIPES) -> tuple[dict[str, Any], Pat
 
 def _read(source: str) -> dict[str, Any]:
     nested, folder = read_toml(source)
+    if not nested:
+        log.warning("%s holds no settings, so the defaults are used.", source)
     if "arms" in nested:
         raise UsageError(f"{source} has arms, so it is a study. Run it with `ramet study`.")
     try:

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -51,7 +52,8 @@ class Code:
             return cls(partial(textarena.TextArena, game, **config.options), tools)
         if not config.environment:
             return cls(None, tools)
-        return cls(partial(_load(config.environment, "task.environment"), **config.options), tools)
+        kind = _load(config.environment, "task.environment")
+        return cls(lambda: kind(**deepcopy(config.options)), tools)
 
 
 def _load(spec: str, setting: str) -> Callable[..., Any]:
@@ -70,6 +72,11 @@ def _load(spec: str, setting: str) -> Callable[..., Any]:
     return found
 
 
+def is_numbered(row: Row) -> bool:
+    """Whether it is one of the rows that stand in for data, when an environment has none."""
+    return row.keys() == {"index"}
+
+
 def method_tools(environment: Any) -> dict[str, Callable[..., Any]]:
     """As in TRL, the public methods of a class that is no `Environment` are tools."""
     if environment is None or isinstance(environment, Environment):
@@ -82,8 +89,9 @@ def method_tools(environment: Any) -> dict[str, Callable[..., Any]]:
 class Host:
     """Called with the name of one of its methods and the arguments. `reset` starts an episode."""
 
-    def __init__(self, code: Code) -> None:
-        self._code, self._tools = code, code.tools
+    def __init__(self, code: Code, spare: Any = None) -> None:
+        """`spare` is an instance of TRL's kind, which is reset in place of a new one."""
+        self._code, self._tools, self._spare = code, code.tools, spare
         self.environment: Any = None
 
     @classmethod
@@ -96,7 +104,14 @@ class Host:
             return getattr(self, method)(*arguments)
         except (Exception, SystemExit) as error:
             reason = f"The environment's {method} raised {first_line(error)}."
-            raise grading_error(reason, error) from None
+            raise grading_error(reason + self._advice(request), error) from None
+
+    def _advice(self, request: tuple[Any, ...]) -> str:
+        if request[0] != "reset" or self.environment is None:
+            return ""
+        if not isinstance(self.environment, Environment):
+            return " It is no subclass of ramet.Environment, so it gets the row as TRL gives it."
+        return " Without task.train, a row has only `index`." if is_numbered(request[1]) else ""
 
     def ready(self) -> None:
         """Shows that a worker has started."""
@@ -104,14 +119,14 @@ class Host:
     def reset(self, row: Row, seed: int) -> list[Message] | str:
         """An `Environment`'s messages, or the text that TRL's kind adds to the question."""
         assert self._code.make is not None
-        self.environment = own = self._code.make()
+        self.environment = own = self._code.make() if self._spare is None else self._spare
         self._tools = self._code.tools | method_tools(own)
         if not isinstance(own, Environment):
-            opening = awaited(own.reset(**row))
+            opening = awaited(own.reset(**deepcopy(dict(row))))
             if not isinstance(opening, str | None):
                 raise TypeError(f"it returned {opening!r:.60}, and should return text or None")
             return opening or ""
-        opening = awaited(own.reset(dict(row), seed))
+        opening = awaited(own.reset(deepcopy(dict(row)), seed))
         if isinstance(opening, str):
             return [{"role": "user", "content": opening}]
         if not (messages := as_messages(opening)) or messages[-1]["role"] != "user":

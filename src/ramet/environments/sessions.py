@@ -1,9 +1,10 @@
 """Runs each episode's environment apart from generation, so that neither waits for the other."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
@@ -12,6 +13,7 @@ from ramet.config.task import TaskConfig
 from ramet.environments.base import Environment
 from ramet.environments.host import Code, Host, method_tools
 from ramet.errors import GradingError, UsageError
+from ramet.utils.awaiting import awaited
 from ramet.utils.objects import is_object
 from ramet.utils.pool import WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
 from ramet.utils.user_code import is_code, wrap_user_errors
@@ -45,6 +47,15 @@ class Environments:
                 f"{spec} is no subclass of ramet.Environment, so it is used as in TRL, and nothing "
                 "gives a reward. Subclass that, or add a method get_reward or a task.reward."
             )
+        if isinstance(example, Environment):
+            if config.prompt != "auto":
+                raise UsageError(
+                    f"The `reset` of {spec} writes the prompt, so task.prompt would not be used. "
+                    "Leave it out."
+                )
+            with suppress(Exception):  # It has not been reset, which its `close` may count on.
+                awaited(example.close())  # type: ignore[func-returns-value]
+        self._spare = [example] if self.is_trls else []
         self.tools = self._code.tools | method_tools(example)
         """By the name that the model calls each by."""
         own = [spec for spec in (spec, *config.tools) if is_code(spec)]
@@ -57,10 +68,19 @@ class Environments:
             self.limit = config.workers if self.has_environment else MOST_THREADS
 
     def open(self) -> "Session":
-        host = Host(self._code)
+        host = Host(self._code, self._spare.pop() if self._spare else None)
         if not self._threaded:
             return Session(host)
         return ThreadSession(host, partial(self._connect, host))
+
+    def reuse(self, instances: Iterable[Any]) -> None:
+        """As in TRL, an instance of its kind is made once, and reset for later episodes."""
+        if self.is_trls:
+            self._spare += instances
+
+    def time_limit(self) -> float:
+        """The seconds until a call is given up. A pool times its own, once they have a worker."""
+        return math.inf if self._pool else self.seconds
 
     def close(self) -> None:
         if self._pool:

@@ -60,6 +60,7 @@ class RewardInput:
     """An episode's messages after its prompt."""
     environment: Any = None
     """The episode's instance of a class that was written for TRL."""
+    environment_reward: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -236,7 +236,7 @@ class Grader:
         config, correct = self.tasks.config, verdict.correct
         if config.correct == "auto" and episode.correct is not None:
             correct = episode.correct
-        elif config.correct == ENVIRONMENT or not (self.reward and self.reward.decides):
+        elif config.correct == ENVIRONMENT or not self.reward:
             correct = episode.reward > config.threshold
         rewards = {ENVIRONMENT: finite(episode.reward), **verdict.rewards}
         return replace(verdict, rewards=rewards, correct=correct)
@@ -372,6 +372,7 @@ def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
         gold=gold_of(task, row),
         progress=request.progress,
         replies=episode.messages[episode.opening :],
+        environment_reward=episode.reward,
         environment=request.environment,
     )
 

@@ -42,8 +42,6 @@ class UserReward:
         self._config, self._device, self._pool = config, device, None
         self.deciding: str | None = None
         """The reward whose passing task.threshold is correct, once one has been needed."""
-        self.decides = config.correct != "auto"
-        """Whether task.correct or a function's `correct` says what is correct, and not a guess."""
         self._doubted = bool(config.environment)  # That can say what is correct instead.
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._seconds = config.seconds()
@@ -92,7 +90,10 @@ class UserReward:
                 ) from None
             columns = [outputs[spec] for spec in self._config.reward]
             joined = map(_join, zip(*columns, strict=True))
-            return [Verdict(o.rewards, self._is_correct(o), feedback=o.feedback) for o in joined]
+            return [
+                Verdict(output.rewards, self._is_correct(output, given), feedback=output.feedback)
+                for output, given in zip(joined, inputs, strict=True)
+            ]
 
         return finish
 
@@ -114,11 +115,12 @@ class UserReward:
             function.seconds = self._seconds
         return function
 
-    def _is_correct(self, output: RewardOutput) -> bool:
+    def _is_correct(self, output: RewardOutput, given: RewardInput) -> bool:
         name = self._config.correct
         if name == "auto" and output.correct is not None:
-            self.decides = True
             return output.correct
+        if name == "auto" and given.environment_reward is not None:
+            return given.environment_reward > self._config.threshold
         if all(value is None for value in output.rewards.values()):
             return False
         if name == "auto":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -207,8 +207,27 @@ class ChatFormat:
 
     def encode(self, text: str) -> Tokens:
         """The frame has written any BOS token already. No token spans a `BREAK`."""
-        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
-        return tuple(token for part in text.split(BREAK) for token in encode(part))
+        first, *rest = text.split(BREAK)
+        return self._encode(first) + tuple(
+            token for part in rest for token in self._continued(part)
+        )
+
+    def encode_continuation(self, text: str) -> Tokens:
+        """Text that follows other tokens."""
+        return self.encode(BREAK + text)
+
+    def _encode(self, text: str) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _continued(self, text: str) -> Tokens:
+        """SentencePiece puts a space before a text, so the text is encoded after a `BREAK`."""
+        if not self._adds_space:
+            return self._encode(text)
+        return self._encode(BREAK + text)[len(self._encode(BREAK)) :]
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return self.decode(self._encode("a") + self._encode("b")) != "ab"
 
     def as_text(self, text: str) -> str:
         """Outside text, with each special token's spelling broken so that it is encoded as text."""

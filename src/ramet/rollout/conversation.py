@@ -75,7 +75,7 @@ class Conversation:
         if bridge is None:
             tokens = chat.encode(self._text)
         else:
-            tokens = self.prompt.token_ids + kept + chat.encode(bridge)
+            tokens = self.prompt.token_ids + kept + chat.encode_continuation(bridge)
         first = self.first_prompt
         self.prompt = Prompt(self._text.replace(BREAK, ""), tokens, first.prefill, first.plain)
 
@@ -93,6 +93,8 @@ class Conversation:
         written = decode([*context, *sampled]).removeprefix(decode(context))
         end = self._chat.find_turn_end(rest)
         if end is None or self._chat.frame.name != "chat":
+            if self.prompt.plain and not written.startswith(" "):
+                rest = rest.removeprefix(" ")
             return rest[len(written) :] if rest.startswith(written) else None
         # It may have trimmed the reply, or written a call with other spaces. That changes nothing.
         closings = (own for own in THINKING.values() if own in written)

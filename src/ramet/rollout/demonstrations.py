@@ -59,15 +59,15 @@ class Demonstrations:
     def check(self, problems: Sequence[Problem], first: GroupRequest) -> None:
         """Refuses, before training, a problem that sft would have nothing to teach of."""
         if self._episode(first) is None:
-            self.renderer.check_solutions([own for own in problems if not own.row.get(COLUMN)])
-        for problem in (own for own in distinct(problems) if own.row.get(COLUMN)):
+            self.renderer.check_solutions([own for own in problems if not _is_recorded(own)])
+        for problem in (own for own in distinct(problems) if _is_recorded(own)):
             self._episode(replace(first, problem=problem))
 
     def _episode(self, request: GroupRequest) -> Group | None:
         problem, environments = request.problem, self.grader.environments
-        if recorded := problem.row.get(COLUMN):
+        if _is_recorded(problem):
             try:
-                return self._recorded(request, as_structure(recorded))
+                return self._recorded(request, as_structure(problem.row[COLUMN]))
             except UsageError:
                 raise
             except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
@@ -153,7 +153,9 @@ class Demonstrations:
         if calls and self.renderer.tools is None:
             raise UsageError(f"A row's `{COLUMN}` calls {calls[0].name}. Name it in task.tools.")
         written = self.renderer.tools.write(calls) if self.renderer.tools and calls else ""
-        return "\n".join(filter(None, [message.get("content"), written]))
+        reply = "\n".join(filter(None, [message.get("content"), written]))
+        thought = message.get("reasoning_content") or message.get("thinking")
+        return f"<think>\n{thought.strip()}\n</think>\n\n{reply}" if thought else reply
 
     def _tokens(self, prompt: Prompt, reply: str, problem: Problem) -> Tokens:
         chat = self.renderer.chat
@@ -164,6 +166,12 @@ class Demonstrations:
                 f"{chat.info.name} reads. Shorten it."
             )
         return tokens
+
+
+def _is_recorded(problem: Problem) -> bool:
+    """Data may also have a column of that name for something else, such as "S01E01"."""
+    text = str(problem.row.get(COLUMN)).lstrip()
+    return text.startswith(("[", "(")) and "role" in text
 
 
 def _group(

@@ -8,7 +8,7 @@ from typing import Any
 
 from ramet.config.run import RolloutConfig
 from ramet.environments.base import Step
-from ramet.environments.host import ToolCall, ToolResult
+from ramet.environments.host import ToolCall, ToolResult, is_numbered
 from ramet.environments.sessions import Environments
 from ramet.errors import GradingError
 from ramet.rollout.conversation import Conversation
@@ -35,8 +35,8 @@ OBSERVATION_TOKENS = 48
 
 
 def episode_seed(request: GroupRequest, run_seed: int, task_seed: int) -> int:
-    """The same for a whole group. A held-out problem's is also the same in every run."""
-    if request.stream == Stream.EVAL:
+    """The same for a whole group. That of a held-out or a numbered row is the same every time."""
+    if request.stream == Stream.EVAL or is_numbered(request.problem.row):
         return zlib.crc32(f"{task_seed}/{request.problem.id}".encode())
     return zlib.crc32(f"{run_seed}/{request.stream.value}/{request.number}".encode())
 
@@ -142,7 +142,11 @@ class EpisodeState:
             if reply.truncated and len(reply.token_ids) >= left:
                 self._truncated = True
                 return
+            if calls and not turns_left:  # No turn could read their results.
+                self._counts["out_of_turns"] = 1
+                return
             if (answers := (yield from self._answer(conversation.reply, calls))) is None:
+                self._truncated = reply.truncated and not self._is_ours
                 return
             if not turns_left:
                 self._counts["out_of_turns"] = 1

@@ -46,10 +46,18 @@ class EpisodeWorker(LocalRolloutWorker):
             for _ in range(size)
         ]
         pending = _Batch(self, states).play()
-        return [
+        groups = [
             self._episode_group(states[i * size : (i + 1) * size], pending[i])
             for i in range(len(requests))
         ]
+        # Only now, as reward functions read them. One that has failed may still be in a call.
+        graded = (own.request for group in pending.values() for own in group)
+        self.grader.environments.reuse(
+            own.environment
+            for own in graded
+            if own.episode and not (own.episode.failure or own.episode.timed_out)
+        )
+        return groups
 
     def _episode_group(
         self, states: Sequence[EpisodeState], pending: list[PendingVerdict]
@@ -165,7 +173,7 @@ class _Batch:
             self._end(number)
             return
         if not isinstance(need, Turn):
-            deadline = time.monotonic() + self._environments.seconds
+            deadline = time.monotonic() + self._environments.time_limit()
             self._asking[number] = self._sessions[number].submit(*need), deadline
             self._patience += PATIENCE_A_CALL if self._patience > 0 else 0
             return

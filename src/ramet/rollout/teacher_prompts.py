@@ -1,6 +1,7 @@
 """The prompts that SDPO's teacher reads: the student's, with a demonstration or feedback added."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
@@ -47,12 +48,12 @@ class TeacherPrompts:
         if config.demonstration == "own":
             if not rollout.verdict.correct:
                 return ""
-            demonstration = _as_demonstration(rollout, rollout.response)
+            demonstration = _as_demonstration(rollout, str)
         elif config.demonstration == "sibling":
             # Always the first, so that all but one of the group share the teacher's prompt.
             others = (r for i, r in enumerate(group.rollouts) if i != index and r.verdict.correct)
             demonstration = next(
-                filter(None, (_as_demonstration(r, after_thinking(r.response)) for r in others)), ""
+                filter(None, (_as_demonstration(r, after_thinking) for r in others)), ""
             )
             feedback = "" if demonstration else feedback
         values = {"demonstration": demonstration, "feedback": feedback}
@@ -84,5 +85,13 @@ class TeacherPrompts:
         return False
 
 
-def _as_demonstration(rollout: Rollout, response: str) -> str:
-    return transcript(rollout.episode.messages) if rollout.episode else response.strip()
+def _as_demonstration(rollout: Rollout, shown: Callable[[str], str]) -> str:
+    """`shown` gives the part of a reply that the teacher reads."""
+    if rollout.episode is None:
+        return shown(rollout.response).strip()
+    return transcript(
+        [
+            {**own, "content": shown(own["content"]).strip()} if own["role"] == "assistant" else own
+            for own in rollout.episode.messages
+        ]
+    )

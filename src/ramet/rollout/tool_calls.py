@@ -12,6 +12,7 @@ from ramet.environments.host import ToolCall
 from ramet.tasks.parsing import after_thinking
 
 Schemas = Sequence[Mapping[str, Any]]
+_ARGUMENTS = re.compile('"(?:parameters|arguments)"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,8 @@ class CallSyntax:
     def parse(self, reply: str, schemas: Schemas) -> tuple[str, list[ToolCall | str]]:
         """The text before any calls, and each call or what is wrong with it. Thinking has none."""
         spoken = after_thinking(reply)
-        if self.opening not in spoken:
+        # Without marks of its own, only its arguments tell a call from an answer in JSON.
+        if self.opening not in spoken or not (self.closing or _ARGUMENTS.search(spoken)):
             return reply, []
         before, _, rest = spoken.partition(self.opening)
         calls: list[ToolCall | str] = []
@@ -34,7 +36,10 @@ class CallSyntax:
             try:
                 if self.closing and not closed:
                     raise ValueError(f"it does not end with {self.closing}")
-                calls += self.read(inside.strip(), schemas)
+                read = self.read(inside.strip(), schemas)
+                # An escape can spell half of a character, which no tokenizer takes.
+                json.dumps([(own.name, own.arguments) for own in read], ensure_ascii=False).encode()
+                calls += read
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
                 calls.append(f"the call cannot be read: {error!s:.200}")
         return (reply[: reply.rindex(spoken)] + before).rstrip(), calls

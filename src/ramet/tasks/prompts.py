@@ -27,7 +27,7 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
         line = f"\n{strategy}" if strategy else ""
         return [_message("user", with_hint(row["question"], line, rendered=True))]
     if problem.form == "opened":
-        text = problem.messages[-1]["content"]
+        text, strategy = problem.messages[-1]["content"], strategy and fill(strategy, row)
     elif strategy and any(name in row for name in _places(strategy)):  # It words the whole prompt.
         text, strategy = _fill(strategy, row, "prompting.families"), None
     elif config.prompt != "auto":

@@ -27,6 +27,12 @@ def test_a_mistake_in_a_file_names_the_file(tmp_path, text, message):
         load_config(tmp_path / "my.toml")
 
 
+def test_an_empty_file_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "my.toml").touch()
+    load_config(tmp_path / "my.toml")
+    assert "my.toml holds no settings" in caplog.text
+
+
 def test_paths_in_a_file_are_found_beside_it(tmp_path):
     (tmp_path / "r.py").touch()
     (tmp_path / "my.toml").write_text('model = "org/name"\ntask.reward = "r.py:score"')

@@ -1,5 +1,7 @@
 """Episodes under real chat templates: their tokens, their gradients, and tools in each format."""
 
+import string
+
 import pytest
 import torch
 from helpers.episodes import play, save_with_template
@@ -13,10 +15,14 @@ from helpers.tiny import (
     stock_model,
     thorough,
 )
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import ramet
 from ramet.environments.built_in import calculator
 from ramet.learner.teacher import with_prompt
+from ramet.rollout.teacher_prompts import _as_demonstration
+from ramet.tasks.parsing import after_thinking
 from ramet.types import Example
 
 THINKING = ["qwen3", "qwen3_5_think"]
@@ -137,11 +143,20 @@ def test_a_teacher_reads_the_same_turns_after_its_own_prompt(tmp_path):
     torch.testing.assert_close(make_learner(path).score([hinted])[0], wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("frame", ["chat", "plain", "raw"])
-def test_sampled_tokens_are_kept_where_encoding_their_text_would_give_others(tmp_path, frame):
+@pytest.mark.parametrize(
+    ("frame", "start"), [("chat", " "), ("plain", " "), ("plain", "7"), ("raw", " ")]
+)
+def test_sampled_tokens_are_kept_where_encoding_their_text_would_give_others(
+    tmp_path, frame, start
+):
     path = save_with_template(tmp_path, "llama3_2")
     _, _, chat = play(path, lambda *_: "", {"task.environment": Counting})
-    broken = (*chat.encode(" "), chat.encode("\xe9")[0], *chat.encode("<thi"), *chat.encode("nk>x"))
+    broken = (
+        *chat.encode(start),
+        chat.encode("\xe9")[0],
+        *chat.encode("<thi"),
+        *chat.encode("nk>x"),
+    )
     assert chat.encode(chat.decode(broken)) != broken
     settings = {"task.environment": Counting, "task.frame": frame}
     [group], turns, chat = play(path, lambda *_: (*broken, chat.frame.turn_end), settings)
@@ -261,3 +276,87 @@ def test_textarenas_episodes_start_alike_and_do_not_disturb_each_other(tmp_path)
     assert alone.rollouts[0] == together[0].rollouts[0]
     assert any(group.rollouts[0].verdict.correct for group in together)
     assert alone.rollouts[0].episode.messages[2]["content"].startswith("The target number is")
+
+
+def test_a_tokenizer_that_starts_a_text_with_a_space_adds_none_inside_an_episode(tmp_path):
+    class Echo(Counting):
+        def step(self, reply):
+            return ramet.Step("a<eos>b")
+
+    symbols = ["<eos>", "<unk>", "\u2581", *string.printable.replace(" ", "")]
+    core = Tokenizer(models.BPE({s: i for i, s in enumerate(symbols)}, [], unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    path = save_tiny(tmp_path, template=None)
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(path)
+    settings = {"task.environment": Echo, "task.frame": "plain", "rollout.max_turns": 2}
+    _, turns, chat = play(path, lambda *_: "7", settings)
+    second = turns[0][1][0]
+    assert chat.decode(second).endswith("Assistant: 7\nUser: a<eos>b\nAssistant:")
+    assert 0 not in second
+
+
+def test_an_environment_that_changes_its_row_or_options_changes_no_other_episode(llama):
+    class Popping(ramet.Environment):
+        def __init__(self, more):
+            self.more = more
+
+        def reset(self, problem, seed):
+            self.todo = problem["todo"]
+            return "Go."
+
+        def step(self, reply):
+            return ramet.Step(reward=self.todo.pop() + self.more.pop(), done=not self.todo)
+
+    todo, settings = [1, 2], {"task.environment": Popping, "task.options": {"more": [10, 20]}}
+    [group], _, _ = play(llama, lambda *_: "x", settings, row={"todo": todo})
+    assert ([own.reward for own in group.rollouts], todo) == ([33, 33], [1, 2])
+
+
+def test_what_is_correct_does_not_depend_on_what_was_graded_before(llama):
+    def judge(response, problem):
+        return {"score": 0, "correct": False} if response == "bad" else 0.0
+
+    settings = {"task.environment": Counting, "task.reward": judge, "rollout.samples": 3}
+    [group], _, _ = play(llama, lambda i, _: ["x", "bad", "x"][i], settings | {"task.threshold": 0})
+    assert [own.verdict.correct for own in group.rollouts] == [True, False, True]
+
+
+def test_the_last_turn_makes_no_call_and_a_cut_answer_is_truncated(tmp_path):
+    made = []
+
+    def tick():
+        made.append(1)
+
+    call = '<tool_call>{"name": "tick", "arguments": {}}</tool_call>'
+    limits = {"max_turns": 2, "max_turn_tokens": 70}
+    settings = {"task.tools": [tick], "task.reward": zero, "rollout": limits}
+    path = save_tiny(tmp_path, max_position_embeddings=2048)
+    [group], _, _ = play(path, lambda i, _: [call, "long" * 30][i], settings)
+    assert (made, group.rollouts[0].episode.counts["out_of_turns"]) == ([1], 1)
+    assert [own.completion.truncated for own in group.rollouts] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "errors"),
+    [
+        ("qwen3", CALLS["qwen3"].replace('"x"', r'"\ud83d"'), 1),
+        ("llama3_2", 'The record is {"name": "Ada", "age": 36}', 0),
+    ],
+)
+def test_half_a_character_is_a_malformed_call_and_an_answer_in_json_is_none(
+    tmp_path, name, reply, errors
+):
+    settings = {"task.tools": [add], "task.environment": Counting}
+    path = save_with_template(tmp_path, name)
+    [group], _, _ = play(path, lambda _, turn: "Done." if turn else reply, settings)
+    episode = group.rollouts[0].episode
+    assert (episode.counts["tool_errors"], episode.messages[1]["content"]) == (errors, reply)
+
+
+def test_a_siblings_transcript_is_shown_without_its_thinking(llama):
+    [group], _, _ = play(
+        llama, lambda *_: "<think>Secret</think>Hi", {"task.environment": Counting}
+    )
+    shown = _as_demonstration(group.rollouts[0], after_thinking)
+    assert shown.startswith("[assistant] Hi\n[user] That was 1.\n[assistant] Hi")
