@@ -79,6 +79,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_ARENAS, 1)
 
 
+def return_large_blocks() -> None:
+    """Sharded layers are gathered one by one. In the heap, the gaps that they leave add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**22)
+
+
 class GivingMemoryBack:
     """A context that frees a run's models, even if a notebook keeps the exception that ended it.
 

@@ -21,7 +21,12 @@ from ramet.distributed.group import WorkerGroup, on_loopback
 from ramet.errors import ClusterError, StorageError, UsageError
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
 from ramet.launch.memory import explain_out_of_memory
-from ramet.launch.process import keep_freed_memory, python_command, torchrun_env
+from ramet.launch.process import (
+    keep_freed_memory,
+    python_command,
+    return_large_blocks,
+    torchrun_env,
+)
 from ramet.models.device import is_out_of_memory
 from ramet.rewards.build import open_grader
 from ramet.utils.objects import providing, unpack_objects
@@ -103,6 +108,8 @@ def _process_group(
 ) -> Iterator[WorkerGroup]:
     gpus = torch.cuda.is_available() and distributed.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+    if not gpus:
+        return_large_blocks()
     distributed.init_process_group(backend, rendezvous, TIMEOUT, size, rank)
     try:
         yield WorkerGroup(
