@@ -21,6 +21,15 @@ def shard(
     for layer in reversed(layers):
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    if device.type == "cpu":
+        for module in (model, *layers):
+            _gather_only_when_needed(module)
+
+
+def _gather_only_when_needed(module: Any) -> None:
+    """FSDP holds a second layer to overlap gathering with computing, which a CPU cannot do."""
+    module.register_forward_pre_hook(lambda own, _: own.unshard(), prepend=True)
+    module.set_modules_to_backward_prefetch([module])
 
 
 def is_sharded(tensor: Tensor) -> bool:
