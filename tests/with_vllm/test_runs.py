@@ -38,7 +38,17 @@ def test_it_learns_resumes_and_is_evaluated(train, command):
         ("qwen3", ["--lora.rank", 4, "--lora.quantize", "nf4", "--optim.lr", 0.02]),
         ("llama", ["--algorithm.name", "ppo", "--warmstart.steps", 2]),
         ("gpt2", []),
-        ("llama", ["--task.environment", "guess", "--rollout.max-turn-tokens", 2]),
+        (
+            "llama",
+            [
+                "--task.environment",
+                "guess",
+                "--task.prompt",
+                "auto",
+                "--rollout.max-turn-tokens",
+                2,
+            ],
+        ),
     ],
 )
 def test_it_follows_the_learner(train, kind, more):
