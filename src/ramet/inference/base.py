@@ -44,6 +44,8 @@ class SamplingParams:
     later_tokens: int = 0
     """If above 0, a request with the same id will probably follow, with about so many more tokens
     in all. The engine may then keep this one's keys for it."""
+    later_sampled: int = 0
+    """The most of those that will be sampled."""
 
 
 @dataclass(frozen=True, slots=True)

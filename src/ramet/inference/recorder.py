@@ -69,7 +69,7 @@ class Recorder:
     def finish(self, sample: Sample) -> None:
         if sample.prompt in self._buffers:
             rows = self._buffers[sample.prompt].rows.pop(sample.id, {})
-            self._kept.groups[sample.prompt].rows[tuple(sample.tokens)] = rows
+            self._kept.groups[sample.prompt].rows[(*sample.params.history, *sample.tokens)] = rows
 
     def let_go(self) -> None:
         """From now on only the policy holds the results, and can free them as it uses them."""
@@ -80,7 +80,8 @@ class Recorder:
         if not samples[0].params.for_training or group.prompt in self._kept.groups:
             return None
         held = sum(len(next(iter(own.results.values()))) for own in self._kept.groups.values())
-        size = min(sum(sample.params.max_tokens for sample in samples), self._tokens - held)
+        wanted = sum(own.params.max_tokens + own.params.later_sampled for own in samples)
+        size = min(wanted, self._tokens - held)
         if size < FEWEST_TOKENS:
             return None
         tensors = [p.weight.new_empty(size, len(p.weight)) for p in self._projections]

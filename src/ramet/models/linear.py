@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class KeptGroup:
     results: dict[int, Tensor]
     """By the address of the weight."""
     rows: dict[Tokens, dict[int, int]] = field(default_factory=dict)
-    """For a completion, the row of the token that predicts each of its positions."""
+    """For what follows the prompt, the row of the token that predicts each sampled position."""
 
 
 class KeptProducts:
@@ -64,15 +65,33 @@ def _recall_of(pack: Pack, examples: Sequence[Example], groups: dict[Tokens, Kep
     known: dict[Tokens, dict[int, int]] = {}
     for member, sources in zip(pack.members, torch.split(pack.sources, pack.lengths), strict=True):
         example, tokens = examples[member], sources.tolist()
-        if example.prompt in groups:
-            for position, row in groups[example.prompt].rows.get(example.completion, {}).items():
-                known.setdefault(example.prompt, {})[tokens[position]] = row
+        if example.prompt not in groups:
+            continue
+        for written, places in _turns(example):
+            rows_of = groups[example.prompt].rows.get(written, {})
+            for position in places.keys() & rows_of.keys():
+                known.setdefault(example.prompt, {})[tokens[places[position]]] = rows_of[position]
     recall: Recall = {}
     for prompt, own in known.items():
         places, rows = torch.tensor(list(own.items())).T
         for address, results in groups[prompt].results.items():
             recall.setdefault(address, []).append((results, rows, places))
     return recall
+
+
+def _turns(example: Example) -> Iterator[tuple[Tokens, dict[int, int]]]:
+    """For each turn, all the tokens from the prompt's end to the turn's end.
+
+    With them comes, by a sampled token's position among those, its place in the completion.
+    """
+    size, indices = len(example.prompt), count()
+    for span in example.sequences():
+        places = {}
+        for source, following in zip(span.sources, [*span.sources[1:], None], strict=True):
+            places[source + 1 - size] = index = next(indices)
+            if following != source + 1 and span.tokens[:size] == example.prompt:
+                yield (*span.tokens[size : source + 1], example.completion[index]), places
+                places = {}
 
 
 @contextmanager

@@ -26,6 +26,8 @@ class Turn:
     max_tokens: int
     later_tokens: int
     """About how many more tokens the episode may have after it; 0 if it is the last."""
+    later_sampled: int
+    """The most of those that the model may write."""
 
 
 Need = Turn | tuple[Any, ...]
@@ -135,8 +137,9 @@ class EpisodeState:
                 min(left, limits.max_turn_tokens or left),
                 limits.max_turns - number - 1,
             )
-            later = turns_left and left - most + min(turns_left, 8) * OBSERVATION_TOKENS
-            reply: Completion = yield Turn(conversation.prompt, number, most, later)
+            sampled = min(left - most, turns_left * most)
+            later = sampled + min(turns_left, 8) * OBSERVATION_TOKENS
+            reply: Completion = yield Turn(conversation.prompt, number, most, later, sampled)
             self._turns.append(reply)
             calls = conversation.add_reply(reply.token_ids)
             if reply.truncated and len(reply.token_ids) >= left:

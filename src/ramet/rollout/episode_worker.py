@@ -179,16 +179,17 @@ class _Batch:
             return
         assert state.conversation is not None
         # A group's turns share as much of their first prompt as the template has left alone.
-        tokens = need.prompt.token_ids
-        shared = tokens[: max(1, common_prefix(tokens, state.conversation.first_prompt.token_ids))]
+        tokens, first = need.prompt.token_ids, state.conversation.first_prompt.token_ids
+        shared = tokens[: max(1, common_prefix(tokens, first))]
         params = self._worker.sampling_params(state.request, need.prompt, number % self._size)
         own = replace(
             params,
             max_tokens=need.max_tokens,
             seed=(*params.seed, need.number),
-            for_training=False,
+            for_training=params.for_training and shared == first,
             history=tokens[len(shared) :],
             later_tokens=need.later_tokens,
+            later_sampled=need.later_sampled,
         )
         self._generate(number, need, shared, own)
 
