@@ -16,7 +16,7 @@ from step_speed import WORKLOADS, measure_ramet, read_lines, run
 import ramet
 from ramet.rewards.grader import Grader, GradeRequest
 from ramet.tasks.registry import Tasks
-from ramet.types import Completion, Problem
+from ramet.types import Completion, Problem, Trajectory
 
 ROWS = 1_000_000
 RESPONSES = WORKLOADS["short"].prompts * WORKLOADS["short"].samples
@@ -58,7 +58,8 @@ def grading_seconds(name: str, cases: list[tuple[dict, str]], **task: object) ->
     ):
         attempts = [
             GradeRequest(
-                Problem("", tasks[name].read(row), task=name), Completion((), (), 0, False), text
+                Problem("", tasks[name].read(row), kind=name),
+                Trajectory.of_reply(text, Completion((), (), 0, False)),
             )
             for row, text in cases
         ]

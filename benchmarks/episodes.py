@@ -49,7 +49,7 @@ def turns(scratch: Path) -> None:
     from dataclasses import replace
 
     import ramet
-    from ramet.rollout.episode import EpisodeState
+    from ramet.rollout.client import ModelClient
     from ramet.rollout.renderer import Renderer
     from ramet.rollout.worker import LocalRolloutWorker
 
@@ -60,20 +60,20 @@ def turns(scratch: Path) -> None:
         def step(self, reply):
             return ramet.Step("Go on.")
 
-    params, start, numbers = LocalRolloutWorker.sampling_params, EpisodeState.__init__, count()
+    params, start, numbers = LocalRolloutWorker.sampling_params, ModelClient.__init__, count()
 
     def endless(worker, request, index):
         unlimited = replace(params(worker, request, index), stop_token_ids=frozenset())
-        if worker.renderer.tasks.config.has_episodes():
+        if worker.mix[request.problem.task].config.has_episodes():
             return unlimited
         return replace(unlimited, max_tokens=4 * (18 + 4 * index))
 
-    def staggered(state, *given):
-        start(state, *given)
+    def staggered(client, *given):
+        start(client, *given)
         length = 18 + 4 * (next(numbers) % 8)
-        state.limits = state.limits.model_copy(update={"max_turn_tokens": length})
+        client.limits = client.limits.model_copy(update={"max_turn_tokens": length})
 
-    LocalRolloutWorker.sampling_params, EpisodeState.__init__ = endless, staggered
+    LocalRolloutWorker.sampling_params, ModelClient.__init__ = endless, staggered
     Renderer.ends = lambda *_: False
     rows = [{"question": f"Tell a long story about a town with {n} bridges."} for n in range(20)]
     sizes = {"rollout": {"prompts": 2, "samples": 8, "max_tokens": 200}, "task.holdout": 0}

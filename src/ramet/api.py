@@ -45,6 +45,7 @@ def train(
     eval_dataset: Any = None,
     reward_funcs: Any = None,
     task: Any = None,
+    tasks: Mapping[str, Mapping[str, Any]] | None = None,
     environment: Any = None,
     tools: Any = None,
     model: Any = None,
@@ -66,6 +67,8 @@ def train(
         eval_dataset: The same, to evaluate on. By default some training problems are held out.
         reward_funcs: A reward function or a reward model, or a list of them.
         task: A subclass of `Task`, or an instance of one.
+        tasks: Several tasks by name. Each is a dict with any keys of [task] and a `weight`, or with
+            `train_dataset`, `eval_dataset`, `reward_funcs`, `task`, `environment` and `tools`.
         environment: A subclass of `Environment` or a class written for TRL, or what makes one.
         tools: Functions that the model may call.
         model: A model from transformers or peft. A copy is trained, and this one stays as it is.
@@ -97,6 +100,7 @@ def train(
         eval_dataset=eval_dataset,
         reward_funcs=reward_funcs,
         task=task,
+        tasks=tasks,
         environment=environment,
         tools=tools,
         model=model,
@@ -147,6 +151,7 @@ def evaluate(
     eval_dataset: Any = None,
     reward_funcs: Any = None,
     task: Any = None,
+    tasks: Mapping[str, Mapping[str, Any]] | None = None,
     environment: Any = None,
     tools: Any = None,
     model: Any = None,
@@ -164,7 +169,7 @@ def evaluate(
         best: Evaluate the policy that `checkpoint.best` kept.
         base: Also evaluate the model that the run started from. The metrics then have its scores
             as `base/...`, and the differences with paired intervals as `change/...`.
-        train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`,
+        train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`, `tasks`,
             `environment`, `tools`, `model` and `tokenizer`.
 
     Examples:
@@ -175,6 +180,7 @@ def evaluate(
         eval_dataset=eval_dataset,
         reward_funcs=reward_funcs,
         task=task,
+        tasks=tasks,
         environment=environment,
         tools=tools,
         model=model,
@@ -210,12 +216,11 @@ def _evaluate(config: Config, saved: SavedPolicy | None, display: Display, *, ba
         name, weights = (saved.name, saved.weights) if saved else ("model", None)
         stages.append(evaluate_model(resolved, folder, display, name, weights))
         if folder is not None:
-            task = next(iter(resolved.data.sets.values()))[0].task
             hashes = code_hashes(resolved.config, (*GRADING_CODE, "eval.signature"))
             graded = {
                 "hashes": hashes,
                 "graders": resolved.graders,
-                "resolved": {"task.name": task},
+                "resolved": {"task.name": resolved.task_name},
             }
             write_atomic(folder.evaluation, json.dumps(graded, indent=2))
         return _save_evaluation(resolved.config, stages, folder)
@@ -348,7 +353,7 @@ def evaluation_source(
     if task == config.task.name or (not isinstance(task, str) and is_object(config.task.name)):
         return config, saved
     values = stored_values(config)  # The run's data, prompt and reward were for its own task.
-    values["task"] = config.task.model_dump(include=STOCK_KEEPS)
+    values["task"], values["tasks"] = config.task.model_dump(include=STOCK_KEEPS), {}
     values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
     return values, saved
 

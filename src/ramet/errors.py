@@ -3,7 +3,8 @@
 import difflib
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 
@@ -39,6 +40,18 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+@contextmanager
+def naming_task(name: str) -> Iterator[None]:
+    """In a mix, an error says which task it is about, and names that task's settings."""
+    try:
+        yield
+    except UsageError as error:
+        if name:
+            message = re.sub(r"(?<![\w/.])task\.(?!py\b)(?=[a-z])", f"tasks.{name}.", str(error))
+            error.args = (f"In tasks.{name}: {message}",)
+        raise
 
 
 def grading_error(message: str, cause: BaseException) -> GradingError:

@@ -1,8 +1,11 @@
 """The plain values that pass between the packages."""
 
 import enum
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, SupportsFloat
 
 Row = Mapping[str, Any]
@@ -17,6 +20,8 @@ An `opened` problem has its messages from an environment, in place of the row's.
 
 ADAPTER_FILE = "adapter_config.json"
 """The file by which a folder is known to hold an adapter."""
+ONLY_TASK = ""
+"""The name of [task], beside those of [tasks.NAME]. A run of one task is a mix of only that."""
 MAIN_SET = ""
 """The name of the task's own evaluation set, beside those of eval.sets."""
 
@@ -47,8 +52,8 @@ class Problem:
     """Where the row came from. The copies of a problem have the id of the first."""
     row: Row
     category: str | None = None
-    task: str = ""
-    """The key of its task, which can differ from row to row."""
+    kind: str = ""
+    """Which `Task` words and grades it, as task.name would say. verl's rows can differ in that."""
     messages: tuple[Message, ...] = ()
     """The conversation that ends with the question, if the row had one."""
     form: Form = "question"
@@ -64,6 +69,10 @@ class Problem:
     """The same without its system prompt and wording, if that tells it from the rest of its set."""
     question_key: str = ""
     """The same of its question alone, if task.prompt shows other columns too."""
+    task: str = ONLY_TASK
+    """The NAME of its [tasks.NAME]."""
+    source: str = ""
+    """Its `data_source` as a plain word, if one task's rows have several."""
 
 
 def distinct(problems: Iterable[Problem]) -> list[Problem]:
@@ -152,7 +161,8 @@ class Verdict:
 
 def reward_names(named: Iterable[Mapping[str, object]]) -> list[str]:
     """In the order of the verdict that names the most."""
-    return [*dict.fromkeys(name for own in sorted(named, key=len, reverse=True) for name in own)]
+    fullest_first = sorted(named, key=len, reverse=True)
+    return [*dict.fromkeys(chain.from_iterable(fullest_first))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,33 +174,81 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Episode:
-    """What happened in a rollout of several turns."""
+class Turn:
+    """One call of the model: what it read, what it wrote, and what that earned."""
 
-    messages: tuple[Message, ...] = ()
-    """The whole conversation, with the prompt's messages."""
-    opening: int = 0
-    """How many of those are the prompt's."""
-    spans: tuple[Span, ...] = ()
-    """There is one, unless the chat template rewrites earlier turns."""
-    turns: int = 0
-    observation_tokens: int = 0
+    input: Tokens
+    """All that it read or, if it `extends` the turn before, only what is new."""
+    completion: Completion
+    extends: bool = False
+    """Whether it read all that the turn before did, and that turn's reply up to its last token."""
+    reward: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """What an agent played, before it is graded. A plain response is a trajectory of one turn."""
+
+    turns: tuple[Turn, ...] = ()
+    response: str = ""
+    """The last reply, with its prefilled start and without the end token."""
+    truncated: bool = False
+    prefill: str = ""
+    messages: tuple[Message, ...] | None = None
+    """The whole conversation of an episode. None is a plain response."""
+    num_prompt_messages: int = 0
+    num_observation_tokens: int = 0
     counts: Mapping[str, int] = field(default_factory=dict)
-    """Of tool calls, their errors and so on, by the name of their metric."""
+    """Tool calls, their errors and so on, by the name of their metric."""
     reward: float | None = None
     """The sum of the environment's rewards."""
     correct: bool | None = None
     failure: str | None = None
     timed_out: bool = False
+    environment: Any = None
+    """The environment itself, for as long as reward functions may read it."""
+
+    @classmethod
+    def of_reply(
+        cls, response: str, completion: Completion, prompt: Tokens = (), prefill: str = ""
+    ) -> "Trajectory":
+        return cls((Turn(prompt, completion),), response, completion.truncated, prefill)
+
+    @cached_property
+    def completion(self) -> Completion:
+        """The sampled tokens of all the turns."""
+        parts = [turn.completion for turn in self.turns]
+        tokens = tuple(chain.from_iterable(part.token_ids for part in parts))
+        logprobs = tuple(chain.from_iterable(part.logprobs for part in parts))
+        return Completion(tokens, logprobs, sum(part.entropy for part in parts), self.truncated)
+
+    def replies(self) -> tuple[Message, ...]:
+        """An episode's messages after its prompt."""
+        return (self.messages or ())[self.num_prompt_messages :]
+
+    def is_broken(self) -> bool:
+        return self.timed_out or self.failure is not None
+
+    def example(self) -> "Example":
+        """The turns as sequences to train on. One that extends the turn before shares its own.
+
+        If the model read P and wrote A, then read P A O and wrote B, and then read a summary S and
+        wrote C, the sequences are P A O B and S C. Only A, B and C are trained on.
+        """
+        spans: list[Span] = []
+        for turn in self.turns if len(self.turns) > 1 else ():
+            earlier = spans.pop() if turn.extends else Span((), ())
+            context = earlier.tokens + turn.input
+            tokens = context + turn.completion.token_ids[:-1]
+            spans.append(Span(tokens, (*earlier.sources, *range(len(context) - 1, len(tokens)))))
+        return Example(self.turns[0].input, self.completion.token_ids, tuple(spans))
 
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One graded response."""
+    """A graded trajectory."""
 
-    completion: Completion
-    response: str
-    """The whole reply, with its prefilled start and without the end token."""
+    trajectory: Trajectory
     verdict: Verdict
     reward: float | None
     """The weighted sum of the verdict's rewards; None if all are missing."""
@@ -205,8 +263,28 @@ class Rollout:
     """The answer in a canonical form, for a task that has several right ones; else None."""
     teacher_prompt: Prompt | None = None
     """What a teacher reads before this response: the group's prompt, or that with a hint."""
-    episode: Episode | None = None
-    """With one, `completion` has the sampled tokens of all the turns, and `response` the last."""
+    step_rewards: tuple[float, ...] = ()
+    """The part of `reward` that an environment gave at each turn, with its weight."""
+
+    @property
+    def completion(self) -> Completion:
+        return self.trajectory.completion
+
+    @property
+    def response(self) -> str:
+        return self.trajectory.response
+
+    def turn_rewards(self) -> list[float] | None:
+        """`reward`, divided among the turns. What the whole episode earned falls on its last."""
+        if self.reward is None or not self.trajectory.turns:
+            return None
+        if not self.step_rewards:
+            return [0.0] * (len(self.trajectory.turns) - 1) + [self.reward]
+        *earlier, last = self.step_rewards
+        return [*earlier, last + round(self.reward - math.fsum(self.step_rewards), 12)]
+
+    def turn_lengths(self) -> list[int]:
+        return [len(turn.completion.token_ids) for turn in self.trajectory.turns]
 
     def has_failed(self) -> bool:
         return self.timed_out or self.failure is not None
@@ -233,6 +311,13 @@ class Group:
     gold: Any = None
     deciding_reward: str | None = None
     """The name of the one that says what is correct, or of the run's only one."""
+
+
+def by_task(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    members: dict[str, list[Group]] = {}
+    for group in groups:
+        members.setdefault(group.request.problem.task, []).append(group)
+    return members
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,6 +354,8 @@ class Update:
     metrics: Metrics
     teacher_gaps: list[list[float]] | None = None
     """The sum of `log p - log q` over each rollout's tokens, if there is a teacher."""
+    turn_advantages: list[list[list[float]]] | None = None
+    """By group, rollout and turn, the mean over the turn's tokens."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,7 @@ from helpers.tiny import VOCABULARY, make_tokenizer, save_tiny
 
 from ramet.inference.base import Finished
 from ramet.launch.local import ModelSetup
-from ramet.rewards.build import open_grader
-from ramet.rewards.referee import Referee
+from ramet.rollout.mix import open_mix
 from ramet.rollout.worker import collect
 from ramet.trainer.objects import using_objects
 from ramet.types import Completion, GroupRequest, Problem, Stream
@@ -61,9 +60,9 @@ def play(path, replies, settings=(), *, row=(), groups=1):
     `replies(episode, turn)` is text, which is then ended as the template ends it, or tokens.
     """
     usual = {"model": path, "rollout.samples": 2, "rollout.max_tokens": 600, "device": "cpu"}
-    with using_objects(usual | dict(settings), {}) as config, open_grader(config) as grader:
-        setup = ModelSetup(config, grader)
-        chat = setup.renderer.chat
+    with using_objects(usual | dict(settings), {}) as config, open_mix(config) as mix:
+        setup = ModelSetup(config, mix)
+        chat = setup.renderers[""].chat
 
         def say(episode, turn):
             if not isinstance(reply := replies(episode, turn), str):
@@ -71,7 +70,7 @@ def play(path, replies, settings=(), *, row=(), groups=1):
             return (*chat.encode(reply), chat.frame.turn_end or 0)
 
         engine, task = Scripted(say), "environment" if config.task.environment else "custom"
-        problem = Problem("p", {"question": "Well?", **dict(row)}, task=task)
+        problem = Problem("p", {"question": "Well?", **dict(row)}, kind=task)
         requests = [GroupRequest(problem, Stream.TRAIN, n) for n in range(groups)]
         graded = collect(setup.build_rollouts(engine)[Stream.TRAIN], requests)
-        return Referee(config.task).settle(graded), engine.turns, chat
+        return mix.settle(graded), engine.turns, chat

@@ -34,6 +34,7 @@ from ramet.types import (
     Prompt,
     Rollout,
     Stream,
+    Trajectory,
     Verdict,
 )
 
@@ -187,7 +188,11 @@ def make_group(prompt, completions, rewards, masked=(), problem="p"):
         if not isinstance(completion, Completion):
             completion = Completion(tuple(completion), (0.0,) * len(completion), 0.0, False)
         verdict = Verdict({"score": reward}, correct=reward == 1)
-        rollouts.append(Rollout(completion, "", verdict, reward, i in masked))
+        rollouts.append(
+            Rollout(
+                Trajectory.of_reply("", completion, tuple(prompt)), verdict, reward, i in masked
+            )
+        )
     return Group(
         GroupRequest(Problem(problem, {}), Stream.TRAIN, 0),
         Prompt("", tuple(prompt)),

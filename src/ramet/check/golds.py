@@ -3,18 +3,15 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 from ramet.rewards.functions import FORMS
-from ramet.rewards.grader import GradeRequest
+from ramet.rollout.mix import TaskSpec
 from ramet.tasks.parsing import ANSWER_FORMS, asked_forms
 from ramet.tasks.prompts import build_messages, reply_prefix
 from ramet.tasks.registry import Tasks
-from ramet.trainer.correctness import NO_ANSWER
+from ramet.trainer.correctness import NO_ANSWER, made_up
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import (
-    Completion,
-    Episode,
     Group,
     GroupRequest,
     Problem,
@@ -64,21 +61,31 @@ class Findings:
 
 
 def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
+    for name, problems in resolved.problems_by_task().items():
+        of_task, prefix = Findings(), f"{name}: " if name else ""
+        _check_task(resolved, resolved.mix[name], distinct(problems), of_task)
+        findings.figures |= {prefix + label: text for label, text in of_task.figures.items()}
+        findings.problems += [prefix + problem for problem in of_task.problems]
+        findings.rejected += of_task.rejected
+
+
+def _check_task(
+    resolved: ResolvedConfig, task: TaskSpec, every: Sequence[Problem], findings: Findings
+) -> None:
     """Grades a right reply, in the form that the prompt asks for, and a wrong one."""
-    every = distinct([*resolved.data.train, *chain(*resolved.data.sets.values())])
-    tasks, reward = resolved.tasks, resolved.grader.reward
+    tasks, reward = task.kinds, task.grader.reward
     if not every[0].graded:
         findings.figures["Graded by"] = "nothing, as this algorithm needs no reward"
         return
-    if environment := resolved.config.task.environment:  # Only an episode can be graded.
-        names = [environment, *map(short_name, resolved.config.task.reward)]
+    if environment := task.config.environment:  # Only an episode can be graded.
+        names = [environment, *map(short_name, task.config.reward)]
         findings.figures["Graded by"] = ", ".join(names)
         return
-    is_users = reward or not tasks[every[0].task].traits.built_in
+    is_users = reward or not tasks[every[0].kind].traits.built_in
     count = min(len(every), GRADED_BY_USERS_CODE if is_users else GRADED)
     spread = [every[i * len(every) // count] for i in range(count)]
     unread = _unreadable(tasks, spread)
-    replies = [(p, tasks[p.task].solution(p.row)) for p in spread]
+    replies = [(p, tasks[p.kind].solution(p.row)) for p in spread]
     solved = [(problem, text) for problem, text in replies if text]
     groups = _grade(resolved, [(p, [text, NO_ANSWER]) for p, text in solved])
     tried = groups or _grade(resolved, [(problem, [NO_ANSWER]) for problem in spread[:8]])
@@ -86,11 +93,11 @@ def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
     wrong = [
         (*pair, rollout)
         for pair, (rollout, _) in zip(solved, groups, strict=True)
-        if not rollout.verdict.correct and resolved.referee.rule()
+        if not rollout.verdict.correct and task.referee.rule()
     ]
-    findings.figures |= _describe_grading(resolved, spread[0])
+    findings.figures |= _describe_grading(task, spread[0])
     findings.figures["Gold answers"] = "not graded: the task gives no reference solutions"
-    if solved and resolved.referee.rule() is None:
+    if solved and task.referee.rule() is None:
         findings.figures["Gold answers"] = f"the first scores {_scores(groups[0][0])}"
     elif solved:
         passed = {id(p) for p, _ in solved} - {id(p) for p, *_ in wrong} - {id(p) for p in unread}
@@ -120,26 +127,28 @@ def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
         )
 
 
-def _describe_grading(resolved: ResolvedConfig, problem: Problem) -> dict[str, str]:
-    if (reward := resolved.grader.reward) is None:
-        return {"Graded by": resolved.grader.name(problem)}
+def _describe_grading(task: TaskSpec, problem: Problem) -> dict[str, str]:
+    if (reward := task.grader.reward) is None:
+        return {"Graded by": task.grader.name(problem)}
     forms = (f"{short_name(spec)}, given {FORMS[form]}" for spec, form in reward.forms.items())
-    rule = resolved.referee.rule() or "nothing says, so there is no pass@k (see task.correct)"
+    rule = task.referee.rule() or "nothing says, so there is no pass@k (see task.correct)"
     return {"Graded by": "; ".join(forms), "Correct if": rule}
 
 
 def _unreadable(tasks: Tasks, problems: Sequence[Problem]) -> list[Problem]:
     """A few at a time, since a task parses only a sample of many."""
     found = []
-    for key in dict.fromkeys(problem.task for problem in problems):
-        own = [problem for problem in problems if problem.task == key]
+    for key in dict.fromkeys(problem.kind for problem in problems):
+        own = [problem for problem in problems if problem.kind == key]
         for some in (own[start : start + 50] for start in range(0, len(own), 50)):
             found += [some[i] for i in tasks[key].unreadable([problem.row for problem in some])]
     return found
 
 
 def _try_other_forms(resolved: ResolvedConfig, problems: list[Problem], findings: Findings) -> None:
-    golds = [resolved.tasks[problem.task].gold(problem.row) for problem in problems]
+    golds = [
+        resolved.mix[problem.task].kinds[problem.kind].gold(problem.row) for problem in problems
+    ]
     replies = [[form.write(gold) for form in ANSWER_FORMS] for gold in golds]
     groups = _grade(resolved, list(zip(problems, replies, strict=True)))
     taken = [
@@ -158,7 +167,7 @@ def _check_instruction(
 ) -> None:
     """A model can only write the form that its prompt asks for."""
     for problem, solution in solved:
-        task = tasks[problem.task]
+        task = tasks[problem.kind]
         texts = [message["content"] for message in build_messages(task, problem)]
         forms = asked_forms("\n".join([*texts, reply_prefix(task)]))
         if not any(form.read(solution) for form in forms):
@@ -181,19 +190,13 @@ def _grade(
 ) -> list[tuple[Rollout, ...]]:
     if not groups:
         return []
-    completion, progress = Completion((0,), (0.0,), 0.0, False), (0, resolved.steps)
-
-    def episode(text: str) -> Episode | None:
-        """With tools, a reward may read the messages."""
-        own = Episode(({"role": "assistant", "content": text},), turns=1)
-        return own if resolved.config.task.tools else None
-
+    task = resolved.mix[groups[0][0].task]
     requests = [
-        [GradeRequest(p, completion, text, "", progress, episode(text)) for text in texts]
+        [made_up(p, text, resolved.steps, as_episode=bool(task.config.tools)) for text in texts]
         for p, texts in groups
     ]
     graded = [
         Group(GroupRequest(problem, Stream.EVAL, 0), Prompt("", ()), rollouts)
-        for (problem, _), rollouts in zip(groups, resolved.grader.grade_all(requests), strict=True)
+        for (problem, _), rollouts in zip(groups, task.grader.grade_all(requests), strict=True)
     ]
-    return [group.rollouts for group in resolved.referee.settle(graded, made_up=True)]
+    return [group.rollouts for group in task.referee.settle(graded, made_up=True)]

@@ -67,7 +67,7 @@ def run_trial(
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
     requests = build_sampler(resolved).draw(count)
     requests = [replace(request, progress=(0, resolved.steps)) for request in requests]
-    findings.prompt = setup.renderer.prompt(requests[0].problem, requests[0].family).text
+    findings.prompt = setup.prompt(requests[0].problem, requests[0].family).text
     if not _plan_fits(setup, findings):
         return
     with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
@@ -82,8 +82,7 @@ def run_trial(
             groups, generating = _timed(lambda: collect(worker, requests))
         groups = settle_step(resolved, setup, groups)
         findings.prompt = groups[0].prompt.text
-        if episode := groups[0].rollouts[0].episode:
-            findings.transcript = transcript(episode.messages)
+        findings.transcript = transcript(groups[0].rollouts[0].trajectory.messages or ())
         with display.phase("Updating"):
             first = learner.step(1, groups).metrics
             if first.get("train/logprob_gap", 0.0) > GAPS[setup.device_config.precision]:
@@ -138,7 +137,7 @@ def _judge_samples(
                 "No episode calls a tool. Ask for that in the prompt, or add a warm start."
             )
     try:
-        resolved.referee.check_failures(groups)
+        resolved.mix.check_failures(groups)
     except UsageError as error:
         findings.add(str(error), fatal=True)
         return
@@ -147,7 +146,7 @@ def _judge_samples(
             f"{len(ungraded)} of the {len(rollouts)} responses could not be graded, and scores "
             f"leave them out. {why_ungraded(ungraded[0])}"
         )
-    deciding = resolved.referee.deciding_reward()
+    deciding = resolved.mix[groups[0].request.problem.task].referee.deciding_reward()
     verdicts = [*findings.rejected, *(rollout.verdict for rollout in rollouts)]
     if (
         findings.rejected

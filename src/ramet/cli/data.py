@@ -17,7 +17,7 @@ from ramet.data.verl import write_verl
 from ramet.errors import UsageError
 from ramet.evaluation.saved import grade_saved
 from ramet.metrics.console import Display
-from ramet.rewards.build import open_tasks
+from ramet.rollout.mix import open_tasks
 from ramet.runs.atomic import writing_into
 from ramet.runs.folder import check_free, to_lines
 from ramet.tasks.base import Task
@@ -59,7 +59,7 @@ def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:
         data = Splitter(tasks, config.eval.sets, config.curriculum.category).for_training()
         check_category_column(config.curriculum.category, data.train)
         for problem in data.train:
-            yield _described(tasks[problem.task], problem)
+            yield _described(tasks[problem.kind], problem)
 
 
 def _described(task: Task, problem: Problem) -> dict[str, Any]:

@@ -12,7 +12,16 @@ from typing import Any
 import tomli_w
 
 from ramet.config import Config
-from ramet.config.load import FIELDS, STUDIES, describe, load_config, recipe_names, split_key
+from ramet.config.load import (
+    FIELDS,
+    STUDIES,
+    describe,
+    field_of,
+    general_key,
+    load_config,
+    recipe_names,
+    split_key,
+)
 from ramet.errors import UsageError
 
 WIDTH = 100
@@ -66,18 +75,25 @@ def _is_item(key: str, argument: str) -> bool:
 
 
 def _takes_list(key: str) -> bool:
-    return key in FIELDS and not _takes_table(key) and "list[" in str(FIELDS[key].annotation)
+    return not _takes_table(key) and "list[" in str(_annotation(key))
+
+
+def _annotation(key: str) -> object:
+    return (field := field_of(key)) and field.annotation
 
 
 def _takes_table(key: str) -> bool:
-    return key in FIELDS and isinstance(FIELDS[key].default, dict)
+    return (field := field_of(key)) is not None and isinstance(field.default, dict)
 
 
 def _value(key: str, texts: list[str]) -> Any:
-    is_text = key in FIELDS and FIELDS[key].annotation is str
-    if is_text or key.startswith(("task.columns.", "eval.sets.", "prompting.families.")):
+    is_entry = general_key(key).startswith(("task.columns.", "eval.sets.", "prompting.families."))
+    if is_entry or _annotation(key) is str:
         return texts[-1]
-    if key == "task.train":  # A file's name may have a comma, or be a number.
+    if general_key(key) in (
+        "task.train",
+        "task.data_source",
+    ):  # A file's name may have a comma, or be a number.
         return texts
     if key == "eval.sets" and "{" not in texts[-1] and "[" not in texts[-1]:
         return texts

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,8 +17,9 @@ from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.fields import Section
 from ramet.config.run import SCRATCH
-from ramet.config.task import as_sets
+from ramet.config.task import MixedTaskConfig, as_sets
 from ramet.errors import UsageError, suggestion
+from ramet.types import ONLY_TASK
 from ramet.utils.redact import holds_credential
 from ramet.utils.user_code import is_code
 
@@ -84,15 +86,37 @@ def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Field
 
 
 FIELDS = dict(_walk(Config))
+MIXED_FIELDS = dict(_walk(MixedTaskConfig, "task."))
+"""The keys of [tasks.NAME], as `general_key` spells them."""
 SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
+_IN_MIX = re.compile(r"tasks\.([^.]+)")
+
+
+def general_key(key: str) -> str:
+    """tasks.NAME.KEY is a setting of the same kind as task.KEY."""
+    return _IN_MIX.sub("task", key, count=1) if key.startswith("tasks.") else key
+
+
+def field_of(key: str) -> FieldInfo | None:
+    return MIXED_FIELDS.get(general_key(key)) if key.startswith("tasks.") else FIELDS.get(key)
+
+
+def task_key(task: str, key: str) -> str:
+    """The full name of one task's setting, from its `general_key`."""
+    return key.replace("task.", f"tasks.{task}.", 1) if task else key
+
+
+def every_value(config: Config) -> dict[str, Any]:
+    """The settings in force, by their full key. A task of a mix has those it takes from [task]."""
+    tables = {name: table.model_dump() for name, table in config.task_configs().items()}
+    return flatten(config.model_dump() | {"task": tables.pop(ONLY_TASK, {}), "tasks": tables})
 
 
 def code_specs(config: Config) -> dict[str, list[str]]:
     """Each file.py:name or module:name that the settings hold, under its setting."""
-    values = flatten(config.model_dump())
-    listed = {key: [values[key]] if isinstance(values[key], str) else values[key] for key in CODE}
-    specs = {key: [spec for spec in own if is_code(spec)] for key, own in listed.items()}
-    return {key: own for key, own in specs.items() if own}
+    values = {key: value for key, value in every_value(config).items() if general_key(key) in CODE}
+    listed = {key: [value] if isinstance(value, str) else value for key, value in values.items()}
+    return {key: code for key, specs in listed.items() if (code := [*filter(is_code, specs)])}
 
 
 def load_config(source: Source = None, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -161,31 +185,41 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if prefix + name in REMOVED:
             continue
         key, entry = split_key(prefix + name)
+        if prefix == "tasks." and "." not in name and isinstance(value, Mapping):
+            value = value or {"weight": 1.0}  # Or a table without keys would vanish.
         if key == "eval.sets" and entry is None:
             value = as_sets(value)
-        if key not in SECTIONS:
+        if key != "tasks" and general_key(key) not in SECTIONS:
             flat[key] = value if entry is None else {**flat.get(key, {}), entry: value}
         elif isinstance(value, Mapping):
             flat |= flatten(value, f"{key}.")
         else:
-            example = next(field for field in FIELDS if field.startswith(f"{key}."))
-            raise UsageError(f"{key} is a section, not a setting. Give one of its keys: {example}.")
+            section = "tasks.NAME" if key == "tasks" else key
+            start = f"{general_key(section)}."
+            first = next(field.removeprefix(start) for field in FIELDS if field.startswith(start))
+            raise UsageError(
+                f"{key} is a section, not a setting. Give one of its keys: {section}.{first}."
+            )
     return flat
 
 
 def split_key(text: str) -> tuple[str, str | None]:
     """The setting or section that `text` names, and the entry if it reaches into a table."""
-    key = text.replace("-", "_")
-    if key in FIELDS or key in SECTIONS:
+    key, fields, sections = text.replace("-", "_"), FIELDS, SECTIONS
+    if in_mix := _IN_MIX.match(text):  # A task's name keeps its hyphens.
+        key = in_mix[0] + key[in_mix.end() :]
+        fields = {task_key(in_mix[1], name): field for name, field in MIXED_FIELDS.items()}
+        sections = {name.rpartition(".")[0] for name in fields}
+    if key in fields or key in sections:
         return key, None
-    for table, field in FIELDS.items():
+    for table, field in fields.items():
         if isinstance(field.default, dict) and key.startswith(f"{table}."):
             return table, text[len(table) + 1 :]
     name = key.rpartition(".")[2]
-    hint = suggestion(key, FIELDS) or suggestion(key, SECTIONS)
+    hint = suggestion(key, fields) or suggestion(key, sections)
     meant = [field for field, others in OTHER_NAMES.items() if name in others.split()]
     if "." not in key or not hint:
-        meant += [field for field in FIELDS if field.rpartition(".")[2] == name]
+        meant += [field for field in fields | FIELDS if field.rpartition(".")[2] == name]
     hint = f" Did you mean {meant[0]!r}?" if meant else hint
     raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
 
@@ -217,7 +251,10 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         target = folder / os.path.expanduser(path)
         return os.path.abspath(target) + colon + name if path and os.path.exists(target) else value
 
-    return {key: anchor(key, value) if key in LOCATIONS else value for key, value in values.items()}
+    return {
+        key: anchor(general_key(key), value) if general_key(key) in LOCATIONS else value
+        for key, value in values.items()
+    }
 
 
 def read_toml(source: str, recipes: Path = RECIPES) -> tuple[dict[str, Any], Path | None]:
@@ -286,15 +323,15 @@ def _explain(error: ValidationError) -> str:
 
     def key_of(location: tuple[int | str, ...]) -> str | None:
         keys = (".".join(map(str, location[:n])) for n in range(1, len(location) + 1))
-        return next((key for key in keys if key in FIELDS), None)
+        return next((key for key in keys if key != "tasks" and field_of(key)), None)
 
     first = error.errors()[0]
     key = key_of(first["loc"])
-    if key is None:
+    if key is None or (field := field_of(key)) is None:
         return first["msg"].removeprefix("Value error, ")
-    messages = [found["msg"] for found in error.errors() if key_of(found["loc"]) == key]
+    messages = [detail["msg"] for detail in error.errors() if key_of(detail["loc"]) == key]
     wanted = " or ".join(dict.fromkeys(text.split(" should ", 1)[-1] for text in messages))
-    return f"{key} cannot be {first['input']!r}: it should {wanted}. ({describe(FIELDS[key])})"
+    return f"{key} cannot be {first['input']!r}: it should {wanted}. ({describe(field)})"
 
 
 def describe(field: FieldInfo) -> str:

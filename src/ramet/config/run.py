@@ -1,8 +1,8 @@
 """The settings of a run as a whole, and of its generation, optimiser, checkpoints and cluster."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
 from ramet.config.algorithm import (
     AlgorithmConfig,
@@ -26,8 +26,14 @@ from ramet.config.fields import (
     path_as_text,
 )
 from ramet.config.limits import STEP_ROLLOUTS
-from ramet.config.task import EvalConfig, TaskConfig
-from ramet.types import GroupSampling
+from ramet.config.task import (
+    RESERVED_TASK_NAMES,
+    EvalConfig,
+    MixedTaskConfig,
+    TaskConfig,
+    check_set_name,
+)
+from ramet.types import ONLY_TASK, GroupSampling
 
 SCRATCH = "scratch:"
 """Before the size of a model with random weights."""
@@ -245,6 +251,8 @@ class Config(Section):
     """Whether to run Python code that comes with a model or its tokenizer."""
 
     task: TaskConfig = TaskConfig()
+    tasks: dict[str, MixedTaskConfig] = {}
+    """Several tasks in one run, each as [tasks.NAME] with any keys of [task] and a weight."""
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optim: OptimConfig = OptimConfig()
@@ -260,9 +268,42 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
     def eval_sampling(self) -> GroupSampling:
-        own = self.eval
-        max_tokens = self.rollout.max_tokens if own.max_tokens == "auto" else own.max_tokens
-        return GroupSampling(own.samples, max_tokens, own.temperature, own.top_p)
+        section = self.eval
+        max_tokens = self.rollout.max_tokens if section.max_tokens == "auto" else section.max_tokens
+        return GroupSampling(section.samples, max_tokens, section.temperature, section.top_p)
+
+    def task_configs(self) -> dict[str, TaskConfig]:
+        """Each task's whole settings, by its name. In a mix, [task] itself serves eval.sets."""
+        shared, configs = self.task.model_dump(), dict[str, TaskConfig]()
+        for name, given in self._given_keys(self.tasks).items():
+            puzzles = shared["puzzles"] | given.get("puzzles", {})
+            configs[name] = MixedTaskConfig.model_validate(shared | given | {"puzzles": puzzles})
+        return configs | ({ONLY_TASK: self.task} if self.eval.sets or not configs else {})
+
+    def task_weights(self) -> dict[str, float]:
+        """It is empty unless the run is a mix."""
+        return {name: table.weight for name, table in self.tasks.items()}
+
+    def for_task(self, name: str) -> Self:
+        """The settings of a run of that task alone."""
+        values = self.task_configs()[name].model_dump(include={*TaskConfig.model_fields})
+        return self.model_copy(update={"task": TaskConfig.model_validate(values), "tasks": {}})
+
+    @field_serializer("tasks")
+    def _given_keys(self, tasks: dict[str, MixedTaskConfig]) -> dict[str, dict[str, Any]]:
+        """The keys that a table leaves out go on following [task]."""
+        return {
+            name: {"weight": table.weight} | table.model_dump(exclude_unset=True)
+            for name, table in tasks.items()
+        }
+
+    @model_validator(mode="after")
+    def _tasks_are_named(self) -> Self:
+        for name in self.tasks:
+            check_set_name(name, "a task")
+            if name in RESERVED_TASK_NAMES or name in self.eval.sets:
+                raise ValueError(f"Other metrics have the name {name!r}. Rename tasks.{name}.")
+        return self
 
     @model_validator(mode="after")
     def _step_is_possible(self) -> Self:

@@ -25,6 +25,10 @@ from ramet.config.limits import STEP_ROLLOUTS
 MAX_PUZZLE_NUMBERS = 6
 DEFAULT_SECONDS = 60.0
 NO_TIME_LIMIT = 1e6
+RESERVED_NAMES = ("category", "family", "reward")
+MEAN = "mean"
+"""In a mix, eval/mean/... are the means of the tasks' scores, with their weights."""
+RESERVED_TASK_NAMES = (MEAN, "loss", "plugin", "dead_groups")
 
 
 def _alone(value: object) -> object:
@@ -93,6 +97,9 @@ class TaskConfig(Section):
     written for TRL, as file.py:Name; textarena:GAME; or guess. It replaces the task's grader."""
     tools: Annotated[list[str], OneOrMore] = []
     """Functions that the model may call, as file.py:name, or calculator."""
+    agent: str = "auto"
+    """What plays each rollout: single_turn, tools or environment. auto: the last of those that the
+    task has the settings for."""
     completions: Literal["auto", "text", "messages"] = "auto"
     """What a function written for TRL is given. auto: what its code reads or, if that does not
     show, messages for prompts that are messages, as in TRL."""
@@ -136,11 +143,33 @@ class TaskConfig(Section):
     puzzles: PuzzlesConfig = PuzzlesConfig()
 
     def has_episodes(self) -> bool:
-        return bool(self.environment or self.tools)
+        return self.agent_name() != "single_turn"
+
+    def agent_name(self) -> str:
+        if self.agent != "auto":
+            return self.agent
+        return "environment" if self.environment else "tools" if self.tools else "single_turn"
 
     def seconds(self) -> float:
         """The time limit of one call of the user's code."""
         return DEFAULT_SECONDS if self.timeout == "auto" else self.timeout
+
+
+class MixedTaskConfig(TaskConfig):
+    """One of several tasks in a run. It takes the keys of [task], which holds their defaults."""
+
+    weight: NonNegative = 1.0
+    """The task's share of the prompts is its weight over the sum of the weights, however many
+    problems it has. With 0 it is only evaluated."""
+    data_source: Annotated[list[str], OneOrMore] = []
+    """The task takes only the rows with one of these in their column `data_source`. None named: all
+    the rows of a file of its own, and of a file that tasks share those with its NAME or `name`."""
+
+
+def check_set_name(name: str, what: str, advice: str = "") -> None:
+    """A set's metrics are eval/NAME/..., so its name must not be that of another metric."""
+    if not is_plain_word(name) or name in RESERVED_NAMES:
+        raise ValueError(f"{name!r} cannot name {what}. Give another plain word{advice}.")
 
 
 def as_sets(value: object) -> object:
@@ -192,11 +221,9 @@ class EvalConfig(Section):
     @model_validator(mode="after")
     def _sets_are_named(self) -> Self:
         for name in self.sets:
-            if not is_plain_word(name) or name in ("category", "family", "reward"):
-                raise ValueError(
-                    f"{name!r} cannot name an evaluation set. Give a plain word, and for a file "
-                    "write --eval.sets.NAME FILE."
-                )
+            check_set_name(
+                name, "an evaluation set", ", and for a file write --eval.sets.NAME FILE"
+            )
         return self
 
     @model_validator(mode="after")

@@ -66,7 +66,7 @@ class Sampler(ABC):
         """Takes what `state_dict` gave."""
 
 
-def softmax(values: Sequence[float], temperature: float, sizes: Iterable[int]) -> list[float]:
+def softmax(values: Sequence[float], temperature: float, sizes: Iterable[float]) -> list[float]:
     """Chances in proportion to `size * exp(value / temperature)`."""
     highest, pairs = max(values), zip(values, sizes, strict=False)
     weights = [size * math.exp((value - highest) / temperature) for value, size in pairs]

@@ -29,6 +29,7 @@ RELATIVE_FLOOR = 0.1
 class _Arm:
     members: list[int]
     queue: ShuffledSampler
+    size: float
     q: float = 0.0
     updates: int = 0
     mean: float | None = None
@@ -49,6 +50,7 @@ class Curriculum(Sampler):
         objective: The setting of that name in the section curriculum, as are `shares`,
             `temperature`, `rate`, `floor`, `draw`, `first_signal`, `undrawn` and `uncategorised`.
         seed: Seeds the draws.
+        sizes: What each problem adds to its category's share. By default that is 1.
 
     Examples:
         >>> curriculum = ramet.Curriculum(["easy", "hard"])
@@ -73,6 +75,7 @@ class Curriculum(Sampler):
         undrawn: Undrawn = "keep",
         uncategorised: Uncategorised = "share",
         seed: int = 0,
+        sizes: Sequence[float] | None = None,
     ) -> None:
         if not len(categories):
             raise ValueError("categories is empty, and should have an entry for each problem")
@@ -92,7 +95,11 @@ class Curriculum(Sampler):
         for index, name in enumerate(self._names):
             members.setdefault(name, []).append(index)
         self._arms = {
-            name: _Arm(indices, ShuffledSampler(len(indices), f"{seed}/category/{name}"))
+            name: _Arm(
+                indices,
+                ShuffledSampler(len(indices), f"{seed}/category/{name}"),
+                len(indices) if sizes is None else math.fsum(sizes[i] for i in indices),
+            )
             for name, indices in sorted(members.items())
         }
         self._seed, self._drawn = seed, 0
@@ -101,7 +108,7 @@ class Curriculum(Sampler):
         """The chance of each category in the next draw."""
         arms, fixed = dict(self._arms), 0.0
         if self._config.uncategorised == "share" and UNCATEGORISED in arms and len(arms) > 1:
-            fixed = len(arms.pop(UNCATEGORISED).members) / len(self._names)
+            fixed = arms.pop(UNCATEGORISED).size / sum(arm.size for arm in self._arms.values())
         weights = dict(zip(arms, self._adapted([*arms.values()]), strict=True))
         return {name: (1 - fixed) * weights[name] if name in arms else fixed for name in self._arms}
 
@@ -132,10 +139,14 @@ class Curriculum(Sampler):
                 arm.updates += signal is not None
 
     def metrics(self) -> dict[str, float]:
-        found: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         for (name, weight), arm in zip(self.weights().items(), self._arms.values(), strict=True):
-            found |= {f"{name}/q": arm.q, f"{name}/weight": weight, f"{name}/updates": arm.updates}
-        return found
+            metrics |= {
+                f"{name}/q": arm.q,
+                f"{name}/weight": weight,
+                f"{name}/updates": arm.updates,
+            }
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         arms = {
@@ -153,7 +164,7 @@ class Curriculum(Sampler):
     def _adapted(self, arms: list[_Arm]) -> list[float]:
         """The weights of these arms among themselves."""
         config = self._config
-        sizes = [1 if config.shares == "equal" else len(arm.members) for arm in arms]
+        sizes = [1 if config.shares == "equal" else arm.size for arm in arms]
         rows = sum(sizes)
         floors = [
             RELATIVE_FLOOR * size / rows if config.floor == "auto" else config.floor

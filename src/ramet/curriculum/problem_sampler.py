@@ -7,7 +7,7 @@ import logging
 import math
 import operator
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -16,6 +16,7 @@ from ramet.config.algorithm import CurriculumConfig, PromptingConfig
 from ramet.curriculum.bandit import PromptBandit, RoundRobin
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
 from ramet.curriculum.curriculum import Curriculum
+from ramet.curriculum.task_mix import TaskMix
 from ramet.errors import UsageError
 from ramet.types import (
     DEFAULT_FAMILY,
@@ -45,9 +46,10 @@ class ProblemSampler:
         curriculum: CurriculumConfig,
         prompting: PromptingConfig,
         seed: int,
+        task_weights: Mapping[str, float] | None = None,
     ) -> None:
         self._problems, self._families = problems, list(families)
-        self._kind, self._order = _build_row_sampler(curriculum, problems, seed)
+        self._kind, self._order = _build_row_sampler(curriculum, problems, seed, task_weights or {})
         self._bandit = _build_bandit(prompting, families, seed)
         self._drawn = 0
         self._ahead: list[GroupRequest] = []
@@ -118,15 +120,29 @@ def _outcome(choice: int, group: Group, abs_advantages: Sequence[float]) -> Outc
 
 
 def _build_row_sampler(
-    config: CurriculumConfig, problems: Sequence[Problem], seed: int
+    config: CurriculumConfig, problems: Sequence[Problem], seed: int, weights: Mapping[str, float]
 ) -> tuple[str | None, Sampler]:
-    """The sampler of problems, with the name of its state in a checkpoint if it adapts."""
+    """The sampler of problems, with the name of its state in a checkpoint if it has one."""
+    arms, tasks = [_arm(config, problem) for problem in problems], [p.task for p in problems]
     if config.sampler:
-        return "own", UserSampler(config.sampler, problems, seed)
-    if config.objective == "off":
-        return None, ShuffledSampler(len(problems), f"{seed}/{Stream.TRAIN.value}")
-    settings = config.model_dump(exclude={"category", "sampler"})
-    return "curriculum", Curriculum([p.category for p in problems], seed=seed, **settings)
+        if len(set(weights.values()) - {0}) > 1:
+            raise UsageError(f"{SETTING} draws the problems itself. Leave out the tasks' weights.")
+        return "own", UserSampler(config.sampler, problems, arms, seed)
+    if config.objective != "off":
+        settings, counts = config.model_dump(exclude={"category", "sampler"}), Counter(tasks)
+        sizes = [weights[task] / counts[task] for task in tasks] if weights else None
+        return "curriculum", Curriculum(arms, seed=seed, sizes=sizes, **settings)
+    if weights:
+        return "tasks", TaskMix(tasks, weights, seed)
+    return None, ShuffledSampler(len(problems), f"{seed}/{Stream.TRAIN.value}")
+
+
+def _arm(config: CurriculumConfig, problem: Problem) -> str | None:
+    """In a mix the curriculum chooses among the tasks, or among their categories if it is told."""
+    if not problem.task:
+        return problem.category
+    is_split = config.category != "auto" and problem.category
+    return f"{problem.task}/{problem.category}" if is_split else problem.task
 
 
 def _build_bandit(config: PromptingConfig, families: Sequence[str], seed: int) -> Sampler | None:
@@ -142,10 +158,10 @@ def warn_about_categories(
     """Says what the curriculum will do with categories that leave it little to choose from."""
     if config.objective == "off":
         return
-    arms = {problem.category for problem in train}
-    lacking = [problem.id for problem in train if problem.category is None]
+    arms = {_arm(config, problem) for problem in train}
+    lacking = [problem.id for problem in train if _arm(config, problem) is None]
     if len(arms) == 1:
-        what = "no category" if lacking else f"the category {train[0].category!r}"
+        what = "no category" if lacking else f"the category {_arm(config, train[0])!r}"
         log.warning(
             f"Every training problem has {what}, so the curriculum has nothing to choose between "
             "and draws them evenly. Name a column in curriculum.category."
@@ -174,7 +190,9 @@ def warn_about_categories(
 class UserSampler(Sampler):
     """The user's class from curriculum.sampler, with its mistakes explained."""
 
-    def __init__(self, spec: str, problems: Sequence[Problem], seed: int) -> None:
+    def __init__(
+        self, spec: str, problems: Sequence[Problem], categories: list[str | None], seed: int
+    ) -> None:
         kind = load_object(spec, SETTING)
         if isinstance(kind, Sampler):
             raise UsageError(
@@ -192,7 +210,7 @@ class UserSampler(Sampler):
         except TypeError:
             raise mistake from None
         self._spec, self._size = spec, len(problems)
-        rows, categories = [dict(p.row) for p in problems], [p.category for p in problems]
+        rows = [dict(problem.row) for problem in problems]
         self._own = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
         if not isinstance(self._own, Sampler):
             raise mistake

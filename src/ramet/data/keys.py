@@ -64,7 +64,7 @@ def with_keys(problems: Sequence[Problem], tasks: Tasks) -> list[Problem]:
     each = distinct(problems)
     # Rows that are all alike say nothing of what an environment will ask.
     is_placeholder = len(each) == 1 and bool(tasks.config.environment)
-    keys = [_keys(tasks[p.task], p, is_placeholder=is_placeholder) for p in each]
+    keys = [_keys(tasks[p.kind], p, is_placeholder=is_placeholder) for p in each]
     sharing = Counter(lesser for key, *others in set(keys) for lesser in {key, *others})
     keyed = {}
     for problem, (key, *others) in zip(each, keys, strict=True):

@@ -238,8 +238,8 @@ class Reader:
         unsolvable: list[Problem] = []
         if len(each := distinct(problems)) < len(problems):
             log.info(f"{part.where}: {len(problems):,} rows, of which {len(each):,} are distinct.")
-        for key in dict.fromkeys(problem.task for problem in each):
-            task, own = self._tasks[key], [p for p in each if p.task == key]
+        for key in dict.fromkeys(problem.kind for problem in each):
+            task, own = self._tasks[key], [p for p in each if p.kind == key]
             rows = [problem.row for problem in own]
             # A task's own problems are made from their solutions.
             unsolvable += [] if part.name == OWN else [own[i] for i in task.unsolvable(rows)]

@@ -12,6 +12,7 @@ from ramet.data.keys import History, all_keys, keys_of, with_keys
 from ramet.data.problems import OWN, Reader
 from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile, Source, open_source
+from ramet.data.verl import check_sources
 from ramet.errors import UsageError
 from ramet.tasks.registry import GRADED, STOCK, Tasks
 from ramet.types import MAIN_SET, UNCATEGORISED, Problem, distinct
@@ -43,9 +44,18 @@ class Splitter:
     """Loads a run's problems, and splits them into training and evaluation."""
 
     def __init__(
-        self, tasks: Tasks, sets: Mapping[str, str], category: str, history: History | None = None
+        self,
+        tasks: Tasks,
+        sets: Mapping[str, str],
+        category: str,
+        history: History | None = None,
+        select: Callable[[DataFile, str], DataFile] = lambda part, key: part,
     ) -> None:
-        """`sets` is eval.sets, `category` is curriculum.category, and `history` is the model's."""
+        """`sets` is eval.sets, `category` is curriculum.category, and `history` is the model's.
+
+        `select` leaves only this task's rows in a file that `train` or `eval` has named.
+        """
+        self._select = select
         config = tasks.config
         self._config, self._tasks, self._sets = config, tasks, sets
         self._history = history or History()
@@ -76,11 +86,11 @@ class Splitter:
             log.info(
                 f"Their {len(sizes)} categories: {listed}{', ...' if len(sizes) > 20 else '.'}"
             )
-        if self._tasks[train[0].task].traits.benchmark:
+        if self._tasks[train[0].kind].traits.benchmark:
             log.warning(
                 "This trains on the benchmark %s, so the model's score on it will mean nothing. "
                 "To evaluate on all of it, train on other problems and add it to eval.sets.",
-                train[0].task,
+                train[0].kind,
             )
         data = self._unseen(sets, History() if self._is_as_before() else self._history.after(train))
         return replace(data, train=train, bad_rows=self._reader.bad_rows)
@@ -88,15 +98,24 @@ class Splitter:
     def for_evaluation(self) -> Datasets:
         problems, history = self._to_evaluate(), self._history
         # Under TRL, an evaluation before training is to be of the same problems as one after it.
-        if problems and self._tasks[problems[0].task].traits.verbatim:
+        if problems and self._tasks[problems[0].kind].traits.verbatim:
             history = history.after(self._split()[0])
         return self._unseen({MAIN_SET: problems} | self._further_sets(), history)
+
+    def for_sets(self) -> Datasets:
+        """Those of eval.sets alone, beside a mix."""
+        if name := next((name for name in self._sets if name not in GRADED), None):
+            raise UsageError(
+                f"Nothing says which task grades eval.sets.{name}. Make it [tasks.{name}], with "
+                "the file as `eval` and a `weight` of 0."
+            )
+        return self._unseen(self._further_sets(), self._history)
 
     def _unseen(self, sets: Mapping[str, list[Problem]], history: History) -> Datasets:
         """The evaluation sets without what the model has been, or is to be, trained on."""
         kept, skipped = {}, {}
         for name, problems in sets.items():
-            unseen = [p for p in problems if not history.has_trained_on(self._tasks[p.task], p)]
+            unseen = [p for p in problems if not history.has_trained_on(self._tasks[p.kind], p)]
             if problems and not unseen:
                 raise UsageError(
                     f"The model is trained on every problem of {name or 'the evaluation'}, so its "
@@ -120,7 +139,7 @@ class Splitter:
         """Two problems are one if they have any of these in common."""
         if not ((former_key := self._history.former_key) and self._is_as_before()):
             return [*map(keys_of, problems)]
-        keys = {id(p): (former_key(self._tasks[p.task], p),) for p in distinct(problems)}
+        keys = {id(p): (former_key(self._tasks[p.kind], p),) for p in distinct(problems)}
         return [keys[id(problem)] for problem in problems]
 
     def _share_ids(self, problems: list[Problem]) -> list[Problem]:
@@ -128,7 +147,7 @@ class Splitter:
         firsts: dict[Hashable, str] = {}
         shared = {}
         for problem in distinct(problems):
-            gold = self._tasks[problem.task].gold(problem.row)
+            gold = self._tasks[problem.kind].gold(problem.row)
             same = id(problem) if gold is None else (problem.key, repr(gold))
             shared[id(problem)] = replace(problem, id=firsts.setdefault(same, problem.id))
         return [shared[id(problem)] for problem in problems]
@@ -140,7 +159,7 @@ class Splitter:
         if config.eval == "auto" and not source.test:
             return self._hold_out(train)
         held = self._load("task.eval", source.test if config.eval == "auto" else self._given())
-        if self._tasks[train[0].task].traits.verbatim:  # As in TRL, every row is trained on.
+        if self._tasks[train[0].kind].traits.verbatim:  # As in TRL, every row is trained on.
             return train, held
         if rest := self._without(train, held, "task.eval"):
             return rest, held
@@ -156,7 +175,7 @@ class Splitter:
         if source.test:
             return self._load("task.eval", source.test)
         problems = self._load("task.train", source.parts)
-        is_benchmark = self._tasks[problems[0].task].traits.benchmark and config.split != "classic"
+        is_benchmark = self._tasks[problems[0].kind].traits.benchmark and config.split != "classic"
         if is_benchmark and self._history.held_out.isdisjoint(all_keys(problems)):
             return problems
         return self._hold_out(problems)[1]
@@ -206,10 +225,12 @@ class Splitter:
     def _load(
         self, setting: str, parts: Sequence[DataFile], reader: Reader | None = None
     ) -> list[Problem]:
-        loaded = (reader or self._reader).load(parts)
+        key = "eval" if setting == "task.eval" and self._config.eval != "auto" else "train"
+        loaded = (reader or self._reader).load([self._select(part, key) for part in parts])
         self._hashes[setting] = loaded.hashes
         problems = with_keys(loaded.problems, self._tasks)
-        check_unseen(self._tasks[problems[0].task], distinct(problems))
+        check_sources(self._tasks, distinct(problems))
+        check_unseen(self._tasks[problems[0].kind], distinct(problems))
         return problems
 
     def _without(self, train: list[Problem], held: list[Problem], what: str) -> list[Problem]:
@@ -238,14 +259,14 @@ class Splitter:
     def _choose_held_out(self, by_key: Mapping[Hashable, Problem]) -> set[Hashable]:
         count, history = self._config.holdout, History() if self._is_as_before() else self._history
         if count == "auto":
-            graded = self._tasks[next(iter(by_key.values())).task].traits.graded
+            graded = self._tasks[next(iter(by_key.values())).kind].traits.graded
             count = max(1, min(MAX_HOLDOUT, len(by_key) // 5)) if graded else 0
         if count >= len(by_key):
             raise UsageError(
                 f"Holding out {count} of {len(by_key)} problems leaves none to train on. "
                 "Add problems, lower task.holdout, or give other problems with --task.eval FILE."
             )
-        seen = {k for k, p in by_key.items() if history.has_trained_on(self._tasks[p.task], p)}
+        seen = {k for k, p in by_key.items() if history.has_trained_on(self._tasks[p.kind], p)}
         seed = f"split/{self._config.seed}"
         held = set(_choice(list(by_key), count, seed, lambda key: key not in seen)) - seen
         if count and not held:
@@ -263,7 +284,7 @@ class Splitter:
         return held
 
     def _classic(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-        sizes = self._tasks[problems[0].task].traits.classic_split
+        sizes = self._tasks[problems[0].kind].traits.classic_split
         if sizes is None or len(problems) < sum(sizes):
             need = (
                 f"takes {sum(sizes)} problems, not {len(problems)}" if sizes else "does not exist"

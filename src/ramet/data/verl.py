@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ramet.errors import UsageError
 from ramet.tasks.cells import as_structure, cell_at
 from ramet.tasks.prompts import build_messages, problem_families
-from ramet.tasks.registry import Tasks
+from ramet.tasks.registry import GRADED, Tasks
 from ramet.types import Problem, Row
 
 _SOURCES = {
@@ -32,6 +33,22 @@ _WRITTEN = {
 
 def is_verl(row: Row) -> bool:
     return "reward_model" in row and "prompt" in row
+
+
+def check_sources(tasks: Tasks, problems: Sequence[Problem]) -> None:
+    """Refuses to give a built-in grader the rows of an unknown source among others."""
+    config = tasks.config
+    is_chosen = config.reward or config.environment or getattr(config, "data_source", None)
+    if is_chosen or config.name not in GRADED or not config.strict:
+        return
+    sources = {str(p.row.get("data_source")) for p in problems if is_verl(p.row)}
+    unknown = sorted(source for source in sources if source.lower() not in GRADERS)
+    if unknown and len(sources) > 1:
+        raise UsageError(
+            f"The rows have {len(sources)} values of data_source, and nothing says that the task "
+            f"{config.name} grades {unknown[0]!r}. Give each grader a table [tasks.NAME], with its "
+            "`name` or `reward` and the `data_source` that it is for."
+        )
 
 
 def from_verl(row: Row, *, needs_gold: bool) -> Row:
@@ -80,7 +97,7 @@ def write_verl(path: Path, problems: Sequence[Problem], tasks: Tasks) -> None:
 
 
 def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str, Any]:
-    task, row = tasks[problem.task], problem.row
+    task, row = tasks[problem.kind], problem.row
     families = problem_families(task, problem)
     variants = {family: build_messages(task, problem, family) for family in families}
     columns = {name: value for name, value in row.items() if name not in _WRITTEN}

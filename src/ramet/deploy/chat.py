@@ -18,17 +18,16 @@ from ramet.errors import UsageError
 from ramet.launch.local import ModelSetup
 from ramet.metrics.console import quietly, show
 from ramet.report.show import describe_verdict
-from ramet.rewards.build import open_grader
-from ramet.rewards.grader import Grader
 from ramet.rewards.records import rollout_rows, shown_response
 from ramet.rewards.referee import Evidence, Referee
+from ramet.rollout.mix import Mix, open_mix
 from ramet.rollout.worker import collect
 from ramet.runs.grading import read_evidence
 from ramet.runs.policies import SavedPolicy
 from ramet.tasks.prompts import build_messages
-from ramet.tasks.registry import TASKS, UNGRADED, implied_task
+from ramet.tasks.registry import TASKS, UNGRADED, Tasks, implied_task
 from ramet.trainer.validate import resolve_config
-from ramet.types import MAIN_SET, GroupRequest, Problem, Row, Stream
+from ramet.types import MAIN_SET, ONLY_TASK, GroupRequest, Problem, Row, Stream
 from ramet.utils.objects import get_object, is_object
 
 log = logging.getLogger(__name__)
@@ -40,10 +39,11 @@ def chat(config: Config, saved: SavedPolicy | None) -> None:
     """Until the input ends. Each question is asked by itself, as it is in training."""
     config = load_config(config, {"eval.samples": 1, "eval.k": "auto", "eval.sets": {}})
     with ExitStack() as stack:
-        config, grader, name, held_out = _open_task(stack, config, saved)
-        questions = Questions(grader, name, held_out)
+        config, mix, name, held_out = _open_task(stack, config, saved)
+        tasks = mix[ONLY_TASK].kinds
+        questions = Questions(tasks, name, held_out)
         referee = Referee(config.task, read_evidence(saved.run) if saved else Evidence())
-        setup = ModelSetup(config, grader, training=False)
+        setup = ModelSetup(config, mix, training=False)
         policy = setup.load_for_generation(saved.weights if saved else None)
         worker = setup.build_rollouts(stack.enter_context(setup.open_engine(policy)))[Stream.EVAL]
         worker.update_weights(policy.weights())
@@ -51,7 +51,7 @@ def chat(config: Config, saved: SavedPolicy | None) -> None:
         for number, line in enumerate(_lines()):
             try:
                 problem = questions.problem(line)
-                setup.renderer.check_lengths([problem], worker.sampling.max_tokens, "a reply")
+                setup.check_lengths([problem], worker.sampling.max_tokens, "a reply")
             except UsageError as error:
                 log.warning("%s", error)
                 continue
@@ -60,7 +60,7 @@ def chat(config: Config, saved: SavedPolicy | None) -> None:
             [group] = referee.settle(groups, made_up=True)
             [row], asked = rollout_rows([group]), group.request.problem
             if not line or config.task.environment:
-                show(build_messages(grader.tasks[asked.task], asked)[-1]["content"].rstrip() + "\n")
+                show(build_messages(tasks[asked.kind], asked)[-1]["content"].rstrip() + "\n")
             show(shown_response(row))
             if problem.graded:
                 gold = row["ground_truth"]
@@ -74,8 +74,8 @@ def chat(config: Config, saved: SavedPolicy | None) -> None:
 class Questions:
     """Makes a problem of a line: a question, a question and its answer, or a row as JSON."""
 
-    def __init__(self, grader: Grader, name: str, held_out: Sequence[Problem]) -> None:
-        self._tasks, self._name, self._held_out = grader.tasks, name, cycle(held_out)
+    def __init__(self, tasks: Tasks, name: str, held_out: Sequence[Problem]) -> None:
+        self._tasks, self._name, self._held_out = tasks, name, cycle(held_out)
         self._has_held_out, self._graded = bool(held_out), self._tasks[name].traits.graded
 
     def help(self) -> str:
@@ -101,7 +101,7 @@ class Questions:
             return self._read(dict(zip(names, (question, answer), strict=True)))
         row = {"question": line, columns.get("question", "question"): line}
         has_environment = bool(self._tasks.config.environment)
-        problem = Problem("typed", row, task=self._name, graded=has_environment)
+        problem = Problem("typed", row, kind=self._name, graded=has_environment)
         try:
             build_messages(self._tasks[self._name], problem)
         except (KeyError, ValueError) as error:
@@ -117,7 +117,7 @@ class Questions:
 
 def _open_task(
     stack: ExitStack, config: Config, saved: SavedPolicy | None
-) -> tuple[Config, Grader, str, list[Problem]]:
+) -> tuple[Config, Mix, str, list[Problem]]:
     """The grader, the task's name and the held-out problems, as far as they are here."""
     resolved = ((saved and saved.run.info()) or {}).get("resolved", {})
     task = config.task
@@ -139,10 +139,10 @@ def _open_task(
             with quietly():
                 run = saved.run if saved else None
                 opened = stack.enter_context(resolve_config(config, training=False, run=run))
-            return config, opened.grader, name, opened.data.sets.get(MAIN_SET, [])
+            return config, opened.mix, name, opened.data.sets.get(MAIN_SET, [])
         except UsageError as error:
             log.info("There are no held-out problems to ask. %s", error)
-    return config, stack.enter_context(open_grader(config)), name, []
+    return config, stack.enter_context(open_mix(config)), name, []
 
 
 def _lines() -> Iterator[str]:

@@ -109,4 +109,4 @@ def _usage(saved: SavedPolicy) -> dict[str, Any]:
         return usage
     with quietly(), resolve_config(saved.run.config(), training=True) as resolved:
         config = resolved.config.model_copy(update={"device": "cpu", "precision": "fp32"})
-        return ModelSetup(config, resolved.grader, training=False).usage(resolved.data.train[0])
+        return ModelSetup(config, resolved.mix, training=False).usage(resolved.data.train[:1])

@@ -65,6 +65,10 @@ def calculator(expression: str) -> str:
     return str(value) if value.denominator == 1 else f"{float(value):.12g}"
 
 
+ENVIRONMENTS = {"guess": Guess}
+TOOLS = {"calculator": calculator}
+
+
 def _value(node: ast.expr) -> Fraction:
     """The syntax tree is only read. Nothing in it is run."""
     if isinstance(node, ast.Constant) and type(node.value) in (int, float):

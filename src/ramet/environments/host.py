@@ -13,7 +13,7 @@ from typing import Any
 from ramet.config.task import TaskConfig
 from ramet.environments import textarena
 from ramet.environments.base import Environment, Step
-from ramet.environments.built_in import Guess, calculator
+from ramet.environments.built_in import ENVIRONMENTS, TOOLS
 from ramet.environments.randomness import OwnRandomness, global_states
 from ramet.errors import UsageError, first_line, grading_error, suggestion
 from ramet.tasks.cells import as_messages
@@ -22,8 +22,6 @@ from ramet.utils.awaiting import awaited
 from ramet.utils.redact import hide_credentials
 from ramet.utils.user_code import load_object, short_name
 
-ENVIRONMENTS = {"guess": Guess}
-TOOLS = {"calculator": calculator}
 RESET_WAIT_SECONDS = 1.0
 """How long a `reset` of TRL's kind waits for its turn, so that slow ones still overlap."""
 
@@ -64,6 +62,8 @@ class ToolCall:
 class ToolResult:
     text: str
     failed: bool = False
+    value: list[Any] | dict[str, Any] | None = None
+    """What the tool returned, if that was a list or a dict, which `text` has as JSON."""
 
 
 def _load(spec: str, setting: str, built_in: Mapping[str, Any], what: str) -> Callable[..., Any]:
@@ -190,7 +190,8 @@ class Host:
         try:
             result = awaited(tools[call.name](**call.arguments))
             if isinstance(result, dict | list):
-                return ToolResult(json.dumps(result, ensure_ascii=False, default=str))
+                text = json.dumps(result, ensure_ascii=False, default=str)
+                return ToolResult(text, value=json.loads(text))
             return ToolResult(str(result))
         except (Exception, SystemExit) as error:
             return ToolResult(hide_credentials(f"Error: {first_line(error)}"), failed=True)

@@ -2,17 +2,18 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor
 
-from ramet.config.task import EvalConfig
+from ramet.config.task import MEAN, EvalConfig
 from ramet.data.splits import Datasets
 from ramet.metrics.console import Display, duration
-from ramet.metrics.rollouts import add_prefix, eval_metrics
+from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, weighted_means
 from ramet.rewards.records import rollout_rows
-from ramet.rewards.referee import Referee
+from ramet.rollout.mix import Mix
 from ramet.rollout.worker import RolloutWorker, collect
 from ramet.runs.folder import RunFolder
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Group, GroupRequest, Metrics, Stage, Stream
@@ -29,7 +30,8 @@ class Evaluator:
     families: Sequence[str]
     """Those in which the task's own problems are asked too."""
     config: EvalConfig
-    referee: Referee
+    mix: Mix
+    task_weights: Mapping[str, float]
     display: Display
     _latest: dict[str, list[Group]] = field(default_factory=dict)
 
@@ -45,7 +47,7 @@ class Evaluator:
         for name, groups in self._latest.items():
             if half := [g for g in groups if (g.request.problem.key in keys) == selection]:
                 metrics |= add_prefix(name, self._metrics(half))
-        return metrics
+        return metrics | add_prefix(MEAN, weighted_means(metrics, self.task_weights))
 
     def __call__(
         self,
@@ -64,9 +66,10 @@ class Evaluator:
                 for i, p in enumerate(problems)
             ]
             results = {label: self._evaluate(name, label, requests)}
-            families = self.families if label == MAIN_SET else ()
+            families = self.families if label in (MAIN_SET, *self.task_weights) else ()
             for family in families:
-                key, asked = f"family/{family}", [replace(r, family=family) for r in requests]
+                key = f"{label}/family/{family}".removeprefix("/")
+                asked = [replace(request, family=family) for request in requests]
                 results[key] = (
                     results[label] if family == DEFAULT_FAMILY else self._evaluate(name, key, asked)
                 )
@@ -75,6 +78,7 @@ class Evaluator:
                 self._latest[key] = groups
                 if folder is not None:
                     folder.write_rollouts(file, rollout_rows(groups), key)
+        metrics |= add_prefix(MEAN, weighted_means(metrics, self.task_weights))
         return Stage(name, metrics, list(rollout_rows(self._latest.get(MAIN_SET, []))))
 
     def _evaluate(
@@ -82,13 +86,18 @@ class Evaluator:
     ) -> tuple[list[Group], Metrics]:
         start = time.monotonic()
         with self.display.phase(f"Evaluating {label}".strip()):
-            groups = self.referee.settle(collect(self.worker, requests))
-        self.referee.check_failures(groups)
+            groups = self.mix.settle(collect(self.worker, requests))
+        self.mix.check_failures(groups)
         metrics = self._metrics(groups)
         names = [f"pass@{k}" for k in self.config.ks()] if "correct" in metrics else ["reward"]
         scores = "  ".join(f"{key} {metrics[key]:.3f}" for key in names if key in metrics)
         what = name if label == MAIN_SET else f"{name} on {label}"
         log.info("Evaluated %s: %s  (%s)", what, scores, duration(time.monotonic() - start))
+        for source in self._by_source(groups):
+            figures = (
+                f"{n} {metrics[f'{source}/{n}']:.3f}" for n in names if f"{source}/{n}" in metrics
+            )
+            log.info("  Of those, %s: %s", source, "  ".join(figures))
         if ungraded := metrics["ungraded"]:
             total = sum(len(group.rollouts) for group in groups)
             log.warning(
@@ -103,4 +112,12 @@ class Evaluator:
         return groups, metrics
 
     def _metrics(self, groups: Sequence[Group]) -> Metrics:
-        return eval_metrics(groups, self.config.ks(), first_k=self.config.subsets == "first")
+        measure = partial(eval_metrics, ks=self.config.ks(), first_k=self.config.subsets == "first")
+        metrics = measure(groups)
+        for source, members in self._by_source(groups).items():
+            metrics |= add_prefix(source, measure(members))
+        return metrics
+
+    def _by_source(self, groups: Sequence[Group]) -> dict[str, list[Group]]:
+        """A task of a mix is a set of its own already."""
+        return {} if self.task_weights else by_origin(groups)

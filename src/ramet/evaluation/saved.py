@@ -24,10 +24,10 @@ from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, open_source
 from ramet.errors import UsageError
 from ramet.metrics.rollouts import eval_metrics
-from ramet.rewards.build import open_grader
 from ramet.rewards.grader import Grader, GradeRequest, Signatures, finite
 from ramet.rewards.records import rollout_rows, verdict_row
 from ramet.rewards.referee import Referee, why_ungraded
+from ramet.rollout.mix import open_task
 from ramet.runs.folder import RunFolder
 from ramet.tasks.cells import as_structure
 from ramet.tasks.prompts import template_columns
@@ -43,6 +43,7 @@ from ramet.types import (
     Row,
     Stage,
     Stream,
+    Trajectory,
     Verdict,
 )
 
@@ -95,7 +96,8 @@ def _spread(part: DataFile, parallel: Collection[str], known: Collection[str]) -
 
 def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
     """A verdict for each saved response, in order. All rows are checked before the first."""
-    with open_grader(config, tolerant=False) as grader:
+    with open_task(config, tolerant=False) as spec:
+        grader = spec.grader
         files = response_files(location, "ramet grade TASK FILE", config.task)
         problems = read_responses(config, grader.tasks, files)
         groups: dict[Hashable, list[Problem]] = {}
@@ -188,8 +190,8 @@ def saved_groups(config: Config, files: Sequence[DataFile]) -> list[Group]:
         rollouts = [tuple(_rollout(problem, signatures) for problem in group) for group in groups]
         graded = _as_groups(groups, rollouts)
     else:
-        with open_grader(config) as grader:
-            tasks = grader.tasks
+        with open_task(config) as spec:
+            tasks, grader = spec.kinds, spec.grader
             problems = read_responses(config, tasks, files)
             groups = by_problem(problems, [_content(p, tasks) for p in problems], id_column)
             graded = _grade(config, grader, groups)
@@ -240,7 +242,7 @@ def _grade_request(problem: Problem) -> GradeRequest:
     count = re.fullmatch(r"(\d{1,9})(\.0*)?", str(row.get("tokens")).strip().replace(",", ""))
     tokens = (0,) * min(int(count[1]) if count else 0, RESPONSE_TOKENS)
     completion = Completion(tokens, (), 0.0, _TRUTH.get(str(row.get("truncated")).lower(), False))
-    return GradeRequest(problem, completion, _text(row, "response") or "")
+    return GradeRequest(problem, Trajectory.of_reply(_text(row, "response") or "", completion))
 
 
 def _rollout(problem: Problem, signatures: Signatures) -> Rollout:
@@ -259,15 +261,15 @@ def _rollout(problem: Problem, signatures: Signatures) -> Rollout:
     saved = row if is_saved_rollout(row) else {}
     signature = _text(saved, "signature")
     if "signature" not in saved or signatures.is_users:
-        signature = signatures.of(None, request.response, row)
+        signature = signatures.of(None, request.trajectory.response, row)
     verdict = Verdict(rewards, correct, parsed, _text(saved, "answer"), _text(saved, "feedback"))
-    rollout = Rollout(request.completion, request.response, verdict, total, timed_out=timed_out)
+    rollout = Rollout(request.trajectory, verdict, total, timed_out=timed_out)
     failure, solution = _text(saved, "failure"), _text(saved, "solution")
     return replace(rollout, failure=failure, signature=signature, solution=solution)
 
 
 def _content(problem: Problem, tasks: Tasks) -> Hashable | None:
-    task, row = tasks[problem.task], problem.row
+    task, row = tasks[problem.kind], problem.row
     if "question" not in task.traits.columns:
         return task.key(row)
     shown = [str(row.get(name)) for name in (*template_columns(task.config.prompt), "system")]

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass, field, replace
 from functools import partial
 from heapq import nlargest
+from itertools import groupby
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from ramet.config.load import load_config
 from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.distributed.checkpoint import load_tensors
 from ramet.distributed.group import WorkerGroup
-from ramet.errors import UsageError
+from ramet.errors import UsageError, naming_task
 from ramet.inference.base import Generator
 from ramet.inference.build import Probe, build_engine, probe_gap, sample_probe, tolerated_gap
 from ramet.inference.vllm import ColocatedVllmEngine, VllmEngine, VllmModel, import_vllm
@@ -40,12 +41,14 @@ from ramet.models.policy import Policy
 from ramet.models.saving import save_model
 from ramet.models.verify import enable_compiling
 from ramet.models.weights import assign
-from ramet.rewards.grader import Grader
+from ramet.rollout.agents import agent_class
+from ramet.rollout.chat_format import choose_frame
 from ramet.rollout.demonstrations import Demonstrations
+from ramet.rollout.mix import Mix
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.teacher_prompts import TeacherPrompts
 from ramet.rollout.worker import FunctionWorker, LocalRolloutWorker, RolloutWorker, collect
-from ramet.types import Group, GroupRequest, Problem, Stream
+from ramet.types import DEFAULT_FAMILY, Group, GroupRequest, Problem, Prompt, Stream, distinct
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ class ModelSetup:
     def __init__(
         self,
         config: Config,
-        grader: Grader,
+        mix: Mix,
         earlier: Mapping[str, Any] | None = None,
         local_rank: int | None = None,
         *,
@@ -69,26 +72,31 @@ class ModelSetup:
     ) -> None:
         """`local_rank` chooses a GPU. `earlier`, `tokens` and the lengths of the training
         `problems` are for `resolve_device_config`."""
-        self.config, self._grader = config, grader
+        self.config, self._mix = config, mix
         trusted = config.trust_remote_code
         self.info = read_model_info(config.model, trusted=trusted, tokenizer_name=config.tokenizer)
         self.teacher_info = self.info
         self.size = read_size(config.model, trusted=trusted)
-        self.renderer = Renderer(grader.tasks, self.info, grader.environments.tools)
-        self.demonstrations = Demonstrations(
-            self.renderer, grader.environments, config.rollout, config.seed
-        )
+        self.renderers: dict[str, Renderer] = {}
+        for name, task in mix.items():
+            with naming_task(name):
+                agent_class(task.config)
+                self.renderers[name] = Renderer(task.kinds, self.info, task.environments.tools)
+        chats = [renderer.chat for renderer in self.renderers.values()]
+        self.decode = chats[0].decode
+        self.end_tokens = frozenset[int]().union(*(chat.end_tokens for chat in chats))
+        self.demonstrations = Demonstrations(mix, self.renderers, config.rollout, config.seed)
         self.add_hints: Callable[[Group], Group] = lambda group: group
         if training and resolve_algorithm(config).distill_weight:
             if (name := config.teacher.model) not in SELF_TEACHERS:
                 self.teacher_info = read_model_info(name, "teacher.model", trusted=trusted)
             teacher = resolve_teacher(config)
-            self.add_hints = TeacherPrompts(self.renderer, teacher, self.teacher_info.context)
+            self.add_hints = TeacherPrompts(self.renderers, teacher, self.teacher_info.context)
         placed = config if local_rank is None else on_own_device(config, local_rank)
         ranks = rank_count(config.cluster) if training else 1
         # Only the longest rows are tokenised, since there may be a million.
-        longest = nlargest(8, problems, key=lambda problem: len(str(problem.row)))
-        prompt = max((len(self.renderer.prompt(row).token_ids) for row in longest), default=0)
+        longest = nlargest(8, distinct(problems), key=lambda problem: len(str(problem.row)))
+        prompt = max((len(self.prompt(problem).token_ids) for problem in longest), default=0)
         self.device_config = resolve_device_config(
             placed, self.size, tokens, ranks, earlier, training=training, prompt_tokens=prompt
         )
@@ -101,6 +109,14 @@ class ModelSetup:
                     f"{self.size.heads} attention heads."
                 )
         self.on_tokens: Callable[[int], None] = lambda count: None
+
+    def prompt(self, problem: Problem, family: str = DEFAULT_FAMILY) -> Prompt:
+        return self.renderers[problem.task].prompt(problem, family)
+
+    def check_lengths(self, problems: Sequence[Problem], *limits: Any) -> None:
+        """`Renderer.check_lengths`, for each task's problems."""
+        for task, members in groupby(problems, lambda problem: problem.task):
+            self.renderers[task].check_lengths([*members], *limits)
 
     def build_policy(self) -> Policy:
         """The policy on the meta device, without its weights."""
@@ -124,16 +140,19 @@ class ModelSetup:
             policy.load(load_tensors(checkpoint, like=None))
         return policy
 
-    def usage(self, problem: Problem) -> dict[str, Any]:
-        """The chat template and generation settings that make a saved model act as in training."""
+    def usage(self, problems: Sequence[Problem]) -> dict[str, Any]:
+        """The chat template and generation settings that make a saved model act as in training.
+
+        There is a problem for each task. If their templates differ, none is the model's default.
+        """
         rollout = self.config.rollout
         generation = rollout.model_dump(include={"temperature", "top_p", "top_k"})
         generation["max_new_tokens"] = rollout.max_tokens
-        generation["eos_token_id"] = sorted(self.renderer.chat.end_tokens) or None
-        return {
-            "chat_template": self.renderer.standalone_template(problem),
-            "generation": generation,
-        }
+        generation["eos_token_id"] = sorted(self.end_tokens) or None
+        templates = {self.renderers[p.task].standalone_template(p) for p in problems}
+        if len(templates) > 1:
+            templates = {choose_frame(self.info, self.config.task.frame, {}).standalone("", "")}
+        return {"chat_template": templates.pop(), "generation": generation}
 
     def build_engine(self, policy: Policy) -> Generator:
         """The native engine or that of transformers, which generates with this very policy."""
@@ -141,11 +160,11 @@ class ModelSetup:
         if compiles and policy.fast:
             log.info("Compiling generation.")
         setting = self.config.rollout.engine
-        return build_engine(policy, limits, self.renderer.chat.decode, setting, compiles=compiles)
+        return build_engine(policy, limits, self.decode, setting, compiles=compiles)
 
     def open_vllm(self, policy: Policy | None) -> AbstractContextManager[Generator]:
         """vLLM beside this policy, or without one on GPUs of its own."""
-        config, fitted, decode = self.config, self.device_config, self.renderer.chat.decode
+        config, fitted, decode = self.config, self.device_config, self.decode
         log.info("Starting vLLM.")
         split = config.rollout.tensor_parallel if policy is None else 1
         model = VllmModel(
@@ -190,7 +209,7 @@ class ModelSetup:
         """The workers for training and for evaluation, which share the engine."""
         config, rollout = self.config, self.config.rollout
         train = LocalRolloutWorker(
-            engine, self.renderer, self._grader, rollout.sampling(), rollout.truncated, config.seed
+            engine, self._mix, self.renderers, rollout.sampling(), rollout.truncated, config.seed
         )
         train = replace(train, limits=rollout, on_tokens=self.on_tokens)
         truncated = "grade" if rollout.truncated == "grade" else "auto"
@@ -200,12 +219,12 @@ class ModelSetup:
 
 @dataclass(slots=True)
 class WorkerResult:
-    """Groups from another process, with the warnings and any mistake that came up there."""
+    """Groups from another process, with the warnings and any error that came up there."""
 
     groups: list[Group] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)
     """The first of each kind. One that names no kind is known by its text."""
-    mistake: UsageError | None = None
+    error: UsageError | None = None
 
 
 def capture_result(work: Callable[[], list[Group]]) -> WorkerResult:
@@ -216,7 +235,7 @@ def capture_result(work: Callable[[], list[Group]]) -> WorkerResult:
     try:
         result.groups = work()
     except UsageError as error:
-        result.mistake = error
+        result.error = error
     finally:
         logger.handlers, logger.propagate = before
     for line in (line for line in kept.buffer if line.levelno >= logging.WARNING):
@@ -230,8 +249,8 @@ def unpack_results(results: Iterable[WorkerResult]) -> list[Group]:
     for result in results:
         for kind, warning in result.warnings.items():
             log.warning(warning, extra={"once": kind})
-        if result.mistake is not None:
-            raise result.mistake
+        if result.error is not None:
+            raise result.error
         groups += result.groups
     return groups
 

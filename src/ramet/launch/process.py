@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from ramet.config import Config
-from ramet.config.load import code_specs, flatten, load_config
+from ramet.config.load import code_specs, flatten, general_key, load_config
 from ramet.config.run import ClusterConfig
 from ramet.errors import UsageError
 from ramet.utils.fingerprint import is_users_module
@@ -150,4 +150,4 @@ def relocate(config: Config, keys: tuple[str, ...], places: dict[str, str]) -> C
         return [*map(move, value)] if isinstance(value, list) else places.get(value, value)
 
     values = flatten(config.model_dump())
-    return load_config(config, {key: move(values[key]) for key in keys})
+    return load_config(config, {k: move(v) for k, v in values.items() if general_key(k) in keys})

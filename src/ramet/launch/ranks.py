@@ -28,7 +28,7 @@ from ramet.launch.process import (
     torchrun_env,
 )
 from ramet.models.device import is_out_of_memory
-from ramet.rewards.build import open_grader
+from ramet.rollout.mix import open_mix
 from ramet.utils.objects import providing, unpack_objects
 from ramet.utils.signals import Interrupts
 
@@ -79,8 +79,8 @@ def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> 
             for number in (signal.SIGINT, signal.SIGTERM):  # The first rank needs this one to save.
                 signal.signal(number, signal.SIG_IGN)
         logging.getLogger("ramet").addHandler(logging.NullHandler())
-        with providing(unpack_objects(init.objects)), open_grader(init.config) as grader:
-            setup = ModelSetup(init.config, grader, init.choices, local_rank)
+        with providing(unpack_objects(init.objects)), open_mix(init.config) as mix:
+            setup = ModelSetup(init.config, mix, init.choices, local_rank)
             LearnerRank(setup, init, workers, engines)
             workers.serve()
 

@@ -33,7 +33,7 @@ from ramet.launch.process import (
     relocate,
 )
 from ramet.models.device import GIGABYTE
-from ramet.rewards.build import open_grader
+from ramet.rollout.mix import open_mix
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
 from ramet.types import Group, GroupRequest, Stream
 from ramet.utils.objects import providing, unpack_objects
@@ -126,8 +126,8 @@ class RolloutActor:
         return [replace(group, request=request) for group, request in pairs]
 
     def _here(self, request: GroupRequest) -> GroupRequest:
-        task = self._places.get(request.problem.task, request.problem.task)
-        return replace(request, problem=replace(request.problem, task=task))
+        kind = self._places.get(request.problem.kind, request.problem.kind)
+        return replace(request, problem=replace(request.problem, kind=kind))
 
     def _load(self) -> dict[Stream, LocalRolloutWorker]:
         import ray
@@ -150,7 +150,7 @@ class RolloutActor:
         self._places = {spec: path_under(root, real) for spec, real in init.specs.items()}
         self._open.enter_context(providing(unpack_objects(init.objects)))
         config = relocate(init.config, CODE, self._places)
-        setup = ModelSetup(config, self._open.enter_context(open_grader(config)), init.choices)
+        setup = ModelSetup(config, self._open.enter_context(open_mix(config)), init.choices)
         self._setup = setup
         if setup.uses_vllm:
             return setup.build_rollouts(self._open.enter_context(setup.open_vllm(None)))

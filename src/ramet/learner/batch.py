@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class Batch:
         """`score` gives the learner's log-probabilities, where the sampler's are not the same."""
         self.step, self.groups = step, groups
         self.rollouts = [rollout for group in groups for rollout in group.rollouts]
-        self.examples = [_example(group, rollout) for group in groups for rollout in group.rollouts]
+        self.examples = [_example(rollout) for rollout in self.rollouts]
         self.lengths = torch.tensor([len(example.completion) for example in self.examples])
         self.mask = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
         self.counted = torch.tensor([not rollout.masked for rollout in self.rollouts])
@@ -75,6 +76,16 @@ class Batch:
     def token_mean(self, values: Tensor) -> Tensor:
         return (values.double() * self.mask).sum(1) / self.lengths
 
+    def turn_means(self, values: Tensor) -> list[list[list[float]]]:
+        """By group, rollout and turn."""
+        rows = iter(values.tolist())
+
+        def means(rollout: Rollout) -> list[float]:
+            row, bounds = next(rows), accumulate(rollout.turn_lengths(), initial=0)
+            return [fmean(row[start:end] or [0.0]) for start, end in pairwise(bounds)]
+
+        return [[means(rollout) for rollout in group.rollouts] for group in self.groups]
+
     def chosen(self, rows: Sequence[int]) -> list[Example]:
         return [self.examples[row] for row in rows]
 
@@ -111,10 +122,9 @@ class MicroBatch:
         return narrow.to(self.mask.device)
 
 
-def _example(group: Group, rollout: Rollout) -> Example:
+def _example(rollout: Rollout) -> Example:
     """An episode that failed before its first token is masked, and a stand-in fills its row."""
-    tokens, spans = rollout.completion.token_ids, rollout.episode.spans if rollout.episode else ()
-    return Example(group.prompt.token_ids, tokens, spans) if tokens else Example((0,), (0,))
+    return rollout.trajectory.example() if rollout.completion.token_ids else Example((0,), (0,))
 
 
 def indices(wanted: Tensor) -> list[int]:

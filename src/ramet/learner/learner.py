@@ -135,7 +135,8 @@ class Learner:
         means = (batch.token_mean(values) for values in (batch.advantages, batch.advantages.abs()))
         signed, absolute = (batch.by_group(mean).tolist() for mean in means)
         metrics = {f"train/{name}": value for name, value in batch.metrics.items()}
-        return Update(signed, absolute, metrics, batch.teacher_gaps)
+        by_turn = batch.turn_means(batch.advantages)
+        return Update(signed, absolute, metrics, batch.teacher_gaps, by_turn)
 
     def score(self, examples: Sequence[Example]) -> Tensor:
         """The completions' log-probabilities under the live weights, as padded rows."""

@@ -1,13 +1,13 @@
 """Figures from graded groups, and from their saved rollouts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from statistics import fmean, pstdev
 
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, paired_interval, pass_at_k
-from ramet.types import UNCATEGORISED, Group, Metrics, Rollout, Row, Stage
+from ramet.types import UNCATEGORISED, Group, Metrics, Rollout, Row, Stage, Trajectory
 
 SavedGroup = Sequence[Row]
 DIVERSITY: dict[str, Callable[[Row], str | None]] = {
@@ -36,8 +36,8 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     }
     if totals := [rollout.reward for rollout in graded if rollout.reward is not None]:
         metrics["reward_std"] = pstdev(totals)
-    if episodes := [rollout.episode for rollout in every if rollout.episode]:
-        metrics["turns"] = fmean(episode.turns for episode in episodes)
+    if episodes := _episodes(groups):
+        metrics["turns"] = fmean(len(episode.turns) for episode in episodes)
         for name in dict.fromkeys(name for episode in episodes for name in episode.counts):
             metrics[name] = fmean(episode.counts.get(name, 0) for episode in episodes)
     # Responses from a file may come without their lengths, and have no entropy.
@@ -56,10 +56,33 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def _episodes(groups: Sequence[Group]) -> list[Trajectory]:
+    played = (rollout.trajectory for group in groups for rollout in group.rollouts)
+    return [trajectory for trajectory in played if trajectory.messages is not None]
+
+
+def by_origin(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """The groups of each task of a mix, or of each data source of one task. Else it is empty."""
+    members: dict[str, list[Group]] = {}
+    for group in groups:
+        if name := group.request.problem.task or group.request.problem.source:
+            members.setdefault(name, []).append(group)
+    return members
+
+
 def train_metrics(groups: Sequence[Group]) -> Metrics:
+    """Those of the whole step, and of each task. Two tasks' categories are not the same ones."""
+    metrics = _train_metrics(groups, categories=not groups[0].request.problem.task)
+    for name, members in by_origin(groups).items():
+        figures = _train_metrics(members, categories=True) | {"problems": len(members)}
+        metrics |= add_prefix(name, figures)
+    return metrics
+
+
+def _train_metrics(groups: Sequence[Group], *, categories: bool) -> Metrics:
     """Every group counts, even if a problem was drawn twice."""
     metrics = group_metrics(groups)
-    if not groups[0].request.problem.graded:
+    if not any(group.request.problem.graded for group in groups):
         return {
             name: metrics[name] for name in ("length", "entropy", "truncated") if name in metrics
         }
@@ -68,7 +91,7 @@ def train_metrics(groups: Sequence[Group]) -> Metrics:
     for kind in _diversity_kinds(saved):
         if scores := [s for group in saved if (s := _score(group, kind, k)) is not None]:
             metrics[f"{kind}@{k}"] = fmean(scores)
-    for category, members in _by_category(groups).items():
+    for category, members in _by_category(groups if categories else ()).items():
         means = group_metrics(members)
         figures = {name: means[name] for name in ("correct", "reward") if name in means}
         metrics |= add_prefix(f"category/{category}", figures | {"problems": len(members)})
@@ -100,6 +123,17 @@ def eval_metrics(groups: Sequence[Group], ks: Sequence[int], *, first_k: bool = 
             figures["reward"] = fmean(scored)
         metrics |= add_prefix(f"category/{category}", figures)
     return metrics
+
+
+def weighted_means(metrics: Metrics, weights: Mapping[str, float]) -> Metrics:
+    """Over the tasks of a mix, of each score that all of them have."""
+    scores = {task: strip_prefix(task, metrics) for task, weight in weights.items() if weight}
+    shared = (n for n in next(iter(scores.values()), {}) if all(n in s for s in scores.values()))
+    return {
+        name: fmean([each[name] for each in scores.values()], [weights[task] for task in scores])
+        for name in shared
+        if name == "reward" or name.startswith(("pass@", "max@"))
+    }
 
 
 def paired_changes(before: Stage, after: Stage, ks: Sequence[int], *, first_k: bool) -> Metrics:
@@ -197,9 +231,9 @@ def _by_category(groups: Sequence[Group]) -> dict[str, list[Group]]:
 
 def token_metrics(groups: Sequence[Group]) -> Metrics:
     """A prompt counts once, as it is computed once."""
-    episodes = [r.episode for group in groups for r in group.rollouts if r.episode]
+    episodes = _episodes(groups)
     return {
-        **({"observation": sum(e.observation_tokens for e in episodes)} if episodes else {}),
+        **({"observation": sum(e.num_observation_tokens for e in episodes)} if episodes else {}),
         "prompt": sum(len(group.prompt.token_ids) for group in groups),
         "completion": sum(len(r.completion.token_ids) for group in groups for r in group.rollouts),
     }

@@ -10,14 +10,13 @@ from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
-from ramet.environments.sessions import Environments
 from ramet.errors import GradingError, UsageError, grading_error
 from ramet.rewards.functions import BATCH_FORMS, RewardInput
 from ramet.rewards.records import message_text
 from ramet.rewards.user import UserReward
 from ramet.tasks.base import Task, text_signature
 from ramet.tasks.registry import Tasks
-from ramet.types import Completion, Episode, Problem, Rollout, Row, Verdict, reward_names
+from ramet.types import Problem, Rollout, Row, Trajectory, Verdict, reward_names
 from ramet.utils.objects import PREFIX
 from ramet.utils.user_code import describe_failure, load_object, wrap_user_errors
 
@@ -33,19 +32,11 @@ LARGEST = 3.4028234663852886e38
 
 @dataclass(frozen=True, slots=True)
 class GradeRequest:
-    """A response to grade."""
+    """A trajectory to grade."""
 
     problem: Problem
-    completion: Completion
-    response: str
-    prefill: str = ""
+    trajectory: Trajectory
     progress: tuple[int, int] = (0, 0)
-    episode: Episode | None = None
-    environment: Any = None
-    """The episode's instance of a class that was written for TRL."""
-
-    def is_broken(self) -> bool:
-        return bool(self.episode and (self.episode.failure or self.episode.timed_out))
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,15 +85,14 @@ class Grader:
         *,
         tolerant: bool = False,
         device: str = "auto",
+        in_process: bool = False,
     ) -> None:
         """If it is `tolerant`, an error in grading is a response's failure, and is not raised."""
         config = tasks.config
         self.tasks = tasks
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
-        self.environments = Environments(config)
-        shared = self.environments.is_trls
-        self.reward = UserReward(config, device, in_process=shared) if config.reward else None
+        self.reward = UserReward(config, device, in_process=in_process) if config.reward else None
         forms = self.reward.forms.values() if self.reward else ()
         self.needs_groups = any(form.startswith(BATCH_FORMS) for form in forms)
         """Whether a reward function takes a whole group at once."""
@@ -111,13 +101,13 @@ class Grader:
 
     def name(self, problem: Problem) -> str:
         """What grades the problem, in words."""
-        config = self.tasks[problem.task].config
+        config = self.tasks[problem.kind].config
         specs = [*filter(None, [config.environment]), *config.reward]
         names = [spec.removeprefix(PREFIX).rpartition("/")[2] for spec in specs or [config.name]]
         return ", ".join(names) if specs else f"the task {names[0]}"
 
     def weights(self, problem: Problem) -> dict[str, float]:
-        task = self.tasks[problem.task]
+        task = self.tasks[problem.kind]
         return {**({} if task.config.reward else task.weights), **task.config.weights}
 
     def start(self, requests: Sequence[GradeRequest]) -> list[PendingVerdict]:
@@ -125,7 +115,7 @@ class Grader:
 
         A grader that can be slow starts now, beside generation. A quick one runs when asked.
         """
-        task = self.tasks[requests[0].problem.task]
+        task = self.tasks[requests[0].problem.kind]
         graded = [request for request in requests if _needs_grading(task, request)]
         together = graded and self.needs_groups and task.config.reward
         batches = [graded] if together else [[request] for request in graded]
@@ -143,34 +133,32 @@ class Grader:
 
     def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a truncated response: auto, grade, zero or mask."""
-        task = self.tasks[group[0].request.problem.task]
+        task = self.tasks[group[0].request.problem.kind]
         weights = self.weights(group[0].request.problem)
         raw, failures = zip(*map(self._awaited, group), strict=True)
         verdicts = self._with_same_names(task, raw)
         is_built_in = task.traits.built_in and not (task.config.reward or task.config.environment)
-        if truncated == "zero" or (truncated != "grade" and is_built_in):
-            verdicts = [
-                _unfinished(verdict) if pending.request.completion.truncated else verdict
-                for pending, verdict in zip(group, verdicts, strict=True)
-            ]
+        zeroes = truncated == "zero" or (truncated != "grade" and is_built_in)
+        trajectories = [pending.request.trajectory for pending in group]
+        verdicts = [
+            _unfinished(verdict) if zeroes and trajectory.truncated else verdict
+            for trajectory, verdict in zip(trajectories, verdicts, strict=True)
+        ]
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
-        rollouts = []
-        for i, request in enumerate(pending.request for pending in group):
-            completion, episode = request.completion, request.episode
-            is_empty = episode is not None and not completion.token_ids
-            row, solution = request.problem.row, task.traits.solution
-            text = _replies(episode) if episode else request.response
+        solution, rollouts = task.traits.solution, []
+        for i, trajectory in enumerate(trajectories):
+            row = group[i].request.problem.row
+            is_kept = not (zeroes and trajectory.truncated)
             rollout = Rollout(
-                completion,
-                request.response,
+                replace(trajectory, environment=None),
                 verdicts[i],
                 totals[i],
-                masked=is_empty or (completion.truncated and truncated == "mask"),
+                masked=not trajectory.turns or (trajectory.truncated and truncated == "mask"),
                 timed_out=raw[i] is TIMED_OUT,
                 failure=failures[i],
-                signature=self._signatures.of(task, text, row),
-                solution=(solution(request.response, row) or "") if solution else None,
-                episode=episode,
+                signature=self._signatures.of(task, _written(trajectory), row),
+                solution=(solution(trajectory.response, row) or "") if solution else None,
+                step_rewards=_step_rewards(trajectory, verdicts[i], weights) if is_kept else (),
             )
             rollouts.append(rollout)
         return tuple(rollouts)
@@ -185,18 +173,17 @@ class Grader:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self.reward:
             self.reward.close()
-        self.environments.close()
 
     def _awaited(self, pending: PendingVerdict) -> tuple[Verdict, str | None]:
         """The verdict, and why there is none if grading failed."""
-        episode = pending.request.episode
-        if episode and episode.timed_out:
+        trajectory = pending.request.trajectory
+        if trajectory.timed_out:
             return TIMED_OUT, None
-        if episode and episode.failure:
-            log.warning(f"An episode has failed. {episode.failure}", extra={"once": "episode"})
-            return NO_VERDICT, episode.failure
+        if trajectory.failure:
+            log.warning(f"An episode has failed. {trajectory.failure}", extra={"once": "episode"})
+            return NO_VERDICT, trajectory.failure
         if not isinstance(outcome := pending.wait(), UsageError):
-            return _with_environment(outcome[pending.index], episode), None
+            return _with_environment(outcome[pending.index], trajectory), None
         if not (self._tolerant and isinstance(outcome, GradingError)):
             raise outcome
         effect = "Such a response ranks last in training, and is left out of the scores."
@@ -205,12 +192,13 @@ class Grader:
 
     def _by_task(self, task: Task, batch: Sequence[GradeRequest]) -> list[Verdict]:
         [request] = batch
-        if not isinstance(verdict := task.grade(request.response, _row(request)), Verdict):
+        trajectory = request.trajectory
+        if not isinstance(verdict := task.grade(trajectory.response, _row(request)), Verdict):
             raise GradingError(
                 f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
             )
         if verdict.rewards and task.traits.built_in and "length" in task.config.weights:
-            length = max(0.0, 1 - len(request.completion.token_ids) / self._max_tokens)
+            length = max(0.0, 1 - len(trajectory.completion.token_ids) / self._max_tokens)
             return [replace(verdict, rewards={**verdict.rewards, "length": length})]
         return [verdict]
 
@@ -240,8 +228,8 @@ class Grader:
 
 def _needs_grading(task: Task, request: GradeRequest) -> bool:
     """An environment's reward replaces the task's grader, but not the user's functions."""
-    replaced = request.episode and request.episode.reward is not None and not task.config.reward
-    return request.problem.graded and not (request.is_broken() or replaced)
+    replaced = request.trajectory.reward is not None and not task.config.reward
+    return request.problem.graded and not (request.trajectory.is_broken() or replaced)
 
 
 def _outcome(
@@ -261,14 +249,23 @@ def _outcome(
     return failure
 
 
-def _with_environment(verdict: Verdict, episode: Episode | None) -> Verdict:
+def _with_environment(verdict: Verdict, trajectory: Trajectory) -> Verdict:
     """What an environment says is correct goes before what the reward functions say."""
-    if episode is None or episode.reward is None or verdict is TIMED_OUT:
+    if trajectory.reward is None or verdict is TIMED_OUT:
         return verdict
-    rewards = {ENVIRONMENT: finite(episode.reward), **verdict.rewards}
-    if episode.correct is None:
+    rewards = {ENVIRONMENT: finite(trajectory.reward), **verdict.rewards}
+    if trajectory.correct is None:
         return replace(verdict, rewards=rewards)
-    return Verdict(rewards, episode.correct, feedback=verdict.feedback)
+    return Verdict(rewards, trajectory.correct, feedback=verdict.feedback)
+
+
+def _step_rewards(
+    trajectory: Trajectory, verdict: Verdict, weights: Mapping[str, float]
+) -> tuple[float, ...]:
+    """The turns' weighted rewards, if their sum has gone into the verdict as it is."""
+    if trajectory.reward is None or verdict.rewards.get(ENVIRONMENT) != trajectory.reward:
+        return ()
+    return tuple(weights.get(ENVIRONMENT, 1.0) * turn.reward for turn in trajectory.turns)
 
 
 def _unfinished(verdict: Verdict) -> Verdict:
@@ -292,31 +289,36 @@ def gold_of(task: Task, row: Row) -> Any:
 
 
 def _row(request: GradeRequest) -> Row:
-    reply, episode = request.completion, request.episode
-    row = {**request.problem.row, "truncated": reply.truncated, "tokens": len(reply.token_ids)}
-    return row | {"messages": list(episode.messages), "turns": episode.turns} if episode else row
+    played = request.trajectory
+    row = {**request.problem.row, "truncated": played.truncated}
+    row["tokens"] = len(played.completion.token_ids)
+    if played.messages is None:
+        return row
+    return row | {"messages": list(played.messages), "turns": len(played.turns)}
 
 
-def _replies(episode: Episode) -> str:
-    own = episode.messages[episode.opening :]
-    return "\n".join(message_text(message) for message in own if message["role"] == "assistant")
+def _written(trajectory: Trajectory) -> str:
+    """The response, or all of the model's replies in an episode."""
+    if trajectory.messages is None:
+        return trajectory.response
+    return "\n".join(message_text(m) for m in trajectory.replies() if m["role"] == "assistant")
 
 
 def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
-    problem, response, row = request.problem, request.response, _row(request)
-    rendered, episode = problem.form == "rendered", request.episode or Episode()
+    problem, played, row = request.problem, request.trajectory, _row(request)
+    in_data = played.prefill if problem.form == "rendered" else ""
+    opening = (played.messages or ())[: played.num_prompt_messages]
     return RewardInput(
-        response=response,
-        continuation=response.removeprefix(request.prefill) if rendered else response,
-        token_ids=request.completion.token_ids,
+        response=played.response,
+        continuation=played.response.removeprefix(in_data),
+        token_ids=played.completion.token_ids,
         row=problem.row if task.traits.verbatim else row,
-        prompt=list(episode.messages[: episode.opening] or problem.messages)
-        or _question_text(task, row),
+        prompt=list(opening or problem.messages) or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,
         gold=gold_of(task, row),
         progress=request.progress,
-        replies=episode.messages[episode.opening :],
-        environment=request.environment,
+        replies=played.replies(),
+        environment=played.environment,
     )
 
 

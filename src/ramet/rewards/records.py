@@ -25,16 +25,20 @@ def verdict_row(rollout: Rollout) -> dict[str, Any]:
 
 def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
+        problem = group.request.problem
         for sample, rollout in enumerate(group.rollouts):
-            teacher, taught, episode = rollout.teacher_prompt, {}, rollout.episode
+            teacher, taught, played = rollout.teacher_prompt, {}, rollout.trajectory
+            by_turn = update and update.turn_advantages
+            episode = {"messages": [*(played.messages or ())], "turns": len(played.turns)}
             if teacher is not None and update and update.teacher_gaps:
                 gap = update.teacher_gaps[index][sample]
                 taught = {"teacher_prompt": hide_credentials(teacher.text), "teacher_gap": gap}
             yield {
-                "problem": group.request.problem.id,
-                **({"key": key} if (key := group.request.problem.key) else {}),
+                "problem": problem.id,
+                **({"key": key} if (key := problem.key) else {}),
                 "group": index,
-                "category": group.request.problem.category,
+                "task": problem.task or problem.source or problem.kind.rpartition("/")[2],
+                "category": problem.category,
                 "family": group.request.family,
                 "prompt": group.prompt.text,
                 "prefill": group.prompt.prefill,
@@ -48,8 +52,10 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "masked": rollout.masked,
                 "advantage": update and update.advantages[index][sample],
                 "abs_advantage": update and update.abs_advantages[index][sample],
+                "turn_rewards": rollout.turn_rewards(),
+                "turn_advantages": by_turn and by_turn[index][sample],
                 **taught,
-                **({"messages": [*episode.messages], "turns": episode.turns} if episode else {}),
+                **({} if played.messages is None else episode),
             }
 
 

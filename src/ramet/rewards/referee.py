@@ -114,7 +114,7 @@ class Referee:
         problem, groups = groups[0].request.problem, list(groups)
         if not problem.graded:
             return groups
-        if not problem.task.startswith(STOCK):  # That has a built-in grader, whatever the run's is.
+        if not problem.kind.startswith(STOCK):  # That has a built-in grader, whatever the run's is.
             self.latest = groups
             self._observe([rollout for group in groups for rollout in group.rollouts])
             if self.evidence.names and not (self._names_checked or made_up):

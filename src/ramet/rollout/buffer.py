@@ -73,7 +73,9 @@ class RolloutBuffer:
     def _submit(self, step: int, requests: Sequence[GroupRequest]) -> None:
         if new := [request for request in requests if request.number not in self._submitted]:
             self._submitted |= {request.number: step for request in new}
-            self.worker.submit([replace(own, progress=(step - 1, self.steps)) for own in new])
+            self.worker.submit(
+                [replace(request, progress=(step - 1, self.steps)) for request in new]
+            )
 
 
 def _masked(group: Group) -> Group:

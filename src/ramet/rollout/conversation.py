@@ -14,7 +14,7 @@ from ramet.rollout.chat_format import BREAK
 from ramet.rollout.renderer import Renderer
 from ramet.tasks.parsing import THINKING
 from ramet.tasks.prompts import build_messages
-from ramet.types import Completion, Episode, Message, Problem, Span, Tokens
+from ramet.types import Message, Problem, Tokens, Trajectory
 
 
 class Conversation:
@@ -22,46 +22,32 @@ class Conversation:
 
     def __init__(self, renderer: Renderer, problem: Problem, family: str) -> None:
         self._renderer, self._chat, self._problem = renderer, renderer.chat, problem
-        self._messages = build_messages(renderer.tasks[problem.task], problem, family)
+        self._messages = build_messages(renderer.tasks[problem.kind], problem, family)
         self._opening = len(self._messages)
         self._shown = renderer.with_tools(list(self._messages))
         """The messages as the chat template is given them."""
         self.prompt = renderer.prompt(problem, family)
         """What the model reads before its next reply."""
         self._text = self._render()
-        self._spans: list[Span] = []
         self._observation_tokens = 0
-        self.turns: list[Completion] = []
+        self._sampled: Tokens = ()
         self.reply = ""
 
-    def completion(self, *, truncated: bool = False) -> Completion:
-        """The sampled tokens of all the turns."""
-        tokens = tuple(token for turn in self.turns for token in turn.token_ids)
-        logprobs = tuple(logprob for turn in self.turns for logprob in turn.logprobs)
-        return Completion(tokens, logprobs, sum(turn.entropy for turn in self.turns), truncated)
-
-    def added_to(self, episode: Episode) -> Episode:
-        """The episode, with the messages and the spans of this conversation."""
+    def added_to(self, trajectory: Trajectory) -> Trajectory:
+        """The trajectory, with the messages and the last reply of this conversation."""
         messages = tuple({**m, "content": m["content"].replace(BREAK, "")} for m in self._messages)
         return replace(
-            episode,
+            trajectory,
+            response=self.reply,
             messages=messages,
-            opening=self._opening,
-            spans=tuple(self._spans),
-            turns=len(self.turns),
-            observation_tokens=self._observation_tokens,
+            num_prompt_messages=self._opening,
+            num_observation_tokens=self._observation_tokens,
         )
 
-    def add_reply(self, turn: Completion) -> list[ToolCall | str]:
+    def add_reply(self, sampled: Tokens) -> list[ToolCall | str]:
         """Returns the reply's calls of tools, with the reason in place of a malformed one."""
-        context, tools = self.prompt.token_ids, self._renderer.tools
-        read = context + turn.token_ids[:-1]
-        sources = tuple(range(len(context) - 1, len(read)))
-        if self._spans and read[: len(self._spans[-1].tokens)] == self._spans[-1].tokens:
-            sources = (*self._spans.pop().sources, *sources)
-        self._spans.append(Span(read, sources))
-        self.turns.append(turn)
-        self.reply = self._chat.response(self.prompt, turn.token_ids)
+        self._sampled, tools = sampled, self._renderer.tools
+        self.reply = self._chat.response(self.prompt, sampled)
         if self.prompt.plain:  # The frame writes the space after "Assistant:" itself.
             self.reply = self.reply.removeprefix(" ")
         message, calls = {"role": "assistant", "content": self.reply}, list[ToolCall | str]()
@@ -84,7 +70,7 @@ class Conversation:
         self._messages += safe
         self._observation_tokens += sum(len(chat.encode(own["content"])) for own in safe)
         before, self._text = self._text, self._render()
-        kept = chat.without_end(self.turns[-1].token_ids)  # The template closes the turn.
+        kept = chat.without_end(self._sampled)  # The template closes the turn.
         bridge = self._after_reply(before, kept)
         if bridge is None:
             tokens = chat.encode(self._text)

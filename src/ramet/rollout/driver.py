@@ -1,16 +1,16 @@
 """Plays many rollouts around one engine. Each goes on as soon as it has what it waited for."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from ramet.environments.sessions import Environments
 from ramet.inference.base import Generator
-from ramet.rewards.grader import GradeRequest
-from ramet.rollout.episode import Play
-from ramet.types import Completion
+from ramet.rollout.agents.base import Agent
+from ramet.rollout.client import Play
+from ramet.types import Completion, Trajectory
 
 PATIENCE, PATIENCE_A_CALL = 0.5, 0.002
 """The seconds that generation waits for environments in one batch, and what each call adds.
@@ -25,45 +25,51 @@ class Driver:
 
     def __init__(
         self,
-        engine: Generator,
-        environments: Environments,
-        plays: Iterable[Play[GradeRequest]],
-        on_end: Callable[[int, GradeRequest], None],
+        engine: Generator | None,
+        agents: Sequence[Agent],
+        on_end: Callable[[int, Trajectory], None],
     ) -> None:
-        self._engine, self._environments, self._on_end = engine, environments, on_end
-        self._unstarted = deque(enumerate(plays))
-        self._running: dict[int, Play[GradeRequest]] = {}
+        """Agents that only replay demonstrations need no engine."""
+        self._engine, self._agents, self._on_end = engine, agents, on_end
+        self._unstarted: dict[Environments, deque[int]] = defaultdict(deque)
+        """Each task has a queue of its own, so that a slow one holds up no other."""
+        for number, agent in enumerate(agents):
+            self._unstarted[agent.environments].append(number)
+        self._running: dict[int, Play[Trajectory]] = {}
+        self._num_running: Counter[Environments] = Counter()
         self._asking: dict[int, tuple[Future[Any], float]] = {}
         """Each call of an environment, with its deadline. The other rollouts are generating."""
         self._patience = PATIENCE
 
-    def run(self, on_tokens: Callable[[int], None]) -> None:
+    def run(self, on_tokens: Callable[[int], None] = lambda count: None) -> None:
         engine = self._engine
+        seconds = max((environments.seconds for environments in self._unstarted), default=0.0)
         try:
             self._start_more()
-            self._wait(self._environments.seconds, ALL_COMPLETED)  # Workers may have to start.
-            while self._running or self._unstarted:
+            self._wait(seconds, ALL_COMPLETED)  # Workers may have to start.
+            while self._running or any(self._unstarted.values()):
                 self._take_answers()
                 self._start_more()
                 if self._asking and self._patience > 0:
                     self._patience -= self._wait(self._patience, ALL_COMPLETED)
-                elif len(self._running) > len(self._asking):
+                elif engine and len(self._running) > len(self._asking):
                     before, finished = engine.generated, engine.step()
                     on_tokens(engine.generated - before)
                     for result in finished:
                         self._advance(result.id, result.completion)
                 else:
-                    self._wait(self._environments.seconds, FIRST_COMPLETED)
+                    self._wait(seconds, FIRST_COMPLETED)
         finally:
             for play in self._running.values():
                 play.close()
-        engine.sleep()
 
     def _start_more(self) -> None:
-        while self._unstarted and len(self._running) < self._environments.limit:
-            number, play = self._unstarted.popleft()
-            self._running[number] = play
-            self._advance(number)
+        for environments, queue in self._unstarted.items():
+            while queue and self._num_running[environments] < environments.limit:
+                number = queue.popleft()
+                self._running[number] = self._agents[number].play()
+                self._num_running[environments] += 1
+                self._advance(number)
 
     def _wait(self, seconds: float, until: str) -> float:
         """For the environments, but not past a deadline. Returns how long it took."""
@@ -81,14 +87,17 @@ class Driver:
 
     def _advance(self, number: int, completion: Completion | None = None) -> None:
         """Lets a rollout go on, and starts on what it needs next."""
+        environments = self._agents[number].environments
         try:
             need = self._running[number].send(completion)
         except StopIteration as end:
             del self._running[number]
+            self._num_running[environments] -= 1
             self._on_end(number, end.value)
             return
         if isinstance(need, Future):
-            self._asking[number] = need, time.monotonic() + self._environments.time_limit()
+            self._asking[number] = need, time.monotonic() + environments.time_limit()
             self._patience += PATIENCE_A_CALL if self._patience > 0 else 0
         else:
+            assert self._engine is not None
             self._engine.add_request(number, *need)

@@ -48,7 +48,7 @@ class Renderer:
         self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
     ) -> Prompt:
         """`hint` follows the question. With `lone`, no message comes before the question's."""
-        *earlier, last = build_messages(self.tasks[problem.task], problem, family)
+        *earlier, last = build_messages(self.tasks[problem.kind], problem, family)
         if self.tasks.config.has_episodes():  # A hint can quote an observation.
             hint = self.chat.as_text(hint)
         rendered = in_family(problem, family).form == "rendered"
@@ -71,7 +71,7 @@ class Renderer:
     def standalone_template(self, problem: Problem) -> str:
         """A chat template that makes this problem's prompt from the user's message alone."""
         frame, tokenizer = self.chat.frame, self.chat.info.tokenizer
-        if self.tasks[problem.task].traits.verbatim and frame.name == "raw":
+        if self.tasks[problem.kind].traits.verbatim and frame.name == "raw":
             return str(tokenizer.get_chat_template()) if tokenizer.chat_template else ""
         if problem.form == "rendered":
             frame = choose_frame(self.chat.info, "raw", {})
@@ -79,7 +79,7 @@ class Renderer:
         return frame.standalone(self._system(self.tasks.config.system), self.appended(problem))
 
     def response(self, problem: Problem, prompt: Prompt, tokens: Tokens) -> str:
-        if self.tasks[problem.task].traits.verbatim:
+        if self.tasks[problem.kind].traits.verbatim:
             return self.chat.decode(tokens, skip_special_tokens=True)
         return self.chat.response(prompt, tokens)
 
@@ -90,7 +90,7 @@ class Renderer:
             raise UsageError(f"sft would teach {problem.id}, which is marked as wrong. Remove it.")
         cells = (problem.row.get(name) for name in COMPLETION_NAMES)
         texts = (cell if isinstance(cell, str) else cell_text(cell) for cell in cells)
-        solution = next(filter(None, texts), None) or self.tasks[problem.task].solution(problem.row)
+        solution = next(filter(None, texts), None) or self.tasks[problem.kind].solution(problem.row)
         if not solution:
             raise UsageError(
                 f"sft needs a solution, and {problem.id} has none. Give one in a column named "
@@ -110,7 +110,7 @@ class Renderer:
         self, problem: Problem, solution: str | None = None, family: str = DEFAULT_FAMILY
     ) -> Example:
         """The prompt and a solution as tokens. By default it is the task's solution."""
-        solution = solution or self.tasks[problem.task].solution(problem.row)
+        solution = solution or self.tasks[problem.kind].solution(problem.row)
         if solution is None:
             raise UsageError(
                 f"The warm start needs a reference solution, and {problem.id} has none. "
@@ -130,12 +130,12 @@ class Renderer:
 
     def stop_texts(self, problem: Problem, prompt: Prompt) -> tuple[str, ...]:
         """Those at which a response may end. `ends` says whether it does."""
-        texts = [self.tasks[problem.task].stop, NEXT_TURN if prompt.plain else None]
+        texts = [self.tasks[problem.kind].stop, NEXT_TURN if prompt.plain else None]
         return tuple(filter(None, texts))
 
     def ends(self, problem: Problem, prompt: Prompt, tokens: Tokens) -> bool:
         """Whether a response ends here: with its turn, or at the stop text outside thinking."""
-        chat, task = self.chat, self.tasks[problem.task]
+        chat, task = self.chat, self.tasks[problem.kind]
         if tokens[-1] in chat.end_tokens or (prompt.plain and chat.just_wrote(tokens, NEXT_TURN)):
             return True
         if not task.stop or not chat.just_wrote(tokens, task.stop):
@@ -165,7 +165,7 @@ class Renderer:
         )
         for problem, family in product(distinct(problems), families):
             texts = [
-                m["content"] for m in build_messages(self.tasks[problem.task], problem, family)
+                m["content"] for m in build_messages(self.tasks[problem.kind], problem, family)
             ]
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
             most = len(empty.token_ids) + sum(len(text.encode()) + MESSAGE_TOKENS for text in texts)
@@ -181,7 +181,7 @@ class Renderer:
 
     def appended(self, problem: Problem) -> str:
         """What follows the frame, as the start of every reply."""
-        task = self.tasks[problem.task]
+        task = self.tasks[problem.kind]
         return self.chat.appended(reply_prefix(task), forced=task.config.reply_prefix != "auto")
 
 

@@ -1,7 +1,7 @@
 """The prompts that SDPO's teacher reads: the student's, with a demonstration or feedback added."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -19,9 +19,11 @@ log = logging.getLogger(__name__)
 class TeacherPrompts:
     """Adds to each rollout the prompt that SDPO's teacher reads before it."""
 
-    def __init__(self, renderer: Renderer, config: TeacherConfig, context: int | None) -> None:
+    def __init__(
+        self, renderers: Mapping[str, Renderer], config: TeacherConfig, context: int | None
+    ) -> None:
         """`context` is how many tokens the teacher can read."""
-        self._dialogue, self._config, self._context = renderer, config, context
+        self._renderers, self._config, self._context = renderers, config, context
 
     def __call__(self, group: Group) -> Group:
         """The group, with a teacher's prompt for each rollout that is to be taught."""
@@ -30,7 +32,7 @@ class TeacherPrompts:
 
         @cache
         def hinted(hint: str) -> Prompt:
-            return self._dialogue.prompt(
+            return self._renderers[request.problem.task].prompt(
                 request.problem, request.family, hint, lone=config.lone_turn
             )
 
@@ -58,7 +60,9 @@ class TeacherPrompts:
         values = {"demonstration": demonstration, "feedback": feedback}
         templates = config.demonstration_template, config.feedback_template
         hint = "".join(
-            fill(own, values) for own, text in zip(templates, values.values(), strict=True) if text
+            fill(template, values)
+            for template, text in zip(templates, values.values(), strict=True)
+            if text
         )
         return hint and hint + fill(config.request_template, {})
 
@@ -67,12 +71,12 @@ class TeacherPrompts:
         if source == "none":
             return ""
         row = group.request.problem.row
-        found = rollout.verdict.feedback if source == "grader" else cell_at(row, source)
-        return "" if found is None else str(found).strip()
+        feedback = rollout.verdict.feedback if source == "grader" else cell_at(row, source)
+        return "" if feedback is None else str(feedback).strip()
 
     def _fits(self, prompt: Prompt, rollout: Rollout) -> bool:
         size = len(prompt.token_ids) + len(rollout.completion.token_ids)
-        size += rollout.episode.observation_tokens if rollout.episode else 0
+        size += rollout.trajectory.num_observation_tokens
         if self._context is None or size <= self._context:
             return True
         log.warning(
@@ -85,11 +89,11 @@ class TeacherPrompts:
 
 def _as_demonstration(rollout: Rollout, shown: Callable[[str], str]) -> str:
     """`shown` gives the part of a reply that the teacher reads."""
-    if rollout.episode is None:
+    if (messages := rollout.trajectory.messages) is None:
         return shown(rollout.response).strip()
     return transcript(
         [
-            {**own, "content": shown(own["content"]).strip()} if own["role"] == "assistant" else own
-            for own in rollout.episode.messages
+            {**m, "content": shown(m["content"]).strip()} if m["role"] == "assistant" else m
+            for m in messages
         ]
     )

@@ -1,19 +1,21 @@
 """Where the loop gets its graded groups from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
 
 from ramet.config.run import RolloutConfig
-from ramet.environments.host import Start
 from ramet.inference.base import Distribution, Generator, SamplingParams
-from ramet.rewards.grader import Grader, GradeRequest, PendingVerdict, gold_of
+from ramet.rewards.grader import GradeRequest, PendingVerdict, gold_of
+from ramet.rollout.agents import agent_class
+from ramet.rollout.agents.base import Agent, GroupState
+from ramet.rollout.client import ModelClient
 from ramet.rollout.driver import Driver
-from ramet.rollout.episode import NO_PROMPT, EpisodeState, SingleTurn
+from ramet.rollout.mix import Mix
 from ramet.rollout.renderer import Renderer
-from ramet.types import Group, GroupRequest, GroupSampling
+from ramet.types import Group, GroupRequest, GroupSampling, Trajectory
 
 
 class RolloutWorker(Protocol):
@@ -33,8 +35,8 @@ class LocalRolloutWorker:
     """Generates in this process, all that was submitted at once, and grades as it goes."""
 
     engine: Generator
-    renderer: Renderer
-    grader: Grader
+    mix: Mix
+    renderers: Mapping[str, Renderer]
     sampling: GroupSampling
     truncated: str
     seed: int
@@ -53,13 +55,15 @@ class LocalRolloutWorker:
 
     def take(self) -> list[Group]:
         requests, self._waiting, size = self._waiting, (), self.sampling.samples
-        rollouts = [rollout for request in requests for rollout in self._unplayed(request)]
-        pending = self._play(rollouts)
-        firsts = range(0, len(rollouts), size)
-        groups = [self._group(rollouts[i : i + size], pending[i : i + size]) for i in firsts]
-        # Only now, as reward functions read them. One that has failed may still be in a call.
-        whole = (verdict.request for verdict in pending if not verdict.request.is_broken())
-        self.grader.environments.reuse(request.environment for request in whole)
+        agents = [agent for request in requests for agent in self._agents(request)]
+        pending = self._play(agents)
+        self.engine.sleep()
+        firsts = range(0, len(agents), size)
+        groups = [self._group(agents[i].group, pending[i : i + size]) for i in firsts]
+        for agent, verdict in zip(agents, pending, strict=True):
+            # Only now, as reward functions read it. One that has failed may still be in a call.
+            if not verdict.request.trajectory.is_broken():
+                agent.environments.reuse([verdict.request.trajectory.environment])
         return groups
 
     def sampling_params(self, request: GroupRequest, index: int) -> SamplingParams:
@@ -69,40 +73,43 @@ class LocalRolloutWorker:
             sampling.max_tokens,
             (self.seed, request.stream, request.number, index),
             Distribution(sampling.temperature, sampling.top_p, sampling.top_k),
-            self.renderer.chat.end_tokens,
+            self.renderers[request.problem.task].chat.end_tokens,
         )
 
-    def _unplayed(self, request: GroupRequest) -> list[SingleTurn]:
-        renderer = self.renderer
-        samples = [self.sampling_params(request, i) for i in range(self.sampling.samples)]
-        if not renderer.tasks.config.has_episodes():
-            prompt = renderer.prompt(request.problem, request.family)
-            return [SingleTurn(request, renderer, params, prompt) for params in samples]
-        shared = self.grader.environments, self.limits, self.seed, list[Start]()
-        return [EpisodeState(request, renderer, params, NO_PROMPT, *shared) for params in samples]
+    def _agents(self, request: GroupRequest) -> list[Agent]:
+        task, renderer = self.mix[request.problem.task], self.renderers[request.problem.task]
+        group = GroupState(request, renderer, task.environments, self.seed)
+        samples = (self.sampling_params(request, i) for i in range(self.sampling.samples))
+        kind = agent_class(task.config)
+        return [kind(group, ModelClient(renderer, params, self.limits)) for params in samples]
 
-    def _play(self, rollouts: Sequence[SingleTurn]) -> list[PendingVerdict]:
+    def _play(self, agents: Sequence[Agent]) -> list[PendingVerdict]:
         """Starts to grade each response, or each group, while the others are still generated."""
-        size = self.sampling.samples if self.grader.needs_groups else 1
         ended: dict[int, GradeRequest] = {}
         pending: dict[int, PendingVerdict] = {}
 
-        def grade(number: int, request: GradeRequest) -> None:
-            ended[number] = request
+        def grade(number: int, trajectory: Trajectory) -> None:
+            request = agents[number].group.request
+            ended[number] = GradeRequest(request.problem, trajectory, request.progress)
+            grader = self.mix[request.problem.task].grader
+            size = self.sampling.samples if grader.needs_groups else 1
             first = number - number % size
             if all(first + i in ended for i in range(size)):
-                started = self.grader.start([ended[first + i] for i in range(size)])
+                started = grader.start([ended[first + i] for i in range(size)])
                 pending.update(enumerate(started, first))
 
-        plays = (rollout.play() for rollout in rollouts)
-        Driver(self.engine, self.grader.environments, plays, grade).run(self.on_tokens)
-        return [pending[number] for number in range(len(rollouts))]
+        Driver(self.engine, agents, grade).run(self.on_tokens)
+        return [pending[number] for number in range(len(agents))]
 
-    def _group(self, played: Sequence[SingleTurn], pending: Sequence[PendingVerdict]) -> Group:
-        first = next((rollout for rollout in played if rollout.prompt is not NO_PROMPT), played[0])
-        rollouts, problem = self.grader.finish(pending, self.truncated), first.request.problem
-        gold = gold_of(self.grader.tasks[problem.task], problem.row)
-        return Group(first.request, first.prompt, rollouts, self.grader.weights(problem), gold=gold)
+    def _group(self, state: GroupState, pending: Sequence[PendingVerdict]) -> Group:
+        problem = state.request.problem
+        task = self.mix[problem.task]
+        rollouts, weights = (
+            task.grader.finish(pending, self.truncated),
+            task.grader.weights(problem),
+        )
+        gold = gold_of(task.kinds[problem.kind], problem.row)
+        return Group(state.request, state.prompt, rollouts, weights, gold=gold)
 
 
 @dataclass(slots=True)

@@ -133,9 +133,11 @@ class RunFolder:
     ) -> None:
         write_atomic(self._rollouts / subset / f"{name}.jsonl", to_lines(rows))
 
-    def retract_correctness(self, kept_sets: Collection[str]) -> None:
-        """Takes back all that was called right or wrong, but in sets with their own graders."""
-        kept = tuple(f"{stage}/{name}/" for stage in ("base", "eval") for name in kept_sets)
+    def retract_correctness(self, task: str, kept_sets: Collection[str]) -> None:
+        """Takes back all that one task has called right or wrong, and every mean that holds it."""
+        kept = tuple(
+            f"{stage}/{name}/" for stage in ("base", "eval", "train") for name in kept_sets
+        )
         rows = (
             {k: v for k, v in row.items() if k.startswith(kept) or not _CORRECTNESS.fullmatch(k)}
             for row in self.metrics()
@@ -143,7 +145,11 @@ class RunFolder:
         write_atomic(self._metrics, to_lines(rows))
         for path in self._rollout_files():
             if path.parent.name not in kept_sets:
-                write_atomic(path, to_lines(row | {"correct": None} for row in read_lines(path)))
+                saved = (
+                    row if task and row["task"] != task else row | {"correct": None}
+                    for row in read_lines(path)
+                )
+                write_atomic(path, to_lines(saved))
 
     def rewind(self, step: int | None, *, complete: bool) -> list[Metrics]:
         """Forgets what came after `step`, or all for None. Returns the metrics that are left.

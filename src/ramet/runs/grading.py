@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from ramet.rewards.grader import Grader, GradeRequest
@@ -12,14 +13,13 @@ from ramet.rewards.referee import Evidence
 from ramet.runs import migrate
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
-from ramet.types import Completion, Episode, Group, Problem, Rollout
+from ramet.types import ONLY_TASK, Completion, Group, Problem, Rollout, Trajectory, Turn
 
-FILE = "grading.json"
 SAMPLES = 32
 """About how many responses are kept. A reward may be slow, or cost money."""
 
 
-def write_grading(run: RunFolder, evidence: Evidence, groups: Sequence[Group]) -> None:
+def write_grading(run: RunFolder, task: str, evidence: Evidence, groups: Sequence[Group]) -> None:
     """`groups` are as the grader left them. Those whose rewards differ tell the most."""
     whole = [g for g in groups if not any(map(Rollout.has_failed, g.rollouts))]
     whole.sort(key=lambda group: len({rollout.reward for rollout in group.rollouts}), reverse=True)
@@ -35,23 +35,25 @@ def write_grading(run: RunFolder, evidence: Evidence, groups: Sequence[Group]) -
         if place * len(group.rollouts) < SAMPLES
     ]
     stored = {"evidence": asdict(evidence), "samples": samples}
-    write_atomic(run.path / FILE, json.dumps(stored, default=str))
+    write_atomic(_path(run, task), json.dumps(stored, default=str))
 
 
-def read_evidence(run: RunFolder) -> Evidence:
-    if stored := _read(run):
+def read_evidence(run: RunFolder, task: str = ONLY_TASK) -> Evidence:
+    if stored := _read(run, task):
         return Evidence(**stored["evidence"])
     return (
         migrate.recover_evidence(run) if migrate.FORMER_HASHES in (run.info() or {}) else Evidence()
     )
 
 
-def grades_otherwise(run: RunFolder, grader: Grader, problems: Iterable[Problem]) -> bool:
+def grades_otherwise(
+    run: RunFolder, task: str, grader: Grader, problems: Iterable[Problem]
+) -> bool:
     """Whether the kept responses now get other scores, and the same others three times running.
 
     This notices a change in anything that a reward depends on, and lets a random reward be.
     """
-    samples = _read(run).get("samples", [])
+    samples = _read(run, task).get("samples", [])
     wanted = {tuple(sample["problem"]) for sample in samples}
     by_name = {(p.id, p.key): p for p in problems if (p.id, p.key) in wanted}
     samples = [sample for sample in samples if tuple(sample["problem"]) in by_name]
@@ -70,24 +72,41 @@ def grades_otherwise(run: RunFolder, grader: Grader, problems: Iterable[Problem]
     return not (_count_changes(now, regrade()) or _count_changes(now, regrade()))
 
 
-def _read(run: RunFolder) -> dict[str, Any]:
+def _path(run: RunFolder, task: str) -> Path:
+    return run.path / (f"grading-{task}.json" if task else "grading.json")
+
+
+def _read(run: RunFolder, task: str) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError):  # All that it holds is seen again in a step.
-        return dict(json.loads((run.path / FILE).read_bytes()))
+        return dict(json.loads(_path(run, task).read_bytes()))
     return {}
 
 
 def _response(rollout: Rollout) -> list[Any]:
-    episode = rollout.episode and asdict(replace(rollout.episode, spans=()))
-    return [rollout.response, rollout.completion.token_ids, rollout.completion.truncated, episode]
+    played = rollout.trajectory
+    episode: dict[str, Any] | None = None
+    if played.messages is not None:
+        episode = {"messages": played.messages, "opening": played.num_prompt_messages}
+        episode |= {"turns": len(played.turns), "reward": played.reward, "correct": played.correct}
+    return [played.response, played.completion.token_ids, played.truncated, episode]
 
 
 def _requests(sample: Mapping[str, Any], problem: Problem) -> list[GradeRequest]:
-    prefill, progress = sample["prefill"], tuple(sample["progress"])
     requests = []
-    for text, token_ids, truncated, fields in sample["responses"]:
+    for text, token_ids, truncated, episode in sample["responses"]:
         completion = Completion(tuple(token_ids), (), 0.0, truncated)
-        episode = Episode(**fields) if fields else None
-        requests.append(GradeRequest(problem, completion, text, prefill, progress, episode))
+        played = Trajectory.of_reply(text, completion, prefill=sample["prefill"])
+        if episode:  # A reward is told only how many turns there were.
+            blank = Turn((), Completion((), (), 0.0, False))
+            played = replace(
+                played,
+                turns=(*played.turns, *[blank] * (episode["turns"] - 1)),
+                messages=tuple(episode["messages"]),
+                num_prompt_messages=episode["opening"],
+                reward=episode["reward"],
+                correct=episode["correct"],
+            )
+        requests.append(GradeRequest(problem, played, tuple(sample["progress"])))
     return requests
 
 

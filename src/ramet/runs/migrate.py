@@ -12,8 +12,8 @@ from ramet.data.keys import History, plain_text
 from ramet.data.splits import Splitter
 from ramet.errors import UsageError
 from ramet.metrics.console import quietly
-from ramet.rewards.build import open_tasks
 from ramet.rewards.referee import Evidence
+from ramet.rollout.mix import open_tasks
 from ramet.runs.atomic import MODEL_WEIGHTS, claim
 from ramet.tasks.base import Task
 from ramet.tasks.prompts import build_messages

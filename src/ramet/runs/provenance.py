@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import CODE, code_specs, flatten
+from ramet.config.load import CODE, code_specs, every_value, general_key
 from ramet.data.sources import sha256
 from ramet.errors import UsageError, first_line
 from ramet.runs.folder import RunFolder
@@ -65,9 +65,9 @@ def code_hashes(config: Config, settings: Collection[str] = CODE) -> dict[str, l
         return [sha256(file) for file in source_files(spec)]
 
     return {
-        key: [own for spec in specs for own in hashes(spec, key)]
+        key: [digest for spec in specs for digest in hashes(spec, key)]
         for key, specs in code_specs(config).items()
-        if key in settings
+        if general_key(key) in settings
     }
 
 
@@ -125,21 +125,27 @@ def find_differences(
     old: Config, old_hashes: Mapping[str, list[str]], new: Config, hashes: Mapping[str, list[str]]
 ) -> list[str]:
     """What differs in a way that affects results. A file may move, so long as it stays the same."""
-    before, after = flatten(old.model_dump()), flatten(new.model_dump())
+    if [*old.tasks] != [*new.tasks]:
+        return [f"the tables of [tasks] were {[*old.tasks]} and are now {[*new.tasks]}"]
+    before, after = every_value(old), every_value(new)
     hashed = hashes.keys() & old_hashes.keys()
-    found = [
+    changes = [
         f"the contents of {k} have changed" for k in sorted(hashed) if hashes[k] != old_hashes[k]
     ]
     for key, value in after.items():
+        general = general_key(key)
+        if general in FREE_SETTINGS or key not in before:
+            continue
+        if general == "task.frame" and "auto" in (value, before[key]):
+            continue  # It is compared as resolved.
         may_move = key in hashed or key == "eval.sets"
-        same = _names(key, value) == _names(key, before[key]) if may_move else value == before[key]
-        same |= key == "task.frame" and "auto" in (
-            value,
-            before[key],
-        )  # It is compared as resolved.
-        if not same and key not in FREE_SETTINGS:
-            found.append(f"{key} was {before[key]!r} and is now {value!r}")
-    return found
+        if (
+            _names(general, value) != _names(general, before[key])
+            if may_move
+            else value != before[key]
+        ):
+            changes.append(f"{key} was {before[key]!r} and is now {value!r}")
+    return changes
 
 
 def _names(key: str, locations: str | list[str] | dict[str, str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Finds a task by its name."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
@@ -12,9 +12,8 @@ from ramet.tasks.cipher import Cipher
 from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
-from ramet.tasks.prompts import problem_families
 from ramet.tasks.qa import Custom, Episodes, Ungraded
-from ramet.types import DEFAULT_FAMILY, Problem
+from ramet.types import DEFAULT_FAMILY
 from ramet.utils.user_code import load_object
 
 log = logging.getLogger(__name__)
@@ -78,24 +77,9 @@ class Tasks:
             else:
                 config = self.config.model_copy(update={"name": key})
             task = self._made[key] = make_task(config)
-            own = {} if key.startswith(STOCK) else self._families
-            task.families = {DEFAULT_FAMILY: "", **task.families, **own}
+            users = {} if key.startswith(STOCK) else self._families
+            task.families = {DEFAULT_FAMILY: "", **task.families, **users}
         return self._made[key]
-
-    def families(
-        self, problems: Iterable[Problem], wanted: Sequence[str], setting: str
-    ) -> list[str]:
-        """Those that are wanted, or else all that every one of the problems can be asked in."""
-        kinds = {(p.task, *(p.variants or ())): p for p in problems}
-        first, *others = (problem_families(self[p.task], p) for p in kinds.values())
-        known = [name for name in first if all(name in families for families in others)]
-        for name in wanted:
-            if name not in (*known, "all"):
-                raise UsageError(
-                    f"{setting} has {name!r}, which is no prompt family.{suggestion(name, known)} "
-                    f"The families are: {', '.join(known)}. Add your own in prompting.families."
-                )
-        return known if not wanted or "all" in wanted else list(dict.fromkeys(wanted))
 
     def warn_of_unused_settings(self) -> None:
         default, made = TaskConfig(), self._made.values()

@@ -5,15 +5,16 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import product
+from itertools import groupby, islice, product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ramet.config.load import code_specs, stored_values
+from ramet.config.load import code_specs, general_key, stored_values, task_key
 from ramet.config.presets import learning_rates, resolve_algorithm, resolved_settings
-from ramet.curriculum.base import ShuffledSampler
+from ramet.curriculum.base import Sampler, ShuffledSampler
 from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.curriculum.task_mix import TaskMix
 from ramet.data.keys import History
 from ramet.data.splits import category_sizes
 from ramet.evaluation.evaluator import Evaluator
@@ -31,7 +32,6 @@ from ramet.models.device import GIGABYTE
 from ramet.models.loading import check_same_vocabulary
 from ramet.models.lora import adapter_settings
 from ramet.rollout.buffer import RolloutBuffer, dead_group_test
-from ramet.rollout.renderer import Renderer
 from ramet.rollout.worker import FunctionWorker, RolloutWorker
 from ramet.runs import provenance
 from ramet.runs.folder import RunFolder
@@ -109,7 +109,7 @@ def build_trainer(
             state=TrainerState(rank.learner, sampler, resume.checkpoints, resume.start, interrupts),
             folder=folder,
             export=partial(_export, rank, info, resolved.history),
-            referee=resolved.referee,
+            mix=resolved.mix,
             lineage=resolved.history,
             accepts_changes=resume.accept_changes,
             display=display,
@@ -121,7 +121,7 @@ def build_trainer(
 
 def settle_step(resolved: ResolvedConfig, setup: ModelSetup, groups: list[Group]) -> list[Group]:
     """A teacher's hints are made last, since they show what has turned out to be correct."""
-    return [*map(setup.add_hints, resolved.referee.settle(groups, training=True))]
+    return [*map(setup.add_hints, resolved.mix.settle(groups, training=True))]
 
 
 def _export(
@@ -140,7 +140,12 @@ def _export(
 def build_sampler(resolved: ResolvedConfig) -> ProblemSampler:
     config, train = resolved.config, resolved.data.train
     return ProblemSampler(
-        train, resolved.families, config.curriculum, config.prompting, config.seed
+        train,
+        resolved.families,
+        config.curriculum,
+        config.prompting,
+        config.seed,
+        config.task_weights(),
     )
 
 
@@ -155,22 +160,22 @@ def prepare_model(
         check_devices(config.device, local_rank_count(cluster), actors)
     tokens = resolved.steps * rollout.prompts * rollout.samples * rollout.max_tokens
     local_rank, train = 0 if several else None, resolved.data.train
-    setup = ModelSetup(config, resolved.grader, earlier, local_rank, tokens=tokens, problems=train)
+    setup = ModelSetup(config, resolved.mix, earlier, local_rank, tokens=tokens, problems=train)
     setup.on_tokens = display.count_tokens
     lengths = resolved.data.train, rollout.max_tokens, "rollout.max_tokens", resolved.families
-    setup.renderer.check_lengths(*lengths)
+    setup.check_lengths(*lengths)
     if config.eval.every:
-        _check_eval_lengths(resolved, setup.renderer)
+        _check_eval_lengths(resolved, setup)
     if setup.teacher_info is not setup.info:
         check_same_vocabulary(setup.info, setup.teacher_info)
-        setup.renderer.check_lengths(*lengths, setup.teacher_info)
+        setup.check_lengths(*lengths, setup.teacher_info)
     if resolve_algorithm(config).supervised:
-        first = GroupRequest(resolved.data.train[0], Stream.TRAIN, 0)
-        setup.demonstrations.check(resolved.data.train, first)
+        setup.demonstrations.check(resolved.data.train)
     try_plugins(config)
     advantage = config.algorithm.advantage
     if is_code(advantage) and "correct" in Plugin(advantage, "algorithm.advantage").wants:
-        resolved.referee.needed_by = f"The advantage {advantage}"
+        for name in {problem.task for problem in train}:
+            resolved.mix[name].referee.needed_by = f"The advantage {advantage}"
     adapter = trains_adapter(config, setup.size)
     highest = HIGHEST_LR["adapter" if adapter else "all"]
     lr = learning_rates(config, adapter=adapter)["optim.lr"]
@@ -182,13 +187,13 @@ def prepare_model(
 def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[Example]]:
     """The reference solutions of each update of the warm start."""
     config, train = resolved.config, resolved.data.train
-    order = ShuffledSampler(len(train), f"{config.seed}/{Stream.WARMSTART.value}")
-    size, indices = (
-        config.warmstart.batch,
-        order.draw(config.warmstart.steps * config.warmstart.batch),
-    )
-    requests = (GroupRequest(train[i], Stream.WARMSTART, n) for n, i in enumerate(indices))
-    examples = [setup.demonstrations.for_warm_start(request) for request in requests]
+    seed, size = f"{config.seed}/{Stream.WARMSTART.value}", config.warmstart.batch
+    order: Sampler = ShuffledSampler(len(train), seed)
+    if config.tasks:
+        order = TaskMix([problem.task for problem in train], config.task_weights(), seed)
+    indices = order.draw(config.warmstart.steps * size)
+    requests = [GroupRequest(train[i], Stream.WARMSTART, n) for n, i in enumerate(indices)]
+    examples = setup.demonstrations.for_warm_start(requests)
     batches = [examples[start : start + size] for start in range(0, len(examples), size)]
     lengths = [len(example.completion) for example in examples]
     if lengths and median(lengths) > config.rollout.max_tokens:
@@ -212,11 +217,11 @@ def start_workers(
     )
     size, private = rank_count(cluster), actors and not cluster.address
     specs = code_specs(config)
-    for_ranks = {key: own for key, own in specs.items() if key != "curriculum.sampler" and size > 1}
+    for_ranks = {k: code for k, code in specs.items() if k != "curriculum.sampler" and size > 1}
     for_actors = {
-        key: own
-        for key, own in specs.items()
-        if key in (*GRADING_CODE, "eval.signature") and actors
+        key: code
+        for key, code in specs.items()
+        if general_key(key) in (*GRADING_CODE, "eval.signature") and actors
     }
     objects = pack_objects(for_ranks, "the other ranks")
     actors_objects = pack_objects(for_actors, "Ray's workers")
@@ -244,9 +249,9 @@ def evaluate_model(
     """Loads the model for generation alone, and evaluates it once."""
     config, sampling = resolved.config, resolved.config.eval_sampling()
     tokens = sum(map(len, resolved.data.sets.values())) * sampling.samples * sampling.max_tokens
-    setup = ModelSetup(config, resolved.grader, tokens=tokens, training=False)
+    setup = ModelSetup(config, resolved.mix, tokens=tokens, training=False)
     setup.on_tokens = display.count_tokens
-    _check_eval_lengths(resolved, setup.renderer)
+    _check_eval_lengths(resolved, setup)
     policy = setup.load_for_generation(checkpoint)
     with setup.open_engine(policy) as engine:
         evaluator = _build_evaluator(resolved, setup.build_rollouts(engine)[Stream.EVAL], display)
@@ -256,69 +261,76 @@ def evaluate_model(
 def _build_evaluator(
     resolved: ResolvedConfig, worker: RolloutWorker, display: Display
 ) -> Evaluator:
-    config, families = resolved.config, resolved.eval_families
-    return Evaluator(worker, resolved.data, families, config.eval, resolved.referee, display)
+    config, families, weights = (
+        resolved.config,
+        resolved.eval_families,
+        resolved.config.task_weights(),
+    )
+    return Evaluator(worker, resolved.data, families, config.eval, resolved.mix, weights, display)
 
 
-def _check_eval_lengths(resolved: ResolvedConfig, renderer: Renderer) -> None:
+def _check_eval_lengths(resolved: ResolvedConfig, setup: ModelSetup) -> None:
     config = resolved.config
     setting = "rollout.max_tokens" if config.eval.max_tokens == "auto" else "eval.max_tokens"
     for name, problems in resolved.data.sets.items():
-        families = [DEFAULT_FAMILY, *(resolved.eval_families if name == MAIN_SET else ())]
-        renderer.check_lengths(problems, config.eval_sampling().max_tokens, setting, families)
+        is_tasks = name in (MAIN_SET, *config.tasks)
+        families = [DEFAULT_FAMILY, *(resolved.eval_families if is_tasks else ())]
+        setup.check_lengths(problems, config.eval_sampling().max_tokens, setting, families)
 
 
 def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank) -> dict[str, Any]:
     """The contents of run.json."""
-    config, data, own, policy = (
-        resolved.config,
-        resolved.data,
-        setup.device_config,
-        rank.learner.policy,
-    )
+    config, data, fitted = resolved.config, resolved.data, setup.device_config
+    policy = rank.learner.policy
+    firsts = {name: problems[0] for name, problems in resolved.problems_by_task().items()}
+    by_task = {}
+    for name, problem in firsts.items():
+        by_task[task_key(name, "task.name")] = problem.kind
+        by_task[task_key(name, "task.frame")] = setup.renderers[name].chat.frame.name
+        by_task[task_key(name, "task.reply_prefix")] = setup.prompt(problem).prefill
     local = rank.local.get(Stream.TRAIN)
     settings = {
         "steps": resolved.steps,
-        **own.choices(),
+        **fitted.choices(),
         "rollout.engine": local.engine.name
         if local
         else engine_name(policy, config.rollout.engine),
-        "rollout.max_rows": own.max_rows,
-        "task.name": data.train[0].task,
-        "task.frame": setup.renderer.chat.frame.name,
-        "task.reply_prefix": setup.renderer.prompt(data.train[0]).prefill,
-        "rollout.cache_gb": own.cache_bytes and own.cache_bytes / GIGABYTE,
+        "rollout.max_rows": fitted.max_rows,
+        **by_task,
+        "task.name": resolved.task_name,
+        "rollout.cache_gb": fitted.cache_bytes and fitted.cache_bytes / GIGABYTE,
         **resolved_settings(config, adapter=trains_adapter(config, setup.size)),
         **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
-        "optim.pack_tokens": own.pack_tokens,
+        "optim.pack_tokens": fitted.pack_tokens,
         "prompting.use": list(resolved.families),
         "eval.k": config.eval.ks(),
         "eval.max_tokens": config.eval_sampling().max_tokens,
     }
     return {
         "versions": provenance.versions(config),
-        "hardware": provenance.hardware(own.name),
+        "hardware": provenance.hardware(fitted.name),
         "hashes": resolved.hashes,
         "fingerprints": _fingerprints(resolved, setup),
         "settings": stored_values(config),
         "resolved": settings,
-        "usage": setup.usage(data.train[0]),
+        "usage": setup.usage([firsts[name] for name in dict.fromkeys(p.task for p in data.train)]),
         "fast_path": policy.fast,
         "graders": resolved.graders,
         "categories": category_sizes(data.train),
         "problems": {"train": len(data.train), "left_out": data.bad_rows}
-        | {f"eval/{name}".rstrip("/"): len(found) for name, found in data.sets.items()},
+        | {f"eval/{name}".rstrip("/"): len(members) for name, members in data.sets.items()},
     }
 
 
 def _fingerprints(resolved: ResolvedConfig, setup: ModelSetup) -> dict[str, str]:
     """Of what a run depends on, beside its settings and data, and a checkpoint does not hold."""
-    pairs = product(resolved.data.train[:16], resolved.families)
-    prompts = repr([setup.renderer.prompt(*pair).token_ids for pair in pairs]).encode()
+    tasks = groupby(resolved.data.train, lambda problem: problem.task)
+    pairs = product([p for _, members in tasks for p in islice(members, 16)], resolved.families)
+    prompts = repr([setup.prompt(*pair).token_ids for pair in pairs]).encode()
     is_adapter = trains_adapter(setup.config, setup.size)
-    found = {MODEL_FILES: base_fingerprint(setup.info.name, weights=is_adapter)}
+    fingerprints = {MODEL_FILES: base_fingerprint(setup.info.name, weights=is_adapter)}
     if setup.teacher_info is not setup.info:
-        found["the teacher's files"] = base_fingerprint(setup.teacher_info.name)
-        found["the teacher's weights"] = model_fingerprint(setup.config.teacher.model)
-    found["the end tokens"] = repr(sorted(setup.renderer.chat.end_tokens))
-    return found | {"the rendered prompts": hashlib.sha256(prompts).hexdigest()}
+        fingerprints["the teacher's files"] = base_fingerprint(setup.teacher_info.name)
+        fingerprints["the teacher's weights"] = model_fingerprint(setup.config.teacher.model)
+    fingerprints["the end tokens"] = repr(sorted(setup.end_tokens))
+    return fingerprints | {"the rendered prompts": hashlib.sha256(prompts).hexdigest()}

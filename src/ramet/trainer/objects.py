@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import CODE, Source, flatten, load_config
+from ramet.config.load import CODE, Source, flatten, general_key, load_config
 from ramet.data.tables import check_table
 from ramet.errors import UsageError
 from ramet.runs.lineage import keys_in_memory, write_model_lineage
-from ramet.utils.objects import DATA, PREFIX, providing
+from ramet.utils.objects import DATA, PREFIX, is_data, providing
 
 SETTINGS = {
     "model": "model",
@@ -33,8 +33,17 @@ MODELS = "_models"
 """Beside the run folder, this holds the models and tokenizers that were given in memory."""
 
 
-def as_overrides(**arguments: Any) -> dict[str, Any]:
-    return {SETTINGS[name]: value for name, value in arguments.items() if value is not None}
+def as_overrides(tasks: Any = None, **arguments: Any) -> dict[str, Any]:
+    """The keyword arguments of `train` as settings. Each of `tasks` may use the same keywords."""
+    values = {SETTINGS[name]: value for name, value in arguments.items() if value is not None}
+    if not isinstance(tasks := tasks or {}, Mapping) or not all(
+        isinstance(table, Mapping) for table in tasks.values()
+    ):
+        raise UsageError('Give tasks as {"NAME": {"train_dataset": rows, "weight": 2}, ...}.')
+    for name, table in tasks.items():
+        keys = (SETTINGS.get(key, key).removeprefix("task.") for key in table)
+        values |= flatten({"tasks": {name: dict(zip(keys, table.values(), strict=True))}})
+    return values
 
 
 def name_objects(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -47,18 +56,17 @@ def name_objects(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, 
         values = flatten(source) | values
         source = None
     objects: dict[str, Any] = {}
-    for setting in (setting for setting in CODE if setting in values):
-        own = values[setting]
-        if setting in ("task.reward", "task.tools"):
-            listed = own if isinstance(own, list | tuple) else [own]
-            values[setting] = [_name_code(item, objects) for item in listed]
-        else:
-            values[setting] = _name_code(own, objects)
-    for setting, spec in DATA.items():
-        table = values.get(setting, "")
-        if not (_is_name(table) or (setting == "task.train" and _are_locations(table))):
-            check_table(table, spec.removeprefix(PREFIX))
-            values[setting], objects[spec] = spec, table
+    for key, value in [*values.items()]:
+        if (setting := general_key(key)) in ("task.reward", "task.tools"):
+            listed = value if isinstance(value, list | tuple) else [value]
+            values[key] = [_name_code(item, objects) for item in listed]
+        elif setting in CODE:
+            values[key] = _name_code(value, objects)
+        elif setting in DATA and not (_is_name(value) or _are_locations(value, setting)):
+            task = key.split(".")[1] + "." if key != setting else ""
+            values[key] = DATA[setting].replace(PREFIX, PREFIX + task)
+            check_table(value, values[key].removeprefix(PREFIX))
+            objects[values[key]] = value
     loaded = {
         key: values.pop(key) for key in ("model", "tokenizer") if not _is_name(values.get(key, ""))
     }
@@ -93,9 +101,11 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _are_locations(value: Any) -> bool:
+def _are_locations(value: Any, setting: str) -> bool:
     """Paths or Hub names, as opposed to rows, or to questions that were given in place of rows."""
-    if not (isinstance(value, list | tuple) and value and all(map(_is_name, value))):
+    if setting != "task.train" or not (
+        isinstance(value, list | tuple) and value and all(map(_is_name, value))
+    ):
         return False
     return any(map(os.path.exists, value)) or all(re.search(r"\w[./]\w", str(v)) for v in value)
 
@@ -106,7 +116,7 @@ def _name_code(value: Any, objects: dict[str, Any]) -> str:
         return str(os.fspath(value))
     name = PREFIX + object_name(value)
     numbered = (name if number == 1 else f"{name}_{number}" for number in count(1))
-    spec = next(own for own in numbered if own not in objects and own not in DATA.values())
+    spec = next(spec for spec in numbered if spec not in objects and not is_data(spec))
     objects[spec] = value
     return spec
 
@@ -122,15 +132,17 @@ def _locate(config: Config, model: Any = None, tokenizer: Any = None) -> dict[st
                 f"{name} is a {type(value).__name__}. Give one from transformers, or its name."
             )
     runs = Path("runs") if config.out == "auto" else Path(config.out).expanduser().absolute().parent
-    found = {} if tokenizer is None else {"tokenizer": locate_tokenizer(tokenizer, runs / MODELS)}
+    locations = (
+        {} if tokenizer is None else {"tokenizer": locate_tokenizer(tokenizer, runs / MODELS)}
+    )
     if model is None:
-        return found
+        return locations
     lacks_tokenizer = tokenizer is None and config.tokenizer == "auto"
     if lacks_tokenizer and not model.name_or_path:
         raise UsageError("The model was not loaded from files. Give its tokenizer too.")
-    found["model"] = locate_model(model, runs / MODELS)
-    if found["model"] != model.name_or_path:  # It is stored as a copy.
-        write_model_lineage(Path(found["model"]), keys_in_memory(model), None)
-    if lacks_tokenizer and found["model"] != model.name_or_path:
-        found["tokenizer"] = model.name_or_path
-    return found
+    locations["model"] = locate_model(model, runs / MODELS)
+    if locations["model"] != model.name_or_path:  # It is stored as a copy.
+        write_model_lineage(Path(locations["model"]), keys_in_memory(model), None)
+    if lacks_tokenizer and locations["model"] != model.name_or_path:
+        locations["tokenizer"] = model.name_or_path
+    return locations

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ class ResumeState:
 
     def __init__(self, resolved: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
         config = resolved.config
-        self.folder = RunFolder(run_path(config, resolved.data.train[0].task))
+        self.folder = RunFolder(run_path(config, resolved.task_name))
         self.accept_changes = accept_changes
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
         self.start: Position | None = None
@@ -128,9 +127,9 @@ class ResumeState:
         changes = [
             f"{name} have changed" for name in now if before.get(name, now[name]) != now[name]
         ]
-        frames = [own["resolved"]["task.frame"] for own in (stored, info)]
-        if frames[0] != frames[1]:
-            changes.append(f"task.frame was {frames[0]!r} and is now {frames[1]!r}")
+        for key, frame in info["resolved"].items():
+            if key.endswith(".frame") and (earlier := stored["resolved"].get(key, frame)) != frame:
+                changes.append(f"{key} was {earlier!r} and is now {frame!r}")
         _refuse_changes(self.folder, changes, accept_changes=self.accept_changes)
 
     def create_folder(self) -> None:
@@ -153,20 +152,22 @@ def is_finished(resolved: ResolvedConfig, folder: RunFolder) -> bool:
 
 
 def _changes(resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any]) -> list[str]:
-    config, data = as_begun(resolved.config, folder), resolved.data
+    config = as_begun(resolved.config, folder)
     if changes := find_differences(
         folder.trained_config(), info["hashes"], config, resolved.hashes
     ):
         return changes
-    is_users = config.task.reward or not resolved.tasks[data.train[0].task].traits.built_in
-    if resolved.grader.environments.is_trls:
-        return []  # Its rewards read the episodes' environments, which are gone.
-    problems = chain(data.train, *data.sets.values())
-    if is_users and grades_otherwise(folder, resolved.grader, problems):
-        return [
-            "the reward now gives saved responses other scores, so something it reads has changed"
-        ]
-    return []
+    for name, problems in resolved.problems_by_task().items():
+        task = resolved.mix[name]
+        is_users = task.config.reward or not task.kinds[problems[0].kind].traits.built_in
+        # The rewards of TRL's environments read the episodes' instances, which are gone.
+        can_regrade = is_users and not task.environments.is_trls
+        if can_regrade and grades_otherwise(folder, name, task.grader, problems):
+            changes.append(
+                f"the reward {f'of {name} ' if name else ''}now gives saved responses other "
+                "scores, so something it reads has changed"
+            )
+    return changes
 
 
 def _check_same_run(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.config.task import MEAN
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.data.keys import History
 from ramet.errors import DivergedError, first_line
@@ -19,12 +20,12 @@ from ramet.learner.learner import Learner
 from ramet.metrics.callbacks import Event, notify
 from ramet.metrics.console import Display, Phase, in_notebook
 from ramet.metrics.health import Fall, HealthWarnings, find_fall
-from ramet.metrics.rollouts import add_prefix, strip_prefix, token_metrics, train_metrics
+from ramet.metrics.rollouts import add_prefix, by_origin, strip_prefix, token_metrics, train_metrics
 from ramet.report.html import LiveReport
 from ramet.report.notebook import LiveCurve
 from ramet.rewards.records import rollout_rows
-from ramet.rewards.referee import Referee
 from ramet.rollout.buffer import RolloutBuffer
+from ramet.rollout.mix import Mix
 from ramet.runs.atomic import add_dependant, replace_folder
 from ramet.runs.checkpoint import BestModel, Checkpoints, Position
 from ramet.runs.folder import RunFolder
@@ -118,7 +119,7 @@ class Trainer:
     folder: RunFolder
     export: Callable[..., None]
     """Writes the policy into a folder, with the keys of any problems that it was `chosen_on`."""
-    referee: Referee
+    mix: Mix
     lineage: History
     accepts_changes: bool
     display: Display
@@ -131,7 +132,7 @@ class Trainer:
     _history: list[Metrics] = field(init=False)
     _times: Metrics = field(default_factory=dict)
     _phase: Phase = field(init=False)
-    _can_regrade: bool | None = None
+    _can_regrade: dict[str, bool] = field(default_factory=dict)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -144,7 +145,8 @@ class Trainer:
         add_dependant(Path(self.config.model), folder.path)
         write_run_lineage(folder, self.lineage)
         if self.accepts_changes or state.saved is None:
-            write_grading(folder, self.referee.evidence, [])
+            for name, task in self.mix.items():
+                write_grading(folder, name, task.referee.evidence, [])
         folder.write_info({**self.info, "finished": False})
         folder.write_config(self.config)
         self.display.log_to(folder.log)
@@ -217,7 +219,7 @@ class Trainer:
         self._times[name] = time.perf_counter() - start
 
     def check(self, groups: Sequence[Group]) -> None:
-        self.referee.check_failures(groups, training=True)
+        self.mix.check_failures(groups, training=True)
 
     def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
         metrics = add_prefix("train", train_metrics(groups)) | update.metrics
@@ -228,7 +230,7 @@ class Trainer:
         metrics |= add_prefix("time", {"step": sum(self._times.values()), **self._times})
         rollouts = list(rollout_rows(groups, update))
         self.folder.write_rollouts(f"train-{step}", rollouts)
-        self._phase.reached(step, _step_note(metrics, graded=groups[0].request.problem.graded))
+        self._phase.reached(step, _step_note(metrics, groups))
         self.state.reach(Position(True, step), metrics)
         metrics |= self._notify("on_step_end", metrics, rollouts)
         self._complete()
@@ -281,19 +283,29 @@ class Trainer:
             best.consider(step, *halves)
         self._history.append({"step": step, **row})
         self.folder.append_metrics(self._history[-1])
-        if self.referee.is_retracted:
-            self.folder.retract_correctness([name for name in config.eval.sets if name in GRADED])
-            self._history[:], self.referee.is_retracted = self.folder.metrics(), False
-        if self._can_regrade is None and self.referee.latest:
-            # A reward that keeps state cannot be asked the same again.
-            self._can_regrade = not any(map(has_changed, [config.task.name, *config.task.reward]))
-        samples = self.referee.latest if self._can_regrade else ()
-        write_grading(self.folder, self.referee.evidence, samples)
+        self._save_grading()
         state.reach(state.position, None)
         self._notify("on_log", self._history[-1], rollouts)
         due = self._due(step, config.checkpoint.every) if step else warmed or not self.steps
         if due or self._overdue():
             state.save()
+
+    def _save_grading(self) -> None:
+        for name, task in self.mix.items():
+            referee = task.referee
+            if referee.is_retracted:
+                others = [
+                    *(s for s in self.config.eval.sets if s in GRADED),
+                    *self.mix.keys() - {name},
+                ]
+                self.folder.retract_correctness(name, others)
+                self._history[:], referee.is_retracted = self.folder.metrics(), False
+            if name not in self._can_regrade and referee.latest:
+                # A reward that keeps state cannot be asked the same again.
+                code = [task.config.name, *task.config.reward]
+                self._can_regrade[name] = not any(map(has_changed, code))
+            samples = referee.latest if self._can_regrade.get(name) else ()
+            write_grading(self.folder, name, referee.evidence, samples)
 
     def _is_budget_spent(self) -> bool:
         budget, rows = self.config.rollout.token_budget, [*self._history, self.state.row or {}]
@@ -319,7 +331,10 @@ class Trainer:
             return None
         metric = self.config.checkpoint.best_by
         if metric == "auto":
-            metric = "pass@1" if self.referee.rule() else "reward"
+            weights = self.config.task_weights()
+            scored = [task for name, task in self.mix.items() if weights.get(name, not weights)]
+            metric = "pass@1" if all(task.referee.rule() for task in scored) else "reward"
+            metric = f"{MEAN}/{metric}" if weights else metric
         export = partial(self.export, chosen_on=self.evaluator.selection_keys())
         return BestModel(self.folder.best, metric, export)
 
@@ -346,14 +361,16 @@ class Trainer:
         return f"Last metrics: {', '.join(parts) or 'none yet'}. The log is {self.folder.log}."
 
 
-def _step_note(metrics: Metrics, *, graded: bool) -> str:
+def _step_note(metrics: Metrics, groups: Sequence[Group]) -> str:
     """What a step's line of progress says."""
-    if not graded:
+    if not any(group.request.problem.graded for group in groups):
         note = f"loss {metrics['train/loss']:.3f}"
     elif "train/reward" in metrics:
         note = f"reward {metrics['train/reward']:.3f}"
     else:
         note = "reward missing"
-    if len(named := strip_prefix("train/reward", metrics)) > 1:
+    by_name = {name: f"train/{name}/reward" for name in sorted(by_origin(groups))}
+    named = {name: metrics[key] for name, key in by_name.items() if key in metrics}
+    if named or len(named := strip_prefix("train/reward", metrics)) > 1:
         note += f" ({', '.join(f'{name:.16} {named[name]:.2f}' for name in [*named][:5])})"
     return f"{note}  {metrics['tokens/completion'] / metrics['time/step']:.0f} tokens/s"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, groupby
 from pathlib import Path
 
 from ramet.config import Config
@@ -19,22 +20,22 @@ from ramet.config.presets import (
     resolve_algorithm,
     resolve_teacher,
 )
+from ramet.config.task import MEAN, TaskConfig
 from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
 from ramet.data.keys import History, all_keys
-from ramet.data.splits import Datasets, Splitter, limit_eval_sets
-from ramet.errors import UsageError, lost_backslash, require, suggestion
+from ramet.data.mix import load_mix
+from ramet.data.splits import Datasets, limit_eval_sets
+from ramet.errors import UsageError, lost_backslash, naming_task, require, suggestion
 from ramet.launch.process import rank_count
 from ramet.metrics.console import quietly
-from ramet.rewards.build import open_grader
-from ramet.rewards.grader import Grader
-from ramet.rewards.referee import Referee
+from ramet.rollout.mix import Mix, open_mix
 from ramet.runs.folder import RunFolder, run_path, runs_of_study
 from ramet.runs.lineage import check_adapter_base, model_history, run_history, run_of
 from ramet.runs.migrate import FORMER_HASHES, as_begun, former_key
 from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
-from ramet.tasks.registry import Tasks, implied_task
+from ramet.tasks.registry import implied_task
 from ramet.trainer.correctness import build_referee, try_grader
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Problem
 
@@ -48,9 +49,7 @@ class ResolvedConfig:
     """A run's settings with its problems and grader, all checked against each other."""
 
     config: Config
-    tasks: Tasks
-    grader: Grader
-    referee: Referee
+    mix: Mix
     data: Datasets
     history: History
     """Of the model, once it has been trained on this data too."""
@@ -72,7 +71,22 @@ class ResolvedConfig:
     @property
     def graders(self) -> dict[str, str]:
         """What grades each evaluation set."""
-        return {name: self.grader.name(problems[0]) for name, problems in self.data.sets.items()}
+        firsts = {name: problems[0] for name, problems in self.data.sets.items()}
+        firsts |= {p.source: p for p in self.data.sets.get(MAIN_SET, []) if p.source}
+        return {name: self.mix[p.task].grader.name(p) for name, p in firsts.items()}
+
+    @property
+    def task_name(self) -> str:
+        """What task.name has come to or, for a mix, the names of its tasks."""
+        problems = self.data.train or next(iter(self.data.sets.values()))
+        return "+".join(self.config.tasks) or problems[0].kind
+
+    def problems_by_task(self) -> dict[str, list[Problem]]:
+        """Each task's training problems, and then those that it is evaluated on."""
+        members: dict[str, list[Problem]] = {}
+        for problem in chain(self.data.train, *self.data.sets.values()):
+            members.setdefault(problem.task, []).append(problem)
+        return members
 
 
 @contextmanager
@@ -88,9 +102,11 @@ def resolve_config(
     # A run that is resumed has a say in its split, and its default folder is named for the task.
     task = config.task
     likely = implied_task(task) or "countdown"
-    run = _begun_run(config, likely if task.name == "auto" else task.name)
+    run = _begun_run(
+        config, "+".join(config.tasks) or (likely if task.name == "auto" else task.name)
+    )
     with _resolve(config, run, training=True) as resolved:
-        actual = _begun_run(config, resolved.data.train[0].task)
+        actual = _begun_run(config, resolved.task_name)
         if (actual and actual.path) == (run and run.path):
             yield resolved
             return
@@ -118,11 +134,11 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
         history = replace(history, trained_on=model_history(config.model).trained_on)
     if training and (former_hashes := _former_hashes_of_study(config)):
         history = replace(history, former_key=former_key, former_hashes=former_hashes)
-    with open_grader(config) as grader:
-        tasks = grader.tasks
-        splitter = Splitter(tasks, config.eval.sets, config.curriculum.category, history)
-        data = splitter.for_training() if training else splitter.for_evaluation()
-        if any(not own[0].graded for own in (data.train, *data.sets.values()) if own):
+    with open_mix(config) as mix:
+        kinds, category = {n: task.kinds for n, task in mix.items()}, config.curriculum.category
+        tables = config.task_configs()
+        data = load_mix(tables, kinds, config.eval.sets, category, history, training=training)
+        if not all(problem.graded for problem in chain(data.train, *data.sets.values())):
             config, data = _without_grader(config, data, training=training)
         if not data.sets and (config.eval.every or not training):
             raise UsageError(
@@ -131,27 +147,30 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
                 else NO_GRADER
             )
         problems = data.train or next(iter(data.sets.values()))
-        _check_episodes(config, problems)
         try:
             check_category_column(config.curriculum.category, problems)
         except UsageError as error:
             if training or run is None:
                 raise
             log.warning("%s", error)  # A run's column may be in its training problems alone.
-        tasks.warn_of_unused_settings()
-        asked, held = config.eval.families, data.sets.get(MAIN_SET) or problems
-        families = tasks.families(held, asked, "eval.families") if asked else []
+        held = [p for name in config.tasks or [MAIN_SET] for p in data.sets.get(name, [])]
+        asked = config.eval.families
+        families = mix.families(held or problems, asked, "eval.families") if asked else []
         data = limit_eval_sets(data, config.eval.problems, config.task.seed, history.evaluated)
         history = History(
             history.trained_on | all_keys(data.train),
             data.held_out,
             frozenset(problem.key for members in data.sets.values() for problem in members),
         )
-        referee = build_referee(config, run, training=training)
-        resolved = ResolvedConfig(config, tasks, grader, referee, data, history, families)
+        resolved = ResolvedConfig(config, mix, data, history, families)
         for name, graded_by in resolved.graders.items():
             log.info("The %s problems are graded by %s.", name or "held-out", graded_by)
-        try_grader(config, grader, referee, problems[0], resolved.steps)
+        for name, members in resolved.problems_by_task().items():
+            with naming_task(name):
+                _check_episodes(config, mix[name].config, members)
+                mix[name].kinds.warn_of_unused_settings()
+                mix[name].referee = build_referee(config, name, run, training=training)
+                try_grader(config, mix[name], members[0], resolved.steps)
         if training:
             is_migrated = bool(former_hashes) or FORMER_HASHES in ((run and run.info()) or {})
             resolved = _resolve_training(resolved, is_migrated=is_migrated)
@@ -174,15 +193,15 @@ def _check_backslashes(config: Config) -> None:
             raise UsageError(f"{key} has {fault}")
 
 
-def _check_episodes(config: Config, problems: Sequence[Problem]) -> None:
-    if not config.task.has_episodes():
+def _check_episodes(config: Config, task: TaskConfig, problems: Sequence[Problem]) -> None:
+    if not task.has_episodes():
         return
-    if rendered := next((own for own in problems if own.form == "rendered"), None):
+    if rendered := next((p for p in problems if p.form == "rendered"), None):
         raise UsageError(
             f"The prompt of {rendered.id} has been through a chat template already, so no turn can "
             "be added to it. Give the question as text or as messages."
         )
-    if config.task.environment and config.rollout.max_prompt_tokens:
+    if task.environment and config.rollout.max_prompt_tokens:
         raise UsageError(
             "An environment's prompt is known only once it has been reset, so "
             "rollout.max_prompt_tokens cannot leave out long ones. Set it to 0."
@@ -193,6 +212,9 @@ def _without_grader(config: Config, data: Datasets, *, training: bool) -> tuple[
     """A run that needs no reward can do without one, but it is then not evaluated."""
     if not training or config.checkpoint.best or resolve_algorithm(config).policy_weight:
         raise UsageError(NO_GRADER)
+    graded = {name: members for name, members in data.sets.items() if members[0].graded}
+    if config.tasks and graded:
+        return config, replace(data, sets=graded)
     if config.eval.every:
         level = logging.WARNING if data.sets else logging.INFO
         log.log(
@@ -228,8 +250,16 @@ def _check_best_by(config: Config) -> None:
     known += ["reward", "correct", "valid", "length", "entropy", "truncated", "reward_std"]
     name = config.checkpoint.best_by.removeprefix("eval/")
     first, _, rest = name.partition("/")
-    own = re.sub("_(?:low|high|gain)@", "@", rest if first in config.eval.sets else name)
-    if own not in (*known, "auto") and not own.startswith(("reward/", "category/", "family/")):
+    sets = [*config.eval.sets, *config.tasks, *([MEAN] if config.tasks else [])]
+    metric = re.sub("_(?:low|high|gain)@", "@", rest if first in sets else name)
+    if config.tasks and first not in (*sets, "auto"):
+        raise UsageError(
+            f"checkpoint.best_by is {name!r}, and a mix is scored by task. Give {MEAN}/{name}, or "
+            f"one task's, such as {sets[0]}/{name}."
+        )
+    if metric not in (*known, "auto") and not metric.startswith(
+        ("reward/", "category/", "family/")
+    ):
         raise UsageError(
             f"checkpoint.best_by is {name!r}, which evaluation does not measure."
             f"{suggestion(name, known)} It measures: {', '.join(known)}."
@@ -245,18 +275,21 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
         info = read_model_info(
             config.model, trusted=config.trust_remote_code, tokenizer_name=config.tokenizer
         )
-        renderer = Renderer(resolved.tasks, info, resolved.grader.environments.tools)
+        renderers = {
+            n: Renderer(t.kinds, info, t.environments.tools) for n, t in resolved.mix.items()
+        }
 
     def keep(what: str, problems: list[Problem], families: Sequence[str]) -> list[Problem]:
-        long = (
-            {id(own) for own, _ in renderer.longer_than(problems, limit, families)}
-            if problems
-            else ()
-        )
+        long = {
+            id(problem)
+            for task, members in groupby(problems, lambda problem: problem.task)
+            for problem, _ in renderers[task].longer_than([*members], limit, families)
+        }
         kept = [problem for problem in problems if id(problem) not in long]
-        if problems and not kept:
+        if emptied := sorted({p.task for p in problems} - {p.task for p in kept}):
+            whose = f"{emptied[0]} {what}".strip()
             raise UsageError(
-                f"Every {what} prompt has over {limit} tokens. Raise rollout.max_prompt_tokens."
+                f"Every {whose} prompt has over {limit} tokens. Raise rollout.max_prompt_tokens."
             )
         if count := len(problems) - len(kept):
             log.warning(f"Left out {count} {what} problems whose prompt has over {limit} tokens.")
@@ -266,7 +299,9 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
         keep("training", data.train, resolved.families),
         [DEFAULT_FAMILY, *resolved.eval_families],
     )
-    sets = {name: keep(name or "held-out", own, families) for name, own in data.sets.items()}
+    sets = {
+        name: keep(name or "held-out", members, families) for name, members in data.sets.items()
+    }
     skipped = {name: data.skipped[name] + len(data.sets[name]) - len(sets[name]) for name in sets}
     bad_rows = data.bad_rows + len(data.train) - len(train)
     return replace(
@@ -297,7 +332,7 @@ def _resolve_training(resolved: ResolvedConfig, *, is_migrated: bool) -> Resolve
         resolve_algorithm(resolved.config),
     )
     check_feedback_column(config, algorithm, train)
-    families = training_families(config, resolved.tasks, train)
+    families = training_families(config, resolved.mix, train)
     warn_about_categories(config.curriculum, train, resolved.data.sets.get(MAIN_SET, []))
     counts = count_responses(config, resolved.steps, sum(map(len, resolved.data.sets.values())))
     doubts = [] if is_migrated else config_warnings(config, algorithm)  # It has former defaults.
@@ -311,10 +346,9 @@ def with_absolute_paths(config: Config) -> Config:
     return load_config(None, anchor_paths(flatten(stored_values(config)), Path.cwd()))
 
 
-def training_families(config: Config, tasks: Tasks, problems: Sequence[Problem]) -> list[str]:
-    own = config.prompting
-    families = tasks.families(problems, own.use, "prompting.use")
-    if own.mode == "off":
+def training_families(config: Config, mix: Mix, problems: Sequence[Problem]) -> list[str]:
+    families = mix.families(problems, config.prompting.use, "prompting.use")
+    if config.prompting.mode == "off":
         return [DEFAULT_FAMILY]
     if len(families) == 1:
         log.warning(

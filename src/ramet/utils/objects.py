@@ -30,10 +30,15 @@ def is_object(spec: str) -> bool:
     return spec.startswith(PREFIX)
 
 
+def is_data(spec: str) -> bool:
+    """Whether it names a data set. In a mix, the task's name and a dot come before the rest."""
+    return is_object(spec) and PREFIX + spec.removeprefix(PREFIX).split(".")[-1] in DATA.values()
+
+
 @contextmanager
 def providing(objects: Mapping[str, Any]) -> Iterator[None]:
     """Makes these objects known by their `<python>:NAME`."""
-    code = {spec: value for spec, value in objects.items() if spec not in DATA.values()}
+    code = {spec: value for spec, value in objects.items() if not is_data(spec)}
     found = {spec: fingerprint(value) for spec, value in code.items()}
     _when_given.update(found)
     found = {spec: _before_a_run.get(own, own) for spec, own in found.items()}

@@ -46,7 +46,8 @@ def test_a_written_config_has_every_setting_and_reads_back(tmp_path, recipe):
     (tmp_path / "c.toml").write_text(to_toml(config))
     assert load_config(tmp_path / "c.toml") == config
     assert FIELDS.keys() - flatten(tomllib.loads(to_toml(config))).keys() == {
-        "steps" if config.epochs else "epochs"
+        "tasks",
+        "steps" if config.epochs else "epochs",
     }
 
 

@@ -12,7 +12,7 @@ from helpers.tiny import make_tokenizer, naive_logprobs, read_rows, stock_model,
 import ramet
 from ramet.cli.overrides import parse_config
 from ramet.data.splits import Splitter
-from ramet.rewards.build import open_tasks
+from ramet.rollout.mix import open_tasks
 from ramet.tasks.prompts import build_messages
 from ramet.trl import GRPOConfig, GRPOTrainer
 
@@ -33,8 +33,8 @@ def prompts(tmp_path, monkeypatch):
         config = parse_config([*name, "--task.train", str(path), "--task.holdout", "0", *flags])
         with open_tasks(config) as tasks:
             problems = Splitter(tasks, {}, "auto").for_training().train
-            texts = [[m["content"] for m in build_messages(tasks[p.task], p)] for p in problems]
-        return [(p.task, "\n".join(text)) for p, text in zip(problems, texts, strict=True)]
+            texts = [[m["content"] for m in build_messages(tasks[p.kind], p)] for p in problems]
+        return [(p.kind, "\n".join(text)) for p, text in zip(problems, texts, strict=True)]
 
     return read
 

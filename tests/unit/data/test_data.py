@@ -469,9 +469,9 @@ def test_verl_files_out_and_in_again(command, name, rows):
     ):
         saved = pq.read_table(f"verl/{part}.parquet").to_pylist()
         for index, (row, old, new) in enumerate(zip(saved, before, after, strict=True)):
-            task, extra = tasks[new.task], row["extra_info"]
+            task, extra = tasks[new.kind], row["extra_info"]
             assert new.row.get("level") == old.row.get("level")
-            assert (new.task, new.category) == (name, old.category)
+            assert (new.kind, new.category) == (name, old.category)
             assert build_messages(task, new) == build_messages(task, old) == row["prompt"]
             assert (extra["split"], extra["index"], extra["family"]) == (part, index, "default")
             assert row["messages"][-1] == {
@@ -507,7 +507,7 @@ def test_data_source_picks_each_rows_grader(command):
 
 def test_the_real_files_are_read_whole(real_data):
     train, _ = split(train=real_data / "verl" / "countdown_test.parquet", holdout=0)
-    assert {(p.task, p.form) for p in train} == {("countdown", "rendered")}
+    assert {(p.kind, p.form) for p in train} == {("countdown", "rendered")}
     assert len(train) == 2001
     train, held = split(name="choice", train=real_data / "sciknoweval", **{"eval.problems": 999})
     assert len(held) == 434

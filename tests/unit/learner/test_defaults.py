@@ -15,6 +15,7 @@ from ramet import load_config
 from ramet.config.presets import max_dissent, resolve_algorithm
 from ramet.learner.batch import Batch, indices
 from ramet.learner.teacher import Teacher
+from ramet.types import Trajectory
 
 LONG = ["--steps", 20, "--rollout.samples", 8, "--eval.every", 0, "--checkpoint.every", 0]
 
@@ -129,7 +130,8 @@ def test_the_entropy_bonus_pulls_back_an_overshoot_and_its_weight_is_bounded(lla
             completions = [rollout.completion for rollout in group.rollouts]
             completions = [replace(c, entropy=entropy * len(c.token_ids)) for c in completions]
             rollouts = (
-                replace(r, completion=c) for r, c in zip(group.rollouts, completions, strict=True)
+                replace(r, trajectory=Trajectory.of_reply("", c, group.prompt.token_ids))
+                for r, c in zip(group.rollouts, completions, strict=True)
             )
             groups.append(replace(group, rollouts=tuple(rollouts)))
         return learner.step(1, groups).metrics["train/entropy_weight"]

@@ -11,7 +11,17 @@ import ramet
 from ramet import max_at_k, pass_at_k
 from ramet.metrics.estimators import interval, paired_interval
 from ramet.metrics.rollouts import eval_metrics
-from ramet.types import Completion, Group, GroupRequest, Problem, Prompt, Rollout, Stream, Verdict
+from ramet.types import (
+    Completion,
+    Group,
+    GroupRequest,
+    Problem,
+    Prompt,
+    Rollout,
+    Stream,
+    Trajectory,
+    Verdict,
+)
 
 
 def test_worked_values():
@@ -62,8 +72,7 @@ LABEL = st.sampled_from([None, "a", "b", "c"])
 
 SAMPLE = st.builds(
     lambda grade, reward, signature, solution: Rollout(
-        Completion((1,), (0.0,), 0.0, False),
-        "",
+        Trajectory.of_reply("", Completion((1,), (0.0,), 0.0, False)),
         Verdict({"score": reward}, correct=grade == 2, parsed=grade > 0),
         reward,
         signature=signature,

@@ -19,7 +19,7 @@ from ramet import UsageError, load_config
 from ramet.rewards.grader import LARGEST, Grader, GradeRequest
 from ramet.rewards.referee import Referee
 from ramet.tasks.registry import Tasks
-from ramet.types import Completion, Group, GroupRequest, Problem, Prompt, Stream
+from ramet.types import Completion, Group, GroupRequest, Problem, Prompt, Stream, Trajectory
 
 ROW = {"question": "Why?", "answer": "So.\n#### 1,200", "extra": [7]}
 
@@ -32,10 +32,13 @@ def grade(tmp_path, monkeypatch):
     def run(source, responses=("text",), names=("score",), problem=None, **task):
         Path("r.py").write_text(source)
         settings = {"reward": [f"r.py:{name}" for name in names], "workers": 0, **task}
-        problem = problem or Problem("a:3", json.loads(json.dumps(ROW)), task="gsm8k")
+        problem = problem or Problem("a:3", json.loads(json.dumps(ROW)), kind="gsm8k")
         completion = Completion((5, 6), (0.0, 0.0), 0.0, False)
         with closing(Grader(Tasks(load_config(None, {"task": settings}).task), 8)) as grader:
-            attempts = [GradeRequest(problem, completion, text, "<think>") for text in responses]
+            attempts = [
+                GradeRequest(problem, Trajectory.of_reply(text, completion, prefill="<think>"))
+                for text in responses
+            ]
             [rollouts] = grader.grade_all([attempts])
         group = Group(GroupRequest(problem, Stream.TRAIN, 0), Prompt("", ()), rollouts)
         [group] = Referee(grader.tasks.config).settle([group], training=True, made_up=True)
@@ -129,7 +132,7 @@ def test_a_verl_function_gets_a_verl_rows_own_values(grade):
 def score(data_source, solution_str, ground_truth, extra_info):
     return [data_source, solution_str, ground_truth, extra_info] == ["mine", "Hm", [1], {"n": 3}]
 """
-    problem = Problem("a:1", row, task="custom", form="rendered")
+    problem = Problem("a:1", row, kind="custom", form="rendered")
     assert grade(source, ["<think>Hm"], problem=problem)[0].reward == 1
 
 
@@ -146,7 +149,7 @@ def score(data_source, solution_str, ground_truth, extra_info):
     ],
 )
 def test_trl_functions_work_with_text_and_with_messages(grade, source, messages):
-    [rollout] = grade(source, problem=Problem("a:1", ROW, task="gsm8k", messages=messages))
+    [rollout] = grade(source, problem=Problem("a:1", ROW, kind="gsm8k", messages=messages))
     assert rollout.reward == 1
 
 
@@ -305,7 +308,7 @@ def test_a_function_that_raises_is_called_once_in_one_form(grade):
 
 @pytest.mark.parametrize(("setting", "wanted"), [("auto", 1), ("messages", 1), ("text", 4)])
 def test_what_does_not_show_its_form_is_called_as_the_data_is(grade, setting, wanted):
-    problem = Problem("a:1", ROW, task="gsm8k", messages=({"role": "user", "content": "Why?"},))
+    problem = Problem("a:1", ROW, kind="gsm8k", messages=({"role": "user", "content": "Why?"},))
     source = "score = lambda completions: [*map(len, completions)]"
     assert grade(source, problem=problem, completions=setting)[0].reward == wanted
 

@@ -23,7 +23,6 @@ from ramet.environments.built_in import calculator
 from ramet.learner.teacher import with_prompt
 from ramet.rollout.teacher_prompts import _as_demonstration
 from ramet.tasks.parsing import after_thinking
-from ramet.types import Example
 
 THINKING = ["qwen3", "qwen3_5_think"]
 """These strip the thinking of earlier turns."""
@@ -83,8 +82,8 @@ def test_each_turn_reads_the_templates_own_tokens_and_is_trained_on_them(tmp_pat
     path = save_with_template(tmp_path, name)
     settings = {"task.environment": Counting, "rollout.samples": 3}
     [group], turns, chat = play(path, lambda *place: thinking(name, *place), settings)
-    episode = group.rollouts[1].episode
-    assert (episode.turns, len(episode.spans)) == (3, 3 if name in THINKING else 1)
+    episode = group.rollouts[1].trajectory
+    assert (len(episode.turns), len(episode.example().spans)) == (3, 3 if name in THINKING else 1)
     for turn, (context, _) in enumerate(turns[1]):
         dated = {"date_string": "01 Jan 2025"}
         assert context == own_tokens(chat, episode.messages[: 2 * turn + 1], **dated)
@@ -134,9 +133,9 @@ def test_a_teacher_reads_the_same_turns_after_its_own_prompt(tmp_path):
     rollout = group.rollouts[0]
     messages = [
         {"role": "user", "content": "Say something. A hint."},
-        *rollout.episode.messages[1:],
+        *rollout.trajectory.messages[1:],
     ]
-    example = Example(group.prompt.token_ids, rollout.completion.token_ids, rollout.episode.spans)
+    example = rollout.trajectory.example()
     hinted = with_prompt(example, own_tokens(chat, messages[:1]))
     pairs = [(own_tokens(chat, messages[: 2 * i + 1]), turns[0][i][1]) for i in range(3)]
     wanted = torch.cat(naive_logprobs(stock_model(path), pairs))
@@ -163,7 +162,7 @@ def test_sampled_tokens_are_kept_where_encoding_their_text_would_give_others(
     (first, _), (second, _), _ = turns[0]
     assert second[: len(first) + len(broken)] == first + broken
     assert chat.decode(second).count("That was 1.") == 1
-    assert len(group.rollouts[0].episode.spans) == 1
+    assert len(group.rollouts[0].trajectory.example().spans) == 1
 
 
 def test_a_turn_that_is_cut_off_or_ends_with_another_token_is_closed_by_the_template(tmp_path):
@@ -171,8 +170,8 @@ def test_a_turn_that_is_cut_off_or_ends_with_another_token_is_closed_by_the_temp
     path = save_with_template(tmp_path, "qwen2_5")
     [group], turns, chat = play(path, lambda episode, _: ["too long", (40, 0)][episode], settings)
     for rollout, own in zip(group.rollouts, turns.values(), strict=True):
-        assert own[2][0] == own_tokens(chat, rollout.episode.messages[:5])
-        assert (len(rollout.episode.spans), rollout.completion.truncated) == (1, False)
+        assert own[2][0] == own_tokens(chat, rollout.trajectory.messages[:5])
+        assert (len(rollout.trajectory.example().spans), rollout.completion.truncated) == (1, False)
 
 
 def test_max_tokens_limits_all_the_turns_together(tmp_path):
@@ -180,7 +179,7 @@ def test_max_tokens_limits_all_the_turns_together(tmp_path):
     [group], _, _ = play(save_tiny(tmp_path), lambda *_: "seven!", settings)
     rollout = group.rollouts[0]
     assert (len(rollout.completion.token_ids), rollout.completion.truncated) == (10, True)
-    assert (rollout.episode.turns, rollout.reward) == (2, 0.06)
+    assert (len(rollout.trajectory.turns), rollout.reward) == (2, 0.06)
 
 
 @pytest.mark.parametrize("name", [*CALLS, "smollm2", *map(thorough, IN_RAMETS_FORMAT[1:])])
@@ -195,7 +194,7 @@ def test_a_call_is_read_in_the_models_format_and_answered_in_it(tmp_path, name):
     for i, answer in enumerate(
         ["sum 3x", "Error: the call cannot be read", "there is no tool 'sub'"]
     ):
-        episode, (first, written) = group.rollouts[i].episode, turns[i][0]
+        episode, (first, written) = group.rollouts[i].trajectory, turns[i][0]
         assert answer in texts[i]
         assert (episode.counts["tool_calls"], episode.counts["tool_errors"]) == (1, i > 0)
         assert turns[i][1][0][: len(first + written) - 1] == first + written[:-1]
@@ -223,7 +222,7 @@ def test_a_special_tokens_text_in_an_observation_stays_text(tmp_path):
     ]
     wanted = "<|im_start|><tool_response></tool_response><|im_end|><|im_start|>"
     assert (chat.decode(added), forged in chat.decode(second)) == (wanted, True)
-    assert group.rollouts[0].episode.messages[2]["content"] == forged
+    assert group.rollouts[0].trajectory.messages[2]["content"] == forged
 
 
 def test_a_call_inside_thinking_is_not_made_and_a_long_result_is_cut(tmp_path, caplog):
@@ -236,9 +235,9 @@ def test_a_call_inside_thinking_is_not_made_and_a_long_result_is_cut(tmp_path, c
     [group], _, _ = play(
         save_tiny(tmp_path), lambda i, turn: "Done." if turn else replies[i], settings
     )
-    called, thought = (rollout.episode for rollout in group.rollouts)
+    called, thought = (rollout.trajectory for rollout in group.rollouts)
     assert called.messages[2]["content"] == "x" * 50 + "\n[9999950 more characters are left out.]"
-    assert (called.counts["cut_observations"], thought.turns) == (1, 1)
+    assert (called.counts["cut_observations"], len(thought.turns)) == (1, 1)
     assert "max_observation_tokens" in caplog.text
 
 
@@ -271,11 +270,11 @@ def test_textarenas_episodes_start_alike_and_do_not_disturb_each_other(tmp_path)
 
     together, _, _ = play(path, guesses, settings, groups=6)
     [alone], _, _ = play(path, guesses, settings)
-    assert all(group.rollouts[0].episode == group.rollouts[1].episode for group in together)
-    assert len({str(group.rollouts[0].episode.messages) for group in together}) > 2
+    assert all(group.rollouts[0].trajectory == group.rollouts[1].trajectory for group in together)
+    assert len({str(group.rollouts[0].trajectory.messages) for group in together}) > 2
     assert alone.rollouts[0] == together[0].rollouts[0]
     assert any(group.rollouts[0].verdict.correct for group in together)
-    assert alone.rollouts[0].episode.messages[2]["content"].startswith("The target number is")
+    assert alone.rollouts[0].trajectory.messages[2]["content"].startswith("The target number is")
 
 
 def test_a_tokenizer_that_starts_a_text_with_a_space_adds_none_inside_an_episode(tmp_path):
@@ -333,7 +332,7 @@ def test_the_last_turn_makes_no_call_and_a_cut_answer_is_truncated(tmp_path):
     settings = {"task.tools": [tick], "task.reward": zero, "rollout": limits}
     path = save_tiny(tmp_path, max_position_embeddings=2048)
     [group], _, _ = play(path, lambda i, _: [call, "long" * 30][i], settings)
-    assert (made, group.rollouts[0].episode.counts["out_of_turns"]) == ([1], 1)
+    assert (made, group.rollouts[0].trajectory.counts["out_of_turns"]) == ([1], 1)
     assert [own.completion.truncated for own in group.rollouts] == [False, True]
 
 
@@ -350,7 +349,7 @@ def test_half_a_character_is_a_malformed_call_and_an_answer_in_json_is_none(
     settings = {"task.tools": [add], "task.environment": Counting}
     path = save_with_template(tmp_path, name)
     [group], _, _ = play(path, lambda _, turn: "Done." if turn else reply, settings)
-    episode = group.rollouts[0].episode
+    episode = group.rollouts[0].trajectory
     assert (episode.counts["tool_errors"], episode.messages[1]["content"]) == (errors, reply)
 
 

@@ -5,18 +5,20 @@ import torch
 from helpers.tiny import BOS, CPU, EOS, TEMPLATE, THINKING_TEMPLATE, TURN, make_tokenizer, save_tiny
 
 from ramet import UsageError, load_config
+from ramet.environments.sessions import Environments
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine
 from ramet.models.loading import load_policy, read_model_info
 from ramet.rewards.grader import Grader
 from ramet.rewards.referee import Referee
+from ramet.rollout.mix import TaskSpec
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.worker import LocalRolloutWorker, collect
 from ramet.tasks.prompts import fill
 from ramet.tasks.registry import Tasks
 from ramet.types import GroupRequest, GroupSampling, Problem, Stream
 
-PUZZLE = Problem("p", {"nums": [3, 2], "target": 5}, task="countdown")
+PUZZLE = Problem("p", {"nums": [3, 2], "target": 5}, kind="countdown")
 BASE_TEMPLATE = TEMPLATE.replace("<eos>", "<turn>")
 TOKENIZER = make_tokenizer()
 
@@ -41,9 +43,9 @@ def roll_out(path, sampling, *, script=None, truncated="grade", **task):
         head.register_forward_hook(
             lambda _, __, out: out.index_fill(-1, torch.tensor(next(tokens)), 99)
         )
-    rollouts = LocalRolloutWorker(
-        engine, renderer, Grader(renderer.tasks, 99), sampling, truncated, seed=1
-    )
+    tasks = renderer.tasks
+    spec = TaskSpec(tasks.config, tasks, Environments(tasks.config), Grader(tasks, 99), None)
+    rollouts = LocalRolloutWorker(engine, {"": spec}, {"": renderer}, sampling, truncated, seed=1)
     graded = collect(rollouts, [GroupRequest(PUZZLE, Stream.TRAIN, 0)])
     return Referee(renderer.tasks.config).settle(graded)[0].rollouts
 
@@ -115,7 +117,7 @@ def test_in_the_plain_frame_a_response_ends_where_the_model_would_play_the_user(
 @pytest.mark.parametrize("start", ["", "<bos>"])
 def test_a_rendered_prompt_is_not_templated_again(llama, start):
     text = "User: Make 5.\nAssistant: Let me see.\n<think>"
-    problem = Problem("p", {"question": start + text}, task="countdown", form="rendered")
+    problem = Problem("p", {"question": start + text}, kind="countdown", form="rendered")
     prompt = dialogue_for(llama).prompt(problem)
     assert (prompt.text, prompt.prefill, prompt.plain) == ("<bos>" + text, "<think>", True)
     assert prompt.token_ids.count(BOS) == 1
@@ -232,7 +234,7 @@ def test_braces_in_a_template(template, text):
 
 def test_a_huge_prompt_is_refused_from_its_start(llama, monkeypatch):
     renderer, sizes = dialogue_for(llama), []
-    problem = Problem("a:1", {"question": "x" * 10**6}, task="gsm8k")
+    problem = Problem("a:1", {"question": "x" * 10**6}, kind="gsm8k")
     real = renderer.chat.encode
     monkeypatch.setattr(renderer.chat, "encode", lambda text: sizes.append(len(text)) or real(text))
     with pytest.raises(UsageError, match="reads 512 at most"):

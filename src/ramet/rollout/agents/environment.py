@@ -1,0 +1,60 @@
+"""The agent of an environment, which opens the conversation and answers each reply."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ramet.config.task import TaskConfig
+from ramet.environments.base import Step
+from ramet.environments.host import Start, ToolCall, is_numbered
+from ramet.rollout.agents.tools import ToolAgent
+from ramet.rollout.client import Play
+from ramet.types import Message, Stream
+
+
+class EnvironmentAgent(ToolAgent):
+    """Gives the environment each reply that calls no tool, and credits the turn with its reward."""
+
+    @staticmethod
+    def can_play(config: TaskConfig) -> bool:
+        return bool(config.environment)
+
+    def converse(self) -> Play[None]:
+        yield from self._reset()
+        yield from super().converse()
+        if (reward := (yield from self.ask("close"))) is not None:
+            self.outcome = replace(self.outcome, reward=reward)
+        if self.environments.is_trls:
+            self.outcome = replace(self.outcome, environment=self.session.host.environment)
+
+    def answer(self, reply: str, calls: Sequence[ToolCall | str]) -> Play[list[Message] | None]:
+        if calls or self.outcome.reward is None:  # Only an `Environment` has steps.
+            return (yield from super().answer(reply, calls))
+        step: Step = yield from self.ask("step", reply)
+        self.client.reward_turn(step.reward)
+        total = self.outcome.reward + step.reward
+        correct = self.outcome.correct if step.correct is None else step.correct
+        self.outcome = replace(self.outcome, reward=total, correct=correct)
+        return None if step.done else [{"role": "user", "content": step.observation}]
+
+    def _reset(self) -> Play[None]:
+        group, as_text = self.group, self.renderer.chat.as_text
+        problem = group.request.problem
+        start: Start = yield from self.ask("reset", problem.row, self._seed())
+        group.starts.append(start)
+        start.check_like(group.starts[0], problem.id)
+        if isinstance(start.opening, str):
+            problem = replace(problem, addition=as_text(start.opening))
+        else:
+            messages = tuple({**m, "content": as_text(m["content"])} for m in start.opening)
+            problem = replace(problem, messages=messages, form="opened", variants=None)
+            self.outcome = replace(self.outcome, reward=0.0)
+        group.request = replace(group.request, problem=problem)
+
+    def _seed(self) -> int:
+        """The same for a whole group. A held-out or a numbered row has the same every time."""
+        request = self.group.request
+        if request.stream == Stream.EVAL or is_numbered(request.problem.row):
+            row_id = request.problem.id.removeprefix(f"{request.problem.task}/")
+            return zlib.crc32(f"{self.renderer.tasks.config.seed}/{row_id}".encode())
+        return zlib.crc32(f"{self.group.run_seed}/{request.stream.value}/{request.number}".encode())
