@@ -14,6 +14,7 @@ from ramet.config import Config
 from ramet.config.load import flatten, load_config, recipe_names, stored_values
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
+from ramet.execution.objects import is_object
 from ramet.launch.gpus import parse_cards
 from ramet.launch.process import GivingMemoryBack, ranks_for, torchrun_env
 from ramet.metrics.callbacks import Callback, check_callback
@@ -30,7 +31,6 @@ from ramet.trainer.objects import as_overrides, using_objects
 from ramet.trainer.resume import open_run
 from ramet.trainer.validate import check_training_settings, resolve_config, with_absolute_paths
 from ramet.types import BASE, Stage
-from ramet.utils.objects import is_object
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ramet.execution.user_code import short_name
 from ramet.rewards.functions import FORMS
 from ramet.rollout.mix import TaskSpec
 from ramet.tasks.parsing import ANSWER_FORMS, asked_forms
@@ -21,7 +22,6 @@ from ramet.types import (
     Verdict,
     distinct,
 )
-from ramet.utils.user_code import short_name
 
 WIDTH = 100
 GRADED, GRADED_BY_USERS_CODE = 2000, 64

@@ -13,9 +13,9 @@ from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.data.columns import check_category_column
 from ramet.data.splits import Splitter
-from ramet.data.verl import write_verl
 from ramet.errors import UsageError
 from ramet.evaluation.saved import grade_saved
+from ramet.interop.verl import write_verl
 from ramet.metrics.console import Display
 from ramet.rollout.mix import open_tasks
 from ramet.runs.atomic import writing_into

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from ramet.cli.main import program
-from ramet.utils.objects import providing, unpack_objects
+from ramet.execution.objects import providing, unpack_objects
 
 if __name__ == "__main__":
     with providing(unpack_objects(Path(sys.argv.pop(1)).read_bytes())):

@@ -19,9 +19,9 @@ from ramet.config.fields import Section
 from ramet.config.run import SCRATCH
 from ramet.config.task import MixedTaskConfig, as_sets
 from ramet.errors import UsageError, suggestion
+from ramet.execution.user_code import is_code
 from ramet.types import ONLY_TASK
 from ramet.utils.redact import holds_credential
-from ramet.utils.user_code import is_code
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from ramet.config.algorithm import (
 )
 from ramet.config.load import flatten
 from ramet.errors import UsageError
+from ramet.execution.user_code import is_model
 from ramet.types import DEFAULT_FAMILY
-from ramet.utils.user_code import is_model
 
 PRESETS: dict[Name, dict[str, Any]] = {
     "grpo": {},

@@ -18,6 +18,7 @@ from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
 from ramet.curriculum.curriculum import Curriculum
 from ramet.curriculum.task_mix import TaskMix
 from ramet.errors import UsageError
+from ramet.execution.user_code import load_object, wrap_user_errors
 from ramet.types import (
     DEFAULT_FAMILY,
     UNCATEGORISED,
@@ -28,7 +29,6 @@ from ramet.types import (
     Stream,
     Update,
 )
-from ramet.utils.user_code import load_object, wrap_user_errors
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from ramet.data.keys import History, all_keys, keys_of
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile
 from ramet.data.splits import Datasets, Splitter
-from ramet.data.verl import GRADERS
 from ramet.errors import UsageError, naming_task
+from ramet.interop.verl import GRADERS
 from ramet.tasks.registry import Tasks
 from ramet.types import MAIN_SET, ONLY_TASK, Problem, distinct
 

@@ -19,8 +19,8 @@ from ramet.data.columns import (
 from ramet.data.content import check_shown, check_undamaged
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, sha256
-from ramet.data.verl import GRADERS, from_verl, is_verl, prompt_variants
 from ramet.errors import UsageError
+from ramet.interop.verl import GRADERS, from_verl, is_verl, prompt_variants
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_messages, question_text
 from ramet.tasks.prompts import build_messages

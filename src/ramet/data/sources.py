@@ -15,7 +15,7 @@ from ramet.config.task import TaskConfig
 from ramet.data.readers import SUFFIXES, Rows, is_data_file, number_rows, read_rows, uncompressed
 from ramet.data.tables import table_rows
 from ramet.errors import UsageError, first_line, suggestion
-from ramet.utils.objects import PREFIX, get_object, is_object
+from ramet.execution.objects import PREFIX, get_object, is_object
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from ramet.data.keys import History, all_keys, keys_of, with_keys
 from ramet.data.problems import OWN, Reader
 from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile, Source, open_source
-from ramet.data.verl import check_sources
 from ramet.errors import UsageError
+from ramet.interop.verl import check_sources
 from ramet.tasks.registry import GRADED, STOCK, Tasks
 from ramet.types import MAIN_SET, UNCATEGORISED, Problem, distinct
 

@@ -15,6 +15,7 @@ from ramet.data.problems import Reader
 from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile
 from ramet.errors import UsageError
+from ramet.execution.objects import get_object, is_object
 from ramet.launch.local import ModelSetup
 from ramet.metrics.console import quietly, show
 from ramet.report.show import describe_verdict
@@ -28,7 +29,6 @@ from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import TASKS, UNGRADED, Tasks, implied_task
 from ramet.trainer.validate import resolve_config
 from ramet.types import MAIN_SET, ONLY_TASK, GroupRequest, Problem, Row, Stream
-from ramet.utils.objects import get_object, is_object
 
 log = logging.getLogger(__name__)
 

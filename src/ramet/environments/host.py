@@ -16,11 +16,11 @@ from ramet.environments.base import Environment, Step
 from ramet.environments.built_in import ENVIRONMENTS, TOOLS
 from ramet.environments.randomness import OwnRandomness, global_states
 from ramet.errors import UsageError, first_line, grading_error, suggestion
+from ramet.execution.awaiting import awaited
+from ramet.execution.user_code import load_object, short_name
 from ramet.tasks.cells import as_messages
 from ramet.types import Message, Row
-from ramet.utils.awaiting import awaited
 from ramet.utils.redact import hide_credentials
-from ramet.utils.user_code import load_object, short_name
 
 RESET_WAIT_SECONDS = 1.0
 """How long a `reset` of TRL's kind waits for its turn, so that slow ones still overlap."""

@@ -13,9 +13,9 @@ from typing import Any
 from ramet.config.task import TaskConfig
 from ramet.environments.host import Host
 from ramet.errors import GradingError, UsageError
-from ramet.utils.objects import is_object
-from ramet.utils.pool import WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
-from ramet.utils.user_code import is_code, wrap_user_errors
+from ramet.execution.objects import is_object
+from ramet.execution.pool import WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
+from ramet.execution.user_code import is_code, wrap_user_errors
 
 MOST_THREADS = 1024
 """The most episodes at a time, unless each needs a process."""

@@ -24,9 +24,11 @@ from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, open_source
 from ramet.errors import UsageError
 from ramet.metrics.rollouts import eval_metrics
-from ramet.rewards.grader import Grader, GradeRequest, Signatures, finite
+from ramet.rewards.grader import Grader, GradeRequest
 from ramet.rewards.records import rollout_rows, verdict_row
 from ramet.rewards.referee import Referee, why_ungraded
+from ramet.rewards.signatures import Signatures
+from ramet.rewards.totals import finite
 from ramet.rollout.mix import open_task
 from ramet.runs.folder import RunFolder
 from ramet.tasks.cells import as_structure

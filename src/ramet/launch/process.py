@@ -14,8 +14,8 @@ from ramet.config import Config
 from ramet.config.load import code_specs, flatten, general_key, load_config
 from ramet.config.run import ClusterConfig
 from ramet.errors import UsageError
-from ramet.utils.fingerprint import is_users_module
-from ramet.utils.user_code import package_files, source_files
+from ramet.execution.fingerprint import is_users_module
+from ramet.execution.user_code import package_files, source_files
 
 _LARGEST_FAST_BIN, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENAS = 1, -1, -3, -8
 """The numbers of these options of glibc's `mallopt`."""

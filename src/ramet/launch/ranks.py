@@ -19,6 +19,7 @@ from torch import distributed
 
 from ramet.distributed.group import WorkerGroup, on_loopback
 from ramet.errors import ClusterError, StorageError, UsageError
+from ramet.execution.objects import providing, unpack_objects
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
 from ramet.launch.memory import explain_out_of_memory
 from ramet.launch.process import (
@@ -29,7 +30,6 @@ from ramet.launch.process import (
 )
 from ramet.models.device import is_out_of_memory
 from ramet.rollout.mix import open_mix
-from ramet.utils.objects import providing, unpack_objects
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)

@@ -21,6 +21,7 @@ from ramet.config.load import CODE
 from ramet.distributed.group import on_loopback
 from ramet.distributed.weight_sync import WeightSender, WeightStream
 from ramet.errors import ClusterError, UsageError, first_line
+from ramet.execution.objects import providing, unpack_objects
 from ramet.inference.build import Probe
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerResult, capture_result, unpack_results
 from ramet.launch.memory import trains_adapter
@@ -36,7 +37,6 @@ from ramet.models.device import GIGABYTE
 from ramet.rollout.mix import open_mix
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
 from ramet.types import Group, GroupRequest, Stream
-from ramet.utils.objects import providing, unpack_objects
 from ramet.version import VERSION
 
 log = logging.getLogger(__name__)

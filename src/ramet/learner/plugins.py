@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from ramet.errors import UsageError
+from ramet.execution.objects import is_object, pickle_by_value
+from ramet.execution.user_code import instantiated, load_object, wrap_user_errors
 from ramet.learner.batch import Batch, MicroBatch, indices, put
 from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm
 from ramet.learner.microbatch import MicroBatchRunner
@@ -21,8 +23,6 @@ from ramet.models.packing import Pack
 from ramet.models.policy import Policy
 from ramet.rewards.records import rollout_rows
 from ramet.types import reward_names
-from ramet.utils.objects import is_object, pickle_by_value
-from ramet.utils.user_code import instantiated, load_object, wrap_user_errors
 
 USUAL = {
     "algorithm.advantage": ("rewards",),

@@ -8,11 +8,11 @@ from typing import Any
 from ramet.config import Config
 from ramet.data.tables import table_rows
 from ramet.errors import ClusterError, UsageError, require, suggestion
+from ramet.execution.objects import DATA, providing
 from ramet.modal.launch import DEFAULT_HOURS, Hardware, Launch, check_fetchable
 from ramet.report.result import Result, read_result
 from ramet.runs.folder import RunFolder
 from ramet.trainer.objects import SETTINGS, as_overrides, name_objects
-from ramet.utils.objects import DATA, providing
 
 
 def train_on_modal(

@@ -19,6 +19,8 @@ from ramet.config.load import CODE, LOCATIONS, code_specs, flatten, load_config,
 from ramet.config.presets import config_warnings, cost_warning, count_responses, resolve_algorithm
 from ramet.data.readers import is_data_file
 from ramet.errors import UsageError, suggestion
+from ramet.execution.objects import DATA, pack_objects
+from ramet.execution.user_code import source_file
 from ramet.launch.gpus import GIGABYTES, Card, gpu_name
 from ramet.launch.process import (
     code_files,
@@ -32,9 +34,7 @@ from ramet.modal.attempt import LONGEST_SECONDS, ModalCall
 from ramet.runs.folder import check_free, run_path
 from ramet.studies.spec import Study
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
-from ramet.utils.objects import DATA, pack_objects
 from ramet.utils.redact import holds_credential
-from ramet.utils.user_code import source_file
 
 GPUS = dict.fromkeys(GIGABYTES, 8) | {"A10": 4}
 """With the most that one container can have."""

@@ -14,9 +14,9 @@ from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
 from ramet.errors import GradingError, UsageError, grading_error
+from ramet.execution.awaiting import OverdueError, awaited, time_limit
+from ramet.execution.user_code import describe_failure, instantiated
 from ramet.types import Message, Row, Tokens, Verdict
-from ramet.utils.awaiting import OverdueError, awaited, time_limit
-from ramet.utils.user_code import describe_failure, instantiated
 
 CONTRACT = (
     "A reward function is `def score(response, problem)` or `(response, answer)`, or is written "

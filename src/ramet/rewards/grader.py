@@ -1,24 +1,23 @@
 """Grades responses as they are finished, and makes a group's rollouts from their verdicts."""
 
-import json
 import logging
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from statistics import fmean
 from typing import Any
 
 from ramet.errors import GradingError, UsageError, grading_error
+from ramet.execution.objects import PREFIX
+from ramet.execution.user_code import describe_failure
 from ramet.rewards.functions import BATCH_FORMS, RewardInput
 from ramet.rewards.records import message_text
+from ramet.rewards.signatures import Signatures
+from ramet.rewards.totals import finite, weighted_sums
 from ramet.rewards.user import UserReward
-from ramet.tasks.base import Task, text_signature
+from ramet.tasks.base import Task
 from ramet.tasks.registry import Tasks
 from ramet.types import Problem, Rollout, Row, Trajectory, Verdict, reward_names
-from ramet.utils.objects import PREFIX
-from ramet.utils.user_code import describe_failure, load_object, wrap_user_errors
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +25,6 @@ TIMED_OUT = Verdict({}, correct=None, feedback="Grading ran out of time.")
 NO_VERDICT = Verdict({}, correct=None)
 ENVIRONMENT = "environment"
 """The name of the sum of an episode's rewards."""
-LARGEST = 3.4028234663852886e38
-"""The largest float32, at which infinite rewards are clamped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,33 +42,6 @@ class PendingVerdict:
     wait: Callable[[], Sequence[Verdict] | UsageError] = lambda: [NO_VERDICT]
     """Gives the verdicts of all that is graded together with it, or why there are none."""
     index: int = 0
-
-
-class Signatures:
-    """What makes two responses alike, for the diversity metrics: the task's rule or the user's."""
-
-    def __init__(self, spec: str = "auto") -> None:
-        self.is_users = spec != "auto"
-        if self.is_users:
-            setting = "eval.signature"
-            self._function = wrap_user_errors(load_object(spec, setting), spec, setting)
-
-    def of(self, task: Task | None, response: str, row: Row) -> str | None:
-        if self.is_users:
-            value = self._function(response, dict(row))
-        else:
-            value = text_signature(response) if task is None else task.signature(response, row)
-        if value is None or isinstance(value, str):
-            return value or None
-        if isinstance(value, Collection) and not len(value):
-            return None
-        try:
-            return json.dumps(value, sort_keys=True, default=sorted)
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"A response's signature is {value!r:.100}. Return text, a number, a tuple or set "
-                "of those, or None for no cluster."
-            ) from None
 
 
 class Grader:
@@ -327,35 +297,3 @@ def _question_text(task: Task, row: Row) -> str:
         return str((not task.traits.verbatim and row.get("question")) or task.prompt(row))
     except KeyError:  # Saved responses need not come with their question.
         return ""
-
-
-def weighted_sums(
-    rewards: Sequence[Mapping[str, float | None]], weights: Mapping[str, float]
-) -> list[float | None]:
-    """Each rollout's weighted sum of rewards, or None if it has none at all.
-
-    A missing reward counts as the group's mean of that reward, so that being missing neither helps
-    nor harms a rollout.
-    """
-    known = [{name: r for name, r in named.items() if r is not None} for named in rewards]
-    means = {
-        name: _mean([named[name] for named in known if name in named])
-        for name in sorted(set[str]().union(*known))
-    }
-    return [
-        math.fsum(weights.get(name, 1.0) * value for name, value in (means | named).items())
-        if named
-        else None
-        for named in known
-    ]
-
-
-def _mean(values: list[float]) -> float:
-    """Exact for equal values, so that filling a gap cannot wake a dead group."""
-    return values[0] if min(values) == max(values) else fmean(values)
-
-
-def finite(reward: float | None) -> float | None:
-    if reward is None or math.isnan(reward):
-        return None
-    return max(-LARGEST, min(LARGEST, float(reward)))

@@ -8,12 +8,12 @@ from typing import Any
 
 from ramet.config.task import NO_TIME_LIMIT, TaskConfig
 from ramet.errors import GradingError, UsageError
+from ramet.execution.awaiting import check_can_interrupt
+from ramet.execution.objects import is_object
+from ramet.execution.pool import NEEDS_FORK, WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
+from ramet.execution.user_code import is_model, load_object, short_name
 from ramet.rewards.functions import Abstention, RewardFunction, RewardInput
 from ramet.types import Verdict
-from ramet.utils.awaiting import check_can_interrupt
-from ramet.utils.objects import is_object
-from ramet.utils.pool import NEEDS_FORK, WALL_CLOCK_ALLOWANCE, Pool, WorkerDiedError
-from ramet.utils.user_code import is_model, load_object, short_name
 
 
 class UserReward:

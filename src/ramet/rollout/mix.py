@@ -9,12 +9,13 @@ from ramet.config.algorithm import WITHOUT_REWARD
 from ramet.config.task import TaskConfig
 from ramet.environments.sessions import Environments
 from ramet.errors import UsageError, naming_task, suggestion
-from ramet.rewards.grader import Grader, Signatures
+from ramet.execution.user_code import user_errors
+from ramet.rewards.grader import Grader
 from ramet.rewards.referee import Referee
+from ramet.rewards.signatures import Signatures
 from ramet.tasks.prompts import problem_families
 from ramet.tasks.registry import Tasks
 from ramet.types import Group, Problem, by_task
-from ramet.utils.user_code import user_errors
 
 
 @dataclass(slots=True)

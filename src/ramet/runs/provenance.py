@@ -14,9 +14,9 @@ from ramet.config import Config
 from ramet.config.load import CODE, code_specs, every_value, general_key
 from ramet.data.sources import sha256
 from ramet.errors import UsageError, first_line
+from ramet.execution.objects import is_object, object_fingerprint
+from ramet.execution.user_code import source_files
 from ramet.runs.folder import RunFolder
-from ramet.utils.objects import is_object, object_fingerprint
-from ramet.utils.user_code import source_files
 
 _FREE = {
     "": ("out", "steps", "epochs", "tokenizer", "device", "kernels"),

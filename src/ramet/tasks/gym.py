@@ -9,11 +9,11 @@ from typing import Any
 
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, require, suggestion
+from ramet.execution.pool import Pool
 from ramet.tasks.base import Traits
 from ramet.tasks.parsing import after_thinking, last_tagged
 from ramet.tasks.qa import SOLVING_FAMILIES, QATask
 from ramet.types import Row, Verdict
-from ramet.utils.pool import Pool
 
 PREFIX = "gym:"
 DEFAULT_SIZE = 2000

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
+from ramet.execution.user_code import load_object
 from ramet.tasks import gym
 from ramet.tasks.base import Task
 from ramet.tasks.choice import Choice
@@ -14,7 +15,6 @@ from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
 from ramet.tasks.qa import Custom, Episodes, Ungraded
 from ramet.types import DEFAULT_FAMILY
-from ramet.utils.user_code import load_object
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,8 @@ from ramet.curriculum.task_mix import TaskMix
 from ramet.data.keys import History
 from ramet.data.splits import category_sizes
 from ramet.evaluation.evaluator import Evaluator
+from ramet.execution.objects import pack_objects
+from ramet.execution.user_code import is_code
 from ramet.inference.build import engine_name
 from ramet.launch.device import check_devices
 from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
@@ -43,9 +45,7 @@ from ramet.trainer.resume import ResumeState
 from ramet.trainer.trainer import Trainer, TrainerState
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Example, Group, GroupRequest, Stage, Stream
-from ramet.utils.objects import pack_objects
 from ramet.utils.signals import Interrupts
-from ramet.utils.user_code import is_code
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from ramet.config import Config
 from ramet.config.load import CODE, Source, flatten, general_key, load_config
 from ramet.data.tables import check_table
 from ramet.errors import UsageError
+from ramet.execution.objects import DATA, PREFIX, is_data, providing
 from ramet.runs.lineage import keys_in_memory, write_model_lineage
-from ramet.utils.objects import DATA, PREFIX, is_data, providing
 
 SETTINGS = {
     "model": "model",

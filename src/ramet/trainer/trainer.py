@@ -16,6 +16,7 @@ from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.data.keys import History
 from ramet.errors import DivergedError, first_line
 from ramet.evaluation.evaluator import Evaluator
+from ramet.execution.objects import has_changed
 from ramet.learner.learner import Learner
 from ramet.metrics.callbacks import Event, notify
 from ramet.metrics.console import Display, Phase, in_notebook
@@ -35,7 +36,6 @@ from ramet.runs.migrate import claim_stored_models
 from ramet.tasks.registry import GRADED
 from ramet.trainer.loggers import Loggers
 from ramet.types import BASE, WARM, Example, Group, Metrics, Update
-from ramet.utils.objects import has_changed
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)

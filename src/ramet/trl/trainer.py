@@ -15,6 +15,7 @@ from ramet import api
 from ramet.data.tables import check_table, table_rows
 from ramet.deploy.export import check_destination, export_policy, load_trained_model
 from ramet.errors import UsageError
+from ramet.execution.user_code import short_name
 from ramet.launch.process import torchrun_env
 from ramet.metrics.console import Display
 from ramet.models.loading import NO_LORA, read_model_info
@@ -39,7 +40,6 @@ from ramet.trl.config import (
     trusts_model,
 )
 from ramet.trl.logs import StateKeeper, TrainerState, check_trainer_callback, trl_metrics
-from ramet.utils.user_code import short_name
 
 log = logging.getLogger(__name__)
 

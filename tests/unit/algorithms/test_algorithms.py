@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ramet
 from ramet.algorithms.advantages import overlong_penalty
 from ramet.algorithms.losses import importance_weights
-from ramet.rewards.grader import weighted_sums
+from ramet.rewards.totals import weighted_sums
 
 NAN = math.nan
 BY_GROUP = {

@@ -18,10 +18,10 @@ from helpers.tiny import (
 )
 
 from ramet import UsageError, load_config
+from ramet.execution.objects import providing
 from ramet.learner.build import try_plugins
 from ramet.learner.plugins import Plugin
 from ramet.types import Verdict
-from ramet.utils.objects import providing
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "own_algorithm.py"))
 

@@ -16,8 +16,9 @@ from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
 
 from ramet import UsageError, load_config
-from ramet.rewards.grader import LARGEST, Grader, GradeRequest
+from ramet.rewards.grader import Grader, GradeRequest
 from ramet.rewards.referee import Referee
+from ramet.rewards.totals import LARGEST
 from ramet.tasks.registry import Tasks
 from ramet.types import Completion, Group, GroupRequest, Problem, Prompt, Stream, Trajectory
 

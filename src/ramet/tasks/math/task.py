@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.config.task import TaskConfig
+from ramet.execution.pool import Pool
 from ramet.tasks.base import Traits
 from ramet.tasks.cells import A_DATE, answer_text, cell_text
 from ramet.tasks.math.compare import MAX_LENGTH, Comparison, expressions_in
 from ramet.tasks.parsing import after_thinking, last_boxed
 from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
 from ramet.types import Row, Verdict
-from ramet.utils.pool import Pool
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import pytest
 from helpers.tiny import write_rows
 
 from ramet.errors import UsageError
-from ramet.utils.user_code import load_object
+from ramet.execution.user_code import load_object
 
 FORMS = {
     "at the top": "import helper\nvalue = lambda: helper.VALUE",
@@ -28,7 +28,7 @@ FORMS = {
 def versions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("ramet.utils.neighbours._added", set())
+    monkeypatch.setattr("ramet.execution.neighbours._added", set())
     for number in (1, 2):
         files = dict.fromkeys(["helper", "lib/inner", "pack/inner", "json", "this"], "VALUE = {}")
         files |= {"pack/__init__": "", "middle": FORMS["in a call"]}

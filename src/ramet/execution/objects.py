@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ramet.errors import UsageError, first_line
-from ramet.utils.fingerprint import fingerprint, is_users_module
+from ramet.execution.fingerprint import fingerprint, is_users_module
 
 PREFIX = "<python>:"
 DATA = {"task.train": f"{PREFIX}train_dataset", "task.eval": f"{PREFIX}eval_dataset"}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ramet.utils.fingerprint import fingerprint
-from ramet.utils.objects import pack_objects, providing, unpack_objects
+from ramet.execution.fingerprint import fingerprint
+from ramet.execution.objects import pack_objects, providing, unpack_objects
 
 CELL = """
 import argparse, functools, re, threading

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import UsageError, first_line, suggestion
-from ramet.utils.neighbours import run_file, top_folder
-from ramet.utils.objects import get_object, is_object
+from ramet.execution.neighbours import run_file, top_folder
+from ramet.execution.objects import get_object, is_object
 
 
 def is_code(spec: str) -> bool:
