@@ -284,7 +284,7 @@ class Splitter:
         return held
 
     def _classic(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-        sizes = self._tasks[problems[0].kind].traits.classic_split
+        sizes = self._tasks[problems[0].kind].traits.file_order_split
         if sizes is None or len(problems) < sum(sizes):
             need = (
                 f"takes {sum(sizes)} problems, not {len(problems)}" if sizes else "does not exist"

@@ -32,7 +32,7 @@ class Traits:
     belongs: Callable[[Row], bool] | None = None
     """For a data set that mixes kinds of problem: whether a row is of this kind."""
     benchmark: bool = False
-    classic_split: tuple[int, int] | None = None
+    file_order_split: tuple[int, int] | None = None
     """How many of the first rows are trained on in published work, and how many more evaluated."""
     folder_is_category: bool = False
     thinking: tuple[str, ...] = ()

@@ -47,7 +47,7 @@ class Countdown(Task):
     traits = Traits(
         built_in=True,
         columns=("nums", "target", "system"),
-        classic_split=(327_680, 1024),
+        file_order_split=(327_680, 1024),
         solution=_solution,
         data_source="countdown",
     )

@@ -111,7 +111,7 @@ class Math500(Math):
         Math.traits,
         hub="HuggingFaceH4/MATH-500",
         benchmark=True,
-        classic_split=(450, 50),
+        file_order_split=(450, 50),
         data_source="HuggingFaceH4/MATH-500",
     )
 
@@ -121,7 +121,7 @@ class AIME24(Math):
         Math.traits,
         hub="HuggingFaceH4/aime_2024",
         benchmark=True,
-        classic_split=(24, 6),
+        file_order_split=(24, 6),
         data_source="aime24",
     )
 
