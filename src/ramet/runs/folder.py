@@ -112,7 +112,7 @@ class RunFolder:
         if step := last.get("step"):
             name = f"step {step}" if "train/loss/sft" in last else f"RL step {step}"
             stages.append((name, strip_prefix("eval", last), f"eval-{step}"))
-        return [Stage(name, own, self.rollouts(file)) for name, own, file in stages if own]
+        return [Stage(name, scores, self.rollouts(file)) for name, scores, file in stages if scores]
 
     def rollout_steps(self, kind: str) -> list[int]:
         """The steps that have a file of this kind, train or eval."""
@@ -122,8 +122,8 @@ class RunFolder:
     def copy_start(self, other: "RunFolder") -> Metrics:
         """Copies the responses of a run of 0 steps, and returns its metrics."""
         for path in other._rollouts.rglob("*.jsonl"):
-            own = self._rollouts / path.relative_to(other._rollouts)
-            write_atomic(own, path.read_text(encoding="utf-8"))
+            copy = self._rollouts / path.relative_to(other._rollouts)
+            write_atomic(copy, path.read_text(encoding="utf-8"))
         return {
             key: value for row in other.metrics() for key, value in row.items() if key != "step"
         }
@@ -172,9 +172,10 @@ class RunFolder:
 
     def _rollout_files(self) -> dict[Path, int]:
         """With their steps. Any other name or folder in `rollouts/` is the user's."""
-        subsets = ["", *self.config().eval.sets]
+        config = self.config()
+        subsets = ["", *config.tasks, *config.eval.sets]
         paths = [path for name in subsets for path in (self._rollouts / name).glob("*.jsonl")]
-        paths += self._rollouts.glob("family/*/*.jsonl")
+        paths += (p for name in subsets for p in (self._rollouts / name).glob("family/*/*.jsonl"))
         matches = {path: _ROLLOUTS.fullmatch(path.stem) for path in paths}
         return {path: int(match[1] or 0) for path, match in matches.items() if match}
 
