@@ -275,7 +275,7 @@ def test_a_benchmark_is_evaluated_whole(command, llama):
         2,
     ]
     assert "On 30 held-out problems" in command("eval", *flags)[1]
-    assert "On 6 held-out problems" in command("eval", *flags, "--task.split", "classic")[1]
+    assert "On 6 held-out problems" in command("eval", *flags, "--task.split", "file_order")[1]
 
 
 def test_worker_processes_change_no_result(train):

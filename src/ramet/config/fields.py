@@ -1,5 +1,6 @@
 """The kinds of value that settings have, and what all sections share."""
 
+import enum
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -7,6 +8,24 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ramet.config.limits import RESPONSE_TOKENS
+
+
+class Role(enum.Enum):
+    """What the rest of ramet must know about a setting. A section's roles hold for all its keys."""
+
+    CODE = enum.auto()
+    """It can name a user's code, as file.py:name."""
+    PATH = enum.auto()
+    """It can name a file or a folder to read."""
+    FREE = enum.auto()
+    """A resume may change it: it says how long and where a run lasts, not what a step does."""
+    RL = enum.auto()
+    """The warm start does not depend on it, so runs that differ in it can share one."""
+    ANY_TASK = enum.auto()
+    """It also holds for a built-in task that is evaluated beside the run's own."""
+
+
+CODE, PATH, FREE, RL, ANY_TASK = Role
 
 
 def path_as_text(value: object) -> object:

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
-from ramet.config.fields import Section
+from ramet.config.fields import Role, Section
 from ramet.config.run import SCRATCH
 from ramet.config.task import MixedTaskConfig, as_sets
 from ramet.errors import UsageError, suggestion
@@ -27,30 +27,6 @@ log = logging.getLogger(__name__)
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 STUDIES = RECIPES / "studies"
-CODE = (
-    "task.name",
-    "task.reward",
-    "task.environment",
-    "task.tools",
-    "algorithm.advantage",
-    "algorithm.loss",
-    "curriculum.sampler",
-    "eval.signature",
-)
-"""The settings that can name a user's code, as file.py:name."""
-LOCATIONS = (
-    *CODE,
-    "model",
-    "tokenizer",
-    "teacher.model",
-    "task.train",
-    "task.eval",
-    "eval.sets",
-    "eval.responses",
-    "warmstart.reuse",
-)
-"""The settings that can name a file or a folder to read."""
-
 OTHER_NAMES = {
     "model": "model_name model_name_or_path",
     "out": "output_dir",
@@ -72,8 +48,6 @@ OTHER_NAMES = {
     "log.to": "report_to logger",
 }
 """What TRL and verl call a setting, for the message that says there is none of that name."""
-REMOVED = ("rollout.reuse_gb",)
-"""Settings that changed no result and are gone. Stored runs and older files still hold them."""
 Source = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
@@ -90,6 +64,22 @@ MIXED_FIELDS = dict(_walk(MixedTaskConfig, "task."))
 """The keys of [tasks.NAME], as `general_key` spells them."""
 SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
 _IN_MIX = re.compile(r"tasks\.([^.]+)")
+
+
+def settings_with(role: Role, section: type[Section] = Config, prefix: str = "") -> tuple[str, ...]:
+    keys: list[str] = []
+    for name, field in section.model_fields.items():
+        if not isinstance(field.default, Section):
+            keys += [prefix + name] if role in field.metadata else []
+        elif role in field.metadata:
+            keys += dict(_walk(type(field.default), f"{prefix}{name}."))
+        else:
+            keys += settings_with(role, type(field.default), f"{prefix}{name}.")
+    return tuple(keys)
+
+
+CODE = (*settings_with(Role.CODE), "algorithm.advantage", "algorithm.loss", "curriculum.sampler")
+LOCATIONS = (*CODE, *settings_with(Role.PATH), "teacher.model")
 
 
 def general_key(key: str) -> str:
@@ -182,8 +172,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested or dotted settings by their full key. One that does not exist is an error."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        if prefix + name in REMOVED:
+        if prefix + name == "rollout.reuse_gb":  # A stored run's config.toml may hold these two.
             continue
+        if prefix + name == "task.split" and value == "classic":
+            value = "file_order"
         key, entry = split_key(prefix + name)
         if prefix == "tasks." and "." not in name and isinstance(value, Mapping):
             value = value or {"weight": 1.0}  # Or a table without keys would vanish.

@@ -12,6 +12,9 @@ from ramet.config.algorithm import (
     TeacherConfig,
 )
 from ramet.config.fields import (
+    FREE,
+    PATH,
+    RL,
     Auto,
     Beta,
     Count,
@@ -42,16 +45,16 @@ SCRATCH = "scratch:"
 class ClusterConfig(Section):
     """How a run is spread over processes and GPUs."""
 
-    workers: Count = 1
+    workers: Annotated[Count, FREE] = 1
     """Learner ranks, among which FSDP2 splits the models: one for each GPU. Under torchrun, 1 means
     as many as it started."""
-    mode: Literal["sync", "async"] = "sync"
+    mode: Annotated[Literal["sync", "async"], RL] = "sync"
     """sync: the ranks generate, and then train. async: Ray actors generate while they train."""
-    rollout_workers: Count = 1
+    rollout_workers: Annotated[Count, FREE, RL] = 1
     """async: how many actors generate, each on a GPU of its own if the learner has one."""
-    staleness: Whole = 1
+    staleness: Annotated[Whole, RL] = 1
     """async: the most steps by which the weights that generate may be behind the learner's."""
-    address: str = ""
+    address: Annotated[str, FREE, RL] = ""
     """async: a Ray cluster to join, as HOST:PORT or auto. None given: a private one."""
 
 
@@ -72,13 +75,13 @@ class LogConfig(Section):
 class RolloutConfig(Section):
     """Generation for training. A step is prompts x samples responses."""
 
-    prompts: Count = 8
+    prompts: Annotated[Count, RL] = 8
     """Prompts a step. For sft, solutions a step."""
-    samples: Count = 8
+    samples: Annotated[Count, RL] = 8
     """Responses a prompt."""
     max_tokens: Length = 256
     """The longest response, in tokens. In an episode, the most that the model writes in all."""
-    token_budget: Whole = 0
+    token_budget: Annotated[Whole, RL] = 0
     """If above 0, the run ends early after the step in which training has generated so many tokens
     in all. Use it to compare methods at an equal cost."""
     max_turns: Count = 8
@@ -91,17 +94,17 @@ class RolloutConfig(Section):
     max_prompt_tokens: Whole = 0
     """Problems with a longer prompt are left out, and counted. 0 keeps all, and refuses a run in
     which one does not fit the model."""
-    temperature: Positive = 1.0
+    temperature: Annotated[Positive, RL] = 1.0
     """The sampling temperature. The learner scores tokens at the same one."""
-    top_p: Share = 1.0
+    top_p: Annotated[Share, RL] = 1.0
     """Sample from the fewest likeliest tokens that hold this much probability."""
-    top_k: Whole = 0
+    top_k: Annotated[Whole, RL] = 0
     """Sample from this many likeliest tokens; 0 is all."""
-    truncated: Literal["auto", "grade", "zero", "mask"] = "auto"
+    truncated: Annotated[Literal["auto", "grade", "zero", "mask"], RL] = "auto"
     """A response that is cut off at max_tokens. auto: it has no answer for a built-in grader, and
     your own reward grades it. grade: any grader does. In training alone, zero gives it no reward,
     and mask leaves it out of the update."""
-    engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
+    engine: Annotated[Literal["auto", "native", "transformers", "vllm"], FREE] = "auto"
     """What generates: ramet's own engine, `generate` of transformers, or vLLM, which needs the
     extra `vllm`. auto: native where the model allows it, else transformers."""
     importance: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
@@ -111,14 +114,14 @@ class RolloutConfig(Section):
     each token or a whole response, and outside importance_bounds truncated or set to 0."""
     importance_bounds: Annotated[list[NonNegative], Field(min_length=2, max_length=2)] = [0.0, 2.0]
     """The least and the greatest importance weight."""
-    tensor_parallel: Count = 1
+    tensor_parallel: Annotated[Count, FREE, RL] = 1
     """vllm, with cluster.mode async: among how many GPUs each rollout worker splits the model."""
-    compile: bool | Auto = "auto"
+    compile: Annotated[bool | Auto, FREE] = "auto"
     """Runs generation and the update under torch.compile, with CUDA graphs on a GPU. auto: where
     the run is long enough to win back the compiling; on a resume, what the run began with."""
-    max_rows: Count | Auto = "auto"
+    max_rows: Annotated[Count | Auto, FREE] = "auto"
     """The most responses generated at a time. auto: 64 to 1,024 by a GPU's memory, else 256."""
-    cache_gb: Positive | Auto = "auto"
+    cache_gb: Annotated[Positive | Auto, FREE] = "auto"
     """Memory for keys and values while generating. auto: most of what is free on CUDA, else 2."""
 
     def sampling(self) -> GroupSampling:
@@ -130,11 +133,11 @@ class RolloutConfig(Section):
 class OptimConfig(Section):
     """The AdamW update."""
 
-    lr: NonNegative | Auto = "auto"
+    lr: Annotated[NonNegative | Auto, RL] = "auto"
     """The learning rate. auto: 1e-6, or 1e-5 for an adapter."""
-    warmup: Whole = 0
+    warmup: Annotated[Whole, RL] = 0
     """Steps over which the learning rate rises to its full value."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Annotated[Literal["constant", "linear", "cosine"], RL] = "constant"
     """After the warm-up the learning rate stays, or falls toward 0 at the run's end, in a line or
     along a cosine."""
     schedule_by: Literal["step", "update"] = "step"
@@ -149,14 +152,14 @@ class OptimConfig(Section):
     states: Literal["fp32", "8bit"] = "fp32"
     """The type of AdamW's moments. 8bit takes 2 bytes a parameter in place of 8. It needs the extra
     `bitsandbytes`, and one learner rank."""
-    minibatches: Count = 1
+    minibatches: Annotated[Count, RL] = 1
     """Updates a step, each on its own share of the step's prompts."""
-    epochs: Count = 1
+    epochs: Annotated[Count, RL] = 1
     """How often a step goes through its mini-batches."""
-    activation_checkpointing: bool | Auto = "auto"
+    activation_checkpointing: Annotated[bool | Auto, FREE] = "auto"
     """Computes each layer again in the backward pass: less memory, more time, the same gradient.
     auto: where the longest response would otherwise leave less than a tenth of the memory free."""
-    pack_tokens: Count | Auto = "auto"
+    pack_tokens: Annotated[Count | Auto, FREE] = "auto"
     """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
     auto: 512 to 16,384 by the memory that the weights leave on a GPU; else five
     times rollout.max_tokens, from 768 to 2,048."""
@@ -192,7 +195,7 @@ class WarmstartConfig(Section):
     lr: NonNegative | Auto = "auto"
     """The peak learning rate, reached after a tenth of the steps. It then falls toward 0. auto:
     1e-5, or 1e-4 for an adapter."""
-    reuse: Annotated[str, BeforeValidator(path_as_text)] = ""
+    reuse: Annotated[str, BeforeValidator(path_as_text), FREE, RL, PATH] = ""
     """A run of 0 steps with these same settings, whose warm start and evaluation are taken over in
     place of computing them again."""
 
@@ -200,17 +203,17 @@ class WarmstartConfig(Section):
 class CheckpointConfig(Section):
     """Saved state, from which the same command resumes."""
 
-    every: Whole = 10
+    every: Annotated[Whole, FREE] = 10
     """Save every so many steps or warm-start updates. A run also saves after its warm start, after
     its last step and when it is stopped; 0 is only then."""
-    minutes: NonNegative = 0.0
+    minutes: Annotated[NonNegative, FREE] = 0.0
     """Also save after the first step that ends so long after the last save; 0 is never."""
-    keep: Whole = 2
+    keep: Annotated[Whole, FREE] = 2
     """How many of the newest checkpoints to keep, beside one from before a fall in reward. 0 keeps
     one until the run has finished, after which it cannot be extended."""
-    best: bool = False
+    best: Annotated[bool, RL] = False
     """Whether to keep the best evaluated policy in best/."""
-    best_by: Location = "auto"
+    best_by: Annotated[Location, RL] = "auto"
     """The evaluation metric whose highest value is best, such as max@4 or math500/pass@1. It is
     taken on half of the problems. auto: pass@1 or, in a run that has none, reward."""
 
@@ -225,26 +228,26 @@ class Config(Section):
         4
     """
 
-    model: Location = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: Annotated[Location, PATH] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A causal language model, or a LoRA adapter of one: a Hugging Face Hub name or a folder.
     scratch:LAYERSxWIDTH, such as scratch:4x256, is a small model with random weights."""
-    tokenizer: Location = "auto"
+    tokenizer: Annotated[Location, FREE, PATH] = "auto"
     """A tokenizer with its chat template, as a Hub name or a folder. auto: the model's own."""
-    out: Location = "auto"
+    out: Annotated[Location, FREE, RL] = "auto"
     """The run folder. auto: runs/TASK-MODEL-ALGORITHM-SEED, with any prompt mode and
     curriculum before the seed."""
     seed: Whole = 1
     """Seeds the order of the problems and every sample."""
-    steps: Whole = 100
+    steps: Annotated[Whole, FREE] = 100
     """Training steps, after any warm start."""
-    epochs: NonNegative = 0.0
+    epochs: Annotated[NonNegative, FREE, RL] = 0.0
     """If above 0, train for this many passes over the problems, in place of `steps`."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), FREE] = "auto"
     """cpu, cuda, cuda:N or mps. auto: CUDA if it works, else the CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """bf16 and fp16 compute in half precision on fp32 weights. auto: bf16 on a GPU that has it and
     on a CPU where it is timed to be faster, else fp32; on a resume, what the run began with."""
-    kernels: Literal["auto", "cpp", "blas", "onednn"] = "auto"
+    kernels: Annotated[Literal["auto", "cpp", "blas", "onednn"], FREE] = "auto"
     """The kernels on a CPU: ramet's own in C++, torch's BLAS, or oneDNN. auto: cpp on x86-64 with a
     C++ compiler, else the faster library; on a resume, what the run began with."""
     trust_remote_code: bool = False
@@ -254,18 +257,18 @@ class Config(Section):
     tasks: dict[str, MixedTaskConfig] = {}
     """Several tasks in one run, each as [tasks.NAME] with any keys of [task] and a weight."""
     rollout: RolloutConfig = RolloutConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    algorithm: Annotated[AlgorithmConfig, RL] = AlgorithmConfig()
     optim: OptimConfig = OptimConfig()
-    critic: CriticConfig = CriticConfig()
-    teacher: TeacherConfig = TeacherConfig()
+    critic: Annotated[CriticConfig, RL] = CriticConfig()
+    teacher: Annotated[TeacherConfig, RL] = TeacherConfig()
     lora: LoraConfig = LoraConfig()
-    prompting: PromptingConfig = PromptingConfig()
-    curriculum: CurriculumConfig = CurriculumConfig()
+    prompting: Annotated[PromptingConfig, RL] = PromptingConfig()
+    curriculum: Annotated[CurriculumConfig, RL] = CurriculumConfig()
     warmstart: WarmstartConfig = WarmstartConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     cluster: ClusterConfig = ClusterConfig()
-    log: LogConfig = LogConfig()
+    log: Annotated[LogConfig, FREE, RL] = LogConfig()
 
     def eval_sampling(self) -> GroupSampling:
         section = self.eval

@@ -5,6 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ramet.config.fields import (
+    ANY_TASK,
+    CODE,
+    FREE,
+    PATH,
     Auto,
     Count,
     Length,
@@ -58,15 +62,15 @@ class PuzzlesConfig(Section):
 class TaskConfig(Section):
     """The problems, their prompt and their reward."""
 
-    name: Location = "auto"
+    name: Annotated[Location, CODE] = "auto"
     """countdown, gsm8k, math500, aime24, math, choice, cipher, custom (graded by task.reward
     alone), environment, ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto:
     environment if there is one, countdown for no data or for nums and target, custom if there is a
     task.reward, and else ungraded for sft and distill."""
-    train: Annotated[Location | list[Location], BeforeValidator(_alone)] = "auto"
+    train: Annotated[Location | list[Location], BeforeValidator(_alone), PATH] = "auto"
     """Training problems: one or more JSON Lines, JSON, CSV, TSV, xlsx or parquet files, folders,
     or Hub data sets as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
-    eval: Location = "auto"
+    eval: Annotated[Location, PATH] = "auto"
     """Evaluation problems, in the same forms. auto: the test split that comes with the training
     problems, or else a held-out part of them."""
     columns: dict[str, str] = {}
@@ -77,25 +81,25 @@ class TaskConfig(Section):
     """The encoding of text files, such as cp1252. auto: UTF-8, UTF-16 or UTF-32."""
     strict: bool = True
     """Refuses data that would lose content or has been damaged. If false, it is read as it is."""
-    skip_bad_rows: bool = False
+    skip_bad_rows: Annotated[bool, ANY_TASK] = False
     """Leaves out the rows that cannot be used, and counts them, in place of refusing the file."""
-    split: Literal["seeded", "classic"] = "seeded"
-    """How problems are held out: by task.seed, or (classic) in file order: TinyZero's split of
-    Countdown, the first 450 of MATH-500 or the first 24 of AIME24."""
+    split: Literal["seeded", "file_order"] = "seeded"
+    """How problems are held out: by task.seed, or in file order, as published work does:
+    TinyZero's split of Countdown, the first 450 of MATH-500 or the first 24 of AIME24."""
     holdout: Whole | Auto = "auto"
     """How many problems a seeded split holds out. auto: a fifth, and 1,024 at most."""
     limit: Whole = 0
     """The most problems to train on: a seeded choice, if there are more. 0 is all."""
-    seed: Whole = 0
+    seed: Annotated[Whole, ANY_TASK] = 0
     """Seeds generated problems and splits, so that runs with different seeds share them."""
-    reward: Annotated[list[str], OneOrMore] = []
+    reward: Annotated[list[str], OneOrMore, CODE] = []
     """One or more functions, or classes with `__call__`, as file.py:score or module:score. They
     replace the task's grader. They may be async, and may be written for verl or TRL. A Hub name or
     a folder is a reward model."""
-    environment: str = ""
+    environment: Annotated[str, CODE] = ""
     """What answers each reply, for episodes of several turns: a ramet.Environment or a class
     written for TRL, as file.py:Name; textarena:GAME; or guess. It replaces the task's grader."""
-    tools: Annotated[list[str], OneOrMore] = []
+    tools: Annotated[list[str], OneOrMore, CODE, ANY_TASK] = []
     """Functions that the model may call, as file.py:name, or calculator."""
     agent: str = "auto"
     """What plays each rollout: single_turn, tools or environment. auto: the last of those that the
@@ -107,16 +111,16 @@ class TaskConfig(Section):
     """The reward that makes a response correct when it is above task.threshold. auto: `correct` if
     the grader returns it, a reward that is named exactly `accuracy` or the like, or a lone reward
     that is only ever 0 or 1. Without any of those, a run has no pass@k."""
-    workers: Whole = 64
+    workers: Annotated[Whole, FREE, ANY_TASK] = 64
     """How many responses task.reward grades at a time, each in a process. 0 grades in the training
     process, one by one. Python objects and reward models are always in the
     training process, where this is the number of async calls at a time. It is also the number of
     episodes at a time of an environment from a file."""
-    timeout: Positive | Auto = "auto"
+    timeout: Annotated[Positive | Auto, ANY_TASK] = "auto"
     """Seconds that grading one response, or one call of an environment or its tools, may take; it
     has then failed. auto: 60 for your code, none for a plain function in the training process, and
     5 of processor time for symbolic mathematics and gym:NAME."""
-    max_failures: Proportion = 0.5
+    max_failures: Annotated[Proportion, FREE] = 0.5
     """The run stops when, for more than this share of a step or of an evaluation, grading raises,
     runs out of time or gives no reward at all. With 0, three quarters may have no reward."""
     weights: dict[str, float] = {}
@@ -127,20 +131,20 @@ class TaskConfig(Section):
     makes that one decide. auto: 0.5 if task.correct names the reward; any other must reach 1."""
     prompt: str = "auto"
     """The question put to the model, with {column} for a row's values. auto: the task's wording."""
-    system: str = ""
+    system: Annotated[str, ANY_TASK] = ""
     """A system prompt, for rows that have no `system` column."""
     reply_prefix: str = "auto"
     """Text that every reply is made to start with. auto: the task's own, such as <think>."""
-    frame: Literal["auto", "chat", "plain", "raw"] = "auto"
+    frame: Annotated[Literal["auto", "chat", "plain", "raw"], ANY_TASK] = "auto"
     """What surrounds the question: the model's chat template, a plain User/Assistant frame, or
     nothing. auto: chat for an instruction-tuned model, else plain."""
-    template_args: dict[str, Plain] = {}
+    template_args: Annotated[dict[str, Plain], ANY_TASK] = {}
     """Arguments for the chat template, such as enable_thinking = false."""
-    style: Literal["think", "direct"] = "think"
+    style: Annotated[Literal["think", "direct"], ANY_TASK] = "think"
     """Countdown only: reason in <think> tags before the answer, or answer directly."""
     options: dict[str, Plain] = {}
     """Arguments for cipher, a reasoning-gym generator, an environment, or your own Task class."""
-    puzzles: PuzzlesConfig = PuzzlesConfig()
+    puzzles: Annotated[PuzzlesConfig, ANY_TASK] = PuzzlesConfig()
 
     def has_episodes(self) -> bool:
         return self.agent_name() != "single_turn"
@@ -172,6 +176,11 @@ def check_set_name(name: str, what: str, advice: str = "") -> None:
         raise ValueError(f"{name!r} cannot name {what}. Give another plain word{advice}.")
 
 
+ANY_TASK_KEYS = {
+    key for key, field in TaskConfig.model_fields.items() if ANY_TASK in field.metadata
+}
+
+
 def as_sets(value: object) -> object:
     """A list may stand for the table: `["math500", "hard=hard.jsonl"]`."""
     items = [value] if isinstance(value, str) else value
@@ -184,11 +193,11 @@ def as_sets(value: object) -> object:
 class EvalConfig(Section):
     """Evaluation on problems that training never sees."""
 
-    every: Whole = 10
+    every: Annotated[Whole, FREE] = 10
     """Evaluate every so many steps, and before the first and after the last; 0 is never."""
     problems: Count = 256
     """The most problems to evaluate on in each set: a seeded choice, if there are more."""
-    sets: Annotated[dict[str, Location], BeforeValidator(as_sets)] = {}
+    sets: Annotated[dict[str, Location], BeforeValidator(as_sets), PATH] = {}
     """Further evaluation sets, each reported apart, as NAME = LOCATION. A task's name brings that
     task's prompt and grader, and with the location auto its public data: math500 = "auto"."""
     samples: Annotated[Count, Field(le=STEP_ROLLOUTS)] = 8
@@ -206,10 +215,10 @@ class EvalConfig(Section):
     """The longest response, in tokens. auto: rollout.max_tokens."""
     families: Annotated[list[str], OneOrMore] = []
     """Prompt families to evaluate the task's own problems in too, each reported apart, or all."""
-    signature: Location = "auto"
+    signature: Annotated[Location, CODE] = "auto"
     """What clusters@k tells responses apart by: a function (response, problem) of your own, as
     file.py:name. auto: the task's, which is mostly the first words of the reasoning."""
-    responses: Annotated[str, BeforeValidator(path_as_text)] = ""
+    responses: Annotated[str, BeforeValidator(path_as_text), PATH] = ""
     """For `ramet eval`: a file of saved responses to evaluate, in place of a model."""
 
     def ks(self, samples: int | None = None) -> list[int]:

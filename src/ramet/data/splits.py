@@ -175,7 +175,7 @@ class Splitter:
         if source.test:
             return self._load("task.eval", source.test)
         problems = self._load("task.train", source.parts)
-        is_benchmark = self._tasks[problems[0].kind].traits.benchmark and config.split != "classic"
+        is_benchmark = self._tasks[problems[0].kind].traits.benchmark and config.split == "seeded"
         if is_benchmark and self._history.held_out.isdisjoint(all_keys(problems)):
             return problems
         return self._hold_out(problems)[1]
@@ -245,8 +245,8 @@ class Splitter:
 
     def _hold_out(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
         """Chooses among distinct problems, so that the copies of one stay on the same side."""
-        if self._config.split == "classic":
-            return self._classic(problems)
+        if self._config.split == "file_order":
+            return self._in_file_order(problems)
         keys = [keys[0] for keys in self._identities(problems)]
         by_key = dict(zip(keys, problems, strict=True))
         held = {key for key, problem in by_key.items() if problem.key in self._history.held_out}
@@ -283,15 +283,17 @@ class Splitter:
             )
         return held
 
-    def _classic(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
+    def _in_file_order(self, problems: list[Problem]) -> tuple[list[Problem], list[Problem]]:
         sizes = self._tasks[problems[0].kind].traits.file_order_split
         if sizes is None or len(problems) < sum(sizes):
             need = (
                 f"takes {sum(sizes)} problems, not {len(problems)}" if sizes else "does not exist"
             )
-            raise UsageError(f"This task's classic split {need}. Set task.split to seeded.")
+            raise UsageError(f"This task's split in file order {need}. Set task.split to seeded.")
         held = problems[sizes[0] : sum(sizes)]
-        log.info("The classic split uses the first %d of %d problems.", sum(sizes), len(problems))
+        log.info(
+            "The split in file order uses the first %d of %d problems.", sum(sizes), len(problems)
+        )
         return self._without(problems[: sizes[0]], held, "the held-out part"), held
 
 

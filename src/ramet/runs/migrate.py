@@ -1,4 +1,7 @@
-"""All that runs of formats 1 and 2 need, to open and to resume as they began."""
+"""All that runs of formats 1 and 2 need, to open and to resume as they began.
+
+Their config.toml is read like any other, so `config.load.flatten` knows its two former spellings.
+"""
 
 import logging
 from collections.abc import Hashable, Sequence
@@ -94,6 +97,12 @@ def with_former_defaults(config: Config, begun: Sequence[Config]) -> Config:
     new = tuple(key for keys, is_used in uses.items() if not is_used for key in keys)
     unset = (key for key in former if values[key] == FIELDS[key].default)
     return load_config(config, {key: former[key] for key in unset if not key.startswith(new)})
+
+
+def as_study_began(history: History, runs: Sequence["RunFolder"]) -> History:
+    """A run that is added to a study of an earlier release holds out what its other runs did."""
+    hashes = [entry for run in runs for entry in (run.info() or {}).get(FORMER_HASHES, {}).items()]
+    return replace(history, former_key=former_key, former_hashes=hashes) if hashes else history
 
 
 def claim_stored_models(run: "RunFolder") -> None:

@@ -11,26 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import CODE, code_specs, every_value, general_key
+from ramet.config.fields import Role
+from ramet.config.load import CODE, code_specs, every_value, general_key, settings_with
 from ramet.data.sources import sha256
 from ramet.errors import UsageError, first_line
 from ramet.execution.objects import is_object, object_fingerprint
 from ramet.execution.user_code import source_files
 from ramet.runs.folder import RunFolder
+from ramet.version import VERSION
 
-_FREE = {
-    "": ("out", "steps", "epochs", "tokenizer", "device", "kernels"),
-    "task.": ("workers", "max_failures"),
-    "checkpoint.": ("every", "keep", "minutes"),
-    "eval.": ("every",),
-    "optim.": ("pack_tokens", "activation_checkpointing"),
-    "rollout.": ("engine", "tensor_parallel", "compile", "max_rows", "cache_gb"),
-    "warmstart.": ("reuse",),
-    "cluster.": ("workers", "rollout_workers", "address"),
-    "log.": ("to", "project", "entity", "mode"),
-}
-FREE_SETTINGS = {section + key for section, keys in _FREE.items() for key in keys}
-"""A resume may change these: they say how long and where a run lasts, not what a step does."""
+FREE_SETTINGS = settings_with(Role.FREE)
 MODEL_FILES = "the model's files"
 CHANGED_MODEL = (
     "The starting model has changed since the run began: the files of {model}, or of the model "
@@ -40,18 +30,13 @@ CHANGED_MODEL = (
 
 
 def versions(config: Config) -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    names = ["ramet", "torch", "transformers", "tokenizers", "safetensors", "numpy"]
+    names = ["torch", "transformers", "tokenizers", "safetensors", "numpy"]
     if config.rollout.engine == "vllm":
         names += metadata.packages_distributions().get("vllm", [])[:1]
     if config.lora.quantize != "off" or config.optim.states == "8bit":
         names.append("bitsandbytes")
-    for name in names:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found[name] = "unknown"
-    return found
+    packages = {name: metadata.version(name) for name in names}
+    return {"python": platform.python_version(), "ramet": VERSION} | packages
 
 
 def hardware(device: str) -> dict[str, Any]:

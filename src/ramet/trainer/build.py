@@ -42,7 +42,8 @@ from ramet.runs.migrate import FORMER_HASHES
 from ramet.runs.provenance import MODEL_FILES, base_fingerprint, model_fingerprint
 from ramet.trainer.correctness import GRADING_CODE
 from ramet.trainer.resume import ResumeState
-from ramet.trainer.trainer import Trainer, TrainerState
+from ramet.trainer.state import TrainerState
+from ramet.trainer.trainer import Trainer
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Example, Group, GroupRequest, Stage, Stream
 from ramet.utils.signals import Interrupts
@@ -68,9 +69,8 @@ def build_trainer(
     warmed = resume.source_run or (resume.start and resume.start.in_rl)
     sft_batches = [] if warmed else build_sft_batches(resolved, setup)
     with explain_out_of_memory(), start_workers(resolved, setup, interrupts, is_async) as rank:
-        if resume.start is None and (
-            lack := disk_need(config, rank.learner, folder.path).problem()
-        ):
+        lack = resume.start is None and disk_need(config, rank.learner, folder.path).problem()
+        if lack:
             log.warning(lack)
         info = _describe_run(resolved, setup, rank)
         resume.check_model(info)
@@ -210,11 +210,7 @@ def start_workers(
     resolved: ResolvedConfig, setup: ModelSetup, interrupts: Interrupts, actors: bool
 ) -> Iterator[LearnerRank]:
     """Starts the other ranks and, with `actors`, Ray's. Gives this process's rank."""
-    config, cluster, choices = (
-        resolved.config,
-        resolved.config.cluster,
-        setup.device_config.choices(),
-    )
+    config, cluster = resolved.config, resolved.config.cluster
     size, private = rank_count(cluster), actors and not cluster.address
     specs = code_specs(config)
     for_ranks = {k: code for k, code in specs.items() if k != "curriculum.sampler" and size > 1}
@@ -225,7 +221,7 @@ def start_workers(
     }
     objects = pack_objects(for_ranks, "the other ranks")
     actors_objects = pack_objects(for_actors, "Ray's workers")
-    init = WorkerInit(config, resolved.steps, choices, not actors, objects)
+    init = WorkerInit(config, resolved.steps, setup.device_config.choices(), not actors, objects)
     with ExitStack() as stack:
         stack.enter_context(share_cores(size + (rollout_gpus(config) if private else 0)))
         if actors:

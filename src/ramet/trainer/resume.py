@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import flatten, load_config
+from ramet.config.fields import Role
+from ramet.config.load import flatten, load_config, settings_with
 from ramet.config.presets import is_scheduled
 from ramet.errors import UsageError
 from ramet.runs.checkpoint import Checkpoints, Position
@@ -25,26 +26,6 @@ from ramet.trainer.validate import ResolvedConfig
 from ramet.types import DEFAULT_FAMILY
 
 log = logging.getLogger(__name__)
-
-_RL_SECTIONS = ("algorithm", "critic", "teacher", "prompting", "curriculum", "log")
-_RL_KEYS = {
-    "": ("epochs", "out"),
-    "optim.": ("lr", "warmup", "schedule", "minibatches", "epochs"),
-    "rollout.": (
-        "prompts",
-        "samples",
-        "temperature",
-        "top_p",
-        "top_k",
-        "truncated",
-        "token_budget",
-        "tensor_parallel",
-    ),
-    "cluster.": ("mode", "rollout_workers", "staleness", "address"),
-    "checkpoint.": ("best", "best_by"),
-    "warmstart.": ("reuse",),
-}
-_RL_SETTINGS = {section + key for section, keys in _RL_KEYS.items() for key in keys}
 
 
 class OtherRunError(UsageError):
@@ -110,13 +91,9 @@ class ResumeState:
         if self.start and (info := self.folder.info()):
             return dict(info["resolved"])
         for folder in [self.source_run] if self.source_run else runs_of_study(self.folder.path):
-            info = folder.info()
-            if (
-                info
-                and info["resolved"]["device"] == "cpu"
-                and folder.trained_config().precision == "auto"
-            ):
-                return {"device": "cpu", "precision": info["resolved"]["precision"]}
+            resolved = (folder.info() or {}).get("resolved", {})
+            if resolved.get("device") == "cpu" and folder.trained_config().precision == "auto":
+                return {"device": "cpu", "precision": resolved["precision"]}
         return None
 
     def check_model(self, info: Mapping[str, Any]) -> None:
@@ -153,9 +130,8 @@ def is_finished(resolved: ResolvedConfig, folder: RunFolder) -> bool:
 
 def _changes(resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any]) -> list[str]:
     config = as_begun(resolved.config, folder)
-    if changes := find_differences(
-        folder.trained_config(), info["hashes"], config, resolved.hashes
-    ):
+    changes = find_differences(folder.trained_config(), info["hashes"], config, resolved.hashes)
+    if changes:
         return changes
     for name, problems in resolved.problems_by_task().items():
         task = resolved.mix[name]
@@ -180,10 +156,8 @@ def _check_same_run(
             f"{folder.path} is at step {start.step}, past the {resolved.steps} that are asked for.",
             "Raise --steps, or choose a new folder with --out.",
         )
-    if (
-        not start.in_rl
-        and start.number >= config.warmstart.steps != folder.trained_config().warmstart.steps
-    ):
+    warm_steps = folder.trained_config().warmstart.steps
+    if not start.in_rl and start.number >= config.warmstart.steps != warm_steps:
         raise OtherRunError(
             f"{folder.path} is at {start}.",
             "Raise --warmstart.steps above that, or choose a new folder with --out.",
@@ -210,11 +184,8 @@ def warm_config(config: Config) -> Config:
     if not config.eval.families:  # The warm start and its evaluation then read only the default.
         families = {name: line for name, line in families.items() if name == DEFAULT_FAMILY}
     read_early = {"prompting.families": families, "curriculum.category": config.curriculum.category}
-    values = {
-        key: value
-        for key, value in flatten(config.model_dump()).items()
-        if key not in _RL_SETTINGS and key.partition(".")[0] not in _RL_SECTIONS
-    }
+    later = settings_with(Role.RL)
+    values = {key: value for key, value in flatten(config.model_dump()).items() if key not in later}
     return load_config(None, values | read_early | {"steps": 0, "checkpoint.keep": 1})
 
 
@@ -223,17 +194,14 @@ def _find_source_run(resolved: ResolvedConfig) -> RunFolder | None:
         return None
     folder = RunFolder(Path(resolved.config.warmstart.reuse))
     info = folder.info()
-    if not (info and info["finished"]) or Checkpoints(folder.checkpoints, 1).newest() != Position(
-        True, 0
-    ):
+    newest = info and info["finished"] and Checkpoints(folder.checkpoints, 1).newest()
+    if info is None or newest != Position(True, 0):
         raise UsageError(
             f"warmstart.reuse is {folder.path}, which is not a finished run of 0 steps with its "
             "checkpoint. Make one with these settings and --steps 0."
         )
-    theirs, ours = (
-        warm_config(folder.trained_config()),
-        warm_config(as_begun(resolved.config, folder)),
-    )
+    theirs = warm_config(folder.trained_config())
+    ours = warm_config(as_begun(resolved.config, folder))
     if changes := find_differences(theirs, info["hashes"], ours, resolved.hashes):
         raise UsageError(
             f"{folder.path} has another warm start than this run would: {'; '.join(changes)}. "

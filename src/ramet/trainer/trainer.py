@@ -12,9 +12,7 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.config.task import MEAN
-from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.data.keys import History
-from ramet.errors import DivergedError, first_line
 from ramet.evaluation.evaluator import Evaluator
 from ramet.execution.objects import has_changed
 from ramet.learner.learner import Learner
@@ -28,81 +26,17 @@ from ramet.rewards.records import rollout_rows
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.rollout.mix import Mix
 from ramet.runs.atomic import add_dependant, replace_folder
-from ramet.runs.checkpoint import BestModel, Checkpoints, Position
+from ramet.runs.checkpoint import BestModel, Position
 from ramet.runs.folder import RunFolder
 from ramet.runs.grading import write_grading
 from ramet.runs.lineage import write_run_lineage
 from ramet.runs.migrate import claim_stored_models
 from ramet.tasks.registry import GRADED
 from ramet.trainer.loggers import Loggers
+from ramet.trainer.state import TrainerState
 from ramet.types import BASE, WARM, Example, Group, Metrics, Update
-from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
-
-
-class TrainerState:
-    """The last point at which a run's state was whole, and so can be saved.
-
-    That holds until a step first changes a weight. The sampler changes sooner, so it is copied.
-    """
-
-    def __init__(
-        self,
-        learner: Learner,
-        sampler: ProblemSampler,
-        checkpoints: Checkpoints,
-        saved: Position | None,
-        interrupts: Interrupts,
-    ) -> None:
-        """`saved` is the checkpoint to resume from."""
-        self._learner, self.saved = learner, saved
-        self.position, self.saved_at = Position(False, 0), time.monotonic()
-        self.row: Metrics | None = {}
-        """The position's metrics so far, until they are in metrics.jsonl."""
-        self._sampler, self.checkpoints, self._interrupts = sampler, checkpoints, interrupts
-        self._sampler_state: dict[str, Any] = {}
-        learner.runner.before_change = interrupts.hold
-
-    def restore(self) -> bool:
-        if self.saved is not None:
-            stored = self.checkpoints.restore(self.saved, self._learner)
-            self._sampler.load_state_dict(stored["sampler"])
-            self._learner.runner.load_state_dict(stored.get("passes", {}))
-            self.position, self.row = self.saved, stored.get("metrics")
-            self.checkpoints.prune(self.saved)
-        self._sampler_state = self._sampler.state_dict()
-        return self.saved is not None
-
-    def reach(self, position: Position, row: Metrics | None) -> None:
-        self._interrupts.hold()
-        self.position, self.row, self._sampler_state = position, row, self._sampler.state_dict()
-        self._interrupts.release()
-
-    def save(self) -> None:
-        self._write()
-        self._interrupts.release()
-
-    def save_on(self, error: BaseException) -> str:
-        """Saves after whatever has stopped the run, if that is safe. Returns what became of it."""
-        trained = self.position.number or "time/warmstart" in (self.row or {})
-        sound = not (self._interrupts.held or isinstance(error, DivergedError))
-        if trained and sound and self.position != self.saved:
-            log.info("Saving the state after %s.", self.position)
-            try:
-                self._write()
-            except Exception as failure:  # The first error is the one to report.
-                log.warning("The state could not be saved (%s).", first_line(failure))
-        if self.saved is None:
-            return "There is no checkpoint yet, so the same command starts from the beginning."
-        return f"The run is saved as it was after {self.saved}."
-
-    def _write(self) -> None:
-        self._interrupts.hold()
-        runner = self._learner.runner.state_dict()
-        stored = {"sampler": self._sampler_state, "metrics": self.row, "passes": runner}
-        self.checkpoints.save(self.position, self._learner, stored)
-        self.saved, self.saved_at = self.position, time.monotonic()
 
 
 @dataclass(slots=True)
@@ -200,9 +134,8 @@ class Trainer:
         self._phase.reached(step, "skipped" if loss is None else f"loss {loss:.3f}")
         self.state.reach(Position(False, step), row)
         every = self.config.checkpoint.every
-        if (
-            (every and step % every == 0) or self._overdue()
-        ) and step < self.config.warmstart.steps:
+        is_due = (every and step % every == 0) or self._overdue()
+        if is_due and step < self.config.warmstart.steps:
             self.state.save()
 
     def remaining_steps(self) -> Iterator[int]:

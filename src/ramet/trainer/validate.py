@@ -32,7 +32,7 @@ from ramet.metrics.console import quietly
 from ramet.rollout.mix import Mix, open_mix
 from ramet.runs.folder import RunFolder, run_path, runs_of_study
 from ramet.runs.lineage import check_adapter_base, model_history, run_history, run_of
-from ramet.runs.migrate import FORMER_HASHES, as_begun, former_key
+from ramet.runs.migrate import as_begun, as_study_began
 from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import implied_task
@@ -125,15 +125,15 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
     if training:
         config = as_begun(config, run)
         check_training_settings(config)
-        _check_extras(config)
-    _check_model_extras(config)
+    _check_extras(config, training=training)
     _check_backslashes(config)
     check_adapter_base(config.model)
     history = run_history(run) if run else model_history(config.model)
     if run and not training and Path(config.model) == run.best.absolute():
         history = replace(history, trained_on=model_history(config.model).trained_on)
-    if training and (former_hashes := _former_hashes_of_study(config)):
-        history = replace(history, former_key=former_key, former_hashes=former_hashes)
+    if training:
+        history = as_study_began(history, runs_of_study(Path(config.out).expanduser()))
+    is_migrated = bool(history.former_hashes)
     with open_mix(config) as mix:
         kinds, category = {n: task.kinds for n, task in mix.items()}, config.curriculum.category
         tables = config.task_configs()
@@ -172,7 +172,6 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
                 mix[name].referee = build_referee(config, name, run, training=training)
                 try_grader(config, mix[name], members[0], resolved.steps)
         if training:
-            is_migrated = bool(former_hashes) or FORMER_HASHES in ((run and run.info()) or {})
             resolved = _resolve_training(resolved, is_migrated=is_migrated)
         else:
             for warning in eval_warnings(config):
@@ -180,14 +179,9 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
         yield _without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
 
 
-def _former_hashes_of_study(config: Config) -> list[tuple[str, list[str]]]:
-    """A run that is added to a study of an earlier release holds out what its other runs did."""
-    infos = (other.info() or {} for other in runs_of_study(Path(config.out).expanduser()))
-    return [entry for info in infos for entry in info.get(FORMER_HASHES, {}).items()]
-
-
 def _check_backslashes(config: Config) -> None:
-    for key, value in flatten(config.model_dump()).items() if config.task.strict else ():
+    is_strict = all(table.strict for table in config.task_configs().values())
+    for key, value in flatten(config.model_dump()).items() if is_strict else ():
         texts = value.values() if isinstance(value, dict) else [value]
         if fault := next(filter(None, map(lost_backslash, texts)), None):
             raise UsageError(f"{key} has {fault}")
@@ -230,10 +224,8 @@ def check_training_settings(config: Config) -> None:
         raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     if config.checkpoint.best:
         _check_best_by(config)
-    if config.rollout.tensor_parallel > 1 and (config.rollout.engine, config.cluster.mode) != (
-        "vllm",
-        "async",
-    ):
+    has_vllm_actors = config.rollout.engine == "vllm" and config.cluster.mode == "async"
+    if config.rollout.tensor_parallel > 1 and not has_vllm_actors:
         raise UsageError(
             "rollout.tensor_parallel is for vLLM in rollout workers. Set rollout.engine to vllm "
             "and cluster.mode to async, or leave it out."
@@ -295,10 +287,8 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
             log.warning(f"Left out {count} {what} problems whose prompt has over {limit} tokens.")
         return kept
 
-    train, families = (
-        keep("training", data.train, resolved.families),
-        [DEFAULT_FAMILY, *resolved.eval_families],
-    )
+    train = keep("training", data.train, resolved.families)
+    families = [DEFAULT_FAMILY, *resolved.eval_families]
     sets = {
         name: keep(name or "held-out", members, families) for name, members in data.sets.items()
     }
@@ -309,28 +299,22 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
     )
 
 
-def _check_extras(config: Config) -> None:
-    if config.cluster.mode == "async":
-        require("ray", "cluster.mode async")
-    for name in config.log.to:
-        require(name, "log.to")
-    if config.optim.states == "8bit":
-        require("bitsandbytes", "optim.states 8bit")
-
-
-def _check_model_extras(config: Config) -> None:
-    if config.lora.quantize != "off":
-        require("bitsandbytes", "lora.quantize")
-    if config.rollout.engine == "vllm":
-        require("vllm", "rollout.engine vllm")
+def _check_extras(config: Config, *, training: bool) -> None:
+    needs = [
+        ("bitsandbytes", "lora.quantize", config.lora.quantize != "off"),
+        ("vllm", "rollout.engine vllm", config.rollout.engine == "vllm"),
+        ("ray", "cluster.mode async", training and config.cluster.mode == "async"),
+        ("bitsandbytes", "optim.states 8bit", training and config.optim.states == "8bit"),
+        *((name, "log.to", training) for name in config.log.to),
+    ]
+    for extra, feature, is_used in needs:
+        if is_used:
+            require(extra, feature)
 
 
 def _resolve_training(resolved: ResolvedConfig, *, is_migrated: bool) -> ResolvedConfig:
-    config, train, algorithm = (
-        resolved.config,
-        resolved.data.train,
-        resolve_algorithm(resolved.config),
-    )
+    config, train = resolved.config, resolved.data.train
+    algorithm = resolve_algorithm(config)
     check_feedback_column(config, algorithm, train)
     families = training_families(config, resolved.mix, train)
     warn_about_categories(config.curriculum, train, resolved.data.sets.get(MAIN_SET, []))

@@ -1,10 +1,9 @@
-import tomllib
 
 import pytest
 
 from ramet import Config, UsageError, load_config
 from ramet.cli.overrides import parse_flags
-from ramet.config.load import FIELDS, flatten, recipe_names, to_toml
+from ramet.config.load import recipe_names, to_toml
 
 
 def test_defaults_then_the_file_then_flags(tmp_path):
@@ -41,14 +40,10 @@ def test_paths_in_a_file_are_found_beside_it(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", [None, *recipe_names()])
-def test_a_written_config_has_every_setting_and_reads_back(tmp_path, recipe):
+def test_a_written_config_reads_back(tmp_path, recipe):
     config = load_config(recipe)
     (tmp_path / "c.toml").write_text(to_toml(config))
     assert load_config(tmp_path / "c.toml") == config
-    assert FIELDS.keys() - flatten(tomllib.loads(to_toml(config))).keys() == {
-        "tasks",
-        "steps" if config.epochs else "epochs",
-    }
 
 
 def test_a_config_can_be_made_in_python(tmp_path):
@@ -59,3 +54,21 @@ def test_a_config_can_be_made_in_python(tmp_path):
 def test_a_recipe_on_another_task_leaves_its_data_behind():
     task = load_config("tinyzero", {"task.name": "gsm8k"}).task
     assert (task.train, task.split, task.frame) == ("auto", "seeded", "auto")
+
+
+def test_a_stored_config_keeps_its_meaning(tmp_path):
+    (tmp_path / "config.toml").write_text('task.split = "classic"\nrollout.reuse_gb = 1.5')
+    assert load_config(tmp_path / "config.toml") == load_config({"task.split": "file_order"})
+
+
+def test_a_table_of_a_mix_follows_task_for_the_keys_that_it_leaves_out(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    (tmp_path / "c.toml").write_text(
+        '[task]\nseed = 3\npuzzles.count = 7\n[tasks.my-a]\ntrain = "a.jsonl"\n'
+        "puzzles.max_number = 9\nseed = 0\n[tasks.b]"
+    )
+    config = load_config(tmp_path / "c.toml", {"tasks.my-a.max-failures": 0.1})
+    (tmp_path / "stored.toml").write_text(to_toml(config))
+    a, b = load_config(tmp_path / "stored.toml", {"task.seed": 4}).task_configs().values()
+    assert (a.seed, a.puzzles.count, a.puzzles.max_number, a.max_failures) == (0, 7, 9, 0.1)
+    assert (a.train, b.seed, b.puzzles.max_number) == (str(tmp_path / "a.jsonl"), 4, 99)
