@@ -85,9 +85,9 @@ def stored(folder):
         for path in folder.glob(pattern)
     ]
     rows = read_rows(folder / "metrics.jsonl")
-    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
     hidden = sorted(path.name for path in folder.rglob(".*"))
-    return found | {
+    return contents | {
         "metrics": [{k: v for k, v in r.items() if "time/" not in k} for r in rows],
         "hidden": hidden,
     }
@@ -113,8 +113,8 @@ def torment(name, kills, seed):
             assert code in (0, -signal.SIGKILL), Path("output").read_text()[-2000:]
             kills -= code != 0
             inside += any(folder.glob("checkpoints/.*"))
-        found = stored(folder)
-        different = [key for key in wanted | found if wanted.get(key) != found.get(key)]
+        resumed = stored(folder)
+        different = [key for key in wanted | resumed if wanted.get(key) != resumed.get(key)]
         assert not different, different
         runs += 1
     return runs, inside

@@ -82,8 +82,8 @@ def assert_loopback_only(processes):
     addresses = set()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            own = process.net_connections("inet")
-            addresses |= {end.ip for found in own for end in (found.laddr, found.raddr) if end}
+            for connection in process.net_connections("inet"):
+                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, addresses
 

@@ -8,7 +8,16 @@ from helpers.tiny import write_rows
 
 
 def store_run(
-    path, rewards, *, correctness=True, settings="", info=(), row=lambda problem: {}, trained=()
+    path,
+    rewards,
+    *,
+    correctness=True,
+    has_keys=True,
+    seed=1,
+    settings="",
+    info=(),
+    row=lambda problem: {},
+    trained=(),
 ):
     """`rewards[step][problem]` lists its responses' rewards, with None for one not graded.
 
@@ -22,11 +31,13 @@ def store_run(
             for number, group in enumerate(problems)
             for reward in group
         ]
+        if not has_keys:  # As earlier releases saved them.
+            rows = [{name: saved[name] for name in saved if name != "key"} for saved in rows]
         write_rows(path / f"rollouts/eval-{step}.jsonl", rows)
         lines.setdefault(step, {"train/reward": 0.5} if step else {})
         lines[step] |= _metrics(problems, correctness)
     write_rows(path / "metrics.jsonl", [{"step": step, **lines[step]} for step in sorted(lines)])
-    (path / "config.toml").write_text(f"seed = 1\n{settings}")
+    (path / "config.toml").write_text(f"seed = {seed}\n{settings}")
     stored = {"format": 2, "hashes": {}, "finished": True, "resolved": {"steps": max(lines)}}
     (path / "run.json").write_text(json.dumps(stored | dict(info)))
     return path

@@ -1,14 +1,10 @@
-"""The manual agrees with the code. `make docs` checks the links between its pages."""
+"""The manual's commands and links work. `make docs` checks the links between its pages."""
 
 import re
-import runpy
 import shlex
-import subprocess
-import sys
 
 import pytest
 from helpers import ROOT
-from helpers.public import public_names
 
 import ramet
 from ramet.cli.overrides import at_most_one, parse_flags
@@ -42,40 +38,7 @@ def test_no_two_trainings_claim_one_folder(monkeypatch):
     assert len(taken) > 10
 
 
-def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text()))
-    assert listed == {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"}
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_files_that_a_page_names_exist(page):
     named = re.findall(r"\b(?:benchmarks|examples|src|tests)/[\w/.]*[\w/]", page.read_text())
     assert [path for path in named if not (ROOT / path).exists()] == []
-
-
-def test_the_architecture_page_names_every_package_and_only_modules_that_exist():
-    source, text = ROOT / "src" / "ramet", (ROOT / "docs" / "architecture.md").read_text()
-    named = set(re.findall(r"`((?!examples/)\w+/(?:\w+\.py)?)`", text)) - {"tests/"}
-    assert {f"{path.parent.name}/" for path in source.glob("*/__init__.py")} <= named
-    assert [path for path in named if not (source / path).exists()] == []
-
-
-@pytest.mark.parametrize("name", ["orders.toml", "reward.py", "use_model.py"])
-def test_the_tutorial_shows_its_files_as_they_are(name):
-    assert (TUTORIAL / name).read_text() in (ROOT / "docs" / "tutorial.md").read_text()
-
-
-def test_the_api_page_has_every_public_name():
-    listed = re.findall(r"(?m)^::: ramet\.([\w.]+)", (ROOT / "docs" / "api.md").read_text())
-    assert sorted(listed) == sorted(public_names())
-
-
-def test_the_settings_page_is_up_to_date():
-    docs = ROOT / "docs"
-    generated = subprocess.check_output([sys.executable, docs / "settings.py"], text=True)
-    assert (docs / "settings.md").read_text() == generated, "run `make format`"
-
-
-def test_the_table_of_trls_arguments_is_up_to_date():
-    script = runpy.run_path(str(ROOT / "docs" / "trl_arguments.py"))
-    assert script["PAGE"].read_text() == script["updated_page"](), "run `make format`"

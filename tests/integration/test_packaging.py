@@ -30,9 +30,8 @@ def imported_modules(path):
 
 def test_the_requirements_are_the_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [
-        own for name, own in project["optional-dependencies"].items() if name not in ("dev", "docs")
-    ]
+    optional = project["optional-dependencies"]
+    extras = [optional[name] for name in optional.keys() - {"dev", "docs"}]
     declared = {plain(line) for lines in [project["dependencies"], *extras] for line in lines}
     names = {m.partition(".")[0] for p in ROOT.glob("src/**/*.py") for m in imported_modules(p)}
     owners, outside = packages_distributions(), names - {"ramet", *sys.stdlib_module_names}

@@ -1,4 +1,3 @@
-
 import pytest
 
 from ramet import Config, UsageError, load_config

@@ -225,9 +225,9 @@ def test_repeated_rows_of_arrow_are_one_object_and_different_ones_are_not():
         for _ in range(3000)
     ]
     batches = pa.Table.from_pylist(rows).to_batches(700)
-    found = list(arrow_rows(batches, lambda batch, _, new: batch.take(new).to_pylist()))
-    assert found == rows
-    assert len({*map(id, found)}) == len({*map(repr, rows)})
+    converted = list(arrow_rows(batches, lambda batch, _, new: batch.take(new).to_pylist()))
+    assert converted == rows
+    assert len({*map(id, converted)}) == len({*map(repr, rows)})
 
 
 def test_a_repeated_problem_is_read_once_and_counts_once(train, command, monkeypatch):
@@ -238,8 +238,8 @@ def test_a_repeated_problem_is_read_once_and_counts_once(train, command, monkeyp
     ]
     Path("reward.py").write_text("score = lambda r, p: p['answer']")
     intervals = []
-    for name, own in [("once", rows[:6]), ("often", rows)]:
-        train("--task.eval", write_rows(Path(f"{name}.jsonl"), own), "--steps", 0, "--out", name)
+    for name, listed in [("once", rows[:6]), ("often", rows)]:
+        train("--task.eval", write_rows(Path(f"{name}.jsonl"), listed), "--steps", 0, "--out", name)
         [row] = read_rows(Path(name, "metrics.jsonl"))
         intervals.append([row[f"eval/{key}"] for key in ("problems", "pass_low@1", "pass_high@1")])
     assert intervals[0] == intervals[1]

@@ -2,37 +2,15 @@
 
 import csv
 import html
-import json
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from helpers.tiny import write_rows
+from helpers.stored import store_run
 
 from ramet.runs.folder import RunFolder
 from ramet.runs.scores import read_scores
-
-
-def stored_run(name, responses, *, settings="seed = 1", hashes=(), has_keys=False):
-    """`responses` has, by prompt, whether each is correct. Ids go by place."""
-    path = Path(name)
-    (path / "rollouts").mkdir(parents=True)
-    info = {"format": 2, "hashes": dict(hashes), "finished": True, "resolved": {"steps": 0}}
-    (path / "run.json").write_text(json.dumps(info))
-    (path / "config.toml").write_text(settings)
-    rows = [
-        {"problem": f"generated:{i}", "group": i, "response": "", "correct": correct}
-        | {"reward": None if correct is None else float(correct)}
-        | ({"key": prompt, "prompt": name + prompt} if has_keys else {"prompt": prompt})
-        for i, (prompt, verdicts) in enumerate(responses.items())
-        for correct in verdicts
-    ]
-    write_rows(path / "rollouts/eval-0.jsonl", rows)
-    rate = fmean(row["correct"] for row in rows if row["correct"] is not None)
-    metrics = {"step": 0, "eval/problems": len(responses), "eval/pass@1": rate, "eval/reward": rate}
-    write_rows(path / "metrics.jsonl", [metrics])
-    return RunFolder(path)
 
 
 def page(command, *folders):
@@ -42,15 +20,23 @@ def page(command, *folders):
 
 
 def solving(count, numbers=range(40)):
-    return {f"{number} + 1?": [number % 40 < count] for number in numbers}
+    return {0: [[int(number % 40 < count)] for number in numbers]}
 
 
 @pytest.mark.parametrize("has_keys", [False, True])
 def test_runs_are_paired_by_content_whatever_their_ids(command, has_keys):
-    stored_run("a", solving(10), has_keys=has_keys)
-    stored_run("backwards", solving(30, range(39, -1, -1)), has_keys=has_keys)
-    stored_run("others", solving(30, range(40, 80)), has_keys=has_keys)
-    stored_run("fewer", solving(30, range(20)), has_keys=has_keys)
+    def store(name, count, numbers):
+        def row(place):
+            question = f"{numbers[place]} + 1?"
+            prompt = name + question if has_keys else question
+            return {"key": question, "prompt": prompt, "ground_truth": numbers[place] + 1}
+
+        store_run(name, solving(count, numbers), row=row, has_keys=has_keys)
+
+    store("a", 10, range(40))
+    store("backwards", 30, range(39, -1, -1))
+    store("others", 30, range(40, 80))
+    store("fewer", 30, range(20))
     assert "difference from a is +0.500" in page(command, "a", "backwards")
     for name in ("others", "fewer"):
         assert "the problems are not the same" in page(command, "a", name)
@@ -68,15 +54,15 @@ def test_runs_are_paired_by_content_whatever_their_ids(command, has_keys):
 )
 def test_runs_that_are_graded_differently_are_not_compared(command, settings, contents, differs_in):
     first = 'task.reward = "my.py:score"'
-    stored_run("a", solving(10), settings=first, hashes={"task.reward": ["old"]})
-    stored_run("b", solving(30), settings=settings, hashes={"task.reward": [contents]})
+    store_run("a", solving(10), settings=first, info={"hashes": {"task.reward": ["old"]}})
+    store_run("b", solving(30), settings=settings, info={"hashes": {"task.reward": [contents]}})
     text = page(command, "a", "b")
     assert ("+0.500" in text) == (differs_in is None)
     assert differs_in is None or f"has another {differs_in}" in text
 
 
 def test_a_response_that_was_not_graded_is_left_out(command):
-    run = stored_run("a", {"some": [True, None, False, False], "none": [None] * 4})
+    run = RunFolder(store_run("a", {0: [[1, None, 0, 0], [None] * 4]}))
     wanted = fmean(any(pair) for pair in combinations([True, False, False], 2))
     for metric, value in [("pass@2", wanted), ("max@2", wanted), ("reward", 1 / 3), ("pass@4", 1)]:
         [scores], _ = read_scores([(run, 0)], f"eval/{metric}")
@@ -84,16 +70,16 @@ def test_a_response_that_was_not_graded_is_left_out(command):
 
 
 def test_a_report_does_not_show_the_folders_of_its_machine(command):
-    stored_run("a", solving(10), settings='model = "/home/private-name/models/small"')
-    stored_run("b", solving(10), settings='model = "/home/private-name/models/large"')
+    store_run("a", solving(10), settings='model = "/home/private-name/models/small"')
+    store_run("b", solving(10), settings='model = "/home/private-name/models/large"')
     text = page(command, "a", "b")
     assert ("large" in text, "private-name" in text) == (True, False)
 
 
 @pytest.mark.parametrize("mine", ["report.html", "report/settings.csv"])
 def test_a_report_keeps_the_users_own_files(command, mine):
-    stored_run("a", solving(10))
-    stored_run("b", solving(30))
+    store_run("a", solving(10))
+    store_run("b", solving(30))
     Path("report").mkdir()
     Path(mine).write_text("mine")
     code, _, err = command("report", "a", "b", "--save", "csv")
@@ -103,8 +89,8 @@ def test_a_report_keeps_the_users_own_files(command, mine):
 
 
 def test_a_runs_name_is_no_formula_in_a_spreadsheet(command):
-    stored_run("=1+1", solving(10))
-    stored_run("@b", solving(30))
+    store_run("=1+1", solving(10))
+    store_run("@b", solving(30))
     assert command("report", "=1+1", "@b", "--save", "csv")[0] == 0
     lines = [
         line for path in Path("report").glob("*.csv") for line in path.read_text().splitlines()
@@ -115,7 +101,7 @@ def test_a_runs_name_is_no_formula_in_a_spreadsheet(command):
 
 
 def test_the_first_k_responses_are_the_first_that_were_graded(command):
-    run = stored_run("a", {"q": [None, False, True, False]}, settings='eval.subsets = "first"')
+    run = RunFolder(store_run("a", {0: [[None, 0, 1, 0]]}, settings='eval.subsets = "first"'))
     for metric, value in [("pass@1", 0), ("pass@2", 1), ("max@2", 1), ("reward", 1 / 3)]:
         [scores], _ = read_scores([(run, 0)], f"eval/{metric}")
         assert list(scores.values()) == [pytest.approx(value)]

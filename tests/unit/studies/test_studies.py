@@ -13,7 +13,6 @@ import psutil
 import pytest
 from helpers.runs import assert_all_end, column, contents, running, wait_for
 from helpers.stored import store_run
-from helpers.tiny import write_rows
 from scipy import stats
 
 from ramet.config import Config
@@ -368,24 +367,13 @@ def stored_study(metric, seeds, runs, costs=()):
     folder.path.mkdir()
     folder.write_manifest(StudyManifest(["a", "b"], seeds, metric, {"a": 1, "b": 1}, []))
     for (arm, seed), stages in runs.items():
-        path, rows = folder.run(arm, seed).path, []
-        (path / "rollouts").mkdir(parents=True)
-        info = {"format": 1, "hashes": {}, "finished": len(stages) == 2, "resolved": {"steps": 1}}
-        (path / "run.json").write_text(json.dumps(info))
-        (path / "config.toml").write_text(f"seed = {seed}")
-        for step, rewards in enumerate(stages):
-            same = {"prompt": "", "response": ""}
-            responses = [
-                same | {"problem": str(i), "group": i, "reward": r, "correct": r == 1}
-                for i, r in enumerate(rewards)
-            ]
-            write_rows(path / f"rollouts/eval-{step}.jsonl", responses)
-            rate = rewards.count(1) / len(rewards)
-            ends = {"eval/pass_low@1": 0, "eval/pass_high@1": 1}
-            rows.append(
-                {"step": step, "eval/pass@1": rate, "eval/reward": rate, **ends, **dict(costs)}
-            )
-        write_rows(path / "metrics.jsonl", rows)
+        store_run(
+            folder.run(arm, seed).path,
+            {step: [[reward] for reward in rewards] for step, rewards in enumerate(stages)},
+            seed=seed,
+            info={"finished": len(stages) == 2, "resolved": {"steps": 1}},
+            trained={step: dict(costs) for step in range(len(stages))},
+        )
 
 
 def test_problems_without_a_reward_and_unlisted_runs_are_not_left_out_silently(command):

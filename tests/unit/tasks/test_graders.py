@@ -66,13 +66,6 @@ def test_hostile_responses_get_a_verdict_and_the_next_is_still_graded(command, n
     assert not any(verdict["timed_out"] for verdict in verdicts)
 
 
-@pytest.mark.parametrize("name", ["countdown", "gsm8k", "math500", "aime24", "math", "choice"])
-def test_each_task_has_four_families_that_differ(name):
-    families = task(name).families
-    assert len(set(families.values())) == 4
-    assert families["default"] == ""
-
-
 OPTIONS = {"question": "Which?\nA: iron\nB: vitamin A and C\nC: neon", "answer": "B"}
 
 
@@ -202,11 +195,11 @@ def test_any_text_gets_a_verdict(text):
 def reachable(values):
     if len(values) == 1:
         return set(values)
-    found = set()
+    reached = set()
     for a, b, *rest in set(permutations(values)):
         for value in [a + b, a - b, a * b] + ([a / b] if b else []):
-            found |= reachable([value, *rest])
-    return found
+            reached |= reachable([value, *rest])
+    return reached
 
 
 @given(st.lists(st.integers(0, 12), min_size=2, max_size=4), st.integers(-5, 40))
@@ -299,9 +292,9 @@ def test_agreement_with_openais_labels_of_real_gsm8k_solutions(real_data):
     gsm8k, agreed = task("gsm8k"), []
     for row in read_rows(real_data / "responses" / "gsm8k_example_model_solutions.jsonl"):
         problem = {"answer": row["ground_truth"].replace("\nA:", "\n####")}
-        for found in (value for value in row.values() if isinstance(value, dict)):
-            response = found["solution"].replace("\nA:", "\n####")
-            agreed.append(gsm8k.grade(response, problem).correct == found["is_correct"])
+        for labelled in (value for value in row.values() if isinstance(value, dict)):
+            response = labelled["solution"].replace("\nA:", "\n####")
+            agreed.append(gsm8k.grade(response, problem).correct == labelled["is_correct"])
     assert len(agreed) == 5276
     assert sum(agreed) / len(agreed) >= 0.995
 

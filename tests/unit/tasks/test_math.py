@@ -260,9 +260,9 @@ def test_verdicts_are_the_same_from_threads_and_after_a_time_out(math):
     cases = [*pairs(EQUAL), *pairs(UNEQUAL)]
     with ThreadPoolExecutor(16) as threads:
         late = threads.submit(is_correct, math, "1", endless)
-        found = list(threads.map(lambda pair: is_correct(math, *pair), cases))
+        verdicts = list(threads.map(lambda pair: is_correct(math, *pair), cases))
         assert isinstance(late.exception(), TimeoutError)
-    assert found == [True] * len(pairs(EQUAL)) + [False] * len(pairs(UNEQUAL))
+    assert verdicts == [True] * len(pairs(EQUAL)) + [False] * len(pairs(UNEQUAL))
     assert is_correct(math, "2", r"\sqrt{4}")
 
 

@@ -39,9 +39,9 @@ def test_spellings_of_one_solution_are_one_and_other_solutions_are_not():
         ["2+3*4"],
         ["(2+3)*4"],
     ]
-    found = [{canonical(answer, 6) for answer in same} for same in solutions]
-    assert [len(own) for own in found] == [1] * len(solutions)
-    assert len(set().union(*found)) == len(solutions)
+    forms = [{canonical(answer, 6) for answer in same} for same in solutions]
+    assert [len(same) for same in forms] == [1] * len(solutions)
+    assert len(set().union(*forms)) == len(solutions)
     assert canonical("1+", 6) is None
 
 
