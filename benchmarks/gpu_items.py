@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import ramet
-from ramet.inference.base import Limits, SamplingParams
+from ramet.inference.base import SamplingParams
 from ramet.inference.build import build_engine
 from ramet.launch.device import resolve_device_config
 from ramet.launch.local import LearnerRank
@@ -104,7 +104,7 @@ def time_generation(bench: Bench, shape: str, requests: list[tuple[tuple[int, ..
     placed = resolve_device_config(config, read_size(path, trusted=False))
     use_device(placed.device)
     policy = load_policy(path, placed.device, kernels=placed.kernels, dtype=placed.dtype)
-    limits = Limits(placed.max_rows, placed.cache_bytes, placed.pack_tokens)
+    limits = placed.memory.limits
     start = time.perf_counter()
     engine = build_engine(policy.frozen_copy(placed.dtype), limits, str, "native", compiles=True)
     bench.record(
@@ -114,14 +114,14 @@ def time_generation(bench: Bench, shape: str, requests: list[tuple[tuple[int, ..
         start_seconds=time.perf_counter() - start,
     )
     for version, name in enumerate(("first_tokens_per_second", "tokens_per_second")):
-        start, finished = time.perf_counter(), []
-        engine.update_weights(policy.weights().items(), version)
+        start, finished = time.perf_counter(), {}
+        engine.update_weights(policy.weights().items())
         for number, (prompt, tokens) in enumerate(requests):
             engine.add_request(number, prompt, SamplingParams(tokens, (version, number)))
         while len(finished) < len(requests):
-            finished += engine.step()
+            finished |= engine.step()
         engine.sleep()
-        tokens = sum(len(result.completion.token_ids) for result in finished)
+        tokens = sum(len(completion.token_ids) for completion in finished.values())
         bench.record(**{name: round(tokens / (time.perf_counter() - start))})
 
 

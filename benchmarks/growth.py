@@ -33,8 +33,9 @@ def measure(samples: int, tokens: int) -> None:
     config = load_config(None, {"device": "cpu", "precision": "fp32", "rollout.max_tokens": tokens})
     placed = resolve_device_config(config, read_size(MODEL, trusted=False))
     policy = load_policy(MODEL, placed.device, kernels=placed.kernels)
-    engine = make_engine(policy, rows=placed.max_rows, pack_tokens=placed.pack_tokens)
-    learner = build_learner(config, policy, MicroBatchRunner(placed.pack_tokens, placed.dtype), 2)
+    limits = placed.memory.limits
+    engine = make_engine(policy, rows=limits.max_rows, pack_tokens=limits.pack_tokens)
+    learner = build_learner(config, policy, MicroBatchRunner(limits.pack_tokens, placed.dtype), 2)
     learner.step(1, [make_group([1, 2], [[3], [4]], [0, 1])])
     prompt, start = range(1000, 1100), time.perf_counter()
     [found] = run_engine(engine, [prompt], GroupSampling(samples, tokens), ends=NEVER)

@@ -98,8 +98,8 @@ def measure_base(quantize: str) -> None:
     engine.add_request(0, (1, 2, 3), SamplingParams(8, (0,)))
     for _ in range(4):
         engine.step()
-    embeddings = 2 * (size.parameters - size.linear)
-    each = (resident() - before - embeddings) / size.linear
+    embeddings = 2 * (size.parameters - size.linear_parameters)
+    each = (resident() - before - embeddings) / size.linear_parameters
     print(f"{each:.2f} bytes a parameter, with both copies of the adapter. Fast: {policy.fast}")
 
 

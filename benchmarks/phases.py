@@ -15,25 +15,25 @@ import torch
 
 from ramet.cli.main import main
 from ramet.inference.model_runner import ModelRunner, PrefillBackend
-from ramet.kernels.cpu import product
+from ramet.kernels.cpu import matmul
 from ramet.learner.learner import Learner
 from ramet.models.policy import Policy
 
 
 def processor(dtype: torch.dtype) -> dict[str, float]:
-    """The best of a few large products, by either library, and of a few passes over 512 MB."""
+    """The best of a few large matmuls, by either library, and of a few passes over 512 MB."""
     square, long = torch.randn(2048, 2048).to(dtype), torch.randn(2**27)
 
     def best(work) -> float:
         return min(timeit.repeat(work, number=1, repeat=8))
 
     libraries = [False, *[True] * torch.backends.mkldnn.is_available()]
-    seconds = min(best(lambda o=o: product(square, square, None, onednn=o)) for o in libraries)
+    seconds = min(best(lambda o=o: matmul(square, square, None, onednn=o)) for o in libraries)
     return {"flops": 2 * len(square) ** 3 / seconds, "bytes": long.nbytes / best(long.sum)}
 
 
 def counted(file: Path, arguments: list[str]) -> int:
-    """Counts the products with weights alone. Attention and all else is thereby overhead."""
+    """Counts the matmuls with weights alone. Attention and all else is thereby overhead."""
     steps = [{"prefill": Counter(), "decode": [], "update": 0}]
     hidden, prefill, decode, step = (
         Policy.hidden,

@@ -59,7 +59,6 @@ def record_trl() -> None:
 
 def replay_in_ramet() -> None:
     from ramet.curriculum import problem_sampler
-    from ramet.inference.base import Finished
     from ramet.launch.local import ModelSetup
     from ramet.types import Completion
 
@@ -73,7 +72,7 @@ def replay_in_ramet() -> None:
             completions = (
                 Completion((*ids,), (0.0,) * len(ids), 0.0, False) for ids in recorded["ids"]
             )
-            return [Finished(i, own, 0) for i, own in enumerate(completions)]
+            return dict(enumerate(completions))
 
     def sampler(config, problems, seed):
         order = problem_sampler.ShuffledSampler(len(problems), "")

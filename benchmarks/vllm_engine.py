@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from ramet.inference.base import Distribution, Generator, Limits, SamplingParams
+from ramet.inference.base import Distribution, ExternalModel, Generator, Limits, SamplingParams
 from ramet.inference.build import build_engine
-from ramet.inference.vllm import ColocatedVllmEngine, VllmModel
+from ramet.inference.vllm import ColocatedVllmEngine
 from ramet.launch.device import DTYPES
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import load_policy, read_model_info
@@ -33,7 +33,7 @@ def generate(engine: Generator, prompts: list[tuple], samples: int, tokens: int,
         engine.add_request(i, prompt, SamplingParams(tokens, (seed, i), Distribution(TEMPERATURE)))
     found = []
     while len(found) < len(requests):
-        found += [(requests[done.id], done.completion) for done in engine.step()]
+        found += [(requests[i], completion) for i, completion in engine.step().items()]
     return found
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts, cpu, limits = [*map(tuple, ids)], torch.device("cpu"), Limits(256, 2 * 10**9, 768)
     policy = load_policy(MODEL, cpu, kernels="cpp", dtype=dtype)
-    model = VllmModel(MODEL, trusted=False, device=cpu, dtype=dtype, compiles=False)
+    model = ExternalModel(MODEL, trusted=False, device=cpu, dtype=dtype, compiles=False)
     engines = [
         build_engine(policy.frozen_copy(dtype), limits, tokenizer.decode),
         ColocatedVllmEngine(policy, model, limits, tokenizer.decode),
@@ -61,13 +61,13 @@ def main() -> None:
 
     before = {}
     for engine in engines:
-        engine.update_weights(policy.weights().items(), 0)
+        engine.update_weights(policy.weights().items())
         before[engine] = generate(engine, prompts, 2, 32, 0)
         print(f"{engine.name:7} gap at the start: {gap(before[engine]):.2g}", flush=True)
     for (count, tokens), engine in product([(4, 64), (2, 256)], engines):
         seconds = []
         for seed in (1, 2):
-            engine.update_weights(policy.weights().items(), 0)  # This empties the prefix cache.
+            engine.update_weights(policy.weights().items())  # This empties the prefix cache.
             start = time.perf_counter()
             generate(engine, prompts[:count], 8, tokens, seed)
             seconds.append(time.perf_counter() - start)
@@ -77,7 +77,7 @@ def main() -> None:
     for weight in policy.weights().values():
         weight.add_(NOISE * weight.std() * torch.randn_like(weight))
     for engine in engines:
-        engine.update_weights(policy.weights().items(), 1)
+        engine.update_weights(policy.weights().items())
         fresh, stale = gap(generate(engine, prompts, 2, 32, 0)), gap(before[engine])
         print(f"{engine.name:7} gap after the update: {fresh:.2g}, and without it {stale:.2g}")
 

@@ -65,7 +65,7 @@ def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog):
         changed = [(name, weight * 1.1) for name, weight in eager.policy.weights().items()]
         graphed.sleep() if version else graphed.free()
         for engine in (graphed, eager):
-            engine.update_weights(changed, version)
+            engine.update_weights(changed)
 
 
 @needs_gpu

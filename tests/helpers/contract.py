@@ -54,7 +54,7 @@ class GeneratorContract:
     @pytest.fixture
     def stock(self, engine, path):
         model = stock_model(path).requires_grad_(False)
-        engine.update_weights(model.named_parameters(), 0)
+        engine.update_weights(model.named_parameters())
         return model
 
     @pytest.mark.parametrize("cut", [{}, {"top_p": 0.7}, {"top_k": 3}])
@@ -149,13 +149,13 @@ class GeneratorContract:
         found = {}
         for number, (prompt, sampling) in enumerate(batches):
             add_requests(engine, [prompt], sampling, ends=NEVER, first=3 * number)
-            found |= {finished.id: finished.completion.token_ids for finished in engine.step()}
+            found |= engine.step()
         for _ in range(300):
-            found |= {finished.id: finished.completion.token_ids for finished in engine.step()}
+            found |= engine.step()
         alone = [run_engine(engine, [prompt], own, ends=NEVER)[0] for prompt, own in batches]
         # Another batch rounds differently, which can move a rare draw to the next token.
         wanted = [completion.token_ids for group in alone for completion in group]
-        assert sum(found[number] == wanted[number] for number in range(9)) >= 8
+        assert sum(found[number].token_ids == wanted[number] for number in range(9)) >= 8
 
     @pytest.mark.parametrize("sleeps", [False, True])
     def test_nothing_of_the_old_weights_outlives_an_update(self, engine, stock, sleeps):
@@ -164,9 +164,7 @@ class GeneratorContract:
         torch.manual_seed(1)
         for weight in stock.parameters():
             weight.add_(0.1 * torch.randn_like(weight))
-        engine.update_weights(stock.named_parameters(), 5)
+        engine.update_weights(stock.named_parameters())
         if sleeps:
             engine.sleep()
         assert_scored_by(stock, run_engine(engine, PROMPTS, GroupSampling(2, 8)))
-        engine.add_request(0, (1,), SamplingParams(1, (0,)))
-        assert [finished.version for _ in range(9) for finished in engine.step()] == [5]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from helpers.tiny import VOCABULARY, make_tokenizer, save_tiny
 
-from ramet.inference.base import Finished
 from ramet.launch.local import ModelSetup
 from ramet.rollout.mix import open_mix
 from ramet.rollout.worker import collect
@@ -38,16 +37,16 @@ class Scripted:
     name, generated = "scripted", 0
 
     def __init__(self, say):
-        self.say, self.waiting, self.turns = say, [], {}
+        self.say, self.waiting, self.turns = say, {}, {}
 
     def add_request(self, id, prompt, params):
         own = self.turns.setdefault(id, [])
         tokens = tuple(self.say(id, len(own)))[: params.max_tokens]
         own.append((prompt + params.history, tokens))
-        self.waiting.append(Finished(id, Completion(tokens, (-1.0,) * len(tokens), 1.0, False), 0))
+        self.waiting[id] = Completion(tokens, (-1.0,) * len(tokens), 1.0, False)
 
     def step(self):
-        finished, self.waiting = self.waiting, []
+        finished, self.waiting = self.waiting, {}
         return finished
 
     def sleep(self):

@@ -164,7 +164,7 @@ def drain(engine, groups, samples):
     """Steps until so many groups have finished, and returns their completions."""
     found = {}
     while len(found) < groups * samples:
-        found |= {finished.id: finished.completion for finished in engine.step()}
+        found |= engine.step()
     return [[found[group * samples + i] for i in range(samples)] for group in range(groups)]
 
 

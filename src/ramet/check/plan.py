@@ -46,17 +46,16 @@ def hardware_that_fits(plan: MemoryPlan) -> list[str]:
 
 def plan_run(config: Config, card: Card) -> Findings:
     plan, findings = plan_for_card(config, card), Findings()
-    room = int(0.7 * max(0.0, card.gigabytes * GIGABYTE - plan.generation) / plan.response)
     how = ", with activation checkpointing" if plan.checkpointing else ""
     findings.figures = {
         "Model": f"{config.model}, {plan.size.parameters / 1e9:.2f} billion parameters",
         "GPUs": f"{plan.ranks + rollout_gpus(config)} x {card.name}, computing in {plan.precision}",
-        "Memory": f"about {plan.peak / GIGABYTE:.1f} GB of {card.gigabytes} GB on each GPU",
-        "Weights": f"{plan.weights / GIGABYTE:.1f} GB, with gradients and moments",
-        "Update": f"{plan.update / GIGABYTE:.1f} GB for a prompt of {plan.prompt_tokens:,} tokens "
-        f"and a response of {config.rollout.max_tokens:,}{how}",
-        "Generation": f"{plan.generation / GIGABYTE:.1f} GB, which leaves a cache for about "
-        f"{room:,} such responses at a time",
+        "Memory": f"about {plan.peak_bytes / GIGABYTE:.1f} GB of {card.gigabytes} GB on each GPU",
+        "Weights": f"{plan.weight_bytes / GIGABYTE:.1f} GB, with gradients and moments",
+        "Update": f"{plan.update_bytes / GIGABYTE:.1f} GB for a prompt of "
+        f"{plan.prompt_tokens:,} tokens and a response of {config.rollout.max_tokens:,}{how}",
+        "Generation": f"{plan.generation_bytes / GIGABYTE:.1f} GB, which leaves a cache for about "
+        f"{plan.num_cached_responses():,} such responses at a time",
     }
     if problem := plan.problem(hardware_that_fits(plan)):
         findings.add(problem, fatal=True)

@@ -63,7 +63,7 @@ def run_trial(
     config, setup = resolved.config, prepare_model(resolved, display)
     sft_batches = build_sft_batches(resolved, setup)
     on_cpu = setup.device_config.device.type == "cpu"
-    rows = CPU_ROLLOUTS if on_cpu else setup.device_config.max_rows
+    rows = CPU_ROLLOUTS if on_cpu else setup.limits.max_rows
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
     requests = build_sampler(resolved).draw(count)
     requests = [replace(request, progress=(0, resolved.steps)) for request in requests]
@@ -103,9 +103,11 @@ def run_trial(
 def _plan_fits(setup: ModelSetup, findings: Findings) -> bool:
     """Calculated first: on a CPU, trying would have the process killed without a word."""
     plan, free = setup.device_config.memory, available_memory(setup.device_config.device)
-    need = Requirement("free memory", plan.weights, free, "End other programs that hold some.")
+    need = Requirement("free memory", plan.weight_bytes, free, "End other programs that hold some.")
     if lack := plan.problem() or need.problem():
-        findings.figures["Memory"] = f"about {plan.peak / GIGABYTE:.1f} GB, so nothing was sampled"
+        findings.figures["Memory"] = (
+            f"about {plan.peak_bytes / GIGABYTE:.1f} GB, so nothing was sampled"
+        )
         findings.add(lack, fatal=True)
     return lack is None
 
@@ -216,9 +218,9 @@ def _report_memory(setup: ModelSetup, data: Datasets, findings: Findings) -> Non
     batches = [(config.rollout.prompts, config.rollout.sampling())]
     if config.eval.every:
         batches.append((max(map(len, data.sets.values())), config.eval_sampling()))
-    cache = max(device_config.written_cache(*batch) for batch in batches)
+    cache = max(plan.written_cache_bytes(*batch) for batch in batches)
     # Gradients and activations are freed while generating, so the cache has at least that room.
-    peak = peak_memory(device) + max(0.0, cache - plan.gradients)
+    peak = peak_memory(device) + max(0.0, cache - plan.gradient_bytes)
     fix = "Lower optim.pack_tokens or rollout.cache_gb, or set optim.activation_checkpointing."
     need = Requirement("memory", peak, available_memory(device), fix)
     findings.figures["Memory"] = f"{need}, at the peak"

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ramet.types import Completion, Tokens
@@ -45,24 +46,26 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
-class Finished:
-    """A request's result."""
-
-    id: int
-    completion: Completion
-    version: int
-    """Of the weights that the request started under."""
-
-
-@dataclass(frozen=True, slots=True)
 class Limits:
     """The budgets of an engine."""
 
-    rows: int
+    max_rows: int
     """The most requests that run at a time."""
     cache_bytes: int | None
     """None takes most of a GPU's free memory."""
     pack_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ExternalModel:
+    """What an external engine is to run, and where."""
+
+    name: str
+    trusted: bool
+    device: torch.device
+    dtype: torch.dtype
+    compiles: bool
+    tensor_parallel: int = 1
 
 
 class Generator(Protocol):
@@ -79,11 +82,11 @@ class Generator(Protocol):
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None: ...
 
-    def step(self) -> list[Finished]:
-        """Does some of the work, and returns the requests that have finished in it."""
+    def step(self) -> dict[int, Completion]:
+        """Does some of the work, and returns the completions that it has finished, by their ids."""
         ...
 
-    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Takes the trained weights, one tensor at a time. With LoRA, that is the adapter."""
 
     def sleep(self) -> None:
@@ -108,11 +111,11 @@ class StopTexts:
 class Sample:
     """A request that has not finished: one completion in the making."""
 
-    def __init__(self, id: int, prompt: Tokens, params: SamplingParams, version: int) -> None:
+    def __init__(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
         written = params.written
         if not prompt or len(written.token_ids) >= params.max_tokens:
             raise ValueError("a request needs a prompt, and room for a token")
-        self.id, self.prompt, self.params, self._version = id, prompt, params, version
+        self.id, self.prompt, self.params = id, prompt, params
         self.tokens, self._logprobs = list(written.token_ids), list(written.logprobs)
         self._entropy, self._stopped = written.entropy, False
         self._draws = np.random.default_rng(params.seed).random(params.max_tokens, np.float32)
@@ -135,7 +138,6 @@ class Sample:
             self._stopped = self._stopped or stops.ends_with(self.tokens, text)
         self.finished = self._stopped or len(self.tokens) == params.max_tokens
 
-    def result(self) -> Finished:
+    def completion(self) -> Completion:
         tokens, logprobs = tuple(self.tokens), tuple(self._logprobs)
-        completion = Completion(tokens, logprobs, self._entropy, truncated=not self._stopped)
-        return Finished(self.id, completion, self._version)
+        return Completion(tokens, logprobs, self._entropy, truncated=not self._stopped)

@@ -1,15 +1,24 @@
 """Makes the fastest engine that gives the learner's log-probabilities on this machine."""
 
 import logging
+from contextlib import AbstractContextManager, closing
 
 import torch
 from torch import Tensor
 
 from ramet.errors import UsageError, first_line
-from ramet.inference.base import Detokenize, Distribution, Generator, Limits, SamplingParams
+from ramet.inference.base import (
+    Detokenize,
+    Distribution,
+    ExternalModel,
+    Generator,
+    Limits,
+    SamplingParams,
+)
 from ramet.inference.engine import Engine
 from ramet.inference.model_runner import Capture, CudaGraphs, Work
 from ramet.inference.transformers import TransformersEngine
+from ramet.inference.vllm import ColocatedVllmEngine, VllmEngine, import_vllm
 from ramet.models.policy import Policy
 from ramet.models.verify import random_tokens
 from ramet.types import Completion, Example
@@ -36,15 +45,12 @@ def build_engine(
     *,
     compiles: bool = False,
 ) -> Generator:
-    """An engine that runs the policy itself. vLLM has its own model, and is built apart.
+    """An engine that runs the policy itself. An external one is opened by `open_external`.
 
     Each way to run is tried on a few requests, and is given up with a warning if it fails.
     """
-    name = engine_name(policy, setting)
-    if name == "transformers":
+    if engine_name(policy, setting) == "transformers":
         return TransformersEngine(policy, limits, detokenize)
-    if name != "native":
-        raise ValueError(f"no engine {name} runs a policy")
     engine = Engine(policy, limits, detokenize)
     if reason := _failure(engine):
         if setting == "native":
@@ -66,27 +72,46 @@ def build_engine(
     return engine
 
 
+def check_external(model: ExternalModel, num_heads: int) -> None:
+    """Refuses, before any weight is loaded, what the external engine could not run."""
+    import_vllm(model.device)
+    if num_heads % model.tensor_parallel:
+        raise UsageError(
+            f"rollout.tensor_parallel is {model.tensor_parallel}, and must divide the model's "
+            f"{num_heads} attention heads."
+        )
+
+
+def open_external(
+    policy: Policy | None, model: ExternalModel, limits: Limits, detokenize: Detokenize
+) -> AbstractContextManager[Generator]:
+    """The external engine, beside this policy or, without one, on GPUs of its own."""
+    log.info("Starting vLLM.")
+    if policy is None:
+        return closing(VllmEngine(model, limits, detokenize))
+    return closing(ColocatedVllmEngine(policy, model, limits, detokenize))
+
+
 def sample_probe(engine: Generator, vocabulary: int, temperature: float = 1.0) -> Probe:
     """A few short samples, through forks and retirements, with their log-probabilities."""
     tokens = random_tokens(vocabulary, 40)
     prompts = [tokens[:19]] * 3 + [tokens[19:]] * 2
     for i, prompt in enumerate(prompts):
         engine.add_request(i, prompt, SamplingParams(3 + i % 2, (i,), Distribution(temperature)))
-    found: dict[int, Completion] = {}
-    while len(found) < len(prompts):
-        found |= {finished.id: finished.completion for finished in engine.step()}
-    return [(Example(own, found[i].token_ids), found[i].logprobs) for i, own in enumerate(prompts)]
+    done: dict[int, Completion] = {}
+    while len(done) < len(prompts):
+        done |= engine.step()
+    return [(Example(prompts[i], done[i].token_ids), done[i].logprobs) for i in sorted(done)]
 
 
-def probe_gap(probe: Probe, wanted: Tensor) -> float:
-    """The mean difference from `wanted`, which has a padded row for each sample."""
-    pairs = zip(probe, wanted, strict=True)
-    gaps = [torch.tensor(found) - row[: len(found)].cpu() for (_, found), row in pairs]
-    return float(torch.cat(gaps).abs().mean())
-
-
-def tolerated_gap(dtype: torch.dtype) -> float:
-    return 1e-3 if dtype == torch.float32 else 0.2
+def probe_mismatch(probe: Probe, expected: Tensor, dtype: torch.dtype) -> str | None:
+    """What is wrong, if more than rounding parts a probe from the learner's padded rows."""
+    pairs = zip(probe, expected, strict=True)
+    gaps = [torch.tensor(sampled) - scored[: len(sampled)].cpu() for (_, sampled), scored in pairs]
+    gap = float(torch.cat(gaps).abs().mean())
+    if gap <= (1e-3 if dtype == torch.float32 else 0.2):
+        return None
+    return f"its log-probabilities differ from the learner's by {gap:.2g} a token"
 
 
 def _failure(engine: Engine) -> str | None:
@@ -99,16 +124,14 @@ def _failure(engine: Engine) -> str | None:
         probe = sample_probe(engine, policy.vocabulary)
         with torch.no_grad():
             [pack] = policy.packs([example for example, _ in probe], 1000)
-            wanted = pack.padded(policy(pack).logprobs[:, 0])
-        if not probe_gap([probe[i] for i in pack.members], wanted) <= tolerated_gap(policy.dtype):
-            return "its log-probabilities are wrong"
+            expected = pack.padded(policy(pack).logprobs[:, 0])
+        return probe_mismatch([probe[i] for i in pack.members], expected, policy.dtype)
     except UsageError:
         raise
     except Exception as error:  # An architecture, the compiler or a capture can fail in any way.
         return first_line(error)
     finally:
         engine.abort()
-    return None
 
 
 def _checked_graphs() -> Capture:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ramet.inference.base import Detokenize, Finished, Limits, Sample, SamplingParams, StopTexts
+from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.block_manager import BlockManager
 from ramet.inference.model_runner import ModelRunner
 from ramet.inference.scheduler import Scheduler, most_blocks, most_own_tokens
 from ramet.models.device import free_cache_bytes
 from ramet.models.policy import Policy
-from ramet.types import Tokens
+from ramet.types import Completion, Tokens
 
 WORTH_PACKING = 24
 """Decode steps after which the time to pack the weights for oneDNN has been won back."""
@@ -26,27 +26,26 @@ class Engine:
 
     def __init__(self, policy: Policy, limits: Limits, detokenize: Detokenize) -> None:
         self.policy, self._limits = policy, limits
-        self.scheduler = Scheduler(limits.rows)
+        self.scheduler = Scheduler(limits.max_rows)
         self.runner = ModelRunner(policy, limits.pack_tokens)
         self.generated = 0
         self._stops = StopTexts(detokenize)
-        self._version = 0
         self._refreshed = False
         self._unfinished = self._longest = 0
         """How many requests there are, and the most blocks that one of them can take."""
         self._at_budget = False
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
-        sample = Sample(id, prompt, params, self._version)
+        sample = Sample(id, prompt, params)
         self.scheduler.add(sample)
         self._longest = max(self._longest if self._unfinished else 0, most_blocks(sample))
         self._unfinished += 1
         self.runner.fit_tables(len(prompt), most_own_tokens(params))
 
-    def step(self) -> list[Finished]:
+    def step(self) -> dict[int, Completion]:
         scheduler, runner = self.scheduler, self.runner
         if not self._unfinished:
-            return []
+            return {}
         if not self._refreshed:
             self._refresh()
         self._fit_cache()
@@ -65,13 +64,13 @@ class Engine:
             self.generated += len(row.samples)
         finished = scheduler.advance()
         self._unfinished -= len(finished)
-        return [sample.result() for sample in finished]
+        return {sample.id: sample.completion() for sample in finished}
 
-    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Requests that are running are recomputed, so no key of the old weights is used."""
         self.scheduler.preempt_all()
         self.policy.update(weights)
-        self._version, self._refreshed = version, False
+        self._refreshed = False
 
     def sleep(self) -> None:
         self.scheduler.preempt_all()
@@ -107,7 +106,7 @@ class Engine:
         Requests that come later can outgrow it. It then at least doubles, and is filled again.
         """
         runner, held = self.runner, self.scheduler.blocks.count
-        wanted = min(self._limits.rows, self._unfinished) * self._longest
+        wanted = min(self._limits.max_rows, self._unfinished) * self._longest
         if held >= (self._longest if self._at_budget else wanted):
             return
         self.scheduler.preempt_all()

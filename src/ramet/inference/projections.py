@@ -1,4 +1,4 @@
-"""The model that generates: the policy's own weights, in fewer and thinner matrix products."""
+"""The model that generates: the policy's own weights, in fewer and thinner matmuls."""
 
 import copy
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ TRANSPOSED_ROWS = range(3, 129)
 
 
 class Projection(nn.Module):
-    """One product in place of one or more linear layers, and two thin ones for their adapters.
+    """One matmul in place of one or more linear layers, and two thin ones for their adapters.
 
     An adapter is not merged in: that would take a second copy of the base, and round small updates.
     """
@@ -56,9 +56,9 @@ class Projection(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
         if self.packed is not None:
-            result = cpu.product(rows, self.packed, self.bias, onednn=True)
+            result = cpu.matmul(rows, self.packed, self.bias, onednn=True)
         elif self._kernels.thin:
-            result = cpp.thin_product(rows, self.weight, self._kernels.onednn)
+            result = cpp.thin_matmul(rows, self.weight, self._kernels.onednn)
             result = result if self.bias is None else result + self.bias
         elif rows.is_cpu and not torch.compiler.is_compiling() and len(rows) in TRANSPOSED_ROWS:
             # In three dimensions, because torch copies a transposed matrix on one thread.

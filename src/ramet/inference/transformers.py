@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from ramet.inference.base import Detokenize, Finished, Limits, Sample, SamplingParams, StopTexts
+from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.sampler import read_sampled, sample
 from ramet.models.device import free_cache_bytes
 from ramet.models.layers import compile_layers
 from ramet.models.policy import Policy
-from ramet.types import Tokens
+from ramet.types import Completion, Tokens
 
 
 class TransformersEngine:
@@ -29,15 +29,14 @@ class TransformersEngine:
         self._pads = ignores_left_padding(self._model)
         self._stops = StopTexts(detokenize)
         self._waiting: deque[Sample] = deque()
-        self._version = 0
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
-        self._waiting.append(Sample(id, prompt, params, self._version))
+        self._waiting.append(Sample(id, prompt, params))
 
     @torch.inference_mode()
-    def step(self) -> list[Finished]:
+    def step(self) -> dict[int, Completion]:
         if not self._waiting:
-            return []
+            return {}
         batch = self._take_batch()
         generate_stock(
             self._model,
@@ -46,11 +45,10 @@ class TransformersEngine:
             lambda logits: self._extend(batch, logits),
             lambda: all(own.finished for own in batch),
         )
-        return [own.result() for own in batch]
+        return {own.id: own.completion() for own in batch}
 
-    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.policy.update(weights)
-        self._version = version
 
     def sleep(self) -> None:
         """`generate` keeps nothing between calls."""
@@ -70,7 +68,7 @@ class TransformersEngine:
             widened = max(
                 longest, len(own.prompt) + len(own.params.history) + own.params.max_tokens
             )
-            fits = len(batch) < self._limits.rows and (len(batch) + 1) * widened <= tokens
+            fits = len(batch) < self._limits.max_rows and (len(batch) + 1) * widened <= tokens
             if not batch or (fits and self._batch_key(own) == key):
                 batch.append(own)
                 longest = widened

@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,11 +15,18 @@ from torch import Tensor, distributed
 
 from ramet.distributed.group import on_loopback
 from ramet.errors import DivergedError, UsageError, first_line
-from ramet.inference.base import Detokenize, Finished, Limits, Sample, SamplingParams, StopTexts
+from ramet.inference.base import (
+    Detokenize,
+    ExternalModel,
+    Limits,
+    Sample,
+    SamplingParams,
+    StopTexts,
+)
 from ramet.inference.sampler import NOT_FINITE
 from ramet.models.loading import checkpoint_weights, read_architecture
 from ramet.models.policy import Policy
-from ramet.types import Tokens
+from ramet.types import Completion, Tokens
 
 OLDEST = (0, 32)
 DEDICATED_SHARE = 0.85
@@ -33,18 +39,6 @@ DEFAULTS = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 """Variables of vLLM's, for which the user's own values are kept."""
-
-
-@dataclass(frozen=True, slots=True)
-class VllmModel:
-    """What vLLM is to run, and where."""
-
-    name: str
-    trusted: bool
-    device: torch.device
-    dtype: torch.dtype
-    compiles: bool
-    tensor_parallel: int = 1
 
 
 def import_vllm(device: torch.device) -> Any:
@@ -82,10 +76,10 @@ class VllmEngine:
     name = "vllm"
 
     def __init__(
-        self, model: VllmModel, limits: Limits, detokenize: Detokenize, **options: Any
+        self, model: ExternalModel, limits: Limits, detokenize: Detokenize, **options: Any
     ) -> None:
         self._vllm, self._stops = import_vllm(model.device), StopTexts(detokenize)
-        self.generated = self._version = 0
+        self.generated = 0
         self._waiting: deque[Sample] = deque()
         self._running: dict[str, Sample] = {}
         self._temperature = 1.0
@@ -113,7 +107,7 @@ class VllmEngine:
                     generation_config="vllm",  # The model's saved sampling settings do not apply.
                     logprobs_mode="raw_logprobs",
                     max_model_len=-1,  # As long as the model and the cache allow.
-                    max_num_seqs=limits.rows,
+                    max_num_seqs=limits.max_rows,
                     kv_cache_memory_bytes=limits.cache_bytes,
                     gpu_memory_utilization=share,
                     **options,
@@ -132,11 +126,11 @@ class VllmEngine:
                 f"A prompt and its response take up to {size} tokens, "
                 f"and vLLM has room for {longest}. Raise rollout.cache_gb, or lower max_tokens."
             )
-        self._waiting.append(Sample(id, prompt, params, self._version))
+        self._waiting.append(Sample(id, prompt, params))
 
-    def step(self) -> list[Finished]:
+    def step(self) -> dict[int, Completion]:
         self._admit()
-        finished = []
+        finished = {}
         for output in self._engine.step() if self._running else ():
             sample, new = self._running.get(output.request_id), output.outputs[0]
             if sample is None:  # It has ended at a stop text, and vLLM had run ahead.
@@ -150,19 +144,18 @@ class VllmEngine:
                 if sample.finished:
                     break
             if sample.finished:
-                finished.append(self._running.pop(output.request_id).result())
+                finished[sample.id] = self._running.pop(output.request_id).completion()
                 self._engine.abort_request([output.request_id])
             elif output.finished:
                 raise RuntimeError(f"vLLM ended a request early: {new.finish_reason}")
         return finished
 
-    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """With tensor parallelism, `weights` is sent to each of vLLM's processes and read there."""
         self._preempt_all()
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._llm.apply_model(_repack_tied_head)
         self._llm.reset_prefix_cache()
-        self._version = version
 
     def sleep(self) -> None:
         """Nothing else needs its GPU."""
@@ -220,7 +213,7 @@ class ColocatedVllmEngine(VllmEngine):
     """
 
     def __init__(
-        self, policy: Policy, model: VllmModel, limits: Limits, detokenize: Detokenize
+        self, policy: Policy, model: ExternalModel, limits: Limits, detokenize: Detokenize
     ) -> None:
         self.policy, self._dtype, self._sleeps = policy, model.dtype, model.device.type == "cuda"
         options: dict[str, Any] = {"enable_sleep_mode": self._sleeps}
@@ -238,19 +231,19 @@ class ColocatedVllmEngine(VllmEngine):
         self._asleep = False
         self.sleep()
 
-    def step(self) -> list[Finished]:
+    def step(self) -> dict[int, Completion]:
         if self._asleep and self._waiting:
-            self.update_weights((), self._version)
+            self.update_weights(())
         return super().step()
 
-    def update_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+    def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """If the policy is sharded, all the ranks must call this together."""
         self.policy.update(weights)
         wakes = self._asleep and self._sleeps
         if wakes:
             torch.cuda.empty_cache()
             self._llm.wake_up(["weights"])
-        super().update_weights(checkpoint_weights(self.policy, self._dtype), version)
+        super().update_weights(checkpoint_weights(self.policy, self._dtype))
         if wakes:
             torch.cuda.empty_cache()
             self._llm.wake_up(["kv_cache"])

@@ -21,7 +21,7 @@ from ramet.kernels import cpu
 SOURCES = Path(__file__).with_name("csrc")
 FLAGS = ("-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-fPIC")
 THIN_ROWS = 256
-"""The most rows for which `thin_product` is faster than a BLAS."""
+"""The most rows for which `thin_matmul` is faster than a BLAS."""
 THIN_OUTPUTS = 6
 """The fewest outputs that it takes."""
 
@@ -31,7 +31,7 @@ def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "g++"))
 
 
-def has_thin_product(dtype: torch.dtype) -> bool:
+def has_thin_matmul(dtype: torch.dtype) -> bool:
     """Where there is AMX, oneDNN's tiles are several times as fast as AVX-512 in bfloat16."""
     if dtype == torch.bfloat16:
         return bool(cpu.features().get("avx512_bf16") and not cpu.features().get("amx_bf16"))
@@ -66,32 +66,32 @@ def _run(command: list[str]) -> bytes:
 @cache
 def _thin_kernel(dtype: torch.dtype) -> Callable[..., None]:
     library, parallel_for = _library()
-    kernel = library[f"thin_product_{str(dtype).removeprefix('torch.')}"]
+    kernel = library[f"thin_matmul_{str(dtype).removeprefix('torch.')}"]
     kernel.argtypes, kernel.restype = [c_void_p] * 4 + [c_int64] * 3, None
     return partial(kernel, parallel_for)
 
 
-def _thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+def _thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
     rows, (outputs, inputs) = len(input), weight.shape
     whole_entries = inputs * weight.itemsize % 4 == 0 and weight.is_contiguous()
     if rows > THIN_ROWS or outputs < THIN_OUTPUTS or not whole_entries:
-        return cpu.product(input, weight, None, onednn=onednn)
+        return cpu.matmul(input, weight, None, onednn=onednn)
     if input.dtype != weight.dtype or input.shape[1] != inputs:
-        raise ValueError("a thin product takes matrices of one type and width")
+        raise ValueError("a thin matmul takes matrices of one type and width")
     input, result = input.contiguous(), input.new_empty(rows, outputs)
     pointers = input.data_ptr(), weight.data_ptr(), result.data_ptr()
     _thin_kernel(input.dtype)(*pointers, rows, inputs, outputs)
     return result
 
 
-torch.library.define("ramet::thin_product", "(Tensor input, Tensor weight, bool onednn) -> Tensor")
-torch.library.impl("ramet::thin_product", "cpu", _thin_product)
-torch.library.register_fake("ramet::thin_product", cpu.empty_product)
+torch.library.define("ramet::thin_matmul", "(Tensor input, Tensor weight, bool onednn) -> Tensor")
+torch.library.impl("ramet::thin_matmul", "cpu", _thin_matmul)
+torch.library.register_fake("ramet::thin_matmul", cpu.empty_matmul)
 
 
-def thin_product(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
-    """`input @ weight.T` for matrices, without a gradient. Many rows go to `product`."""
-    result: Tensor = torch.ops.ramet.thin_product.default(input, weight, onednn)
+def thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+    """`input @ weight.T` for matrices, without a gradient. Many rows go to `matmul`."""
+    result: Tensor = torch.ops.ramet.thin_matmul.default(input, weight, onednn)
     return result
 
 

@@ -27,42 +27,42 @@ def has_onednn() -> bool:
 
 
 def onednn_is_faster(dtype: torch.dtype, *, thin: bool) -> bool:
-    """Than torch's BLAS, in a run that leaves `thin` products to the library too.
+    """Than torch's BLAS, in a run that leaves `thin` matmuls to the library too.
 
-    That BLAS is Intel's MKL, which on AMD is slow at thin products and does not use AVX-512.
+    That BLAS is Intel's MKL, which on AMD is slow at thin matmuls and does not use AVX-512.
     """
     is_amd = features().get("sse4a")  # No other maker has it.
     beats_mkl = is_amd and (thin or features().get("avx512_f"))
     return has_onednn() and bool(beats_mkl or (dtype == torch.bfloat16 and has_bfloat16()))
 
 
-def product(input: Tensor, weight: Tensor, bias: Tensor | None, *, onednn: bool) -> Tensor:
+def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, *, onednn: bool) -> Tensor:
     """`input @ weight.T + bias`, for matrices. With oneDNN it has no gradient."""
     if not onednn:
         return functional.linear(input, weight, bias)
-    result: Tensor = torch.ops.ramet.onednn_product.default(input, weight, bias)
+    result: Tensor = torch.ops.ramet.onednn_matmul.default(input, weight, bias)
     return result
 
 
-def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     result: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
     return result
 
 
-def empty_product(input: Tensor, weight: Tensor, *_: object) -> Tensor:
+def empty_matmul(input: Tensor, weight: Tensor, *_: object) -> Tensor:
     return input.new_empty(input.shape[0], weight.shape[0])
 
 
 # An operation of our own, because torch's compiler takes oneDNN's only with constant weights.
 torch.library.define(
-    "ramet::onednn_product", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor"
+    "ramet::onednn_matmul", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor"
 )
-torch.library.impl("ramet::onednn_product", "default", _onednn_product)
-torch.library.register_fake("ramet::onednn_product", empty_product)
+torch.library.impl("ramet::onednn_matmul", "default", _onednn_matmul)
+torch.library.register_fake("ramet::onednn_matmul", empty_matmul)
 
 
 def pack(weight: Tensor) -> Tensor | None:
-    """A copy in oneDNN's layout for thin products, if this processor has one for its type."""
+    """A copy in oneDNN's layout for thin matmuls, if this processor has one for its type."""
     bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if weight.dtype != torch.float32 and not bfloat16:
         return None

@@ -1,4 +1,4 @@
-"""Fits a run to the machine: its device, precision and kernels, and the sizes of its batches."""
+"""Fits a run to the machine: its device, precision and kernels, and the plan of its memory."""
 
 import logging
 import math
@@ -13,7 +13,6 @@ import torch
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.errors import UsageError
-from ramet.inference.base import Limits
 from ramet.kernels import cpp, cpu
 from ramet.launch.gpus import Card
 from ramet.launch.memory import total_memory
@@ -21,7 +20,6 @@ from ramet.launch.plan import CPU, MemoryPlan, count_teacher_parameters
 from ramet.launch.process import local_rank_count
 from ramet.models.device import GIGABYTE
 from ramet.models.loading import ModelSize
-from ramet.types import GroupSampling
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +28,7 @@ CHECKPOINTING = "optim.activation_checkpointing"
 WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e14}
 """The parameters times the most tokens of a run, from which compiling wins back its start."""
 BF16_SPEEDUP = 1.5
-"""How much faster a CPU's products must be in bf16. The rest of a step gains less."""
+"""How much faster a CPU's matmuls must be in bf16. The rest of a step gains less."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +39,6 @@ class DeviceConfig:
     precision: str
     kernels: str
     compile: bool
-    pack_tokens: int
-    max_rows: int
-    cache_bytes: int | None
-    """None on a GPU whose free memory decides, when the cache is allocated."""
     memory: MemoryPlan
 
     @property
@@ -59,25 +53,6 @@ class DeviceConfig:
             threads = torch.get_num_threads()
             return f"CPU ({threads} thread{'s' if threads > 1 else ''})"
         return "MPS"
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.max_rows, self.cache_bytes, self.pack_tokens)
-
-    def written_cache(self, prompts: int, sampling: GroupSampling) -> float:
-        """The bytes of the cache that a full batch of the longest responses writes to.
-
-        A group shares its prompt. A cache without a budget takes what is free, and counts as 0.
-        """
-        rows = min(prompts * sampling.samples, self.max_rows)
-        tokens = sampling.max_tokens + self.memory.prompt_tokens / sampling.samples
-        return min(rows * tokens * self.memory.cached_token_bytes, self.cache_bytes or 0)
-
-    def main_memory(self) -> float:
-        """About how many bytes a process of a run on a CPU takes."""
-        plan, rollout = self.memory, self.memory.config.rollout
-        cache = self.written_cache(rollout.prompts, rollout.sampling())
-        return plan.update + self.pack_tokens * plan.token_bytes + cache
 
     def choices(self) -> dict[str, Any]:
         """What the other ranks and a resume take over, by their names in run.json."""
@@ -105,12 +80,11 @@ def resolve_device_config(
     `earlier` has the choices that the run began with. On the same kind of device they are kept.
     """
     device = _device(config.device)
-    cuda = device.type == "cuda"
     if not earlier or torch.device(earlier["device"]).type != device.type:
         earlier = {}
     precision: str = config.precision
     if precision == "auto":
-        precision = earlier.get("precision") or _fastest_precision(config, device, size.width)
+        precision = earlier.get("precision") or _fastest_precision(config, device, size.hidden_size)
     kernels = _kernels(config, device, precision, earlier.get("kernels"))
     compiles = config.rollout.compile
     if compiles == "auto" and "rollout.compile" in earlier:
@@ -120,31 +94,16 @@ def resolve_device_config(
     if compiles and device.type == "cpu" and not cpp.compiler():
         log.warning("There is no C++ compiler, so the model runs eagerly. Install g++ to compile.")
         compiles = False
-    pack_tokens, max_rows = config.optim.pack_tokens, config.rollout.max_rows
-    card = torch.cuda.get_device_properties(device).total_memory if cuda else 0
     teacher = count_teacher_parameters(config) if training else 0
     if config.optim.activation_checkpointing == "auto" and earlier.get(CHECKPOINTING):
         config = load_config(config, {CHECKPOINTING: True})
-    share = total_memory() / local_rank_count(config.cluster)
-    kind = Card(str(device) if cuda else CPU, round((card or share) / GIGABYTE))
-    memory = MemoryPlan(config, kind, size, precision, ranks, teacher, prompt_tokens)
-    if pack_tokens == "auto" and cuda:
-        pack_tokens = _power_of_two(0.6 * (card - memory.weights) / memory.token_bytes, 512, 16384)
-    elif pack_tokens == "auto":
-        # Every pack computes its prompt again, so it should hold several responses.
-        pack_tokens = min(max(768, 5 * config.rollout.max_tokens), 2048)
-    if max_rows == "auto":
-        # Sampling holds about six fp32 copies of the logits, and may take a tenth of the card.
-        max_rows = _power_of_two(0.1 * card / (24 * size.vocabulary), 64, 1024) if cuda else 256
-    cache_bytes = None if cuda else 2 * GIGABYTE
-    if config.rollout.cache_gb != "auto":
-        cache_bytes = int(config.rollout.cache_gb * GIGABYTE)
-    elif cuda and memory.sleeping:  # vLLM fixes its cache's size before the learner has moments.
-        held = memory.resident if training else memory.number_bytes * size.parameters
-        cache_bytes = int(max(0.6 * (card - held - memory.sleeping), 0.25 * GIGABYTE))
-    return DeviceConfig(
-        device, precision, kernels, compiles, pack_tokens, max_rows, cache_bytes, memory
-    )
+    if device.type == "cuda":
+        name, total_bytes = str(device), torch.cuda.get_device_properties(device).total_memory
+    else:
+        name, total_bytes = CPU, total_memory() // local_rank_count(config.cluster)
+    card = Card(name, round(total_bytes / GIGABYTE, 1))
+    memory = MemoryPlan(config, card, size, precision, ranks, teacher, prompt_tokens, training)
+    return DeviceConfig(device, precision, kernels, compiles, memory)
 
 
 def on_own_device(config: Config, index: int) -> Config:
@@ -175,18 +134,18 @@ def _fastest_precision(config: Config, device: torch.device, width: int) -> str:
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
     if config.cluster.address:  # The rollout workers may have other processors.
         return "fp32"
-    # A narrow model spends its time outside the products, and bf16 only adds conversions.
+    # A narrow model spends its time outside the matmuls, and bf16 only adds conversions.
     timed = device.type == "cpu" and width >= 512 and cpu.has_bfloat16() and cpu.has_onednn()
     return "bf16" if timed and bf16_speedup(width) >= BF16_SPEEDUP else "fp32"
 
 
 @cache
 def bf16_speedup(width: int) -> float:
-    """How much faster this CPU computes a product in bf16 than by either library in fp32."""
+    """How much faster this CPU computes a matmul in bf16 than by either library in fp32."""
 
     def seconds(dtype: torch.dtype, onednn: bool) -> float:
         input, weight = torch.ones(512, width, dtype=dtype), torch.ones(2048, width, dtype=dtype)
-        work = partial(cpu.product, input, weight, None, onednn=onednn)
+        work = partial(cpu.matmul, input, weight, None, onednn=onednn)
         return min(timeit.repeat(work, number=1, repeat=10))
 
     fp32 = min(seconds(torch.float32, onednn=False), seconds(torch.float32, onednn=True))
@@ -207,11 +166,6 @@ def _kernels(config: Config, device: torch.device, precision: str, earlier: str 
     elif earlier and cpu.has_onednn():
         return earlier
     return "onednn" if cpu.onednn_is_faster(DTYPES[precision], thin=True) else "blas"
-
-
-def _power_of_two(most: float, lowest: int, highest: int) -> int:
-    """The largest up to `most`, within the bounds."""
-    return 1 << int(math.log2(min(max(most, lowest), highest)))
 
 
 def _device(name: str) -> torch.device:

@@ -36,7 +36,7 @@ class Card:
     """A kind of GPU."""
 
     name: str
-    gigabytes: int
+    gigabytes: float
 
 
 def gpu_name(text: str) -> str:

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from heapq import nlargest
@@ -18,14 +18,21 @@ from torch import Tensor
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.engines import ENGINES
 from ramet.config.load import load_config
 from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.distributed.checkpoint import load_tensors
 from ramet.distributed.group import WorkerGroup
 from ramet.errors import UsageError, naming_task
-from ramet.inference.base import Generator
-from ramet.inference.build import Probe, build_engine, probe_gap, sample_probe, tolerated_gap
-from ramet.inference.vllm import ColocatedVllmEngine, VllmEngine, VllmModel, import_vllm
+from ramet.inference.base import ExternalModel, Generator
+from ramet.inference.build import (
+    Probe,
+    build_engine,
+    check_external,
+    open_external,
+    probe_mismatch,
+    sample_probe,
+)
 from ramet.launch.device import CHECKPOINTING, on_own_device, resolve_device_config
 from ramet.launch.process import rank_count
 from ramet.learner.build import build_learner
@@ -100,14 +107,14 @@ class ModelSetup:
         self.device_config = resolve_device_config(
             placed, self.size, tokens, ranks, earlier, training=training, prompt_tokens=prompt
         )
-        self.uses_vllm = config.rollout.engine == "vllm"
-        if self.uses_vllm:
-            import_vllm(self.device_config.device)
-            if training and self.size.heads % (split := config.rollout.tensor_parallel):
-                raise UsageError(
-                    f"rollout.tensor_parallel is {split}, and must divide the model's "
-                    f"{self.size.heads} attention heads."
-                )
+        self.limits = self.device_config.memory.limits
+        self.has_external_engine = ENGINES[config.rollout.engine].is_external
+        if self.has_external_engine:
+            fitted, split = self.device_config, config.rollout.tensor_parallel if training else 1
+            self._external_model = ExternalModel(
+                self.info.name, trusted, fitted.device, fitted.dtype, fitted.compile, split
+            )
+            check_external(self._external_model, self.size.num_heads)
         self.on_tokens: Callable[[int], None] = lambda count: None
 
     def prompt(self, problem: Problem, family: str = DEFAULT_FAMILY) -> Prompt:
@@ -156,38 +163,24 @@ class ModelSetup:
 
     def build_engine(self, policy: Policy) -> Generator:
         """The native engine or that of transformers, which generates with this very policy."""
-        limits, compiles = self.device_config.limits, self.device_config.compile
+        compiles = self.device_config.compile
         if compiles and policy.fast:
             log.info("Compiling generation.")
         setting = self.config.rollout.engine
-        return build_engine(policy, limits, self.decode, setting, compiles=compiles)
+        return build_engine(policy, self.limits, self.decode, setting, compiles=compiles)
 
-    def open_vllm(self, policy: Policy | None) -> AbstractContextManager[Generator]:
-        """vLLM beside this policy, or without one on GPUs of its own."""
-        config, fitted, decode = self.config, self.device_config, self.decode
-        log.info("Starting vLLM.")
-        split = config.rollout.tensor_parallel if policy is None else 1
-        model = VllmModel(
-            self.info.name,
-            config.trust_remote_code,
-            fitted.device,
-            fitted.dtype,
-            fitted.compile,
-            split,
-        )
-        if policy is None:
-            return closing(VllmEngine(model, fitted.limits, decode))
-        return closing(ColocatedVllmEngine(policy, model, fitted.limits, decode))
+    def open_external(self, policy: Policy | None) -> AbstractContextManager[Generator]:
+        return open_external(policy, self._external_model, self.limits, self.decode)
 
     @contextmanager
     def open_engine(self, policy: Policy) -> Iterator[Generator]:
         """The engine that the settings choose, for a policy that is not being trained."""
-        if not self.uses_vllm:
+        if not self.has_external_engine:
             yield self.build_engine(policy)
             return
-        runner = MicroBatchRunner(self.device_config.pack_tokens, self.device_config.dtype)
-        with self.open_vllm(policy) as engine:
-            self.check_vllm(self.probe(engine), policy, runner)
+        runner = MicroBatchRunner(self.limits.pack_tokens, self.device_config.dtype)
+        with self.open_external(policy) as engine:
+            self.check_probe(self.probe(engine), policy, runner)
             yield engine
 
     def probe(self, engine: Generator) -> Probe:
@@ -195,14 +188,14 @@ class ModelSetup:
         engine.sleep()
         return probe
 
-    def check_vllm(self, probe: Probe, policy: Policy, runner: MicroBatchRunner) -> None:
-        """Refuses a vLLM whose model is not the policy, as when it has not taken every weight."""
+    def check_probe(self, probe: Probe, policy: Policy, runner: MicroBatchRunner) -> None:
+        """Refuses an engine whose model is not the policy, as when it has missed a weight."""
         examples, temperature = [example for example, _ in probe], self.config.rollout.temperature
-        gap = probe_gap(probe, runner.logprobs(policy, examples, temperature))
-        if not gap <= tolerated_gap(runner.dtype):
+        expected = runner.logprobs(policy, examples, temperature)
+        if mismatch := probe_mismatch(probe, expected, runner.dtype):
             raise UsageError(
-                f"vLLM's log-probabilities for {self.info.name} differ from those of transformers "
-                f"by {gap:.2g} a token, so it runs another model. Set rollout.engine to auto."
+                f"{self.config.rollout.engine} cannot serve {self.info.name}: {mismatch}, so it "
+                "runs another model. Set rollout.engine to auto."
             )
 
     def build_rollouts(self, engine: Generator) -> dict[Stream, LocalRolloutWorker]:
@@ -277,7 +270,7 @@ class LearnerRank:
         """`stack` is given what has to be closed."""
         self._setup, self._workers = setup, workers
         policy, fitted = setup.build_policy(), setup.device_config
-        runner = MicroBatchRunner(fitted.pack_tokens, fitted.dtype, workers)
+        runner = MicroBatchRunner(setup.limits.pack_tokens, fitted.dtype, workers)
         # Several ranks leave it on the meta device, and each reads its shards of every copy.
         if workers.size == 1:
             policy.materialize()
@@ -285,7 +278,7 @@ class LearnerRank:
             self._unsharded = policy.trained_copy()
             self._unsharded.base = None
         self.local: dict[Stream, LocalRolloutWorker] = {}
-        if init.generates and not setup.uses_vllm:
+        if init.generates and not setup.has_external_engine:
             # One that is to be sharded, or computes in half precision, generates through a copy.
             as_it_is = workers.size == 1 and fitted.precision == "fp32"
             generating = policy if as_it_is else policy.frozen_copy(fitted.dtype).materialize()
@@ -294,15 +287,15 @@ class LearnerRank:
             self._compile(policy, runner)
         config = load_config(init.config, {CHECKPOINTING: fitted.memory.checkpointing})
         self.learner = build_learner(config, policy, runner, init.steps)
-        if init.generates and setup.uses_vllm:
-            engine = stack.enter_context(setup.open_vllm(policy))
-            self._check_vllm(workers.broadcast(setup.probe(engine)))
+        if init.generates and setup.has_external_engine:
+            engine = stack.enter_context(setup.open_external(policy))
+            self._check_probe(workers.broadcast(setup.probe(engine)))
             self.local = setup.build_rollouts(engine)
         self.rollouts: Mapping[Stream, RolloutWorker] = self.local
         self.sink: Callable[[Iterable[tuple[str, Tensor]]], object] = partial(deque, maxlen=0)
         """Where `send_weights` puts them. The other ranks only help to gather each."""
         self.send_weights = workers.collective(self._send_weights)
-        self.check_vllm = workers.collective(self._check_vllm)
+        self.check_probe = workers.collective(self._check_probe)
         self.seen_by_all = workers.collective(lambda path: all(workers.all_gather(path.exists())))
         if workers.size > 1:
             for name in COLLECTIVE:
@@ -330,8 +323,8 @@ class LearnerRank:
         del tried
         gc.collect()
 
-    def _check_vllm(self, probe: Probe) -> None:
-        self._setup.check_vllm(probe, self.learner.policy, self.learner.runner)
+    def _check_probe(self, probe: Probe) -> None:
+        self._setup.check_probe(probe, self.learner.policy, self.learner.runner)
 
     def _send_weights(self) -> None:
         self.sink(checkpoint_weights(self.learner.policy, self.learner.runner.dtype))

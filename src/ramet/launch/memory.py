@@ -16,6 +16,9 @@ from ramet.learner.learner import Learner
 from ramet.models.device import GIGABYTE, is_out_of_memory
 from ramet.models.loading import ModelSize
 
+FP32_BYTES = 4
+OPTIMIZER_BYTES = {"fp32": 8, "8bit": 2}
+"""AdamW's two moments of one parameter, by optim.states."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -33,19 +36,19 @@ class Requirement:
     """How much memory or disk a run needs, against what there is."""
 
     what: str
-    needed: float
-    available: float
+    needed_bytes: float
+    available_bytes: float
     fix: str
 
     def __str__(self) -> str:
-        return f"{self.needed / GIGABYTE:.2f} GB of {self.available / GIGABYTE:.1f} GB"
+        return f"{self.needed_bytes / GIGABYTE:.2f} GB of {self.available_bytes / GIGABYTE:.1f} GB"
 
     def problem(self) -> str | None:
-        if self.needed <= self.available:
+        if self.needed_bytes <= self.available_bytes:
             return None
         return (
-            f"The run needs {self.needed / GIGABYTE:.1f} GB of {self.what}, and there are "
-            f"{self.available / GIGABYTE:.1f}. {self.fix}"
+            f"The run needs {self.needed_bytes / GIGABYTE:.1f} GB of {self.what}, and there are "
+            f"{self.available_bytes / GIGABYTE:.1f}. {self.fix}"
         )
 
 
@@ -53,34 +56,34 @@ class Requirement:
 def explain_out_of_memory() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        if not is_out_of_memory(error):
+    except Exception as cause:
+        if not is_out_of_memory(cause):
             raise
-        mistake = UsageError(
+        error = UsageError(
             "The device is out of memory. Lower optim.pack_tokens, rollout.cache_gb or "
             "rollout.max_rows, or set optim.activation_checkpointing, none of which changes what "
             "is learned. Or use more GPUs, an adapter (lora.rank), a 4-bit base (lora.quantize) "
             "or a smaller model."
         )
-        mistake.__notes__ = getattr(error, "__notes__", [])
-        raise mistake from error
+        error.__notes__ = getattr(cause, "__notes__", [])
+        raise error from cause
 
 
 def disk_need(config: Config, learner: Learner, folder: Path) -> Requirement:
     """Beside the checkpoints that are kept, there are the best and the one being written."""
-    weight_bytes = {
-        name: 4 * sum(tensor.numel() for tensor in tensors.values())
+    counts = {
+        name: sum(tensor.numel() for tensor in tensors.values())
         for name, tensors in learner.state_dict().items()
         if "optimizer" not in name
     }
-    model_bytes, saving = weight_bytes["model"], config.checkpoint
-    moments_per_weight = 0.5 if config.optim.states == "8bit" else 2
-    moment_bytes = moments_per_weight * (model_bytes + weight_bytes.get("critic", 0))
-    checkpoint_bytes = sum(weight_bytes.values()) + moment_bytes
-    total = (saving.keep + 2) * checkpoint_bytes + (1 + saving.best) * model_bytes
+    num_trained = counts["model"] + counts.get("critic", 0)
+    optimizer_bytes = num_trained * OPTIMIZER_BYTES[config.optim.states]
+    checkpoint_bytes = sum(counts.values()) * FP32_BYTES + optimizer_bytes
+    model_bytes = (1 + config.checkpoint.best) * counts["model"] * FP32_BYTES
+    total_bytes = (config.checkpoint.keep + 2) * checkpoint_bytes + model_bytes
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     fix = "Make room, choose another disk with --out, or lower checkpoint.keep."
-    return Requirement("disk", total, shutil.disk_usage(existing).free, fix)
+    return Requirement("disk", total_bytes, shutil.disk_usage(existing).free, fix)
 
 
 def available_memory(device: torch.device) -> int:

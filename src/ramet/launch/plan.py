@@ -1,6 +1,7 @@
 """The memory that a run needs on a device, calculated from its settings and its model's config."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,14 +9,17 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
+from ramet.config.engines import ENGINES
 from ramet.config.load import load_config
 from ramet.config.presets import resolve_algorithm
 from ramet.errors import UsageError
+from ramet.inference.base import Limits
 from ramet.launch.gpus import WITHOUT_BF16, Card
-from ramet.launch.memory import adapter_rank
-from ramet.models.device import GIGABYTE
+from ramet.launch.memory import FP32_BYTES, OPTIMIZER_BYTES, adapter_rank
+from ramet.models.device import CACHE_SHARE, GIGABYTE
 from ramet.models.loading import ModelSize, read_size
 from ramet.models.nf4 import NF4_BYTES
+from ramet.types import GroupSampling
 
 log = logging.getLogger(__name__)
 
@@ -35,79 +39,149 @@ def count_teacher_parameters(config: Config) -> int:
 
 @dataclass
 class MemoryPlan:
-    """The least memory, in bytes, that each process of a run needs. `precision` is not auto."""
+    """The least memory that each process of a run needs, and the batches that fit in the rest.
+
+    Generating and updating take turns, so the peak is the larger of the two:
+
+        weight_bytes     = resident_bytes + gradient_bytes
+        update_bytes     = overhead + weight_bytes + the activations of a pack
+        generation_bytes = overhead + resident_bytes + external_engine_bytes, and then a KV cache
+    """
 
     config: Config
     card: Card
     size: ModelSize
     precision: str
+    """fp32, bf16 or fp16."""
     ranks: int
     teacher_parameters: int
     prompt_tokens: int
+    training: bool = True
 
     def __post_init__(self) -> None:
-        self.number_bytes = 4 if self.precision == "fp32" else 2
-        self._sequence = self.prompt_tokens + self.config.rollout.max_tokens
+        rollout, size = self.config.rollout, self.size
+        self._engine = ENGINES[rollout.engine]
+        self._is_cpu = self.card.name == CPU
+        self._card_bytes = self.card.gigabytes * GIGABYTE
+        self._dtype_bytes = FP32_BYTES if self.precision == "fp32" else 2
+        self._sequence_tokens = self.prompt_tokens + rollout.max_tokens
         # Python itself; or CUDA's context, its libraries' workspaces and a slice of the logits.
-        self._overhead = (1 if self.card.name == CPU else 1.5) * GIGABYTE
+        self._overhead_bytes = (1 if self._is_cpu else 1.5) * GIGABYTE
         self._count_models()
         self._count_update()
-        rollout, cache_width = self.config.rollout, 2 * self.size.layers * self.size.key_size
-        self.cached_token_bytes = cache_width * self.number_bytes / rollout.tensor_parallel
-        self.response = self.cached_token_bytes * self._sequence
-        """The KV cache of the longest response and its prompt."""
-        cache = self.response
-        if rollout.cache_gb != "auto" and rollout.engine == "vllm":  # It takes all of that at once.
-            cache = max(cache, rollout.cache_gb * GIGABYTE)
-        self.peak: float = max(self.update, self.generation + cache)
+        kv_bytes = 2 * size.num_layers * size.kv_dim * self._dtype_bytes
+        self._kv_bytes_per_token = kv_bytes / rollout.tensor_parallel
+        cache_bytes = self._kv_bytes_per_token * self._sequence_tokens
+        if rollout.cache_gb != "auto" and self._engine.is_external:
+            cache_bytes = max(cache_bytes, rollout.cache_gb * GIGABYTE)
+        self.peak_bytes: float = max(self.update_bytes, self.generation_bytes + cache_bytes)
 
     def _count_models(self) -> None:
-        config, size, number_bytes = self.config, self.size, self.number_bytes
+        config, size, dtype_bytes = self.config, self.size, self._dtype_bytes
         algorithm, rank = resolve_algorithm(config), adapter_rank(config, size)
-        trained = rank * size.linear_sides if rank else size.parameters
-        quantized = size.linear if rank and (config.lora.quantize == "nf4" or size.in_4_bits) else 0
-        frozen = size.parameters - quantized if rank else 0
-        optimised_models = 2 if algorithm.advantage == "gae" else 1
+        num_trained = rank * size.adapter_parameters_per_rank if rank else size.parameters
+        is_quantized = rank and (config.lora.quantize == "nf4" or size.in_4_bits)
+        num_quantized = size.linear_parameters if is_quantized else 0
+        num_frozen = size.parameters - num_quantized if rank else 0
+
+        # The critic, the reference and an averaged teacher each copy what the policy trains.
+        has_critic = algorithm.advantage == "gae"
+        has_reference = bool(algorithm.kl)
         has_ema = bool(algorithm.distill_weight) and config.teacher.model == "ema"
-        moment_bytes = 2 if config.optim.states == "8bit" else 8
-        trained_bytes = optimised_models * (4 + moment_bytes) + 4 * (bool(algorithm.kl) + has_ema)
-        sharded = trained_bytes * trained + number_bytes * (frozen + self.teacher_parameters)
-        self.resident: float = sharded / self.ranks + NF4_BYTES * quantized
-        """The weights and moments of every model, with the native engine's copy of the policy."""
+        trained_bytes = (1 + has_critic + has_reference + has_ema) * num_trained * FP32_BYTES
+        optimizer_bytes = (1 + has_critic) * num_trained * OPTIMIZER_BYTES[config.optim.states]
+        frozen_bytes = (num_frozen + self.teacher_parameters) * dtype_bytes
+        quantized_bytes = num_quantized * NF4_BYTES
+        learner_bytes = (trained_bytes + optimizer_bytes + frozen_bytes) / self.ranks
+        learner_bytes += quantized_bytes  # No rank shards those.
         if self.ranks > 1:  # The embeddings, the head and two layers are whole during a pass.
-            gathered = size.parameters - size.linear + 2 * size.linear / size.layers
-            self.resident += number_bytes * gathered
-        vllm, colocated = config.rollout.engine == "vllm", config.cluster.mode == "sync"
-        engine_bytes = number_bytes * (size.parameters if vllm else frozen + trained)
-        if colocated and not vllm and self.ranks > 1:
-            self.resident += engine_bytes
-        elif colocated and not vllm and self.precision != "fp32":
-            self.resident += number_bytes * trained
-        self.gradients = 4 * trained / self.ranks
-        self.weights = self.resident + self.gradients
-        self.sleeping = engine_bytes if colocated and vllm else 0
-        """The copy of a vLLM beside the learner, which it holds only while it generates."""
-        worker_bytes = engine_bytes + (0 if vllm else NF4_BYTES * quantized)
-        held = self.resident + self.sleeping if colocated else worker_bytes
-        self.generation = self._overhead + held / config.rollout.tensor_parallel
-        """Without the KV cache, which takes what is left."""
+            layer_parameters = size.linear_parameters / size.num_layers
+            num_gathered = size.parameters - size.linear_parameters + 2 * layer_parameters
+            learner_bytes += num_gathered * dtype_bytes
+
+        # An engine has the policy whole. Beside the learner, it shares what the learner has whole.
+        if self._engine.is_external:
+            engine_bytes: float = size.parameters * dtype_bytes
+            shared_bytes = 0.0
+        else:
+            engine_bytes = (num_frozen + num_trained) * dtype_bytes + quantized_bytes
+            num_shared = num_frozen + (num_trained if self.precision == "fp32" else 0)
+            shared_bytes = quantized_bytes + (num_shared * dtype_bytes if self.ranks == 1 else 0)
+        colocated = config.cluster.mode == "sync"
+        copy_bytes = engine_bytes - shared_bytes if colocated else 0
+        self.external_engine_bytes = copy_bytes if self._engine.is_external else 0
+        """The copy of an external engine beside the learner, which it frees while it sleeps."""
+        self.resident_bytes: float = learner_bytes + copy_bytes - self.external_engine_bytes
+        self.gradient_bytes = num_trained * FP32_BYTES / self.ranks
+        self.weight_bytes = self.resident_bytes + self.gradient_bytes
+        held_bytes = learner_bytes + copy_bytes if colocated else engine_bytes
+        self.generation_bytes = self._overhead_bytes + held_bytes / config.rollout.tensor_parallel
 
     def _count_update(self) -> None:
-        size, pack = self.size, self.config.optim.pack_tokens
+        size, optim, num_tokens = self.size, self.config.optim, self._sequence_tokens
         # One rank makes its packs smaller until they fit, and several cannot.
-        tokens = self._sequence if pack == "auto" or self.ranks == 1 else max(self._sequence, pack)
-        held = self._overhead + self.weights
-        self.token_bytes = 1.5 * self.number_bytes * size.parameters / size.width
-        """What a token of a pack keeps for the backward pass."""
-        is_tight = held + tokens * self.token_bytes > FULLEST * self.card.gigabytes * GIGABYTE
-        setting = self.config.optim.activation_checkpointing
+        if optim.pack_tokens != "auto" and self.ranks > 1:
+            num_tokens = max(num_tokens, optim.pack_tokens)
+        held_bytes = self._overhead_bytes + self.weight_bytes
+        token_bytes = 1.5 * self._dtype_bytes * size.parameters / size.hidden_size
+        is_tight = held_bytes + num_tokens * token_bytes > FULLEST * self._card_bytes
+        setting = optim.activation_checkpointing
         self.checkpointing: bool = is_tight if setting == "auto" else setting
-        if self.checkpointing:
-            self.token_bytes = self.token_bytes / size.layers + 4 * size.layers * size.width
-        self.update: float = held + tokens * self.token_bytes
+        if self.checkpointing:  # One layer's activations, and the input of every layer.
+            input_bytes = size.num_layers * size.hidden_size * FP32_BYTES
+            token_bytes = token_bytes / size.num_layers + input_bytes
+        self._activation_bytes_per_token = token_bytes
+        self.update_bytes: float = held_bytes + num_tokens * token_bytes
+
+    @property
+    def limits(self) -> Limits:
+        """What rollout.max_rows, rollout.cache_gb and optim.pack_tokens come to."""
+        rollout, pack_tokens = self.config.rollout, self.config.optim.pack_tokens
+        # Every pack computes its prompt again, so it should hold several responses.
+        auto = Limits(256, 2 * GIGABYTE, min(max(768, 5 * rollout.max_tokens), 2048))
+        auto = auto if self._is_cpu else self._gpu_limits()
+        return Limits(
+            auto.max_rows if rollout.max_rows == "auto" else rollout.max_rows,
+            auto.cache_bytes if rollout.cache_gb == "auto" else int(rollout.cache_gb * GIGABYTE),
+            auto.pack_tokens if pack_tokens == "auto" else pack_tokens,
+        )
+
+    def _gpu_limits(self) -> Limits:
+        # Sampling holds about six copies of the logits, and may take a tenth of the card.
+        max_rows = 0.1 * self._card_bytes / (6 * self.size.vocab_size * FP32_BYTES)
+        free_bytes = self._card_bytes - self.weight_bytes
+        pack_tokens = 0.6 * free_bytes / self._activation_bytes_per_token
+        cache_bytes = None
+        if engine_bytes := self.external_engine_bytes:  # It is fixed before the moments exist.
+            held_bytes = engine_bytes + (self.resident_bytes if self.training else engine_bytes)
+            cache_bytes = int(max(0.6 * (self._card_bytes - held_bytes), 0.25 * GIGABYTE))
+        return Limits(
+            _power_of_two(max_rows, 64, 1024), cache_bytes, _power_of_two(pack_tokens, 512, 16384)
+        )
+
+    def num_cached_responses(self) -> int:
+        """How many of the longest responses, each with its prompt, a GPU's cache has room for."""
+        cache_bytes = CACHE_SHARE * max(0.0, self._card_bytes - self.generation_bytes)
+        return int(cache_bytes / (self._kv_bytes_per_token * self._sequence_tokens))
+
+    def written_cache_bytes(self, prompts: int, sampling: GroupSampling) -> float:
+        """How much of the cache a full batch of the longest responses writes to.
+
+        A group shares its prompt. A cache without a budget takes what is free, and counts as 0.
+        """
+        num_responses = min(prompts * sampling.samples, self.limits.max_rows)
+        num_tokens = num_responses * (sampling.max_tokens + self.prompt_tokens / sampling.samples)
+        return min(num_tokens * self._kv_bytes_per_token, self.limits.cache_bytes or 0)
+
+    def process_bytes(self) -> float:
+        """About how much a process on a CPU takes with its full packs and batches."""
+        rollout = self.config.rollout
+        pack_bytes = self.limits.pack_tokens * self._activation_bytes_per_token
+        cache_bytes = self.written_cache_bytes(rollout.prompts, rollout.sampling())
+        return self.update_bytes + pack_bytes + cache_bytes
 
     def fits(self) -> bool:
-        return self.peak <= self.card.gigabytes * GIGABYTE
+        return self.peak_bytes <= self._card_bytes
 
     def problem(self, other_fixes: Sequence[str] = ()) -> str | None:
         """Why the run does not fit, and what would make it."""
@@ -120,10 +194,10 @@ class MemoryPlan:
         advice = "Lower rollout.max_tokens, or choose a smaller model or more or larger GPUs."
         if fixes := [*fixes, *other_fixes]:
             advice = f"It would fit with {'; or with '.join(fixes)}."
-        where = "for each process" if self.card.name == CPU else "on each GPU"
+        where = "for each process" if self._is_cpu else "on each GPU"
         return (
-            f"The run needs {self.peak / GIGABYTE:.1f} GB {where}, and {self.card.name} has "
-            f"{self.card.gigabytes}. {advice}"
+            f"The run needs {self.peak_bytes / GIGABYTE:.1f} GB {where}, and {self.card.name} has "
+            f"{self.card.gigabytes:g}. {advice}"
         )
 
     def enforce(self) -> None:
@@ -132,8 +206,8 @@ class MemoryPlan:
             raise UsageError(problem)
         if self.checkpointing and self.config.optim.activation_checkpointing == "auto":
             log.info(
-                f"Activation checkpointing is on, since {self._sequence:,} tokens of prompt and "
-                f"response would leave too little of {self.card.gigabytes} GB without it."
+                f"Activation checkpointing is on, since {self._sequence_tokens:,} tokens of prompt "
+                f"and response would leave too little of {self.card.gigabytes:g} GB without it."
             )
 
     def _changes_that_fit(self) -> Iterator[dict[str, Any]]:
@@ -144,7 +218,7 @@ class MemoryPlan:
             free.append({"optim.activation_checkpointing": True})
         if self.precision == "fp32":
             free.append({"precision": "fp16" if self.card.name in WITHOUT_BF16 else "bf16"})
-        if config.rollout.engine == "vllm" and config.rollout.tensor_parallel == 1:
+        if self._engine.is_external and config.rollout.tensor_parallel == 1:
             free.append({"rollout.engine": "auto"})
         all_free = {key: value for change in free for key, value in change.items()}
         adapter = {} if adapter_rank(config, self.size) else {"lora.rank": 16}
@@ -163,3 +237,8 @@ class MemoryPlan:
                     if not way or way is adapter:  # Nothing more drastic is needed.
                         return
                     break
+
+
+def _power_of_two(most: float, lowest: int, highest: int) -> int:
+    """The largest power of two up to `most`, within the bounds."""
+    return 1 << int(math.log2(min(max(most, lowest), highest)))

@@ -104,7 +104,7 @@ class RolloutActor:
         return capture_result(load)
 
     def receive(self, stream: WeightStream, version: int) -> WorkerResult:
-        self._workers[Stream.TRAIN].engine.update_weights(stream, version)
+        self._workers[Stream.TRAIN].engine.update_weights(stream)
         self._version = version
         return WorkerResult()
 
@@ -119,7 +119,7 @@ class RolloutActor:
         if version != self._version:
             dtype = self._setup.device_config.dtype
             weights = ((name, torch.tensor(data).view(dtype)) for name, data in arrays.items())
-            rollouts.engine.update_weights(weights, version)
+            rollouts.engine.update_weights(weights)
             self._version = version
         groups = collect(rollouts, [self._here(request) for request in requests])
         pairs = zip(groups, requests, strict=True)
@@ -152,8 +152,8 @@ class RolloutActor:
         config = relocate(init.config, CODE, self._places)
         setup = ModelSetup(config, self._open.enter_context(open_mix(config)), init.choices)
         self._setup = setup
-        if setup.uses_vllm:
-            return setup.build_rollouts(self._open.enter_context(setup.open_vllm(None)))
+        if setup.has_external_engine:
+            return setup.build_rollouts(self._open.enter_context(setup.open_external(None)))
         return setup.build_rollouts(setup.build_engine(setup.load_for_generation()))
 
 
@@ -210,7 +210,7 @@ class VllmActorPool(ActorPool):
         rank.sink = self._sender.send
         self.publish(rank)
         for probe in self._get([worker.probe.remote() for worker in self._workers]):
-            rank.check_vllm(probe)
+            rank.check_probe(probe)
         return super().rollouts(rank)
 
     def publish(self, rank: LearnerRank) -> None:
@@ -243,7 +243,7 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
     """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
     cluster, own = config.cluster, setup.device_config
     cuda, split = own.device.type == "cuda", config.rollout.tensor_parallel
-    share = 0 if setup.uses_vllm else 0.05 if trains_adapter(config, setup.size) else 1
+    share = 0 if setup.has_external_engine else 0.05 if trains_adapter(config, setup.size) else 1
     # The weights of the steps that are under way, of an evaluation, and those being sent.
     sent = (cluster.staleness + 3) * share * setup.size.parameters * own.dtype.itemsize
     with ExitStack() as stack:
@@ -258,7 +258,9 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
                     "has; or lower cluster.rollout_workers.",
                     name,
                 )
-        restarts = {} if setup.uses_vllm else {"max_restarts": -1, "max_task_retries": RETRIES}
+        restarts = (
+            {} if setup.has_external_engine else {"max_restarts": -1, "max_task_retries": RETRIES}
+        )
         actor = ray.remote(num_cpus=1, num_gpus=wanted.get("GPU", 0), **restarts)(RolloutActor)
         threads, files, workers = torch.get_num_threads(), code_files(config), []
         specs, choices = real_specs(config), own.choices()
@@ -271,7 +273,7 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
             init = ActorInit(placed, files, specs, objects, choices, threads, gpus)
             workers.append(actor.remote(init))
             stack.callback(ray.kill, workers[-1])
-        if not setup.uses_vllm:
+        if not setup.has_external_engine:
             yield ActorPool(ray, workers)
             return
         if private:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ramet.algorithms.losses import importance_weights
 from ramet.config.algorithm import Average
+from ramet.config.engines import ENGINES
 from ramet.config.run import OptimConfig, RolloutConfig
 from ramet.distributed.checkpoint import load_tensors, save_shards, save_whole
 from ramet.distributed.fsdp import full_tensor, is_sharded
@@ -100,7 +101,9 @@ class Learner:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
         staleness = max(group.staleness for group in groups)
         off_policy = (
-            self.runner.dtype != torch.float32 or staleness or self._rollout.engine == "vllm"
+            self.runner.dtype != torch.float32
+            or staleness
+            or ENGINES[self._rollout.engine].is_external
         )
         batch = Batch(step, groups, self.score if off_policy else None)
         terms = [term for component in self.components for term in component.prepare(batch)]

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ramet.config import Config
+from ramet.config.engines import ENGINES
 from ramet.config.load import CODE, LOCATIONS, code_specs, flatten, load_config, to_toml
 from ramet.config.presets import config_warnings, cost_warning, count_responses, resolve_algorithm
 from ramet.data.readers import is_data_file
@@ -286,7 +287,9 @@ class Launch:
             return
         if problem := plan.problem(hardware_that_fits(plan)):
             raise UsageError(problem)
-        self.memory.append(f"about {plan.peak / 1e9:.1f} GB of {card.gigabytes} GB on each GPU")
+        self.memory.append(
+            f"about {plan.peak_bytes / 1e9:.1f} GB of {card.gigabytes} GB on each GPU"
+        )
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
@@ -313,8 +316,8 @@ class Launch:
             self.extras.add("textarena")
         if config.lora.quantize != "off" or config.optim.states == "8bit":
             self.extras.add("bitsandbytes")
-        if config.rollout.engine == "vllm":
-            self.extras.add("vllm")
+        if package := ENGINES[config.rollout.engine].package:
+            self.extras.add(package)
         return relocate(config, LOCATIONS, places)
 
     def _upload(self, path: str) -> str:

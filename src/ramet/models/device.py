@@ -5,6 +5,8 @@ import re
 import torch
 
 GIGABYTE = 10**9
+CACHE_SHARE = 0.7
+"""How much of a GPU's free memory the KV cache takes. The rest is for prefills and logits."""
 
 
 def use_device(device: torch.device) -> None:
@@ -15,15 +17,14 @@ def use_device(device: torch.device) -> None:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Has products computed in `dtype`, whatever the type of the weights."""
+    """Has matmuls computed in `dtype`, whatever the type of the weights."""
     mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype if mixed else None, mixed, cache_enabled=False)
 
 
 def free_cache_bytes(device: torch.device) -> int:
-    """Most of what is free on a GPU. The rest is for reading prompts and for the logits."""
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + idle))
+    idle_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + idle_bytes))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.kernels.cpu import product
+from ramet.kernels.cpu import matmul
 
 
 class CpuLinear(nn.Linear):
@@ -19,7 +19,7 @@ class CpuLinear(nn.Linear):
         rows = input.reshape(-1, self.in_features)
         if torch.is_autocast_enabled("cpu"):
             rows = rows.to(torch.get_autocast_dtype("cpu"))
-        apply: Any = _Product.apply
+        apply: Any = _Matmul.apply
         result: Tensor = apply(rows, self.weight, self.bias, self.uses_onednn(rows))
         return result.view(*input.shape[:-1], -1)
 
@@ -28,7 +28,7 @@ class CpuLinear(nn.Linear):
         return self.onednn and input.dtype == torch.float32 and input.numel() > 0
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """In the input's type. In fp32 the weight's gradient is made apart only in a compiled graph."""
 
     @staticmethod
@@ -38,14 +38,14 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(input if weight.requires_grad else None)
         ctx.weight, ctx.onednn = weight, onednn
         bias = None if bias is None else bias.to(input.dtype)
-        return product(input, weight.to(input.dtype), bias, onednn=onednn)
+        return matmul(input, weight.to(input.dtype), bias, onednn=onednn)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         [input], weight, wanted = ctx.saved_tensors, ctx.weight, ctx.needs_input_grad
         d_input = d_weight = None
         if wanted[0]:
-            d_input = product(gradient, weight.to(gradient.dtype).T, None, onednn=ctx.onednn)
+            d_input = matmul(gradient, weight.to(gradient.dtype).T, None, onednn=ctx.onednn)
         in_place = gradient.dtype == torch.float32 and not torch.compiler.is_compiling()
         if wanted[1] and not (in_place and weight.is_leaf):  # An adapter may have computed it.
             d_weight = (gradient.T @ input).to(weight.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.kernels.compiled import compiled
-from ramet.kernels.cpu import product
+from ramet.kernels.cpu import matmul
 from ramet.models.linear import CpuLinear, dense_gradient
 
 CPU_SLICE = 2**20
@@ -92,7 +92,7 @@ def sliced_scores(
 ) -> TokenScores:
     """Under `softmax(transform(head(hidden)))[rows]`, with tokens [targets, width].
 
-    With `fused`, all that is done to a slice's logits between its products is compiled.
+    With `fused`, all that is done to a slice's logits between its matmuls is compiled.
     """
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
@@ -170,9 +170,9 @@ class _SlicedScores(torch.autograd.Function):
             places = (rows[:, None] * raw.shape[1] + columns).flatten()
             d_picked = (d_logprobs * inside).flatten()
             d_raw = differentiate(raw, ctx.transform, total, d_total, entropy, places, d_picked)
-            _add_product(d_hidden, d_raw, weight[span].to(hidden.dtype))
+            _add_matmul(d_hidden, d_raw, weight[span].to(hidden.dtype))
             if d_weight is not None:
-                _add_product(d_weight[span], d_raw.T, hidden)
+                _add_matmul(d_weight[span], d_raw.T, hidden)
             if d_bias is not None:
                 d_bias[span] = d_raw.sum(0)
         return d_hidden.to(hidden.dtype), None, d_bias, *[None] * 7
@@ -205,7 +205,7 @@ def _differentiate(
     return d_logits.mul_(transform.slope(logits)).to(raw.dtype)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
     else:
@@ -232,7 +232,7 @@ def _raw_logits(
 ) -> Tensor:
     """Before the transform, in the precision of `hidden`."""
     shift = None if bias is None else bias[span].to(hidden.dtype)
-    return product(hidden, weight[span].to(hidden.dtype), shift, onednn=onednn)
+    return matmul(hidden, weight[span].to(hidden.dtype), shift, onednn=onednn)
 
 
 def _within(tokens: Tensor, span: slice) -> tuple[Tensor, Tensor]:

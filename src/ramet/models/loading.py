@@ -79,20 +79,19 @@ class ModelSize:
     """What a model's memory depends on."""
 
     parameters: int
-    width: int
-    vocabulary: int
+    hidden_size: int
+    vocab_size: int
     adapter_rank: int = 0
-    """Of the adapter that was named, if one was."""
-    layers: int = 1
-    heads: int = 1
-    key_size: int = 0
-    """How many numbers a token's keys take in one layer."""
-    linear: int = 0
-    """The parameters of the decoder's linear layers."""
-    linear_sides: int = 0
-    """The sum of their inputs and outputs. An adapter has so many parameters for each rank."""
+    """The rank of the adapter that was named, if one was."""
+    num_layers: int = 1
+    num_heads: int = 1
+    kv_dim: int = 0
+    """num_kv_heads times head_dim."""
+    linear_parameters: int = 0
+    """How many of the parameters are in the decoder's linear layers."""
+    adapter_parameters_per_rank: int = 0
     in_4_bits: bool = False
-    """Whether its files have those layers in 4 bits, in which they stay under an adapter."""
+    """Whether its files have the linear layers in 4 bits, in which they stay under an adapter."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -403,22 +402,21 @@ def read_size(name: str, *, trusted: bool) -> ModelSize:
     architecture = read_architecture(base, trusted=trusted)
     with torch.device("meta"):
         model = architecture.empty_model()
-    text, linear = model.config.get_text_config(), quantizable_layers(model).values()
-    width, heads = (
-        model.get_input_embeddings().weight.shape[1],
-        getattr(text, "num_attention_heads", 1),
-    )
-    head_size = getattr(text, "head_dim", None) or width // heads
+    text = model.config.get_text_config()
+    linears = quantizable_layers(model).values()
+    hidden_size = model.get_input_embeddings().weight.shape[1]
+    num_heads = getattr(text, "num_attention_heads", 1)
+    head_dim = getattr(text, "head_dim", None) or hidden_size // num_heads
     return ModelSize(
         parameters=model.num_parameters(),
-        width=width,
-        vocabulary=text.vocab_size,
+        hidden_size=hidden_size,
+        vocab_size=text.vocab_size,
         adapter_rank=0 if base == name else read_pretrained(read_adapter, name).r,
-        layers=text.num_hidden_layers,
-        heads=heads,
-        key_size=head_size * (getattr(text, "num_key_value_heads", None) or heads),
-        linear=sum(layer.weight.numel() for layer in linear),
-        linear_sides=sum(layer.in_features + layer.out_features for layer in linear),
+        num_layers=text.num_hidden_layers,
+        num_heads=num_heads,
+        kv_dim=head_dim * (getattr(text, "num_key_value_heads", None) or num_heads),
+        linear_parameters=sum(layer.weight.numel() for layer in linears),
+        adapter_parameters_per_rank=sum(sum(layer.weight.shape) for layer in linears),
         in_4_bits=bool(architecture.quantization.get("load_in_4bit")),
     )
 

@@ -37,7 +37,7 @@ class Nf4Weight:
 
 
 class Nf4Linear(nn.Module):
-    """A frozen linear layer whose weight is expanded only for the length of one product."""
+    """A frozen linear layer whose weight is expanded only for the length of one matmul."""
 
     def __init__(self, packed: Tensor, state: Any, bias: nn.Parameter | None) -> None:
         super().__init__()

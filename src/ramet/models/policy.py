@@ -187,7 +187,7 @@ class ValueModel(nn.Module):
     def forward(self, pack: Pack) -> Tensor:
         """For each target, the value of all that comes before it."""
         hidden = self.backbone.hidden(pack.inputs).float()
-        # Not a matrix product, which autocast would round to bfloat16's three digits.
+        # Not a matmul, which autocast would round to bfloat16's three digits.
         return ((hidden * self.weight).sum(-1) + self.bias)[pack.sources]
 
     def weights(self) -> dict[str, Tensor]:

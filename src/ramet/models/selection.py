@@ -24,9 +24,9 @@ class Kernels:
     """The kernels that a model runs on. The defaults are those that every device has."""
 
     onednn: bool = False
-    """Whether oneDNN computes a CPU's products, in place of torch's BLAS."""
+    """Whether oneDNN computes a CPU's matmuls, in place of torch's BLAS."""
     thin: bool = False
-    """Whether `cpp.thin_product` computes those of decoding."""
+    """Whether `cpp.thin_matmul` computes those of decoding."""
     paged: str = "torch"
     """Attention while decoding: torch, cpp or triton."""
     packs: str = "torch"
@@ -72,7 +72,7 @@ def select_kernels(
     plain = all(shape.plain for shape in distinct)
     if device.type == "cpu" and library == "cpp":
         onednn = cpu.onednn_is_faster(dtype, thin=False)
-        thin = cpp.has_thin_product(dtype) and passes("The C++ product", _compare_thin, [None])
+        thin = cpp.has_thin_matmul(dtype) and passes("The C++ matmul", _compare_thin, [None])
         fits = dtype != torch.float16 and all(shape.size % 8 == 0 for shape in distinct)
         if fits and passes("C++ attention", partial(_compare_paged, "cpp")):
             paged = "cpp"
@@ -101,7 +101,7 @@ def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], toleranc
 
 def _compare_thin(_: None, device: torch.device, dtype: torch.dtype) -> None:
     input, weight = _random(device, dtype, (37, 50), (45, 50))
-    require_close([cpp.thin_product(input, weight, False)], [input @ weight.T], TOLERANCES[dtype])
+    require_close([cpp.thin_matmul(input, weight, False)], [input @ weight.T], TOLERANCES[dtype])
 
 
 def _compare_paged(

@@ -55,8 +55,8 @@ class Driver:
                 elif engine and len(self._running) > len(self._asking):
                     before, finished = engine.generated, engine.step()
                     on_tokens(engine.generated - before)
-                    for result in finished:
-                        self._advance(result.id, result.completion)
+                    for number, completion in finished.items():
+                        self._advance(number, completion)
                 else:
                     self._wait(seconds, FIRST_COMPLETED)
         finally:

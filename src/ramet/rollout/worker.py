@@ -44,11 +44,9 @@ class LocalRolloutWorker:
     on_tokens: Callable[[int], None] = lambda count: None
     """Told how many tokens were just generated."""
     _waiting: tuple[GroupRequest, ...] = ()
-    _version: int = 0
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
-        self._version += 1
-        self.engine.update_weights(weights.items(), self._version)
+        self.engine.update_weights(weights.items())
 
     def submit(self, requests: Sequence[GroupRequest]) -> None:
         self._waiting += tuple(requests)

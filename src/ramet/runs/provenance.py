@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.config.engines import ENGINES
 from ramet.config.fields import Role
 from ramet.config.load import CODE, code_specs, every_value, general_key, settings_with
 from ramet.data.sources import sha256
@@ -31,8 +32,8 @@ CHANGED_MODEL = (
 
 def versions(config: Config) -> dict[str, str]:
     names = ["torch", "transformers", "tokenizers", "safetensors", "numpy"]
-    if config.rollout.engine == "vllm":
-        names += metadata.packages_distributions().get("vllm", [])[:1]
+    if package := ENGINES[config.rollout.engine].package:
+        names += metadata.packages_distributions().get(package, [])[:1]
     if config.lora.quantize != "off" or config.optim.states == "8bit":
         names.append("bitsandbytes")
     packages = {name: metadata.version(name) for name in names}

@@ -169,7 +169,7 @@ def _need(setup: "ModelSetup") -> Need:
     config, own = setup.config, setup.device_config
     processes = rank_count(config.cluster) + (0 if config.cluster.address else rollout_gpus(config))
     device = config.device if ":" in config.device else own.device.type
-    return Need(processes, processes * own.main_memory(), device)
+    return Need(processes, processes * own.memory.process_bytes(), device)
 
 
 def _greatest(needs: Sequence[Need]) -> Need:

@@ -291,13 +291,13 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         "rollout.engine": local.engine.name
         if local
         else engine_name(policy, config.rollout.engine),
-        "rollout.max_rows": fitted.max_rows,
+        "rollout.max_rows": setup.limits.max_rows,
         **by_task,
         "task.name": resolved.task_name,
-        "rollout.cache_gb": fitted.cache_bytes and fitted.cache_bytes / GIGABYTE,
+        "rollout.cache_gb": setup.limits.cache_bytes and setup.limits.cache_bytes / GIGABYTE,
         **resolved_settings(config, adapter=trains_adapter(config, setup.size)),
         **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
-        "optim.pack_tokens": fitted.pack_tokens,
+        "optim.pack_tokens": setup.limits.pack_tokens,
         "prompting.use": list(resolved.families),
         "eval.k": config.eval.ks(),
         "eval.max_tokens": config.eval_sampling().max_tokens,

@@ -10,6 +10,7 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from ramet.config import Config
+from ramet.config.engines import ENGINES
 from ramet.config.load import anchor_paths, flatten, load_config, stored_values
 from ramet.config.presets import (
     Algorithm,
@@ -224,8 +225,8 @@ def check_training_settings(config: Config) -> None:
         raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     if config.checkpoint.best:
         _check_best_by(config)
-    has_vllm_actors = config.rollout.engine == "vllm" and config.cluster.mode == "async"
-    if config.rollout.tensor_parallel > 1 and not has_vllm_actors:
+    can_split = ENGINES[config.rollout.engine].is_external and config.cluster.mode == "async"
+    if config.rollout.tensor_parallel > 1 and not can_split:
         raise UsageError(
             "rollout.tensor_parallel is for vLLM in rollout workers. Set rollout.engine to vllm "
             "and cluster.mode to async, or leave it out."
@@ -300,9 +301,10 @@ def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
 
 
 def _check_extras(config: Config, *, training: bool) -> None:
+    package = ENGINES[config.rollout.engine].package
     needs = [
         ("bitsandbytes", "lora.quantize", config.lora.quantize != "off"),
-        ("vllm", "rollout.engine vllm", config.rollout.engine == "vllm"),
+        (package, f"rollout.engine {config.rollout.engine}", bool(package)),
         ("ray", "cluster.mode async", training and config.cluster.mode == "async"),
         ("bitsandbytes", "optim.states 8bit", training and config.optim.states == "8bit"),
         *((name, "log.to", training) for name in config.log.to),

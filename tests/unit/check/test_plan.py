@@ -31,7 +31,11 @@ def gigabytes(text, name):
 def test_the_size_is_read_from_the_config(seven_b):
     size = read_size(str(seven_b[1]), trusted=False)
     layer = 2 * 3584 * (3584 + 512) + 3 * 3584 * 18944
-    assert (size.parameters, size.linear, size.key_size) == (7_615_616_512, 28 * layer, 512)
+    assert (size.parameters, size.linear_parameters, size.kv_dim) == (
+        7_615_616_512,
+        28 * layer,
+        512,
+    )
 
 
 @pytest.mark.parametrize(

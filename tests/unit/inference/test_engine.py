@@ -171,7 +171,7 @@ def test_an_update_in_mid_generation_leaves_no_key_of_the_old_weights(llama, tmp
     for _ in range(3):
         engine.step()
     other = stock_model(save_tiny(tmp_path, initializer_range=0.3)).requires_grad_(False)
-    engine.update_weights(other.named_parameters(), 1)
+    engine.update_weights(other.named_parameters())
     for completion in drain(engine, 1, 2)[0]:
         [wanted] = naive_logprobs(other, [(PROMPTS[1], completion.token_ids)])
         assert completion.logprobs[3:] == pytest.approx(wanted[3:].tolist(), abs=1e-4)

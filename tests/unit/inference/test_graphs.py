@@ -70,15 +70,13 @@ def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, c
     path = save_tiny(tmp_path, num_hidden_layers=5)
     engine, eager = (make_engine(load_policy(path, CPU, kernels="cpp")) for _ in range(2))
     engine.runner.model.set_compiled(True)
-    for version, sampling in enumerate(
-        [GroupSampling(8, 20), GroupSampling(3, 70), GroupSampling(1, 3)]
-    ):
+    for sampling in [GroupSampling(8, 20), GroupSampling(3, 70), GroupSampling(1, 3)]:
         found, wanted = (run_engine(own, PROMPTS, sampling) for own in (engine, eager))
         assert token_ids(found) == token_ids(wanted)
         assert compilations.frame_count == 2  # The layer, and the sampler.
         for own in (engine, eager):
             own.sleep()
-            own.update_weights(scaled(own, 1.1), version)
+            own.update_weights(scaled(own, 1.1))
 
 
 def test_replayed_traces_give_eagers_tokens(tmp_path):
@@ -100,7 +98,7 @@ def test_replayed_traces_give_eagers_tokens(tmp_path):
 
     captured = list(captures)
     for engine in (graphed, eager):
-        engine.update_weights(scaled(engine, 1.2), 1)
+        engine.update_weights(scaled(engine, 1.2))
     replays.clear()
     after = run_engine(graphed, PROMPTS, sampling, ends=ends)
     assert after == run_engine(eager, PROMPTS, sampling, ends=ends) != before

@@ -59,7 +59,7 @@ def run(schedule, cache, held):
 @given(REQUESTS, st.integers(1, 20), st.integers(0, 12), st.randoms(use_true_random=True))
 def test_no_block_is_leaked_shared_while_written_or_freed_twice(groups, rows, spare, random):
     arrivals = [
-        (step, Sample(0, (length,) * length, SamplingParams(most, (0,), stop_token_ids={0}), 0))
+        (step, Sample(0, (length,) * length, SamplingParams(most, (0,), stop_token_ids={0})))
         for length, samples, most, step in groups
         for _ in range(samples)
     ]

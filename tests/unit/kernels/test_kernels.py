@@ -1,4 +1,4 @@
-"""The faster forms of the products and of the backward pass give what the plain ones give."""
+"""The faster forms of the matmuls and of the backward pass give what the plain ones give."""
 
 import os
 from dataclasses import replace
@@ -39,7 +39,7 @@ def test_onednn_gives_stock_logprobs_and_gradients(tmp_path, kind):
     assert half[0][0].logprobs[0] == pytest.approx(groups[0][0].logprobs[0], abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["thin_product", "paged_attention", "tree_attention"])
+@pytest.mark.parametrize("name", ["thin_matmul", "paged_attention", "tree_attention"])
 def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, caplog, name):
     original = getattr(cpp, name)
     monkeypatch.setattr(cpp, name, lambda first, *others: original(1.1 * first, *others))
@@ -50,19 +50,19 @@ def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 33, 300])
 @pytest.mark.parametrize(("outputs", "inputs"), [(5, 3), (6, 1), (13, 70), (96, 64)])
-def test_the_thin_product_equals_a_plain_one(rows, outputs, inputs):
+def test_the_thin_matmul_equals_a_plain_one(rows, outputs, inputs):
     input, weight = torch.randn(inputs, rows).T, torch.randn(outputs, inputs)
     wanted = (input.double() @ weight.double().T).float()
-    torch.testing.assert_close(cpp.thin_product(input, weight, False), wanted, atol=1e-4, rtol=0)
+    torch.testing.assert_close(cpp.thin_matmul(input, weight, False), wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.skipif(not cpp.has_thin_product(torch.bfloat16), reason="no bfloat16 instructions")
+@pytest.mark.skipif(not cpp.has_thin_matmul(torch.bfloat16), reason="no bfloat16 instructions")
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 2), (17, 70), (33, 64), (8, 7)])
-def test_the_thin_product_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
+def test_the_thin_matmul_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
     """Sums of small integers are exact in fp32, so only the last rounding is left."""
     input, weight = (torch.randint(-30, 30, (size, inputs)).bfloat16() for size in (rows, 13))
     wanted = (input.double() @ weight.double().T).bfloat16()
-    assert torch.equal(cpp.thin_product(input, weight, False), wanted)
+    assert torch.equal(cpp.thin_matmul(input, weight, False), wanted)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,9 @@ def on_80_gb(monkeypatch, four_b):
 @pytest.fixture
 def pretend(train, monkeypatch, four_b):
     """The tiny model is planned as if it had Qwen3-4B's shape, in so many GB of main memory."""
-    size = replace(read_size(four_b, trusted=False), width=32)  # Its tokens take 0.75 GB each.
+    size = replace(
+        read_size(four_b, trusted=False), hidden_size=32
+    )  # Its tokens take 0.75 GB each.
     monkeypatch.setattr(local, "read_size", lambda *_, **__: size)
     return lambda gb: monkeypatch.setattr("ramet.launch.device.total_memory", lambda: gb * 10**9)
 
@@ -66,7 +68,7 @@ def test_qwen3_4b_at_8192_tokens_fits_80_gb_by_checkpointing_and_only_so(on_80_g
 
 
 def test_train_and_check_have_one_sum_and_it_counts_every_model(on_80_gb, four_b, command):
-    alone = on_80_gb({}).peak
+    alone = on_80_gb({}).peak_bytes
     for settings, added_bytes in [
         ({"algorithm.kl": 0.1}, 4),
         ({"algorithm.name": "sdpo"}, 4),
@@ -74,10 +76,10 @@ def test_train_and_check_have_one_sum_and_it_counts_every_model(on_80_gb, four_b
         ({"algorithm.name": "distill", "teacher.model": four_b}, 2),
     ]:
         plan = on_80_gb(settings)
-        assert plan.peak - alone == pytest.approx(added_bytes * 4.022e9, rel=1e-3)
+        assert plan.peak_bytes - alone == pytest.approx(added_bytes * 4.022e9, rel=1e-3)
         flags = [part for key, value in settings.items() for part in (f"--{key}", value)]
         flags += ["--model", four_b, "--rollout.max-tokens", 8192, "--gpu", "80GB"]
-        assert f"about {plan.peak / 1e9:.1f} GB of 80" in command("check", *flags)[1]
+        assert f"about {plan.peak_bytes / 1e9:.1f} GB of 80" in command("check", *flags)[1]
 
 
 def test_train_turns_on_checkpointing_for_a_long_prompt_says_so_and_learns_the_same(
@@ -117,7 +119,7 @@ def test_train_refuses_what_cannot_fit_before_loading_and_each_way_out_is_taken(
 def test_a_4_bit_checkpoint_under_an_adapter_is_planned_in_4_bits(four_b):
     def resident(settings):
         size = read_size(four_b, trusted=False)
-        return resolve_device_config(load_config(None, settings), size, 256).memory.resident
+        return resolve_device_config(load_config(None, settings), size, 256).memory.resident_bytes
 
     dense, rounded = resident({"lora.rank": 8}), resident({"lora.rank": 8, "lora.quantize": "nf4"})
     config = Qwen3Config.from_pretrained(four_b)

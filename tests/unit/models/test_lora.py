@@ -87,7 +87,7 @@ def test_after_1000_syncs_in_bf16_the_base_is_unchanged_and_the_copy_equals_a_fr
     for version in range(1000):
         for weight in learner.weights().values():
             weight.add_(0.003 * torch.randn_like(weight))
-        engine.update_weights(learner.weights().items(), version)
+        engine.update_weights(learner.weights().items())
         if version % 50 == 0:
             run_engine(engine, [PAIR[0]], GroupSampling(1, 1))
     for model, saved in zip((learner.policy, engine.policy), start, strict=True):
