@@ -11,11 +11,11 @@ nav:
       - quickstart.md
       - tutorial.md
       - python.md
-      - architecture.md
       - migrating.md
   - Guides:
       - data.md
       - rewards.md
+      - mixes.md
       - episodes.md
       - algorithms.md
       - curriculum.md
@@ -27,6 +27,9 @@ nav:
       - Settings and recipes: settings.md
       - api.md
       - run-folder.md
+  - Internals:
+      - architecture.md
+      - engine.md
   - Evidence:
       - benchmarks.md
       - results.md

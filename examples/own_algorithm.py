@@ -1,8 +1,8 @@
 r"""Advantages and losses of your own. Each is given what it names as parameters.
 
-ramet train quickstart_short --out runs/median \
+ramet train countdown_small --out runs/median \
     --algorithm.advantage examples/own_algorithm.py:above_median
-ramet train quickstart_short --out runs/soft \
+ramet train countdown_small --out runs/soft \
     --algorithm.loss examples/own_algorithm.py:soft_clip --optim.minibatches 4
 """
 
