@@ -12,6 +12,7 @@ from typing import Any
 from ramet.check.golds import Findings, check_golds
 from ramet.config import Config
 from ramet.config.load import flatten, load_config, recipe_names, stored_values
+from ramet.config.task import ANY_TASK_KEYS
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
 from ramet.execution.objects import is_object
@@ -25,7 +26,6 @@ from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder, check_free, open_run_folder
 from ramet.runs.policies import SavedPolicy, find_policy
 from ramet.runs.provenance import check_starting_model, code_hashes
-from ramet.tasks.registry import STOCK_KEEPS
 from ramet.trainer.correctness import GRADING_CODE
 from ramet.trainer.objects import as_overrides, using_objects
 from ramet.trainer.resume import open_run
@@ -353,7 +353,7 @@ def evaluation_source(
     if task == config.task.name or (not isinstance(task, str) and is_object(config.task.name)):
         return config, saved
     values = stored_values(config)  # The run's data, prompt and reward were for its own task.
-    values["task"], values["tasks"] = config.task.model_dump(include=STOCK_KEEPS), {}
+    values["task"], values["tasks"] = config.task.model_dump(include=ANY_TASK_KEYS), {}
     values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
     return values, saved
 

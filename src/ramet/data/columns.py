@@ -7,6 +7,7 @@ from typing import Any
 
 from ramet.errors import UsageError
 from ramet.tasks.cells import as_messages, cell_at, no_such_column
+from ramet.tasks.registry import TASKS
 from ramet.types import Problem, Row
 
 USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
@@ -20,14 +21,11 @@ USUAL_NAMES: dict[str, tuple[tuple[str, ...], ...]] = {
         ("final_answer", "correct_answer", "gold", "label"),
         ("solution",),
     ),
-    "solution": (("solution",),),
     "choices": (("choices", "options"),),
     "nums": (("nums", "numbers"),),
     "target": (("target",), ("answer",)),
     "response": (("response", "completion"),),
     "correct": (("correct", "is_correct"),),
-    **{name: ((name,),) for name in ("reward", "parsed", "tokens", "truncated")},
-    **{name: ((name,),) for name in ("system", "level", "domain", "category")},
 }
 """For each column, its names in tiers. A tier counts only if the row has none of those before."""
 QUESTION_NAMES = {name for tier in USUAL_NAMES["question"] for name in tier}
@@ -45,8 +43,25 @@ def plain_name(name: str) -> str:
 
 
 def known_names(named: Mapping[str, str]) -> set[str]:
+    """The names by which a table's header is recognised. `named` is task.columns."""
     usual = {name for tiers in USUAL_NAMES.values() for tier in tiers for name in tier}
-    return usual | {plain_name(name) for name in named.values()}
+    of_tasks = {name for kind in TASKS.values() for name in kind.traits.columns}
+    of_responses = {"reward", "parsed", "tokens", "truncated"}
+    return usual | of_tasks | of_responses | set(map(plain_name, named.values()))
+
+
+def shown_task(columns: Iterable[str]) -> str | None:
+    """The task that a row with these columns must be for, if any."""
+    names = set(map(plain_name, columns))
+    for task, kind in TASKS.items():
+        matches = [names.intersection(_tiers(column)[0]) for column in kind.traits.known_by]
+        if matches and all(matches) and not names & QUESTION_NAMES:
+            return task
+    return None
+
+
+def _tiers(column: str) -> tuple[tuple[str, ...], ...]:
+    return USUAL_NAMES.get(column, ((column,),))
 
 
 class Columns:
@@ -68,8 +83,8 @@ class Columns:
             plan = self._plans[keys] = self._plan(keys)
         if not plan:
             return row
-        found = {name: self._source(row, name, tier) for name, tier in plan.items()}
-        return {**row, **{name: row[key] for name, key in found.items() if key is not None}}
+        sources = {name: self._source(row, name, tier) for name, tier in plan.items()}
+        return {**row, **{name: row[key] for name, key in sources.items() if key is not None}}
 
     def _plan(self, keys: tuple[str, ...]) -> dict[str, list[str]]:
         """The keys that may hold each column, for rows with these keys."""
@@ -82,7 +97,7 @@ class Columns:
                 )
             plan[name] = [chosen] if chosen in matches else matches
         for name in self._wanted:
-            tiers = [[key for key in keys if plain_name(key) in tier] for tier in USUAL_NAMES[name]]
+            tiers = [[key for key in keys if plain_name(key) in tier] for tier in _tiers(name)]
             if (tier := next(filter(None, tiers), [name])) != [name]:
                 plan[name] = tier
         return plan
@@ -124,8 +139,8 @@ def named_category(row: Row, path: str) -> str | None:
 
 def complexity_class(row: Row) -> str | None:
     """C1 to C9, where a row in verl's format names one."""
-    found = (named_category(row, path) for path in CLASS_PATHS)
-    return next((name for name in found if name and re.fullmatch("C[1-9]", name)), None)
+    labels = (named_category(row, path) for path in CLASS_PATHS)
+    return next((name for name in labels if name and re.fullmatch("C[1-9]", name)), None)
 
 
 def _class_in(text: str, path: str) -> str | None:

@@ -14,8 +14,7 @@ from ramet.data.readers import Rows
 from ramet.data.sources import DataFile
 from ramet.data.splits import Datasets, Splitter
 from ramet.errors import UsageError, naming_task
-from ramet.interop.verl import GRADERS
-from ramet.tasks.registry import Tasks
+from ramet.tasks.registry import GRADERS, Tasks
 from ramet.types import MAIN_SET, ONLY_TASK, Problem, distinct
 
 log = logging.getLogger(__name__)

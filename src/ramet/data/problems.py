@@ -8,23 +8,22 @@ from itertools import tee
 
 from ramet.config.limits import check_row, check_text
 from ramet.data.columns import (
-    QUESTION_NAMES,
     Columns,
     complexity_class,
     is_rendered,
     known_names,
     named_category,
-    plain_name,
+    shown_task,
 )
 from ramet.data.content import check_shown, check_undamaged
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, sha256
 from ramet.errors import UsageError
-from ramet.interop.verl import GRADERS, from_verl, is_verl, prompt_variants
+from ramet.interop.verl import from_verl, is_verl, prompt_variants
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_messages, question_text
 from ramet.tasks.prompts import build_messages
-from ramet.tasks.registry import GRADED, STOCK, UNGRADED, Tasks, implied_task
+from ramet.tasks.registry import GRADED, GRADERS, STOCK, UNGRADED, Tasks, implied_task
 from ramet.types import Form, Message, Problem, Row, distinct
 
 log = logging.getLogger(__name__)
@@ -189,10 +188,7 @@ class Reader:
 
     def _task(self, row: Row) -> str:
         if self._name == "auto":
-            names = {*map(plain_name, row), *self._named}
-            is_puzzle = "target" in names and names & {"nums", "numbers"}
-            shown = "countdown" if is_puzzle and not names & QUESTION_NAMES else None
-            if (name := self._implied_task(shown)) is None:
+            if (name := self._implied_task(shown_task([*row, *self._named]))) is None:
                 raise ValueError(
                     "nothing says how these problems are graded. Add --task.name with one of "
                     f"{', '.join(GRADED)}, or --task.reward"

@@ -8,22 +8,9 @@ from typing import Any
 from ramet.errors import UsageError
 from ramet.tasks.cells import as_structure, cell_at
 from ramet.tasks.prompts import build_messages, problem_families
-from ramet.tasks.registry import GRADED, Tasks
+from ramet.tasks.registry import GRADED, GRADERS, Tasks
 from ramet.types import Problem, Row
 
-_SOURCES = {
-    "countdown": "countdown",
-    "gsm8k": "gsm8k openai/gsm8k",
-    "choice": "choice sciknoweval mmlu mmlu_pro gpqa",
-    "math": (
-        "math math500 math_dapo math_dapo_reasoning lighteval/math huggingfaceh4/math-500 "
-        "digitallearninggmbh/math-lighteval aime aime24 aime25 aime2024 aime2025 amc23 "
-        "huggingfaceh4/aime_2024 numina_aops_forum numina_synthetic_math numina_amc_aime "
-        "numina_synthetic_amc numina_cn_k12 numina_olympiads"
-    ),
-}
-GRADERS = {source: task for task, sources in _SOURCES.items() for source in sources.split()}
-"""The task that each `data_source` stands for, in lower case."""
 _WRITTEN = {
     *("data_source", "prompt", "ability", "reward_model", "messages", "prompt_variants_json"),
     *("extra_info", "question", "answer", "solution", "category"),

@@ -27,6 +27,10 @@ class Traits:
     built_in: bool = False
     columns: tuple[str, ...] = ()
     """The columns to look for under their usual names."""
+    known_by: tuple[str, ...] = ()
+    """A row that has these columns and no question is this task's, unless another is named."""
+    settings: tuple[str, ...] = ()
+    """The keys of [task] that it reads and that other tasks may not."""
     hub: str | None = None
     """The public data set, as NAME or NAME:SUBSET."""
     belongs: Callable[[Row], bool] | None = None
@@ -46,6 +50,9 @@ class Traits:
     """Whether, as in TRL, a prompt is only what `prompt` returns, and a response only the text
     that the model wrote, without special tokens."""
     data_source: str | None = None
+    """What its rows have in that column when they are exported, if not the task's name."""
+    grades_sources: tuple[str, ...] = ()
+    """The values of `data_source` that choose its grader, beside its name. In lower case."""
     ability: str = "math"
 
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from itertools import takewhile
 from string import ascii_uppercase
-from types import MappingProxyType
 from typing import Any
 
 from ramet.tasks.base import Traits
@@ -39,14 +38,12 @@ class Choice(QATask):
         "<answer> </answer> tags."
     )
     stop = "</answer>"
-    families = MappingProxyType(
-        {
-            "default": "",
-            "eliminate": "Rule out the options that cannot be right, then choose among the rest.",
-            "recall_first": "State the facts that bear on the question, then weigh the options.",
-            "verify": "Pick an option, then test it against the question before you give it.",
-        }
-    )
+    families: Mapping[str, str] = {
+        "default": "",
+        "eliminate": "Rule out the options that cannot be right, then choose among the rest.",
+        "recall_first": "State the facts that bear on the question, then weigh the options.",
+        "verify": "Pick an option, then test it against the question before you give it.",
+    }
     traits = Traits(
         built_in=True,
         columns=(*COLUMNS, "choices", "domain"),
@@ -54,7 +51,7 @@ class Choice(QATask):
         belongs=_is_multiple_choice,
         folder_is_category=True,
         thinking=("reasoning",),
-        data_source="choice",
+        grades_sources=("sciknoweval", "mmlu", "mmlu_pro", "gpqa"),
         ability="science",
     )
 

@@ -45,7 +45,7 @@ class Cipher(Task):
     """Words of six letters, each of which stands for a digit. Any filler may precede the digits."""
 
     families = MappingProxyType({name: "" if name == "default" else name for name in GUESSES})
-    traits = Traits(built_in=True, data_source="cipher", ability="other")
+    traits = Traits(built_in=True, settings=("options",), ability="other")
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)

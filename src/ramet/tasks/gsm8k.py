@@ -7,7 +7,7 @@ from fractions import Fraction
 from ramet.tasks.base import Traits
 from ramet.tasks.cells import answer_text, cell_text
 from ramet.tasks.parsing import after_thinking, last_boxed
-from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
+from ramet.tasks.qa import COLUMNS, QATask, verdict
 from ramet.types import Row, Verdict
 
 MARKER = "####"
@@ -56,9 +56,12 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 class GSM8K(QATask):
     instruction = f"Work through it step by step, then write the final number after {MARKER}."
-    families = SOLVING_FAMILIES
     traits = Traits(
-        built_in=True, columns=COLUMNS, hub="openai/gsm8k:main", data_source="openai/gsm8k"
+        built_in=True,
+        columns=COLUMNS,
+        hub="openai/gsm8k:main",
+        data_source="openai/gsm8k",
+        grades_sources=("openai/gsm8k",),
     )
 
     def read_gold(self, row: Row) -> str:

@@ -12,7 +12,7 @@ from ramet.errors import UsageError, first_line, require, suggestion
 from ramet.execution.pool import Pool
 from ramet.tasks.base import Traits
 from ramet.tasks.parsing import after_thinking, last_tagged
-from ramet.tasks.qa import SOLVING_FAMILIES, QATask
+from ramet.tasks.qa import QATask
 from ramet.types import Row, Verdict
 
 PREFIX = "gym:"
@@ -24,8 +24,13 @@ _RUNS_TEXT = re.compile(r"(?<![\w.])(?:eval|exec)\(|parse_expr|sympify")
 class Gym(QATask):
     instruction = "Give your final answer inside <answer> </answer> tags."
     stop = "</answer>"
-    families = SOLVING_FAMILIES
-    traits = Traits(built_in=True, slow=True, data_source="reasoning_gym", ability="reasoning")
+    traits = Traits(
+        built_in=True,
+        slow=True,
+        settings=("options",),
+        data_source="reasoning_gym",
+        ability="reasoning",
+    )
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
@@ -65,7 +70,8 @@ def _generator(config: TaskConfig) -> Any:
     require("gym", config.name, "reasoning_gym")
     import reasoning_gym
 
-    name, known = config.name.removeprefix(PREFIX), sorted(reasoning_gym.factory.DATASETS)
+    name = config.name.removeprefix(PREFIX)
+    known = sorted(reasoning_gym.factory.DATASETS)
     if name not in known:
         raise UsageError(
             f"reasoning-gym has no {name!r}.{suggestion(name, known)} It has: {', '.join(known)}."

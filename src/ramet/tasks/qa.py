@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping
-from types import MappingProxyType
+from dataclasses import replace
 from typing import Any
 
 from ramet.config.task import TaskConfig
@@ -14,15 +14,7 @@ from ramet.types import Row, Verdict
 
 COLUMNS = ("question", "answer", "solution", "system", "category")
 NUMBERED_EPISODES = 5000
-WEIGHTS = MappingProxyType({"accuracy": 0.9, "format": 0.1})
-SOLVING_FAMILIES = MappingProxyType(
-    {
-        "default": "",
-        "verify": "Once you have a result, check it against the problem before you give it.",
-        "decompose": "Split the problem into smaller questions, and settle them one at a time.",
-        "equation_first": "Name the unknowns and write down the equations before you calculate.",
-    }
-)
+WEIGHTS = {"accuracy": 0.9, "format": 0.1}
 # What verl's own preparation scripts append to a question.
 VERL_INSTRUCTION = re.compile(r"Let's think step by step and output the final answer [^\n]*\Z")
 
@@ -32,6 +24,13 @@ class QATask(Task):
 
     instruction = ""
     weights: Mapping[str, float] = WEIGHTS
+    families: Mapping[str, str] = {
+        "default": "",
+        "verify": "Once you have a result, check it against the problem before you give it.",
+        "decompose": "Split the problem into smaller questions, and settle them one at a time.",
+        "equation_first": "Name the unknowns and write down the equations before you calculate.",
+    }
+    traits = Traits(built_in=True, columns=COLUMNS)
 
     def read(self, row: Row) -> Row:
         if not self.config.reward:  # A user's own reward may want any kind of answer, or none.
@@ -59,8 +58,8 @@ class QATask(Task):
         return asked_forms("\n".join(map(str, [*texts, self.config.prompt, self.config.system])))
 
     def asked_answer(self, text: str, problem: Row) -> str | None:
-        found = next(filter(None, (form.read(text) for form in self.asked_forms(problem))), None)
-        return found and (last_boxed(found) or found)
+        answer = next(filter(None, (form.read(text) for form in self.asked_forms(problem))), None)
+        return answer and (last_boxed(answer) or answer)
 
     def as_asked(self, solution: str, problem: Row) -> str:
         """A solution that ends with the gold answer in the form that the prompt asks for."""
@@ -89,22 +88,21 @@ def verdict(answer: str | None, *, valid: bool, correct: bool, wanted: str) -> V
 class Ungraded(QATask):
     """The question as it stands, with no grader, for the methods that need no reward."""
 
-    families: Mapping[str, str] = SOLVING_FAMILIES
-    weights = MappingProxyType({})
-    traits = Traits(built_in=True, columns=COLUMNS, graded=False, ability="other")
+    weights: Mapping[str, float] = {}
+    traits = replace(QATask.traits, graded=False, ability="other")
 
     def grade(self, response: str, problem: Row) -> Verdict:
         return Verdict({}, correct=False)
 
     def solution(self, problem: Row) -> str | None:
-        found = cell_text(problem.get("solution")) or cell_text(problem.get("answer"))
-        return self.as_asked(found, problem) if found and "answer" in problem else found or None
+        reply = cell_text(problem.get("solution")) or cell_text(problem.get("answer"))
+        return self.as_asked(reply, problem) if reply and "answer" in problem else reply or None
 
 
 class Custom(Ungraded):
     """The question as it stands, graded by task.reward."""
 
-    traits = Traits(built_in=True, columns=COLUMNS, ability="other")
+    traits = replace(Ungraded.traits, graded=True)
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
@@ -121,7 +119,7 @@ class Episodes(Ungraded):
     """Rows for task.environment, with any columns. Without data, they are only numbered."""
 
     families = Task.families
-    traits = Traits(built_in=True, columns=COLUMNS, ability="other")
+    traits = replace(Ungraded.traits, graded=True)
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from ramet.config.task import TaskConfig
+from ramet.config.task import ANY_TASK_KEYS, TaskConfig
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.execution.user_code import load_object
 from ramet.tasks import gym
@@ -31,22 +31,14 @@ TASKS: dict[str, type[Task]] = {
     "ungraded": Ungraded,
 }
 UNGRADED = "ungraded"
-GRADED = [name for name in TASKS if name not in ("custom", "environment", UNGRADED)]
+GRADED = [name for name, kind in TASKS.items() if not issubclass(kind, Ungraded)]
 """The tasks that have a grader of their own."""
+GRADERS = {name: name for name in GRADED} | {
+    source: name for name in GRADED for source in TASKS[name].traits.grades_sources
+}
+"""The task that each `data_source` stands for, in lower case."""
 STOCK = "stock/"
 """Before a task's name: the task as it is built in, without the run's own prompt and reward."""
-STOCK_KEEPS = {
-    "seed",
-    "tools",
-    "system",
-    "frame",
-    "template_args",
-    "style",
-    "puzzles",
-    "workers",
-    "timeout",
-    "skip_bad_rows",
-}
 
 
 def implied_task(config: TaskConfig) -> str | None:
@@ -72,7 +64,7 @@ class Tasks:
     def __getitem__(self, key: str) -> Task:
         if key not in self._made:
             if key.startswith(STOCK) and key.removeprefix(STOCK) in TASKS:
-                kept = {name: getattr(self.config, name) for name in STOCK_KEEPS}
+                kept = {name: getattr(self.config, name) for name in ANY_TASK_KEYS}
                 config = TaskConfig(name=key.removeprefix(STOCK), **kept)
             else:
                 config = self.config.model_copy(update={"name": key})
@@ -82,14 +74,17 @@ class Tasks:
         return self._made[key]
 
     def warn_of_unused_settings(self) -> None:
-        default, made = TaskConfig(), self._made.values()
-        users = {"style": Countdown, "puzzles": Countdown, "options": gym.Gym}
-        for setting, kind in users.items():
-            used = any(isinstance(task, kind) or not task.traits.built_in for task in made)
-            if setting == "options":
-                used |= bool(self.config.environment) or any(type(task) is Cipher for task in made)
-            if not used and getattr(self.config, setting) != getattr(default, setting):
-                log.warning("task.%s is for %s, and has no effect here.", setting, kind.__name__)
+        traits = [task.traits for task in self._made.values()]
+        if not all(trait.built_in for trait in traits):  # A user's class may read any of them.
+            return
+        used = {setting for trait in traits for setting in trait.settings}
+        used |= {"options"} if self.config.environment else set()
+        kinds = [*TASKS.values(), gym.Gym]
+        for setting in self.config.model_dump(exclude=used, exclude_defaults=True):
+            if readers := [kind.__name__ for kind in kinds if setting in kind.traits.settings]:
+                log.warning(
+                    f"task.{setting} is for {' and '.join(readers)}, and has no effect here."
+                )
 
     def close(self) -> None:
         for task in self._made.values():

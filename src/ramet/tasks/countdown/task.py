@@ -3,9 +3,8 @@
 import logging
 import random
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fractions import Fraction
-from types import MappingProxyType
 from typing import Any
 
 from ramet.config.task import MAX_PUZZLE_NUMBERS, PuzzlesConfig, TaskConfig
@@ -36,20 +35,19 @@ def _solution(response: str, problem: Row) -> str | None:
 class Countdown(Task):
     stop = "</answer>"
     weights = WEIGHTS
-    families = MappingProxyType(
-        {
-            "default": "",
-            "target_first": "Work back from the target: ask which last operation could give it.",
-            "build_up": "Combine the numbers in pairs first, and look for useful values.",
-            "verify": "Work out the value of each expression before you settle on one.",
-        }
-    )
+    families: Mapping[str, str] = {
+        "default": "",
+        "target_first": "Work back from the target: ask which last operation could give it.",
+        "build_up": "Combine the numbers in pairs first, and look for useful values.",
+        "verify": "Work out the value of each expression before you settle on one.",
+    }
     traits = Traits(
         built_in=True,
         columns=("nums", "target", "system"),
+        known_by=("nums", "target"),
+        settings=("style", "puzzles"),
         file_order_split=(327_680, 1024),
         solution=_solution,
-        data_source="countdown",
     )
 
     def __init__(self, config: TaskConfig) -> None:
@@ -86,7 +84,8 @@ class Countdown(Task):
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = last_tagged(after_thinking(response), "answer")
-        target, value = problem["target"], None
+        target = problem["target"]
+        value = None
         try:
             if answer is None:
                 raise InvalidAnswerError("There is no answer inside <answer> </answer> tags.")
@@ -144,7 +143,8 @@ def _random_value(rng: random.Random, numbers: list[int], *, simple: bool) -> in
     values = [Fraction(number) for number in numbers]
     signs = "+-*/"
     while len(values) > 1:
-        at, sign = 0 if simple else rng.randrange(len(values) - 1), rng.choice(signs)
+        at = 0 if simple else rng.randrange(len(values) - 1)
+        sign = rng.choice(signs)
         left, right = values[at : at + 2]
         if sign == "/" and (right == 0 or left % right):
             return None

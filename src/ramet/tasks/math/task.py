@@ -15,7 +15,7 @@ from ramet.tasks.base import Traits
 from ramet.tasks.cells import A_DATE, answer_text, cell_text
 from ramet.tasks.math.compare import MAX_LENGTH, Comparison, expressions_in
 from ramet.tasks.parsing import after_thinking, last_boxed
-from ramet.tasks.qa import COLUMNS, SOLVING_FAMILIES, QATask, verdict
+from ramet.tasks.qa import COLUMNS, QATask, verdict
 from ramet.types import Row, Verdict
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,12 @@ DEFAULT_SECONDS = 5.0
 MOST_PARSED = 200
 """Parsing takes about 20 ms, so at the start only so many kinds of expression are tried."""
 WORKERS = min(os.cpu_count() or 1, 8)
+SOURCES = """
+    math500 math_dapo math_dapo_reasoning lighteval/math huggingfaceh4/math-500 amc23
+    digitallearninggmbh/math-lighteval aime aime24 aime25 aime2024 aime2025 huggingfaceh4/aime_2024
+    numina_aops_forum numina_synthetic_math numina_amc_aime numina_synthetic_amc numina_cn_k12
+    numina_olympiads
+"""
 _DATE = re.compile(r"\d+([-/.])\d\d?\1\d+(?: 00:00:00)?")
 
 
@@ -35,13 +41,13 @@ def _symbolic_handler() -> Any:
 
 class Math(QATask):
     instruction = "Work through it step by step, then put the final answer in \\boxed{}."
-    families = SOLVING_FAMILIES
     traits = Traits(
         built_in=True,
         columns=(*COLUMNS, "level"),
         hub="DigitalLearningGmbH/MATH-lighteval",
         slow=True,
         data_source="DigitalLearningGmbH/MATH-lighteval",
+        grades_sources=tuple(SOURCES.split()),
     )
 
     def __init__(self, config: TaskConfig) -> None:
@@ -91,9 +97,9 @@ class Math(QATask):
                 "`ramet check` parses more."
             )
         with ThreadPoolExecutor(WORKERS) as threads:
-            found = threads.map(self._is_readable, map(shapes.__getitem__, parsed))
-            readable = dict.fromkeys(shapes, True) | dict(zip(parsed, found, strict=True))
-        good = {gold for gold, own in parts.items() if all(readable[_shape(part)] for part in own)}
+            readable = threads.map(self._is_readable, [shapes[shape] for shape in parsed])
+        failed = {shape for shape, is_read in zip(parsed, readable, strict=True) if not is_read}
+        good = {gold for gold in parts if failed.isdisjoint(map(_shape, parts[gold]))}
         return [i for i, gold in enumerate(golds) if gold not in good]
 
     def close(self) -> None:
@@ -113,6 +119,7 @@ class Math500(Math):
         benchmark=True,
         file_order_split=(450, 50),
         data_source="HuggingFaceH4/MATH-500",
+        grades_sources=(),
     )
 
 
@@ -123,6 +130,7 @@ class AIME24(Math):
         benchmark=True,
         file_order_split=(24, 6),
         data_source="aime24",
+        grades_sources=(),
     )
 
 
