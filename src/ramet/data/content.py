@@ -96,7 +96,7 @@ def check_unseen(task: Task, problems: Sequence[Problem]) -> None:
     ]
     if 2 * len({problem.key for problem in problems}) <= len(problems):
         alike = (problem.row for problem in problems if problem.key == first.key)
-        other = next((own for own in alike if task.gold(own) != task.gold(row)), row)
+        other = next((twin for twin in alike if task.gold(twin) != task.gold(row)), row)
         if name := next((name for name in unseen if row[name] != other.get(name)), None):
             raise UsageError(
                 f"{first.id} has the same prompt as others with another answer, since the "

@@ -92,20 +92,20 @@ def arrow_rows(
 
 
 def _fingerprints(batch: Any) -> Sequence[Hashable]:
-    """A hash of each row, without making Python's objects. None if a column cannot be text."""
+    """A hash of each row, without making Python's objects. Empty if a column cannot be text."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     def text(array: Any) -> Any:
         if pa.types.is_struct(array.type):
-            found = pc.binary_join_element_wise(*map(text, array.flatten()), "")
+            joined = pc.binary_join_element_wise(*map(text, array.flatten()), "")
         elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
             offsets = pc.subtract(array.offsets, array.offsets[0])
-            found = pc.binary_join(type(array).from_arrays(offsets, text(array.flatten())), "")
+            joined = pc.binary_join(type(array).from_arrays(offsets, text(array.flatten())), "")
         else:
-            found = array.cast(pa.string())
+            joined = array.cast(pa.string())
         # With its length first, so that different cells never run together into the same text.
-        sized = pc.binary_join_element_wise(pc.binary_length(found).cast(pa.string()), found, ":")
+        sized = pc.binary_join_element_wise(pc.binary_length(joined).cast(pa.string()), joined, ":")
         return pc.if_else(array.is_valid(), sized, "-")
 
     try:
@@ -212,7 +212,7 @@ def _csv(path: Path, text: str, known: Collection[str]) -> Rows:
 
 
 def _best_header(records: Records, known: Collection[str]) -> tuple[int, bool, int]:
-    """Of the first row with the most known names: their count, whether it is wide, and -line."""
+    """Scores the first row with the most known names: their count, whether it is wide, -line."""
     scores = []
     for line, cells in records[:HEADER_SEARCH]:
         names = {plain_name(cell) for cell in cells if re.fullmatch(r"[^\n]{1,60}", cell)} - {""}
@@ -228,7 +228,8 @@ def _table(
     lines: Sequence[str] = (),
 ) -> Rows:
     """The rows below the header. `separator` and `lines` are those of a table that is text."""
-    header, header_line = _missing_header(records, known), -_best_header(records, known)[2]
+    header = _missing_header(records, known)
+    header_line = -_best_header(records, known)[2]
     for line, cells in records:
         if not header and line < header_line:
             log.info("%s, line %d is above the header, and is no problem.", path, line)

@@ -214,13 +214,13 @@ def _set_aside(entry: Path, place: Path) -> None:
 
 
 def _names(folder: Path, pattern: str = "**/*") -> list[str]:
-    """Of the files and links in a folder, by their paths within it."""
+    """The paths, within the folder, of the files and links that match."""
     paths = (path for path in folder.glob(pattern) if path.is_symlink() or not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _checkpoint_files(folder: Path) -> list[str]:
-    """A checkpoint lists its own. One that differs from that list is damaged, and not edited."""
+    """The files that a checkpoint lists. One that has changed is damaged, and not edited."""
     listed = _read(folder / CHECKSUMS)
     return [*listed, CHECKSUMS] if isinstance(listed.get(STATE), int) else []
 

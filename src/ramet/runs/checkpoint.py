@@ -59,7 +59,7 @@ class Checkpoints:
         self._keep = keep
 
     def newest(self) -> Position | None:
-        """The newest that is intact. None if there is none at all."""
+        """The newest checkpoint that is intact. None if there is none at all."""
         recover(self._folder)
         faults = []
         for position in reversed(self._positions()):
@@ -77,9 +77,9 @@ class Checkpoints:
         return None
 
     def find(self, step: int | None) -> tuple[Position, Path]:
-        """That of a step, or the newest. It changes nothing, so a run may be using the folder."""
+        """A step's checkpoint, or the newest. It changes nothing, so the run may be going on."""
         saved = self._positions()
-        wanted = [own for own in saved if step is None or own == Position(True, step)]
+        wanted = [at for at in saved if step is None or at == Position(True, step)]
         if not wanted:
             listed = f"It has: {', '.join(map(str, saved))}." if saved else "It has none."
             which = "" if step is None else f" of step {step}"
@@ -170,7 +170,8 @@ class BestModel:
     """A run's `best/`. The score to beat is kept in it, so no resume can forget a peak."""
 
     def __init__(self, folder: Path, metric: str, export: Callable[[Path], None]) -> None:
-        self._folder, self._export = folder, export
+        self._folder = folder
+        self._export = export
         self._metric = metric.removeprefix("eval/")
         self._key = f"eval/{self._metric}"
 

@@ -16,11 +16,12 @@ from ramet.runs.provenance import check_base, check_run_base
 from ramet.types import ADAPTER_FILE
 
 LINEAGE = "lineage.json"
+_RUN_KEYS = ("trained_on", "held_out", "evaluated")
 _REMEMBERED = "ramet_trained_on"
 
 
 def read_lineage(model: str | Path) -> dict[str, Any]:
-    """That of a run, of a model's folder or of a model on the Hub. It is empty if there is none."""
+    """The lineage of a run, of a model's folder or of a model on the Hub. Empty if it has none."""
     path = Path(model, LINEAGE)
     if isinstance(model, str) and not Path(model).exists():
         from huggingface_hub import hf_hub_download
@@ -34,8 +35,7 @@ def read_lineage(model: str | Path) -> dict[str, Any]:
 
 
 def write_run_lineage(run: RunFolder, history: History) -> None:
-    names = ("trained_on", "held_out", "evaluated")
-    keys = {name: sorted(getattr(history, name)) for name in names}
+    keys = {name: sorted(getattr(history, name)) for name in _RUN_KEYS}
     write_atomic(run.path / LINEAGE, json.dumps(keys))
 
 
@@ -87,15 +87,12 @@ def remember(model: Any, run: RunFolder) -> None:
 
 def run_history(run: RunFolder) -> History:
     if lineage := read_lineage(run.path):
-        history = History(
-            frozenset(lineage["trained_on"]),
-            frozenset(lineage["held_out"]),
-            frozenset(lineage["evaluated"]),
-        )
+        trained_on, held_out, evaluated = (frozenset(lineage[name]) for name in _RUN_KEYS)
+        history = History(trained_on, held_out, evaluated)
     else:
         start = run.trained_config().model
-        is_own = Path(start).parent == run.path.absolute()
-        history = migrate.recover_history(run, History() if is_own else model_history(start))
+        is_inside = Path(start).parent == run.path.absolute()
+        history = migrate.recover_history(run, History() if is_inside else model_history(start))
     if hashes := (run.info() or {}).get(migrate.FORMER_HASHES):
         return replace(history, former_key=migrate.former_key, former_hashes=hashes.items())
     return history

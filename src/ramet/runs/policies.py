@@ -45,7 +45,7 @@ class SavedPolicy:
         return load_config(config, {"model": self.model})
 
     def write_lineage(self, folder: Path) -> None:
-        """Into a folder that this policy is exported to."""
+        """Writes lineage.json into a folder that this policy is exported to."""
         history = model_history(self.model) if self.model else run_history(self.run)
         is_adapter = (folder / ADAPTER_FILE).is_file()
         base = base_fingerprint(self.config().model) if is_adapter else None
@@ -60,8 +60,8 @@ def find_policy(run: RunFolder, step: int | None = None, *, best: bool = False) 
     if best:
         if not (run.best / "best.json").is_file():
             raise UsageError(f"{run.path} has no best policy. Train with checkpoint.best = true.")
-        found = json.loads((run.best / "best.json").read_bytes())["step"]
-        return SavedPolicy(run, found, f"step {found} (best)", model=run.best)
+        step = json.loads((run.best / "best.json").read_bytes())["step"]
+        return SavedPolicy(run, step, f"step {step} (best)", model=run.best)
     last = info.get("stopped_at", info["resolved"]["steps"])
     if info["finished"] and step in (None, last):
         return SavedPolicy(run, last, "model", model=run.model)

@@ -122,7 +122,7 @@ def _options(row: Row) -> dict[str, str]:
 
 
 def given_options(row: Row) -> dict[str, str]:
-    """From `choices` (a list, a dict by letter, or `text` and `label`), or columns A, B..."""
+    """The options by letter, from columns A, B... or from `choices`: a list, a dict or a text."""
     given = as_structure(row.get("choices"))
     if given is None or given == "":
         given = _by_letter(row)
@@ -143,7 +143,7 @@ def given_options(row: Row) -> dict[str, str]:
 
 
 def _split_options(text: str) -> list[str]:
-    """From one text, such as `A) 5 B) 6`, `a ) 5 , b ) 6`, or an option on each line."""
+    """The options in one text, such as `A) 5 B) 6`, `a ) 5 , b ) 6`, or one on each line."""
     for letters in (ascii_uppercase, ascii_uppercase.lower()):
         options, rest = [], f" {text}"
         for letter in letters:

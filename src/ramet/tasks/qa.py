@@ -111,9 +111,6 @@ class Custom(Ungraded):
                 "The task custom has no grader. Give one with --task.reward my.py:score."
             )
 
-    def grade(self, response: str, problem: Row) -> Verdict:
-        raise UsageError("The task custom is graded by task.reward alone.")
-
 
 class Episodes(Ungraded):
     """Rows for task.environment, with any columns. Without data, they are only numbered."""

@@ -56,8 +56,9 @@ class Tasks:
         *,
         needs_grader: bool = True,
     ) -> None:
-        """`families` are the user's, which every task gains but for those as they are built in."""
-        self.config, self.needs_grader = config, needs_grader
+        """`families` are the user's, which every task gains unless its key starts with STOCK."""
+        self.config = config
+        self.needs_grader = needs_grader
         self._families = families or {}
         self._made: dict[str, Task] = {}
 
@@ -79,12 +80,11 @@ class Tasks:
             return
         used = {setting for trait in traits for setting in trait.settings}
         used |= {"options"} if self.config.environment else set()
-        kinds = [*TASKS.values(), gym.Gym]
+        kinds: list[type[Task]] = [*TASKS.values(), gym.Gym]
         for setting in self.config.model_dump(exclude=used, exclude_defaults=True):
-            if readers := [kind.__name__ for kind in kinds if setting in kind.traits.settings]:
-                log.warning(
-                    f"task.{setting} is for {' and '.join(readers)}, and has no effect here."
-                )
+            readers = " or ".join(k.__name__ for k in kinds if setting in k.traits.settings)
+            if readers:
+                log.warning("task.%s is for %s, and has no effect here.", setting, readers)
 
     def close(self) -> None:
         for task in self._made.values():
@@ -96,7 +96,8 @@ def make_task(config: TaskConfig) -> Task:
         return gym.Gym(config)
     kind = TASKS.get(config.name) or _users_task(config)
     if isinstance(kind, Task):
-        task, kind.config = kind, config
+        task = kind
+        task.config = config
     else:
         try:
             task = kind(config)

@@ -86,13 +86,13 @@ def _postfix(symbols: list[str]) -> list[int | str]:
 
 
 def _check_numbers(used: list[int], given: Sequence[int]) -> None:
-    extra, unused = [*Counter(used) - Counter(given)], [*Counter(given) - Counter(used)]
+    extra = [*Counter(used) - Counter(given)]
     if extra and extra[0] not in given:
         raise InvalidAnswerError(f"{extra[0]} is not one of the given numbers.")
     if extra:
         count = used.count(extra[0])
         raise InvalidAnswerError(f"{extra[0]} is used {count} times, which is too often.")
-    if unused:
+    if unused := [*Counter(given) - Counter(used)]:
         raise InvalidAnswerError(f"A {unused[0]} is left unused.")
 
 
@@ -146,8 +146,9 @@ def canonical(answer: str, target: int) -> str | None:
 def _sum(left: _Node, right: _Node, inverted: bool) -> _Node:
     parts = [*_parts(left, "+", left.negative), *_parts(right, "+", right.negative != inverted)]
     # Of a sum and its negation, one stands for both, so that (a-b)*(c-d) is (b-a)*(d-c).
-    own, negated = sorted(parts), sorted((not minus, text) for minus, text in parts)
-    return _joined(negated < own, "+-", min(own, negated))
+    negated = [(not minus, text) for minus, text in parts]
+    chosen = min(sorted(parts), sorted(negated))
+    return _joined(chosen != sorted(parts), "+-", chosen)
 
 
 def _product(left: _Node, right: _Node, inverted: bool) -> _Node:
@@ -157,7 +158,7 @@ def _product(left: _Node, right: _Node, inverted: bool) -> _Node:
 
 def _parts(node: _Node, operator: str, inverted: bool) -> list[tuple[bool, str]]:
     parts = node.parts if node.operator == operator else [(False, node.text)]
-    return [(own != inverted, text) for own, text in parts]
+    return [(was_inverted != inverted, text) for was_inverted, text in parts]
 
 
 def _joined(negative: bool, signs: str, parts: list[tuple[bool, str]]) -> _Node:

@@ -24,7 +24,7 @@ MAX_NUMBERS, MAX_NUMBER, MAX_TARGET = 4, 1000, 100_000
 
 
 def unsolvable(numbers: Sequence[list[int]], targets: Sequence[int]) -> list[int]:
-    found: list[int] = []
+    indices: list[int] = []
     by_size: dict[int, list[int]] = {}
     unchecked = 0
     for i, (given, target) in enumerate(zip(numbers, targets, strict=True)):
@@ -33,15 +33,15 @@ def unsolvable(numbers: Sequence[list[int]], targets: Sequence[int]) -> list[int
         elif len(given) > MAX_PUZZLE_NUMBERS:
             unchecked += 1
         elif solve(given, target) is None:
-            found.append(i)
+            indices.append(i)
     for rows in by_size.values():
         for start in range(0, len(rows), CHUNK):
             chunk = rows[start : start + CHUNK]
             columns = np.array([[targets[i], *numbers[i]] for i in chunk], np.int64).T
-            found += [chunk[i] for i in _unsolved(columns[1:], columns[0])]
+            indices += [chunk[i] for i in _unsolved(columns[1:], columns[0])]
     if unchecked:
         log.warning("%d puzzles have too many numbers to be checked for a solution.", unchecked)
-    return sorted(found)
+    return sorted(indices)
 
 
 def _unsolved(numbers: Array, targets: Array) -> list[int]:

@@ -15,8 +15,8 @@ def solve(numbers: Sequence[int], target: int) -> str | None:
     """An expression of all the numbers that equals the target, whatever order they are given in."""
     ordered = tuple(sorted(numbers, reverse=True))
     for terms in _term_lists(ordered):
-        if found := _signed_sum(terms, target):
-            return found
+        if text := _signed_sum(terms, target):
+            return text
     expression = _search(ordered, Fraction(target))
     if expression is not None:
         return _text(expression)

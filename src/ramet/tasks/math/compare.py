@@ -66,7 +66,7 @@ class Comparison:
         )
 
     def _options(self, gold: str, answer: str) -> bool:
-        """Of `(B) 14`, the other side may give the letter, the value or both."""
+        """Where one side is `(B) 14`, the other may give the letter, the value or both."""
         (wanted, value), (chosen, given) = _option(gold), _option(answer)
         if wanted and chosen and (wanted != chosen or not (value and given)):
             return wanted == chosen
@@ -164,19 +164,19 @@ def _option(text: str) -> tuple[str, str]:
 
 
 def _assignments(text: str) -> dict[str, str]:
-    """Of `a = 2, b = 9` or `(a, b) = (2, 9)`: several names, each with one value."""
+    """Each name's value, in `a = 2, b = 9` or `(a, b) = (2, 9)`. Empty for any other text."""
     pairs = [split(part, "=") for part in split(text, r"[,;]\s*(?:and\b)?|\band\b")]
     if any(len(pair) != 2 or not _is_name(pair[0]) for pair in pairs):
         return {}
     names, values = map(_sequence, pairs[0])
     if len(pairs) == 1 and names and values and len(names[1]) == len(values[1]):
         pairs = [list(pair) for pair in zip(names[1], values[1], strict=True)]
-    found = {squashed(name): value for name, value in pairs}
-    return found if 1 < len(found) == len(pairs) and "\\pm" not in text else {}
+    values_by_name = {squashed(name): value for name, value in pairs}
+    return values_by_name if 1 < len(values_by_name) == len(pairs) and "\\pm" not in text else {}
 
 
 def _inequality(text: str) -> tuple[str, str]:
-    """Of one inequality: `<` or `≤`, and what it compares with 0."""
+    """A single inequality as `<` or `≤`, and what it compares with 0."""
     sides, signs = split(text, _SIGN), re.findall(_SIGN, text)
     if len(sides) != 2 or len(signs) != 1:
         return "", ""
@@ -186,7 +186,8 @@ def _inequality(text: str) -> tuple[str, str]:
 
 def expressions_in(gold: str) -> list[str]:
     """The parts of a gold answer that only the symbolic comparison can read."""
-    parts, text = [], tidy(without_unit(gold, gold=True))
+    parts = []
+    text = tidy(without_unit(gold, gold=True))
     for side in (s for value in _values(_option(text)[1]) for s in split(value, f"=|{_SIGN}")):
         if not side or _is_name(side):
             continue
@@ -224,7 +225,7 @@ def _values(text: str) -> list[str]:
 
 
 def _intersection(*intervals: str) -> str:
-    """Of one lower and one upper bound: `x > 1 and x < 3` is not the union that `or` would be."""
+    """The interval between a lower and an upper bound, as in `x > 1 and x < 3`."""
     lower = [text for text in intervals if text.endswith(",\\infty)")]
     upper = [text for text in intervals if text.startswith("(-\\infty,")]
     if (len(intervals), len(lower), len(upper)) != (2, 1, 1):

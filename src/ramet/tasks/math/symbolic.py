@@ -22,7 +22,7 @@ from ramet.tasks.math.compare import Factor
 DIGITS = 80
 MAX_DIGITS = 300
 TOLERANCE = sympy.Float("1e-60")
-MAX_SIZE = 100_000
+MAX_MAGNITUDE = 100_000
 """The largest exponent, factorial or count of digits that is worked out."""
 _SIDE_BY_SIDE = re.compile(
     r"((?<![\d^_])\d+|\)|\\frac\{\d+\}\{\d+\}) *(?=[(\[]|\\(?:frac|binom)|(?<=[)}])\d)"
@@ -40,7 +40,7 @@ _D, _ORDER = r"(?:d|\\partial) *", r"(?:\^\{?\w\}?)? *"
 # Each of these is given a symbol of its own. The parser would take the derivatives to be 0, drop
 # the primes, and read d as a differential, T as a transpose, I as i and gamma as Euler's constant.
 _MISREAD = re.compile(
-    rf"(?P<own>\\frac\{{ *{_D}{_ORDER}{_NAME} *\}} *\{{ *{_D}{_NAME}{_ORDER}\}}|{_NAME}'+|"
+    rf"(?P<misread>\\frac\{{ *{_D}{_ORDER}{_NAME} *\}} *\{{ *{_D}{_NAME}{_ORDER}\}}|{_NAME}'+|"
     rf"(?:[dTI]|\\[gG]amma(?! *\()){_SUBSCRIPT}?)|\\[A-Za-z]+|{_SUBSCRIPT}"
 )
 _GCD, _LCM = r"\mathcal{G}", r"\mathcal{L}"
@@ -79,7 +79,7 @@ def _parse(text: str) -> Any:
     if re.search(r"\\frac\{d(?:\^\w)?\}\{d *[a-z]", text):
         raise ValueError("the operator d/dx would be taken for a quotient")
     if not (calculus := re.search(r"\\(?:int|lim)", text)):
-        text = _MISREAD.sub(_own_symbol, text)
+        text = _MISREAD.sub(_fresh_symbol, text)
     if re.search(r"\\|!!|'|\^\w\^", _KNOWN.sub(" ", text)):
         raise ValueError("the parser does not know all of it")
     letters = set(re.findall("[A-Za-df-z]", _KNOWN.sub(" ", re.sub(r"\dE\d", "", text))))
@@ -97,8 +97,8 @@ def _parse(text: str) -> Any:
     return parsed
 
 
-def _own_symbol(match: re.Match[str]) -> str:
-    if match["own"] is None:
+def _fresh_symbol(match: re.Match[str]) -> str:
+    if match["misread"] is None:
         return match[0]
     symbol = f"Z_{{{zlib.crc32(re.sub('[ {}]', '', match[0]).encode())}}}"
     return f"{{{symbol}}}" if match.string.endswith("^", 0, match.start()) else f" {symbol}"
@@ -138,13 +138,14 @@ def _points(gold: Any, answer: Any) -> Iterator[tuple[dict[Any, Any], bool]]:
     both = sympy.Tuple(gold, answer)
     symbols = sorted(both.free_symbols, key=str)
     constants = {s: {"i": sympy.I, "e": sympy.E}[s.name] for s in symbols if s.name in ("i", "e")}
-    variables, rng = [symbol for symbol in symbols if symbol not in constants], random.Random(0)
+    variables = [symbol for symbol in symbols if symbol not in constants]
+    rng = random.Random(0)
 
     def reals(*scales: Any) -> dict[Any, Any]:
-        draws = (
+        values = (
             rng.choice(scales) * sympy.Rational(rng.randint(1000, 1999), 1009) for _ in variables
         )
-        return constants | {v: draw.n(DIGITS) for v, draw in zip(variables, draws, strict=True)}
+        return constants | {v: value.n(DIGITS) for v, value in zip(variables, values, strict=True)}
 
     if not variables:
         yield constants, True
@@ -178,12 +179,12 @@ def _value(expression: Any, point: dict[Any, Any]) -> Any:
         return sympy.Integer(_CALLS[str(expression.func)](*arguments))
     if isinstance(expression, sympy.Pow) and arguments[0] not in (0, 1, -1):
         base, exponent = (abs(argument.evalf()) for argument in arguments)
-        size = exponent * (1 + abs(sympy.log(base, 10).evalf()))
+        magnitude = exponent * (1 + abs(sympy.log(base, 10).evalf()))
     elif isinstance(expression, sympy.factorial | sympy.binomial | sympy.gamma | sympy.exp):
-        size = 10 * abs(arguments[0].evalf())
+        magnitude = 10 * abs(arguments[0].evalf())
     else:
-        size = 0
-    if size > MAX_SIZE:
+        magnitude = 0
+    if magnitude > MAX_MAGNITUDE:
         raise OverflowError
     if isinstance(expression, sympy.Pow) and _is_odd_root_of_negative(*arguments):
         return -((-arguments[0]) ** arguments[1])
