@@ -38,10 +38,10 @@ def measure(samples: int, tokens: int) -> None:
     learner = build_learner(config, policy, MicroBatchRunner(limits.pack_tokens, placed.dtype), 2)
     learner.step(1, [make_group([1, 2], [[3], [4]], [0, 1])])
     prompt, start = range(1000, 1100), time.perf_counter()
-    [found] = run_engine(engine, [prompt], GroupSampling(samples, tokens), ends=NEVER)
+    [completions] = run_engine(engine, [prompt], GroupSampling(samples, tokens), ends=NEVER)
     engine.sleep()
     middle = time.perf_counter()
-    learner.step(2, [make_group(prompt, found, [i % 2 for i in range(samples)])])
+    learner.step(2, [make_group(prompt, completions, [i % 2 for i in range(samples)])])
     print(
         f"{samples:2} x {tokens:4} tokens: {middle - start:5.1f} s generating, "
         f"{time.perf_counter() - middle:5.1f} s updating, "

@@ -24,8 +24,8 @@ MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def status(pid: int, field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return 1024 * int(found[1]) if found else 0
+    match = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return 1024 * int(match[1]) if match else 0
 
 
 def train(out: Path, ranks: int, steps: int, precision: str) -> list[float]:
@@ -55,7 +55,9 @@ def train(out: Path, ranks: int, steps: int, precision: str) -> list[float]:
     with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as run:
         while run.poll() is None:
             with suppress(psutil.Error, OSError):
-                others = [own for own in run.children() if "ramet.launch.ranks" in own.cmdline()]
+                others = [
+                    child for child in run.children() if "ramet.launch.ranks" in child.cmdline()
+                ]
                 for rank in (run, *others):
                     peaks[rank.pid] = max(peaks.get(rank.pid, 0), status(rank.pid, "VmHWM"))
             time.sleep(0.1)

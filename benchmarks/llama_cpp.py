@@ -51,13 +51,13 @@ def main(program: str, folder: Path) -> None:
     command = [program, "-m", model, "-t", torch.get_num_threads(), "--output-format", "jsonl"]
     command += ["-npp", length, "-ntg", job["max_tokens"], "-npl", rows]
     command += ["-c", rows * (length + job["max_tokens"] + 256), "-pps"]
-    found = []
+    timings = []
     for attention in (["-fa", "on", "-kvu"], ["-fa", "off"]):
         flags = [*map(str, command), *attention]
         output = subprocess.run(flags, capture_output=True, text=True, check=True).stdout
         [row] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-        found.append(job["prompts"] * row["t_pp"] + row["t_tg"])
-    result = {"seconds": min(found), "tokens": rows * job["max_tokens"], "each": found}
+        timings.append(job["prompts"] * row["t_pp"] + row["t_tg"])
+    result = {"seconds": min(timings), "tokens": rows * job["max_tokens"], "each": timings}
     (folder / "llama.json").write_text(json.dumps(result))
 
 

@@ -125,19 +125,19 @@ def measure_llama(python: str, program: str, workload: Workload, folder: Path) -
     job = {"model": MODEL, "prompt_tokens": round(length)}
     (folder / "job.json").write_text(json.dumps(job | asdict(workload)))
     run([python, HERE / "llama_cpp.py", program, folder], folder / "llama.log")
-    found = json.loads((folder / "llama.json").read_text())
-    return found["tokens"] / found["seconds"]
+    measured = json.loads((folder / "llama.json").read_text())
+    return measured["tokens"] / measured["seconds"]
 
 
 def timed_rows(folder: Path) -> list[dict]:
     return read_lines(folder / "ramet" / "metrics.jsonl")[1 + UNTIMED_STEPS :]
 
 
-def report(trainer: str, found: Measurement) -> None:
-    each = " ".join(f"{seconds:.1f}" for seconds in found.seconds)
+def report(trainer: str, measured: Measurement) -> None:
+    each = " ".join(f"{seconds:.1f}" for seconds in measured.seconds)
     print(
-        f"{trainer}: {found.step:.1f} s and {found.generated:.0f} tokens a step, "
-        f"{found.peak_gb:.2f} GB. Each step, of which the first is not counted: {each}",
+        f"{trainer}: {measured.step:.1f} s and {measured.generated:.0f} tokens a step, "
+        f"{measured.peak_gb:.2f} GB. Each step, of which the first is not counted: {each}",
         flush=True,
     )
 
@@ -181,9 +181,11 @@ def report_shares(folder: Path, limits: dict[str, float]) -> None:
 def report_check(flags: list[str], real: Measurement) -> None:
     command = [sys.executable, "-m", "ramet", "check", *flags]
     text = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    for label, unit, found in (("Time a step", "s", real.step), ("Memory", "GB", real.peak_gb)):
+    for label, unit, measured in (("Time a step", "s", real.step), ("Memory", "GB", real.peak_gb)):
         expected = float(re.search(rf"^{label} +([\d.]+) {unit}", text, re.MULTILINE)[1])
-        print(f"  ramet check expects {expected} {unit}: {expected / found - 1:+.0%}", flush=True)
+        print(
+            f"  ramet check expects {expected} {unit}: {expected / measured - 1:+.0%}", flush=True
+        )
 
 
 def main() -> None:
@@ -211,14 +213,16 @@ def main() -> None:
             }
             # An empty cache, so that the time of compiling is that of a first run.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "kernels"))
-            runs = {f: measure_ramet(data, workload, steps, f, *own) for f, own in flags.items()}
+            runs = {
+                f: measure_ramet(data, workload, steps, f, *extra) for f, extra in flags.items()
+            }
             llama = options.llama and measure_llama(python, options.llama, workload, eager)
             trl = measure_trl(python, workload, steps, eager, precision)
             print(f"\n{name}, in {precision}")
             report("TRL", trl)
-            for folder, found in runs.items():
-                report(f"ramet, {folder.name}", found)
-                report_against(found, trl)
+            for folder, measured in runs.items():
+                report(f"ramet, {folder.name}", measured)
+                report_against(measured, trl)
                 if llama:
                     report_generation(folder, llama)
                 report_shares(folder, limits)

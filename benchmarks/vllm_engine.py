@@ -31,10 +31,10 @@ def generate(engine: Generator, prompts: list[tuple], samples: int, tokens: int,
     requests = [prompt for prompt, _ in product(prompts, range(samples))]
     for i, prompt in enumerate(requests):
         engine.add_request(i, prompt, SamplingParams(tokens, (seed, i), Distribution(TEMPERATURE)))
-    found = []
-    while len(found) < len(requests):
-        found += [(requests[i], completion) for i, completion in engine.step().items()]
-    return found
+    pairs = []
+    while len(pairs) < len(requests):
+        pairs += [(requests[i], completion) for i, completion in engine.step().items()]
+    return pairs
 
 
 def main() -> None:
@@ -54,10 +54,10 @@ def main() -> None:
         ColocatedVllmEngine(policy, model, limits, tokenizer.decode),
     ]
 
-    def gap(found: list) -> float:
-        examples = [Example(prompt, completion.token_ids) for prompt, completion in found]
+    def gap(pairs: list) -> float:
+        examples = [Example(prompt, completion.token_ids) for prompt, completion in pairs]
         wanted = MicroBatchRunner(768, dtype).logprobs(policy, examples, TEMPERATURE)
-        return float((torch.tensor([own.logprobs for _, own in found]) - wanted).abs().mean())
+        return float((torch.tensor([reply.logprobs for _, reply in pairs]) - wanted).abs().mean())
 
     before = {}
     for engine in engines:

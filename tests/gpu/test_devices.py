@@ -58,10 +58,10 @@ def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog):
     assert graphed.runner.graphs is not None, caplog.text
     assert graphed.runner.model.compiled, caplog.text
     for version in range(3):
-        found, wanted = (
+        actual, wanted = (
             run_engine(e, OVERLAPPING_PROMPTS, GroupSampling(8, 40, 0.6)) for e in (graphed, eager)
         )
-        assert token_ids(found) == token_ids(wanted)
+        assert token_ids(actual) == token_ids(wanted)
         changed = [(name, weight * 1.1) for name, weight in eager.policy.weights().items()]
         graphed.sleep() if version else graphed.free()
         for engine in (graphed, eager):
@@ -79,8 +79,8 @@ def test_the_compiled_update_in_bf16_follows_stock(tmp_path, caplog):
     groups = token_ids(run_engine(engine, OVERLAPPING_PROMPTS, GroupSampling(4, 20), ends=NEVER))
     pairs = [
         (tuple(p), tokens)
-        for p, own in zip(OVERLAPPING_PROMPTS, groups, strict=True)
-        for tokens in own
+        for p, group in zip(OVERLAPPING_PROMPTS, groups, strict=True)
+        for tokens in group
     ]
     for pack in policy.packs([Example(*pair) for pair in pairs], 200):
         with autocast(CUDA, torch.bfloat16):
@@ -88,10 +88,10 @@ def test_the_compiled_update_in_bf16_follows_stock(tmp_path, caplog):
         logprobs.sum().backward()
     stock = stock_model(path)
     torch.cat(naive_logprobs(stock, pairs)).sum().backward()
-    found, wanted = (
+    actual, wanted = (
         torch.cat([p.grad.cpu().flatten() for p in m.parameters()]) for m in (policy, stock)
     )
-    assert (found - wanted).norm() < 0.1 * wanted.norm()
+    assert (actual - wanted).norm() < 0.1 * wanted.norm()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -153,6 +153,8 @@ def test_large_keys_keep_their_attention_scores_in_bf16(device):
     query, key, value = (torch.randn(1, 2, size, 16).to(device) for size in (3, 9, 9))
     query, key, value = query.bfloat16(), (key + 100).bfloat16(), value.bfloat16()
     layer = attention.Layer(0.25, None, 1e6, None)  # A cap takes the CPU off its fused kernel.
-    found, _ = attention.attention_part(layer, query, key, value, torch.zeros(9, device=device))
+    actual, _ = attention.attention_with_logsumexp(
+        layer, query, key, value, torch.zeros(9, device=device)
+    )
     wanted = (0.25 * query.double() @ key.double().mT).softmax(-1) @ value.double()
-    torch.testing.assert_close(found.double(), wanted, atol=0.02, rtol=0)
+    torch.testing.assert_close(actual.double(), wanted, atol=0.02, rtol=0)

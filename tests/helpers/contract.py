@@ -119,9 +119,9 @@ class GeneratorContract:
     def test_more_prompt_tokens_than_one_pass_takes(self, engine, stock):
         prompts = [[first, *range(10, 250)] for first in range(40)]
         groups = run_engine(engine, prompts, GroupSampling(1, 2), ends=NEVER)
-        pairs = [(prompt, own.token_ids) for prompt, [own] in zip(prompts, groups, strict=True)]
+        pairs = [(prompt, reply.token_ids) for prompt, [reply] in zip(prompts, groups, strict=True)]
         wanted = torch.stack(naive_logprobs(stock, pairs))
-        assert (torch.tensor([own.logprobs for [own] in groups]) - wanted).abs().max() < 2e-3
+        assert (torch.tensor([reply.logprobs for [reply] in groups]) - wanted).abs().max() < 2e-3
 
     @pytest.mark.parametrize("observation", [1, 40])
     def test_later_turns_follow_their_history(self, engine, stock, observation):
@@ -146,16 +146,18 @@ class GeneratorContract:
             (PROMPTS[1] * 3, GroupSampling(3, 70)),
             (PROMPTS[0], GroupSampling(3, 9, 0.5)),
         ]
-        found = {}
+        actual = {}
         for number, (prompt, sampling) in enumerate(batches):
             add_requests(engine, [prompt], sampling, ends=NEVER, first=3 * number)
-            found |= engine.step()
+            actual |= engine.step()
         for _ in range(300):
-            found |= engine.step()
-        alone = [run_engine(engine, [prompt], own, ends=NEVER)[0] for prompt, own in batches]
+            actual |= engine.step()
+        alone = [
+            run_engine(engine, [prompt], sampling, ends=NEVER)[0] for prompt, sampling in batches
+        ]
         # Another batch rounds differently, which can move a rare draw to the next token.
         wanted = [completion.token_ids for group in alone for completion in group]
-        assert sum(found[number].token_ids == wanted[number] for number in range(9)) >= 8
+        assert sum(actual[number].token_ids == wanted[number] for number in range(9)) >= 8
 
     @pytest.mark.parametrize("sleeps", [False, True])
     def test_nothing_of_the_old_weights_outlives_an_update(self, engine, stock, sleeps):

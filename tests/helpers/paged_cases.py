@@ -10,20 +10,27 @@ from ramet.kernels.attention import Layer
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables, paged_attention
 
 CASES = {
-    "grouped": {"heads": 12, "key_heads": 2, "size": 128},
-    "ungrouped": {"heads": 2, "key_heads": 2, "size": 24},
-    "window": {"heads": 4, "key_heads": 2, "size": 8, "window": 21},
-    "all": {"heads": 20, "key_heads": 1, "size": 64, "window": 70, "softcap": 1.5, "sinks": True},
+    "grouped": {"heads": 12, "num_kv_heads": 2, "head_dim": 128},
+    "ungrouped": {"heads": 2, "num_kv_heads": 2, "head_dim": 24},
+    "window": {"heads": 4, "num_kv_heads": 2, "head_dim": 8, "window": 21},
+    "all": {
+        "heads": 20,
+        "num_kv_heads": 1,
+        "head_dim": 64,
+        "window": 70,
+        "softcap": 1.5,
+        "sinks": True,
+    },
 }
 PROMPTS = {75: [1, 16, 17, 40], 0: [3], 32: [2, 70, 5, 1, 1, 9, 9, 9, 30, 2, 4, 6], 1: [1]}
 """For each prompt's length, the lengths of its rows."""
 
 
 def naive(layer, query, keys, values):
-    """One query [heads, size] over keys and values [tokens, key heads, size], in float64."""
+    """One query [heads, head_dim] over keys and values [tokens, KV heads, head_dim], in fp64."""
     results, group = [], len(query) // keys.shape[1]
-    for head, own in enumerate(query.double()):
-        logits = keys[:, head // group].double() @ own * layer.scale
+    for head, vector in enumerate(query.double()):
+        logits = keys[:, head // group].double() @ vector * layer.scale
         if layer.softcap:
             logits = layer.softcap * torch.tanh(logits / layer.softcap)
         total = logits.exp().sum() + (
@@ -33,30 +40,32 @@ def naive(layer, query, keys, values):
     return torch.stack(results)
 
 
-def problem(dtype, heads, key_heads, size, window=None, softcap=None, sinks=False):
+def problem(dtype, heads, num_kv_heads, head_dim, window=None, softcap=None, sinks=False):
     """A layer, queries, a cache that is NaN wherever it is unwritten, tables, and the result."""
     torch.manual_seed(0)
-    layer = Layer(size**-0.5, window, softcap, torch.randn(heads).to(dtype) if sinks else None)
-    cache = torch.full((64, 2, key_heads, BLOCK_SIZE, size), torch.nan, dtype=dtype)
+    layer = Layer(head_dim**-0.5, window, softcap, torch.randn(heads).to(dtype) if sinks else None)
+    cache = torch.full((64, 2, num_kv_heads, BLOCK_SIZE, head_dim), torch.nan, dtype=dtype)
     cache[0] = 0
     free = random.Random(0).sample(range(1, 64), 63)
 
     def written(length):
-        states = torch.randn(length, 2, key_heads, size).to(dtype)
+        states = torch.randn(length, 2, num_kv_heads, head_dim).to(dtype)
         blocks = [free.pop() for _ in range(0, length, BLOCK_SIZE)]
         for i, state in enumerate(states):
             cache[blocks[i // BLOCK_SIZE], :, :, i % BLOCK_SIZE] = state
         return states, blocks + [0] * (8 - len(blocks))
 
     rows, queries, wanted = [], [], []
-    for length, own_lengths in PROMPTS.items():
+    for length, suffix_lengths in PROMPTS.items():
         shared, shared_blocks = written(length)
-        for seat, own_length in enumerate(own_lengths):
-            own, blocks = written(own_length)
-            span = 0 if seat else len(own_lengths)
-            rows.append((shared_blocks if span else [0] * 8, length, span, blocks, own_length))
-            queries.append(torch.randn(heads, size).to(dtype))
-            seen = torch.cat([shared, own])[-(window or 999) :]
+        for index, suffix_length in enumerate(suffix_lengths):
+            suffix, blocks = written(suffix_length)
+            sharing = 0 if index else len(suffix_lengths)
+            rows.append(
+                (shared_blocks if sharing else [0] * 8, length, sharing, blocks, suffix_length)
+            )
+            queries.append(torch.randn(heads, head_dim).to(dtype))
+            seen = torch.cat([shared, suffix])[-(window or 999) :]
             wanted.append(naive(layer, queries[-1], seen[:, 0], seen[:, 1]))
     tables = BlockTables(*(torch.tensor(x, dtype=torch.int32) for x in zip(*rows, strict=True)))
     return layer, torch.stack(queries), cache, tables, torch.stack(wanted)
@@ -67,9 +76,9 @@ def check(kernel, case, dtype, device):
     if layer.sinks is not None:
         layer = Layer(layer.scale, layer.window, layer.softcap, layer.sinks.to(device))
     tables = BlockTables(*(x.to(device) for x in tables))
-    found = paged_attention(layer, query.to(device), cache.to(device), tables, kernel)
+    actual = paged_attention(layer, query.to(device), cache.to(device), tables, kernel)
     tolerance = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
-    torch.testing.assert_close(found.double().cpu(), wanted, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual.double().cpu(), wanted, atol=tolerance, rtol=0)
 
 
 def compile_for(capability, dtype, shape):
@@ -107,5 +116,5 @@ if __name__ == "__main__":
     else:
         for capability, case in product([80, 89, 90], ["grouped", "all"]):
             compile_for(capability, torch.bfloat16, CASES[case])
-        compile_for(89, torch.float16, {"heads": 8, "key_heads": 4, "size": 256})
+        compile_for(89, torch.float16, {"heads": 8, "num_kv_heads": 4, "head_dim": 256})
         compile_for(90, torch.float32, CASES["window"])

@@ -162,10 +162,10 @@ def add_requests(engine, prompts, sampling, *, seed=1, ends=SOMETIMES, first=0):
 
 def drain(engine, groups, samples):
     """Steps until so many groups have finished, and returns their completions."""
-    found = {}
-    while len(found) < groups * samples:
-        found |= engine.step()
-    return [[found[group * samples + i] for i in range(samples)] for group in range(groups)]
+    actual = {}
+    while len(actual) < groups * samples:
+        actual |= engine.step()
+    return [[actual[group * samples + i] for i in range(samples)] for group in range(groups)]
 
 
 def run_engine(engine, prompts, sampling, **options):
@@ -222,22 +222,24 @@ def step_gradients(learner, groups):
     return update, seen
 
 
-def assert_same_gradients(found, model):
+def assert_same_gradients(actual, model):
     wanted = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    assert found.keys() == wanted.keys()
+    assert actual.keys() == wanted.keys()
     largest = max(float(gradient.abs().max()) for gradient in wanted.values())
     assert largest > 1e-3
     for name, gradient in wanted.items():
-        torch.testing.assert_close(found[name], gradient, rtol=1e-4, atol=2e-5 * largest, msg=name)
+        torch.testing.assert_close(actual[name], gradient, rtol=1e-4, atol=2e-5 * largest, msg=name)
 
 
 def assert_like_stock(policy, path, prompts, sampling, *, pack_tokens, atol, rows=64):
     """The log-probabilities of what it generates, and their gradients. Returns the completions."""
     stock, groups = stock_model(path), generate(policy, prompts, sampling, rows=rows)
-    pairs = [(tuple(p), c.token_ids) for p, own in zip(prompts, groups, strict=True) for c in own]
+    pairs = [
+        (tuple(p), c.token_ids) for p, group in zip(prompts, groups, strict=True) for c in group
+    ]
     wanted = torch.cat(naive_logprobs(stock, pairs))
-    found = torch.tensor([logprob for own in groups for c in own for logprob in c.logprobs])
-    torch.testing.assert_close(found, wanted.detach(), atol=atol, rtol=0)
+    actual = torch.tensor([logprob for group in groups for c in group for logprob in c.logprobs])
+    torch.testing.assert_close(actual, wanted.detach(), atol=atol, rtol=0)
     wanted.sum().backward()
     for pack in policy.packs([Example(*pair) for pair in pairs], pack_tokens):
         policy(pack, LogprobOptions()).logprobs.sum().backward()
@@ -296,8 +298,8 @@ def groups_for(policy):
             rollouts.append(
                 replace(rollout, verdict=verdict, teacher_prompt=hinted and Prompt("", hinted))
             )
-            own = {"tokens": rollout.completion.token_ids, "reward": rollout.reward}
-            plain[-1].append({"prompt": prompt, "named": named, "hinted": hinted, **own})
+            sampled = {"tokens": rollout.completion.token_ids, "reward": rollout.reward}
+            plain[-1].append({"prompt": prompt, "named": named, "hinted": hinted, **sampled})
         groups.append(replace(group, rollouts=tuple(rollouts), weights={"easy": 0.5}))
     return groups, plain
 

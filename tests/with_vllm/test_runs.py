@@ -17,8 +17,8 @@ TINY = WIDE_HEADS | {"initializer_range": 0.1}
 
 def flags(kind="llama", **changes):
     model = save_tiny(Path("wide").absolute(), kind, **TINY | changes)
-    own = ["--model", model, "--rollout.engine", "vllm", "--rollout.cache-gb", 0.1]
-    return [*own, "--rollout.temperature", 0.7, "--precision", "fp32", "--optim.lr", 3e-3]
+    arguments = ["--model", model, "--rollout.engine", "vllm", "--rollout.cache-gb", 0.1]
+    return [*arguments, "--rollout.temperature", 0.7, "--precision", "fp32", "--optim.lr", 3e-3]
 
 
 def test_it_learns_resumes_and_is_evaluated(train, command):
@@ -62,11 +62,11 @@ def test_it_follows_the_learner(train, kind, more):
 
 def test_a_tied_head_that_is_stored_too_follows_the_learner(train):
     """As in Qwen3's small models."""
-    own, file = flags(tie_word_embeddings=True), Path("wide/model.safetensors")
+    arguments, file = flags(tie_word_embeddings=True), Path("wide/model.safetensors")
     weights = load_file(file)
     head = {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}
     save_file(weights | head, file, {"format": "pt"})
-    train(*own)
+    train(*arguments)
     assert max(column("train/logprob_gap")) < 1e-3
 
 

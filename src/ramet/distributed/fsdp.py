@@ -28,7 +28,7 @@ def shard(
 
 def _gather_only_when_needed(module: Any) -> None:
     """FSDP holds a second layer to overlap gathering with computing, which a CPU cannot do."""
-    module.register_forward_pre_hook(lambda own, _: own.unshard(), prepend=True)
+    module.register_forward_pre_hook(lambda layer, _: layer.unshard(), prepend=True)
     module.set_modules_to_backward_prefetch([module])
 
 

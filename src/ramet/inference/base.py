@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.models.device import free_cache_bytes
 from ramet.types import Completion, Tokens
 
 Detokenize = Callable[[Sequence[int]], str]
@@ -31,7 +32,7 @@ class SamplingParams:
 
     max_tokens: int
     seed: tuple[int, ...]
-    """With a token's position, this fixes the token's random draw."""
+    """With a token's position, this fixes the uniform number that picks the token."""
     distribution: Distribution = Distribution()
     stop_token_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
@@ -54,6 +55,9 @@ class Limits:
     cache_bytes: int | None
     """None takes most of a GPU's free memory."""
     pack_tokens: int
+
+    def cache_bytes_on(self, device: torch.device) -> int:
+        return free_cache_bytes(device) if self.cache_bytes is None else self.cache_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,16 +121,16 @@ class Sample:
             raise ValueError("a request needs a prompt, and room for a token")
         self.id, self.prompt, self.params = id, prompt, params
         self.tokens, self._logprobs = list(written.token_ids), list(written.logprobs)
-        self._entropy, self._stopped = written.entropy, False
-        self._draws = np.random.default_rng(params.seed).random(params.max_tokens, np.float32)
-        self.finished = False
+        self._entropy = written.entropy
+        self._uniforms = np.random.default_rng(params.seed).random(params.max_tokens, np.float32)
+        self.finished = self._stopped = False
 
-    def own_tokens(self) -> Tokens:
-        """All that follows the prompt."""
-        return (*self.params.history, *self.tokens)
+    def suffix(self) -> Tokens:
+        """The prompt's last token and all that follows. Samples share only what comes before."""
+        return (self.prompt[-1], *self.params.history, *self.tokens)
 
-    def next_draw(self) -> float:
-        return self._draws.item(len(self.tokens))
+    def next_uniform(self) -> float:
+        return self._uniforms.item(len(self.tokens))
 
     def append(self, token: int, logprob: float, entropy: float, stops: StopTexts) -> None:
         params = self.params

@@ -68,7 +68,6 @@ def build_engine(
         engine.runner.graphs = None if reason else CudaGraphs
         if reason:
             log.warning("Decoding cannot be a CUDA graph (%s), so it is slower.", reason)
-    engine.generated = 0
     return engine
 
 
@@ -135,7 +134,7 @@ def _failure(engine: Engine) -> str | None:
 
 
 def _checked_graphs() -> Capture:
-    """As `CudaGraphs`, but a wait for the device is found first. In a capture it does harm."""
+    """Captures CUDA graphs, but first fails on a wait for the device, which harms a capture."""
     graphs = CudaGraphs()
 
     def capture(work: Work) -> Work:

@@ -8,8 +8,7 @@ from torch import Tensor
 from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.block_manager import BlockManager
 from ramet.inference.model_runner import ModelRunner
-from ramet.inference.scheduler import Scheduler, most_blocks, most_own_tokens
-from ramet.models.device import free_cache_bytes
+from ramet.inference.scheduler import Scheduler, max_blocks, max_suffix_tokens
 from ramet.models.policy import Policy
 from ramet.types import Completion, Tokens
 
@@ -31,20 +30,20 @@ class Engine:
         self.generated = 0
         self._stops = StopTexts(detokenize)
         self._refreshed = False
-        self._unfinished = self._longest = 0
-        """How many requests there are, and the most blocks that one of them can take."""
+        self._num_requests = self._max_request_blocks = 0
         self._at_budget = False
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
         sample = Sample(id, prompt, params)
         self.scheduler.add(sample)
-        self._longest = max(self._longest if self._unfinished else 0, most_blocks(sample))
-        self._unfinished += 1
-        self.runner.fit_tables(len(prompt), most_own_tokens(params))
+        others = self._max_request_blocks if self._num_requests else 0
+        self._max_request_blocks = max(others, max_blocks(sample))
+        self._num_requests += 1
+        self.runner.fit_tables(len(prompt), max_suffix_tokens(params))
 
     def step(self) -> dict[int, Completion]:
         scheduler, runner = self.scheduler, self.runner
-        if not self._unfinished:
+        if not self._num_requests:
             return {}
         if not self._refreshed:
             self._refresh()
@@ -59,11 +58,11 @@ class Engine:
                 runner.extend(schedule.extensions)
             choices = runner.step(schedule.groups)
         for row, tokens, logprobs, entropy in zip(scheduler.rows(), *choices, strict=True):
-            for place, sample in enumerate(row.samples):
-                sample.append(tokens[place], logprobs[place], entropy, self._stops)
+            for i, sample in enumerate(row.samples):
+                sample.append(tokens[i], logprobs[i], entropy, self._stops)
             self.generated += len(row.samples)
         finished = scheduler.advance()
-        self._unfinished -= len(finished)
+        self._num_requests -= len(finished)
         return {sample.id: sample.completion() for sample in finished}
 
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -89,7 +88,7 @@ class Engine:
         """Forgets all requests."""
         self.free()
         self.scheduler.waiting.clear()
-        self._unfinished = 0
+        self._num_requests = 0
 
     @torch.no_grad()
     def _refresh(self) -> None:
@@ -105,25 +104,23 @@ class Engine:
 
         Requests that come later can outgrow it. It then at least doubles, and is filled again.
         """
-        runner, held = self.runner, self.scheduler.blocks.count
-        wanted = min(self._limits.max_rows, self._unfinished) * self._longest
-        if held >= (self._longest if self._at_budget else wanted):
+        num_blocks, longest = self.scheduler.blocks.num_blocks, self._max_request_blocks
+        wanted = min(self._limits.max_rows, self._num_requests) * longest
+        if num_blocks >= (longest if self._at_budget else wanted):
             return
         self.scheduler.preempt_all()
-        runner.free()
-        budget = self._limits.cache_bytes
-        budget = free_cache_bytes(runner.device) if budget is None else budget
-        affordable = budget // runner.block_bytes - 1  # One block is the padding's.
+        self.runner.free()
+        budget_bytes = self._limits.cache_bytes_on(self.runner.device)
+        affordable = budget_bytes // self.runner.block_bytes - 1  # One block is the padding's.
         # A single request runs even if it is over the budget.
-        blocks = max(self._longest, min(max(wanted, 2 * held), affordable))
-        runner.allocate(blocks)
-        self.scheduler.blocks, self._at_budget = BlockManager(blocks), blocks >= affordable
+        num_blocks = max(longest, min(max(wanted, 2 * num_blocks), affordable))
+        self.runner.allocate(num_blocks)
+        self.scheduler.blocks = BlockManager(num_blocks)
+        self._at_budget = num_blocks >= affordable
 
     def _is_worth_keeping(self) -> bool:
         runner = self.runner
         if runner.graphs is None or runner.device.type != "cuda":
             return False
-        held = sum(cache.nbytes for cache in runner.caches)
-        return bool(
-            held <= KEPT_SHARE * torch.cuda.get_device_properties(runner.device).total_memory
-        )
+        card_bytes: int = torch.cuda.get_device_properties(runner.device).total_memory
+        return sum(cache.nbytes for cache in runner.caches) <= KEPT_SHARE * card_bytes

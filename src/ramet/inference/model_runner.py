@@ -23,7 +23,7 @@ from ramet.models.attention import AttentionBackend, Tree, tree_backend
 from ramet.models.packing import Inputs, split_trees
 from ramet.models.policy import Policy
 
-MAX_SPAN = 16
+MAX_SHARING_ROWS = 16
 """The most rows that read a prompt's keys together. More would leave a GPU too few programs."""
 EXTENSION_ROWS = 256
 """The most tokens of observations that are read in one pass."""
@@ -32,7 +32,7 @@ Work = Callable[[], object]
 Capture = Callable[[Work], Work]
 """Records work on fixed buffers, and returns what replays it."""
 NewToken = tuple[PromptGroup, Row, int, int]
-"""A token to read: its group, its row, its place among the row's own tokens, and its id."""
+"""A token to read: its group, its row, its index in the row's suffix, and its id."""
 
 
 class DecodeInputs(NamedTuple):
@@ -41,18 +41,18 @@ class DecodeInputs(NamedTuple):
     tokens: Tensor
     positions: Tensor
     slots: Tensor
-    draws: Tensor
+    uniforms: Tensor
     """[rows, ROW_SAMPLES]: a uniform number for each sample of the row."""
     tables: BlockTables
 
     def tensors(self) -> list[Tensor]:
-        return [self.tokens, self.positions, self.slots, self.draws, *self.tables]
+        return [self.tokens, self.positions, self.slots, self.uniforms, *self.tables]
 
     def copy_to(self, device: torch.device) -> "DecodeInputs":
-        tokens, positions, slots, draws, *tables = (
+        tokens, positions, slots, uniforms, *tables = (
             x.to(device, copy=True, memory_format=torch.contiguous_format) for x in self.tensors()
         )
-        return DecodeInputs(tokens, positions, slots, draws, BlockTables(*tables))
+        return DecodeInputs(tokens, positions, slots, uniforms, BlockTables(*tables))
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ class DecodeBackend:
 
 
 class ExtensionBackend(DecodeBackend):
-    """As in decoding, but with a row for each token that extends a sequence."""
+    """Reads observations with decoding's kernel, in a row for each token."""
 
     def for_compiled_layer(self) -> None:
         """Every pass has another number of rows."""
@@ -132,45 +132,42 @@ class ModelRunner:
         self.caches: list[Tensor] = []
         self._buckets: dict[tuple[int, Distribution], Bucket] = {}
         self._capture: Capture | None = None
-        self._widths = (2, 2)
-        """Of the block tables, for the prompts and for the rows' own tokens."""
+        self._widths: tuple[int, ...] = (2, 2)
+        """How many blocks the tables have room for: those of the prompts, and of the suffixes."""
 
     @property
     def block_bytes(self) -> int:
-        return BLOCK_SIZE * self.model.cached_per_token * self.dtype.itemsize
+        return BLOCK_SIZE * self.model.kv_elements_per_token * self.dtype.itemsize
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, num_blocks: int) -> None:
         self.free()
-        self.caches = [
-            paged.new_cache(blocks + 1, shape.key_heads, shape.size, self.dtype, self.device)
-            for shape in self.model.attention
-        ]
+        for shape in self.model.attention:
+            sizes = num_blocks + 1, shape.num_kv_heads, shape.head_dim
+            self.caches.append(paged.new_cache(*sizes, self.dtype, self.device))
 
     def free(self) -> None:
         """Frees the cache, and with it the graphs, which hold its address."""
         self._drop_buckets()
         self.caches = []
 
-    def fit_tables(self, prompt_tokens: int, own_tokens: int) -> None:
+    def fit_tables(self, prompt_tokens: int, suffix_tokens: int) -> None:
         """Makes the block tables wide enough for such a request. They at least double."""
-        needed = blocks_for(prompt_tokens), blocks_for(own_tokens)
-        if needed[0] > self._widths[0] or needed[1] > self._widths[1]:
-            prompt, own = (
-                1 << (max(pair) - 1).bit_length() for pair in zip(needed, self._widths, strict=True)
-            )
-            self._widths = prompt, own
+        needed = [_next_power_of_two(blocks_for(n)) for n in (prompt_tokens, suffix_tokens)]
+        if (widths := tuple(map(max, needed, self._widths))) != self._widths:
+            self._widths = widths
             self._drop_buckets()
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
         for members in split_trees([prefill.tokens for prefill in prefills], self._pack_tokens):
-            tree, slots, kept = Tree([prefills[i].tokens for i in members]), [], []
+            tree = Tree([prefills[i].tokens for i in members])
+            slots, kept = [], []
             for member, path in zip(members, tree.paths, strict=True):
                 slots += prefills[member].slots
                 kept += path[-len(prefills[member].slots) :]
             indices = torch.tensor([slots, kept], device=self.device)
             within = tree_backend(tree, self.device, self.model.kernels.packs)
             backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
-            self.model.hidden(Inputs.flat(tree.tokens, tree.positions, backend, self.device))
+            self.model.hidden(Inputs.of_tree(tree, backend, self.device))
 
     def extend(self, extensions: Sequence[Extension]) -> None:
         """Reads tokens after keys that are in the cache, with the kernel of decoding.
@@ -195,20 +192,19 @@ class ModelRunner:
 
     def step(self, groups: Sequence[PromptGroup]) -> SampledTokens:
         """The next tokens of the groups' rows, in their order."""
-        newest = [
-            (group, row, row.written, row.last_token) for group in groups for row in group.rows
-        ]
-        size = bucket_size(len(newest), self.device)
+        rows = ((group, row) for group in groups for row in group.rows)
+        newest = [(group, row, row.num_cached_tokens, row.last_token) for group, row in rows]
+        batch_size = bucket_size(len(newest), self.device)
         distribution = groups[0].rows[0].samples[0].params.distribution
-        inputs = self._host_inputs(newest, size)
-        draws = inputs.draws.numpy()
+        inputs = self._host_inputs(newest, batch_size)
+        uniforms = inputs.uniforms.numpy()
         for index, (_, row, _, _) in enumerate(newest):
             for column, request in enumerate(row.samples):
-                draws[index, column] = request.next_draw()
-        if (size, distribution) not in self._buckets:
-            sampled = torch.empty(size, 2 * ROW_SAMPLES + 1, device=self.device)
-            self._buckets[size, distribution] = Bucket(inputs.copy_to(self.device), sampled)
-        bucket = self._buckets[size, distribution]
+                uniforms[index, column] = request.next_uniform()
+        if (key := (batch_size, distribution)) not in self._buckets:
+            sampled = torch.empty(batch_size, 2 * ROW_SAMPLES + 1, device=self.device)
+            self._buckets[key] = Bucket(inputs.copy_to(self.device), sampled)
+        bucket = self._buckets[key]
         for buffer, values in zip(bucket.inputs.tensors(), inputs.tensors(), strict=True):
             buffer.copy_(values)
         if bucket.replay is not None:
@@ -226,36 +222,36 @@ class ModelRunner:
         """The decode step, from tokens to sampled tokens. It reads no value on the host."""
         logits = self.model.logits(self._hidden(inputs, DecodeBackend))
         choose = compiled(sample) if self.model.compiled else sample
-        return choose(logits, inputs.draws, distribution)
+        return choose(logits, inputs.uniforms, distribution)
 
     def _hidden(self, inputs: DecodeInputs, kind: type[DecodeBackend]) -> Tensor:
         backend = kind(list(self.caches), inputs.slots, inputs.tables, self.model.kernels.paged)
         return self.model.hidden(Inputs(inputs.tokens[None], inputs.positions[None], backend))
 
-    def _host_inputs(self, new: Sequence[NewToken], size: int) -> DecodeInputs:
-        """A row for each token, padded to `size`. Neighbours with one prompt read it together.
+    def _host_inputs(self, new: Sequence[NewToken], batch_size: int) -> DecodeInputs:
+        """A row for each token, and then padding. Neighbours with one prompt read it together.
 
         They are written through numpy, which takes small pieces much faster than torch does.
         """
-        prompt_blocks, own_blocks = (np.zeros((size, width), np.int32) for width in self._widths)
+        prompt_blocks, suffix_blocks = (np.zeros((batch_size, n), np.int32) for n in self._widths)
         table: list[tuple[int, int, int, int, int]] = []
         for _, neighbours in groupby(new, lambda token: id(token[0])):
             run = list(neighbours)
             for index, (group, row, place, token) in enumerate(run):
-                span = 0 if index % MAX_SPAN else min(MAX_SPAN, len(run) - index)
-                if span:
+                sharing = 0 if index % MAX_SHARING_ROWS else min(MAX_SHARING_ROWS, len(run) - index)
+                if sharing:
                     prompt_blocks[len(table), : len(group.blocks)] = group.blocks
-                own_blocks[len(table), : len(row.blocks)] = row.blocks
+                suffix_blocks[len(table), : len(row.blocks)] = row.blocks
                 shared = len(group.prompt) - 1
-                table.append((token, slot(row.blocks, place), shared, span, place + 1))
-        table += [(table[0][0], 0, 0, 1, 1)] * (size - len(table))
+                table.append((token, slot(row.blocks, place), shared, sharing, place + 1))
+        table += [(table[0][0], 0, 0, 1, 1)] * (batch_size - len(table))
         columns = torch.from_numpy(np.array(table, np.int32)).T
-        tokens, slots, prompt_lengths, spans, own_lengths = columns
-        prompts, rows = torch.from_numpy(prompt_blocks), torch.from_numpy(own_blocks)
-        tables = BlockTables(prompts, prompt_lengths, spans, rows, own_lengths)
-        positions = prompt_lengths + own_lengths - 1
-        draws = torch.zeros(size, ROW_SAMPLES, dtype=torch.float32, device="cpu")
-        return DecodeInputs(tokens.long(), positions.long(), slots.long(), draws, tables)
+        tokens, slots, prompt_lengths, num_sharing, suffix_lengths = columns
+        prompts, suffixes = torch.from_numpy(prompt_blocks), torch.from_numpy(suffix_blocks)
+        tables = BlockTables(prompts, prompt_lengths, num_sharing, suffixes, suffix_lengths)
+        positions = prompt_lengths + suffix_lengths - 1
+        uniforms = torch.zeros(batch_size, ROW_SAMPLES, dtype=torch.float32, device="cpu")
+        return DecodeInputs(tokens.long(), positions.long(), slots.long(), uniforms, tables)
 
     def _decode_into(self, bucket: Bucket, distribution: Distribution) -> None:
         bucket.sampled.copy_(self.decode(bucket.inputs, distribution))
@@ -268,7 +264,11 @@ class ModelRunner:
 def bucket_size(rows: int, device: torch.device) -> int:
     """The rows of a step, with its padding. Never 1, for which torch would compile again."""
     if rows <= 8:
-        return max(2, 1 << (rows - 1).bit_length())
+        return max(2, _next_power_of_two(rows))
     # A CPU pays for each row. A GPU pays for each graph, and little for rows up to a tile's worth.
     multiple = 8 if device.type == "cpu" else 16 if rows <= 64 else 64
     return rows + -rows % multiple
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()

@@ -36,7 +36,7 @@ class Projection(nn.Module):
         self.bias = None if biases[0] is None else nn.Parameter(_joined(biases))
         adapters = zip(self.starts, map(plain_adapter, layers), strict=False)
         self._adapters = [(start, *adapter) for start, adapter in adapters if adapter]
-        rank = sum(len(first) for _, first, _, _ in self._adapters)
+        rank = sum(len(lora_a) for _, lora_a, _, _ in self._adapters)
         self.down = self.weight.new_zeros(rank, self.weight.shape[1])
         self.up = self.weight.new_zeros(rank, len(self.weight))
         """The adapters' A, stacked, and their scaled B, transposed and on the diagonal."""
@@ -45,19 +45,19 @@ class Projection(nn.Module):
 
     def refresh(self, *, pack: bool) -> None:
         """Makes what is derived from the policy's weights. On a GPU it stays where it was."""
-        row = 0
-        for start, first, second, scale in self._adapters:
-            self.down[row : row + len(first)] = first
-            self.up[row : row + len(first), start : start + len(second)] = scale * second.T
-            row += len(first)
-        packs = pack and self._kernels.onednn and not self._kernels.thin and not self._adapters
-        self.packed = cpu.pack(self.weight) if packs else None
+        offset = 0
+        for start, lora_a, lora_b, scale in self._adapters:
+            self.down[offset : offset + len(lora_a)] = lora_a
+            self.up[offset : offset + len(lora_a), start : start + len(lora_b)] = scale * lora_b.T
+            offset += len(lora_a)
+        onednn = self._kernels.onednn and not self._kernels.thin_matmul
+        self.packed = cpu.pack(self.weight) if pack and onednn and not self._adapters else None
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
         if self.packed is not None:
-            result = cpu.matmul(rows, self.packed, self.bias, onednn=True)
-        elif self._kernels.thin:
+            result = cpu.onednn_matmul(rows, self.packed, self.bias)
+        elif self._kernels.thin_matmul:
             result = cpp.thin_matmul(rows, self.weight, self._kernels.onednn)
             result = result if self.bias is None else result + self.bias
         elif rows.is_cpu and not torch.compiler.is_compiling() and len(rows) in TRANSPOSED_ROWS:

@@ -1,9 +1,9 @@
 """Decides what runs in each step. It is plain Python, and touches no tensor.
 
-A prompt's keys are stored once for all its samples, up to its last token. That token is the first
-of each row's own, so every token is sampled by the decode step, and a prefill only fills the cache.
+A prompt's keys are stored once for all its samples, up to its last token. That token begins each
+row's suffix, so every token is sampled by the decode step, and a prefill only fills the cache.
 
-An episode's turns are all its row's own tokens. Between turns its blocks are parked, for as long as
+An episode's turns are all in its row's suffix. Between turns its blocks are parked, for as long as
 nothing else needs them, so that the next turn has to read only the observation.
 """
 
@@ -22,14 +22,14 @@ ROW_SAMPLES = 16
 
 @dataclass(slots=True)
 class Row:
-    """Samples of one prompt that have chosen the same tokens so far, and are computed as one."""
+    """One sequence of the decode step: the samples of a prompt that have the same tokens so far."""
 
     samples: list[Sample]
     blocks: list[int]
 
     @property
-    def written(self) -> int:
-        """How many tokens follow its prompt, which is also how many of its own are in the cache."""
+    def num_cached_tokens(self) -> int:
+        """How much of its suffix is in the cache: as many tokens as follow its prompt."""
         return len(self.samples[0].params.history) + len(self.samples[0].tokens)
 
     @property
@@ -58,7 +58,7 @@ class Prefill:
 
 @dataclass(frozen=True, slots=True)
 class Extension:
-    """Tokens to read that follow the first `start` of a row's own, which are in the cache."""
+    """Tokens to read that follow the first `start` of a row's suffix, which are in the cache."""
 
     group: PromptGroup
     row: Row
@@ -68,7 +68,7 @@ class Extension:
 
 @dataclass(frozen=True, slots=True)
 class Parked:
-    """The blocks of a turn that has ended, and the tokens whose keys its own blocks hold."""
+    """The blocks of a turn that has ended, and the tokens of its suffix whose keys they hold."""
 
     prompt: Tokens
     prompt_blocks: list[int]
@@ -86,19 +86,19 @@ class Schedule:
     groups: list[PromptGroup] = field(default_factory=list)
 
 
-def most_own_tokens(params: SamplingParams) -> int:
+def max_suffix_tokens(params: SamplingParams) -> int:
     return len(params.history) + params.max_tokens + params.later_tokens
 
 
-def most_blocks(sample: Sample) -> int:
+def max_blocks(sample: Sample) -> int:
     """What a sample takes at its longest, if it shares nothing."""
-    return blocks_for(len(sample.prompt) - 1) + blocks_for(most_own_tokens(sample.params))
+    return blocks_for(len(sample.prompt) - 1) + blocks_for(max_suffix_tokens(sample.params))
 
 
 class Scheduler:
     """Admits requests in their order. When blocks run out, the newest wait and are recomputed.
 
-    `blocks` must have `most_blocks` for each request by itself.
+    `blocks` must have `max_blocks` for each request by itself.
     """
 
     def __init__(self, max_samples: int) -> None:
@@ -121,16 +121,16 @@ class Scheduler:
             yield from group.rows
 
     def schedule(self) -> Schedule:
-        needs_block = self.blocks.needs_block
+        blocks = self.blocks
         while True:
-            writing = [row for row in self.rows() if needs_block(row.blocks, row.written)]
-            if len(writing) <= self.blocks.free:
+            writing = [r for r in self.rows() if blocks.needs_block(r.blocks, r.num_cached_tokens)]
+            if len(writing) <= blocks.num_free_blocks:
                 break
             if self.parked:
                 self._unpark(next(iter(self.parked)))
             else:
                 self._preempt()
-        copies = [self.blocks.prepare_write(row.blocks, row.written) for row in writing]
+        copies = [blocks.prepare_write(row.blocks, row.num_cached_tokens) for row in writing]
         schedule = Schedule(list(filter(None, copies)))
         if self.waiting:
             self._admit(schedule)
@@ -169,10 +169,9 @@ class Scheduler:
 
     def _park(self, sample: Sample, group: PromptGroup, row: Row) -> None:
         if sample.params.later_tokens:
-            cached, fork = (sample.prompt[-1], *sample.own_tokens()[:-1]), self.blocks.fork
-            self.parked[sample.id] = Parked(
-                group.prompt, fork(group.blocks), cached, fork(row.blocks)
-            )
+            prompt_blocks, blocks = self.blocks.fork(group.blocks), self.blocks.fork(row.blocks)
+            cached = sample.suffix()[:-1]
+            self.parked[sample.id] = Parked(group.prompt, prompt_blocks, cached, blocks)
 
     def _unpark(self, id: int) -> None:
         if parked := self.parked.pop(id, None):
@@ -196,14 +195,16 @@ class Scheduler:
         if room < len(self.waiting) and 4 * room < self.max_samples:
             return  # A prefill is not worth its pass for so few.
         distribution = (running or self.waiting)[0].params.distribution
-        reserved = sum(map(_expected_growth, running))
+        reserved_blocks = sum(map(_expected_growth, running))
         new_rows: dict[tuple[Tokens, Tokens], Row] = {}
         while self.waiting and room:
             sample = self.waiting[0]
-            reserved += _expected_growth(sample)
-            if sample.params.distribution != distribution or not self._make_room(sample, reserved):
+            reserved_blocks += _expected_growth(sample)
+            if sample.params.distribution != distribution or not self._make_room(
+                sample, reserved_blocks
+            ):
                 break
-            key = (sample.prompt, sample.own_tokens())
+            key = (sample.prompt, sample.suffix())
             if key not in new_rows or len(new_rows[key].samples) == ROW_SAMPLES:
                 parked = self._usable(sample)
                 if parked is None:
@@ -218,16 +219,16 @@ class Scheduler:
         parked = self.parked.get(sample.id)
         return parked if parked and parked.prompt == sample.prompt else None
 
-    def _make_room(self, sample: Sample, reserved: int) -> bool:
+    def _make_room(self, sample: Sample, reserved_blocks: int) -> bool:
         """Gives up parked blocks, the oldest first and its own last, until the sample fits."""
-        own = (sample.prompt[-1], *sample.own_tokens())
+        suffix = sample.suffix()
         while True:
-            needed, parked = blocks_for(len(own)), self._usable(sample)
-            if parked:  # Its last block may have to be copied.
-                needed -= blocks_for(common_prefix(parked.tokens, own[:-1])) - 1
+            needed = blocks_for(len(suffix))
+            if parked := self._usable(sample):  # Its last block may have to be copied.
+                needed -= blocks_for(common_prefix(parked.tokens, suffix[:-1])) - 1
             elif sample.prompt not in self.running:
                 needed += blocks_for(len(sample.prompt) - 1)
-            if needed + (reserved if self.running else 0) <= self.blocks.free:
+            if needed + (reserved_blocks if self.running else 0) <= self.blocks.num_free_blocks:
                 return True
             oldest = next((id for id in self.parked if id != sample.id), None)
             if oldest is None and (self.running or not self.parked):
@@ -235,30 +236,30 @@ class Scheduler:
             self._unpark(sample.id if oldest is None else oldest)
 
     def _resume_row(self, sample: Sample, parked: Parked, schedule: Schedule) -> Row:
-        prompt, own = sample.prompt, (sample.prompt[-1], *sample.own_tokens())
+        prompt, suffix = sample.prompt, sample.suffix()
         if prompt not in self.running:
             self.running[prompt] = PromptGroup(prompt, self.blocks.fork(parked.prompt_blocks))
-        cached = common_prefix(parked.tokens, own[:-1])
+        cached = common_prefix(parked.tokens, suffix[:-1])
         row = Row([], self.blocks.fork(parked.blocks[: blocks_for(cached)]))
         self._unpark(sample.id)  # Now, so that a block which only it held needs no copy.
-        for index in range(cached, len(own)):
+        for index in range(cached, len(suffix)):
             if copy := self.blocks.prepare_write(row.blocks, index):
                 schedule.copies.append(copy)
-        if unread := own[cached:-1]:
+        if unread := suffix[cached:-1]:
             schedule.extensions.append(Extension(self.running[prompt], row, cached, unread))
         self.running[prompt].rows.append(row)
         return row
 
-    def _start_row(self, prompt: Tokens, written: Tokens, prefills: list[Prefill]) -> Row:
+    def _start_row(self, prompt: Tokens, suffix: Tokens, prefills: list[Prefill]) -> Row:
         slots = []
         if prompt not in self.running:
             blocks = self.blocks.allocate(len(prompt) - 1)
             self.running[prompt] = PromptGroup(prompt, blocks)
             slots += [slot(blocks, index) for index in range(len(prompt) - 1)]
-        row = Row([], self.blocks.allocate(len(written) + 1))
-        slots += [slot(row.blocks, index) for index in range(len(written))]
+        row = Row([], self.blocks.allocate(len(suffix)))
+        slots += [slot(row.blocks, index) for index in range(len(suffix) - 1)]
         if slots:
-            prefills.append(Prefill((prompt + written)[:-1], slots))
+            prefills.append(Prefill(prompt[:-1] + suffix[:-1], slots))
         self.running[prompt].rows.append(row)
         return row
 

@@ -11,7 +11,6 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.sampler import read_sampled, sample
-from ramet.models.device import free_cache_bytes
 from ramet.models.layers import compile_layers
 from ramet.models.policy import Policy
 from ramet.types import Completion, Tokens
@@ -40,12 +39,12 @@ class TransformersEngine:
         batch = self._take_batch()
         generate_stock(
             self._model,
-            [own.prompt + own.own_tokens() for own in batch],
+            [request.prompt[:-1] + request.suffix() for request in batch],
             batch[0].params.max_tokens - len(batch[0].tokens),
             lambda logits: self._extend(batch, logits),
-            lambda: all(own.finished for own in batch),
+            lambda: all(request.finished for request in batch),
         )
-        return {own.id: own.completion() for own in batch}
+        return {request.id: request.completion() for request in batch}
 
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.policy.update(weights)
@@ -55,41 +54,40 @@ class TransformersEngine:
 
     def _take_batch(self) -> list[Sample]:
         """The oldest request, and those that can run with it, as far as the cache allows."""
-        key, budget = self._batch_key(self._waiting[0]), self._limits.cache_bytes
-        budget = free_cache_bytes(self.policy.device) if budget is None else budget
         # As if every layer kept a key and a value of the model's full width.
-        config = self._model.config.get_text_config()
-        width = self._model.get_input_embeddings().weight.shape[1]
-        tokens = budget // (2 * config.num_hidden_layers * width * self.policy.dtype.itemsize)
+        num_layers = self._model.config.get_text_config().num_hidden_layers
+        hidden_size = self._model.get_input_embeddings().weight.shape[1]
+        token_bytes = 2 * num_layers * hidden_size * self.policy.dtype.itemsize
+        room_tokens = self._limits.cache_bytes_on(self.policy.device) // token_bytes
+        key = self._batch_key(self._waiting[0])
         batch: list[Sample] = []
         others: deque[Sample] = deque()
         longest = 0
-        for own in self._waiting:
-            widened = max(
-                longest, len(own.prompt) + len(own.params.history) + own.params.max_tokens
-            )
-            fits = len(batch) < self._limits.max_rows and (len(batch) + 1) * widened <= tokens
-            if not batch or (fits and self._batch_key(own) == key):
-                batch.append(own)
+        for request in self._waiting:
+            params = request.params
+            widened = max(longest, len(request.prompt) + len(params.history) + params.max_tokens)
+            fits = len(batch) < min(self._limits.max_rows, room_tokens // widened)
+            if not batch or (fits and self._batch_key(request) == key):
+                batch.append(request)
                 longest = widened
             else:
-                others.append(own)
+                others.append(request)
         self._waiting = others
         return batch
 
-    def _batch_key(self, own: Sample) -> tuple[Any, ...]:
-        length = None if self._pads else len(own.prompt) + len(own.own_tokens())
-        return own.params.distribution, own.params.max_tokens - len(own.tokens), length
+    def _batch_key(self, request: Sample) -> tuple[Any, ...]:
+        length = None if self._pads else len(request.prompt) + len(request.suffix())
+        return request.params.distribution, request.params.max_tokens - len(request.tokens), length
 
     def _extend(self, batch: Sequence[Sample], logits: Tensor) -> list[int]:
         # `generate` may run a step past the one on which it was told to stop.
-        if live := [i for i, own in enumerate(batch) if not own.finished]:
-            draws = torch.tensor([[batch[i].next_draw()] for i in live], device=logits.device)
-            choices = read_sampled(sample(logits[live], draws, batch[0].params.distribution))
+        if live := [i for i, request in enumerate(batch) if not request.finished]:
+            uniforms = torch.tensor([[batch[i].next_uniform()] for i in live], device=logits.device)
+            choices = read_sampled(sample(logits[live], uniforms, batch[0].params.distribution))
             for i, [token], [logprob], entropy in zip(live, *choices, strict=True):
                 batch[i].append(token, logprob, entropy, self._stops)
             self.generated += len(live)
-        return [own.tokens[-1] for own in batch]
+        return [request.tokens[-1] for request in batch]
 
 
 def stock_copy(policy: Policy) -> Any:
@@ -137,7 +135,7 @@ def generate_stock(
 
 @torch.inference_mode()
 def ignores_left_padding(model: Any) -> bool:
-    """Whether a padded prompt gets its own logits. Some recurrent layers read the padding."""
+    """Whether a padded prompt gets the same logits. Some recurrent layers read the padding."""
 
     def logits_of_first(prompts: Sequence[Tokens]) -> Tensor:
         seen = []

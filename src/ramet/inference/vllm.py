@@ -121,9 +121,9 @@ class VllmEngine:
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
         longest = self._engine.model_config.max_model_len
-        if (size := len(prompt) + len(params.history) + params.max_tokens) > longest:
+        if (num_tokens := len(prompt) + len(params.history) + params.max_tokens) > longest:
             raise UsageError(
-                f"A prompt and its response take up to {size} tokens, "
+                f"A prompt and its response take up to {num_tokens} tokens, "
                 f"and vLLM has room for {longest}. Raise rollout.cache_gb, or lower max_tokens."
             )
         self._waiting.append(Sample(id, prompt, params))
@@ -177,20 +177,20 @@ class VllmEngine:
                 self._temperature = temperature
         while self._waiting and _logit_temperature(self._waiting[0]) == self._temperature:
             sample = self._waiting.popleft()
-            prompt = {"prompt_token_ids": [*sample.prompt, *sample.own_tokens()]}
+            prompt = {"prompt_token_ids": [*sample.prompt[:-1], *sample.suffix()]}
             self._engine.add_request(str(sample.id), prompt, self._translate(sample))
             self._running[str(sample.id)] = sample
 
     def _translate(self, sample: Sample) -> Any:
         from vllm.sampling_params import RequestOutputKind
 
-        params, own, written = sample.params, sample.params.distribution, len(sample.tokens)
+        params, distribution = sample.params, sample.params.distribution
         return self._vllm.SamplingParams(
-            max_tokens=params.max_tokens - written,
-            temperature=1.0 if own.temperature else 0.0,
-            top_p=own.top_p,
-            top_k=own.top_k,
-            seed=int(np.random.default_rng([*params.seed, written]).integers(2**62)),
+            max_tokens=params.max_tokens - len(sample.tokens),
+            temperature=1.0 if distribution.temperature else 0.0,
+            top_p=distribution.top_p,
+            top_k=distribution.top_k,
+            seed=int(np.random.default_rng([*params.seed, len(sample.tokens)]).integers(2**62)),
             stop_token_ids=sorted(params.stop_token_ids),
             ignore_eos=True,
             detokenize=False,

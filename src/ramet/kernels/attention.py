@@ -38,7 +38,7 @@ def masked_attention(
 ) -> Tensor:
     """softmax(softcap(scale * query @ key.T) + mask) @ value, the reference for the other kernels.
 
-    Each of query, key, value and the result is [batch, heads, tokens, size]. A sink is one more
+    Each of query, key, value and the result is [batch, heads, tokens, head_dim]. A sink is one more
     logit for each head, which takes its share of the softmax and has no value.
     """
     if layer.plain:
@@ -56,12 +56,12 @@ def masked_attention(
     return _grouped_matmul(logits.softmax(-1)[..., : key.shape[2]].to(value.dtype), value)
 
 
-def attention_part(
+def attention_with_logsumexp(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the logsumexp by which it is weighed against the rest.
 
-    Each is [batch, heads, tokens, size], and the logsumexp has no size. Sinks are left out.
+    Each is [batch, heads, tokens, head_dim], less the last for the logsumexp. Sinks are ignored.
     """
     if query.is_cpu and layer.softcap is None:
         return cpu.flash_attention(query, key, value, mask, layer.scale)
@@ -74,24 +74,24 @@ def varlen_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    longest: int,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen: int,
 ) -> Tensor:
     """Causal attention by FlashAttention, for a plain layer in half precision on CUDA.
 
-    Tensors are [tokens, heads, size], and hold sequences one after another. The starts are int32
-    and end with the total. A sequence's queries are those of its last keys.
+    Tensors are [tokens, heads, head_dim], and hold sequences one after another. `cu_seqlens` are
+    their starts and then the total, in int32. A sequence's queries are those of its last keys.
     """
     # `torch.nn.attention.varlen` calls this too, but takes grouped heads only from torch 2.12.
     results = torch.ops.aten._flash_attention_forward.default(
         query.contiguous(),
         key,
         value,
-        query_starts,
-        key_starts,
-        longest,
-        longest,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen,
+        max_seqlen,
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,

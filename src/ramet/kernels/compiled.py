@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
+F = TypeVar("F", bound=Callable[..., Any])
 RECOMPILATIONS = 256
 """One layer's code serves decoding, scoring and training, for every model in the process."""
 
@@ -31,3 +32,19 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     for patch in patches:
         graph = patch(graph)
     return graph
+
+
+def custom_op(fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Makes a function one operation, of which the compiler sees only `fake`'s empty result.
+
+    It has no gradient, and a call costs less than one of `torch.library.custom_op`.
+    """
+
+    def register(function: F) -> F:
+        name = f"ramet::{function.__name__}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, fake)
+        return cast(F, getattr(torch.ops.ramet, function.__name__).default)
+
+    return register

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels import cpu
+from ramet.kernels.compiled import custom_op
 
 SOURCES = Path(__file__).with_name("csrc")
 FLAGS = ("-O3", "-march=native", "-std=c++17", "-ffp-contract=fast", "-fPIC")
@@ -71,7 +72,9 @@ def _thin_kernel(dtype: torch.dtype) -> Callable[..., None]:
     return partial(kernel, parallel_for)
 
 
-def _thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+@custom_op(cpu.empty_matmul)
+def thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+    """`input @ weight.T` for matrices, without a gradient. Many rows go to `cpu.matmul`."""
     rows, (outputs, inputs) = len(input), weight.shape
     whole_entries = inputs * weight.itemsize % 4 == 0 and weight.is_contiguous()
     if rows > THIN_ROWS or outputs < THIN_OUTPUTS or not whole_entries:
@@ -81,17 +84,6 @@ def _thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
     input, result = input.contiguous(), input.new_empty(rows, outputs)
     pointers = input.data_ptr(), weight.data_ptr(), result.data_ptr()
     _thin_kernel(input.dtype)(*pointers, rows, inputs, outputs)
-    return result
-
-
-torch.library.define("ramet::thin_matmul", "(Tensor input, Tensor weight, bool onednn) -> Tensor")
-torch.library.impl("ramet::thin_matmul", "cpu", _thin_matmul)
-torch.library.register_fake("ramet::thin_matmul", cpu.empty_matmul)
-
-
-def thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
-    """`input @ weight.T` for matrices, without a gradient. Many rows go to `matmul`."""
-    result: Tensor = torch.ops.ramet.thin_matmul.default(input, weight, onednn)
     return result
 
 
@@ -110,16 +102,16 @@ def paged_attention(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """See `paged.paged_attention`. The cache is fp32 or bfloat16, and its size a multiple of 8."""
+    """See `paged.paged_attention`. The cache is fp32 or bfloat16, and head_dim a multiple of 8."""
     library, parallel_for = _library()
     wide = query.float().contiguous()
     result = torch.zeros_like(wide)
     sinks = None if sinks is None else sinks.float().contiguous()
-    rows, heads, size = query.shape
+    rows, heads, head_dim = query.shape
     widths = tables[0].shape[1], tables[3].shape[1]
     arguments = _Attention(
         tuple(None if x is None else x.data_ptr() for x in (wide, cache, *tables, sinks, result)),
-        (rows, heads, cache.shape[2], size, *widths, window, cache.dtype == torch.bfloat16),
+        (rows, heads, cache.shape[2], head_dim, *widths, window, cache.dtype == torch.bfloat16),
         (scale, softcap),
     )
     library.paged_attention(parallel_for, ctypes.byref(arguments))
@@ -141,8 +133,8 @@ def _tree_parts(heads: int) -> int:
 def _run_tree(name: str, tensors: Sequence[Tensor], scale: float, window: int) -> None:
     library, parallel_for = _library()
     tensors = [tensor.cpu().contiguous() for tensor in tensors]
-    (tokens, heads, size), key_heads = tensors[0].shape, tensors[1].shape[1]
-    sizes = tokens, heads, key_heads, size, window, _tree_parts(heads)
+    (tokens, heads, head_dim), num_kv_heads = tensors[0].shape, tensors[1].shape[1]
+    sizes = tokens, heads, num_kv_heads, head_dim, window, _tree_parts(heads)
     arguments = _Tree(tuple(tensor.data_ptr() for tensor in tensors), sizes, scale)
     getattr(library, name)(parallel_for, ctypes.byref(arguments))
 
@@ -157,7 +149,7 @@ def tree_attention(
     scale: float,
     window: int,
 ) -> tuple[Tensor, Tensor]:
-    """Attention of [tokens, heads, size], and its logsumexp, which has no gradient.
+    """Attention of [tokens, heads, head_dim], and its logsumexp, which has no gradient.
 
     Query i sees key j if `j <= i < ends[j]` and it is within the window, where 0 is no window.
     `positions` and `ends` are int32.
@@ -173,12 +165,13 @@ def _tree_backward(
     saved: list[Tensor], d_result: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     query, key = saved[:2]
-    (tokens, heads, size), key_heads = query.shape, key.shape[1]
+    (tokens, heads, head_dim), num_kv_heads = query.shape, key.shape[1]
     d_query = query.new_empty(query.shape, dtype=torch.float32)
-    by_head = d_query.new_zeros(2, _tree_parts(heads), tokens, key_heads, heads // key_heads, size)
+    group = heads // num_kv_heads
+    by_head = d_query.new_zeros(2, _tree_parts(heads), tokens, num_kv_heads, group, head_dim)
     inputs = [x.float() if x.is_floating_point() else x for x in (*saved, d_result)]
     _run_tree("tree_attention_backward", [*inputs, d_query, *by_head], scale, window)
-    d_key, d_value = (own.sum((0, 3)).to(key.dtype) for own in by_head)
+    d_key, d_value = (parts.sum((0, 3)).to(key.dtype) for parts in by_head)
     return d_query.to(query.dtype), d_key, d_value
 
 

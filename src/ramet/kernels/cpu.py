@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ramet.kernels.compiled import custom_op
+
 # oneDNN and torch each keep the plans of 1,024 shapes, and nearly every pack has new ones.
 for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_name, "96")
@@ -27,7 +29,7 @@ def has_onednn() -> bool:
 
 
 def onednn_is_faster(dtype: torch.dtype, *, thin: bool) -> bool:
-    """Than torch's BLAS, in a run that leaves `thin` matmuls to the library too.
+    """Whether oneDNN beats torch's BLAS. With `thin`, it would compute decoding's matmuls too.
 
     That BLAS is Intel's MKL, which on AMD is slow at thin matmuls and does not use AVX-512.
     """
@@ -38,27 +40,17 @@ def onednn_is_faster(dtype: torch.dtype, *, thin: bool) -> bool:
 
 def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, *, onednn: bool) -> Tensor:
     """`input @ weight.T + bias`, for matrices. With oneDNN it has no gradient."""
-    if not onednn:
-        return functional.linear(input, weight, bias)
-    result: Tensor = torch.ops.ramet.onednn_matmul.default(input, weight, bias)
-    return result
-
-
-def _onednn_matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
-    return result
+    return onednn_matmul(input, weight, bias) if onednn else functional.linear(input, weight, bias)
 
 
 def empty_matmul(input: Tensor, weight: Tensor, *_: object) -> Tensor:
     return input.new_empty(input.shape[0], weight.shape[0])
 
 
-# An operation of our own, because torch's compiler takes oneDNN's only with constant weights.
-torch.library.define(
-    "ramet::onednn_matmul", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor"
-)
-torch.library.impl("ramet::onednn_matmul", "default", _onednn_matmul)
-torch.library.register_fake("ramet::onednn_matmul", empty_matmul)
+@custom_op(empty_matmul)  # Torch's compiler takes oneDNN's operation only with constant weights.
+def onednn_matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+    return result
 
 
 def pack(weight: Tensor) -> Tensor | None:

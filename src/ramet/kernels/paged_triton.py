@@ -1,4 +1,4 @@
-"""Paged attention on a GPU. One kernel runs twice: over the prompts, and over the rows' own keys.
+"""Paged attention on a GPU. One kernel runs twice: over the prompts, and over the suffixes.
 
 The first launch leaves each query's softmax unfinished, and the second takes it up from there.
 """
@@ -26,37 +26,37 @@ def launches(
     layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables, result: Tensor
 ) -> list[dict[str, Any]]:
     """The arguments of the two launches."""
-    rows, heads, size = query.shape
-    group, padded_size = heads // cache.shape[2], max(16, triton.next_power_of_2(size))
+    rows, heads, head_dim = query.shape
+    padded_head_dim = max(16, triton.next_power_of_2(head_dim))
     # A tile of keys is at most 16 KB, so that every card since Turing has the shared memory.
-    keys = max(16, min(64, 2**14 // (padded_size * cache.element_size())))
+    keys = max(16, min(64, 2**14 // (padded_head_dim * cache.element_size())))
     both = {
         "query": query,
         "cache": cache,
         "prompt_lengths": tables.prompt_lengths,
-        "own_lengths": tables.own_lengths,
-        "spans": tables.spans,
+        "suffix_lengths": tables.suffix_lengths,
+        "num_sharing": tables.num_sharing,
         "sinks": query if layer.sinks is None else layer.sinks,
-        "sums": query.new_empty(rows, heads, size, dtype=torch.float32),
+        "sums": query.new_empty(rows, heads, head_dim, dtype=torch.float32),
         "softmaxes": query.new_empty(rows, heads, 2, dtype=torch.float32),
         "result": result,
         "scale": layer.scale,
         "window": layer.window or 0,
         "softcap": layer.softcap or 0.0,
         "has_sinks": layer.sinks is not None,
-        "key_heads": cache.shape[2],
-        "group": group,
-        "size": size,
-        "padded_size": padded_size,
+        "num_kv_heads": cache.shape[2],
+        "group": heads // cache.shape[2],
+        "head_dim": head_dim,
+        "padded_head_dim": padded_head_dim,
         "block_size": BLOCK_SIZE,
         "tile_keys": keys,
         "num_warps": 4,
         "num_stages": 2,
     }
-    parts = [(tables.prompt_blocks, False, keys), (tables.own_blocks, True, 16)]
+    parts = [(tables.prompt_blocks, False, keys), (tables.suffix_blocks, True, 16)]
     return [
-        both | {"blocks": blocks, "width": blocks.shape[1], "own": own, "tile_queries": queries}
-        for blocks, own, queries in parts
+        both | {"blocks": table, "width": table.shape[1], "is_suffix": last, "tile_queries": tile}
+        for table, last, tile in parts
     ]
 
 
@@ -66,8 +66,8 @@ def attend(
     cache: tl.tensor,
     blocks: tl.tensor,
     prompt_lengths: tl.tensor,
-    own_lengths: tl.tensor,
-    spans: tl.tensor,
+    suffix_lengths: tl.tensor,
+    num_sharing: tl.tensor,
     sinks: tl.tensor,
     sums: tl.tensor,
     softmaxes: tl.tensor,
@@ -77,43 +77,43 @@ def attend(
     window: tl.constexpr,
     softcap: tl.constexpr,
     has_sinks: tl.constexpr,
-    own: tl.constexpr,
-    key_heads: tl.constexpr,
+    is_suffix: tl.constexpr,
+    num_kv_heads: tl.constexpr,
     group: tl.constexpr,
-    size: tl.constexpr,
-    padded_size: tl.constexpr,
+    head_dim: tl.constexpr,
+    padded_head_dim: tl.constexpr,
     block_size: tl.constexpr,
     tile_queries: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
-    """One program serves one key head, for one row's own keys or for one span's prompt."""
+    """One program serves one KV head, for one row's suffix or for a prompt that rows share."""
     row, head = tl.program_id(0), tl.program_id(1)
-    if own:
-        start, length, count = tl.load(prompt_lengths + row), tl.load(own_lengths + row), group
+    if is_suffix:
+        start, length, count = tl.load(prompt_lengths + row), tl.load(suffix_lengths + row), group
     else:
-        start, length, count = 0, tl.load(prompt_lengths + row), tl.load(spans + row) * group
-    columns = tl.arange(0, padded_size)
-    in_head = columns[None, :] < size
+        start, length, count = 0, tl.load(prompt_lengths + row), tl.load(num_sharing + row) * group
+    columns = tl.arange(0, padded_head_dim)
+    in_head = columns[None, :] < head_dim
 
     for first_query in range(0, count, tile_queries):
         members = first_query + tl.arange(0, tile_queries)
         live = members < count
         rows, heads = row + members // group, head * group + members % group
-        queries = rows * (key_heads * group) + heads
-        places, filled = queries[:, None] * size + columns[None, :], live[:, None] & in_head
+        queries = rows * (num_kv_heads * group) + heads
+        places, filled = queries[:, None] * head_dim + columns[None, :], live[:, None] & in_head
         q = tl.load(query + places, mask=filled, other=0.0)
-        if own:
+        if is_suffix:
             highest = tl.load(softmaxes + 2 * queries, mask=live, other=0.0)
             total = tl.load(softmaxes + 2 * queries + 1, mask=live, other=1.0)
             weighted = tl.load(sums + places, mask=filled, other=0.0)
         else:
             highest = tl.full([tile_queries], -1e30, tl.float32)
             total = tl.zeros([tile_queries], tl.float32)
-            weighted = tl.zeros([tile_queries, padded_size], tl.float32)
+            weighted = tl.zeros([tile_queries, padded_head_dim], tl.float32)
         first_key = 0
         if window:
             read = tl.load(prompt_lengths + rows, mask=live, other=0)
-            read += tl.load(own_lengths + rows, mask=live, other=0)
+            read += tl.load(suffix_lengths + rows, mask=live, other=0)
             visible_from = read - window - start
             first_key = tl.maximum(tl.min(tl.where(live, visible_from, length)), 0)
 
@@ -121,13 +121,12 @@ def attend(
             tokens = at + tl.arange(0, tile_keys)
             written = tokens < length
             block = tl.load(blocks + row * width + tokens // block_size, mask=written, other=0)
-            slots = (block.to(tl.int64) * 2 * key_heads + head) * block_size + tokens % block_size
-            keys, held = (
-                cache + slots[:, None] * size + columns[None, :],
-                written[:, None] & in_head,
-            )
+            plane = block.to(tl.int64) * 2 * num_kv_heads + head
+            slots = plane * block_size + tokens % block_size
+            keys = cache + slots[:, None] * head_dim + columns[None, :]
+            held = written[:, None] & in_head
             k = tl.load(keys, mask=held, other=0.0)
-            v = tl.load(keys + key_heads * block_size * size, mask=held, other=0.0)
+            v = tl.load(keys + num_kv_heads * block_size * head_dim, mask=held, other=0.0)
             # "ieee" concerns only fp32, which would else be rounded to tf32.
             logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
             if softcap > 0:
@@ -142,7 +141,7 @@ def attend(
             weighted += tl.dot(weights.to(v.dtype), v, input_precision="ieee")
             highest = raised
 
-        if own:
+        if is_suffix:
             if has_sinks:
                 sink = tl.load(sinks + heads, mask=live, other=0.0).to(tl.float32)
                 total += tl.exp(sink - highest)

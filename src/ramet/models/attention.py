@@ -24,7 +24,7 @@ class AttentionBackend(Protocol):
     """Computes attention for one forward pass, in place of the model's own kernel."""
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each, and the result, is [tokens, heads, size]. Key and value may have fewer heads."""
+        """All are [tokens, heads, head_dim]. Key and value may have fewer heads."""
         ...
 
     def for_compiled_layer(self) -> "AttentionBackend | None":
@@ -101,13 +101,13 @@ class TiledBackend:
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        size = len(tree.tokens)
+        num_tokens = len(tree.tokens)
         # Tiles grow with the longest sequence, which bounds how often a key is copied.
-        tile = min(size, max(MIN_TILE, max(tree.positions) // 4))
+        tile = min(num_tokens, max(MIN_TILE, max(tree.positions) // 4))
         positions, ends = torch.tensor(tree.positions), torch.tensor(tree.ends)
-        starts = torch.arange(0, size, tile)[:, None]
-        queries = (starts + torch.arange(tile)).clamp(max=size - 1)
-        needed = (torch.arange(size) < starts + tile) & (ends > starts)
+        starts = torch.arange(0, num_tokens, tile)[:, None]
+        queries = (starts + torch.arange(tile)).clamp(max=num_tokens - 1)
+        needed = (torch.arange(num_tokens) < starts + tile) & (ends > starts)
         # Shorter key lists are filled up with unneeded keys, which `allowed` then rules out.
         keys = (~needed).byte().argsort(dim=1, stable=True)[:, : int(needed.sum(1).max())]
         self._queries, self._keys = queries.to(device), keys.to(device)
@@ -115,12 +115,12 @@ class TiledBackend:
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        size = query.shape[0]
+        num_tokens = query.shape[0]
         mask = self._mask(layer.window, query.dtype)
         query = _gather_tiles(query, self._queries)
         key, value = _gather_tiles(key, self._keys), _gather_tiles(value, self._keys)
         tiles = attention.masked_attention(layer, query, key, value, mask)
-        return tiles.transpose(1, 2).flatten(0, 1)[:size]
+        return tiles.transpose(1, 2).flatten(0, 1)[:num_tokens]
 
     def for_compiled_layer(self) -> "TiledBackend | None":
         """Torch would compile again for a single tile, which is too little work to repay it."""
@@ -178,10 +178,8 @@ class CppBackend:
         self._ends = torch.tensor(tree.ends, dtype=torch.int32)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        tree = self._positions, self._ends
-        result: Tensor = cpp.tree_attention(
-            query, key, value, *tree, layer.scale, layer.window or 0
-        )[0]
+        settings = self._positions, self._ends, layer.scale, layer.window or 0
+        result: Tensor = cpp.tree_attention(query, key, value, *settings)[0]
         return result
 
     def for_compiled_layer(self) -> "CppBackend | None":
@@ -198,6 +196,6 @@ def tree_backend(tree: Tree, device: torch.device, kernel: str) -> AttentionBack
 
 
 def _gather_tiles(states: Tensor, index: Tensor) -> Tensor:
-    """[tokens, heads, size] gathered by a [tiles, width] index into [tiles, heads, width, size]."""
+    """From [tokens, heads, head_dim], by [tiles, width], to [tiles, heads, width, head_dim]."""
     gathered = states.index_select(0, index.flatten())
     return gathered.view(*index.shape, *states.shape[1:]).transpose(1, 2)

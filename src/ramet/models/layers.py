@@ -28,7 +28,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def enable_full_checkpointing(model: nn.Module) -> None:
-    """That of transformers needs training mode, which turns on dropout."""
+    """Recomputes each layer in the backward pass. transformers' own would turn on dropout."""
     if not decoder_layers(model):
         raise UsageError(
             "This model marks no layer for activation checkpointing. Set "

@@ -62,7 +62,7 @@ class TokenScores(NamedTuple):
     tokens: Tensor
     """[targets, width]: the tokens that were given, then any likeliest ones."""
     logprobs: Tensor
-    """Of those tokens."""
+    """[targets, width]: the log-probability of each of them."""
     entropy: Tensor
     """[targets]; 0 unless it was asked for."""
 
@@ -70,7 +70,7 @@ class TokenScores(NamedTuple):
 def full_scores(
     logits: Tensor, rows: Tensor, tokens: Tensor, options: LogprobOptions
 ) -> TokenScores:
-    """As `sliced_scores`, for a model whose head cannot be applied apart."""
+    """Scores the tokens under `softmax(logits)[rows]`, if the head cannot be applied apart."""
     logprobs = (logits / options.temperature).log_softmax(-1)
     likeliest = logprobs.topk(min(options.top_k, logprobs.shape[1])).indices
     tokens = torch.cat([tokens, likeliest[rows]], 1)
@@ -90,7 +90,7 @@ def sliced_scores(
     *,
     fused: bool = False,
 ) -> TokenScores:
-    """Under `softmax(transform(head(hidden)))[rows]`, with tokens [targets, width].
+    """Scores tokens [targets, width], each under the softmax of its row of `hidden` in `rows`.
 
     With `fused`, all that is done to a slice's logits between its matmuls is compiled.
     """
@@ -133,17 +133,17 @@ class _SlicedScores(torch.autograd.Function):
         top = (total.new_empty(len(hidden), 0), tokens.new_empty(len(hidden), 0))
         ctx.kept, ctx.weight, ctx.fused = {}, weight, fused and len(hidden) > 1
         summarise = compiled(_summarise) if ctx.fused else _summarise
-        for span in _slices(hidden, weight):
-            raw = _raw_logits(hidden, weight, bias, span, onednn)
-            if keep and len(hidden) * span.stop <= KEPT_LOGITS:
-                ctx.kept[span.start] = raw
-            inside, columns = _within(tokens, span)
+        for vocab_slice in _slices(hidden, weight):
+            raw = _raw_logits(hidden, weight, bias, vocab_slice, onednn)
+            if keep and len(hidden) * vocab_slice.stop <= KEPT_LOGITS:
+                ctx.kept[vocab_slice.start] = raw
+            inside, columns = _within(tokens, vocab_slice)
             picked = torch.where(inside, transform(raw[rows[:, None], columns].float()), picked)
-            own_total, own_mean = summarise(raw, transform, options.entropy)
-            mean_logit = mean_logit.lerp(own_mean, (own_total - total).sigmoid())
-            total = torch.logaddexp(total, own_total)
+            slice_total, slice_mean = summarise(raw, transform, options.entropy)
+            mean_logit = mean_logit.lerp(slice_mean, (slice_total - total).sigmoid())
+            total = torch.logaddexp(total, slice_total)
             if options.top_k:
-                top = _merge_top(*top, transform(raw.float()), span.start, options.top_k)
+                top = _merge_top(*top, transform(raw.float()), vocab_slice.start, options.top_k)
         tokens, picked = torch.cat([tokens, top[1][rows]], 1), torch.cat([picked, top[0][rows]], 1)
         entropy = total - mean_logit if options.entropy else mean_logit
         ctx.save_for_backward(hidden, weight, bias, rows, tokens, total, mean_logit)
@@ -162,19 +162,19 @@ class _SlicedScores(torch.autograd.Function):
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         differentiate = compiled(_differentiate) if ctx.fused else _differentiate
         entropy = (mean_logit, d_entropy) if ctx.with_entropy else None
-        for span in _slices(hidden, weight):
-            raw = ctx.kept.pop(span.start, None)
+        for vocab_slice in _slices(hidden, weight):
+            raw = ctx.kept.pop(vocab_slice.start, None)
             if raw is None:
-                raw = _raw_logits(hidden, weight, bias, span, ctx.onednn)
-            inside, columns = _within(tokens, span)
+                raw = _raw_logits(hidden, weight, bias, vocab_slice, ctx.onednn)
+            inside, columns = _within(tokens, vocab_slice)
             places = (rows[:, None] * raw.shape[1] + columns).flatten()
             d_picked = (d_logprobs * inside).flatten()
             d_raw = differentiate(raw, ctx.transform, total, d_total, entropy, places, d_picked)
-            _add_matmul(d_hidden, d_raw, weight[span].to(hidden.dtype))
+            _add_matmul(d_hidden, d_raw, weight[vocab_slice].to(hidden.dtype))
             if d_weight is not None:
-                _add_matmul(d_weight[span], d_raw.T, hidden)
+                _add_matmul(d_weight[vocab_slice], d_raw.T, hidden)
             if d_bias is not None:
-                d_bias[span] = d_raw.sum(0)
+                d_bias[vocab_slice] = d_raw.sum(0)
         return d_hidden.to(hidden.dtype), None, d_bias, *[None] * 7
 
 
@@ -228,15 +228,15 @@ def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _raw_logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, span: slice, onednn: bool
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_slice: slice, onednn: bool
 ) -> Tensor:
     """Before the transform, in the precision of `hidden`."""
-    shift = None if bias is None else bias[span].to(hidden.dtype)
-    return matmul(hidden, weight[span].to(hidden.dtype), shift, onednn=onednn)
+    shift = None if bias is None else bias[vocab_slice].to(hidden.dtype)
+    return matmul(hidden, weight[vocab_slice].to(hidden.dtype), shift, onednn=onednn)
 
 
-def _within(tokens: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+def _within(tokens: Tensor, vocab_slice: slice) -> tuple[Tensor, Tensor]:
     """Which tokens are in the slice, and a column of it for each, without asking the device."""
-    columns = tokens - span.start
-    width = span.stop - span.start
+    columns = tokens - vocab_slice.start
+    width = vocab_slice.stop - vocab_slice.start
     return (columns >= 0) & (columns < width), columns.clamp(0, width - 1)

@@ -106,6 +106,8 @@ class Architecture:
     wrapper: Any = None
     """The config of a model that also reads images, if the files hold it inside one."""
     auto_class: Any = AutoModelForCausalLM
+    adapter: str = ""
+    """The saved adapter that was named, if one was. All else here describes its base."""
 
     @property
     def is_wrapped(self) -> bool:
@@ -143,8 +145,8 @@ class Architecture:
             check_unscaled(self.name, stored)
         return stored
 
-    def load(self, dtype: torch.dtype) -> Any:
-        """Into main memory, through transformers, which renames and converts the weights."""
+    def load(self, dtype: torch.dtype, lora: LoraConfig = NO_LORA) -> Any:
+        """Reads the model and any adapter through transformers, which converts the weights."""
         model, report = read_pretrained(self._from_pretrained, self.name, dtype=dtype)
         if self.is_wrapped:
             log.info("%s also reads images. Only its language model is used, and saved.", self.name)
@@ -167,6 +169,8 @@ class Architecture:
                     f"{self.name} {fault.format(len(keys))}, such as {min(keys)}. Choose a "
                     "complete model, whose config.json describes its weights."
                 )
+        if self.adapter:
+            return read_pretrained(partial(load_adapter, model, lora), self.adapter)
         return model
 
     def _from_pretrained(self, name: str, **options: Any) -> Any:
@@ -200,11 +204,11 @@ def read_model_info(
             f"{name} has no safetensors file, and nothing else is read from a run folder. Run its "
             "train command again, which writes the model anew."
         )
-    base = base_of(name)
-    architecture = read_architecture(base, trusted=trusted)
+    architecture = read_architecture(name, trusted=trusted)
+    base = architecture.name
     # An adapter may bring a tokenizer, with the template that it was trained in.
-    own = name if base == name or _has_file(name, "tokenizer_config.json") else base
-    source = own if tokenizer_name == "auto" else tokenizer_name
+    source = name if base == name or _has_file(name, "tokenizer_config.json") else base
+    source = source if tokenizer_name == "auto" else tokenizer_name
     tokenizer = read_pretrained(AutoTokenizer.from_pretrained, source, trust_remote_code=trusted)
     if not tokenizer.encode("1 + 2", add_special_tokens=False):
         raise UsageError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -268,9 +272,12 @@ def model_files(name: str, *, weights: bool) -> list[Path]:
 
 
 def read_architecture(name: str, *, trusted: bool) -> Architecture:
-    """That of a causal language model, which may be part of one that also reads images."""
+    """Describes a causal language model, which may be part of one that also reads images."""
+    named = locate(name)
+    name = base_of(named)
     config = read_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=trusted)
     whole = Architecture(name, trusted, config, take_quantization(name, config))
+    whole = whole if name == named else replace(whole, adapter=named)
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     text = getattr(config, "text_config", None)
     if type(config) in causal or (
@@ -351,21 +358,18 @@ def build_policy(
 
     Trained weights are fp32 whatever they were stored in: in bf16, most of a small update is lost.
     """
-    name = locate(name)
-    base = base_of(name)
-    adds_adapter = base == name and lora.rank not in ("auto", 0)
-    if base == name and not adds_adapter and (lora.alpha != "auto" or lora.targets or lora.dropout):
+    architecture = read_architecture(name, trusted=trusted)
+    adds_adapter = not architecture.adapter and lora.rank not in ("auto", 0)
+    has_adapter = adds_adapter or (architecture.adapter and lora.rank != 0)
+    has_options = lora.alpha != "auto" or lora.targets or lora.dropout
+    if has_options and not (architecture.adapter or adds_adapter):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
-    architecture = read_architecture(base, trusted=trusted)
     if architecture.is_wrapped:
-        read_pretrained(lambda _: _check_wrapper(architecture, device), base)
-    model, in_files = read_pretrained(lambda _: architecture.open(), base)
+        read_pretrained(lambda _: _check_wrapper(architecture, device), architecture.name)
+    model, in_files = read_pretrained(lambda _: architecture.open(), architecture.name)
     stored = in_files
-    if base != name or not fits_as_stored(model, in_files):
-        frozen = adds_adapter or (base != name and lora.rank != 0)
-        model = architecture.load(dtype if frozen else torch.float32)
-        if base != name:
-            model = read_pretrained(partial(load_adapter, model, lora), name)
+    if architecture.adapter or not fits_as_stored(model, in_files):
+        model = architecture.load(dtype if has_adapter else torch.float32, lora)
         stored = {key: weight.detach() for key, weight in model.named_parameters()}
     with stand_in_weights(model, device, dtype) as renamed:
         if adds_adapter:
@@ -396,10 +400,8 @@ def fits_as_stored(model: Any, stored: Mapping[str, StoredWeight]) -> bool:
 
 
 def read_size(name: str, *, trusted: bool) -> ModelSize:
-    """From the configuration alone, without memory for any weight."""
-    name = locate(name)
-    base = base_of(name)
-    architecture = read_architecture(base, trusted=trusted)
+    """Reads the configuration alone, and takes no memory for any weight."""
+    architecture = read_architecture(name, trusted=trusted)
     with torch.device("meta"):
         model = architecture.empty_model()
     text = model.config.get_text_config()
@@ -411,7 +413,7 @@ def read_size(name: str, *, trusted: bool) -> ModelSize:
         parameters=model.num_parameters(),
         hidden_size=hidden_size,
         vocab_size=text.vocab_size,
-        adapter_rank=0 if base == name else read_pretrained(read_adapter, name).r,
+        adapter_rank=read_adapter(architecture.adapter).r if architecture.adapter else 0,
         num_layers=text.num_hidden_layers,
         num_heads=num_heads,
         kv_dim=head_dim * (getattr(text, "num_key_value_heads", None) or num_heads),

@@ -44,13 +44,10 @@ def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
                 f"{suggestion(target, known)} It has: {', '.join(sorted(known))}."
             )
     # A Mamba layer reads its output projection's weight itself, and would miss an adapter there.
-    rank, is_mamba = (
-        int(lora.rank),
-        re.search("mamba|falcon_h1|nemotron_h", model.config.model_type),
-    )
+    is_mamba = re.search("mamba|falcon_h1|nemotron_h", model.config.model_type)
     config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank if lora.alpha == "auto" else lora.alpha,
+        r=int(lora.rank),
+        lora_alpha=2 * int(lora.rank) if lora.alpha == "auto" else lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=lora.targets or "all-linear",
         exclude_modules=["out_proj"] if is_mamba and not lora.targets else None,
@@ -142,10 +139,10 @@ def plain_adapter(module: Any) -> tuple[Tensor, Tensor, float] | None:
     """A, B and the scale, if the module computes `base_layer(x) + scale * x @ A.T @ B.T`."""
     if not (hasattr(module, "lora_A") and isinstance(module.base_layer, nn.Linear | Nf4Linear)):
         return None
-    first, second = module.lora_A["default"], module.lora_B["default"]
-    if module.lora_variant or second.bias is not None:  # Such as DoRA.
+    lora_a, lora_b = module.lora_A["default"], module.lora_B["default"]
+    if module.lora_variant or lora_b.bias is not None:  # Such as DoRA.
         return None
-    return first.weight, second.weight, module.scaling["default"]
+    return lora_a.weight, lora_b.weight, module.scaling["default"]
 
 
 def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -160,16 +157,16 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 "a linear layer. Name other layers in lora.targets, or set rollout.engine to auto."
             )
         layer = module.base_layer if adapter else module
-        own = dict(layer.named_parameters(recurse=False))
-        own = {name: weight for name, weight in own.items() if id(weight) not in seen}
-        seen.update(map(id, own.values()))
+        named = layer.named_parameters(recurse=False)
+        weights = {name: weight for name, weight in named if id(weight) not in seen}
+        seen.update(map(id, weights.values()))
         if adapter or isinstance(layer, Nf4Linear):
-            own["weight"] = layer.weight
-        for name, weight in own.items():
+            weights["weight"] = layer.weight
+        for name, weight in weights.items():
             whole = full_tensor(weight.detach())
             if adapter and name == "weight":
-                first, second = (full_tensor(part.detach()).float() for part in adapter[:2])
-                whole = whole.float().addmm(second, first, alpha=adapter[2])
+                lora_a, lora_b = (full_tensor(part.detach()).float() for part in adapter[:2])
+                whole = whole.float().addmm(lora_b, lora_a, alpha=adapter[2])
             yield prefix + name, whole
         for name, child in layer.named_children():
             yield from walk(f"{prefix}{name}.", child)

@@ -37,7 +37,11 @@ class Nf4Weight:
 
 
 class Nf4Linear(nn.Module):
-    """A frozen linear layer whose weight is expanded only for the length of one matmul."""
+    """A frozen linear layer whose weight is expanded only for the length of one matmul.
+
+    bitsandbytes' `Linear4bit` will not do: once it has generated on a CPU with bf16 instructions it
+    passes no gradient, and every copy of the model would have its own weights.
+    """
 
     def __init__(self, packed: Tensor, state: Any, bias: nn.Parameter | None) -> None:
         super().__init__()
@@ -55,8 +59,8 @@ class Nf4Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         from bitsandbytes import matmul_4bit
 
-        own = self.quantized
-        result: Tensor = matmul_4bit(input.to(own.state.dtype), own.packed, own.state)
+        packed, state = self.quantized.packed, self.quantized.state
+        result: Tensor = matmul_4bit(input.to(state.dtype), packed, state)
         return result if self.bias is None else result + self.bias
 
 

@@ -26,14 +26,8 @@ class Inputs:
     backend: AttentionBackend | None = None
 
     @classmethod
-    def flat(
-        cls,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        backend: AttentionBackend,
-        device: torch.device,
-    ) -> "Inputs":
-        both = torch.tensor([tokens, positions], device=device)
+    def of_tree(cls, tree: Tree, backend: AttentionBackend, device: torch.device) -> "Inputs":
+        both = torch.tensor([tree.tokens, tree.positions], device=device)
         return cls(both[:1], both[1:], backend)
 
 
@@ -48,7 +42,7 @@ class Pack:
     sources: Tensor
     """For each target, the input token that predicts it. Many targets can have one source."""
     lengths: list[int]
-    """Of each member's completion."""
+    """The tokens in each member's completion."""
 
     def padded(self, values: Tensor) -> Tensor:
         """From [targets, ...] to [members, longest, ...], padded with 0."""
@@ -65,34 +59,34 @@ def shared_packs(
 
     An example with several sequences stays in one pack, and is placed by its last one.
     """
-    spans = [example.sequences() for example in examples]
-    last = [own[-1].tokens for own in spans]
+    by_example = [example.sequences() for example in examples]
+    last = [sequences[-1].tokens for sequences in by_example]
     extra = [
-        sum(len(span.tokens) - common_prefix(span.tokens, tokens) for span in own[:-1])
-        for own, tokens in zip(spans, last, strict=True)
+        sum(len(other.tokens) - common_prefix(other.tokens, final.tokens) for other in earlier)
+        for *earlier, final in by_example
     ]
     for members in split_trees(last, budget, extra):
-        sequences = sorted(span.tokens for i in members for span in spans[i])
-        tree = Tree(sequences)
-        paths = dict(zip(sequences, tree.paths, strict=True))
-        pairs = ((paths[span.tokens], span.sources) for i in members for span in spans[i])
-        sources = [path[place] for path, places in pairs for place in places]
-        backend = tree_backend(tree, device, kernel)
-        inputs = Inputs.flat(tree.tokens, tree.positions, backend, device)
+        packed = [sequence for i in members for sequence in by_example[i]]
+        ordered = sorted(sequence.tokens for sequence in packed)
+        tree = Tree(ordered)
+        paths = dict(zip(ordered, tree.paths, strict=True))
+        pairs = ((paths[sequence.tokens], sequence.sources) for sequence in packed)
+        sources = [path[position] for path, positions in pairs for position in positions]
+        inputs = Inputs.of_tree(tree, tree_backend(tree, device, kernel), device)
         yield _pack(examples, members, inputs, sources)
 
 
 def padded_packs(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[Pack]:
     """Packs of one row a sequence. Padding on the right cannot reach a causal model's results."""
-    spans = [example.sequences() for example in examples]
-    widths = [max(len(span.tokens) for span in own) for own in spans]
+    by_example = [example.sequences() for example in examples]
+    widths = [max(len(row.tokens) for row in rows) for rows in by_example]
     waiting = deque(sorted(range(len(examples)), key=lambda i: -widths[i]))
     while waiting:
         members = [waiting.popleft()]
-        rows, width = list(spans[members[0]]), widths[members[0]]
-        while waiting and (len(rows) + len(spans[waiting[0]])) * width <= budget:
+        rows, width = list(by_example[members[0]]), widths[members[0]]
+        while waiting and (len(rows) + len(by_example[waiting[0]])) * width <= budget:
             members.append(waiting.popleft())
-            rows += spans[members[-1]]
+            rows += by_example[members[-1]]
         ids = [row.tokens + (0,) * (width - len(row.tokens)) for row in rows]
         sources = [n * width + place for n, row in enumerate(rows) for place in row.sources]
         yield _pack(examples, members, Inputs(torch.tensor(ids, device=device)), sources)
@@ -117,7 +111,7 @@ def split_trees(
     where that is least: between groups, if it can. A sequence over the budget is never cut.
     `extra` has the further tokens that come with each sequence.
     """
-    sizes = [len(own) + (extra[i] if extra else 0) for i, own in enumerate(sequences)]
+    sizes = [len(tokens) + (extra[i] if extra else 0) for i, tokens in enumerate(sequences)]
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     shared = [0, *(common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order)), 0]
     start = 0

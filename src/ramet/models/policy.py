@@ -49,9 +49,9 @@ class Policy(nn.Module):
         return len(self.model.get_input_embeddings().weight)
 
     @property
-    def cached_per_token(self) -> int:
+    def kv_elements_per_token(self) -> int:
         """How many numbers a token's keys and values take in all the layers."""
-        return sum(2 * shape.key_heads * shape.size for shape in self.attention)
+        return sum(2 * shape.num_kv_heads * shape.head_dim for shape in self.attention)
 
     @property
     def device(self) -> torch.device:
@@ -97,7 +97,7 @@ class Policy(nn.Module):
         )
 
     def hidden(self, inputs: Inputs) -> Tensor:
-        """What `logits` takes, for every input token: [tokens, size]."""
+        """What `logits` takes, for every input token: [tokens, hidden_size]."""
         arguments: dict[str, Any] = {"input_ids": inputs.token_ids, "use_cache": False}
         if inputs.backend is None:
             arguments["attention_mask"] = torch.ones_like(inputs.token_ids)
@@ -126,34 +126,34 @@ class Policy(nn.Module):
         copy_into(self.weights(), weights)
 
     def update(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """As `load`, one tensor at a time."""
-        own = self.weights()
+        """Copies these weights in, one tensor at a time."""
+        targets = self.weights()
         for name, weight in weights:
-            copy_into({name: own[name]}, {name: weight})
+            copy_into({name: targets[name]}, {name: weight})
 
     def frozen_copy(self, dtype: torch.dtype | None = None) -> "Policy":
         """A copy that is not trained. It shares an adapter's base, if that has the same type."""
-        return self._copy(dtype, trained=False)
+        return self._copy(dtype, trainable=False)
 
     def trained_copy(self) -> "Policy":
-        return self._copy(None, trained=True)
+        return self._copy(None, trainable=True)
 
-    def _copy(self, dtype: torch.dtype | None, *, trained: bool) -> "Policy":
+    def _copy(self, dtype: torch.dtype | None, *, trainable: bool) -> "Policy":
         # Buffers, such as rotary angles, keep their type and so stay exact.
         replacements: dict[int, Any] = {}
         for name, weight in self.model.named_parameters():
-            own = name in self._trained
-            if not (own or weight.is_meta) and dtype in (None, weight.dtype):
+            is_trained = name in self._trained
+            if not (is_trained or weight.is_meta) and dtype in (None, weight.dtype):
                 replacements[id(weight)] = weight
                 continue
-            data = weight.detach().to(dtype or weight.dtype, copy=own)
-            replacements[id(weight)] = nn.Parameter(data, requires_grad=own and trained)
+            data = weight.detach().to(dtype or weight.dtype, copy=is_trained)
+            replacements[id(weight)] = nn.Parameter(data, requires_grad=is_trained and trainable)
         return copy.deepcopy(self, replacements)
 
 
-def copy_into(own: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
+def copy_into(targets: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
     """Copies `weights` in place, but for those that are the very same tensors."""
-    for name, tensor in own.items():
+    for name, tensor in targets.items():
         if tensor.shape != weights[name].shape:
             raise ValueError(f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}")
         source = distribute_like(weights[name], tensor)
@@ -166,11 +166,11 @@ class ValueModel(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        size = policy.model.get_output_embeddings().weight.shape[1]
+        hidden_size = policy.model.get_output_embeddings().weight.shape[1]
         self.backbone = policy.trained_copy()
         self.backbone.separate_head = True
         self.backbone.model.set_output_embeddings(nn.Identity())
-        self.weight = nn.Parameter(torch.zeros(size, device=policy.device))
+        self.weight = nn.Parameter(torch.zeros(hidden_size, device=policy.device))
         self.bias = nn.Parameter(torch.zeros(1, device=policy.device))
 
     @property

@@ -54,15 +54,16 @@ class RewardModel:
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         model = self._loaded()
         inputs = [self._encode(*pair) for pair in zip(prompts, completions, strict=True)]
-        longest = max(len(own["input_ids"]) for own in inputs)
+        longest = max(len(encoded["input_ids"]) for encoded in inputs)
         if longest > (limit := getattr(model.config, "max_position_embeddings", longest)):
             raise ValueError(
                 f"a text has {longest} tokens, and {self.name_or_path} reads {limit} at most"
             )
-        size, scores = max(1, BATCH_TOKENS // longest), []
-        for start in range(0, len(inputs), size):
+        batch_size = max(1, BATCH_TOKENS // longest)
+        scores = []
+        for start in range(0, len(inputs), batch_size):
             batch = self._tokenizer.pad(
-                inputs[start : start + size], padding_side="right", return_tensors="pt"
+                inputs[start : start + batch_size], padding_side="right", return_tensors="pt"
             )
             scores += model(**batch.to(model.device)).logits[:, 0].float().tolist()
         return scores
@@ -83,10 +84,8 @@ class RewardModel:
         if self._model is None:
             log.info("Loading the reward model %s.", self.name_or_path)
             cuda = self._device != "cpu" and torch.cuda.is_available()
-            model = self._architecture.load(
-                self._architecture.config.dtype if cuda else torch.float32
-            )
-            self._model = model.to("cuda" if cuda else "cpu")
+            dtype = self._architecture.config.dtype if cuda else torch.float32
+            self._model = self._architecture.load(dtype).to("cuda" if cuda else "cpu")
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
         # A decoder scores the last token that is not this one.

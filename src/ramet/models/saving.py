@@ -20,15 +20,8 @@ from transformers import GenerationConfig
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError
-from ramet.models.loading import (
-    base_of,
-    fits_as_stored,
-    locate,
-    no_progress_bars,
-    read_architecture,
-    read_pretrained,
-)
-from ramet.models.lora import add_adapter, load_adapter
+from ramet.models.loading import fits_as_stored, no_progress_bars, read_architecture
+from ramet.models.lora import add_adapter
 from ramet.models.policy import copy_into
 from ramet.models.quantized import take_quantization
 from ramet.types import ADAPTER_FILE
@@ -61,13 +54,10 @@ def save_model(model: Any, tokenizer: Any, usage: Mapping[str, Any], path: Path)
 def load_stock_model(
     name: str, lora: LoraConfig, trained: dict[str, Tensor] | None, *, trusted: bool
 ) -> Any:
-    """As transformers' own model, in fp32 on the CPU, with a checkpoint's `trained` weights."""
-    name = locate(name)
-    base = base_of(name)
-    model = read_architecture(base, trusted=trusted).load(torch.float32)
-    if base != name:
-        model = read_pretrained(lambda folder: load_adapter(model, lora, folder), name)
-    elif lora.rank not in ("auto", 0):
+    """Loads transformers' own model, in fp32 on the CPU, with a checkpoint's `trained` weights."""
+    architecture = read_architecture(name, trusted=trusted)
+    model = architecture.load(torch.float32, lora)
+    if not architecture.adapter and lora.rank not in ("auto", 0):
         add_adapter(model, lora, seed=0)
     if trained is not None:
         copy_into({k: p.detach() for k, p in model.named_parameters() if p.requires_grad}, trained)
@@ -166,10 +156,11 @@ def _base_weights(model: Any) -> dict[str, Tensor]:
 
 def _is_unchanged(model: Any, weights: Mapping[str, Tensor]) -> bool:
     try:
-        empty, stored = read_architecture(model.name_or_path, trusted=False).open()
+        architecture = read_architecture(model.name_or_path, trusted=False)
+        empty, stored = architecture.open()
     except (UsageError, OSError):
         return False
-    if not fits_as_stored(empty, stored) or stored.keys() != weights.keys():
+    if architecture.adapter or not fits_as_stored(empty, stored) or stored.keys() != weights.keys():
         return False
     ours, theirs = (
         {key: value for key, value in config.to_diff_dict().items() if key not in _INCIDENTAL}

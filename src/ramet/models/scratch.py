@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from ramet.config.run import SCRATCH
 from ramet.errors import UsageError
 
-HEAD_SIZE = 32
+HEAD_DIM = 32
 MOST_LAYERS, MOST_WIDTH = 24, 1024
 CONTEXT = 2048
 END = "<end>"
@@ -37,10 +37,10 @@ def scratch_folder(name: str) -> Path:
 def _shape(name: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", name.removeprefix(SCRATCH))
     layers, width = map(int, match.groups()) if match else (0, 0)
-    if not (0 < layers <= MOST_LAYERS and 0 < width <= MOST_WIDTH) or width % HEAD_SIZE:
+    if not (0 < layers <= MOST_LAYERS and 0 < width <= MOST_WIDTH) or width % HEAD_DIM:
         raise UsageError(
             f"{name!r} is no model size. Write scratch:LAYERSxWIDTH, such as scratch:4x256, with "
-            f"up to {MOST_LAYERS} layers and a width that is a multiple of {HEAD_SIZE}, up to "
+            f"up to {MOST_LAYERS} layers and a width that is a multiple of {HEAD_DIM}, up to "
             f"{MOST_WIDTH}."
         )
     return layers, width
@@ -60,7 +60,7 @@ def _write(folder: Path, layers: int, width: int) -> None:
         hidden_size=width,
         intermediate_size=3 * width,
         num_hidden_layers=layers,
-        num_attention_heads=width // HEAD_SIZE,
+        num_attention_heads=width // HEAD_DIM,
         max_position_embeddings=CONTEXT,
         bos_token_id=None,
         eos_token_id=0,

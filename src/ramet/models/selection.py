@@ -25,7 +25,7 @@ class Kernels:
 
     onednn: bool = False
     """Whether oneDNN computes a CPU's matmuls, in place of torch's BLAS."""
-    thin: bool = False
+    thin_matmul: bool = False
     """Whether `cpp.thin_matmul` computes those of decoding."""
     paged: str = "torch"
     """Attention while decoding: torch, cpp or triton."""
@@ -37,9 +37,9 @@ class Kernels:
 class AttentionShape:
     """What a kernel is specialised for. A model has one for each call of attention."""
 
-    heads: int
-    key_heads: int
-    size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
     window: int | None
     softcap: float | None
@@ -68,12 +68,13 @@ def select_kernels(
         return True
 
     onednn = device.type == "cpu" and library == "onednn"
-    thin, paged, packs = False, "torch", "torch"
+    thin = False
+    paged = packs = "torch"
     plain = all(shape.plain for shape in distinct)
     if device.type == "cpu" and library == "cpp":
         onednn = cpu.onednn_is_faster(dtype, thin=False)
         thin = cpp.has_thin_matmul(dtype) and passes("The C++ matmul", _compare_thin, [None])
-        fits = dtype != torch.float16 and all(shape.size % 8 == 0 for shape in distinct)
+        fits = dtype != torch.float16 and all(shape.head_dim % 8 == 0 for shape in distinct)
         if fits and passes("C++ attention", partial(_compare_paged, "cpp")):
             paged = "cpp"
         if plain and passes("C++ attention in packs", partial(_compare_packs, "cpp")):
@@ -88,8 +89,8 @@ def select_kernels(
 
 
 def _random(device: torch.device, dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
-    draw = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes]
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
 def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
@@ -108,9 +109,9 @@ def _compare_paged(
     kernel: str, shape: AttentionShape, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Three rows of one prompt, one of another, and one of none."""
-    cache_shape = 64, 2, shape.key_heads, BLOCK_SIZE, shape.size
-    query, cache = _random(device, dtype, (5, shape.heads, shape.size), cache_shape)
-    [sinks] = _random(device, dtype, [shape.heads]) if shape.has_sinks else [None]
+    cache_shape = 64, 2, shape.num_kv_heads, BLOCK_SIZE, shape.head_dim
+    query, cache = _random(device, dtype, (5, shape.num_heads, shape.head_dim), cache_shape)
+    [sinks] = _random(device, dtype, [shape.num_heads]) if shape.has_sinks else [None]
     layer = Layer(shape.scale, shape.window, shape.softcap, sinks)
     blocks = torch.randperm(60, generator=torch.Generator().manual_seed(0)).view(2, 5, 6)
     columns = blocks[0], [83, 83, 83, 16, 0], [3, 0, 0, 1, 1], blocks[1], [1, 17, 90, 5, 33]
@@ -125,7 +126,8 @@ def _compare_packs(
     """A prompt of 40 tokens with responses of 10 and 25, and the gradients."""
     tree = Tree([(0,) * 40 + (1,) * 10, (0,) * 40 + (2,) * 25])
     layer = Layer(shape.scale, shape.window and min(shape.window, 20))
-    sizes = [(75, heads, shape.size) for heads in (shape.heads, shape.key_heads, shape.key_heads)]
+    heads = shape.num_heads, shape.num_kv_heads, shape.num_kv_heads
+    sizes = [(75, count, shape.head_dim) for count in heads]
     inputs = [tensor.requires_grad_() for tensor in _random(device, dtype, *sizes)]
 
     def results(name: str) -> list[Tensor]:

@@ -37,11 +37,9 @@ class _RecordingBackend(TiledBackend):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if key.shape != value.shape:
             raise _MismatchError("its keys and values differ in size")
-        heads, key_heads, size = query.shape[1], key.shape[1], key.shape[2]
+        sizes = query.shape[1], key.shape[1], key.shape[2]
         sinks = layer.sinks is not None
-        self.shapes.append(
-            AttentionShape(heads, key_heads, size, layer.scale, layer.window, layer.softcap, sinks)
-        )
+        self.shapes.append(AttentionShape(*sizes, layer.scale, layer.window, layer.softcap, sinks))
         return super().attend(layer, query, key, value)
 
 
@@ -92,8 +90,7 @@ def _check_tree(
 ) -> list[AttentionShape]:
     tree = Tree(sequences)
     backend = _RecordingBackend(tree, policy.device)
-    inputs = Inputs.flat(tree.tokens, tree.positions, backend, policy.device)
-    logits = policy.logits(policy.hidden(inputs))
+    logits = policy.logits(policy.hidden(Inputs.of_tree(tree, backend, policy.device)))
     for path, wanted in zip(tree.paths, expected, strict=True):
         _compare("a packed forward pass", logits[path], wanted)
     # These sequences are too short to show a missing window, so see that it was passed on.
@@ -139,8 +136,8 @@ def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:
 
 def random_tokens(vocabulary: int, count: int) -> Tokens:
     """The same at every call."""
-    draw = torch.Generator().manual_seed(0)
-    return tuple(torch.randint(vocabulary, (count,), generator=draw).tolist())
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.randint(vocabulary, (count,), generator=generator).tolist())
 
 
 def same_logits(actual: Tensor, expected: Tensor) -> bool:

@@ -59,20 +59,20 @@ class BaseWeights:
 
     def fill(self, model: nn.Module, trained: set[str]) -> None:
         """Reads the model's weights. Sharded copies of a model share those that are not trained."""
-        found = {}
+        loaded = {}
         for name, weight in model.named_parameters():
             if not weight.is_meta:
                 continue
             if not is_sharded(weight):
-                found[name] = self.read(name, weight.dtype)
+                loaded[name] = self.read(name, weight.dtype)
                 continue
             shard = self._frozen_shards.get(name)
             if shard is None:
                 shard = self.read(name, weight.dtype, local_rows(weight))
             if name not in trained:
                 self._frozen_shards[name] = shard
-            found[name] = from_local(shard, weight)
-        assign(model, found)
+            loaded[name] = from_local(shard, weight)
+        assign(model, loaded)
 
 
 def assign(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -82,14 +82,10 @@ def assign(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         for name, old in model.named_parameters()
         if name in weights
     }
-    places = [
-        (module, name, new[id(old)])
-        for module in model.modules()
-        for name, old in module.named_parameters(recurse=False, remove_duplicate=False)
-        if id(old) in new
-    ]
-    for module, name, weight in places:
-        module.register_parameter(name, weight)
+    for name, old in list(model.named_parameters(remove_duplicate=False)):
+        if id(old) in new:
+            path, _, attribute = name.rpartition(".")
+            model.get_submodule(path).register_parameter(attribute, new[id(old)])
 
 
 @contextmanager
@@ -102,10 +98,10 @@ def stand_in_weights(
     then has the name that each had before, by its name now. Weights added meanwhile are left alone.
     """
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    size = max(shape.numel() for shape in shapes.values()) + STAND_IN_SHIFT * len(shapes)
-    draw = torch.Generator(device).manual_seed(0)
-    width = model.get_input_embeddings().weight.shape[1]
-    noise = torch.empty(size, device=device).normal_(std=width**-0.5, generator=draw)
+    numel = max(shape.numel() for shape in shapes.values()) + STAND_IN_SHIFT * len(shapes)
+    generator = torch.Generator(device).manual_seed(0)
+    hidden_size = model.get_input_embeddings().weight.shape[1]
+    noise = torch.empty(numel, device=device).normal_(std=hidden_size**-0.5, generator=generator)
 
     def stand_in(index: int, name: str) -> Tensor:
         if len(shapes[name]) == 1 and name.endswith("weight"):  # A norm's scale.
@@ -120,6 +116,6 @@ def stand_in_weights(
     for name, weight in model.named_parameters():
         if weight in before:
             renamed[name] = before[weight]
-            own = torch.float32 if weight.requires_grad else dtype
-            empty[name] = torch.empty(weight.shape, dtype=own, device="meta")
+            final = torch.float32 if weight.requires_grad else dtype
+            empty[name] = torch.empty(weight.shape, dtype=final, device="meta")
     assign(model, empty)

@@ -52,9 +52,9 @@ def test_sampling_settings_saved_with_the_model_are_ignored(tmp_path, kind):
     plain = load_policy(save_tiny(tmp_path / "plain", kind), CPU)
     opinionated = load_policy(save_tiny(tmp_path / "other", kind, generation=saved), CPU)
     sampling = GroupSampling(6, 10)
-    found = generate(opinionated, PROMPTS, sampling)
-    assert found == generate(plain, PROMPTS, sampling)
-    assert len({completion.token_ids[0] for completion in found[0]}) > 1
+    actual = generate(opinionated, PROMPTS, sampling)
+    assert actual == generate(plain, PROMPTS, sampling)
+    assert len({completion.token_ids[0] for completion in actual[0]}) > 1
 
 
 def test_tokens_are_drawn_from_the_tempered_softmax(llama):
@@ -82,8 +82,8 @@ def test_tokens_are_drawn_from_the_tempered_softmax(llama):
 )
 def test_even_draws_give_each_kept_token_its_share(options, shares):
     probs = torch.tensor([[0.1, 0.4, 0.0, 0.2, 0.3]])
-    draws = [i / 1000 for i in range(1000)] + [1 - 2**-24]
-    sampled = sample(probs.log(), torch.tensor([draws]), Distribution(**options))
+    uniforms = [i / 1000 for i in range(1000)] + [1 - 2**-24]
+    sampled = sample(probs.log(), torch.tensor([uniforms]), Distribution(**options))
     [tokens], [logprobs], _ = read_sampled(sampled)
     counts = Counter(tokens)
     assert set(counts) == {token for token, share in enumerate(shares) if share}
@@ -95,12 +95,12 @@ def test_a_draw_picks_the_token_that_a_running_sum_over_the_vocabulary_does():
     torch.manual_seed(0)
     logits = (3 * torch.randn(6, 3000)).masked_fill(torch.rand(6, 3000) < 0.7, -torch.inf)
     logits[0, :1000] = logits[1, 2000:] = -torch.inf
-    draws = torch.cat([torch.rand(6, 500), torch.tensor([[0, 1 - 2**-24]] * 6)], 1)
-    tokens = torch.tensor(read_sampled(sample(logits, draws, Distribution()))[0])
+    uniforms = torch.cat([torch.rand(6, 500), torch.tensor([[0, 1 - 2**-24]] * 6)], 1)
+    tokens = torch.tensor(read_sampled(sample(logits, uniforms, Distribution()))[0])
     probs = logits.double().softmax(-1)
-    ends, own = probs.cumsum(-1).gather(1, tokens), probs.gather(1, tokens)
-    assert (own > 0).all()
-    assert ((ends - own - 1e-6 <= draws) & (draws < ends + 1e-6)).all()
+    ends, picked = probs.cumsum(-1).gather(1, tokens), probs.gather(1, tokens)
+    assert (picked > 0).all()
+    assert ((ends - picked - 1e-6 <= uniforms) & (uniforms < ends + 1e-6)).all()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -110,8 +110,8 @@ def test_a_prompt_gives_the_same_result_alone_and_in_any_batch(tmp_path, kind):
     for rows, pack_tokens in [(64, 64), (7, 1), (2, 64), (1, 8)]:
         together = generate(policy, PROMPTS, sampling, rows=rows, pack_tokens=pack_tokens)
         assert token_ids(together) == token_ids(alone)
-        for found, wanted in zip(together, alone, strict=True):
-            assert found[0].logprobs == pytest.approx(wanted[0].logprobs, abs=1e-4)
+        for actual, wanted in zip(together, alone, strict=True):
+            assert actual[0].logprobs == pytest.approx(wanted[0].logprobs, abs=1e-4)
 
 
 def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
@@ -133,18 +133,18 @@ def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
 def test_a_small_cache_is_allocated_once_within_its_budget_and_changes_no_token(llama, rows):
     policy, sampling = load_policy(llama, CPU), GroupSampling(4, 64)
     prompts = [(1, i, *range(30)) for i in range(5)]
-    budget = rows * 96 * policy.cached_per_token * 4
+    budget = rows * 96 * policy.kv_elements_per_token * 4
     engine, allocations, recomputed = make_engine(policy, cache_bytes=budget), [], []
     allocate, prefill = engine.runner.allocate, engine.runner.prefill
     engine.runner.allocate = lambda blocks: allocations.append(blocks) or allocate(blocks)
-    engine.runner.prefill = lambda own: (
-        recomputed.extend(p for p in own if len(p.tokens) > 32) or prefill(own)
+    engine.runner.prefill = lambda prefills: (
+        recomputed.extend(p for p in prefills if len(p.tokens) > 32) or prefill(prefills)
     )
-    found = run_engine(engine, prompts, sampling, ends=NEVER)
+    actual = run_engine(engine, prompts, sampling, ends=NEVER)
     assert len(allocations) == 1
     assert recomputed
     assert budget / 2 < sum(cache.nbytes for cache in engine.runner.caches) <= budget
-    assert token_ids(found) == token_ids(generate(policy, prompts, sampling, ends=NEVER))
+    assert token_ids(actual) == token_ids(generate(policy, prompts, sampling, ends=NEVER))
     engine.sleep()
     assert not engine.runner.caches
 
@@ -210,14 +210,14 @@ def test_a_model_that_reads_its_padding_is_never_padded(tmp_path):
 
 
 def test_either_engine_can_be_chosen_and_samples_the_same(train, tmp_path):
-    found = {}
+    actual = {}
     for engine in ("native", "transformers"):
         train("--rollout.engine", engine, "--out", engine, "--steps", 1)
         folder = RUN.with_name(engine)
         assert json.loads((folder / "run.json").read_text())["resolved"]["rollout.engine"] == engine
         rows = contents(folder)[1]["train-1.jsonl"].splitlines()
-        found[engine] = [json.loads(row)["response"] for row in rows]
-    assert found["native"] == found["transformers"]
+        actual[engine] = [json.loads(row)["response"] for row in rows]
+    assert actual["native"] == actual["transformers"]
     hybrid = ["--model", save_tiny(tmp_path / "hybrid", "lfm2"), "--rollout.engine", "native"]
     assert "Set it to auto" in train(*hybrid, expect=2)[1]
 

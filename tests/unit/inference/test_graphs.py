@@ -71,12 +71,12 @@ def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, c
     engine, eager = (make_engine(load_policy(path, CPU, kernels="cpp")) for _ in range(2))
     engine.runner.model.set_compiled(True)
     for sampling in [GroupSampling(8, 20), GroupSampling(3, 70), GroupSampling(1, 3)]:
-        found, wanted = (run_engine(own, PROMPTS, sampling) for own in (engine, eager))
-        assert token_ids(found) == token_ids(wanted)
+        actual, wanted = (run_engine(either, PROMPTS, sampling) for either in (engine, eager))
+        assert token_ids(actual) == token_ids(wanted)
         assert compilations.frame_count == 2  # The layer, and the sampler.
-        for own in (engine, eager):
-            own.sleep()
-            own.update_weights(scaled(own, 1.1))
+        for either in (engine, eager):
+            either.sleep()
+            either.update_weights(scaled(either, 1.1))
 
 
 def test_replayed_traces_give_eagers_tokens(tmp_path):

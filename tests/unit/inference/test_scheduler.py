@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ramet.inference.base import Sample, SamplingParams
 from ramet.inference.block_manager import BlockManager, slot
-from ramet.inference.scheduler import Scheduler, most_blocks
+from ramet.inference.scheduler import Scheduler, max_blocks
 from ramet.kernels.paged import BLOCK_SIZE
 
 REQUESTS = st.lists(
@@ -24,10 +24,10 @@ REQUESTS = st.lists(
 
 
 def assert_every_block_is_free_or_counted(scheduler):
-    tables = [own.blocks for own in (*scheduler.running.values(), *scheduler.rows())]
+    tables = [holder.blocks for holder in (*scheduler.running.values(), *scheduler.rows())]
     held, blocks = Counter(block for table in tables for block in table), scheduler.blocks
-    assert sorted([*held, *blocks._free]) == list(range(1, blocks.count + 1))
-    assert blocks._references == [held[block] for block in range(blocks.count + 1)]
+    assert sorted([*held, *blocks._free]) == list(range(1, blocks.num_blocks + 1))
+    assert blocks._ref_counts == [held[block] for block in range(blocks.num_blocks + 1)]
     return held
 
 
@@ -46,10 +46,10 @@ def run(schedule, cache, held):
     rows = [(group, row) for group in schedule.groups for row in group.rows]
     for group, row in rows:
         assert held[row.blocks[-1]] == 1
-        cache[slot(row.blocks, row.written)] = (*group.prompt, *row.samples[0].tokens)
+        cache[slot(row.blocks, row.num_cached_tokens)] = (*group.prompt, *row.samples[0].tokens)
     for group, row in rows:
         places = [slot(group.blocks, i) for i in range(len(group.prompt) - 1)]
-        places += [slot(row.blocks, i) for i in range(row.written + 1)]
+        places += [slot(row.blocks, i) for i in range(row.num_cached_tokens + 1)]
         for sample in row.samples:
             whole = (*sample.prompt, *sample.tokens)
             assert [cache[place] for place in places] == [whole[: i + 1] for i in range(len(whole))]
@@ -64,7 +64,7 @@ def test_no_block_is_leaked_shared_while_written_or_freed_twice(groups, rows, sp
         for _ in range(samples)
     ]
     scheduler, cache, finished = Scheduler(rows), {}, []
-    scheduler.blocks = BlockManager(max(most_blocks(sample) for _, sample in arrivals) + spare)
+    scheduler.blocks = BlockManager(max(max_blocks(sample) for _, sample in arrivals) + spare)
     for step in range(31 + 50 * len(arrivals)):
         scheduler.waiting += [sample for at, sample in arrivals if at == step]
         if random.random() < 0.02:
@@ -80,4 +80,4 @@ def test_no_block_is_leaked_shared_while_written_or_freed_twice(groups, rows, sp
         finished += scheduler.advance()
         assert_every_block_is_free_or_counted(scheduler)
     assert Counter(map(id, finished)) == Counter(id(sample) for _, sample in arrivals)
-    assert scheduler.blocks.free == scheduler.blocks.count
+    assert scheduler.blocks.num_free_blocks == scheduler.blocks.num_blocks

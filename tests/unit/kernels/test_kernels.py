@@ -66,19 +66,21 @@ def test_the_thin_matmul_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "size", "window", "parts"),
+    ("heads", "num_kv_heads", "size", "window", "parts"),
     [(6, 2, 64, None, 1), (2, 2, 10, None, 3), (4, 1, 40, 9, 2)],
 )
 def test_tree_attention_and_its_gradient_equal_naive_ones(
-    monkeypatch, heads, key_heads, size, window, parts
+    monkeypatch, heads, num_kv_heads, size, window, parts
 ):
     monkeypatch.setattr(cpp, "_tree_parts", lambda heads: parts)
     prompt, layer = (1,) * 37, attention.Layer(0.3, window)
     tree = Tree([prompt + (2,) * 50, (*prompt, 2, 2, 3), prompt + (4,) * 20, (1, 5), (6,)])
-    shapes = [(len(tree.tokens), count, size) for count in (heads, key_heads, key_heads)]
+    shapes = [(len(tree.tokens), count, size) for count in (heads, num_kv_heads, num_kv_heads)]
     query, key, value = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     seen = {i: path[: n + 1][-(window or 99) :] for path in tree.paths for n, i in enumerate(path)}
-    wanted = [paged_cases.naive(layer, query[i], key[own], value[own]) for i, own in seen.items()]
+    wanted = [
+        paged_cases.naive(layer, query[i], key[keys], value[keys]) for i, keys in seen.items()
+    ]
     results = CppBackend(tree).attend(layer, *inputs), torch.stack(wanted).float()
     torch.testing.assert_close(*results)
     direction = torch.randn(query.shape)
@@ -144,10 +146,10 @@ def test_tree_attention_does_not_follow_torchs_default_type():
     wanted = gradient()
     torch.set_default_dtype(torch.float64)
     try:
-        found = gradient()
+        actual = gradient()
     finally:
         torch.set_default_dtype(torch.float32)
-    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(actual, wanted)
 
 
 @pytest.mark.parametrize("sharpness", [0.0, 1.0, 8.0])

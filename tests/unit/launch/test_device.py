@@ -93,9 +93,9 @@ def test_packs_and_rows_follow_the_cards_memory(monkeypatch, gigabytes, rank, pa
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
-    found = resolve_device_config(load_config(None, {"lora.rank": rank}), QWEN, 10**6)
-    assert (found.precision, found.compile) == ("bf16", True)
-    assert (found.memory.limits.pack_tokens, found.memory.limits.max_rows) == (pack_tokens, rows)
+    fitted = resolve_device_config(load_config(None, {"lora.rank": rank}), QWEN, 10**6)
+    assert (fitted.precision, fitted.compile) == ("bf16", True)
+    assert (fitted.memory.limits.pack_tokens, fitted.memory.limits.max_rows) == (pack_tokens, rows)
 
 
 def test_without_a_compiler_a_run_is_eager_and_says_so(train, monkeypatch):

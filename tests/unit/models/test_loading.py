@@ -37,10 +37,10 @@ def assert_same_logprobs(policy, model):
 
 
 def assert_same_weights(policy, model):
-    found, wanted = policy.model.state_dict(), model.state_dict()
-    assert found.keys() == wanted.keys()
+    actual, wanted = policy.model.state_dict(), model.state_dict()
+    assert actual.keys() == wanted.keys()
     for name, weight in wanted.items():
-        assert torch.equal(found[name], weight), name
+        assert torch.equal(actual[name], weight), name
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -71,8 +71,8 @@ def test_a_stored_head_that_differs_from_its_tied_embedding_is_read_as_transform
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss", "mixtral"])
 def test_the_weights_for_vllm_are_those_of_the_models_files(tmp_path, kind):
     path = save_tiny(tmp_path, kind, **({} if kind in FAST else {"num_local_experts": 4}))
-    found = dict(checkpoint_weights(load_policy(path, CPU), torch.float32))
-    torch.testing.assert_close(found, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
+    actual = dict(checkpoint_weights(load_policy(path, CPU), torch.float32))
+    torch.testing.assert_close(actual, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
 
 
 def test_the_weights_for_vllm_have_the_adapter_added_in(llama):

@@ -60,9 +60,9 @@ def test_the_gradient_equals_that_of_pefts_own_model(tmp_path, kind):
     _, [gradients] = step_gradients(learner, groups)
     losses = []
     for group in plain:
-        found = naive_logprobs(stock, [(r["prompt"], r["tokens"]) for r in group], 0.8)
+        actual = naive_logprobs(stock, [(r["prompt"], r["tokens"]) for r in group], 0.8)
         advantages = naive.group_advantages("grpo", [r["reward"] for r in group])
-        losses += [-advantage * row for advantage, row in zip(advantages, found, strict=True)]
+        losses += [-advantage * row for advantage, row in zip(advantages, actual, strict=True)]
     torch.cat(losses).mean().backward()
     assert_same_gradients(gradients, stock)
 
@@ -119,9 +119,11 @@ def test_the_frozen_base_is_stored_once_in_the_compute_type(llama):
     learner = make_learner(llama, {"lora.rank": 4, "algorithm.kl": 0.1}, mixed=True)
     reference = next(part.model for part in learner.components if hasattr(part, "model"))
     copies = [learner.policy, reference, learner.policy.frozen_copy(torch.bfloat16)]
-    base = {p.data_ptr(): p for own in copies for n, p in own.named_parameters() if "lora" not in n}
+    base = {
+        p.data_ptr(): p for model in copies for n, p in model.named_parameters() if "lora" not in n
+    }
     assert sum(p.nbytes for p in base.values()) == 2 * stock_model(llama).num_parameters()
-    assert {w.dtype for own in copies[:2] for w in own.weights().values()} == {torch.float32}
+    assert {w.dtype for model in copies[:2] for w in model.weights().values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", thorough("fp16")])

@@ -68,7 +68,9 @@ def test_logprobs_and_gradients_are_those_of_a_stock_model_with_rounded_weights(
 def test_every_copy_shares_one_base_of_half_a_byte_a_weight(path):
     policy = load_policy(path, CPU, LoraConfig(rank=4, quantize="nf4"), dtype=torch.bfloat16)
     copies = [policy, policy.trained_copy(), policy.frozen_copy(torch.bfloat16)]
-    layers = [layer for own in copies for layer in own.modules() if isinstance(layer, Nf4Linear)]
+    layers = [
+        layer for model in copies for layer in model.modules() if isinstance(layer, Nf4Linear)
+    ]
     held = {id(layer.quantized): layer.quantized.packed.nbytes for layer in layers}
     matrices = [w for w in stock_model(path).model.layers.parameters() if w.ndim == 2]
     assert sum(held.values()) == sum(weight.numel() for weight in matrices) / 2

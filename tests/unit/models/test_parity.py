@@ -65,8 +65,8 @@ def test_sampled_logprobs_equal_stock(model, kernels):
         wanted = naive_logprobs(
             stock_model(path), [(p, c.token_ids) for p, c in pairs], TEMPERATURE
         )
-    found = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs])
-    torch.testing.assert_close(found, torch.cat(wanted), atol=1e-4, rtol=0)
+    actual = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs])
+    torch.testing.assert_close(actual, torch.cat(wanted), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("pack_tokens", [thorough(1), 100, thorough(4096)])
@@ -128,10 +128,10 @@ def test_random_trees_score_as_separate_rows(tmp_path):
 
     for pack_tokens in (16, 300, 4096):
         pairs = [(tokens(4), tokens(rng.choice([2, 6, 90]))) for _ in range(40)]
-        found = make_learner(path, pack_tokens=pack_tokens).score([Example(*p) for p in pairs])
+        actual = make_learner(path, pack_tokens=pack_tokens).score([Example(*p) for p in pairs])
         with torch.no_grad():
             wanted = naive_logprobs(stock, pairs)
-        torch.testing.assert_close(found, pad_sequence(wanted, True), atol=1e-4, rtol=0)
+        torch.testing.assert_close(actual, pad_sequence(wanted, True), atol=1e-4, rtol=0)
 
 
 def test_the_probe_catches_a_hybrid_that_the_layer_list_lets_through(tmp_path, monkeypatch, caplog):
@@ -146,8 +146,8 @@ def test_an_unknown_logit_transform_falls_back_to_the_models_own_logits(tmp_path
     learner = make_learner(path)
     assert not learner.policy.separate_head
     pairs = [((1, 2, 3), (4, 5)), ((6,), (7, 8, 9, 10))]
-    found = learner.score([Example(*pair) for pair in pairs])
-    torch.testing.assert_close(found, pad_sequence(naive_logprobs(stock_model(path), pairs), True))
+    actual = learner.score([Example(*pair) for pair in pairs])
+    torch.testing.assert_close(actual, pad_sequence(naive_logprobs(stock_model(path), pairs), True))
 
 
 def test_a_model_that_also_reads_images_is_trained_and_saved_as_its_language_model(train):

@@ -22,32 +22,32 @@ static void multiply(const float* a, int64_t row_stride, int64_t step, const flo
 }
 
 struct Tree {
-  const float *query, *key, *value;  // [tokens, heads or key heads, size]
+  const float *query, *key, *value;  // [tokens, heads or KV heads, head_dim]
   const int32_t *positions, *ends;
   float *result, *logsumexp;
   const float* d_result;
-  float *d_query, *d_key, *d_value;  // The last two are [parts, tokens, heads, size], and hold zeros.
-  int64_t tokens, heads, key_heads, size, window, parts;
+  float *d_query, *d_key, *d_value;  // The last two are [parts, tokens, heads, head_dim], and hold zeros.
+  int64_t tokens, heads, num_kv_heads, head_dim, window, parts;
   float scale;
 };
 
 struct Tile {
   const Tree& t;
   int64_t head, start, count;
-  int64_t width = (t.size + PANEL - 1) / PANEL * PANEL;  // A head's size, padded with zeros.
+  int64_t width = (t.head_dim + PANEL - 1) / PANEL * PANEL;  // A head's size, padded with zeros.
   int64_t rows = 0;                                      // The keys, padded to a multiple of four.
   std::vector<int64_t> needed;
   Buffer keys, values, query_rows, query_columns, weights, result_columns;
 
   Tile(const Tree& t, int64_t head) : t(t), head(head) {}
-  int64_t place(int64_t lane) const { return ((start + lane) * t.heads + head) * t.size; }
+  int64_t place(int64_t lane) const { return ((start + lane) * t.heads + head) * t.head_dim; }
 
-  // The tile's part of a [tokens, heads, size] tensor, as [PANEL, width] and as [width, PANEL].
+  // The tile's part of a [tokens, heads, head_dim] tensor, as [PANEL, width] and as [width, PANEL].
   void read(const float* from, float factor, Buffer& by_row, Buffer& by_column) const {
     by_row.reserve(PANEL * width), by_column.reserve(PANEL * width);
     std::fill_n(by_row.data, PANEL * width, 0.f);
     for (int64_t lane = 0; lane < count; lane++)
-      for (int64_t d = 0; d < t.size; d++) by_row.data[lane * width + d] = factor * from[place(lane) + d];
+      for (int64_t d = 0; d < t.head_dim; d++) by_row.data[lane * width + d] = factor * from[place(lane) + d];
     for (int64_t d = 0; d < width; d++)
       for (int64_t lane = 0; lane < PANEL; lane++)
         by_column.data[d * PANEL + lane] = by_row.data[lane * width + d];
@@ -55,16 +55,16 @@ struct Tile {
 
   void write(const Buffer& by_column, const float* factors, float* to) const {
     for (int64_t lane = 0; lane < count; lane++)
-      for (int64_t d = 0; d < t.size; d++)
+      for (int64_t d = 0; d < t.head_dim; d++)
         to[place(lane) + d] = factors[lane] * by_column.data[d * PANEL + lane];
   }
 
   void gather(const float* from, Buffer& to) const {
-    int64_t key_head = head / (t.heads / t.key_heads);
+    int64_t kv_head = head / (t.heads / t.num_kv_heads);
     to.reserve(rows * width);
     std::fill(to.data + needed.size() * width, to.data + rows * width, 0.f);
     for (size_t n = 0; n < needed.size(); n++)
-      std::copy_n(from + (needed[n] * t.key_heads + key_head) * t.size, t.size, to.data + n * width);
+      std::copy_n(from + (needed[n] * t.num_kv_heads + kv_head) * t.head_dim, t.head_dim, to.data + n * width);
   }
 
   // Moves to the queries from `first` on. `weights` then has their logits, [rows, PANEL].
@@ -78,7 +78,7 @@ struct Tile {
     gather(t.key, keys), gather(t.value, values);
     read(t.query, t.scale, query_rows, query_columns);
     weights.reserve(rows * PANEL), result_columns.reserve(width * PANEL);
-    multiply(keys.data, width, 1, query_columns.data, weights.data, rows, t.size, PANEL);
+    multiply(keys.data, width, 1, query_columns.data, weights.data, rows, t.head_dim, PANEL);
     std::fill(weights.data + needed.size() * PANEL, weights.data + rows * PANEL, HIDDEN);
     for (size_t n = 0; n < needed.size(); n++) {
       int64_t j = needed[n];
@@ -104,7 +104,7 @@ extern "C" void tree_attention(ParallelFor parallel_for, const Tree* arguments) 
         for (int64_t n = 0; n < tile.rows; n++) total += logits[2 * n] = exp_of(logits[2 * n] - highest);
         for (int64_t l = 0, lane = v * LANES; l < LANES && lane < tile.count; l++, lane++) {
           shares[lane] = 1 / total[l];
-          t.logsumexp[tile.place(lane) / t.size] = highest[l] + std::log(total[l]);
+          t.logsumexp[tile.place(lane) / t.head_dim] = highest[l] + std::log(total[l]);
         }
       }
       multiply(tile.values.data, 1, tile.width, tile.weights.data, tile.result_columns.data,
@@ -125,8 +125,8 @@ extern "C" void tree_attention_backward(ParallelFor parallel_for, const Tree* ar
       by_key.reserve(tile.rows * tile.width);
       multiply(weights.data, PANEL, 1, by_row.data, by_key.data, tile.rows, tile.count, tile.width);
       for (size_t n = 0; n < tile.needed.size(); n++) {
-        float* own = to + ((part * t.tokens + tile.needed[n]) * t.heads + tile.head) * t.size;
-        for (int64_t d = 0; d < t.size; d++) own[d] += by_key.data[n * tile.width + d];
+        float* sum = to + ((part * t.tokens + tile.needed[n]) * t.heads + tile.head) * t.head_dim;
+        for (int64_t d = 0; d < t.head_dim; d++) sum[d] += by_key.data[n * tile.width + d];
       }
     };
     for (int64_t first = part * PANEL; first < t.tokens; first += t.parts * PANEL) {
@@ -134,12 +134,12 @@ extern "C" void tree_attention_backward(ParallelFor parallel_for, const Tree* ar
       tile.read(t.d_result, 1, d_rows, d_columns);
       float logsumexps[PANEL] = {}, means[PANEL] = {}, scales[PANEL];
       for (int64_t lane = 0; lane < tile.count; lane++)
-        logsumexps[lane] = t.logsumexp[tile.place(lane) / t.size], scales[lane] = t.scale;
-      for (int64_t d = 0; d < t.size; d++)
+        logsumexps[lane] = t.logsumexp[tile.place(lane) / t.head_dim], scales[lane] = t.scale;
+      for (int64_t d = 0; d < t.head_dim; d++)
         for (int64_t lane = 0; lane < tile.count; lane++)
           means[lane] += d_columns.data[d * PANEL + lane] * t.result[tile.place(lane) + d];
       d_logits.reserve(tile.rows * PANEL);
-      multiply(tile.values.data, tile.width, 1, d_columns.data, d_logits.data, tile.rows, t.size, PANEL);
+      multiply(tile.values.data, tile.width, 1, d_columns.data, d_logits.data, tile.rows, t.head_dim, PANEL);
       Vector *weights = tile.weights.vectors(), *gradients = d_logits.vectors();
       for (int64_t n = 0; n < 2 * tile.rows; n++) {
         weights[n] = exp_of(weights[n] - ((Vector*)logsumexps)[n % 2]);
