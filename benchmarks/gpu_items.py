@@ -19,7 +19,7 @@ import ramet
 from ramet.inference.base import SamplingParams
 from ramet.inference.build import build_engine
 from ramet.launch.device import resolve_device_config
-from ramet.launch.local import LearnerRank
+from ramet.launch.learner_rank import LearnerRank
 from ramet.launch.memory import peak_memory
 from ramet.models.device import GIGABYTE, use_device
 from ramet.models.loading import load_policy, read_size

@@ -18,9 +18,9 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from helpers.tiny import NEVER, make_engine, make_group, run_engine
 
 from ramet import load_config
+from ramet.launch.allocator import keep_freed_memory
 from ramet.launch.device import resolve_device_config
 from ramet.launch.memory import peak_memory
-from ramet.launch.process import keep_freed_memory
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import GIGABYTE
 from ramet.models.loading import load_policy, read_size

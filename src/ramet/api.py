@@ -7,17 +7,19 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from ramet.check.golds import Findings, check_golds
+from ramet.check.findings import Findings
+from ramet.check.golds import check_golds
 from ramet.config import Config
-from ramet.config.load import flatten, load_config, recipe_names, stored_values
-from ramet.config.task import ANY_TASK_KEYS
+from ramet.config.load import flatten, load_config, recipe_names
+from ramet.deploy.retarget import choose_task, without_replaced_tasks
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
-from ramet.execution.objects import is_object
+from ramet.launch.allocator import GivingMemoryBack
 from ramet.launch.gpus import parse_cards
-from ramet.launch.process import GivingMemoryBack, ranks_for, torchrun_env
+from ramet.launch.process import ranks_for, torchrun_env
 from ramet.metrics.callbacks import Callback, check_callback
 from ramet.metrics.console import Display, duration
 from ramet.metrics.rollouts import add_prefix, paired_changes
@@ -27,10 +29,10 @@ from ramet.runs.folder import RunFolder, check_free, open_run_folder
 from ramet.runs.policies import SavedPolicy, find_policy
 from ramet.runs.provenance import check_starting_model, code_hashes
 from ramet.trainer.correctness import GRADING_CODE
-from ramet.trainer.objects import as_overrides, using_objects
+from ramet.trainer.objects import SETTINGS, as_overrides, using_objects
 from ramet.trainer.resume import open_run
 from ramet.trainer.validate import check_training_settings, resolve_config, with_absolute_paths
-from ramet.types import BASE, Stage
+from ramet.types import BASE, MAIN_SET, ONLY_TASK, Metrics, Stage
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
@@ -90,31 +92,24 @@ def train(
         >>> def score(response, answer): return float(response.strip() == str(answer))
         >>> ramet.train({"steps": 5}, train_dataset=rows, reward_funcs=score)  # doctest: +SKIP
     """
+    overrides = _object_settings(locals())
     if _serve_as_other_rank():
         return Result(None, {}, [])
     callbacks = callbacks if isinstance(callbacks, Sequence) else [callbacks]
     for callback in callbacks:
         check_callback(callback)
-    overrides = as_overrides(
-        train_dataset=train_dataset,
-        eval_dataset=eval_dataset,
-        reward_funcs=reward_funcs,
-        task=task,
-        tasks=tasks,
-        environment=environment,
-        tools=tools,
-        model=model,
-        tokenizer=tokenizer,
-        sampler=sampler,
-        advantage=advantage,
-        loss=loss,
-    )
     with (
         Display().showing() as display,
         using_objects(config, overrides) as settings,
         GivingMemoryBack(),
     ):
         return read_result(_train(settings, display, callbacks, accept_changes=accept_changes))
+
+
+def _object_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `train` or `evaluate` that stand for settings, by those settings' keys."""
+    given = {name: value for name, value in arguments.items() if name in SETTINGS}
+    return as_overrides(arguments["tasks"], **given)
 
 
 def _train(
@@ -163,7 +158,8 @@ def evaluate(
 
     Args:
         config: A run's folder, a file of saved responses, or settings that name a model.
-        overrides: Settings that replace those, by nested or dotted keys.
+        overrides: Settings that replace those, by nested or dotted keys. If `task.name` is the
+            name of one of a mix's tasks, only that one is evaluated.
         step: The run's checkpoint to evaluate. By default it is the final model or, if the run has
             not finished, its newest checkpoint.
         best: Evaluate the policy that `checkpoint.best` kept.
@@ -175,38 +171,91 @@ def evaluate(
     Examples:
         >>> ramet.evaluate("runs/mine", base=True).metrics["change/pass@1"]  # doctest: +SKIP
     """
-    changes = flatten(overrides or {}) | as_overrides(
-        train_dataset=train_dataset,
-        eval_dataset=eval_dataset,
-        reward_funcs=reward_funcs,
-        task=task,
-        tasks=tasks,
-        environment=environment,
-        tools=tools,
-        model=model,
-        tokenizer=tokenizer,
-    )
+    changes = flatten(overrides or {}) | _object_settings(locals())
     with Display().showing() as display:
-        source, saved = evaluation_source(config, changes, step, best=best)
+        source, saved = _evaluation_source(config, changes, step, best=best)
         if saved is None and (base or best or step is not None):
             raise UsageError(
                 "A step, the best policy and the base are a run's. Give only its folder."
             )
+        only = ONLY_TASK
+        if isinstance(source, Config):
+            only, changes = choose_task(source, changes)
         with using_objects(source, changes) as settings, GivingMemoryBack():
-            return _evaluate(settings, saved, display, base=base)
+            return _evaluate(settings, saved, only, display, base=base)
 
 
-def _evaluate(config: Config, saved: SavedPolicy | None, display: Display, *, base: bool) -> Result:
-    folder = None if config.out == "auto" else RunFolder(Path(config.out).expanduser())
-    if folder is not None:
-        check_free(folder.path)
+def _evaluation_source(
+    source: Config | Mapping[str, Any] | Location,
+    overrides: Mapping[str, Any],
+    step: int | None,
+    *,
+    best: bool,
+) -> tuple[Config | Mapping[str, Any], SavedPolicy | None]:
+    """The settings that `overrides` apply to, and the run's policy if it is one that is meant."""
+    if isinstance(source, Config | Mapping):
+        return source, None
+    if Path(source).suffix == ".toml" or (source in recipe_names() and not os.path.exists(source)):
+        # Their `model` is the untrained one, which few would mean.
+        if not {"model", "eval.responses"} & overrides.keys():
+            raise UsageError(
+                f"{source} holds settings, and is not a run folder. Give the run's folder, or add "
+                "--model NAME to evaluate that model with these settings."
+            )
+        texts = {key: value for key, value in overrides.items() if isinstance(value, str)}
+        _, texts = choose_task(load_config(source), texts)
+        return load_config(source, {"out": "auto", **texts}), None
+    if os.path.isfile(source):
+        return {"eval.responses": source}, None
+    run = RunFolder(Path(source).expanduser())
+    if run.info() is None:
+        raise UsageError(
+            f"{source} is not a run folder, nor a file of responses. Give a model as --model."
+        )
+    saved = None if "model" in overrides else find_policy(run, step, best=best)
+    config = saved.config() if saved else load_config(run.config(), {"out": "auto"})
+    return without_replaced_tasks(config, overrides), saved
+
+
+def _evaluate(
+    config: Config, saved: SavedPolicy | None, only: str, display: Display, *, base: bool
+) -> Result:
+    """`only` is the one task of a mix to evaluate, if one was chosen."""
+    out = None if config.out == "auto" else Path(config.out).expanduser()
+    if out is not None:
+        check_free(out)
     if saved and base:
         check_starting_model(saved.run)
-    if config.eval.responses:
-        return _save_evaluation(config, [evaluate_saved(config, folder)], folder)
+    with TemporaryDirectory(prefix="ramet-") as scratch:
+        folder = RunFolder(out or Path(scratch))
+        if config.eval.responses:
+            stages = [evaluate_saved(config.for_task(only) if only else config, folder)]
+        else:
+            config, stages = _evaluate_models(config, saved, only, display, folder, base=base)
+        metrics = {"step": 0, **add_prefix("eval", stages[-1].metrics)}
+        if len(stages) > 1:
+            metrics |= add_prefix("base", stages[0].metrics) | _changes(config, folder)
+        folder.write_config(config)
+        folder.append_metrics(metrics)
+    return Result(out, metrics, stages, [metrics])
+
+
+def _evaluate_models(
+    config: Config,
+    saved: SavedPolicy | None,
+    only: str,
+    display: Display,
+    folder: RunFolder,
+    *,
+    base: bool,
+) -> tuple[Config, list[Stage]]:
+    """The settings as they were resolved, and the evaluations of any base and of the model."""
     with resolve_config(config, training=False, run=saved.run if saved else None) as resolved:
         from ramet.trainer.build import evaluate_model
 
+        if only:  # The other tasks had a say in which rows of a shared file are this one's.
+            data = replace(resolved.data, sets={only: resolved.data.sets[only]})
+            resolved = replace(resolved, data=data)
         stages = []
         if saved and base:
             start = load_config(resolved.config, {"model": saved.run.config().model})
@@ -215,27 +264,25 @@ def _evaluate(config: Config, saved: SavedPolicy | None, display: Display, *, ba
                 stages.append(evaluate_model(untrained, folder, display, BASE))
         name, weights = (saved.name, saved.weights) if saved else ("model", None)
         stages.append(evaluate_model(resolved, folder, display, name, weights))
-        if folder is not None:
-            hashes = code_hashes(resolved.config, (*GRADING_CODE, "eval.signature"))
-            graded = {
-                "hashes": hashes,
-                "graders": resolved.graders,
-                "resolved": {"task.name": resolved.task_name},
-            }
-            write_atomic(folder.evaluation, json.dumps(graded, indent=2))
-        return _save_evaluation(resolved.config, stages, folder)
+        grading = {
+            "hashes": code_hashes(resolved.config, (*GRADING_CODE, "eval.signature")),
+            "graders": resolved.graders,
+            "resolved": {"task.name": resolved.task_name},
+        }
+        write_atomic(folder.evaluation, json.dumps(grading, indent=2))
+        return resolved.config, stages
 
 
-def _save_evaluation(config: Config, stages: list[Stage], folder: RunFolder | None) -> Result:
-    metrics = {"step": 0, **add_prefix("eval", stages[-1].metrics)}
-    if len(stages) > 1:
-        first_k = config.eval.subsets == "first"
-        changes = paired_changes(stages[0], stages[1], config.eval.ks(), first_k=first_k)
-        metrics |= add_prefix("base", stages[0].metrics) | add_prefix("change", changes)
-    if folder is not None:
-        folder.write_config(config)
-        folder.append_metrics(metrics)
-    return Result(folder.path if folder else None, metrics, stages, [metrics])
+def _changes(config: Config, folder: RunFolder) -> Metrics:
+    """Each evaluation set's changes from the base model, paired by problem."""
+    metrics: Metrics = {}
+    for name in (MAIN_SET, *config.tasks, *config.eval.sets):
+        before, after = (Stage("", {}, folder.rollouts(file, name)) for file in ("base", "eval-0"))
+        changes = paired_changes(
+            before, after, config.eval.ks(), first_k=config.eval.subsets == "first"
+        )
+        metrics |= add_prefix(name, changes)
+    return add_prefix("change", metrics)
 
 
 def export(
@@ -290,8 +337,7 @@ def check(config: Config, *, accept_changes: bool) -> Findings:
         resolve_config(config, training=True) as resolved,
         open_run(resolved, accept_changes=accept_changes) as resume,
     ):
-        findings = Findings()
-        check_golds(resolved, findings)
+        findings = check_golds(resolved)
         from ramet.check.trial import run_trial
 
         run_trial(resolved, resume, display, findings)
@@ -320,42 +366,6 @@ def prepare(config: Config, *, accept_changes: bool) -> None:
         from ramet.trainer.build import build_sft_batches, prepare_model
 
         build_sft_batches(resolved, prepare_model(resolved, display))
-
-
-def evaluation_source(
-    source: Config | Mapping[str, Any] | Location,
-    overrides: Mapping[str, Any],
-    step: int | None,
-    *,
-    best: bool,
-) -> tuple[Config | Mapping[str, Any], SavedPolicy | None]:
-    """The settings that `overrides` apply to, and the run's policy if it is one that is meant."""
-    if isinstance(source, Config | Mapping):
-        return source, None
-    if Path(source).suffix == ".toml" or (source in recipe_names() and not os.path.exists(source)):
-        if "model" not in overrides:  # Their `model` is the untrained one, which few would mean.
-            raise UsageError(
-                f"{source} holds settings, and is not a run folder. Give the run's folder, or add "
-                "--model NAME to evaluate that model with these settings."
-            )
-        plain = {key: own for key, own in overrides.items() if isinstance(own, str)}
-        return load_config(source, {"out": "auto", **plain}), None
-    if os.path.isfile(source):
-        return {"eval.responses": source}, None
-    run = RunFolder(Path(source).expanduser())
-    if run.info() is None:
-        raise UsageError(
-            f"{source} is not a run folder, nor a file of responses. Give a model as --model."
-        )
-    saved = None if "model" in overrides else find_policy(run, step, best=best)
-    config = saved.config() if saved else load_config(run.config(), {"out": "auto"})
-    task = overrides.get("task.name", config.task.name)
-    if task == config.task.name or (not isinstance(task, str) and is_object(config.task.name)):
-        return config, saved
-    values = stored_values(config)  # The run's data, prompt and reward were for its own task.
-    values["task"], values["tasks"] = config.task.model_dump(include=ANY_TASK_KEYS), {}
-    values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
-    return values, saved
 
 
 def _serve_as_other_rank() -> bool:

@@ -35,10 +35,10 @@ RUN = Path("run")
 
 def contents(folder):
     """All that a run stores but for timings and the names of its folder."""
-    rows = read_rows(folder / "metrics.jsonl")
+    rows, rollouts = read_rows(folder / "metrics.jsonl"), folder / "rollouts"
     return (
         [{key: value for key, value in row.items() if "time/" not in key} for row in rows],
-        {path.name: path.read_text() for path in (folder / "rollouts").iterdir()},
+        {str(path.relative_to(rollouts)): path.read_text() for path in rollouts.rglob("*.jsonl")},
         [path.read_bytes() for path in (folder / "model").glob("*model.safetensors")],
     )
 

@@ -24,6 +24,11 @@ from helpers.tiny import (
 
 from ramet.launch.ray import PRIVATE
 
+OWN_TASK = """
+from ramet.tasks.gsm8k import GSM8K
+class Loud(GSM8K):
+    pass
+"""
 TWO_NODES = """
 import os, sys
 from ray.cluster_utils import Cluster
@@ -38,13 +43,15 @@ cluster.shutdown()
 
 
 def test_without_staleness_a_private_ray_gives_the_synchronous_run(train, monkeypatch):
-    """The asynchronous one has its reward as an object, which is sent to the worker."""
+    """It is a mix, whose worker is sent one task's file and the other's reward as an object."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    Path("tasks.py").write_text(OWN_TASK)
     settings = {"prompting.mode": "adaptive", "algorithm.distill_weight": 0.5, "steps": 8}
+    settings |= {"tasks.a.weight": 2, "tasks.b.name": "tasks.py:Loud", "tasks.b.system": "Shout."}
     spread = settings | {"cluster.mode": "async", "cluster.staleness": 0}
     Path("script.py").write_text(  # With Ray imported first, it must still keep to loopback.
         f"import ray, ramet\n{REWARD}\n"
-        f"ramet.train(ramet.load_config('my.toml', {spread}), reward_funcs=score)"
+        f"ramet.train(ramet.load_config('my.toml', {spread}), tasks={{'a': {{'reward': score}}}})"
     )
     with running(module="script") as run:
         wait_for(run, RUN / "rollouts" / "train-1.jsonl")

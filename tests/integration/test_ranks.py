@@ -24,7 +24,8 @@ from ramet.types import Example
 
 
 def responses(folder, name):
-    return [row["response"] for row in read_rows(folder / "rollouts" / f"{name}.jsonl")]
+    rows = read_rows(folder / "rollouts" / f"{name}.jsonl")
+    return [(row["response"], row["reward"]) for row in rows]
 
 
 def test_two_ranks_compute_what_one_does_with_half_the_optimiser_state(tmp_path):
@@ -33,15 +34,15 @@ def test_two_ranks_compute_what_one_does_with_half_the_optimiser_state(tmp_path)
         for name, case in json.loads((tmp_path / f"rank-{rank}.json").read_text()).items():
             assert bool(case["errors"]) == (name != "no live group")
             assert max(case["errors"], default=0) < 1e-4, name
-            for found, wanted in zip(*case["metrics"], strict=True):
-                assert found == pytest.approx(wanted, rel=1e-3, abs=1e-5), name
+            for actual, wanted in zip(*case["metrics"], strict=True):
+                assert actual == pytest.approx(wanted, rel=1e-3, abs=1e-5), name
             held, whole = case["held"]
             assert held == pytest.approx(whole / 2, rel=0.02), name
 
 
 def test_groups_are_dealt_whole_and_by_their_tokens():
     lengths = {1: [50, 40], 2: [10, 10], 3: [30, 5], 4: [20, 12]}
-    examples = [Example((p,), (0,) * n) for p, own in lengths.items() for n in own]
+    examples = [Example((p,), (0,) * n) for p, group in lengths.items() for n in group]
     assert balance_ranks(examples, 2) == [[0, 1], [2, 3, 4, 5, 6, 7]]
     assert balance_ranks(examples[:2], 3) == [[0, 1], [], []]
 
@@ -50,6 +51,8 @@ def test_a_killed_rank_ends_the_run_which_resumes_at_other_rank_counts(train, mo
     tied = save_tiny(Path("tied").absolute(), tie_word_embeddings=True)
     flags = ["--model", tied, "--algorithm.name", "ppo", "--warmstart.steps", 2, "--optim.lr", 1e-4]
     flags += ["--warmstart.lr", 1e-4, "--checkpoint.every", 1]
+    Path("other.py").write_text("def score(response, problem):\n    return len(set(response)) / 6")
+    flags += ["--tasks.a.weight", 2, "--tasks.b.reward", "other.py:score", "--tasks.b.system", "B."]
     with running("train", "my.toml", *flags, "--steps", 9999, "--cluster.workers", 2) as leader:
         wait_for(leader, RUN / "rollouts" / "train-3.jsonl")
         [follower] = [
@@ -72,12 +75,12 @@ def test_a_killed_rank_ends_the_run_which_resumes_at_other_rank_counts(train, mo
         assert torchrun.wait(240) == 0, Path("output").read_text()
 
     train(*flags, "--steps", middle + 2, "--out", "one")
-    for name in ("eval-0", "train-1", f"train-{middle + 2}"):
+    for name in ("a/eval-0", "b/eval-0", "train-1", f"train-{middle + 2}"):
         assert responses(RUN, name) == responses(Path("one"), name)
-    found, wanted = stock_model(RUN / "model"), stock_model("one/model")
-    assert found.lm_head.weight is found.model.embed_tokens.weight
+    actual, wanted = stock_model(RUN / "model"), stock_model("one/model")
+    assert actual.lm_head.weight is actual.model.embed_tokens.weight
     # By the norm, since Adam makes a full step of a gradient that is only rounding.
-    ours, theirs, start = (to_vector(m.parameters()) for m in (found, wanted, stock_model(tied)))
+    ours, theirs, start = (to_vector(m.parameters()) for m in (actual, wanted, stock_model(tied)))
     assert (ours - theirs).norm() < 0.01 * (theirs - start).norm()
 
 

@@ -1,9 +1,9 @@
-"""The findings of `ramet check`, and its test that the grader accepts only right answers."""
+"""For `ramet check`: a test that each task's grader accepts right answers, and only those."""
 
-import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from ramet.check.findings import Findings
 from ramet.execution.user_code import short_name
 from ramet.rewards.functions import FORMS
 from ramet.rollout.mix import TaskSpec
@@ -12,66 +12,26 @@ from ramet.tasks.prompts import build_messages, reply_prefix
 from ramet.tasks.registry import Tasks
 from ramet.trainer.correctness import NO_ANSWER, made_up
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import (
-    Group,
-    GroupRequest,
-    Problem,
-    Prompt,
-    Rollout,
-    Stream,
-    Verdict,
-    distinct,
-)
+from ramet.types import Group, GroupRequest, Problem, Prompt, Rollout, Stream, distinct
 
-WIDTH = 100
 GRADED, GRADED_BY_USERS_CODE = 2000, 64
 """The most gold answers to grade. A user's reward may be slow, or cost money."""
 
-
-@dataclass(slots=True)
-class Findings:
-    """What `ramet check` has found: a prompt, figures by name, and problems."""
-
-    prompt: str = ""
-    transcript: str = ""
-    """Of one episode after that prompt."""
-    figures: dict[str, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    doomed: bool = False
-    rejected: list[Verdict] = field(default_factory=list)
-    """The verdicts on gold answers, if none passes in any usual form."""
-
-    def add(self, problem: str, *, fatal: bool = False) -> None:
-        """`problem` ends with its fix. A fatal one would make the run fail, or learn nothing."""
-        self.problems.append(f"{'Problem' if fatal else 'Warning'}: {problem}")
-        self.doomed |= fatal
-
-    def text(self) -> str:
-        shown = textwrap.indent(self.prompt, "  | ", lambda _: True)
-        width = max(map(len, self.figures))
-        lines = [f"{name:<{width}}  {figure}" for name, figure in self.figures.items()]
-        wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-        problems = [wrapper.fill(problem) for problem in self.problems]
-        parts = [f"A prompt, as the model reads it:\n{shown}"] if self.prompt else []
-        if self.transcript:
-            played = textwrap.indent(self.transcript, "  | ", lambda _: True)
-            parts.append(f"An episode after it:\n{played}")
-        parts += ["\n".join(lines), "\n".join(problems) or "No problem was found."]
-        return "\n\n".join(parts)
+Replies = Sequence[tuple[Problem, list[str]]]
+Grade = Callable[[Replies], list[tuple[Rollout, ...]]]
 
 
-def check_golds(resolved: ResolvedConfig, findings: Findings) -> None:
+def check_golds(resolved: ResolvedConfig) -> Findings:
+    findings = Findings()
     for name, problems in resolved.problems_by_task().items():
-        of_task, prefix = Findings(), f"{name}: " if name else ""
-        _check_task(resolved, resolved.mix[name], distinct(problems), of_task)
-        findings.figures |= {prefix + label: text for label, text in of_task.figures.items()}
-        findings.problems += [prefix + problem for problem in of_task.problems]
-        findings.rejected += of_task.rejected
+        if name or not resolved.config.tasks:  # Beside a mix, eval.sets has only built-in graders.
+            task = resolved.mix[name]
+            grade = partial(_grade, task, resolved.steps)
+            _check_task(task, grade, distinct(problems), findings.of_task(name))
+    return findings
 
 
-def _check_task(
-    resolved: ResolvedConfig, task: TaskSpec, every: Sequence[Problem], findings: Findings
-) -> None:
+def _check_task(task: TaskSpec, grade: Grade, every: Sequence[Problem], findings: Findings) -> None:
     """Grades a right reply, in the form that the prompt asks for, and a wrong one."""
     tasks, reward = task.kinds, task.grader.reward
     if not every[0].graded:
@@ -87,8 +47,8 @@ def _check_task(
     unread = _unreadable(tasks, spread)
     replies = [(p, tasks[p.kind].solution(p.row)) for p in spread]
     solved = [(problem, text) for problem, text in replies if text]
-    groups = _grade(resolved, [(p, [text, NO_ANSWER]) for p, text in solved])
-    tried = groups or _grade(resolved, [(problem, [NO_ANSWER]) for problem in spread[:8]])
+    groups = grade([(p, [text, NO_ANSWER]) for p, text in solved])
+    tried = groups or grade([(problem, [NO_ANSWER]) for problem in spread[:8]])
     blank = [group[-1] for group in tried]
     wrong = [
         (*pair, rollout)
@@ -117,7 +77,7 @@ def _check_task(
             "or the reward, unless the reward just wants answers in another form."
         )
     if len(wrong) == len(solved) > 0:
-        _try_other_forms(resolved, [problem for problem, _ in solved[:8]], findings)
+        _try_other_forms(tasks, grade, [problem for problem, _ in solved[:8]], findings)
     elif not is_users:
         _check_instruction(tasks, solved, findings)
     if all(rollout.verdict.correct for rollout in blank):
@@ -137,20 +97,20 @@ def _describe_grading(task: TaskSpec, problem: Problem) -> dict[str, str]:
 
 def _unreadable(tasks: Tasks, problems: Sequence[Problem]) -> list[Problem]:
     """A few at a time, since a task parses only a sample of many."""
-    found = []
-    for key in dict.fromkeys(problem.kind for problem in problems):
-        own = [problem for problem in problems if problem.kind == key]
-        for some in (own[start : start + 50] for start in range(0, len(own), 50)):
-            found += [some[i] for i in tasks[key].unreadable([problem.row for problem in some])]
-    return found
+    unread = []
+    for kind in dict.fromkeys(problem.kind for problem in problems):
+        members = [problem for problem in problems if problem.kind == kind]
+        for some in (members[start : start + 50] for start in range(0, len(members), 50)):
+            unread += [some[i] for i in tasks[kind].unreadable([problem.row for problem in some])]
+    return unread
 
 
-def _try_other_forms(resolved: ResolvedConfig, problems: list[Problem], findings: Findings) -> None:
-    golds = [
-        resolved.mix[problem.task].kinds[problem.kind].gold(problem.row) for problem in problems
-    ]
+def _try_other_forms(
+    tasks: Tasks, grade: Grade, problems: list[Problem], findings: Findings
+) -> None:
+    golds = [tasks[problem.kind].gold(problem.row) for problem in problems]
     replies = [[form.write(gold) for form in ANSWER_FORMS] for gold in golds]
-    groups = _grade(resolved, list(zip(problems, replies, strict=True)))
+    groups = grade(list(zip(problems, replies, strict=True)))
     taken = [
         form for i, form in enumerate(ANSWER_FORMS) if any(g[i].verdict.correct for g in groups)
     ]
@@ -185,14 +145,11 @@ def _scores(rollout: Rollout) -> str:
     return (", ".join(named) or "nothing") + outcome
 
 
-def _grade(
-    resolved: ResolvedConfig, groups: Sequence[tuple[Problem, list[str]]]
-) -> list[tuple[Rollout, ...]]:
+def _grade(task: TaskSpec, steps: int, groups: Replies) -> list[tuple[Rollout, ...]]:
     if not groups:
         return []
-    task = resolved.mix[groups[0][0].task]
     requests = [
-        [made_up(p, text, resolved.steps, as_episode=bool(task.config.tools)) for text in texts]
+        [made_up(p, text, steps, as_episode=bool(task.config.tools)) for text in texts]
         for p, texts in groups
     ]
     graded = [

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ramet.check.golds import Findings
+from ramet.check.findings import Findings
 from ramet.config import Config
 from ramet.launch.gpus import GIGABYTES, WITHOUT_BF16, Card
 from ramet.launch.plan import MemoryPlan, count_teacher_parameters

@@ -1,13 +1,15 @@
 """For `ramet check`: a small step on the real model, scaled up to the run."""
 
+import itertools
 import math
+import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
-from ramet.check.golds import Findings
+from ramet.check.findings import Findings
 from ramet.config.presets import resolve_algorithm
 from ramet.data.splits import Datasets
 from ramet.errors import UsageError
@@ -37,7 +39,7 @@ from ramet.trainer.build import (
 )
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import Example, Group, Metrics, Stream, Verdict
+from ramet.types import MAIN_SET, Example, Group, GroupRequest, Metrics, Stream, Verdict, by_task
 from ramet.utils.signals import Interrupts
 
 T = TypeVar("T")
@@ -67,37 +69,55 @@ def run_trial(
     count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
     requests = build_sampler(resolved).draw(count)
     requests = [replace(request, progress=(0, resolved.steps)) for request in requests]
-    findings.prompt = setup.prompt(requests[0].problem, requests[0].family).text
+    further = _further_requests(resolved, requests)
+    for request in reversed([*requests, *further]):
+        prompt = setup.prompt(request.problem, request.family)
+        findings.of_task(request.problem.task).prompt = prompt.text
     if not _plan_fits(setup, findings):
         return
     with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
-        learner = rank.learner
-        supervised = resolve_algorithm(config).supervised
-        worker = (
-            FunctionWorker(setup.demonstrations.for_sft)
-            if supervised
-            else rank.rollouts[Stream.TRAIN]
-        )
+        learner, workers = rank.learner, dict(rank.rollouts)
+        if resolve_algorithm(config).supervised:
+            workers[Stream.TRAIN] = FunctionWorker(setup.demonstrations.for_sft)
         with display.phase("Sampling"):
-            groups, generating = _timed(lambda: collect(worker, requests))
-        groups = settle_step(resolved, setup, groups)
-        findings.prompt = groups[0].prompt.text
-        findings.transcript = transcript(groups[0].rollouts[0].trajectory.messages or ())
+            groups, generating = _timed(lambda: collect(workers[Stream.TRAIN], requests))
+            trained, evaluated = (
+                collect(
+                    workers[stream], [request for request in further if request.stream == stream]
+                )
+                for stream in (Stream.TRAIN, Stream.EVAL)
+            )
+        trained = settle_step(resolved, setup, groups + trained)
+        groups = trained[:count]
         with display.phase("Updating"):
-            first = learner.step(1, groups).metrics
-            if first.get("train/logprob_gap", 0.0) > GAPS[setup.device_config.precision]:
-                findings.add(MESSAGES["gap"])
+            updates = {n: learner.step(1, part).metrics for n, part in by_task(trained).items()}
             seconds = _time_updates(learner, setup, groups, generating, sft_batches)
-        if supervised:
-            findings.figures["A solution"] = f"{groups[0].rollouts[0].response!r:.200}"
-        else:
-            _judge_samples(resolved, groups, _signal(groups, first), findings)
+    # Only the first update began from the weights that sampled.
+    if (
+        next(iter(updates.values())).get("train/logprob_gap", 0)
+        > GAPS[setup.device_config.precision]
+    ):
+        findings.add(MESSAGES["gap"])
+    _judge_tasks(resolved, trained + resolved.mix.settle(evaluated), updates, findings)
     _report_memory(setup, resolved.data, findings)
     _report_time(resolved, resume, groups, seconds, findings)
     disk = disk_need(config, learner, resume.folder.path)
     findings.figures["Disk"] = f"{disk}, at most"
     if resume.start is None and (lack := disk.problem()):
         findings.add(lack, fatal=True)
+
+
+def _further_requests(resolved: ResolvedConfig, step: Sequence[GroupRequest]) -> list[GroupRequest]:
+    """Each task of a mix is judged on as many groups as it would be alone, whatever its weight."""
+    numbers, generator = itertools.count(len(step)), random.Random(resolved.config.seed)
+    requests = []
+    for name, weight in resolved.config.task_weights().items():
+        trained = [problem for problem in resolved.data.train if problem.task == name]
+        missing = sum(request.problem.task != name for request in step)
+        stream = Stream.TRAIN if weight else Stream.EVAL
+        for problem in generator.choices(trained or resolved.data.sets[name], k=missing):
+            requests.append(GroupRequest(problem, stream, next(numbers), progress=step[0].progress))
+    return requests
 
 
 def _plan_fits(setup: ModelSetup, findings: Findings) -> bool:
@@ -112,9 +132,35 @@ def _plan_fits(setup: ModelSetup, findings: Findings) -> bool:
     return lack is None
 
 
-def _judge_samples(
-    resolved: ResolvedConfig, groups: Sequence[Group], signal: float, findings: Findings
+def _judge_tasks(
+    resolved: ResolvedConfig,
+    groups: Sequence[Group],
+    updates: Mapping[str, Metrics],
+    findings: Findings,
 ) -> None:
+    """`updates` has the metrics of a step on each trained task's groups alone."""
+    members, weights = by_task(groups), resolved.config.task_weights()
+    signals = {name: _signal(members[name], metrics) for name, metrics in updates.items()}
+    for name, sampled in members.items():
+        of_task, first = findings.of_task(name), sampled[0].rollouts[0]
+        of_task.prompt = sampled[0].prompt.text
+        of_task.transcript = transcript(first.trajectory.messages or ())
+        if weights:
+            of_task.figures["Weight"] = f"{weights[name]:g} of {sum(weights.values()):g}"
+        if name in signals and resolve_algorithm(resolved.config).supervised:
+            of_task.figures["A solution"] = f"{first.response!r:.200}"
+        else:
+            _judge_samples(resolved, sampled, signals, of_task)
+
+
+def _judge_samples(
+    resolved: ResolvedConfig,
+    groups: Sequence[Group],
+    signals: Mapping[str, float],
+    findings: Findings,
+) -> None:
+    """The groups are one task's. If it is only evaluated, it has no signal among `signals`."""
+    signal = signals.get(findings.task)
     config, rollouts = resolved.config, [rollout for group in groups for rollout in group.rollouts]
     truncated = fmean(rollout.completion.truncated for rollout in rollouts)
     tokens = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
@@ -125,10 +171,10 @@ def _judge_samples(
     )
     when = ", before the warm start" if config.warmstart.steps else ""
     findings.figures |= {
-        "Sampled": f"{len(groups)} groups of {config.rollout.samples}{when}: {score}, "
+        "Sampled": f"{len(groups)} groups of {len(groups[0].rollouts)}{when}: {score}, "
         f"{tokens:.0f} tokens a response",
         "Truncated": f"{truncated:.0%} of the responses",
-        "Learning signal": f"{signal:.0%} of the groups",
+        "Learning signal": "not trained on" if signal is None else f"{signal:.0%} of the groups",
     }
     if "turns" in means:
         names = ("turns", "tool_calls", "tool_errors")
@@ -138,8 +184,9 @@ def _judge_samples(
             findings.add(
                 "No episode calls a tool. Ask for that in the prompt, or add a warm start."
             )
+    referee = resolved.mix[findings.task].referee
     try:
-        resolved.mix.check_failures(groups)
+        referee.check_failures(groups)
     except UsageError as error:
         findings.add(str(error), fatal=True)
         return
@@ -148,13 +195,9 @@ def _judge_samples(
             f"{len(ungraded)} of the {len(rollouts)} responses could not be graded, and scores "
             f"leave them out. {why_ungraded(ungraded[0])}"
         )
-    deciding = resolved.mix[groups[0].request.problem.task].referee.deciding_reward()
     verdicts = [*findings.rejected, *(rollout.verdict for rollout in rollouts)]
-    if (
-        findings.rejected
-        and not correct
-        and len({v.rewards.get(deciding or "") for v in verdicts}) == 1
-    ):
+    scores = {verdict.rewards.get(referee.deciding_reward() or "") for verdict in verdicts}
+    if findings.rejected and not correct and len(scores) == 1:
         findings.add(
             "Neither a gold answer in any usual form nor a sampled response is graded correct, so "
             "correctness cannot be learned. Look for a fault in the reward.",
@@ -164,11 +207,12 @@ def _judge_samples(
         return
     if truncated > 0.5:
         findings.add(MESSAGES["truncated"])
-    if signal < FEW_GROUPS:
+    if signal is not None and signal < FEW_GROUPS:
         fix = "Try easier problems, a stronger model, more rollout.samples or warmstart.steps."
         fix = "Choose harder problems." if correct > 0.9 else fix
         what = "Few groups have" if signal else "No group has"
-        findings.add(f"{what} one response better than another. {fix}", fatal=not signal)
+        is_fatal = not any(signals.values())  # A mix learns for as long as one of its tasks does.
+        findings.add(f"{what} one response better than another. {fix}", fatal=is_fatal)
 
 
 def _signal(groups: Sequence[Group], metrics: Metrics) -> float:
@@ -243,14 +287,15 @@ def _report_time(
     generating, updating = rounds * responses * seconds.generating, responses * seconds.updating
     last = resolved.steps
     if budget := config.rollout.token_budget:
-        length = fmean(len(own.completion.token_ids) for group in groups for own in group.rollouts)
+        length = fmean(len(r.completion.token_ids) for group in groups for r in group.rollouts)
         last = min(last, math.ceil(budget / max(rounds * responses * length, 1)))
     steps = max(0, last - (start.step if start else 0))
     warm = 0 if start and start.in_rl else config.warmstart.steps - (start.number if start else 0)
     parts = {"steps": steps * (generating + updating), "the warm start": warm * seconds.imitating}
     if (every := config.eval.every) and not algorithm.supervised:
-        sizes = [len(problems) for problems in resolved.data.sets.values()]
-        problems = sum(sizes) + sizes[0] * len(set(resolved.eval_families) - {"default"})
+        sizes = {name: len(problems) for name, problems in resolved.data.sets.items()}
+        in_families = sum(sizes.get(name, 0) for name in (MAIN_SET, *config.tasks))
+        problems = sum(sizes.values()) + in_families * len({*resolved.eval_families} - {"default"})
         times = math.ceil(steps / every) + (start is None) + bool(warm)
         parts["evaluations"] = times * problems * config.eval.samples * seconds.generating
     shares = ", ".join(f"{name} {duration(part)}" for name, part in parts.items() if part)

@@ -3,8 +3,8 @@
 import argparse
 import logging
 import sys
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from ramet.cli.overrides import parse_config, parse_flags
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.data.columns import check_category_column
-from ramet.data.splits import Splitter
+from ramet.data.keys import History
+from ramet.data.mix import load_mix
+from ramet.data.splits import Datasets
 from ramet.errors import UsageError
 from ramet.evaluation.saved import grade_saved
 from ramet.interop.verl import write_verl
@@ -22,6 +24,7 @@ from ramet.runs.atomic import writing_into
 from ramet.runs.folder import check_free, to_lines
 from ramet.tasks.base import Task
 from ramet.tasks.prompts import build_messages
+from ramet.tasks.registry import Tasks
 from ramet.types import MAIN_SET, Problem
 
 log = logging.getLogger(__name__)
@@ -31,20 +34,26 @@ def grade(_: argparse.Namespace, arguments: list[str]) -> None:
     """Grade saved responses.
 
     It prints one JSON verdict a line, in order. Each row of FILE holds `response` and the task's
-    columns: `answer`, or `nums` and `target`. Only task settings apply.
+    columns: `answer`, or `nums` and `target`. Only task settings apply. TASK may be a TOML file,
+    and if that is a mix, each row's column `task` says which task grades it.
     """
     positional, overrides = parse_flags(arguments)
     if len(positional) != 2:
         raise UsageError("Give a task and a file of responses: ramet grade TASK FILE.")
-    config = load_config(None, {**overrides, "task.name": positional[0]})
-    _print_lines(grade_saved(config, positional[1]))
+    task, file = positional
+    if task.endswith(".toml"):
+        config = load_config(task, overrides)
+    else:
+        config = load_config(None, {**overrides, "task.name": task})
+    _print_lines(grade_saved(config, file))
 
 
 def print_problems(_: argparse.Namespace, arguments: list[str]) -> None:
     """Print the training problems as they were read, or export them.
 
     It prints one JSON object a line. With --out, it writes train.parquet and test.parquet there in
-    verl's format. Only task settings and eval.sets apply.
+    verl's format, where the rows of a mix have their task's name as `data_source`. Only task
+    settings and eval.sets apply.
     """
     config = parse_config(arguments)
     if "out" in parse_flags(arguments)[1]:  # One in a file of settings is the run's folder.
@@ -54,12 +63,23 @@ def print_problems(_: argparse.Namespace, arguments: list[str]) -> None:
         _print_lines(list_problems(config))
 
 
+@contextmanager
+def _open_data(config: Config) -> Iterator[tuple[dict[str, Tasks], Datasets]]:
+    """Each task's kinds of problem, and the problems. No reward is loaded."""
+    tables = config.task_configs()
+    with ExitStack() as stack:
+        kinds = {name: stack.enter_context(open_tasks(config.for_task(name))) for name in tables}
+        sets, category = config.eval.sets, config.curriculum.category
+        data = load_mix(tables, kinds, sets, category, History(), training=True)
+        check_category_column(category, data.train)
+        yield kinds, data
+
+
 def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:
-    with open_tasks(config) as tasks:
-        data = Splitter(tasks, config.eval.sets, config.curriculum.category).for_training()
-        check_category_column(config.curriculum.category, data.train)
+    with _open_data(config) as (kinds, data):
         for problem in data.train:
-            yield _described(tasks[problem.kind], problem)
+            line = _described(kinds[problem.task][problem.kind], problem)
+            yield line | ({"task": problem.task} if problem.task else {})
 
 
 def _described(task: Task, problem: Problem) -> dict[str, Any]:
@@ -75,15 +95,15 @@ def export_problems(config: Config) -> None:
     """Writes train.parquet and test.parquet in verl's format."""
     out = Path(config.out).expanduser()
     check_free(out)
-    with open_tasks(config) as tasks:
-        data = Splitter(tasks, config.eval.sets, config.curriculum.category).for_training()
-        if MAIN_SET not in data.sets:
+    with _open_data(config) as (kinds, data):
+        held_out = [p for name in config.tasks or [MAIN_SET] for p in data.sets.get(name, [])]
+        if not held_out:
             raise UsageError("task.holdout is 0, which leaves nothing for test.parquet. Raise it.")
-        further = {f"test-{name}": rows for name, rows in data.sets.items() if name != MAIN_SET}
-        splits = {"train": data.train, "test": data.sets[MAIN_SET], **further}
+        further = {f"test-{name}": data.sets[name] for name in config.eval.sets}
+        splits = {"train": data.train, "test": held_out, **further}
         with writing_into(out) as scratch:
             for name, problems in splits.items():
-                write_verl(scratch / f"{name}.parquet", problems, tasks)
+                write_verl(scratch / f"{name}.parquet", problems, kinds)
     for name, problems in splits.items():
         log.info("Wrote %d problems to %s.", len(problems), out / f"{name}.parquet")
 

@@ -18,7 +18,7 @@ from ramet.cli import data, modal, study, train, use
 from ramet.cli.overrides import flags_help
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import ClusterError, StorageError, UsageError, suggestion
-from ramet.launch.process import keep_freed_memory
+from ramet.launch.allocator import keep_freed_memory
 from ramet.metrics.console import show
 from ramet.version import VERSION
 

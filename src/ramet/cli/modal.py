@@ -1,7 +1,7 @@
 """`ramet modal`."""
 
 import argparse
-import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +31,7 @@ ONLY_FOR = {
 def add_options(parser: argparse.ArgumentParser) -> None:
     add, several = parser.add_argument, partial(parser.add_argument, action="append", default=[])
     add("--gpu", metavar="TYPE:N", help=f"By default {DEFAULT_GPU}, one for each worker; or none.")
-    add("--max-hours", metavar="H", help="The most for all the attempts together. By default 24.")
+    add("--max-hours", type=float, metavar="H", help="For all attempts together. By default 24.")
     several("--secret", metavar="NAME", help="A Modal secret, whose keys become variables.")
     several("--pip", metavar="PACKAGE", help="One more package for the image.")
     several("--file", metavar="PATH", help="One more file or folder to upload.")
@@ -55,9 +55,10 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
             raise UsageError(f"--{name.replace('_', '-')} is not for `ramet modal {verb}`.")
     if verb == "fetch":
         return _fetch(rest, checkpoints=options.checkpoints)
-    by_default = Hardware(DEFAULT_GPU, 1 if verb == "eval" else -1)
-    hardware = Hardware.of(options.gpu) if options.gpu else by_default
-    hours = _hours(options.max_hours)
+    hardware = Hardware.of(options.gpu or DEFAULT_GPU)
+    if not options.gpu and verb != "eval":
+        hardware = replace(hardware, count=-1)
+    hours = DEFAULT_HOURS if options.max_hours is None else options.max_hours
     launch = Launch(hardware, hours, options.secret, options.pip, options.detach)
     launch.add_files(options.file)
     if verb == "study":
@@ -74,12 +75,6 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     from ramet.modal import app
 
     return app.run(launch)
-
-
-def _hours(text: str | None) -> float:
-    if text is not None and not (re.fullmatch(r"\d{0,9}\.?\d{1,9}", text) and float(text) >= 0.1):
-        raise UsageError(f"--max-hours is {text!r}. Give a number of hours, 0.1 or more.")
-    return float(text or DEFAULT_HOURS)
 
 
 def _fetch(arguments: list[str], *, checkpoints: bool) -> int:

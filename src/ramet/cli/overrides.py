@@ -7,13 +7,16 @@ import re
 import textwrap
 import tomllib
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import tomli_w
+from pydantic.fields import FieldInfo
 
 from ramet.config import Config
 from ramet.config.load import (
     FIELDS,
+    MIXED_FIELDS,
     STUDIES,
     describe,
     field_of,
@@ -21,7 +24,9 @@ from ramet.config.load import (
     load_config,
     recipe_names,
     split_key,
+    task_key,
 )
+from ramet.config.task import MixedTaskConfig
 from ramet.errors import UsageError
 
 WIDTH = 100
@@ -43,8 +48,7 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             raise UsageError(f"{argument} needs a value: {argument} VALUE.")
         given = texts.setdefault(key if entry is None else f"{key}.{entry}", [])
         given.append(text if equals else waiting.pop())
-        takes_several = _takes_list(key) or (_takes_table(key) and entry is None)
-        while takes_several and waiting and _is_item(key, waiting[-1]):
+        while entry is None and _takes_several(key) and waiting and _is_item(key, waiting[-1]):
             given.append(waiting.pop())
     return positional, {key: _value(key, given) for key, given in texts.items()}
 
@@ -68,43 +72,37 @@ def _is_item(key: str, argument: str) -> bool:
     """Whether an argument goes on with a list, rather than being a flag, a recipe or a run."""
     is_source = argument.endswith(".toml") or os.path.isfile(os.path.join(argument, "run.json"))
     is_recipe = argument in recipe_names()
-    if is_recipe and key == "eval.sets":  # There, gsm8k is the task.
+    if is_recipe and general_key(key) in ("eval.sets", "task.data_source"):  # gsm8k is the task.
         is_recipe = load_config(argument).task.name != argument
     is_study = argument in recipe_names(STUDIES)
     return not (argument.startswith("--") or is_source or is_recipe or is_study)
 
 
-def _takes_list(key: str) -> bool:
-    return not _takes_table(key) and "list[" in str(_annotation(key))
-
-
-def _annotation(key: str) -> object:
-    return (field := field_of(key)) and field.annotation
-
-
-def _takes_table(key: str) -> bool:
-    return (field := field_of(key)) is not None and isinstance(field.default, dict)
+def _takes_several(key: str) -> bool:
+    """Whether the setting is a list or a table."""
+    field = field_of(key)
+    return field is not None and re.search(r"(list|dict)\[", str(field.annotation)) is not None
 
 
 def _value(key: str, texts: list[str]) -> Any:
-    is_entry = general_key(key).startswith(("task.columns.", "eval.sets.", "prompting.families."))
-    if is_entry or _annotation(key) is str:
-        return texts[-1]
-    if general_key(key) in (
-        "task.train",
-        "task.data_source",
-    ):  # A file's name may have a comma, or be a number.
+    """What the texts after a flag mean, by the type of its setting."""
+    field, setting, last = field_of(key), general_key(key), texts[-1]
+    is_entry = setting.startswith(("task.columns.", "eval.sets.", "prompting.families."))
+    if is_entry or (field and field.annotation is str):
+        return last
+    if setting in ("task.train", "task.data_source"):  # A name may have a comma, or be a number.
         return texts
-    if key == "eval.sets" and "{" not in texts[-1] and "[" not in texts[-1]:
+    if setting == "eval.sets" and "{" not in last and "[" not in last:
         return texts
-    if key == "prompting.families" and all(re.match(r"[^\s{=]+=", text) for text in texts):
+    if setting == "prompting.families" and all(re.match(r"[^\s{=]+=", text) for text in texts):
         return dict(text.split("=", 1) for text in texts)  # A sentence may have commas.
-    if _takes_table(key) and "{" not in texts[-1]:
+    if field and isinstance(field.default, dict):
         pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
-        if all(equals for _, equals, _ in pairs):
-            return {name.strip(): _literal(value.strip()) for name, _, value in pairs}
-    if not _takes_list(key) or texts == ["auto"]:
-        return _literal(texts[-1])
+        if "{" in last or not all(equals for _, equals, _ in pairs):
+            return _literal(last)
+        return {name.strip(): _literal(value.strip()) for name, _, value in pairs}
+    if not _takes_several(key) or texts == ["auto"]:
+        return _literal(last)
     values: list[Any] = []
     for text in texts:
         whole = _literal(text)
@@ -139,13 +137,18 @@ def section_summary(name: str) -> str:
 
 
 def flags_help() -> str:
-    lines: list[str] = []
-    previous = None
+    sections: dict[str, list[str]] = {}
     for key, field in FIELDS.items():
         section = key.rpartition(".")[0]
-        if section != previous:
-            lines += ["", f"{section or 'run'}: {section_summary(section)}"]
-            previous = section
-        lines.append(f"  --{key.replace('_', '-')} (default: {format_value(field.default)})")
-        lines.append(textwrap.indent(textwrap.fill(describe(field), WIDTH - 6), " " * 6))
-    return "\n".join(lines)
+        title = f"{section or 'run'}: {section_summary(section)}"
+        fields = {key: field}
+        if key == "tasks":
+            title = f"tasks.NAME: {MixedTaskConfig.__doc__}"
+            fields = {task_key("NAME", k): f for k, f in MIXED_FIELDS.items() if k not in FIELDS}
+        sections.setdefault(title, []).extend(starmap(_flag_help, fields.items()))
+    return "".join(f"\n{title}\n{''.join(flags)}" for title, flags in sections.items())
+
+
+def _flag_help(key: str, field: FieldInfo) -> str:
+    text = textwrap.indent(textwrap.fill(describe(field), WIDTH - 6), " " * 6)
+    return f"  --{key.replace('_', '-')} (default: {format_value(field.default)})\n{text}\n"

@@ -39,7 +39,8 @@ def train(options: argparse.Namespace, arguments: list[str]) -> None:
     """Train a model.
 
     The same command again resumes the run, and a higher --steps extends it. Settings are the
-    defaults, then the recipe or file, then the flags.
+    defaults, then the recipe or file, then the flags. To mix tasks, give each a name of your own:
+    --tasks.sums.name gsm8k --tasks.sums.weight 3 --tasks.puzzles.name countdown
     """
     if options.gpu and not options.prepare:
         raise UsageError("--gpu is for `ramet check`. To choose a GPU here, set --device cuda:N.")
@@ -57,10 +58,11 @@ def train(options: argparse.Namespace, arguments: list[str]) -> None:
 def check(options: argparse.Namespace, arguments: list[str]) -> int:
     """Try a run before you pay for it.
 
-    It takes the arguments of `ramet train`, and saves nothing. It grades the gold answers, shows a
-    prompt, samples a few groups and times an update. It then reports memory, time, truncation and
-    the learning signal, and exits with 1 if the run would fail or learn nothing. With --gpu it
-    only estimates the memory, from the model's config, and says what would make the run fit.
+    It takes the arguments of `ramet train`, and saves nothing. For each task it grades the gold
+    answers, shows a prompt and samples a few groups. It times an update, reports memory, time,
+    truncation and the learning signal, and exits with 1 if the run would fail or learn nothing.
+    With --gpu it only estimates the memory, from the model's config, and says what would make the
+    run fit.
     """
     if options.gpu:
         findings = api.plan(parse_config(arguments), options.gpu)
@@ -77,7 +79,7 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
     It evaluates a run's model with that run's settings, even if the run is unfinished, or the model
     given by --model. FILE holds saved responses, and needs no model: a run's rollouts, or rows as
     for `ramet grade`. With --out, the metrics and responses are saved there. Settings for training
-    have no effect.
+    have no effect. Of a mix, --task.name NAME evaluates only that task.
     """
     positional, overrides = parse_flags(arguments)
     source = at_most_one(positional)

@@ -6,6 +6,7 @@ from pathlib import Path
 from ramet import api
 from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config.load import load_config
+from ramet.deploy.retarget import choose_task, without_replaced_tasks
 from ramet.errors import UsageError
 from ramet.metrics.console import Display
 from ramet.metrics.console import show as print_text
@@ -50,7 +51,7 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
 
     A run's model is asked as it was in training, and a reply is graded if its answer is known. For
     any other MODEL, a Hub name or a folder, add the task settings that you want. It samples as an
-    evaluation does, so --eval.temperature 0 is greedy.
+    evaluation does, so --eval.temperature 0 is greedy. Of a mix, --task.name NAME chooses the task.
     """
     positional, overrides = parse_flags(arguments)
     if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
@@ -59,10 +60,13 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
         saved = None
         if Path(source, "run.json").is_file() or options.best or options.step is not None:
             saved = find_policy(open_run_folder(source), options.step, best=options.best)
-        config = load_config(saved.config() if saved else {"model": source}, overrides)
+        config = load_config({"model": source})
+        if saved:
+            config = without_replaced_tasks(saved.config(), overrides)
+        task, overrides = choose_task(config, overrides)
         from ramet.deploy.chat import chat as talk
 
-        talk(config, None if "model" in overrides else saved)
+        talk(load_config(config, overrides), task, None if "model" in overrides else saved)
 
 
 def show(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -76,6 +80,6 @@ def show(options: argparse.Namespace, arguments: list[str]) -> None:
 
 def _one_run(command: str, arguments: list[str]) -> str:
     if len(arguments) != 1 or arguments[0].startswith("--"):
-        extra = next((f", not {own}" for own in arguments if own.startswith("--")), "")
+        extra = next((f", not {word}" for word in arguments if word.startswith("--")), "")
         raise UsageError(f"Give one run folder{extra}. See `ramet {command} --help`.")
     return arguments[0]

@@ -4,20 +4,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ramet.config import Config
 from ramet.deploy.card import model_card
 from ramet.distributed.checkpoint import load_tensors
 from ramet.errors import UsageError
 from ramet.launch.device import DTYPES
-from ramet.launch.local import ModelSetup
-from ramet.metrics.console import quietly
 from ramet.models.loading import base_of, read_architecture, read_model_info
 from ramet.models.lora import merge_adapter
 from ramet.models.nf4 import BLOCK, quantizable_layers
 from ramet.models.saving import load_stock_model, save_model
 from ramet.runs.atomic import MODEL_WEIGHTS, add_dependant, dependants, is_foreign, writing_into
 from ramet.runs.lineage import remember
+from ramet.runs.migrate import recover_usage
 from ramet.runs.policies import SavedPolicy
-from ramet.trainer.validate import resolve_config
 from ramet.types import ADAPTER_FILE
 
 log = logging.getLogger(__name__)
@@ -35,12 +34,15 @@ CARD = "README.md"
 
 
 def load_trained_model(saved: SavedPolicy) -> Any:
-    """As transformers' own model, in fp32 on the CPU."""
-    config = saved.config()
-    trained = load_tensors(saved.weights, like=None) if saved.weights else None
-    model = load_stock_model(config.model, config.lora, trained, trusted=config.trust_remote_code)
+    """As transformers' own model, in fp32 on the CPU. It knows what it has been trained on."""
+    model = _load(saved.config(), saved.weights)
     remember(model, saved.run)
     return model
+
+
+def _load(config: Config, checkpoint: Path | None) -> Any:
+    trained = load_tensors(checkpoint, like=None) if checkpoint else None
+    return load_stock_model(config.model, config.lora, trained, trusted=config.trust_remote_code)
 
 
 def check_destination(out: Path, start: str) -> None:
@@ -62,13 +64,14 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
     if dtype not in DTYPES:
         raise UsageError(f"dtype is {dtype!r}, and should be one of: {', '.join(DTYPES)}.")
     check_destination(out, saved.run.trained_config().model)
-    config, usage = saved.config(), _usage(saved)
+    config = saved.config()
+    usage = (saved.run.info() or {}).get("usage") or recover_usage(saved.run)
     info = read_model_info(
         config.model,
         trusted=config.trust_remote_code,
         tokenizer_name="auto" if saved.model else config.tokenizer,
     )
-    model = load_trained_model(saved)
+    model = _load(config, saved.weights)
     is_adapter = bool(getattr(model, "peft_config", None))
     merge |= info.is_wrapped  # transformers could not load its base as a language model.
     is_rounded = config.lora.quantize != "off"
@@ -100,13 +103,3 @@ def _round_base(model: Any) -> None:
     for layer in quantizable_layers(model).values():
         packed, state = quantize_4bit(layer.weight.data, blocksize=BLOCK, quant_type="nf4")
         layer.weight.data = dequantize_4bit(packed, state)
-
-
-def _usage(saved: SavedPolicy) -> dict[str, Any]:
-    """The chat template and generation settings. An older run.json does not have them."""
-    usage: dict[str, Any] | None = (saved.run.info() or {}).get("usage")
-    if usage is not None:
-        return usage
-    with quietly(), resolve_config(saved.run.config(), training=True) as resolved:
-        config = resolved.config.model_copy(update={"device": "cpu", "precision": "fp32"})
-        return ModelSetup(config, resolved.mix, training=False).usage(resolved.data.train[:1])

@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from ramet.config import Config
@@ -22,8 +23,8 @@ from ramet.data.columns import (
 from ramet.data.problems import Reader, check_response, is_saved_rollout
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, open_source
-from ramet.errors import UsageError
-from ramet.metrics.rollouts import eval_metrics
+from ramet.errors import UsageError, naming_task
+from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics
 from ramet.rewards.grader import Grader, GradeRequest
 from ramet.rewards.records import rollout_rows, verdict_row
 from ramet.rewards.referee import Referee, why_ungraded
@@ -35,6 +36,7 @@ from ramet.tasks.cells import as_structure
 from ramet.tasks.prompts import template_columns
 from ramet.tasks.registry import Tasks
 from ramet.types import (
+    ONLY_TASK,
     SAVED,
     Completion,
     Group,
@@ -51,7 +53,7 @@ from ramet.types import (
 
 log = logging.getLogger(__name__)
 
-_PLACE = "place in the file"
+_PLACE, _NUMBER = "place in the file", "number in the file"
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
@@ -96,41 +98,90 @@ def _spread(part: DataFile, parallel: Collection[str], known: Collection[str]) -
             yield place, {**row, **cells, "response": response, LIST_ROW: f"{part.name}, {place}"}
 
 
+def _by_task(config: Config, files: list[DataFile]) -> dict[str, list[DataFile]]:
+    """The rows of each task. In a mix, a row's `task` or `data_source` says whose it is."""
+    if not config.tasks:
+        return {ONLY_TASK: files}
+    tasks = {source: name for name, table in config.tasks.items() for source in table.data_source}
+    tasks |= {name: name for name in config.tasks}
+    parts, numbers = defaultdict(list), count()
+    for part in files:
+        rows = defaultdict(list)
+        for place, row in part.rows(known_names(config.task.columns)):
+            if (task := tasks.get(str(row.get("task", row.get("data_source"))))) is None:
+                raise UsageError(
+                    f"{part.where}, {place}: nothing says which task grades this row. Give it a "
+                    f"column `task` with one of: {', '.join(config.tasks)}."
+                )
+            rows[task].append((place, {**row, _NUMBER: next(numbers)}))
+        for task, listed in rows.items():
+            read = partial(lambda listed, _: iter(listed), listed)
+            parts[task].append(replace(part, name=f"{task}/{part.name}", rows=read))
+    return parts
+
+
 def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
     """A verdict for each saved response, in order. All rows are checked before the first."""
-    with open_task(config, tolerant=False) as spec:
-        grader = spec.grader
-        files = response_files(location, "ramet grade TASK FILE", config.task)
-        problems = read_responses(config, grader.tasks, files)
+    files = response_files(location, "ramet grade TASK FILE", config.task)
+    graded: list[tuple[Problem, Rollout]] = []
+    for task, parts in _by_task(config, files).items():
+        with naming_task(task):
+            graded += _grade_rows(config.for_task(task), parts, is_routed=bool(task))
+    graded.sort(key=lambda pair: pair[0].row.get(_NUMBER, 0))
+    yield from ({"problem": problem.id, **verdict_row(rollout)} for problem, rollout in graded)
+    verdicts = [r.verdict.correct for _, r in graded if r.verdict.correct is not None]
+    late = sum(rollout.timed_out for _, rollout in graded)
+    outcome = (
+        f"{sum(verdicts)} of {len(verdicts)} are correct"
+        if verdicts
+        else f"{len(graded) - late} are scored"
+    )
+    log.info(f"{outcome}, and {late} ran out of time.")
+
+
+def _grade_rows(
+    config: Config, files: Sequence[DataFile], *, is_routed: bool
+) -> list[tuple[Problem, Rollout]]:
+    with open_task(config, tolerant=False) as task:
+        problems = _read_responses(config, task.kinds, files)
+        if not is_routed:
+            _check_origin(problems, task.grader.name(problems[0]))
         groups: dict[Hashable, list[Problem]] = {}
         for problem in problems:  # A function that compares responses gets those to one problem.
-            key = _content(problem, grader.tasks) if grader.needs_groups else None
+            key = _content(problem, task.kinds) if task.grader.needs_groups else None
             groups.setdefault(key or id(problem), []).append(problem)
-        graded = zip(groups.values(), _grade(config, grader, [*groups.values()]), strict=True)
+        graded = zip(groups.values(), _grade(config, task.grader, [*groups.values()]), strict=True)
     rollouts = {
         id(problem): rollout
         for members, group in graded
         for problem, rollout in zip(members, group.rollouts, strict=True)
     }
-    yield from ({"problem": p.id, **verdict_row(rollouts[id(p)])} for p in problems)
-    verdicts = [r.verdict.correct for r in rollouts.values() if r.verdict.correct is not None]
-    late = sum(rollout.timed_out for rollout in rollouts.values())
-    outcome = (
-        f"{sum(verdicts)} of {len(verdicts)} are correct"
-        if verdicts
-        else f"{len(rollouts) - late} are scored"
+    return [(problem, rollouts[id(problem)]) for problem in problems]
+
+
+def _check_origin(problems: Sequence[Problem], grader: str) -> None:
+    """A run's rollouts say which task they are of, and one grader is about to get them all."""
+    tasks = sorted(
+        {str(p.row["task"]) for p in problems if is_saved_rollout(p.row) and "task" in p.row}
     )
-    log.info(f"{outcome}, and {late} ran out of time.")
+    if len(tasks) > 1:
+        raise UsageError(
+            f"These rollouts are of several tasks: {', '.join(tasks):.300}. Give settings with a "
+            "table [tasks.NAME] for each, such as the run's: ramet grade RUN/config.toml FILE."
+        )
+    if tasks and tasks != [problems[0].kind]:
+        log.warning(f"These rollouts are of the task {tasks[0]}, and are graded by {grader}.")
 
 
 def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
     if config.eval.families:
         raise UsageError("Saved responses cannot be asked in other families. Drop eval.families.")
     for key in flatten(config.model_dump(exclude_defaults=True)):
-        if key not in READ_SETTINGS and not key.startswith("task."):
+        if key not in READ_SETTINGS and not key.startswith(("task.", "tasks.")):
             log.warning("%s has no effect on saved responses.", key)
     files = response_files(config.eval.responses, "--eval.responses FILE", config.task)
-    groups = saved_groups(config, files)
+    groups = _saved_groups(config, files)
+    check_category_column(config.curriculum.category, [g.request.problem for g in groups])
     counts = sorted({len(group.rollouts) for group in groups})
     ks = config.eval.ks(counts[0])
     if ks[-1] > counts[0]:
@@ -142,7 +193,10 @@ def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
         log.warning(
             "Problems have from %d to %d responses; k goes up to the least.", counts[0], counts[-1]
         )
-    metrics = eval_metrics(groups, ks, first_k=config.eval.subsets == "first")
+    measure = partial(eval_metrics, ks=ks, first_k=config.eval.subsets == "first")
+    metrics, origins = measure(groups), by_origin(groups)
+    for name, members in origins.items() if config.tasks or len(origins) > 1 else ():
+        metrics |= add_prefix(name, measure(members))
     if ungraded := metrics["ungraded"]:
         first = next(r for group in groups for r in group.rollouts if not r.is_graded())
         log.warning(
@@ -154,7 +208,7 @@ def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
     return stage
 
 
-def read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> list[Problem]:
+def _read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> list[Problem]:
     reader = Reader(tasks, config.task.name, config.curriculum.category, responses=True)
     return reader.load(parts).problems
 
@@ -175,30 +229,46 @@ def _as_groups(
     ]
 
 
-def saved_groups(config: Config, files: Sequence[DataFile]) -> list[Group]:
+def _saved_groups(config: Config, files: list[DataFile]) -> list[Group]:
     """The responses by problem: graded anew, or with the verdicts that they have."""
-    task = config.task
-    first = next((row for _, row in files[0].rows(known_names(task.columns))), {})
-    id_column = "id" if "id" in task.columns else None
+    first = next((row for _, row in files[0].rows(known_names(config.task.columns))), {})
     if is_saved_rollout(first):
         _check_rollouts(config, files)
-        id_column = id_column or "problem"
-    has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
-    if is_saved_rollout(first) or (has_verdicts and task.name == "auto" and not task.reward):
-        log.info("The rows have verdicts, which are used as they are.")
-        problems = _read_verdicts(config, files)
-        signatures = Signatures(config.eval.signature)
-        groups = by_problem(problems, [_question(p.row) for p in problems], id_column)
-        rollouts = [tuple(_rollout(problem, signatures) for problem in group) for group in groups]
-        graded = _as_groups(groups, rollouts)
-    else:
-        with open_task(config) as spec:
-            tasks, grader = spec.kinds, spec.grader
-            problems = read_responses(config, tasks, files)
-            groups = by_problem(problems, [_content(p, tasks) for p in problems], id_column)
-            graded = _grade(config, grader, groups)
-            Referee(task).check_failures(graded)
-    check_category_column(config.curriculum.category, problems)
+        return _with_verdicts(config, files, "problem")
+    groups = []
+    for name, parts in _by_task(config, files).items():
+        alone = config.for_task(name)
+        task = alone.task
+        has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
+        is_graded = has_verdicts and task.name == "auto" and not task.reward
+        with naming_task(name):
+            graded = _with_verdicts(alone, parts) if is_graded else _graded_anew(alone, parts)
+        groups += [_in_task(name, group) for group in graded] if name else graded
+    return groups
+
+
+def _in_task(name: str, group: Group) -> Group:
+    """Two tasks may give their problems the same ids."""
+    problem = group.request.problem
+    problem = replace(problem, task=name, id=f"{name}/{problem.id.removeprefix(f'{name}/')}")
+    return replace(group, request=replace(group.request, problem=problem))
+
+
+def _with_verdicts(
+    config: Config, files: Sequence[DataFile], id_column: str | None = None
+) -> list[Group]:
+    log.info("The rows have verdicts, which are used as they are.")
+    problems, signatures = _read_verdicts(config, files), Signatures(config.eval.signature)
+    groups = _by_problem(config, problems, [_question(p.row) for p in problems], id_column)
+    return _as_groups(groups, [tuple(_rollout(p, signatures) for p in group) for group in groups])
+
+
+def _graded_anew(config: Config, files: Sequence[DataFile]) -> list[Group]:
+    with open_task(config) as task:
+        problems = _read_responses(config, task.kinds, files)
+        groups = _by_problem(config, problems, [_content(p, task.kinds) for p in problems])
+        graded = _grade(config, task.grader, groups)
+        task.referee.check_failures(graded)
     return graded
 
 
@@ -207,7 +277,7 @@ def _check_rollouts(config: Config, files: Sequence[DataFile]) -> None:
         raise UsageError(
             f"{config.eval.responses} holds the rollouts of several steps. Give one of its files."
         )
-    if config.task.reward or config.task.weights:
+    if any(task.reward or task.weights for task in config.task_configs().values()):
         raise UsageError(
             "A run's rollouts lack their problems' columns, so they cannot be graded anew. Leave "
             "out task.reward and task.weights, or give those to `ramet eval RUN_DIR`."
@@ -234,15 +304,17 @@ def _read_verdicts(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
                 category = named_category(row, "category" if column == "auto" else column)
             except ValueError as error:
                 raise UsageError(f"{where}: {error}.") from None
-            problems.append(Problem(f"{part.name}, {place}", {**row, _PLACE: where}, category))
+            problem = Problem(f"{part.name}, {place}", {**row, _PLACE: where}, category)
+            source = _text(row, "task") if is_saved_rollout(row) else None
+            problems.append(replace(problem, source=source or ""))
     return problems
 
 
 def _grade_request(problem: Problem) -> GradeRequest:
     """With no tokenizer, `tokens` and `truncated` are the row's, as in a run's own files."""
     row = problem.row
-    count = re.fullmatch(r"(\d{1,9})(\.0*)?", str(row.get("tokens")).strip().replace(",", ""))
-    tokens = (0,) * min(int(count[1]) if count else 0, RESPONSE_TOKENS)
+    number = re.fullmatch(r"(\d{1,9})(\.0*)?", str(row.get("tokens")).strip().replace(",", ""))
+    tokens = (0,) * min(int(number[1]) if number else 0, RESPONSE_TOKENS)
     completion = Completion(tokens, (), 0.0, _TRUTH.get(str(row.get("truncated")).lower(), False))
     return GradeRequest(problem, Trajectory.of_reply(_text(row, "response") or "", completion))
 
@@ -302,10 +374,14 @@ def _text(row: Row, key: str) -> str | None:
     return None if row.get(key) is None else str(row[key])
 
 
-def by_problem(
-    problems: Sequence[Problem], contents: Sequence[Hashable | None], id_column: str | None
+def _by_problem(
+    config: Config,
+    problems: Sequence[Problem],
+    contents: Sequence[Hashable | None],
+    id_column: str | None = None,
 ) -> list[list[Problem]]:
     """`contents` is what each row shows of its problem, if anything. Rows get their group's id."""
+    id_column = "id" if "id" in config.task.columns else id_column
     for column in [id_column] if id_column else ID_COLUMNS:
         ids = [_id(problem, column) for problem in problems]
         if id_column and None in ids:

@@ -69,12 +69,12 @@ def prompt_variants(row: Row) -> Mapping[str, Any]:
     return next((own for own in found if isinstance(own, Mapping)), {})
 
 
-def write_verl(path: Path, problems: Sequence[Problem], tasks: Tasks) -> None:
-    """The file's name without its suffix is the rows' split."""
+def write_verl(path: Path, problems: Sequence[Problem], kinds: Mapping[str, Tasks]) -> None:
+    """`kinds` is by `Problem.task`. The file's name without its suffix is the rows' split."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rows = [_to_verl(problem, tasks, path.stem, index) for index, problem in enumerate(problems)]
+    rows = [_to_verl(p, kinds[p.task], path.stem, index) for index, p in enumerate(problems)]
     models = [row["reward_model"] for row in rows]
     if len({type(model["ground_truth"]) for model in models}) > 1:  # A column has one type.
         for model in models:
@@ -90,8 +90,9 @@ def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str
     columns = {name: value for name, value in row.items() if name not in _WRITTEN}
     prompt, solution = build_messages(task, problem), task.solution(row)
     reply = [] if solution is None else [{"role": "assistant", "content": solution}]
+    source = problem.task or row.get("data_source") or task.traits.data_source or task.config.name
     return {
-        "data_source": row.get("data_source") or task.traits.data_source or task.config.name,
+        "data_source": source,
         "prompt": prompt,
         "ability": row.get("ability") or task.traits.ability,
         "reward_model": {"style": "rule", "ground_truth": task.gold(row)},

@@ -1,28 +1,19 @@
-"""What each process of a run builds for itself: the policy, the engine and the learner."""
+"""A run's model on this machine, and the policy, engine and rollout workers made from it."""
 
-import gc
 import logging
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from heapq import nlargest
 from itertools import groupby
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.engines import ENGINES
-from ramet.config.load import load_config
 from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.distributed.checkpoint import load_tensors
-from ramet.distributed.group import WorkerGroup
 from ramet.errors import UsageError, naming_task
 from ramet.inference.base import ExternalModel, Generator
 from ramet.inference.build import (
@@ -33,34 +24,26 @@ from ramet.inference.build import (
     probe_mismatch,
     sample_probe,
 )
-from ramet.launch.device import CHECKPOINTING, on_own_device, resolve_device_config
+from ramet.launch.device import on_own_device, resolve_device_config
 from ramet.launch.process import rank_count
-from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import use_device
 from ramet.models.loading import (
     build_policy,
-    checkpoint_weights,
     read_model_info,
     read_size,
 )
 from ramet.models.policy import Policy
-from ramet.models.saving import save_model
-from ramet.models.verify import enable_compiling
-from ramet.models.weights import assign
 from ramet.rollout.agents import agent_class
 from ramet.rollout.chat_format import choose_frame
 from ramet.rollout.demonstrations import Demonstrations
 from ramet.rollout.mix import Mix
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.teacher_prompts import TeacherPrompts
-from ramet.rollout.worker import FunctionWorker, LocalRolloutWorker, RolloutWorker, collect
-from ramet.types import DEFAULT_FAMILY, Group, GroupRequest, Problem, Prompt, Stream, distinct
+from ramet.rollout.worker import LocalRolloutWorker
+from ramet.types import DEFAULT_FAMILY, Group, Problem, Prompt, Stream, distinct
 
 log = logging.getLogger(__name__)
-
-COLLECTIVE = ("step", "sft_step", "full_weights", "save", "restore", "start_from")
-"""The learner's methods in which every rank takes part."""
 
 
 class ModelSetup:
@@ -208,131 +191,3 @@ class ModelSetup:
         truncated = "grade" if rollout.truncated == "grade" else "auto"
         held_out = replace(train, sampling=config.eval_sampling(), truncated=truncated)
         return {Stream.TRAIN: train, Stream.EVAL: held_out}
-
-
-@dataclass(slots=True)
-class WorkerResult:
-    """Groups from another process, with the warnings and any error that came up there."""
-
-    groups: list[Group] = field(default_factory=list)
-    warnings: dict[str, str] = field(default_factory=dict)
-    """The first of each kind. One that names no kind is known by its text."""
-    error: UsageError | None = None
-
-
-def capture_result(work: Callable[[], list[Group]]) -> WorkerResult:
-    """Does the work, and keeps its warnings and any `UsageError` for the process that asked."""
-    result, logger, kept = WorkerResult(), logging.getLogger("ramet"), BufferingHandler(sys.maxsize)
-    before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [kept], False
-    try:
-        result.groups = work()
-    except UsageError as error:
-        result.error = error
-    finally:
-        logger.handlers, logger.propagate = before
-    for line in (line for line in kept.buffer if line.levelno >= logging.WARNING):
-        result.warnings.setdefault(getattr(line, "once", line.getMessage()), line.getMessage())
-    return result
-
-
-def unpack_results(results: Iterable[WorkerResult]) -> list[Group]:
-    """Shows each warning once, however many processes gave it."""
-    groups = []
-    for result in results:
-        for kind, warning in result.warnings.items():
-            log.warning(warning, extra={"once": kind})
-        if result.error is not None:
-            raise result.error
-        groups += result.groups
-    return groups
-
-
-@dataclass(frozen=True, slots=True)
-class WorkerInit:
-    """What rank 0 has worked out, so that the other ranks need not read the data."""
-
-    config: Config
-    steps: int
-    choices: dict[str, Any]
-    generates: bool
-    """False if Ray actors generate."""
-    objects: bytes
-    """The user's Python objects, from `pack_objects`."""
-
-
-class LearnerRank:
-    """One rank's learner and rollout workers. On rank 0, their methods drive all the ranks."""
-
-    def __init__(
-        self, setup: ModelSetup, init: WorkerInit, workers: WorkerGroup, stack: ExitStack
-    ) -> None:
-        """`stack` is given what has to be closed."""
-        self._setup, self._workers = setup, workers
-        policy, fitted = setup.build_policy(), setup.device_config
-        runner = MicroBatchRunner(setup.limits.pack_tokens, fitted.dtype, workers)
-        # Several ranks leave it on the meta device, and each reads its shards of every copy.
-        if workers.size == 1:
-            policy.materialize()
-        else:
-            self._unsharded = policy.trained_copy()
-            self._unsharded.base = None
-        self.local: dict[Stream, LocalRolloutWorker] = {}
-        if init.generates and not setup.has_external_engine:
-            # One that is to be sharded, or computes in half precision, generates through a copy.
-            as_it_is = workers.size == 1 and fitted.precision == "fp32"
-            generating = policy if as_it_is else policy.frozen_copy(fitted.dtype).materialize()
-            self.local = setup.build_rollouts(setup.build_engine(generating))
-        if fitted.compile and policy.fast:
-            self._compile(policy, runner)
-        config = load_config(init.config, {CHECKPOINTING: fitted.memory.checkpointing})
-        self.learner = build_learner(config, policy, runner, init.steps)
-        if init.generates and setup.has_external_engine:
-            engine = stack.enter_context(setup.open_external(policy))
-            self._check_probe(workers.broadcast(setup.probe(engine)))
-            self.local = setup.build_rollouts(engine)
-        self.rollouts: Mapping[Stream, RolloutWorker] = self.local
-        self.sink: Callable[[Iterable[tuple[str, Tensor]]], object] = partial(deque, maxlen=0)
-        """Where `send_weights` puts them. The other ranks only help to gather each."""
-        self.send_weights = workers.collective(self._send_weights)
-        self.check_probe = workers.collective(self._check_probe)
-        self.seen_by_all = workers.collective(lambda path: all(workers.all_gather(path.exists())))
-        if workers.size > 1:
-            for name in COLLECTIVE:
-                setattr(self.learner, name, workers.collective(getattr(self.learner, name)))
-            generate = workers.collective(self._generate)
-            split = FunctionWorker(lambda requests: unpack_results(generate(requests)))
-            self.rollouts = dict.fromkeys(self.local, split)
-
-    def export(self, usage: Mapping[str, Any], path: Path) -> None:
-        """Saves the policy as a model for stock transformers."""
-        policy = self.learner.policy
-        if self._workers.size > 1:  # Of an adapter's base, nothing is read or saved.
-            policy = self._unsharded.trained_copy()
-            assign(policy.model, self.learner.full_weights())
-        save_model(policy.model, self._setup.info.tokenizer, usage, path)
-
-    def _compile(self, policy: Policy, runner: MicroBatchRunner) -> None:
-        log.info("Compiling the update. Torch keeps the result for later runs.")
-        # A sharded model cannot be copied afterwards, or used again after a failed pass.
-        tried = policy if self._workers.size == 1 else runner.sharded(policy.trained_copy())
-        reasons = [*filter(None, self._workers.all_gather(enable_compiling(tried, runner.dtype)))]
-        policy.set_compiled(not reasons)
-        if reasons:
-            log.warning("The update cannot be compiled (%s). It runs eagerly.", reasons[0])
-        del tried
-        gc.collect()
-
-    def _check_probe(self, probe: Probe) -> None:
-        self._setup.check_probe(probe, self.learner.policy, self.learner.runner)
-
-    def _send_weights(self) -> None:
-        self.sink(checkpoint_weights(self.learner.policy, self.learner.runner.dtype))
-
-    def _generate(self, requests: Sequence[GroupRequest]) -> list[WorkerResult]:
-        """Each rank generates and grades its share of the requests."""
-        workers, worker = self._workers, self.local[requests[0].stream]
-        worker.update_weights(self.learner.weights())
-        result = capture_result(lambda: collect(worker, requests[workers.rank :: workers.size]))
-        worker.engine.sleep()  # It has not yet, if this rank had no request.
-        return workers.all_gather(result)

@@ -20,14 +20,11 @@ from torch import distributed
 from ramet.distributed.group import WorkerGroup, on_loopback
 from ramet.errors import ClusterError, StorageError, UsageError
 from ramet.execution.objects import providing, unpack_objects
-from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
+from ramet.launch.allocator import keep_freed_memory, return_large_blocks
+from ramet.launch.learner_rank import LearnerRank, WorkerInit
+from ramet.launch.local import ModelSetup
 from ramet.launch.memory import explain_out_of_memory
-from ramet.launch.process import (
-    keep_freed_memory,
-    python_command,
-    return_large_blocks,
-    torchrun_env,
-)
+from ramet.launch.process import python_command, torchrun_env
 from ramet.models.device import is_out_of_memory
 from ramet.rollout.mix import open_mix
 from ramet.utils.signals import Interrupts

@@ -17,22 +17,18 @@ import torch
 from torch import Tensor
 
 from ramet.config import Config
-from ramet.config.load import CODE
 from ramet.distributed.group import on_loopback
 from ramet.distributed.weight_sync import WeightSender, WeightStream
 from ramet.errors import ClusterError, UsageError, first_line
 from ramet.execution.objects import providing, unpack_objects
 from ramet.inference.build import Probe
-from ramet.launch.local import LearnerRank, ModelSetup, WorkerResult, capture_result, unpack_results
+from ramet.launch.allocator import keep_freed_memory
+from ramet.launch.captured import capturing
+from ramet.launch.learner_rank import LearnerRank
+from ramet.launch.local import ModelSetup
 from ramet.launch.memory import trains_adapter
-from ramet.launch.process import (
-    code_files,
-    keep_freed_memory,
-    local_rank_count,
-    path_under,
-    real_specs,
-    relocate,
-)
+from ramet.launch.process import local_rank_count
+from ramet.launch.shipping import code_files, path_under, real_specs, relocate
 from ramet.models.device import GIGABYTE
 from ramet.rollout.mix import open_mix
 from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
@@ -59,6 +55,7 @@ class ActorInit:
 
     config: Config
     files: dict[str, bytes]
+    """The user's code, by absolute path."""
     specs: dict[str, str]
     """Each file.py:name of the settings, with the path that its file has in `files`."""
     objects: bytes
@@ -68,12 +65,6 @@ class ActorInit:
     gpus: str | None
     """Its CUDA_VISIBLE_DEVICES, unless Ray sets that."""
     version: str = VERSION
-
-
-def as_arrays(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
-    """Ray shares arrays without copying them. numpy has no bfloat16, so they hold the bytes."""
-    plain = {name: weight.to(dtype).contiguous().cpu() for name, weight in weights.items()}
-    return {name: weight.view(torch.uint8).numpy() for name, weight in plain.items()}
 
 
 class RolloutActor:
@@ -88,42 +79,35 @@ class RolloutActor:
         self._version: int | None = None
         self._open = ExitStack()
 
+    @capturing
     def generate(
         self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
-    ) -> WorkerResult:
-        """`arrays` has the weights of `version`, unless they have come by `receive`."""
-        return capture_result(lambda: self._groups(requests, version, arrays))
-
-    def ready(self) -> WorkerResult:
-        """Returns once the model is loaded and the earlier batches are done."""
-
-        def load() -> list[Group]:
-            self._workers = self._workers or self._load()
-            return []
-
-        return capture_result(load)
-
-    def receive(self, stream: WeightStream, version: int) -> WorkerResult:
-        self._workers[Stream.TRAIN].engine.update_weights(stream)
-        self._version = version
-        return WorkerResult()
-
-    def probe(self) -> Probe:
-        return self._setup.probe(self._workers[Stream.TRAIN].engine)
-
-    def _groups(
-        self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
     ) -> list[Group]:
+        """`arrays` has the weights of `version`, unless they have come by `receive`."""
         self._workers = self._workers or self._load()
-        rollouts = self._workers[requests[0].stream]
+        worker = self._workers[requests[0].stream]
         if version != self._version:
             dtype = self._setup.device_config.dtype
             weights = ((name, torch.tensor(data).view(dtype)) for name, data in arrays.items())
-            rollouts.engine.update_weights(weights)
+            worker.engine.update_weights(weights)
             self._version = version
-        groups = collect(rollouts, [self._here(request) for request in requests])
+        groups = collect(worker, [self._here(request) for request in requests])
         pairs = zip(groups, requests, strict=True)
         return [replace(group, request=request) for group, request in pairs]
+
+    @capturing
+    def ready(self) -> None:
+        """Returns once the model is loaded and the earlier batches are done."""
+        self._workers = self._workers or self._load()
+
+    @capturing
+    def receive(self, stream: WeightStream, version: int) -> None:
+        self._workers[Stream.TRAIN].engine.update_weights(stream)
+        self._version = version
+
+    @capturing
+    def probe(self) -> Probe:
+        return self._setup.probe(self._workers[Stream.TRAIN].engine)
 
     def _here(self, request: GroupRequest) -> GroupRequest:
         kind = self._places.get(request.problem.kind, request.problem.kind)
@@ -149,9 +133,9 @@ class RolloutActor:
             file.write_bytes(data)
         self._places = {spec: path_under(root, real) for spec, real in init.specs.items()}
         self._open.enter_context(providing(unpack_objects(init.objects)))
-        config = relocate(init.config, CODE, self._places)
-        setup = ModelSetup(config, self._open.enter_context(open_mix(config)), init.choices)
-        self._setup = setup
+        config = relocate(init.config, self._places)
+        mix = self._open.enter_context(open_mix(config))
+        setup = self._setup = ModelSetup(config, mix, init.choices)
         if setup.has_external_engine:
             return setup.build_rollouts(self._open.enter_context(setup.open_external(None)))
         return setup.build_rollouts(setup.build_engine(setup.load_for_generation()))
@@ -173,20 +157,20 @@ class ActorPool:
     def publish(self, rank: LearnerRank) -> None:
         """The batches that are started from now on have the learner's present weights."""
         self._version += 1
-        learner = rank.learner
-        self._weights = self._ray.put(as_arrays(learner.full_weights(), learner.runner.dtype))
+        weights, dtype = rank.learner.full_weights(), rank.learner.runner.dtype
+        # Ray shares arrays without copying them. numpy has no bfloat16, so they hold the bytes.
+        plain = {name: weight.to(dtype).contiguous().cpu() for name, weight in weights.items()}
+        self._weights = self._ray.put({n: w.view(torch.uint8).numpy() for n, w in plain.items()})
 
     def start(self, requests: Sequence[GroupRequest]) -> list[Any]:
         count = len(self._workers)
         shares = filter(None, (requests[i::count] for i in range(count)))
         return [next(self._turns).generate.remote(s, self._version, self._weights) for s in shares]
 
-    def finish(self, batches: Sequence[Any]) -> list[Group]:
-        return unpack_results(self._get(batches))
-
-    def _get(self, calls: Sequence[Any]) -> list[Any]:
+    def finish(self, calls: list[Any]) -> list[Any]:
+        """What each of these calls of the actors returns."""
         try:
-            return list(self._ray.get(list(calls)))
+            return [captured.release() for captured in self._ray.get(calls)]
         except self._ray.exceptions.RayTaskError as error:
             raise ClusterError(f"A rollout worker failed: {error}") from None
         except self._ray.exceptions.RayError as error:
@@ -209,7 +193,7 @@ class VllmActorPool(ActorPool):
     def rollouts(self, rank: LearnerRank) -> dict[Stream, RolloutWorker]:
         rank.sink = self._sender.send
         self.publish(rank)
-        for probe in self._get([worker.probe.remote() for worker in self._workers]):
+        for probe in self.finish([worker.probe.remote() for worker in self._workers]):
             rank.check_probe(probe)
         return super().rollouts(rank)
 
@@ -235,17 +219,17 @@ class _ActorRollouts:
         self._batches += self._actors.start(requests)
 
     def take(self) -> list[Group]:
-        return self._actors.finish([self._batches.pop(0)])
+        return list(self._actors.finish([self._batches.pop(0)])[0])
 
 
 @contextmanager
 def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[ActorPool]:
     """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
-    cluster, own = config.cluster, setup.device_config
-    cuda, split = own.device.type == "cuda", config.rollout.tensor_parallel
+    cluster, fitted = config.cluster, setup.device_config
+    cuda, split = fitted.device.type == "cuda", config.rollout.tensor_parallel
     share = 0 if setup.has_external_engine else 0.05 if trains_adapter(config, setup.size) else 1
     # The weights of the steps that are under way, of an evaluation, and those being sent.
-    sent = (cluster.staleness + 3) * share * setup.size.parameters * own.dtype.itemsize
+    sent = (cluster.staleness + 3) * share * setup.size.parameters * fitted.dtype.itemsize
     with ExitStack() as stack:
         if not cluster.address:
             stack.enter_context(on_loopback())
@@ -258,19 +242,21 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
                     "has; or lower cluster.rollout_workers.",
                     name,
                 )
-        restarts = (
-            {} if setup.has_external_engine else {"max_restarts": -1, "max_task_retries": RETRIES}
-        )
-        actor = ray.remote(num_cpus=1, num_gpus=wanted.get("GPU", 0), **restarts)(RolloutActor)
-        threads, files, workers = torch.get_num_threads(), code_files(config), []
-        specs, choices = real_specs(config), own.choices()
+        options = {"num_cpus": 1, "num_gpus": wanted.get("GPU", 0)}
+        if not setup.has_external_engine:
+            options |= {"max_restarts": -1, "max_task_retries": RETRIES}
+        actor = ray.remote(**options)(RolloutActor)
+        files = {path: Path(path).read_bytes() for path in code_files(config)}
+        choices = fitted.choices()
         if not private:  # Another machine may have another processor.
             del choices["kernels"]
-        placed = config.model_copy(update={"device": own.device.type, "precision": own.precision})
+        placement = {"device": fitted.device.type, "precision": fitted.precision}
+        placed, specs = config.model_copy(update=placement), real_specs(config)
+        workers = []
         for index in range(cluster.rollout_workers):
             first = local_rank_count(cluster) + index * split
             gpus = _visible_gpus(first, split) if cuda and private else None
-            init = ActorInit(placed, files, specs, objects, choices, threads, gpus)
+            init = ActorInit(placed, files, specs, objects, choices, torch.get_num_threads(), gpus)
             workers.append(actor.remote(init))
             stack.callback(ray.kill, workers[-1])
         if not setup.has_external_engine:
@@ -280,8 +266,8 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
             place, port = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", None
         else:
             place, port = ray.util.get_node_ip_address(), 0
-        stream = WeightStream(place, port, len(workers) * split, cuda, own.dtype)
-        yield VllmActorPool(ray, workers, WeightSender(stream, own.device))
+        stream = WeightStream(place, port, len(workers) * split, cuda, fitted.dtype)
+        yield VllmActorPool(ray, workers, WeightSender(stream, fitted.device))
 
 
 def _visible_gpus(first: int, count: int) -> str:

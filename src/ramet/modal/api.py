@@ -8,7 +8,7 @@ from typing import Any
 from ramet.config import Config
 from ramet.data.tables import table_rows
 from ramet.errors import ClusterError, UsageError, require, suggestion
-from ramet.execution.objects import DATA, providing
+from ramet.execution.objects import is_data, providing
 from ramet.modal.launch import DEFAULT_HOURS, Hardware, Launch, check_fetchable
 from ramet.report.result import Result, read_result
 from ramet.runs.folder import RunFolder
@@ -40,16 +40,15 @@ def train_on_modal(
     Examples:
         >>> ramet.train_on_modal("gsm8k", gpu="L4", reward_funcs=score)  # doctest: +SKIP
     """
-    if name := min(objects.keys() - SETTINGS.keys(), default=None):
+    keywords = [*SETTINGS, "tasks"]
+    if name := min(objects.keys() - keywords, default=None):
         raise UsageError(
-            f"{name} cannot be sent to Modal.{suggestion(name, SETTINGS)} These can: "
-            f"{', '.join(SETTINGS)}. To watch the run, set log.to."
+            f"{name} cannot be sent to Modal.{suggestion(name, keywords)} These can: "
+            f"{', '.join(keywords)}. To watch the run, set log.to."
         )
-    if not max_hours >= 0.1:
-        raise UsageError(f"max_hours is {max_hours}. Give 0.1 or more.")
     settings, named = name_objects(config, as_overrides(**objects))
     # A Dataset would be pickled as the path of its files on this machine.
-    named |= {spec: list(table_rows(named[spec])) for spec in DATA.values() if spec in named}
+    named |= {spec: list(table_rows(table)) for spec, table in named.items() if is_data(spec)}
     launch = Launch(Hardware.of(gpu), max_hours, list(secrets), list(pip), detach=False)
     with providing(named):
         launch.add_run("train", settings, accept_changes=accept_changes)

@@ -54,9 +54,14 @@ def build(launch: Launch) -> tuple[Any, Any, Any, Any]:
         retries=modal.Retries(max_retries=RETRIES, initial_delay=1.0, backoff_coefficient=1.0),
         single_use_containers=True,  # Each attempt then sees the volume as it is now.
     )
-    own, seconds = launch.hardware, int(min(LONGEST_SECONDS, launch.hours * 3600 + GRACE_SECONDS))
+    hardware = launch.hardware
+    seconds = int(min(LONGEST_SECONDS, launch.hours * 3600 + GRACE_SECONDS))
     heavy = attempts(
-        name="run", gpu=own.spec, cpu=own.cpus, memory=own.gigabytes * 1024, timeout=seconds
+        name="run",
+        gpu=hardware.spec,
+        cpu=hardware.cpus,
+        memory=hardware.gigabytes * 1024,
+        timeout=seconds,
     )
     light = attempts(name="prepare", cpu=2, memory=8192, timeout=PREPARING_SECONDS + GRACE_SECONDS)
     # Started again, it would start runs that are still under way.

@@ -1,6 +1,7 @@
 """Everything that a launch will do, worked out and checked without Modal or an account."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -11,34 +12,27 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ramet.config import Config
 from ramet.config.engines import ENGINES
-from ramet.config.load import CODE, LOCATIONS, code_specs, flatten, load_config, to_toml
+from ramet.config.load import CODE, flatten, general_key, load_config, to_toml
 from ramet.config.presets import config_warnings, cost_warning, count_responses, resolve_algorithm
 from ramet.data.readers import is_data_file
-from ramet.errors import UsageError, suggestion
-from ramet.execution.objects import DATA, pack_objects
+from ramet.errors import UsageError
+from ramet.execution.objects import pack_objects
 from ramet.execution.user_code import source_file
-from ramet.launch.gpus import GIGABYTES, Card, gpu_name
-from ramet.launch.process import (
-    code_files,
-    path_under,
-    ranks_for,
-    real_specs,
-    relocate,
-    rollout_gpus,
-)
+from ramet.launch.gpus import GIGABYTES, Card, parse_cards
+from ramet.launch.process import ranks_for, rollout_gpus
+from ramet.launch.shipping import code_files, locations, path_under, real_specs, relocate
 from ramet.modal.attempt import LONGEST_SECONDS, ModalCall
 from ramet.runs.folder import check_free, run_path
 from ramet.studies.spec import Study
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
 from ramet.utils.redact import holds_credential
 
-GPUS = dict.fromkeys(GIGABYTES, 8) | {"A10": 4}
-"""With the most that one container can have."""
 DEFAULT_GPU = "A100-80GB"
 SAVE_MINUTES = 15.0
 """A pre-emption leaves 30 seconds, in which a large model cannot be saved."""
@@ -52,12 +46,12 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 """The container's must be this one, for the function to be sent to it."""
 FETCHED = ".fetched"
 """A file that names the run which a local folder was fetched from."""
-_READ_BY_EVAL = ("tokenizer", "task.", "eval.", "rollout.engine", "lora.quantize")
+_READ_BY_EVAL = ("tokenizer", "task.", "tasks.", "eval.", "rollout.engine", "lora.quantize")
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    gpu: str | None
+    card: Card | None
     count: int
     """-1 until the run's settings say how many it uses."""
 
@@ -65,21 +59,20 @@ class Hardware:
     def of(cls, text: str) -> "Hardware":
         if text.lower() == "none":
             return cls(None, 0)
-        kind, colon, count = text.partition(":")
-        kind = gpu_name(kind)
-        if kind not in GPUS:
+        card, count = parse_cards(text)
+        if card.name not in GIGABYTES or (count or 1) > (4 if card.name == "A10" else 8):
             raise UsageError(
-                f"--gpu is {text!r}, and Modal has no such GPU.{suggestion(kind, GPUS)} Write TYPE "
-                f"or TYPE:COUNT, with one of: {', '.join(GPUS)}; or none."
+                f"--gpu is {text!r}, which Modal does not have. A container has up to 4 of the "
+                f"A10, or up to 8 of another of: {', '.join(GIGABYTES)}. Or give none."
             )
-        if colon and not (re.fullmatch("[1-9]", count) and int(count) <= GPUS[kind]):
-            counts = ", ".join(map(str, range(1, GPUS[kind] + 1)))
-            raise UsageError(f"--gpu is {text!r}, but the count of {kind} is one of: {counts}.")
-        return cls(kind, int(count or 1))
+        return cls(card, count or 1)
+
+    def __str__(self) -> str:
+        return f"{self.spec or 'no GPU'}, {self.cpus} CPUs, {self.gigabytes} GB of memory"
 
     @property
     def spec(self) -> str | None:
-        return self.gpu and f"{self.gpu}:{self.count}"
+        return f"{self.card.name}:{self.count}" if self.card else None
 
     @property
     def cpus(self) -> int:
@@ -118,6 +111,8 @@ class Launch:
     _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     def __post_init__(self) -> None:
+        if not 0.1 <= self.hours < math.inf:
+            raise UsageError(f"The limit is {self.hours:g} hours. Give 0.1 or more.")
         named = [*self.secrets, *self.pip]
         if any("=" in name for name in self.secrets) or holds_credential("", named):
             raise UsageError(
@@ -135,7 +130,7 @@ class Launch:
         """`verb` is train or check."""
         config = with_absolute_paths(config)
         check_training_settings(config)
-        name = run_path(config, config.task.name.replace("auto", "run"))
+        name = run_path(config, "+".join(config.tasks) or config.task.name.replace("auto", "run"))
         out = on_volume(str(name) if config.out == "auto" else config.out)
         config = load_config(self._placed(config), {"out": out})
         file = f"launches/{self._id}.toml"
@@ -156,7 +151,7 @@ class Launch:
                 "There is nothing to evaluate. Give a run on the volume, or --model NAME."
             )
         if self.hardware.count > 1:
-            raise UsageError(f"Evaluation uses one GPU. Give --gpu {self.hardware.gpu}.")
+            raise UsageError("Evaluation uses one GPU. Give --gpu without a count.")
         config = self._shipped(with_absolute_paths(load_config(None, overrides)))
         given = {key: flatten(config.model_dump())[key] for key in flatten(overrides)}
         if "out" in given:
@@ -210,16 +205,17 @@ class Launch:
         return [*packages, *self.pip]
 
     def text(self) -> str:
-        own, calls = self.hardware, [call for stage in self.stages for call in stage]
+        hardware = self.hardware
+        calls = [call for stage in self.stages for call in stage]
         share, count = calls[0].seconds / 3600, sum(not call.light for call in calls)
         each = f": {share:.2g} for each of {count} trainings" if count > 1 else ""
         calls = [self.preparation, *calls] if self.preparation else calls
-        cost = f", which is {self.hours * own.count:g} GPU hours" if own.count else ""
+        cost = f", which is {self.hours * hardware.count:g} GPU hours" if hardware.count else ""
         rows = {
             "Memory": [*dict.fromkeys(self.memory)],
             "Work": self.notes,
             "At most": [f"{self.hours:g} hours over all attempts{cost}{each}"],
-            "Container": [f"{own.spec or 'no GPU'}, {own.cpus} CPUs, {own.gigabytes} GB of memory"],
+            "Container": [str(hardware)],
             "Image": [
                 f"Debian, Python {PYTHON}, this copy of ramet",
                 *textwrap.wrap(" ".join(self.packages()), 88, break_on_hyphens=False),
@@ -263,7 +259,7 @@ class Launch:
             )
         actors = rollout_gpus(config)
         if self.hardware.count < 0:
-            self.hardware = Hardware.of(f"{self.hardware.gpu}:{cluster.workers + actors}")
+            self.hardware = Hardware.of(f"{DEFAULT_GPU}:{cluster.workers + actors}")
         ranks = ranks_for(config, self.hardware.count) if self.hardware.count else cluster.workers
         self.extras |= {*config.log.to, "ray"} if actors else {*config.log.to}
         minutes = config.checkpoint.minutes or SAVE_MINUTES
@@ -275,11 +271,10 @@ class Launch:
 
     def _check_memory(self, config: Config) -> None:
         """Refuses a run that cannot fit. It reads the model's config, and no weights."""
-        if self.hardware.gpu is None:
+        if (card := self.hardware.card) is None:
             return
         from ramet.check.plan import hardware_that_fits, plan_for_card
 
-        card = Card(self.hardware.gpu, GIGABYTES[self.hardware.gpu])
         try:
             plan = plan_for_card(config, card)
         except UsageError:  # The model may be on the volume, or need a token that only Modal has.
@@ -287,38 +282,34 @@ class Launch:
             return
         if problem := plan.problem(hardware_that_fits(plan)):
             raise UsageError(problem)
-        self.memory.append(
-            f"about {plan.peak_bytes / 1e9:.1f} GB of {card.gigabytes} GB on each GPU"
-        )
+        peak_gb = plan.peak_bytes / 1e9
+        self.memory.append(f"about {peak_gb:.1f} GB of {card.gigabytes} GB on each GPU")
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
-        values = flatten(config.model_dump())
-        tables = {key: [spec] for key, spec in DATA.items() if values[key] == spec}
-        self.objects = pack_objects(code_specs(config) | tables, "Modal")
+        named = locations(config)
+        self.objects = pack_objects(named, "Modal")
         places = {spec: path_under(FILES, real) for spec, real in real_specs(config).items()}
         if missing := [file for file in map(source_file, places) if not file.is_file()]:
             raise UsageError(f"{missing[0]} does not exist.")
         for path in code_files(config):
             self._upload(path)
-        places |= {path: self._upload(path) for path in config.task.reward if os.path.isdir(path)}
-        for key in (key for key in LOCATIONS if key not in CODE):
-            given = [*values[key].values()] if key == "eval.sets" else values[key]
-            for location in given if isinstance(given, list) else [given]:
+        for key, values in named.items():
+            for location in values:
                 path = location if os.path.exists(location) else location.partition(":")[0]
+                if general_key(key) in CODE and not os.path.isdir(path):  # A reward model's is one.
+                    continue
                 if os.path.isabs(path) and os.path.exists(path):
                     places[location] = self._upload(path) + location[len(path) :]
                 elif path.startswith((".", "/", "~")) or is_data_file(Path(path)):
                     raise UsageError(f"{key} is {location}, which does not exist on this machine.")
-        if any(name.startswith("gym:") for name in [config.task.name, *config.eval.sets]):
-            self.extras.add("gym")
-        if config.task.environment.startswith("textarena:"):
-            self.extras.add("textarena")
+        prefixes = {location.partition(":")[0] for location in chain(*named.values())}
+        self.extras |= prefixes & {"gym", "textarena"}
         if config.lora.quantize != "off" or config.optim.states == "8bit":
             self.extras.add("bitsandbytes")
         if package := ENGINES[config.rollout.engine].package:
             self.extras.add(package)
-        return relocate(config, LOCATIONS, places)
+        return relocate(config, places)
 
     def _upload(self, path: str) -> str:
         return self.uploads.setdefault(path, path_under(FILES, path))
@@ -332,7 +323,7 @@ def _work(config: Config) -> list[str]:
         tokens = rollout.prompts * rollout.samples * rollout.max_tokens
         notes = [f"at most {tokens:,} tokens to generate a step, for {config.epochs:g} epochs"]
     else:
-        problems = config.eval.problems * (1 + len(config.eval.sets))
+        problems = config.eval.problems * (max(1, len(config.tasks)) + len(config.eval.sets))
         trained, evaluated = count_responses(config, config.steps, problems)
         warnings += filter(None, [cost_warning(trained, evaluated)])
         tokens = trained * rollout.max_tokens + evaluated * config.eval_sampling().max_tokens
@@ -351,12 +342,17 @@ def check_fetchable(name: str, out: Path) -> None:
 
 
 def on_volume(path: str) -> str:
-    own = PurePosixPath(path)
-    if own.is_absolute() or ".." in own.parts or path.startswith("~") or not own.parts:
+    relative = PurePosixPath(path)
+    if (
+        relative.is_absolute()
+        or ".." in relative.parts
+        or path.startswith("~")
+        or not relative.parts
+    ):
         raise UsageError(
             f"{path} is to be on Modal's volume. Give a relative path, such as runs/mine."
         )
-    return own.as_posix()
+    return relative.as_posix()
 
 
 def _pinned(requirement: str) -> str:

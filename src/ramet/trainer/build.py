@@ -22,7 +22,8 @@ from ramet.execution.objects import pack_objects
 from ramet.execution.user_code import is_code
 from ramet.inference.build import engine_name
 from ramet.launch.device import check_devices
-from ramet.launch.local import LearnerRank, ModelSetup, WorkerInit
+from ramet.launch.learner_rank import LearnerRank, WorkerInit
+from ramet.launch.local import ModelSetup
 from ramet.launch.memory import disk_need, explain_out_of_memory, trains_adapter
 from ramet.launch.process import local_rank_count, rank_count, rollout_gpus
 from ramet.launch.ranks import share_cores, start_ranks

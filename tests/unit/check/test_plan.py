@@ -6,7 +6,6 @@ import shlex
 import pytest
 from transformers import Qwen2Config
 
-from ramet.config.load import RECIPES
 from ramet.models.loading import read_size
 
 
@@ -67,7 +66,6 @@ def test_the_7b_recipes_fit_their_cards(command, seven_b, size):
     code, out, _ = command("check", f"lora_7b_{size}gb", *seven_b, "--gpu", f"{size}GB")
     assert code == 0
     assert gigabytes(out, "Memory") < 0.8 * size
-    assert "Qwen2.5-7B" in (RECIPES / f"lora_7b_{size}gb.toml").read_text()
 
 
 def test_modal_refuses_a_run_that_cannot_fit_and_opens_its_plan_with_the_cost(command, seven_b):

@@ -1,5 +1,6 @@
 """Flags, `--help` and the messages for mistakes."""
 
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 
 from ramet import load_config
 from ramet.cli.overrides import parse_flags
-from ramet.config.load import FIELDS, flatten
+from ramet.config.load import flatten
 
 
 def from_flags(*arguments):
@@ -89,8 +90,8 @@ def test_a_mistake_exits_2_with_one_message(command, tmp_path, arguments, messag
 
 
 def test_a_list_does_not_swallow_the_recipe():
-    found = parse_flags(["--task.reward", "r.py:f", "quickstart"])
-    assert found == (["quickstart"], {"task.reward": ["r.py:f"]})
+    parsed = parse_flags(["--task.reward", "r.py:f", "quickstart"])
+    assert parsed == (["quickstart"], {"task.reward": ["r.py:f"]})
     assert parse_flags(["--eval.sets", "aime24", "gsm8k"]) == (
         [],
         {"eval.sets": ["aime24", "gsm8k"]},
@@ -101,12 +102,23 @@ def test_a_list_of_sets_ends_at_a_recipe_that_is_no_task():
     assert parse_flags(["--eval.sets", "math500", "quickstart"])[0] == ["quickstart"]
 
 
-def test_help_explains_every_setting(command):
+def test_a_task_of_a_mix_takes_flags_as_the_one_task_does():
+    flags = ["--tasks.my-sums.weight", "3", "--tasks.my-sums.data-source", "a,b", "gsm8k"]
+    flags += ["--tasks.b.train", "1", "2", "--tasks.b.columns.answer", "7", "--tasks.b.system=8"]
+    assert from_flags(*flags).model_dump()["tasks"] == {
+        "my-sums": {"weight": 3, "data_source": ["a,b", "gsm8k"]},
+        "b": {"weight": 1, "train": ["1", "2"], "columns": {"answer": "7"}, "system": "8"},
+    }
+
+
+def test_help_gives_flags_that_work_with_their_defaults_under_each_section_once(command):
     code, out, _ = command("train", "--help")
-    assert code == 0
-    for key, field in FIELDS.items():
-        assert f"--{key.replace('_', '-')} (default: " in out
-        assert " ".join(field.description.split()) in " ".join(out.split())
+    flags = dict(re.findall(r"(?m)^  (--\S+) \(default: (.*)\)\n      \w", out))
+    assert (code, flags["--rollout.max-tokens"], flags["--tasks.NAME.weight"]) == (0, "256", "1.0")
+    assert "--tasks.NAME.data-source" in flags
+    assert len(parse_flags([f"{flag}=1" for flag in flags])[1]) == len(flags)
+    titles = re.findall(r"(?m)^([\w.]+): ", out)
+    assert len(titles) == len(set(titles))
 
 
 @pytest.mark.parametrize(

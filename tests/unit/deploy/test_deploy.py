@@ -99,10 +99,10 @@ def test_a_checkpoint_is_evaluated_beside_the_base_with_a_paired_interval(stoppe
     changes = torch.tensor(rates[1]) - torch.tensor(rates[0])
     half = 1.96 * float(torch.cat([changes, torch.tensor([1, -1])]).std()) / 8**0.5
     [metrics] = read_rows(Path("both/metrics.jsonl"))
-    found = [metrics[f"change/pass{end}@1"] for end in ("_low", "", "_high")]
+    scores = [metrics[f"change/pass{end}@1"] for end in ("_low", "", "_high")]
     assert changes.any()
-    assert found == pytest.approx([float(changes.mean()) + s * half for s in (-1, 0, 1)], abs=1e-4)
-    assert f"{found[1]:+.3f} ({found[0]:+.2f} to {found[2]:+.2f})" in out
+    assert scores == pytest.approx([float(changes.mean()) + s * half for s in (-1, 0, 1)], abs=1e-4)
+    assert f"{scores[1]:+.3f} ({scores[0]:+.2f} to {scores[2]:+.2f})" in out
     assert "checkpoint of step 3 is used" in command("eval", "run")[2]
 
 

@@ -23,10 +23,10 @@ def test_a_runs_own_rollouts_give_its_metrics_again_with_no_model(train, command
     logged = read_rows(RUN / "metrics.jsonl")[-1]
     assert (logged["eval/skipped"], logged["train/clusters@4"] > 1) == (1, True)
     for flags in ([], ["--task.name", "gsm8k"]):
-        found, out, _ = saved_metrics(command, RUN / "rollouts" / "eval-1.jsonl", *flags)
+        scores, out, _ = saved_metrics(command, RUN / "rollouts" / "eval-1.jsonl", *flags)
         wanted = {key: value for key, value in logged.items() if key.startswith("eval/")}
         del wanted["eval/entropy"]
-        assert found == wanted | {"step": 0, "eval/skipped": 0}
+        assert scores == wanted | {"step": 0, "eval/skipped": 0}
         assert "clusters@4" in out
     code, _, err = command("grade", "gsm8k", RUN / "rollouts" / "eval-1.jsonl")
     assert (code, "is the model's and not the right one" in err) == (2, True)
@@ -54,10 +54,10 @@ def test_responses_are_graded_and_grouped(command, style, form):
     if form == "csv":
         with open(file := "r.csv", "w", newline="") as table:
             csv.writer(table).writerows([rows[0], *(row.values() for row in rows)])
-    found, _, _ = saved_metrics(command, file, "--task.style", style)
+    scores, _, _ = saved_metrics(command, file, "--task.style", style)
     names = ["problems", "pass@1", "pass_gain@4", "valid", "solutions@4", "correct_clusters@4"]
-    assert [found[f"eval/{name}"] for name in names] == [2, 0.5, 0.5, 0.75, 1.5, 1.5]
-    assert found["eval/clusters@4"] == 2
+    assert [scores[f"eval/{name}"] for name in names] == [2, 0.5, 0.5, 0.75, 1.5, 1.5]
+    assert scores["eval/clusters@4"] == 2
 
 
 def test_two_problems_with_one_text_stay_two_and_uneven_counts_are_said(command):
@@ -65,8 +65,8 @@ def test_two_problems_with_one_text_stay_two_and_uneven_counts_are_said(command)
         {"id": i // 3, "question": "1+1?", "answer": 2, "response": f"#### {i}"} for i in range(5)
     ]
     file = write_rows(Path("r.jsonl"), rows)
-    found, _, err = saved_metrics(command, file, "--task.name", "gsm8k")
-    assert (found["eval/problems"], found["eval/pass@2"]) == (2, pytest.approx(1 / 3))
+    scores, _, err = saved_metrics(command, file, "--task.name", "gsm8k")
+    assert (scores["eval/problems"], scores["eval/pass@2"]) == (2, pytest.approx(1 / 3))
     assert "from 2 to 3 responses" in err
     assert "has only 2" in command("eval", file, "--task.name", "gsm8k", "--eval.k", 3)[2]
     assert (
@@ -140,11 +140,11 @@ def test_an_id_column_that_does_not_name_problems_is_not_believed(command, grade
         *["--task.name", "gsm8k"] * graded,
     )
     assert code == 0, err
-    for found in (
+    for scores in (
         read_rows(Path("once/metrics.jsonl"))[0],
         saved_metrics(command, "once/rollouts/eval-0.jsonl")[0],
     ):
-        assert (found["eval/problems"], found["eval/pass@3"]) == (4, 0.25)
+        assert (scores["eval/problems"], scores["eval/pass@3"]) == (4, 0.25)
 
 
 def test_a_response_that_breaks_the_reward_is_left_out_and_counted(command):
@@ -159,16 +159,16 @@ def test_a_response_that_breaks_the_reward_is_left_out_and_counted(command):
 
 def test_one_text_with_two_answers_is_two_problems(command):
     rows = [{"problem": "Which?", "answer": i // 2, "response": "#### 0"} for i in range(4)]
-    found, _, _ = saved_metrics(command, write_rows(Path("r.jsonl"), rows), "--task.name", "gsm8k")
-    assert (found["eval/problems"], found["eval/pass@2"]) == (2, 0.5)
+    scores, _, _ = saved_metrics(command, write_rows(Path("r.jsonl"), rows), "--task.name", "gsm8k")
+    assert (scores["eval/problems"], scores["eval/pass@2"]) == (2, 0.5)
 
 
 def test_lists_of_responses_join_by_their_id(command):
     shard = {"uid": "a", "responses": ["x", "y"], "acc": [0, 0], "tokens": [12.0, "1,200"]}
     rows = [shard, shard | {"acc": [1, 0]}]
     flags = ["--task.columns.correct", "acc", "--eval.samples", 2]
-    found, out, err = saved_metrics(command, write_rows(Path("r.jsonl"), rows), *flags)
-    assert [found[f"eval/{n}"] for n in ("problems", "skipped", "pass@4", "length")] == [
+    scores, out, err = saved_metrics(command, write_rows(Path("r.jsonl"), rows), *flags)
+    assert [scores[f"eval/{n}"] for n in ("problems", "skipped", "pass@4", "length")] == [
         1,
         0,
         1,

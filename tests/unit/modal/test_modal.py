@@ -26,7 +26,7 @@ def planned(train, command, monkeypatch):
 
     def plan(*arguments):
         sent = []
-        monkeypatch.setattr(app, "run", lambda own: sent.append(own) or 0)
+        monkeypatch.setattr(app, "run", lambda plan: sent.append(plan) or 0)
         code, _, err = command("modal", *arguments)
         assert code == 0, err
         return sent[0]
@@ -47,13 +47,13 @@ def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
     planned, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(launch, "FILES", PurePosixPath(tmp_path / "container"))
-    own = planned("my.toml", "--gpu", "none", "--out", "runs/mine")
-    for here, there in own.uploads.items():
+    sent = planned("my.toml", "--gpu", "none", "--out", "runs/mine")
+    for here, there in sent.uploads.items():
         Path(there).parent.mkdir(parents=True, exist_ok=True)
         Path(there).symlink_to(here) if Path(here).is_dir() else Path(here).rename(there)
-    [[call]] = own.stages
-    _, function, light, _ = app.build(own)
-    assert light.local(replace(own.preparation, root=str(tmp_path / "volume"))) == 0
+    [[call]] = sent.stages
+    _, function, light, _ = app.build(sent)
+    assert light.local(replace(sent.preparation, root=str(tmp_path / "volume"))) == 0
     assert function.local(replace(call, root=str(tmp_path / "volume"))) == 0
     assert column("step", tmp_path / "volume/runs/mine") == [1, 2, 3, 4]
 
@@ -61,10 +61,10 @@ def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
 def test_objects_reach_the_function_and_the_run_comes_back(train, tmp_path, monkeypatch):
     volume, scale = tmp_path / "volume", 3
 
-    def run(own):
-        Path(own.uploads.popitem()[1]).parent.mkdir(parents=True)
+    def run(sent):
+        Path(sent.uploads.popitem()[1]).parent.mkdir(parents=True)
         Path(launch.path_under(launch.FILES, config.model)).symlink_to(config.model)
-        return app.build(own)[1].local(replace(own.stages[0][0], root=str(volume)))
+        return app.build(sent)[1].local(replace(sent.stages[0][0], root=str(volume)))
 
     config = load_config(None, {"model": load_config("my.toml").model, "out": "runs/mine"})
     config = load_config(config, {"steps": 1, "rollout.max_tokens": 2, "eval.every": 0})
@@ -79,20 +79,20 @@ def test_objects_reach_the_function_and_the_run_comes_back(train, tmp_path, monk
 
 
 def test_the_gpu_count_sets_the_ranks_and_the_container(planned):
-    own = planned(
+    sent = planned(
         "my.toml", "--cluster.workers", 2, "--secret", "hf", "--pip", "sympy>1", "--max-hours", 2
     )
-    info = app.build(own)[1].info()
+    info = app.build(sent)[1].info()
     assert (info.gpus, info.cpu, info.timeout) == ([("A100-80GB", 2)], 8, 7800)
-    Path("sent.toml").write_text(*own.stages[0][0].files.values())
+    Path("sent.toml").write_text(*sent.stages[0][0].files.values())
     config = load_config("sent.toml")
     assert config.cluster.workers == 2
     assert config.task.train == f"/files{Path('rows.jsonl').absolute()}"
-    assert {"sympy>1"} < set(own.packages())
-    assert not [name for name in own.packages() if "+" in name or name.startswith(("ray", "ruff"))]
-    own = planned("my.toml", "--gpu", "h100:4", "--cluster.mode", "async")
-    assert "\nworkers = 3" in next(iter(own.stages[0][0].files.values()))
-    assert any(name.startswith("ray==") for name in own.packages())
+    assert {"sympy>1"} < set(sent.packages())
+    assert not [name for name in sent.packages() if "+" in name or name.startswith(("ray", "ruff"))]
+    sent = planned("my.toml", "--gpu", "h100:4", "--cluster.mode", "async")
+    assert "\nworkers = 3" in next(iter(sent.stages[0][0].files.values()))
+    assert any(name.startswith("ray==") for name in sent.packages())
 
 
 def test_each_of_several_training_files_is_uploaded(planned, command):
@@ -108,20 +108,20 @@ def test_each_of_several_training_files_is_uploaded(planned, command):
 
 def test_check_eval_and_study_are_launched_too(planned):
     assert planned("check", "my.toml").stages[0][0].arguments[0] == "check"
-    own = planned("eval", "runs/mine", "--task.eval", "rows.jsonl", "--eval.k", "1,2")
+    sent = planned("eval", "runs/mine", "--task.eval", "rows.jsonl", "--eval.k", "1,2")
     rows = f"--task.eval=/files{Path('rows.jsonl').absolute()}"
-    assert own.stages[0][0].arguments == ["eval", "runs/mine", rows, "--eval.k=[1, 2]"]
-    assert own.hardware.spec == "A100-80GB:1"
+    assert sent.stages[0][0].arguments == ["eval", "runs/mine", rows, "--eval.k=[1, 2]"]
+    assert sent.hardware.spec == "A100-80GB:1"
     trained = planned("my.toml")
-    own.add_files_of(*trained.stages[0][0].files.values())
-    assert str(Path("reward.py").absolute()) in own.uploads
-    own = planned("study", "prompting_small", "--gpu", "L4")
-    assert [len(stage) for stage in own.stages] == [3, 9, 1]
-    assert sum(call.seconds for call in own.stages[0] + own.stages[1]) == pytest.approx(24 * 3600)
-    assert [(call.light, call.gpus) for call in (own.preparation, *own.stages[2])] == [
+    sent.add_files_of(*trained.stages[0][0].files.values())
+    assert str(Path("reward.py").absolute()) in sent.uploads
+    sent = planned("study", "prompting_small", "--gpu", "L4")
+    assert [len(stage) for stage in sent.stages] == [3, 9, 1]
+    assert sum(call.seconds for call in sent.stages[0] + sent.stages[1]) == pytest.approx(24 * 3600)
+    assert [(call.light, call.gpus) for call in (sent.preparation, *sent.stages[2])] == [
         (True, 0)
     ] * 2
-    assert len({call.name for stage in own.stages for call in stage}) == 13
+    assert len({call.name for stage in sent.stages for call in stage}) == 13
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatch):
@@ -144,11 +144,13 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
     ("flags", "message"),
     [
         (["--gpu", "A101"], "T4, L4, A10"),
-        (["--gpu", "A10:5"], "one of: 1, 2, 3, 4."),
-        (["--gpu", "H100:0"], "7, 8."),
+        (["--gpu", "A10:5"], "up to 4 of the A10"),
+        (["--gpu", "H100:9"], "up to 8"),
+        (["--gpu", "24GB"], "Modal does not have"),
         (["--gpu", "H100", "--cluster.mode", "async"], "asks for 2 GPUs"),
         (["--gpu", "H100:2", "--cluster.workers", 3], "asks for 3 GPUs"),
-        (["--max-hours", "soon"], "number of hours"),
+        (["--max-hours", "soon"], "--max-hours"),
+        (["--max-hours", "nan"], "0.1 or more"),
         (["--secret", "HF_TOKEN=abc"], "modal secret create"),
         (["--task.train", "lost.jsonl"], "does not exist"),
         (["--task.reward", "lost.py:score"], "does not exist"),
@@ -220,9 +222,9 @@ def test_fetch_leaves_out_checkpoints_and_writes_over_nothing_else(command, monk
 
 
 def test_a_launch_has_one_gpu_by_any_usual_name_and_saves_by_the_clock(planned):
-    own = planned("my.toml", "--gpu", "a10g")
-    assert own.hardware.spec == "A10:1"
-    assert "minutes = 15.0" in next(iter(own.stages[0][0].files.values()))
+    sent = planned("my.toml", "--gpu", "a10g")
+    assert sent.hardware.spec == "A10:1"
+    assert "minutes = 15.0" in next(iter(sent.stages[0][0].files.values()))
 
 
 def test_a_dry_run_warns_of_evaluations_that_cost_more_than_training(command):
@@ -245,8 +247,8 @@ def test_a_detached_study_is_checked_without_a_gpu_and_then_left_to_one_call(
     command, monkeypatch, status
 ):
     heavy, light, conductor = Spawner(), Spawner(status), Spawner()
-    own = SimpleNamespace(run=lambda detach: nullcontext())
-    monkeypatch.setattr(app, "build", lambda _: (own, heavy, light, conductor))
+    sent = SimpleNamespace(run=lambda detach: nullcontext())
+    monkeypatch.setattr(app, "build", lambda _: (sent, heavy, light, conductor))
     assert command("modal", "study", "prompting_small", "--detach")[0] == status
     assert (len(heavy.started), len(light.started), len(conductor.started)) == (
         0,

@@ -1,0 +1,51 @@
+"""A run's settings for `ramet eval` and `ramet chat`, when they are given another task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ramet.config import Config
+from ramet.config.load import load_config, stored_values, task_key
+from ramet.config.task import ANY_TASK_KEYS, TaskConfig
+from ramet.execution.objects import is_object
+from ramet.types import ONLY_TASK
+
+
+def choose_task(config: Config, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The task of a mix that task.name chooses, if any, and the overrides with [task]'s for it."""
+    name = overrides.get("task.name")
+    if not isinstance(name, str) or name not in (*config.tasks, *_tasks_in(overrides)):
+        return ONLY_TASK, dict(overrides)
+    return name, {
+        task_key(name, key) if key.startswith("task.") else key: value
+        for key, value in overrides.items()
+        if key != "task.name"
+    }
+
+
+def without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """A run's data, prompt and reward were for its tasks, so one with another `name` loses them.
+
+    A task that the overrides add has the weight 0, which leaves the run's mean as it was.
+    """
+    _, overrides = choose_task(config, overrides)
+
+    def is_replaced(task: str, table: TaskConfig) -> bool:
+        name = overrides.get(task_key(task, "task.name"), table.name)
+        return name != table.name and (isinstance(name, str) or not is_object(table.name))
+
+    values = stored_values(config)
+    if is_replaced(ONLY_TASK, config.task):
+        values["task"], values["tasks"] = config.task.model_dump(include=ANY_TASK_KEYS), {}
+        values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
+        return load_config(values)
+    inherited = config.task.model_dump(exclude_defaults=True).keys() - ANY_TASK_KEYS
+    for task in _tasks_in(overrides):
+        table = values["tasks"].setdefault(task, {"weight": 0})
+        if is_replaced(task, config.task_configs().get(task, config.task)):
+            kept = {key: table[key] for key in table.keys() & {"weight", *ANY_TASK_KEYS}}
+            values["tasks"][task] = TaskConfig().model_dump(include=inherited) | kept
+    return load_config(values)
+
+
+def _tasks_in(overrides: Mapping[str, Any]) -> list[str]:
+    return [*dict.fromkeys(key.split(".")[1] for key in overrides if key.startswith("tasks."))]

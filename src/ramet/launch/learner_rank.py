@@ -1,0 +1,131 @@
+"""One rank of the learner, and the calls in which all the ranks take part."""
+
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ramet.config import Config
+from ramet.config.load import load_config
+from ramet.distributed.group import WorkerGroup
+from ramet.inference.build import (
+    Probe,
+)
+from ramet.launch.captured import Captured, capturing
+from ramet.launch.device import CHECKPOINTING
+from ramet.launch.local import ModelSetup
+from ramet.learner.build import build_learner
+from ramet.learner.microbatch import MicroBatchRunner
+from ramet.models.loading import (
+    checkpoint_weights,
+)
+from ramet.models.policy import Policy
+from ramet.models.saving import save_model
+from ramet.models.verify import enable_compiling
+from ramet.models.weights import assign
+from ramet.rollout.worker import FunctionWorker, LocalRolloutWorker, RolloutWorker, collect
+from ramet.types import Group, GroupRequest, Stream
+
+log = logging.getLogger(__name__)
+
+COLLECTIVE = ("step", "sft_step", "full_weights", "save", "restore", "start_from")
+"""The learner's methods in which every rank takes part."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInit:
+    """What rank 0 has worked out, so that the other ranks need not read the data."""
+
+    config: Config
+    steps: int
+    choices: dict[str, Any]
+    generates: bool
+    """False if Ray actors generate."""
+    objects: bytes
+    """The user's Python objects, from `pack_objects`."""
+
+
+class LearnerRank:
+    """One rank's learner and rollout workers. On rank 0, their methods drive all the ranks."""
+
+    def __init__(
+        self, setup: ModelSetup, init: WorkerInit, workers: WorkerGroup, stack: ExitStack
+    ) -> None:
+        """`stack` is given what has to be closed."""
+        self._setup, self._workers = setup, workers
+        policy, fitted = setup.build_policy(), setup.device_config
+        runner = MicroBatchRunner(setup.limits.pack_tokens, fitted.dtype, workers)
+        # Several ranks leave it on the meta device, and each reads its shards of every copy.
+        if workers.size == 1:
+            policy.materialize()
+        else:
+            self._unsharded = policy.trained_copy()
+            self._unsharded.base = None
+        self.local: dict[Stream, LocalRolloutWorker] = {}
+        if init.generates and not setup.has_external_engine:
+            # One that is to be sharded, or computes in half precision, generates through a copy.
+            as_it_is = workers.size == 1 and fitted.precision == "fp32"
+            generating = policy if as_it_is else policy.frozen_copy(fitted.dtype).materialize()
+            self.local = setup.build_rollouts(setup.build_engine(generating))
+        if fitted.compile and policy.fast:
+            self._compile(policy, runner)
+        config = load_config(init.config, {CHECKPOINTING: fitted.memory.checkpointing})
+        self.learner = build_learner(config, policy, runner, init.steps)
+        if init.generates and setup.has_external_engine:
+            engine = stack.enter_context(setup.open_external(policy))
+            self._check_probe(workers.broadcast(setup.probe(engine)))
+            self.local = setup.build_rollouts(engine)
+        self.rollouts: Mapping[Stream, RolloutWorker] = self.local
+        self.sink: Callable[[Iterable[tuple[str, Tensor]]], object] = partial(deque, maxlen=0)
+        """Where `send_weights` puts them. The other ranks only help to gather each."""
+        self.send_weights = workers.collective(self._send_weights)
+        self.check_probe = workers.collective(self._check_probe)
+        self.seen_by_all = workers.collective(lambda path: all(workers.all_gather(path.exists())))
+        if workers.size > 1:
+            for name in COLLECTIVE:
+                setattr(self.learner, name, workers.collective(getattr(self.learner, name)))
+            self._generate_shares = workers.collective(self._generate_share)
+            self.rollouts = dict.fromkeys(self.local, FunctionWorker(self._generate))
+
+    def export(self, usage: Mapping[str, Any], path: Path) -> None:
+        """Saves the policy as a model for stock transformers."""
+        policy = self.learner.policy
+        if self._workers.size > 1:  # Of an adapter's base, nothing is read or saved.
+            policy = self._unsharded.trained_copy()
+            assign(policy.model, self.learner.full_weights())
+        save_model(policy.model, self._setup.info.tokenizer, usage, path)
+
+    def _compile(self, policy: Policy, runner: MicroBatchRunner) -> None:
+        log.info("Compiling the update. Torch keeps the result for later runs.")
+        # A sharded model cannot be copied afterwards, or used again after a failed pass.
+        tried = policy if self._workers.size == 1 else runner.sharded(policy.trained_copy())
+        reasons = [*filter(None, self._workers.all_gather(enable_compiling(tried, runner.dtype)))]
+        policy.set_compiled(not reasons)
+        if reasons:
+            log.warning("The update cannot be compiled (%s). It runs eagerly.", reasons[0])
+        del tried
+        gc.collect()
+
+    def _check_probe(self, probe: Probe) -> None:
+        self._setup.check_probe(probe, self.learner.policy, self.learner.runner)
+
+    def _send_weights(self) -> None:
+        self.sink(checkpoint_weights(self.learner.policy, self.learner.runner.dtype))
+
+    def _generate(self, requests: Sequence[GroupRequest]) -> list[Group]:
+        return [group for share in self._generate_shares(requests) for group in share.release()]
+
+    def _generate_share(self, requests: Sequence[GroupRequest]) -> list[Captured]:
+        """Each rank generates and grades its share of the requests."""
+        workers, worker = self._workers, self.local[requests[0].stream]
+        worker.update_weights(self.learner.weights())
+        result = capturing(collect)(worker, requests[workers.rank :: workers.size])
+        worker.engine.sleep()  # It has not yet, if this rank had no request.
+        return workers.all_gather(result)
