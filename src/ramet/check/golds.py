@@ -5,7 +5,6 @@ from functools import partial
 
 from ramet.check.findings import Findings
 from ramet.execution.user_code import short_name
-from ramet.rewards.functions import FORMS
 from ramet.rollout.mix import TaskSpec
 from ramet.tasks.parsing import ANSWER_FORMS, asked_forms
 from ramet.tasks.prompts import build_messages, reply_prefix
@@ -90,7 +89,7 @@ def _check_task(task: TaskSpec, grade: Grade, every: Sequence[Problem], findings
 def _describe_grading(task: TaskSpec, problem: Problem) -> dict[str, str]:
     if (reward := task.grader.reward) is None:
         return {"Graded by": task.grader.name(problem)}
-    forms = (f"{short_name(spec)}, given {FORMS[form]}" for spec, form in reward.forms.items())
+    forms = (f"{short_name(spec)}, given {form.description}" for spec, form in reward.forms.items())
     rule = task.referee.rule() or "nothing says, so there is no pass@k (see task.correct)"
     return {"Graded by": "; ".join(forms), "Correct if": rule}
 

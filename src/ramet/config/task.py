@@ -158,6 +158,10 @@ class TaskConfig(Section):
         """The time limit of one call of the user's code."""
         return DEFAULT_SECONDS if self.timeout == "auto" else self.timeout
 
+    def asked_seconds(self) -> float | None:
+        """The time limit, if the user has set one."""
+        return None if self.timeout in ("auto", NO_TIME_LIMIT) else self.seconds()
+
 
 class MixedTaskConfig(TaskConfig):
     """One of several tasks in a run. It takes the keys of [task], which holds their defaults."""

@@ -1,10 +1,10 @@
 """Holds one episode's environment and tools, in whichever thread or process they run."""
 
-import inspect
 import json
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -14,16 +14,18 @@ from ramet.config.task import TaskConfig
 from ramet.environments import textarena
 from ramet.environments.base import Environment, Step
 from ramet.environments.built_in import ENVIRONMENTS, TOOLS
-from ramet.environments.randomness import OwnRandomness, global_states
+from ramet.environments.tool_faults import ToolFault, diagnose
 from ramet.errors import UsageError, first_line, grading_error, suggestion
-from ramet.execution.awaiting import awaited
-from ramet.execution.user_code import load_object, short_name
+from ramet.execution.awaiting import awaited, call_in_loop, is_async
+from ramet.execution.randomness import global_states
+from ramet.execution.user_code import load_object, short_name, wrap_user_errors
+from ramet.interop.trl_environment import ToolEnvironment
 from ramet.tasks.cells import as_messages
 from ramet.types import Message, Row
 from ramet.utils.redact import hide_credentials
 
-RESET_WAIT_SECONDS = 1.0
-"""How long a `reset` of TRL's kind waits for its turn, so that slow ones still overlap."""
+Request = tuple[Any, ...]
+"""The name of one of a host's methods, and its arguments."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Start:
     """How an episode began."""
 
     opening: list[Message] | str
-    """An `Environment`'s messages, or the text that TRL's kind adds to the question."""
+    """An `Environment`'s messages, or the text that a `ToolEnvironment` adds to the question."""
     drawn: tuple[set[bytes], str] | None = None
     """If `reset` drew from a global generator: the state of that, and of the environment."""
 
@@ -64,6 +66,7 @@ class ToolResult:
     failed: bool = False
     value: list[Any] | dict[str, Any] | None = None
     """What the tool returned, if that was a list or a dict, which `text` has as JSON."""
+    fault: ToolFault | None = None
 
 
 def _load(spec: str, setting: str, built_in: Mapping[str, Any], what: str) -> Callable[..., Any]:
@@ -85,13 +88,14 @@ def is_numbered(row: Row) -> bool:
 
 @dataclass
 class Host:
-    """Called with the name of one of its methods and the arguments. `reset` starts an episode."""
+    """Answers a `Request`. `reset` starts an episode."""
 
-    make: Callable[[], Any] | None
     functions: dict[str, Callable[..., Any]]
     """The tools that task.tools names."""
+    make: Callable[[], Any] | None = None
+    is_async: bool = False
+    """Whether `step` is. The instance then lives in the event loop's thread, with all its calls."""
     environment: Any = None
-    """An instance of TRL's kind is reset in place of a new one."""
 
     @classmethod
     def load(cls, config: TaskConfig) -> "Host":
@@ -99,54 +103,88 @@ class Host:
         if len(tools) < len(config.tools):
             raise UsageError("Two of task.tools have the same name. Rename one.")
         if not (spec := config.environment):
-            return cls(None, tools)
+            return cls(tools)
         if spec.startswith(textarena.PREFIX):
             game = spec.removeprefix(textarena.PREFIX)
             textarena.check_game(game, config.options)
-            return cls(partial(textarena.TextArena, game, **config.options), tools)
-        kind = _load(spec, "task.environment", ENVIRONMENTS, "its class, as each episode has one")
-        return cls(lambda: kind(**deepcopy(config.options)), tools)
+            return cls(tools, partial(textarena.TextArena, game, **config.options))
+        make = _load(spec, "task.environment", ENVIRONMENTS, "its class, as each episode has one")
+        kind = getattr(make, "func", make)
+        awaits = isinstance(kind, type) and issubclass(kind, Environment) and is_async(kind.step)
+        return cls(tools, lambda: make(**deepcopy(config.options)), awaits)
 
-    def is_trls(self) -> bool:
-        return self.environment is not None and not isinstance(self.environment, Environment)
+    def try_example(self, config: TaskConfig) -> None:
+        """Makes one instance of any environment, to learn its kind and its tools."""
+        if self.make is None:
+            return
+        wrap_user_errors(self._make, config.environment, "task.environment")()
+        if reusable := self.reusable():
+            reusable.check(config)
+        elif config.prompt != "auto":
+            raise UsageError(
+                f"The `reset` of {config.environment} writes the prompt, so task.prompt would not "
+                "be used. Leave it out."
+            )
+        else:
+            with suppress(Exception):  # It has not been reset, which its `close` may count on.
+                self.close()
+
+    def reusable(self) -> ToolEnvironment | None:
+        """The environment, if it is of the kind that is reset in place of a new one."""
+        return self.environment if isinstance(self.environment, ToolEnvironment) else None
 
     def tools(self) -> dict[str, Callable[..., Any]]:
-        """As in TRL, the public methods of a class that is no `Environment` are tools too."""
-        if not self.is_trls():
-            return self.functions
-        names = (name for name, _ in inspect.getmembers(type(self.environment), inspect.isfunction))
-        public = (name for name in names if name[0] != "_" and name not in ("reset", "get_reward"))
-        return self.functions | {name: getattr(self.environment, name) for name in public}
+        return self.functions | (reusable.tools() if (reusable := self.reusable()) else {})
 
-    def __call__(self, request: tuple[Any, ...]) -> Any:
+    def awaits(self, request: Request) -> bool:
+        """Whether all of the user's code that the request runs is async."""
+        method, *arguments = request
+        if method == "call":
+            tools = self.tools()
+            called = [tools[c.name] for c in arguments[0] if getattr(c, "name", "") in tools]
+            return bool(called) and all(map(is_async, called))
+        reusable = self.reusable()
+        return method == "close" and reusable is not None and is_async(reusable.reward_method())
+
+    def __call__(self, request: Request | None) -> Any:
+        if request is None:
+            return None
         method, *arguments = request
         try:
             return getattr(self, method)(*arguments)
         except (Exception, SystemExit) as error:
             reason = f"The environment's {method} raised {first_line(error)}."
-            raise grading_error(reason + self._advice(request), error) from None
+            raise grading_error(reason + self._advice(request, error), error) from None
 
-    def _advice(self, request: tuple[Any, ...]) -> str:
+    def _advice(self, request: Request, error: BaseException) -> str:
+        if "thread" in str(error):
+            return (
+                " Open what it needs in its own methods, put it in a file, or add --task.workers 0."
+            )
         if request[0] != "reset" or self.environment is None:
             return ""
-        if self.is_trls():
-            return " It is no subclass of ramet.Environment, so it gets the row as TRL gives it."
+        if self.reusable():
+            return ToolEnvironment.RESET_ADVICE
         return " Without task.train, a row has only `index`." if is_numbered(request[1]) else ""
 
-    def ready(self) -> None:
-        """Shows that a worker has started."""
+    def _make(self) -> None:
+        assert self.make is not None
+        instance = self._run(self.make)
+        self.environment = (
+            instance if isinstance(instance, Environment) else ToolEnvironment(instance)
+        )
+
+    def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        call = partial(method, *arguments)
+        return call_in_loop(call) if self.is_async else awaited(call())
 
     def reset(self, row: Row, seed: int) -> Start:
-        assert self.make is not None
-        before = global_states()
-        self.environment = self.environment if self.is_trls() else self.make()
-        if self.is_trls():
-            with OwnRandomness(seed).applied(RESET_WAIT_SECONDS):  # It cannot be given the seed.
-                opening = awaited(self.environment.reset(**deepcopy(dict(row))))
-            if not isinstance(opening, str | None):
-                raise TypeError(f"it returned {opening!r:.60}, and should return text or None")
-            return Start(opening or "")
-        opening = awaited(self.environment.reset(deepcopy(dict(row)), seed))
+        before, row = global_states(), deepcopy(dict(row))
+        if not self.reusable():
+            self._make()
+        if reusable := self.reusable():
+            return Start(reusable.reset(row, seed))
+        opening = self._run(self.environment.reset, row, seed)
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
         if not (messages := as_messages(opening)) or messages[-1]["role"] != "user":
@@ -159,14 +197,14 @@ class Host:
         return Start(messages, (changed, values))
 
     def step(self, reply: str) -> Step:
-        step = awaited(self.environment.step(reply))
+        step = self._run(self.environment.step, reply)
         if not isinstance(step, Step):
             raise TypeError(f"it returned {step!r:.60}, and should return a ramet.Step")
         correct = None if step.correct is None else bool(step.correct)
         return Step(step.observation, float(step.reward), bool(step.done), correct)
 
     def demonstrate(self) -> str | None:
-        reply = awaited(self.environment.demonstrate())
+        reply = self._run(self.environment.demonstrate)
         return None if reply is None else str(reply)
 
     def call(self, calls: Sequence[ToolCall | str]) -> list[ToolResult]:
@@ -174,11 +212,11 @@ class Host:
         return [self._call(call) for call in calls]
 
     def close(self) -> float | None:
-        """The reward that TRL's kind gives at the end, if it gives one."""
-        if not self.is_trls():
-            awaited(self.environment.close())
-        elif hasattr(self.environment, "get_reward"):
-            return float(awaited(self.environment.get_reward()))
+        """The reward that a `ToolEnvironment` gives at the end, if it gives one."""
+        if not (reusable := self.reusable()):
+            self._run(self.environment.close)
+        elif reward := reusable.reward_method():
+            return float(self._run(reward))
         return None
 
     def _call(self, call: ToolCall | str) -> ToolResult:
@@ -194,4 +232,5 @@ class Host:
                 return ToolResult(text, value=json.loads(text))
             return ToolResult(str(result))
         except (Exception, SystemExit) as error:
-            return ToolResult(hide_credentials(f"Error: {first_line(error)}"), failed=True)
+            text = hide_credentials(f"Error: {first_line(error)}")
+            return ToolResult(text, True, fault=diagnose(tools[call.name], call.arguments, error))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ramet.environments.base import Environment, Step
-from ramet.environments.randomness import OwnRandomness
 from ramet.errors import UsageError, first_line, require, suggestion
+from ramet.execution.randomness import OwnRandomness
 from ramet.tasks.parsing import after_thinking
 
 PREFIX = "textarena:"

@@ -4,59 +4,88 @@ import asyncio
 import inspect
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
+from types import FrameType
 from typing import Any
 
-from ramet.errors import UsageError
-
 _starting = threading.Lock()
+_await_seconds: ContextVar[float | None] = ContextVar("await_seconds", default=None)
 
 
-class OverdueError(BaseException):
+class _OverdueError(BaseException):
     """A call has run out of time. The function's own `except Exception` does not catch it."""
 
 
-def awaited(result: Any, seconds: float | None = None) -> Any:
+def is_async(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def awaited(result: Any) -> Any:
     """A function's result, after waiting for it if the function was async."""
-    if not inspect.isawaitable(result):
-        return result
+    return call_in_loop(lambda: result) if inspect.isawaitable(result) else result
+
+
+def call_in_loop(function: Callable[[], Any]) -> Any:
+    """Calls a plain or async function in the thread of the event loop, and waits for its result."""
+
+    async def call() -> Any:
+        try:
+            result = function()
+            return await result if isinstance(result, Awaitable) else result
+        except SystemExit as error:  # It would end the loop.
+            raise RuntimeError(f"it called exit({error})") from error
+
     with _starting:
-        loop = _event_loop()
+        future = asyncio.run_coroutine_threadsafe(call(), _event_loop())
     try:
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, seconds), loop).result()
-    except TimeoutError:
-        if seconds is None:
-            raise
-        raise OverdueError from None
+        if not wait([future], _await_seconds.get()).done:
+            raise _OverdueError
+        return future.result()
+    finally:
+        future.cancel()
 
 
 @contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
-    """Interrupts plain code. Call `check_can_interrupt` first."""
-    if seconds is None:
-        yield
-        return
+    """Raises TimeoutError for async code that runs late, and for plain code if `can_interrupt`."""
+    token = _await_seconds.set(seconds)
+    try:
+        with _alarm(seconds) if seconds and can_interrupt() else nullcontext():
+            yield
+    except _OverdueError:
+        raise TimeoutError from None
+    finally:
+        _await_seconds.reset(token)
 
-    def interrupt(*_: object) -> None:
-        raise OverdueError
 
-    earlier = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+def can_interrupt() -> bool:
+    return threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGALRM")
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """An alarm that the code sets for itself replaces this one, and reaches the user's handler."""
+    deadline = time.monotonic() + seconds
+
+    def ring(number: int, frame: FrameType | None) -> None:
+        if time.monotonic() >= deadline or not callable(users_handler):
+            raise _OverdueError
+        users_handler(number, frame)
+
+    users_handler = signal.signal(signal.SIGALRM, ring)
+    users_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier)
-
-
-def check_can_interrupt(spec: str) -> None:
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGALRM"):
-        raise UsageError(
-            f"task.timeout cannot stop {spec} outside a Unix process's main thread. Make it async, "
-            "put it in a file, or leave task.timeout out."
-        )
+        signal.setitimer(signal.ITIMER_REAL, *users_timer)
+        if signal.getsignal(signal.SIGALRM) is ring:
+            signal.signal(signal.SIGALRM, users_handler)
 
 
 @cache

@@ -13,22 +13,18 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn
 
-from ramet.errors import UsageError
+from ramet.errors import GradingError, UsageError
 
 _START = f"from {__name__} import run_parent; run_parent()"
 NEEDS_FORK = "Grading runs in worker processes, which needs Linux, macOS or WSL."
 WALL_CLOCK_ALLOWANCE = 20
 """A limit on processor time also ends after this many times as long by the clock."""
-
-
-class WorkerDiedError(Exception):
-    pass
+DIED = "The process that ran your code died. To debug it in this process, add --task.workers 0."
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +62,18 @@ class Pool:
     @contextmanager
     def one_worker(self) -> Iterator[Callable[..., Any]]:
         """Gives a `call` that always goes to the same worker, for a handler that keeps state."""
+        held: list[_Worker] = []
+
+        def call(request: Any, times: int = 1) -> Any:
+            if not held:
+                held.append(self._borrow())
+            return self._ask(held[0], request, times)
+
         with self._places:
-            worker = self._borrow()
             try:
-                yield partial(self._ask, worker)
+                yield call
             finally:
-                if not worker.connection.closed:
-                    self._idle.append(worker)
+                self._idle.extend([worker for worker in held if not worker.connection.closed])
 
     def _ask(self, worker: _Worker, request: Any, times: int = 1) -> Any:
         try:
@@ -85,7 +86,7 @@ class Pool:
             worker.connection.close()
             if isinstance(error, EOFError | ConnectionError):
                 # A worker that runs out of processor time is ended by the kernel.
-                raise (TimeoutError if self._processor_time else WorkerDiedError) from None
+                raise (TimeoutError if self._processor_time else GradingError(DIED)) from None
             raise
         if isinstance(result, UsageError):
             raise result
@@ -107,7 +108,7 @@ class Pool:
             if self._idle:
                 return self._idle.pop()
             if self._closed:
-                raise WorkerDiedError
+                raise GradingError(DIED)
             _, control = self._parent = self._parent or _start_parent(self._setup)
             ours, theirs = Pipe()
             with theirs:
@@ -130,16 +131,16 @@ def _start_parent(setup: object) -> tuple[subprocess.Popen[bytes], Connection]:
         )
     try:
         control.send(setup)
-        mistake = control.recv()
+        failure = control.recv()
     except (EOFError, ConnectionError):
-        mistake = UsageError("The grading process ended as it started. See its output above.")
+        failure = UsageError("The grading process ended as it started. See its output above.")
     except BaseException:
         kill_group(process.pid)
         raise
-    if mistake is not None:
+    if failure is not None:
         control.close()
         process.wait()
-        raise mistake
+        raise failure
     return process, control
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.execution.neighbours import run_file, top_folder
@@ -104,6 +104,13 @@ def wrap_user_errors(function: Callable[..., Any], spec: str, setting: str) -> C
             raise UsageError(f"{spec}, given as {setting}, raised {reason}.") from error
 
     return call
+
+
+def as_float(value: object) -> float | None:
+    """None if what the user's code has returned is no number."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # As an array of two raises.
+        return float(value) if isinstance(value, SupportsFloat) else None
+    return None
 
 
 def describe_failure(error: BaseException, spec: str) -> str:

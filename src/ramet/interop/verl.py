@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import UsageError
+from ramet.tasks.base import Task
 from ramet.tasks.cells import as_structure, cell_at
 from ramet.tasks.prompts import build_messages, problem_families
 from ramet.tasks.registry import GRADED, GRADERS, Tasks
@@ -20,6 +21,12 @@ _WRITTEN = {
 
 def is_verl(row: Row) -> bool:
     return "reward_model" in row and "prompt" in row
+
+
+def gold_of(task: Task, row: Row) -> Any:
+    """The row's right answer. In verl's rows it is as the file has it."""
+    model = row.get("reward_model")
+    return model.get("ground_truth") if isinstance(model, Mapping) else task.gold(row)
 
 
 def check_sources(tasks: Tasks, problems: Sequence[Problem]) -> None:
@@ -57,16 +64,16 @@ def from_verl(row: Row, *, needs_gold: bool) -> Row:
             )
         row = {**columns, **row}
         solution = extra.get("reference_solution") or extra.get("answer")
-        found = {"solution": solution, "category": extra.get("category"), "extra_info": extra}
-        added |= {name: value for name, value in found.items() if value}
+        optional = {"solution": solution, "category": extra.get("category"), "extra_info": extra}
+        added |= {name: value for name, value in optional.items() if value}
     return {**row, **added}
 
 
 def prompt_variants(row: Row) -> Mapping[str, Any]:
     """The row's own prompt for each family, if it has them."""
     paths = ("prompt_variants_json", "extra_info.prompt_variants_json")
-    found = (as_structure(cell_at(row, path)) for path in paths)
-    return next((own for own in found if isinstance(own, Mapping)), {})
+    cells = (as_structure(cell_at(row, path)) for path in paths)
+    return next((cell for cell in cells if isinstance(cell, Mapping)), {})
 
 
 def write_verl(path: Path, problems: Sequence[Problem], kinds: Mapping[str, Tasks]) -> None:

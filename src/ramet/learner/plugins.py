@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ramet.errors import UsageError
+from ramet.execution.binder import Binding, bind, num_places
 from ramet.execution.objects import is_object, pickle_by_value
 from ramet.execution.user_code import instantiated, load_object, wrap_user_errors
 from ramet.learner.batch import Batch, MicroBatch, indices, put
@@ -51,14 +52,13 @@ class Plugin:
         self._function = function = instantiated(load_object(spec, setting), spec, setting)
         if not callable(function):
             raise UsageError(f"{spec}, given as {setting}, is not a function.")
-        self._positional, self._named = _match_parameters(spec, setting, function)
-        self.wants = {*self._positional, *self._named}
+        self._binding = _bind(spec, setting, getattr(function, "forward", function))
+        self.wants = {*self._binding.by_place, *self._binding.by_name}
 
     def __call__(self, offered: Mapping[str, Callable[[], Any]]) -> Any:
         """Only the values that it wants are made."""
         call = wrap_user_errors(self._function, self.spec, self._setting)
-        named = {name: offered[name]() for name in self._named}
-        return call(*(offered[name]() for name in self._positional), **named)
+        return self._binding.call(call, {name: offered[name]() for name in self.wants})
 
     def rehearse(self, values: Mapping[str, Any], check: Callable[[object], Tensor]) -> None:
         """Checks its result for made-up values, unless it wants others. It is not used again."""
@@ -72,50 +72,32 @@ class Plugin:
             check(self({name: partial(values.get, name) for name in values}))
 
 
-def _match_parameters(spec: str, setting: str, function: Any) -> tuple[Sequence[str], list[str]]:
-    """The values that are passed by position, and those passed by name."""
-    usual, known = USUAL[setting], (*USUAL[setting], *FURTHER[setting], *SHARED)
-    signature = inspect.signature(function.forward if hasattr(function, "forward") else function)
-    parameters = [
-        own
-        for own in signature.parameters.values()
-        if own.kind is not own.VAR_KEYWORD and (own.default is own.empty or own.default is None)
-    ]
-    first = [own for own in parameters[: len(usual)] if own.kind is not own.KEYWORD_ONLY]
-    enough = len(first) == len(usual) or any(own.kind is own.VAR_POSITIONAL for own in first)
-    pairs = list(zip([own.name for own in first], usual, strict=False))
-    by_position = enough and all(name == given or name not in known for name, given in pairs)
-    for name, given in pairs if by_position else ():
-        hint = _hint(name, [other for other in known if other != given])
-        if hint and len(name) > 2 and not _may_abbreviate(name, given):
+def _bind(spec: str, setting: str, function: Any) -> Binding:
+    """By place only if it has all the usual places, and names none of them for another value."""
+    usual, offered = USUAL[setting], (*USUAL[setting], *FURTHER[setting], *SHARED)
+    every = inspect.signature(function).parameters.values()
+    parameters = [p for p in every if p.default is p.empty or p.default is None]
+    places = list(zip((p.name for p in parameters), usual, strict=False))
+    if num_places(parameters, len(usual)) < len(usual) or any(
+        name != value and name in offered for name, value in places
+    ):
+        return bind(parameters, offered, (), spec)
+    for name, value in places:
+        others = [other for other in offered if other != value]
+        longer = [other for other in others if other[0] == name[0] and _abbreviates(name, other)]
+        meant = longer or get_close_matches(name, others, cutoff=0.7)
+        if meant and len(name) > 2 and not _abbreviates(name, value):
             raise UsageError(
-                f"The parameter {name!r} of {spec} would be given `{given}`, by its place.{hint} "
-                "Give it the exact name of the value that it wants."
+                f"The parameter {name!r} of {spec} would be given `{value}`, by its place. Did you "
+                f"mean {meant[0]!r}? Give it one of the exact names: {', '.join(offered)}."
             )
-    rest = parameters[len(first) :] if by_position else parameters
-    for own in rest:
-        if (
-            own.name not in known
-            and own.default is own.empty
-            and own.kind is not own.VAR_POSITIONAL
-        ):
-            raise UsageError(
-                f"{spec} has the parameter {own.name!r}.{_hint(own.name, known)} As "
-                f"{setting}, it can ask for: {', '.join(known)}."
-            )
-    return usual if by_position else (), [own.name for own in rest if own.name in known]
+    return bind(parameters, offered, usual, spec)
 
 
-def _may_abbreviate(name: str, given: str) -> bool:
+def _abbreviates(name: str, value: str) -> bool:
     """Whether its letters come in this order in the value's name, as those of `lp` do."""
-    letters = iter(given)
+    letters = iter(value)
     return all(letter in letters for letter in name.lower() if letter != "_")
-
-
-def _hint(name: str, known: Sequence[str]) -> str:
-    longer = [own for own in known if own[0] == name[0] and _may_abbreviate(name, own)]
-    near = longer or get_close_matches(name, known, cutoff=0.7)
-    return f" Did you mean {near[0]!r}?" if near else ""
 
 
 class UserAdvantage(Component):
@@ -203,8 +185,8 @@ class UserLoss(Loss, Component):
         self._entropy = torch.zeros_like(batch.advantages)
         wants, rows = self._plugin.wants, indices(batch.counted)
         if rows and wants & {"old_entropy", "step_entropy"}:
-            found = self._runner.score(self._policy, batch.chosen(rows), self._entropy_of)
-            put(self._entropy, rows, found)
+            entropy = self._runner.score(self._policy, batch.chosen(rows), self._entropy_of)
+            put(self._entropy, rows, entropy)
         if "step_logprobs" in wants:
             batch.fix_old_logprobs(batch.counted)
         counted, device = batch.mask & batch.counted[:, None], self._policy.device
@@ -214,7 +196,7 @@ class UserLoss(Loss, Component):
             "step_advantages": batch.advantages,
         }
         self._whole = {
-            name: own[counted].to(device) for name, own in whole.items() if name in wants
+            name: values[counted].to(device) for name, values in whole.items() if name in wants
         }
         return []
 
@@ -228,7 +210,7 @@ class UserLoss(Loss, Component):
             "entropy": lambda: scored.entropy,
             "old_entropy": partial(micro.take, self._entropy),
             "reference_logprobs": partial(micro.take, batch.reference_logprobs),
-            **{name: own.clone for name, own in self._whole.items()},
+            **{name: values.clone for name, values in self._whole.items()},
             "step": lambda: batch.step,
             "steps": lambda: self._steps,
             "log": lambda: partial(self._record, micro),

@@ -1,69 +1,92 @@
-"""Calls a user's reward functions, whether they were written for ramet, for verl or for TRL.
-
-A function's form is chosen once, when it is loaded, and it is never called in another.
-"""
+"""Calls a user's reward function, in a form that is chosen once, and reads what it returns."""
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, SupportsFloat
+from inspect import Parameter
+from typing import Any
 
 from ramet.errors import GradingError, UsageError, grading_error
-from ramet.execution.awaiting import OverdueError, awaited, time_limit
-from ramet.execution.user_code import describe_failure, instantiated
-from ramet.types import Message, Row, Tokens, Verdict
+from ramet.execution.awaiting import awaited, is_async
+from ramet.execution.binder import bind, num_places
+from ramet.execution.forms import RewardForm, RewardInput
+from ramet.execution.user_code import as_float, describe_failure, instantiated
+from ramet.interop.trl_rewards import TrlForm
+from ramet.interop.verl_rewards import VerlBatchForm, VerlForm
+from ramet.types import Verdict
 
 CONTRACT = (
     "A reward function is `def score(response, problem)` or `(response, answer)`, or is written "
     "for verl or TRL. It returns a number, None for a missing reward, or a dict of named numbers "
     "with optional `correct` (bool) and `feedback`."
 )
-FORMS = {
-    "row": "a response and its row",
-    "gold": "a response and its gold answer",
-    "verl": "verl's arguments",
-    "verl batch": "verl's arguments for a whole group",
-    "trl": "TRL's arguments in the form of the data (see task.completions)",
-    "trl text": "TRL's arguments as text (see task.completions)",
-    "trl messages": "TRL's arguments as messages (see task.completions)",
-}
-BATCH_FORMS = ("trl", "verl batch")
-_TRL_NAMES = {"completions", "completion_ids", "prompts", "trainer_state", "environments"}
-_RESPONSE = re.compile(r"(?i)response|completion|output|pred|reply|generat|guess|candidate")
-_GOLD = re.compile(
+GOLD_NAMES = (
+    *("answer", "ans", "correct_answer", "expected", "expected_answer", "gold", "gold_answer"),
+    *("ground_truth", "gt", "label", "reference", "ref", "solution", "target", "truth", "y_true"),
+)
+"""A second parameter with exactly one of these names is given the gold answer."""
+# These only refuse a name that leaves a doubt. They never choose a value.
+_LIKE_RESPONSE = re.compile(r"(?i)response|completion|output|pred|reply|generat|guess|candidate")
+_LIKE_GOLD = re.compile(
     r"(?i)truth|gold|answer|target|reference|label|solution|expected|correct|"
     r"(?:\A|_)(?:gt|ans|ref|true|y)(?:_|\Z)"
 )
-_TEXT_CALLS = {"re", "strip", "lower", "upper", "split", "startswith", "endswith", "find", "count"}
-
-
-@dataclass(frozen=True, slots=True)
-class RewardInput:
-    """All that a function of any form may be told of one response."""
-
-    response: str
-    continuation: str
-    """The response without a start that was already in the data's rendered prompt."""
-    token_ids: Tokens
-    row: Row
-    prompt: str | list[Message]
-    data_source: str
-    gold: Any
-    progress: tuple[int, int]
-    """How many steps are done, and how many the run has."""
-    replies: tuple[Message, ...] = ()
-    """An episode's messages after its prompt."""
-    environment: Any = None
-    """The episode's instance of a class that was written for TRL."""
 
 
 class Abstention(Verdict):
     """The verdict of a function that has returned `correct` as None, as it cannot tell."""
+
+
+class ResponseForm(RewardForm):
+    """ramet's own form: the response, and then its row, its gold answer or both."""
+
+    def __init__(
+        self, spec: str, function: Any, parameters: Sequence[Parameter], completions: str
+    ) -> None:
+        self.spec = spec
+        by_place = ["response", "problem"][: num_places(parameters, 2)]
+        if len(by_place) == 2 <= len(parameters):
+            by_place[1] = _second_value(spec, *parameters[:2])
+        needed = [p for i, p in enumerate(parameters) if i < len(by_place) or p.default is p.empty]
+        self.binding = bind(needed, ("response", "problem", "answer"), by_place, spec)
+        if not self.binding.wants("response"):
+            raise UsageError(f"{spec} has no parameter for the response. {CONTRACT}")
+        parts = {"response": "a response", "problem": "its row", "answer": "its gold answer"}
+        self.description = " and ".join(parts[name] for name in parts if self.binding.wants(name))
+
+    @staticmethod
+    def matches(parameters: Sequence[Parameter]) -> bool:
+        return True
+
+    def values(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:
+        [input] = inputs
+        return {"response": input.response, "problem": dict(input.row), "answer": input.gold}
+
+
+FORMS: tuple[type[RewardForm], ...] = (VerlForm, VerlBatchForm, TrlForm, ResponseForm)
+"""A function has the first form that matches its parameters."""
+
+
+def _second_value(spec: str, first: Parameter, second: Parameter) -> str:
+    """By its annotation, and else by its exact name. Any other parameter is given the row."""
+    may_be_gold, annotation = _LIKE_GOLD.search(second.name), str(second.annotation)
+    if _LIKE_RESPONSE.search(second.name) and not (
+        _LIKE_RESPONSE.search(first.name) or may_be_gold
+    ):
+        raise UsageError(f"{spec} takes {first.name!r} first. Put the response first. {CONTRACT}")
+    if re.search(r"(?i)(?:dict|mapping)\b", annotation):
+        return "problem"
+    if second.name in GOLD_NAMES or re.search(r"\b(?:str|int|float)\b", annotation):
+        return "answer"
+    if may_be_gold:
+        raise UsageError(
+            f"The parameter {second.name!r} of {spec} could mean the gold answer or the row. Name "
+            "it `problem` for the row, or for the gold answer one of: "
+            f"{', '.join(GOLD_NAMES)}. To resume a run that began with this name, choose `answer` "
+            "and add --accept-changes."
+        )
+    return "problem"
 
 
 class RewardFunction:
@@ -71,27 +94,21 @@ class RewardFunction:
 
     def __init__(self, spec: str, name: str, function: Any, completions: str) -> None:
         """`name` is that of its reward, if it returns a bare number."""
-        self.spec, self._name = spec, name
+        self.spec = spec
+        self._name = name
         self._function = function = instantiated(function, spec, "task.reward")
         try:
-            self._signature = inspect.signature(function)
-            self.form = _choose_form(spec, self._signature)
-        except UsageError:
-            raise
+            parameters = [*inspect.signature(function).parameters.values()]
         except (TypeError, ValueError):
-            raise UsageError(f"{spec} cannot be called with two arguments. {CONTRACT}") from None
-        if self.form == "trl":
-            guess = _reads(function, self._signature) if completions == "auto" else completions
-            self.form += f" {guess}".rstrip()
-        inner = getattr(function, "func", function)
-        self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
-        self.seconds: float | None = None
-        """The time limit of a call, if it is not a worker process that is killed."""
+            raise UsageError(f"{spec} cannot be called with a response. {CONTRACT}") from None
+        form = next(form for form in FORMS if form.matches(parameters))
+        self.form = form(spec, function, parameters, completions)
+        self.is_async = is_async(function)
 
     def __call__(self, inputs: Sequence[RewardInput]) -> list[Verdict]:
         # Copies, so that a function which sorts or pops cannot change the problem.
         copies = [deepcopy(input, {id(input.environment): input.environment}) for input in inputs]
-        if not self.form.startswith(BATCH_FORMS):
+        if not self.form.takes_group:
             return [self._verdict(self._call([copy])) for copy in copies]
         results = self._call(copies)
         sized = hasattr(results, "__len__") and not isinstance(results, Mapping | str)
@@ -102,47 +119,30 @@ class RewardFunction:
         return [self._verdict(result) for result in results]
 
     def _call(self, inputs: Sequence[RewardInput]) -> Any:
-        """One call: with a whole group in a batch form, and else with one response."""
+        values = self.form.values(inputs)
         try:
-            call = self._bound(inputs)
-            with time_limit(None if self.is_async else self.seconds):
-                result = call()
-            return awaited(result, self.seconds)
-        except OverdueError:
-            raise TimeoutError from None
+            return awaited(self.form.binding.call(self._function, values))
         except (Exception, SystemExit) as error:
             message = (
-                f"The reward function {self.spec}, called with {FORMS[self.form]}, raised "
+                f"The reward function {self.spec}, called with {self.form.description}, raised "
                 f"{describe_failure(error, self.spec)} on the response "
                 f"{inputs[0].response[:200]!r}. The problem's keys are: {', '.join(inputs[0].row)}."
             )
             raise grading_error(message, error) from error
 
-    def _bound(self, inputs: Sequence[RewardInput]) -> Callable[[], Any]:
-        """Of verl's or TRL's arguments, the function is given those that it takes."""
-        if self.form in ("row", "gold"):
-            [input] = inputs
-            second = input.gold if self.form == "gold" else dict(input.row)
-            return partial(self._function, input.response, second)
-        make = _trl_arguments if self.form.startswith("trl") else _verl_arguments
-        offered, parameters = make(inputs, self.form), self._signature.parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in parameters}
-        return partial(self._function, **offered)
-
     def _verdict(self, result: Any) -> Verdict:
-        result = self._from_verl(result) if self.form.startswith("verl") else result
+        result = self.form.read(result)
         named = dict(result) if isinstance(result, Mapping) else {None: result}
         kind = Abstention if named.get("correct", False) is None else Verdict
         said, feedback = named.pop("correct", None), named.pop("feedback", None)
-        if said is not None and _as_float(said) not in (0, 1):
+        if said is not None and as_float(said) not in (0, 1):
             raise GradingError(f"{self.spec} returned {said!r} as `correct`. {CONTRACT}")
         if not named and said is not None:
             named = {None: said}
         rewards = {}
         for key, value in named.items():
             name = self._name if key is None else str(key)
-            rewards[name] = _as_float(value)
+            rewards[name] = as_float(value)
             if rewards[name] is None and value is not None:
                 raise GradingError(
                     f"{self.spec} returned {value!r:.100} as {name!r}, which is no number. "
@@ -150,93 +150,3 @@ class RewardFunction:
                 )
         correct = None if said is None else bool(said)
         return kind(rewards, correct, feedback=str(feedback) if feedback else None)
-
-    def _from_verl(self, result: Any) -> Any:
-        """verl trains on `score` alone, and only logs the other keys of a dict."""
-        if not isinstance(result, Mapping):
-            return result[0] if isinstance(result, tuple | list) and result else result
-        if "score" not in result:
-            raise GradingError(f"{self.spec} is written for verl, so its dict must have `score`.")
-        correct = {"correct": result["acc"]} if _as_float(result.get("acc")) in (0, 1) else {}
-        return {None: result["score"], "feedback": result.get("feedback"), **correct}
-
-
-def _choose_form(spec: str, signature: inspect.Signature) -> str:
-    names = list(signature.parameters)
-    if {"solution_str", "solution_strs"} & {*names}:
-        return "verl" if "solution_str" in names else "verl batch"
-    keywords_only = all(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if _TRL_NAMES & {*names} or (names and keywords_only):
-        return "trl"
-    signature.bind("", {})
-    if len(names) < 2:
-        return "row"
-    if _RESPONSE.search(names[1]) and not (_RESPONSE.search(names[0]) or _GOLD.search(names[1])):
-        raise UsageError(f"{spec} takes {names[0]!r} first. Put the response first. {CONTRACT}")
-    annotation = str(signature.parameters[names[1]].annotation)
-    if re.search("(?i)dict|mapping", annotation):
-        return "row"
-    scalar = re.search(r"\b(?:str|int|float)\b", annotation)
-    return "gold" if scalar or _GOLD.search(names[1]) else "row"
-
-
-def _reads(function: Any, signature: inspect.Signature) -> str:
-    """Whether a TRL function's code reads messages or text. Nothing if it does not show."""
-    words = set(_words_in(function, 3))
-    if "'content'" in words and "'choices'" not in words:  # That would be a judge's reply.
-        return "messages"
-    annotation = str(getattr(signature.parameters.get("completions"), "annotation", ""))
-    return "text" if words & _TEXT_CALLS or re.fullmatch(r"[\w.]+\[str\]", annotation) else ""
-
-
-def _words_in(value: Any, depth: int) -> Iterator[str]:
-    """The names and quoted texts in a function's code, and in that of the functions it uses."""
-    value = inspect.unwrap(getattr(value, "func", value))
-    function = value if hasattr(value, "__code__") else type(value).__call__
-    if not depth or not hasattr(function, "__code__"):
-        return
-    codes, scope = [function.__code__], function.__globals__
-    for code in codes:
-        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
-        yield from (*code.co_names, *(repr(c) for c in code.co_consts if isinstance(c, str)))
-        for used in (scope.get(name) for name in code.co_names):
-            if inspect.isfunction(used):
-                yield from _words_in(used, depth - 1)
-
-
-def _verl_arguments(inputs: Sequence[RewardInput], form: str) -> dict[str, Any]:
-    columns = {
-        "data_source": [input.data_source for input in inputs],
-        "solution_str": [input.continuation for input in inputs],
-        "ground_truth": [input.gold for input in inputs],
-        "extra_info": [input.row.get("extra_info") or dict(input.row) for input in inputs],
-    }
-    if form == "verl batch":
-        return {f"{name}s": column for name, column in columns.items()}
-    return {name: value for name, [value] in columns.items()}
-
-
-def _trl_arguments(inputs: Sequence[RewardInput], form: str) -> dict[str, Any]:
-    prompt, (done, steps) = inputs[0].prompt, inputs[0].progress
-    chat = form == "trl messages" or (form == "trl" and not isinstance(prompt, str))
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    turns = [[*i.replies] or [{"role": "assistant", "content": i.continuation}] for i in inputs]
-    columns = (name for name in inputs[0].row if name != "prompt")
-    offered = {
-        **{name: [input.row.get(name) for input in inputs] for name in columns},
-        "prompts": [deepcopy(messages) if chat else messages[-1]["content"] for _ in inputs],
-        "completions": turns if chat else [input.continuation for input in inputs],
-        "completion_ids": [list(input.token_ids) for input in inputs],
-        "trainer_state": SimpleNamespace(global_step=done, max_steps=steps),
-        **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
-    }
-    if inputs[0].environment is not None:
-        offered["environments"] = [input.environment for input in inputs]
-    return offered
-
-
-def _as_float(value: object) -> float | None:
-    """None for what is no number."""
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # As an array of two raises.
-        return float(value) if isinstance(value, SupportsFloat) else None
-    return None

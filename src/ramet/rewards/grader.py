@@ -1,30 +1,33 @@
 """Grades responses as they are finished, and makes a group's rollouts from their verdicts."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
 
 from ramet.errors import GradingError, UsageError, grading_error
 from ramet.execution.objects import PREFIX
 from ramet.execution.user_code import describe_failure
-from ramet.rewards.functions import BATCH_FORMS, RewardInput
+from ramet.rewards.inputs import graded_row, reward_input
 from ramet.rewards.records import message_text
 from ramet.rewards.signatures import Signatures
 from ramet.rewards.totals import finite, weighted_sums
 from ramet.rewards.user import UserReward
+from ramet.rewards.verdicts import (
+    TIMED_OUT,
+    step_rewards,
+    unfinished,
+    with_environment,
+    with_same_names,
+)
 from ramet.tasks.base import Task
 from ramet.tasks.registry import Tasks
-from ramet.types import Problem, Rollout, Row, Trajectory, Verdict, reward_names
+from ramet.types import Problem, Rollout, Trajectory, Verdict
 
 log = logging.getLogger(__name__)
 
-TIMED_OUT = Verdict({}, correct=None, feedback="Grading ran out of time.")
 NO_VERDICT = Verdict({}, correct=None)
-ENVIRONMENT = "environment"
-"""The name of the sum of an episode's rewards."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +66,8 @@ class Grader:
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
         self.reward = UserReward(config, device, in_process=in_process) if config.reward else None
-        forms = self.reward.forms.values() if self.reward else ()
-        self.needs_groups = any(form.startswith(BATCH_FORMS) for form in forms)
+        self._forms = self.reward.forms.values() if self.reward else ()
+        self.needs_groups = any(form.takes_group for form in self._forms)
         """Whether a reward function takes a whole group at once."""
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._tolerant = tolerant
@@ -75,6 +78,13 @@ class Grader:
         specs = [*filter(None, [config.environment]), *config.reward]
         names = [spec.removeprefix(PREFIX).rpartition("/")[2] for spec in specs or [config.name]]
         return ", ".join(names) if specs else f"the task {names[0]}"
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Refuses, before any long work, a reward function that may misread these problems."""
+        has_episodes = self.tasks.config.has_episodes()
+        for is_conversation in {has_episodes or bool(p.messages) for p in problems if p.graded}:
+            for form in self._forms:
+                form.check(is_conversation=is_conversation)
 
     def weights(self, problem: Problem) -> dict[str, float]:
         task = self.tasks[problem.kind]
@@ -95,7 +105,8 @@ class Grader:
     def _start(self, task: Task, batch: Sequence[GradeRequest]) -> list[PendingVerdict]:
         grade: Callable[[], list[Verdict]] = partial(self._by_task, task, batch)
         if self.reward and task.config.reward:
-            grade = self.reward.start([_reward_input(task, r) for r in batch], self._threads)
+            inputs = [reward_input(task, r.problem, r.trajectory, r.progress) for r in batch]
+            grade = self.reward.start(inputs)
         work = partial(_outcome, task, batch, grade)
         slow = task.traits.slow and not task.config.reward
         wait = self._threads.submit(work).result if slow else cache(work)
@@ -106,12 +117,17 @@ class Grader:
         task = self.tasks[group[0].request.problem.kind]
         weights = self.weights(group[0].request.problem)
         raw, failures = zip(*map(self._awaited, group), strict=True)
-        verdicts = self._with_same_names(task, raw)
+        if any(verdict is TIMED_OUT for verdict in raw):
+            what = "Grading or an environment" if task.config.has_episodes() else "Grading"
+            log.warning(
+                f"{what} ran out of time on a response. See task.timeout.", extra={"once": "time"}
+            )
+        verdicts = with_same_names(raw)
         is_built_in = task.traits.built_in and not (task.config.reward or task.config.environment)
         zeroes = truncated == "zero" or (truncated != "grade" and is_built_in)
         trajectories = [pending.request.trajectory for pending in group]
         verdicts = [
-            _unfinished(verdict) if zeroes and trajectory.truncated else verdict
+            unfinished(verdict) if zeroes and trajectory.truncated else verdict
             for trajectory, verdict in zip(trajectories, verdicts, strict=True)
         ]
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
@@ -128,7 +144,7 @@ class Grader:
                 failure=failures[i],
                 signature=self._signatures.of(task, _written(trajectory), row),
                 solution=(solution(trajectory.response, row) or "") if solution else None,
-                step_rewards=_step_rewards(trajectory, verdicts[i], weights) if is_kept else (),
+                step_rewards=step_rewards(trajectory, verdicts[i], weights) if is_kept else (),
             )
             rollouts.append(rollout)
         return tuple(rollouts)
@@ -153,7 +169,7 @@ class Grader:
             log.warning(f"An episode has failed. {trajectory.failure}", extra={"once": "episode"})
             return NO_VERDICT, trajectory.failure
         if not isinstance(outcome := pending.wait(), UsageError):
-            return _with_environment(outcome[pending.index], trajectory), None
+            return with_environment(outcome[pending.index], trajectory), None
         if not (self._tolerant and isinstance(outcome, GradingError)):
             raise outcome
         effect = "Such a response ranks last in training, and is left out of the scores."
@@ -163,7 +179,8 @@ class Grader:
     def _by_task(self, task: Task, batch: Sequence[GradeRequest]) -> list[Verdict]:
         [request] = batch
         trajectory = request.trajectory
-        if not isinstance(verdict := task.grade(trajectory.response, _row(request)), Verdict):
+        verdict = task.grade(trajectory.response, graded_row(request.problem, trajectory))
+        if not isinstance(verdict, Verdict):
             raise GradingError(
                 f"The task's `grade` returned {verdict!r:.100}. Return a ramet.Verdict."
             )
@@ -171,29 +188,6 @@ class Grader:
             length = max(0.0, 1 - len(trajectory.completion.token_ids) / self._max_tokens)
             return [replace(verdict, rewards={**verdict.rewards, "length": length})]
         return [verdict]
-
-    def _with_same_names(self, task: Task, verdicts: Sequence[Verdict]) -> list[Verdict]:
-        """A reward that a verdict does not name, as after an early return, is 0 and not missing."""
-        if any(verdict is TIMED_OUT for verdict in verdicts):
-            what = "Grading or an environment" if task.config.has_episodes() else "Grading"
-            log.warning(
-                f"{what} ran out of time on a response. See task.timeout.", extra={"once": "time"}
-            )
-        scored = [verdict for verdict in verdicts if _has_reward(verdict)]
-        names = reward_names(verdict.rewards for verdict in scored)
-        if not names:
-            return list(verdicts)
-        if absent := [name for name in names for v in scored if name not in v.rewards]:
-            log.warning(
-                f"The reward {absent[0]!r} is given for some responses only, and counts as 0 for "
-                "the others. Return None for it where it is missing.",
-                extra={"once": "absent reward"},
-            )
-        zeros, missing = dict.fromkeys(names, 0.0), dict.fromkeys(names)
-        return [
-            replace(v, rewards={**zeros, **v.rewards} if _has_reward(v) else missing)
-            for v in verdicts
-        ]
 
 
 def _needs_grading(task: Task, request: GradeRequest) -> bool:
@@ -219,81 +213,8 @@ def _outcome(
     return failure
 
 
-def _with_environment(verdict: Verdict, trajectory: Trajectory) -> Verdict:
-    """What an environment says is correct goes before what the reward functions say."""
-    if trajectory.reward is None or verdict is TIMED_OUT:
-        return verdict
-    rewards = {ENVIRONMENT: finite(trajectory.reward), **verdict.rewards}
-    if trajectory.correct is None:
-        return replace(verdict, rewards=rewards)
-    return Verdict(rewards, trajectory.correct, feedback=verdict.feedback)
-
-
-def _step_rewards(
-    trajectory: Trajectory, verdict: Verdict, weights: Mapping[str, float]
-) -> tuple[float, ...]:
-    """The turns' weighted rewards, if their sum has gone into the verdict as it is."""
-    if trajectory.reward is None or verdict.rewards.get(ENVIRONMENT) != trajectory.reward:
-        return ()
-    return tuple(weights.get(ENVIRONMENT, 1.0) * turn.reward for turn in trajectory.turns)
-
-
-def _unfinished(verdict: Verdict) -> Verdict:
-    """A response that was cut off has no final answer, whatever it wrote on the way."""
-    if not _has_reward(verdict):
-        return verdict
-    correct = None if verdict.correct is None else False
-    parsed = None if verdict.parsed is None else False
-    feedback = "The response was cut off before its end." if verdict.correct else verdict.feedback
-    return Verdict(dict.fromkeys(verdict.rewards, 0.0), correct, parsed, feedback=feedback)
-
-
-def _has_reward(verdict: Verdict) -> bool:
-    return any(reward is not None for reward in verdict.rewards.values())
-
-
-def gold_of(task: Task, row: Row) -> Any:
-    """The row's right answer. In verl's rows it is as the file has it."""
-    model = row.get("reward_model")
-    return model.get("ground_truth") if isinstance(model, Mapping) else task.gold(row)
-
-
-def _row(request: GradeRequest) -> Row:
-    played = request.trajectory
-    row = {**request.problem.row, "truncated": played.truncated}
-    row["tokens"] = len(played.completion.token_ids)
-    if played.messages is None:
-        return row
-    return row | {"messages": list(played.messages), "turns": len(played.turns)}
-
-
 def _written(trajectory: Trajectory) -> str:
     """The response, or all of the model's replies in an episode."""
     if trajectory.messages is None:
         return trajectory.response
     return "\n".join(message_text(m) for m in trajectory.replies() if m["role"] == "assistant")
-
-
-def _reward_input(task: Task, request: GradeRequest) -> RewardInput:
-    problem, played, row = request.problem, request.trajectory, _row(request)
-    in_data = played.prefill if problem.form == "rendered" else ""
-    opening = (played.messages or ())[: played.num_prompt_messages]
-    return RewardInput(
-        response=played.response,
-        continuation=played.response.removeprefix(in_data),
-        token_ids=played.completion.token_ids,
-        row=problem.row if task.traits.verbatim else row,
-        prompt=list(opening or problem.messages) or _question_text(task, row),
-        data_source=row.get("data_source") or task.traits.data_source or task.config.name,
-        gold=gold_of(task, row),
-        progress=request.progress,
-        replies=played.replies(),
-        environment=played.environment,
-    )
-
-
-def _question_text(task: Task, row: Row) -> str:
-    try:
-        return str((not task.traits.verbatim and row.get("question")) or task.prompt(row))
-    except KeyError:  # Saved responses need not come with their question.
-        return ""

@@ -66,7 +66,7 @@ class Demonstrations:
         """Refuses, before training, a problem that sft would have nothing to teach of."""
         for task, grouped in groupby(distinct(problems), lambda problem: problem.task):
             members = [*grouped]
-            if not self.mix[task].environments.is_ours:
+            if not self.mix[task].environments.has_steps:
                 self.renderers[task].check_solutions([*filterfalse(_is_recorded, members)])
             for problem in [members[0], *filter(_is_recorded, members[1:])]:
                 self.for_sft([GroupRequest(problem, Stream.TRAIN, 0)])
@@ -76,7 +76,7 @@ class Demonstrations:
         renderer, environments = self.renderers[task], self.mix[task].environments
         limits = self.limits.model_copy(update={"max_turn_tokens": 0})
         client = ModelClient(renderer, SamplingParams(UNLIMITED, ()), limits)
-        kind: type[Agent] = _Demonstrator if environments.is_ours else _Solution
+        kind: type[Agent] = _Demonstrator if environments.has_steps else _Solution
         kind = _Replay if _is_recorded(request.problem) else kind
         return kind(GroupState(request, renderer, environments, self.seed), client)
 

@@ -48,11 +48,13 @@ class Driver:
             self._start_more()
             self._wait(seconds, ALL_COMPLETED)  # Workers may have to start.
             while self._running or any(self._unstarted.values()):
+                if self._asking and self._patience > 0:
+                    self._patience -= self._wait(self._patience, ALL_COMPLETED)
                 self._take_answers()
                 self._start_more()
                 if self._asking and self._patience > 0:
-                    self._patience -= self._wait(self._patience, ALL_COMPLETED)
-                elif engine and len(self._running) > len(self._asking):
+                    continue
+                if engine and len(self._running) > len(self._asking):
                     before, finished = engine.generated, engine.step()
                     on_tokens(engine.generated - before)
                     for number, completion in finished.items():

@@ -86,7 +86,7 @@ def open_task(config: Config, *, tolerant: bool = True) -> Iterator[TaskSpec]:
             signatures,
             tolerant=tolerant,
             device=config.device,
-            in_process=environments.is_trls,
+            in_process=environments.is_read_by_rewards,
         )
         with closing(grader):
             yield TaskSpec(config.task, kinds, environments, grader, Referee(config.task))

@@ -7,8 +7,10 @@ from typing import Protocol
 from torch import Tensor
 
 from ramet.config.run import RolloutConfig
+from ramet.errors import naming_task
 from ramet.inference.base import Distribution, Generator, SamplingParams
-from ramet.rewards.grader import GradeRequest, PendingVerdict, gold_of
+from ramet.interop.verl import gold_of
+from ramet.rewards.grader import GradeRequest, PendingVerdict
 from ramet.rollout.agents import agent_class
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.client import ModelClient
@@ -58,10 +60,9 @@ class LocalRolloutWorker:
         self.engine.sleep()
         firsts = range(0, len(agents), size)
         groups = [self._group(agents[i].group, pending[i : i + size]) for i in firsts]
-        for agent, verdict in zip(agents, pending, strict=True):
-            # Only now, as reward functions read it. One that has failed may still be in a call.
-            if not verdict.request.trajectory.is_broken():
-                agent.environments.reuse([verdict.request.trajectory.environment])
+        for name, task in self.mix.items():
+            with naming_task(name):
+                task.environments.end_batch()
         return groups
 
     def sampling_params(self, request: GroupRequest, index: int) -> SamplingParams:
@@ -102,12 +103,9 @@ class LocalRolloutWorker:
     def _group(self, state: GroupState, pending: Sequence[PendingVerdict]) -> Group:
         problem = state.request.problem
         task = self.mix[problem.task]
-        rollouts, weights = (
-            task.grader.finish(pending, self.truncated),
-            task.grader.weights(problem),
-        )
+        rollouts = task.grader.finish(pending, self.truncated)
         gold = gold_of(task.kinds[problem.kind], problem.row)
-        return Group(state.request, state.prompt, rollouts, weights, gold=gold)
+        return Group(state.request, state.prompt, rollouts, task.grader.weights(problem), gold=gold)
 
 
 @dataclass(slots=True)

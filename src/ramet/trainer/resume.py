@@ -136,8 +136,8 @@ def _changes(resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any
     for name, problems in resolved.problems_by_task().items():
         task = resolved.mix[name]
         is_users = task.config.reward or not task.kinds[problems[0].kind].traits.built_in
-        # The rewards of TRL's environments read the episodes' instances, which are gone.
-        can_regrade = is_users and not task.environments.is_trls
+        # The episodes' instances, which some rewards read, are gone.
+        can_regrade = is_users and not task.environments.is_read_by_rewards
         if can_regrade and grades_otherwise(folder, name, task.grader, problems):
             changes.append(
                 f"the reward {f'of {name} ' if name else ''}now gives saved responses other "

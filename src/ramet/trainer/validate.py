@@ -171,6 +171,7 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
                 _check_episodes(config, mix[name].config, members)
                 mix[name].kinds.warn_of_unused_settings()
                 mix[name].referee = build_referee(config, name, run, training=training)
+                mix[name].grader.check(members)
                 try_grader(config, mix[name], members[0], resolved.steps)
         if training:
             resolved = _resolve_training(resolved, is_migrated=is_migrated)

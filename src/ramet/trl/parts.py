@@ -11,6 +11,7 @@ from torch import Tensor
 from ramet.algorithms.advantages import dr_grpo_advantages, grpo_advantages
 from ramet.curriculum.base import Sampler
 from ramet.errors import UsageError
+from ramet.execution.binder import Binding
 from ramet.models.loading import base_of, locate, read_architecture
 from ramet.models.lora import default_targets
 from ramet.tasks.base import Task, Traits
@@ -80,10 +81,8 @@ class TrlReward:
         step, steps = trainer_state.global_step, trainer_state.max_steps
         epoch = step / self._steps_an_epoch
         offered["trainer_state"] = TrainerState(step * self._updates, steps * self._updates, epoch)
-        parameters = inspect.signature(self.func).parameters
-        if not any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in parameters}
-        return self.func(**offered)
+        parameters = [*inspect.signature(self.func).parameters.values()]
+        return Binding.of_keywords(parameters).call(self.func, offered)
 
 
 def trl_advantages(

@@ -22,7 +22,7 @@ from ramet.models.loading import NO_LORA, read_model_info
 from ramet.models.reward_model import RewardModel
 from ramet.models.saving import load_into, load_stock_model
 from ramet.report.result import Result
-from ramet.rewards.grader import ENVIRONMENT
+from ramet.rewards.verdicts import ENVIRONMENT
 from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.runs.lineage import remember

@@ -92,7 +92,12 @@ def test_several_functions_plain_and_async_with_a_sibling_import(grade, workers)
     ("source", "message"),
     [
         ("def scores(r, p): ...", "Did you mean 'scores'"),
-        ("def score(r): ...", "cannot be called with two arguments"),
+        ("def score(): ...", "no parameter for the response"),
+        ("def score(r, p, gold): ...", "can ask for: response, problem, answer"),
+        (
+            "def score(r, expected_value): ...",
+            "could mean the gold answer or the row.*ground_truth",
+        ),
         ("def score(r, p:", "fails when it is imported: SyntaxError"),
         ("\nimport absent_package", r"ModuleNotFoundError.*r.py, line 2"),
         ("def score(r, p): return '1'", "no number"),
@@ -109,7 +114,7 @@ def test_a_faulty_function_is_explained(grade, source, message, workers):
 
 
 def test_a_function_that_kills_its_process_is_explained(grade):
-    with pytest.raises(UsageError, match="died on the response 'text'"):
+    with pytest.raises(UsageError, match="a:3: The process that ran your code died"):
         grade("import os\nscore = lambda r, p: os._exit(1)", workers=1)
 
 
@@ -137,21 +142,46 @@ def score(data_source, solution_str, ground_truth, extra_info):
     assert grade(source, ["<think>Hm"], problem=problem)[0].reward == 1
 
 
-@pytest.mark.parametrize("messages", [(), ({"role": "user", "content": "Why?"},)])
+CONVERSATION = Problem("a:1", ROW, kind="gsm8k", messages=({"role": "user", "content": "Why?"},))
+CAREFUL = """
+def score(prompts, completions{hint}, extra, **_):
+    try:
+        return [{text} == "text" and e == [7] for c, e in zip(completions, extra)]
+    except Exception:
+        return [0] * len(completions)
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "source",
+    ("text", "kind", "hint", "right", "wrong"),
     [
-        "def score(prompts, completions, extra, **_):\n"
-        "    return [c.upper() == 'TEXT' and e == [7] for c, e in zip(completions, extra)]",
-        "def score(completions, **kwargs):\n"
-        "    assert kwargs['prompts'][0][0]['role'] == 'user'\n"
-        "    return [c[0]['content'] == 'text' for c in completions]",
-        "async def score(completion_ids, completions): return [len(i) / 2 for i in completion_ids]",
+        ("c.strip()", "text", ": list[str]", None, CONVERSATION),
+        ("c[0]['content']", "messages", ": list[list[dict[str, str]]]", CONVERSATION, None),
     ],
 )
-def test_trl_functions_work_with_text_and_with_messages(grade, source, messages):
-    [rollout] = grade(source, problem=Problem("a:1", ROW, kind="gsm8k", messages=messages))
-    assert rollout.reward == 1
+def test_a_trl_function_gets_the_datas_form_or_what_it_declares_and_no_wrong_reward(
+    grade, text, kind, hint, right, wrong, workers
+):
+    source = CAREFUL.format(text=text, hint="")
+    assert grade(source, problem=right)[0].reward == 1
+    with pytest.raises(UsageError, match=f"--task.completions {kind},"):
+        grade(source, problem=wrong, workers=workers)
+    assert grade(source, problem=wrong, completions=kind)[0].reward == 1
+    assert grade(CAREFUL.format(text=text, hint=hint), problem=wrong)[0].reward == 1
+
+
+def test_a_trl_function_for_the_other_form_is_refused_before_the_run(train):
+    Path("reward.py").write_text(
+        "score = lambda completions: [c[0]['content'] for c in completions]"
+    )
+    assert "--task.completions messages," in train(expect=2)[1]
+    assert not RUN.exists()
+
+
+def test_an_async_trl_function_gets_the_tokens(grade):
+    source = "async def score(completion_ids): return [len(i) / 2 for i in completion_ids]"
+    assert grade(source)[0].reward == 1
 
 
 def test_64_rewards_run_at_one_time(grade):
@@ -292,6 +322,21 @@ def test_a_second_argument_that_is_named_for_the_answer_gets_it(grade, name):
     assert [rollout.reward for rollout in grade(source, ["1200", "7"])] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("parameters", "result"),
+    [
+        ("reply", "reply == 'text'"),
+        ("r, puzzle", "puzzle['extra'] == [7]"),
+        ("r, problem, answer", "(problem['extra'], answer) == ([7], '1200')"),
+        ("*, answer, response", "(response, answer) == ('text', '1200')"),
+        ("r, p, answer=None, **rest", "(answer, rest) == (None, {})"),
+        ("*both", "both[1]['extra'] == [7]"),
+    ],
+)
+def test_further_parameters_go_by_their_exact_names(grade, parameters, result):
+    assert grade(f"def score({parameters}): return {result}")[0].reward == 1
+
+
 def test_a_row_is_given_to_an_argument_that_asks_for_one_and_the_response_must_be_first(grade):
     assert grade("def score(r, answer: dict): return answer['extra'][0]")[0].reward == 7
     with pytest.raises(UsageError, match="Put the response first"):
@@ -309,9 +354,8 @@ def test_a_function_that_raises_is_called_once_in_one_form(grade):
 
 @pytest.mark.parametrize(("setting", "wanted"), [("auto", 1), ("messages", 1), ("text", 4)])
 def test_what_does_not_show_its_form_is_called_as_the_data_is(grade, setting, wanted):
-    problem = Problem("a:1", ROW, kind="gsm8k", messages=({"role": "user", "content": "Why?"},))
     source = "score = lambda completions: [*map(len, completions)]"
-    assert grade(source, problem=problem, completions=setting)[0].reward == wanted
+    assert grade(source, problem=CONVERSATION, completions=setting)[0].reward == wanted
 
 
 def test_a_trl_function_is_told_the_step_and_compares_a_group(train):

@@ -24,8 +24,9 @@ class EnvironmentAgent(ToolAgent):
         yield from super().converse()
         if (reward := (yield from self.ask("close"))) is not None:
             self.outcome = replace(self.outcome, reward=reward)
-        if self.environments.is_trls:
-            self.outcome = replace(self.outcome, environment=self.session.host.environment)
+        if self.environments.is_read_by_rewards:
+            instance = self.session.host.environment.instance
+            self.outcome = replace(self.outcome, environment=instance)
 
     def answer(self, reply: str, calls: Sequence[ToolCall | str]) -> Play[list[Message] | None]:
         if calls or self.outcome.reward is None:  # Only an `Environment` has steps.

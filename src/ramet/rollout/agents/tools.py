@@ -91,7 +91,7 @@ class ToolAgent(Agent):
             if calls and not turns_left:  # No turn could read their results.
                 break
             if (answers := (yield from self.answer(conversation.reply, calls))) is None:
-                return reply.truncated and not self.environments.is_ours
+                return reply.truncated and not self.environments.has_steps
             if turns_left:
                 conversation.add_answers(
                     [m | {"content": self._cut(m["content"])} for m in answers]

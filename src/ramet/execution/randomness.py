@@ -2,13 +2,10 @@
 
 import pickle
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-
-_in_use = threading.Lock()
 
 
 def global_states() -> set[bytes]:
@@ -23,17 +20,12 @@ class OwnRandomness:
         self._states = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
 
     @contextmanager
-    def applied(self, wait_seconds: float = -1) -> Iterator[None]:
-        """If another episode keeps the generators for longer than that, it does nothing."""
-        if not _in_use.acquire(timeout=wait_seconds):
-            yield
-            return
+    def applied(self) -> Iterator[None]:
         self._swap()
         try:
             yield
         finally:
             self._swap()
-            _in_use.release()
 
     def _swap(self) -> None:
         python, numpy = self._states

@@ -1,0 +1,41 @@
+"""What a task's grader and the user's functions are told of a trajectory."""
+
+from ramet.execution.forms import RewardInput
+from ramet.interop.verl import gold_of
+from ramet.tasks.base import Task
+from ramet.types import Problem, Row, Trajectory
+
+
+def graded_row(problem: Problem, played: Trajectory) -> Row:
+    """The problem's columns, and those that describe the response."""
+    row = {**problem.row, "truncated": played.truncated, "tokens": len(played.completion.token_ids)}
+    if played.messages is None:
+        return row
+    return row | {"messages": list(played.messages), "turns": len(played.turns)}
+
+
+def reward_input(
+    task: Task, problem: Problem, played: Trajectory, progress: tuple[int, int]
+) -> RewardInput:
+    row = graded_row(problem, played)
+    in_data = played.prefill if problem.form == "rendered" else ""
+    opening = (played.messages or ())[: played.num_prompt_messages]
+    return RewardInput(
+        response=played.response,
+        continuation=played.response.removeprefix(in_data),
+        token_ids=played.completion.token_ids,
+        row=problem.row if task.traits.verbatim else row,
+        prompt=list(opening or problem.messages) or _question_text(task, row),
+        data_source=row.get("data_source") or task.traits.data_source or task.config.name,
+        gold=gold_of(task, row),
+        progress=progress,
+        replies=played.replies(),
+        environment=played.environment,
+    )
+
+
+def _question_text(task: Task, row: Row) -> str:
+    try:
+        return str((not task.traits.verbatim and row.get("question")) or task.prompt(row))
+    except KeyError:  # Saved responses need not come with their question.
+        return ""

@@ -1,0 +1,65 @@
+"""What becomes of a verdict: beside the environment's, beside its group's, and when cut off."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ramet.rewards.totals import finite
+from ramet.types import Trajectory, Verdict, reward_names
+
+log = logging.getLogger(__name__)
+
+TIMED_OUT = Verdict({}, correct=None, feedback="Grading ran out of time.")
+ENVIRONMENT = "environment"
+"""The name of the sum of an episode's rewards."""
+
+
+def with_same_names(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """A reward that a verdict does not name, as after an early return, is 0 and not missing."""
+    scored = [verdict for verdict in verdicts if _has_reward(verdict)]
+    names = reward_names(verdict.rewards for verdict in scored)
+    if not names:
+        return list(verdicts)
+    if absent := [name for name in names for v in scored if name not in v.rewards]:
+        log.warning(
+            f"The reward {absent[0]!r} is given for some responses only, and counts as 0 for "
+            "the others. Return None for it where it is missing.",
+            extra={"once": "absent reward"},
+        )
+    zeros, missing = dict.fromkeys(names, 0.0), dict.fromkeys(names)
+    return [
+        replace(v, rewards={**zeros, **v.rewards} if _has_reward(v) else missing) for v in verdicts
+    ]
+
+
+def with_environment(verdict: Verdict, trajectory: Trajectory) -> Verdict:
+    """What an environment says is correct goes before what the reward functions say."""
+    if trajectory.reward is None or verdict is TIMED_OUT:
+        return verdict
+    rewards = {ENVIRONMENT: finite(trajectory.reward), **verdict.rewards}
+    if trajectory.correct is None:
+        return replace(verdict, rewards=rewards)
+    return Verdict(rewards, trajectory.correct, feedback=verdict.feedback)
+
+
+def step_rewards(
+    trajectory: Trajectory, verdict: Verdict, weights: Mapping[str, float]
+) -> tuple[float, ...]:
+    """The turns' weighted rewards, if their sum has gone into the verdict as it is."""
+    if trajectory.reward is None or verdict.rewards.get(ENVIRONMENT) != trajectory.reward:
+        return ()
+    return tuple(weights.get(ENVIRONMENT, 1.0) * turn.reward for turn in trajectory.turns)
+
+
+def unfinished(verdict: Verdict) -> Verdict:
+    """A response that was cut off has no final answer, whatever it wrote on the way."""
+    if not _has_reward(verdict):
+        return verdict
+    correct = None if verdict.correct is None else False
+    parsed = None if verdict.parsed is None else False
+    feedback = "The response was cut off before its end." if verdict.correct else verdict.feedback
+    return Verdict(dict.fromkeys(verdict.rewards, 0.0), correct, parsed, feedback=feedback)
+
+
+def _has_reward(verdict: Verdict) -> bool:
+    return any(reward is not None for reward in verdict.rewards.values())
