@@ -218,6 +218,21 @@ def test_verls_rows_go_to_the_task_of_their_data_source(settings):
         ramet.train(settings | {"task.name": "gsm8k", "out": "other"})
 
 
+def test_a_tables_name_grades_its_rows_and_another_tables_rows_stay_out(settings):
+    rows = [*verl_rows("math", range(5)), *verl_rows("x", range(5)), *verl_rows("b", range(5))]
+    other = {"train": write_rows(Path("other.jsonl"), ROWS), "name": "gsm8k"}
+    tasks = {"a": {"name": "gsm8k", "data_source": ["math", "x"]}, "b": other}
+    settings |= {"task.train": write_rows(Path("verl.jsonl"), rows), "rollout.prompts": 16}
+    ramet.train(settings | {"tasks": tasks})
+    taken = [row for row in saved("train-1") if row["task"] == "a"]
+    assert {(type(row["ground_truth"]), "####" in row["feedback"]) for row in taken} == {
+        (int, True)
+    }
+    tasks["a"] = {"reward": lambda response, problem: 1}
+    ramet.train(settings | {"tasks": tasks, "out": "rest"})
+    assert not any("b " in row["prompt"] for row in saved("train-1", Path("rest")))
+
+
 def test_one_tasks_data_sources_are_scored_apart(settings):
     def by_source(data_source, solution_str, ground_truth):
         return {"a/b": 2, "reward": 5}[data_source]

@@ -289,8 +289,7 @@ class Config(Section):
 
     def for_task(self, name: str) -> Self:
         """The settings of a run of that task alone."""
-        values = self.task_configs()[name].model_dump(include={*TaskConfig.model_fields})
-        return self.model_copy(update={"task": TaskConfig.model_validate(values), "tasks": {}})
+        return self.model_copy(update={"task": self.task_configs()[name], "tasks": {}})
 
     @field_serializer("tasks")
     def _given_keys(self, tasks: dict[str, MixedTaskConfig]) -> dict[str, dict[str, Any]]:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ramet.config.load import task_key
 from ramet.config.task import RESERVED_NAMES, RESERVED_TASK_NAMES, MixedTaskConfig, TaskConfig
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def load_mix(
-    tables: Mapping[str, TaskConfig],
+    shared: TaskConfig,
     kinds: Mapping[str, Tasks],
     sets: Mapping[str, str],
     category: str,
@@ -30,7 +30,7 @@ def load_mix(
     training: bool,
 ) -> Datasets:
     """Each task is split as it would be alone, and its held-out part is a set with its name."""
-    mixed = {name: table for name, table in tables.items() if isinstance(table, MixedTaskConfig)}
+    mixed = {n: k.config for n, k in kinds.items() if isinstance(k.config, MixedTaskConfig)}
     if not mixed:
         splitter = Splitter(kinds[ONLY_TASK], sets, category, history)
         data = splitter.for_training() if training else splitter.for_evaluation()
@@ -42,7 +42,7 @@ def load_mix(
         log.info("The task %s:", name)
         ours = (key.partition("/") for key in history.held_out)
         held_out = frozenset(key for task, _, key in ours if task == name)
-        select = partial(_routed, mixed, name)
+        select = partial(_routed, shared, mixed, name)
         splitter = Splitter(kinds[name], {}, category, replace(history, held_out=held_out), select)
         with naming_task(name):
             is_trained = training and table.weight > 0
@@ -52,44 +52,42 @@ def load_mix(
     return _apart(_joined(parts), kinds) if training else _joined(parts)
 
 
-def _routed(tables: Mapping[str, MixedTaskConfig], name: str, part: DataFile, key: str) -> DataFile:
+def _routed(
+    shared: TaskConfig, tables: Mapping[str, MixedTaskConfig], name: str, part: DataFile, key: str
+) -> DataFile:
     """The file with only the task's rows. `key` is the setting that named it, train or eval."""
-    location = getattr(tables[name], key)
-    sharing = {n: t for n, t in tables.items() if getattr(t, key) == location != "auto"}
-    if len(sharing) < 2 and not tables[name].data_source:
+    table, location = tables[name], getattr(tables[name], key)
+    readers = {n: t for n, t in tables.items() if getattr(t, key) == location != "auto"}
+    # In a file of [task], a table's rows stay its own even if it now reads another file.
+    rivals = tables if getattr(shared, key) == location != "auto" else readers | {name: table}
+    if len(rivals) < 2 and not table.data_source:
         return part
 
+    @cache
+    def is_taken(source: str) -> bool:
+        if (takers := _takers(rivals, source)) or all(t.data_source for t in rivals.values()):
+            return name in takers
+        if len(readers) < 2:
+            return not table.data_source
+        raise UsageError(
+            f"The rows of {part.where} with the data_source {source!r} go to none of "
+            f"{', '.join(readers)}. Add data_source = {source!r} to each table that is to get them."
+        )
+
     def rows(names: Collection[str]) -> Rows:
-        takers: dict[str, list[str]] = {}
         for place, row in part.rows(names):
-            if "data_source" not in row and not tables[name].data_source:
+            source = row.get("data_source")
+            if not (source or table.data_source) or is_taken(str(source)):
                 yield place, row
-                continue
-            if (source := str(row.get("data_source"))) not in takers:
-                takers[source] = _takers(sharing or {name: tables[name]}, source, part.where)
-            if name in takers[source]:
-                yield place, row
-        if takers and not any(name in names for names in takers.values()):
-            raise UsageError(
-                f"No row of {part.where} goes to this task. Its rows' data_source is "
-                f"{', '.join(takers):.300}. Name one in task.data_source."
-            )
 
-    return replace(part, rows=rows)
+    return replace(part, where=f"{part.where} (by data_source)", rows=rows)
 
 
-def _takers(tables: Mapping[str, MixedTaskConfig], source: str, where: str) -> list[str]:
-    """The tasks that a `data_source` goes to. It goes to none only if all of them list theirs."""
-    listing = [n for n, t in tables.items() if _word(source) in map(_word, t.data_source)]
-    others = {name: table for name, table in tables.items() if not table.data_source}
-    named = [name for name in others if _word(name) == _word(source)]
-    graded = [name for name, table in others.items() if table.name == GRADERS.get(source.lower())]
-    if (takers := listing + named or graded) or not others:
-        return takers
-    raise UsageError(
-        f"The rows of {where} with the data_source {source!r} go to none of {', '.join(tables)}. "
-        f"Add data_source = {source!r} to the table that is to grade them."
-    )
+def _takers(tables: Mapping[str, MixedTaskConfig], source: str) -> list[str]:
+    """The tasks that list a `data_source` or are named for it, or else have its usual grader."""
+    named = [n for n, t in tables.items() if _word(source) in map(_word, t.data_source or [n])]
+    grader = GRADERS.get(source.lower())
+    return named or [n for n, t in tables.items() if t.name == grader and not t.data_source]
 
 
 def _word(source: str) -> str:

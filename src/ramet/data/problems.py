@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import tee
 
 from ramet.config.limits import check_row, check_text
+from ramet.config.task import MixedTaskConfig
 from ramet.data.columns import (
     Columns,
     complexity_class,
@@ -199,7 +200,8 @@ class Reader:
 
     def _verl_task(self, row: Row) -> str:
         shown = GRADERS.get(str(row.get("data_source")).lower())
-        if self._name != "auto" and (shown is None or self._name not in GRADED):
+        is_routed = isinstance(self._tasks.config, MixedTaskConfig)
+        if self._name != "auto" and (is_routed or shown is None or self._name not in GRADED):
             return self._name
         if (name := self._implied_task(shown)) is None:
             raise ValueError(

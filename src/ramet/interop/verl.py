@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ramet.config.task import MixedTaskConfig
 from ramet.errors import UsageError
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_structure, cell_at
@@ -36,7 +37,8 @@ def check_sources(tasks: Tasks, problems: Sequence[Problem]) -> None:
     if is_chosen or config.name not in GRADED or not config.strict:
         return
     sources = {str(p.row.get("data_source")) for p in problems if is_verl(p.row)}
-    unknown = sorted(source for source in sources if source.lower() not in GRADERS)
+    graders = [config.name] if isinstance(config, MixedTaskConfig) else GRADED
+    unknown = sorted(source for source in sources if GRADERS.get(source.lower()) not in graders)
     if unknown and len(sources) > 1:
         raise UsageError(
             f"The rows have {len(sources)} values of data_source, and nothing says that the task "

@@ -137,8 +137,7 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
     is_migrated = bool(history.former_hashes)
     with open_mix(config) as mix:
         kinds, category = {n: task.kinds for n, task in mix.items()}, config.curriculum.category
-        tables = config.task_configs()
-        data = load_mix(tables, kinds, config.eval.sets, category, history, training=training)
+        data = load_mix(config.task, kinds, config.eval.sets, category, history, training=training)
         if not all(problem.graded for problem in chain(data.train, *data.sets.values())):
             config, data = _without_grader(config, data, training=training)
         if not data.sets and (config.eval.every or not training):
