@@ -62,7 +62,7 @@ class Problem:
     graded: bool = True
     """False where there is nothing to grade a response by, or no need to."""
     addition: str = ""
-    """What an environment that was written for TRL has added to the question."""
+    """What a `ToolEnvironment` has added to the question."""
     key: str = ""
     """A hash of all that it puts in its prompt, which is the same in any file and any run."""
     bare_key: str = ""

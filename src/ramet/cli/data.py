@@ -70,7 +70,7 @@ def _open_data(config: Config) -> Iterator[tuple[dict[str, Tasks], Datasets]]:
     with ExitStack() as stack:
         kinds = {name: stack.enter_context(open_tasks(config.for_task(name))) for name in tables}
         sets, category = config.eval.sets, config.curriculum.category
-        data = load_mix(tables, kinds, sets, category, History(), training=True)
+        data = load_mix(config.task, kinds, sets, category, History(), training=True)
         check_category_column(category, data.train)
         yield kinds, data
 

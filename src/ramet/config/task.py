@@ -105,8 +105,8 @@ class TaskConfig(Section):
     """What plays each rollout: single_turn, tools or environment. auto: the last of those that the
     task has the settings for."""
     completions: Literal["auto", "text", "messages"] = "auto"
-    """What a function written for TRL is given. auto: what its code reads or, if that does not
-    show, messages for prompts that are messages, as in TRL."""
+    """What a function written for TRL is given. auto: what its annotation of `completions` says or
+    else, as in TRL, messages for prompts that are messages."""
     correct: Location = "auto"
     """The reward that makes a response correct when it is above task.threshold. auto: `correct` if
     the grader returns it, a reward that is named exactly `accuracy` or the like, or a lone reward
@@ -118,11 +118,12 @@ class TaskConfig(Section):
     episodes at a time of an environment from a file."""
     timeout: Annotated[Positive | Auto, ANY_TASK] = "auto"
     """Seconds that grading one response, or one call of an environment or its tools, may take; it
-    has then failed. auto: 60 for your code, none for a plain function in the training process, and
+    has then failed. auto: 60 for your code, none for a plain reward in the training process, and
     5 of processor time for symbolic mathematics and gym:NAME."""
     max_failures: Annotated[Proportion, FREE] = 0.5
     """The run stops when, for more than this share of a step or of an evaluation, grading raises,
-    runs out of time or gives no reward at all. With 0, three quarters may have no reward."""
+    runs out of time or gives no reward at all. With 0, three quarters may have no reward. With 1,
+    not even a tool that never works stops it."""
     weights: dict[str, float] = {}
     """Weights of the named rewards. One that is not listed keeps the task's weight, or 1.
     A weight for `length` adds that reward to a built-in grader."""
