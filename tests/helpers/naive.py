@@ -49,13 +49,16 @@ def gdpo(groups, weights, bar=lambda hard: 0.5):
         hard, *easy = zip(*group, strict=True)
         if bar is not None:
             easy = [
-                [r if h >= bar(hard) else min(0, *own) for h, r in zip(hard, own, strict=True)]
-                for own in easy
+                [
+                    r if h >= bar(hard) else min(0, *rewards)
+                    for h, r in zip(hard, rewards, strict=True)
+                ]
+                for rewards in easy
             ]
         total = [0.0] * len(group)
-        for weight, own in zip(weights, [hard, *easy], strict=True):
-            for i, r in enumerate(own):
-                total[i] += weight * (r - fmean(own)) / math.sqrt(pvariance(own) + 1e-6)
+        for weight, rewards in zip(weights, [hard, *easy], strict=True):
+            for i, r in enumerate(rewards):
+                total[i] += weight * (r - fmean(rewards)) / math.sqrt(pvariance(rewards) + 1e-6)
         sums.append(total)
     scale = math.sqrt(pvariance([s for group in sums for s in group]) + 1e-6)
     return [[s / scale for s in group] for group in sums]
@@ -107,8 +110,10 @@ def prepare(recipe, groups, policy, reference, teacher, critic):
     if recipe["advantage"] == "gae":
         for r in rollouts:
             r["value"] = values_of(critic, r)
-            found = gae(r["paid"].tolist(), r["value"].tolist(), recipe["gamma"], recipe["lambda"])
-            r["advantage"] = torch.tensor(found, dtype=torch.float64)
+            advantages = gae(
+                r["paid"].tolist(), r["value"].tolist(), recipe["gamma"], recipe["lambda"]
+            )
+            r["advantage"] = torch.tensor(advantages, dtype=torch.float64)
             r["return"] = r["advantage"] + r["value"]
         every = torch.cat([r["advantage"] for r in rollouts]).tolist()
         for r in rollouts if recipe["whiten"] else ():
@@ -116,11 +121,11 @@ def prepare(recipe, groups, policy, reference, teacher, critic):
         return
     if recipe["advantage"] == "gdpo":
         named = [[r["named"] for r in group] for group in groups]
-        found = gdpo(named, recipe["weights"], recipe["bar"])
+        advantages = gdpo(named, recipe["weights"], recipe["bar"])
     else:
         totals = [[float(r["paid"].sum()) for r in group] for group in groups]
-        found = [group_advantages(recipe["advantage"], group) for group in totals]
-    for r, advantage in zip(rollouts, (a for group in found for a in group), strict=True):
+        advantages = [group_advantages(recipe["advantage"], group) for group in totals]
+    for r, advantage in zip(rollouts, (a for group in advantages for a in group), strict=True):
         r["advantage"] = torch.full_like(r["old"], advantage)
 
 
@@ -132,11 +137,11 @@ def mean_of(recipe, rows):
 
 
 def policy_loss(recipe, rollouts, policy):
-    own, taught = [], []
+    reinforced, taught = [], []
     for r in rollouts:
         every = distribution(policy, r["prompt"], r["tokens"], recipe["temperature"])
         logp = chosen(every, r["tokens"])
-        own.append(
+        reinforced.append(
             recipe["policy"] * surrogate(recipe, logp, r["old"], r["advantage"])
             + recipe["loss_kl"] * kl(logp - r["reference"], recipe["estimator"])
             + recipe["entropy"] * (every.exp() * every).sum(1)
@@ -146,7 +151,7 @@ def policy_loss(recipe, rollouts, policy):
         elif r["hinted"]:
             advantage = chosen(r["teacher"], r["tokens"]) - r["old"]
             taught.append(surrogate(recipe, logp, r["old"], advantage))
-    return mean_of(recipe, own) + recipe["distill"] * mean_of(recipe, taught)
+    return mean_of(recipe, reinforced) + recipe["distill"] * mean_of(recipe, taught)
 
 
 def critic_loss(recipe, rollouts, critic):

@@ -31,7 +31,8 @@ class WeightStream:
     dtype: torch.dtype
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        group, device = _join(self), "cuda" if self.cuda else "cpu"
+        group = _join(self)
+        device = "cuda" if self.cuda else "cpu"
         header = torch.empty(HEADER_BYTES, dtype=torch.uint8, device=device)
         while described := json.loads(bytes(_broadcast(group, header).tolist())):
             name, shape = described
@@ -43,7 +44,8 @@ class WeightSender:
 
     def __init__(self, stream: WeightStream, device: torch.device) -> None:
         """A port of 0 is any free one."""
-        self._store, self._device = _open_store(stream, is_server=True), device
+        self._store = _open_store(stream, is_server=True)
+        self._device = device
         self.stream = stream if stream.port is None else replace(stream, port=self._store.port)
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:

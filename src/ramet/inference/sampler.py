@@ -22,7 +22,7 @@ NOT_FINITE = (
 
 
 def sample(logits: Tensor, uniforms: Tensor, distribution: Distribution) -> Tensor:
-    """From logits [rows, vocabulary] and uniforms [rows, n] to what `read_sampled` reads.
+    """Picks a token from logits [rows, vocabulary] for each of the uniforms [rows, n].
 
     A uniform u picks the first token whose cumulative probability exceeds u. Log-probabilities are
     those of the tempered softmax before top-p and top-k, at temperature 1 if it is greedy.

@@ -107,7 +107,7 @@ class Scheduler:
         self.waiting: deque[Sample] = deque()
         self.running: dict[Tokens, PromptGroup] = {}
         self.parked: dict[int, Parked] = {}
-        """By the request's id, the oldest first."""
+        """The turns that have ended, by their requests' ids and the oldest first."""
 
     def add(self, sample: Sample) -> None:
         """A later turn goes first, before its parked blocks are needed for others."""

@@ -78,7 +78,8 @@ class VllmEngine:
     def __init__(
         self, model: ExternalModel, limits: Limits, detokenize: Detokenize, **options: Any
     ) -> None:
-        self._vllm, self._stops = import_vllm(model.device), StopTexts(detokenize)
+        self._vllm = import_vllm(model.device)
+        self._stops = StopTexts(detokenize)
         self.generated = 0
         self._waiting: deque[Sample] = deque()
         self._running: dict[str, Sample] = {}
@@ -215,7 +216,9 @@ class ColocatedVllmEngine(VllmEngine):
     def __init__(
         self, policy: Policy, model: ExternalModel, limits: Limits, detokenize: Detokenize
     ) -> None:
-        self.policy, self._dtype, self._sleeps = policy, model.dtype, model.device.type == "cuda"
+        self.policy = policy
+        self._dtype = model.dtype
+        self._sleeps = model.device.type == "cuda"
         options: dict[str, Any] = {"enable_sleep_mode": self._sleeps}
         if model.device.index and not distributed.is_initialized():
             raise UsageError(
@@ -290,7 +293,8 @@ def _repack_tied_head(model: Any) -> None:
 @contextmanager
 def _undoing_global_changes() -> Iterator[None]:
     """vLLM sets variables for its own workers, and on a CPU disables `torch.set_num_threads`."""
-    environment, set_threads = dict(os.environ), torch.set_num_threads
+    environment = dict(os.environ)
+    set_threads = torch.set_num_threads
     threads = torch.get_num_threads()
     try:
         yield

@@ -104,7 +104,7 @@ def varlen_attention(
 
 
 def _logits(layer: Layer, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
-    """In fp32, as in the fused kernels. Qwen's keys are too large for bfloat16's three digits."""
+    """The masked scores, in fp32: Qwen's keys are too large for bfloat16's three digits."""
     with torch.autocast(query.device.type, enabled=False):
         logits = _grouped_matmul(query.float(), key.float().mT) * layer.scale
     if layer.softcap is not None:

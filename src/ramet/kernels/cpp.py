@@ -81,7 +81,8 @@ def thin_matmul(input: Tensor, weight: Tensor, onednn: bool) -> Tensor:
         return cpu.matmul(input, weight, None, onednn=onednn)
     if input.dtype != weight.dtype or input.shape[1] != inputs:
         raise ValueError("a thin matmul takes matrices of one type and width")
-    input, result = input.contiguous(), input.new_empty(rows, outputs)
+    input = input.contiguous()
+    result = input.new_empty(rows, outputs)
     pointers = input.data_ptr(), weight.data_ptr(), result.data_ptr()
     _thin_kernel(input.dtype)(*pointers, rows, inputs, outputs)
     return result

@@ -25,11 +25,11 @@ class BlockTables(NamedTuple):
     """[rows, blocks]. They are read only where `num_sharing` is above 0."""
     prompt_lengths: Tensor
     num_sharing: Tensor
-    """In the first of some rows with the same prompt, how many they are. In the others, 0."""
+    """How many rows, from this one on, read its prompt together. It is 0 for all but the first."""
     suffix_blocks: Tensor
     """[rows, blocks]."""
     suffix_lengths: Tensor
-    """With the new token, whose key is in the cache already."""
+    """The suffix includes the new token, whose key is in the cache already."""
 
 
 def new_cache(

@@ -87,7 +87,7 @@ def disk_need(config: Config, learner: Learner, folder: Path) -> Requirement:
 
 
 def available_memory(device: torch.device) -> int:
-    """What is free, and what this process holds already."""
+    """The bytes that are free, plus those that this process holds already."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
@@ -108,7 +108,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def total_memory() -> int:
-    """Of the machine, or of the container that this runs in."""
+    """The bytes of main memory that the machine has, or the container that this runs in."""
     limits = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):

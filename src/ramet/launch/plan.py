@@ -78,7 +78,8 @@ class MemoryPlan:
 
     def _count_models(self) -> None:
         config, size, dtype_bytes = self.config, self.size, self._dtype_bytes
-        algorithm, rank = resolve_algorithm(config), adapter_rank(config, size)
+        algorithm = resolve_algorithm(config)
+        rank = adapter_rank(config, size)
         num_trained = rank * size.adapter_parameters_per_rank if rank else size.parameters
         is_quantized = rank and (config.lora.quantize == "nf4" or size.in_4_bits)
         num_quantized = size.linear_parameters if is_quantized else 0
@@ -118,7 +119,9 @@ class MemoryPlan:
         self.generation_bytes = self._overhead_bytes + held_bytes / config.rollout.tensor_parallel
 
     def _count_update(self) -> None:
-        size, optim, num_tokens = self.size, self.config.optim, self._sequence_tokens
+        size = self.size
+        optim = self.config.optim
+        num_tokens = self._sequence_tokens
         # One rank makes its packs smaller until they fit, and several cannot.
         if optim.pack_tokens != "auto" and self.ranks > 1:
             num_tokens = max(num_tokens, optim.pack_tokens)

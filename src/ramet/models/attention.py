@@ -77,7 +77,8 @@ class Tree:
         previous: Tokens = ()
         path: list[int] = []
         for sequence in sequences:
-            shared, start = common_prefix(previous, sequence), len(self.tokens)
+            shared = common_prefix(previous, sequence)
+            start = len(self.tokens)
             self.tokens += sequence[shared:]
             self.positions += range(shared, len(sequence))
             self.ends += [0] * (len(sequence) - shared)

@@ -29,7 +29,7 @@ class CpuLinear(nn.Linear):
 
 
 class _Matmul(torch.autograd.Function):
-    """In the input's type. In fp32 the weight's gradient is made apart only in a compiled graph."""
+    """A linear layer in its input's type. Eager in fp32, it adds to `weight.grad` in place."""
 
     @staticmethod
     def forward(

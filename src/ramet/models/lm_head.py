@@ -98,7 +98,8 @@ def sliced_scores(
     if torch.is_autocast_enabled(device):
         hidden = hidden.to(torch.get_autocast_dtype(device))
     apply: Any = _SlicedScores.apply
-    transform, keep = transform.tempered(options.temperature), torch.is_grad_enabled()
+    transform = transform.tempered(options.temperature)
+    keep = torch.is_grad_enabled()
     onednn = isinstance(head, CpuLinear) and head.uses_onednn(hidden)
     tokens, logprobs, entropy = apply(
         hidden, head.weight, head.bias, rows, tokens, transform, options, keep, onednn, fused
@@ -131,7 +132,9 @@ class _SlicedScores(torch.autograd.Function):
         mean_logit = torch.zeros_like(total)
         picked = torch.zeros(tokens.shape, device=hidden.device)
         top = (total.new_empty(len(hidden), 0), tokens.new_empty(len(hidden), 0))
-        ctx.kept, ctx.weight, ctx.fused = {}, weight, fused and len(hidden) > 1
+        ctx.kept = {}
+        ctx.weight = weight
+        ctx.fused = fused and len(hidden) > 1
         summarise = compiled(_summarise) if ctx.fused else _summarise
         for vocab_slice in _slices(hidden, weight):
             raw = _raw_logits(hidden, weight, bias, vocab_slice, onednn)
@@ -197,7 +200,8 @@ def _differentiate(
     d_picked: Tensor,
 ) -> Tensor:
     """The gradient of a slice. `entropy` has each row's mean logit and its entropy's gradient."""
-    logits, factor = transform(raw.float()), d_total[:, None]
+    logits = transform(raw.float())
+    factor = d_total[:, None]
     if entropy is not None:  # log p + H is z - sum(p z).
         factor = factor - entropy[1][:, None] * (logits - entropy[0][:, None])
     d_logits = (logits - total[:, None]).exp_().mul_(factor)

@@ -42,7 +42,7 @@ from ramet.types import ADAPTER_FILE
 log = logging.getLogger(__name__)
 
 TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.(?:language|text)_model\.": "model."}
-"""From the names of a language model's weights inside a wrapper, to those that it has alone."""
+"""Renames a language model's weights inside a wrapper to the names that they have alone."""
 UNUSED_WEIGHTS = re.compile(
     r"^(model\.)?((high_res_)?(vision|visual|image|video|audio)\w*|\w*projector|connector|"
     r"aligner|merger|embed_vision|embed_audio)(\.|$)|(^|\.)(mtp\w*|v_head|pooler)\.|"
@@ -124,7 +124,8 @@ class Architecture:
 
     def open(self) -> tuple[Any, Mapping[str, StoredWeight]]:
         """The empty model, and all that its safetensors files hold, dequantised but not read."""
-        model, stored = self.empty_model(), self._stored()
+        model = self.empty_model()
+        stored = self._stored()
         if self.quantization:
             return model, dequantized(self.name, stored, self.quantization, model)
         return model, stored

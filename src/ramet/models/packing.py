@@ -45,7 +45,7 @@ class Pack:
     """The tokens in each member's completion."""
 
     def padded(self, values: Tensor) -> Tensor:
-        """From [targets, ...] to [members, longest, ...], padded with 0."""
+        """Splits [targets, ...] into [members, longest, ...], padded with 0."""
         return pad_sequence(list(torch.split(values, self.lengths)), batch_first=True)
 
     def mask(self) -> Tensor:

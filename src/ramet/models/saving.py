@@ -144,7 +144,7 @@ def _inside_peft(model: Any) -> Any:
 
 
 def _base_weights(model: Any) -> dict[str, Tensor]:
-    """With any scales, by the names that they have without an adapter, and tied ones once."""
+    """The weights and any scales, named as without an adapter, and tied ones once."""
     every = dict(model.named_parameters(remove_duplicate=False))
     repeated = every.keys() - dict(model.named_parameters()).keys()
     return {
@@ -190,10 +190,11 @@ def _write_adapter(model: Any, base: str, folder: Path) -> None:
 
 
 def _store(root: Path, name: str, write: Callable[[Path], object]) -> str:
-    """In `root/HASH/name`. The same contents have the same folder, and other contents another."""
+    """Writes to `root/HASH/name`, so that only the same contents have the same folder."""
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=root) as scratch:
-        written, digest = Path(scratch, name), hashlib.sha256()
+        written = Path(scratch, name)
+        digest = hashlib.sha256()
         written.mkdir()
         write(written)
         files = sorted(path.relative_to(written) for path in written.rglob("*") if path.is_file())

@@ -135,7 +135,7 @@ def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:
 
 
 def random_tokens(vocabulary: int, count: int) -> Tokens:
-    """The same at every call."""
+    """Random token ids, which are the same at every call."""
     generator = torch.Generator().manual_seed(0)
     return tuple(torch.randint(vocabulary, (count,), generator=generator).tolist())
 
