@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from ramet import UsageError, load_config
 from ramet.cli.data import list_problems
 from ramet.cli.overrides import parse_flags
+from ramet.config.advice import config_warnings
 from ramet.config.load import FIELDS, to_toml
-from ramet.config.presets import config_warnings, resolve_algorithm
+from ramet.config.refusals import check_algorithm
 from ramet.evaluation.saved import evaluate_saved
 from ramet.tasks.registry import Tasks
 from ramet.utils.redact import hide_credentials
@@ -175,7 +176,8 @@ def checked_settings(make):
     """The settings, which must read back as they were written, or None if they are refused."""
     try:
         config = make()
-        config_warnings(config, resolve_algorithm(config))
+        check_algorithm(config)
+        config_warnings(config)
     except UsageError:
         return None
     assert load_config(None, tomllib.loads(to_toml(config).encode().decode())) == config

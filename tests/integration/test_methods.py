@@ -12,8 +12,10 @@ from helpers.tiny import TEMPLATE, make_tokenizer, read_rows, save_tiny, write_r
 from safetensors.torch import load_file
 
 import ramet
+from ramet.environments.built_in import Digits
 from ramet.learner.batch import Batch
 from ramet.learner.learner import Learner
+from ramet.tasks.cipher import make_code
 
 NAMES = ["grpo", "ppo", "gdpo", "sdpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"]
 LONG = ["--steps", 20, "--rollout.samples", 8, "--eval.every", 0, "--checkpoint.every", 0]
@@ -43,7 +45,7 @@ def by_group(rows):
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "sdpo"])
 def test_the_reward_rises_and_falls_if_the_advantage_is_flipped(train, monkeypatch, name, sign):
     keep = Batch.set_advantages
-    monkeypatch.setattr(Batch, "set_advantages", lambda batch, found: keep(batch, sign * found))
+    monkeypatch.setattr(Batch, "set_advantages", lambda batch, values: keep(batch, sign * values))
     train("--algorithm.name", name, *LONG, *["--critic.lr", 1e-2] * (name == "ppo"))
     assert gain(RUN) > 0.3 if sign == 1 else gain(RUN) < -0.05
 
@@ -114,8 +116,8 @@ def test_maxrl_and_passk_learn_from_correctness_alone(train, name):
         k = ks[step - 1]
         wanted = ramet.passk_advantages(correct, k) if k else ramet.maxrl_advantages(correct)
         assert wanted.any()
-        found = [row["advantage"] for rows in groups for row in rows]
-        assert found == pytest.approx(wanted.flatten().tolist(), abs=1e-4)
+        given = [row["advantage"] for rows in groups for row in rows]
+        assert given == pytest.approx(wanted.flatten().tolist(), abs=1e-4)
     assert fmean(column("train/correct")[-3:]) > fmean(column("train/correct")[:3]) + 0.2
 
 
@@ -154,7 +156,7 @@ def test_the_adaptive_bonus_acts_only_below_its_target_holds_entropy_up_and_resu
         wanted.append(weight if entropy < target else 0)
         weight = max(0, weight + (0.1 if entropy < target else -0.1))
     assert column("train/entropy_weight") == pytest.approx(wanted)
-    assert [own is not None for own in column("train/loss/entropy")] == [w > 1e-9 for w in wanted]
+    assert [loss is not None for loss in column("train/loss/entropy")] == [w > 1e-9 for w in wanted]
     assert column("train/entropy")[-1] > column("train/entropy", Path("plain"))[-1] + 0.3
     train(*flags, "--out", "resumed", "--steps", wanted.index(max(wanted)))
     train(*flags, "--out", "resumed")
@@ -533,3 +535,47 @@ def test_settings_without_effect_are_pointed_out(train):
     assert "k1's gradient is 0 on average" in err
     quiet = ["--algorithm.name", "gdpo", "--steps", 0, "--eval.every", 0, "--out", "quiet"]
     assert "Warning" not in train(*quiet)[1]
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+def test_the_test_beds_episode_pays_for_each_right_digit(delayed):
+    code, game = make_code(), Digits(delayed)
+    word = game.reset({}, 3).removesuffix("=")
+    steps = [game.step("x" if turn == 1 else code[letter]) for turn, letter in enumerate(word)]
+    paid = [0, 0, 0, 0, 0, 5] if delayed else [1, 0, 1, 1, 1, 1]
+    assert [6 * step.reward for step in steps] == pytest.approx(paid)
+    assert [(step.done, step.correct) for step in steps] == [(False, False)] * 5 + [(True, False)]
+
+
+FRAGILE = """
+import ramet
+
+class Game(ramet.Environment):
+    def reset(self, problem, seed):
+        return "Go."
+
+    def step(self, reply):
+        number = sum(reply.encode())
+        if number % 7 == 0:
+            raise ValueError("broken")
+        return ramet.Step("On.", reward=number % 3, done=number % 5 == 0)
+"""
+
+
+def test_a_run_credits_its_saved_turns_and_an_episode_that_breaks_gains_nothing(train):
+    Path("game.py").write_text(FRAGILE)
+    flags = ["--task.environment", "game.py:Game", "--task.prompt", "auto", "--task.reward", "[]"]
+    flags += ["--rollout.max-turns", 3, "--rollout.max-turn-tokens", 2, "--task.max-failures", 1]
+    flags += ["--task.weights.environment", 2, "--rollout.samples", 8]
+    train("--algorithm.name", "rloo", "--algorithm.credit", "turn", *flags, *ONE_STEP)
+    for group in by_group(rollouts()):
+        for row in group:
+            for turn, advantage in enumerate(row["turn_advantages"]):
+                others = (other["turn_rewards"][turn:] for other in group if other is not row)
+                baseline = fmean([sum(rest) for rest in others if rest] or [0])
+                wanted = sum(row["turn_rewards"][turn:]) - baseline
+                assert advantage == pytest.approx(wanted, abs=1e-5)
+    broken = [row for row in rollouts() if row.get("failure")]
+    assert any(row["turns"] > 1 for row in broken)
+    assert all(advantage <= 0 for row in broken for advantage in row["turn_advantages"])
+    assert {reward for row in rollouts() for reward in row["turn_rewards"]} >= {0, 2, 4}

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 LARGEST = torch.finfo(torch.float32).max
+MAX_TURN_EXCESS = 5
+"""How many times the largest possible advantage of an episode that of a turn may be."""
 
 
 def grpo_advantages(rewards: Tensor, *, epsilon: float = 1e-6) -> Tensor:
@@ -25,8 +27,7 @@ def grpo_advantages(rewards: Tensor, *, epsilon: float = 1e-6) -> Tensor:
         tensor([[ 0.7071, -0.7071]])
     """
     centred, count = _centred(rewards, -1)
-    std = (centred.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
-    return _single(centred / (std + epsilon))
+    return _single(centred / (_sample_std(centred, count, -1) + epsilon))
 
 
 def dr_grpo_advantages(rewards: Tensor) -> Tensor:
@@ -54,6 +55,31 @@ def rloo_advantages(rewards: Tensor) -> Tensor:
     """
     centred, count = _centred(rewards, -1)
     return _single(centred * count / (count - 1).clamp(min=1))
+
+
+def turn_advantages(rewards: Tensor, *, epsilon: float | None = None) -> Tensor:
+    """Credit by turn: a turn's return, less the mean return there of the group's other episodes.
+
+    A return is the sum of the rewards from that turn on. The baseline of a turn that no other
+    episode has is 0. A group with only one episode gets no advantage.
+
+    Args:
+        rewards: [groups, samples, turns], with NaN where an episode has no such turn.
+        epsilon: If given, the result is divided by this plus the sample std of the episodes'
+            totals. Where those are (almost) equal, the largest advantage becomes 1 instead.
+    """
+    returns = _double(rewards).nan_to_num(0.0).flip(-1).cumsum(-1).flip(-1)
+    returns = returns.masked_fill(rewards.isnan(), torch.nan)
+    centred, count = _centred(returns, 1)
+    episodes = count[..., :1]
+    advantages = torch.where(count > 1, centred * count / (count - 1), returns.nan_to_num(0.0))
+    advantages = advantages * (episodes > 1)
+    if epsilon is None:
+        return _single(advantages)
+    std = _sample_std(centred[..., :1], episodes, 1)
+    largest = advantages.abs().amax((1, 2), keepdim=True)
+    is_flat = largest > MAX_TURN_EXCESS * episodes.sqrt() * std
+    return _single(advantages / (torch.where(is_flat, largest, std) + epsilon))
 
 
 def maxrl_advantages(correct: Tensor) -> Tensor:
@@ -246,6 +272,10 @@ def _centred(rewards: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     highest = values.nan_to_num(-LARGEST).amax(dim, keepdim=True)
     lowest = values.nan_to_num(LARGEST).amin(dim, keepdim=True)
     return torch.where(highest > lowest, centred, 0.0), (~values.isnan()).sum(dim, keepdim=True)
+
+
+def _sample_std(centred: Tensor, count: Tensor, dim: int) -> Tensor:
+    return (centred.square().sum(dim, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
 
 
 def _standardised(values: Tensor, dim: int, epsilon: float) -> Tensor:

@@ -39,7 +39,7 @@ from ramet.trainer.build import (
 )
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import MAIN_SET, Example, Group, GroupRequest, Metrics, Stream, Verdict, by_task
+from ramet.types import MAIN_SET, Group, GroupRequest, Metrics, Stream, Verdict, by_task
 from ramet.utils.signals import Interrupts
 
 T = TypeVar("T")
@@ -229,7 +229,7 @@ def _time_updates(
     setup: ModelSetup,
     groups: Sequence[Group],
     generating: float,
-    sft_batches: Sequence[Sequence[Example]],
+    sft_batches: Sequence[Sequence[Group]],
 ) -> Seconds:
     """Every rollout is given something to teach, so the time is that of a step at its longest."""
     live = [setup.add_hints(_with_signal(group)) for group in groups]
@@ -282,7 +282,7 @@ def _report_time(
     config, start = resolved.config, resume.start
     responses = config.rollout.prompts * len(groups[0].rollouts)
     algorithm = resolve_algorithm(config)
-    dead = fmean(map(dead_group_test(algorithm.advantage), groups))
+    dead = fmean(map(dead_group_test(algorithm), groups))
     rounds = sum(dead**i for i in range(algorithm.resample + 1))
     generating, updating = rounds * responses * seconds.generating, responses * seconds.updating
     last = resolved.steps

@@ -1,10 +1,12 @@
 """The settings of the method: how rewards become a loss, and which prompts are trained on."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ramet.config.fields import (
+    CODE,
+    PATH,
     Auto,
     Count,
     Location,
@@ -17,49 +19,42 @@ from ramet.config.fields import (
     Whole,
     is_plain_word,
 )
+from ramet.config.methods import ADVANTAGES, LOSSES, PRESETS
 from ramet.errors import suggestion
 
-Name = Literal[
-    "grpo",
-    "ppo",
-    "gdpo",
-    "sdpo",
-    "rloo",
-    "dr_grpo",
-    "dapo",
-    "gspo",
-    "cispo",
-    "maxrl",
-    "passk",
-    "sft",
-    "distill",
-]
+if TYPE_CHECKING:
+    Name = str
+else:
+    Name = Literal[*PRESETS]
 Average = Literal["tokens", "sequences", "constant"]
+Credit = Literal["episode", "turn"]
 Estimator = Literal["k1", "abs", "k2", "k3"]
 Gate = Literal["off", "fixed", "percentile"]
-ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gdpo", "maxrl", "passk", "gae")
-BY_CORRECTNESS = ("maxrl", "passk")
-"""The advantages that read only whether a response is correct, and not its reward."""
 DEFAULT_K = 4
-LOSSES = ("clipped", "gspo", "sequence", "cispo", "reinforce")
 SELF_TEACHERS = ("ema", "live")
-WITHOUT_REWARD = ("sft", "distill")
 
 
 class AlgorithmConfig(Section):
     """How rewards become a loss. A name is a preset: it decides the settings left at auto."""
 
-    name: Name = "grpo"
-    """grpo, ppo, gdpo, sdpo, rloo, dr_grpo, dapo, gspo, cispo, maxrl or passk. Two need no reward:
-    sft, which trains on given solutions, and distill, which learns from teacher.model."""
-    advantage: str = "auto"
-    """grpo, dr_grpo (no division by the deviation), rloo, gdpo, maxrl, passk, gae (with a critic),
-    or a function of your own as file.py:name. auto: gae for ppo, else the algorithm's own, or
-    grpo."""
-    loss: str = "auto"
-    """clipped, gspo (one ratio a response), sequence (that ratio with the usual clips), cispo,
-    reinforce (no ratio), or a function of your own as file.py:name.
-    auto: the algorithm's own, or clipped."""
+    name: Name = Field(
+        default="grpo",
+        description=f"{', '.join(PRESETS)}. Two need no reward: sft, which trains on given "
+        "solutions, and distill, which learns from teacher.model.",
+    )
+    advantage: Annotated[str, CODE] = Field(
+        default="auto",
+        description=f"{', '.join(ADVANTAGES)}, or a function of your own as file.py:name. auto: "
+        "gae, which has a critic, for ppo; else the algorithm's own, or grpo.",
+    )
+    credit: Credit | Auto = "auto"
+    """episode: all of an episode's rewards count for each of its turns. turn: only those from that
+    turn on do. auto: turn with a critic, else episode."""
+    loss: Annotated[str, CODE] = Field(
+        default="auto",
+        description=f"{', '.join(LOSSES)}, or a function of your own as file.py:name. sequence is "
+        "gspo's one ratio a response, with the usual clips. auto: the algorithm's own, or clipped.",
+    )
     average: Average | Auto = "auto"
     """What the loss is a mean over: tokens, sequences (of each one's token mean), or constant
     (responses x rollout.max_tokens). auto: sequences for the gspo and sequence losses, constant
@@ -108,7 +103,7 @@ class AlgorithmConfig(Section):
     gate_quantile: Proportion = 0.5
     """For the percentile gate."""
     resample: Whole | Auto = "auto"
-    """How many times a step replaces its groups of equal rewards with new prompts. auto: 3 for
+    """How many times a step replaces its groups without any advantage with new prompts. auto: 3 for
     dapo, else 0."""
     overlong: Proportion | Auto = "auto"
     """Over this last share of rollout.max_tokens, a penalty on the reward grows from 0 to 1. auto:
@@ -144,7 +139,7 @@ class CriticConfig(Section):
 class TeacherConfig(Section):
     """The teacher of sdpo, which reads a prompt with a hint, or of distill, which has none."""
 
-    model: Location = "ema"
+    model: Annotated[Location, PATH] = "ema"
     """ema (a running average of the policy), live (the policy itself), or a frozen model with the
     same vocabulary: a Hub name or a folder."""
     rate: Share = 0.05
@@ -248,7 +243,7 @@ class CurriculumConfig(Section):
     """A category that was not drawn keeps its Q, or has it decay toward 0."""
     uncategorised: Uncategorised = "share"
     """Problems without a category are drawn at their share of the data, or are one more arm."""
-    sampler: str = ""
+    sampler: Annotated[str, CODE] = ""
     """A ramet.Sampler of your own, as file.py:MySampler, which then draws the problems."""
 
     @model_validator(mode="after")

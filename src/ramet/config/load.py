@@ -78,8 +78,8 @@ def settings_with(role: Role, section: type[Section] = Config, prefix: str = "")
     return tuple(keys)
 
 
-CODE = (*settings_with(Role.CODE), "algorithm.advantage", "algorithm.loss", "curriculum.sampler")
-LOCATIONS = (*CODE, *settings_with(Role.PATH), "teacher.model")
+CODE = settings_with(Role.CODE)
+LOCATIONS = (*CODE, *settings_with(Role.PATH))
 
 
 def general_key(key: str) -> str:

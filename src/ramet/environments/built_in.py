@@ -1,4 +1,4 @@
-"""A guessing game and a calculator, which need no download."""
+"""A guessing game, the test bed's episode and a calculator, which need no download."""
 
 import ast
 import operator
@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from ramet.environments.base import Environment, Step
+from ramet.tasks.cipher import LETTERS, SECRET, make_code
 from ramet.tasks.parsing import after_thinking
 
 MAX_CHARACTERS = 1000
@@ -53,6 +54,27 @@ class Guess(Environment):
         return str(self._random.randint(1, self._highest))
 
 
+class Digits(Environment):
+    """Write a word of the task cipher's secret letters in their code, one digit in each turn.
+
+    A right digit earns a sixth, which is paid at once or, if `delayed`, after the last turn.
+    """
+
+    def __init__(self, delayed: bool = False) -> None:
+        self._delayed, self._code = delayed, make_code()
+
+    def reset(self, problem: dict[str, Any], seed: int) -> str:
+        self._word = "".join(random.Random(seed).choices(SECRET, k=LETTERS))
+        self._hits: list[bool] = []
+        return f"{self._word}="
+
+    def step(self, reply: str) -> Step:
+        self._hits.append(reply == self._code[self._word[len(self._hits)]])
+        done = len(self._hits) == LETTERS
+        paid = done * sum(self._hits) if self._delayed else self._hits[-1]
+        return Step(reward=paid / LETTERS, done=done, correct=done and all(self._hits))
+
+
 def calculator(expression: str) -> str:
     """Calculates an arithmetic expression.
 
@@ -65,7 +87,7 @@ def calculator(expression: str) -> str:
     return str(value) if value.denominator == 1 else f"{float(value):.12g}"
 
 
-ENVIRONMENTS = {"guess": Guess}
+ENVIRONMENTS = {"guess": Guess, "digits": Digits}
 TOOLS = {"calculator": calculator}
 
 

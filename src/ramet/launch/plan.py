@@ -86,7 +86,7 @@ class MemoryPlan:
         num_frozen = size.parameters - num_quantized if rank else 0
 
         # The critic, the reference and an averaged teacher each copy what the policy trains.
-        has_critic = algorithm.advantage == "gae"
+        has_critic = algorithm.advantage_row.baseline == "critic"
         has_reference = bool(algorithm.kl)
         has_ema = bool(algorithm.distill_weight) and config.teacher.model == "ema"
         trained_bytes = (1 + has_critic + has_reference + has_ema) * num_trained * FP32_BYTES

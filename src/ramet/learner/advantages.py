@@ -1,4 +1,4 @@
-"""The components that set a batch's advantages from its rewards alone, without a model."""
+"""The built-in advantages that need no model. `config/methods.py` has a row for each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,79 +6,104 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ramet.algorithms.advantages import gate_rewards, gated_out, gdpo_advantages, passk_advantages
-from ramet.config.algorithm import AlgorithmConfig
+from ramet.algorithms import advantages
+from ramet.config.algorithm import Credit, Gate
 from ramet.learner.batch import Batch
 from ramet.learner.components import Component, LossTerm
-from ramet.types import reward_names
+from ramet.types import by_task, reward_names
 
 
 @dataclass(frozen=True, slots=True)
 class GroupBaseline(Component):
-    """Gives each rollout an advantage from its group's scores, as GRPO, RLOO and MaxRL do."""
+    """Gives each token the advantage that a function gives its rollout, or its turn."""
 
-    advantages: Callable[[Tensor], Tensor]
-    """From scores to advantages, both [groups, samples]."""
-    scores: Callable[[Batch], Tensor] = Batch.group_rewards
+    function: Callable[[Batch], Tensor]
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
-        batch.set_advantages(self.advantages(self.scores(batch)).reshape(-1, 1))
+        rows = self.function(batch).flatten(0, 1)
+        batch.set_advantages(rows[:, None] if rows.dim() == 1 else rows.gather(1, batch.turns))
         return []
 
 
-@dataclass(frozen=True, slots=True)
-class PassK(Component):
-    """The advantages of pass@k training, with a k that falls in equal stages over the run."""
-
-    first: int
-    final: int
-    steps: int
-
-    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
-        fall, done = self.first - self.final, batch.step - 1
-        if self.steps > fall:
-            k = self.first - done * (fall + 1) // self.steps
-        else:  # There are too few steps for every k, so some are passed over.
-            k = self.first - done * fall // max(self.steps - 1, 1)
-        batch.metrics["k"] = k
-        batch.set_advantages(passk_advantages(batch.correct(), k).reshape(-1, 1))
-        return []
+def grpo(batch: Batch, credit: Credit, epsilon: float) -> Tensor:
+    if credit == "turn":
+        return advantages.turn_advantages(batch.turn_rewards(), epsilon=epsilon)
+    return advantages.grpo_advantages(batch.group_rewards(), epsilon=epsilon)
 
 
-@dataclass(frozen=True, slots=True)
-class NamedBaselines(Component):
-    """GDPO: each named reward is gated, and normalised by itself."""
+def dr_grpo(batch: Batch, credit: Credit) -> Tensor:
+    if credit == "turn":
+        return advantages.turn_advantages(batch.turn_rewards())
+    return advantages.dr_grpo_advantages(batch.group_rewards())
 
-    config: AlgorithmConfig
 
-    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
-        if not (names := reward_names(rollout.verdict.rewards for rollout in batch.rollouts)):
-            return []
-        rewards = torch.stack([batch.named_reward(name) for name in names], -1)
-        weights = torch.tensor([[[g.weights.get(n, 1.0) for n in names]] for g in batch.groups])
-        # A cost with a negative weight is turned into a reward, or the gate's 0 would be its best.
-        rewards = self._gated(batch, rewards * torch.where(weights < 0, -1.0, 1.0), names)
-        advantages = gdpo_advantages(rewards, weights.abs(), epsilon=self.config.epsilon)
-        batch.set_advantages(advantages.view(-1, 1))
-        for name, column in zip(names, rewards.unbind(-1), strict=True):
-            dead = ~gdpo_advantages(column[..., None]).any(1)
-            batch.metrics[f"dead_groups/{name}"] = float(dead.double().mean())
-        return []
+def rloo(batch: Batch, credit: Credit) -> Tensor:
+    if credit == "turn":
+        return advantages.turn_advantages(batch.turn_rewards())
+    return advantages.rloo_advantages(batch.group_rewards())
 
-    def _gated(self, batch: Batch, rewards: Tensor, names: Sequence[str]) -> Tensor:
-        """By whether a response is correct, unless the settings ask about a reward's value."""
-        config = self.config
-        is_named = config.hard_reward != "auto"
-        hard = config.hard_reward if is_named else batch.groups[0].deciding_reward
-        if config.gate == "off" or names == [hard]:
-            return rewards
-        gate = "fixed" if config.gate == "auto" else config.gate
-        bars = {"threshold": config.gate_threshold, "quantile": config.gate_quantile}
-        by_value = is_named or gate == "percentile" or config.gate_threshold != 0.5
-        bar = (batch.named_reward(hard) if hard and by_value else batch.correct())[..., None]
-        failed = gated_out(bar, gate, **bars)
-        batch.metrics["gated_out"] = float(failed.sum() / batch.counted.sum().clamp(min=1))
-        gated = gate_rewards(torch.cat([bar, rewards], -1), gate, **bars)[..., 1:]
-        # Where the gate applies to none of a group, as in a mix of tasks, it holds nothing back.
-        is_open = torch.tensor([name == hard for name in names]) | bar.isnan().all(1, keepdim=True)
-        return torch.where(is_open, rewards, gated)
+
+def maxrl(batch: Batch) -> Tensor:
+    return advantages.maxrl_advantages(batch.correct())
+
+
+def passk(batch: Batch, k: int, final_k: int, steps: int) -> Tensor:
+    """k falls to `final_k` in equal stages over the run."""
+    fall, done = k - final_k, batch.step - 1
+    if steps > fall:
+        k -= done * (fall + 1) // steps
+    else:  # There are too few steps for every k, so some are passed over.
+        k -= done * fall // max(steps - 1, 1)
+    batch.metrics["k"] = k
+    return advantages.passk_advantages(batch.correct(), k)
+
+
+def gdpo(
+    batch: Batch,
+    epsilon: float,
+    gate: Gate,
+    hard_reward: str,
+    gate_threshold: float,
+    gate_quantile: float,
+) -> Tensor:
+    """Each named reward is gated, and normalised by itself. Tensors are [groups, samples, names].
+
+    The gate asks whether a response is correct, unless the settings ask about a reward's value.
+    """
+    groups = batch.groups
+    if not (names := reward_names(rollout.verdict.rewards for rollout in batch.rollouts)):
+        return torch.zeros_like(batch.group_rewards())
+    weights = torch.tensor([[[g.weights.get(name, 1.0) for name in names]] for g in groups])
+    # A cost with a negative weight is turned into a reward, or the gate's 0 would be its best.
+    signs = torch.where(weights < 0, -1.0, 1.0)
+    rewards = torch.stack([batch.named_reward(name) for name in names], -1) * signs
+    applies = _is_given_by_task(batch, names)
+    hards = [g.deciding_reward if hard_reward == "auto" else hard_reward for g in groups]
+    is_easy = applies & torch.tensor([[[name != hard for name in names]] for hard in hards])
+    if gate != "off" and is_easy.any():
+        by_value = hard_reward != "auto" or gate == "percentile" or gate_threshold != 0.5
+        bars = {h: batch.named_reward(h) if h and by_value else batch.correct() for h in {*hards}}
+        bar = torch.stack([bars[hard][group] for group, hard in enumerate(hards)])[..., None]
+        limits = {"threshold": gate_threshold, "quantile": gate_quantile}
+        at_gate = batch.by_group(batch.counted) & is_easy.any(-1)
+        failed = advantages.gated_out(bar, gate, **limits)[..., 0] & at_gate
+        batch.metrics["gated_out"] = float(failed.sum() / at_gate.sum().clamp(min=1))
+        gated = advantages.gate_rewards(torch.cat([bar, rewards], -1), gate, **limits)[..., 1:]
+        # Where the hard reward is missing for a whole group, the gate holds nothing back.
+        rewards = torch.where(is_easy & ~bar.isnan().all(1, keepdim=True), gated, rewards)
+    for column, name in enumerate(names):
+        is_dead = ~advantages.gdpo_advantages(rewards[applies[:, 0, column], :, column, None]).any(
+            1
+        )
+        batch.metrics[f"dead_groups/{name}"] = float(is_dead.double().mean())
+    return advantages.gdpo_advantages(rewards, weights.abs(), epsilon=epsilon)
+
+
+def _is_given_by_task(batch: Batch, names: Sequence[str]) -> Tensor:
+    """[groups, 1, names]: whether any verdict of the group's task names that reward."""
+    given = {
+        task: reward_names(rollout.verdict.rewards for g in groups for rollout in g.rollouts)
+        for task, groups in by_task(batch.groups).items()
+    }
+    tasks = (group.request.problem.task for group in batch.groups)
+    return torch.tensor([[[name in given[task] for name in names]] for task in tasks])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from statistics import fmean
 
@@ -39,20 +40,28 @@ class Batch:
         """False for reference solutions, which have no sampler's log-probabilities."""
         self.sampler_logprobs = torch.zeros_like(self.advantages)
         if self.sampled:
-            rows = [torch.tensor(own.completion.logprobs or [0.0]) for own in self.rollouts]
+            rows = [torch.tensor(r.completion.logprobs or [0.0]) for r in self.rollouts]
             self.sampler_logprobs = pad_sequence(rows, batch_first=True)
         self.reference_logprobs = torch.zeros_like(self.advantages)
         self.old_logprobs = self.sampler_logprobs.clone()
         """Under the weights at the start of the step: the sampler's, until the learner has any."""
         self.metrics: Metrics = {}
         self.teacher_gaps: list[list[float]] | None = None
+        self.is_updated = False
+        """Whether the weights have had an update on it, and so are no longer the old ones."""
         self.off_policy = score is not None
         self._score, self._scored = score, torch.zeros_like(self.counted)
 
+    @cached_property
+    def turns(self) -> Tensor:
+        """Which turn each token is in."""
+        lengths = (torch.tensor(rollout.turn_lengths() or [1]) for rollout in self.rollouts)
+        return pad_sequence([torch.repeat_interleave(row) for row in lengths], batch_first=True)
+
     def numbers(self, values: Sequence[float | None]) -> Tensor:
         """One a rollout, with NaN for a missing one and for a rollout that does not count."""
-        found = torch.tensor([math.nan if v is None else v for v in values], dtype=torch.float64)
-        return found.masked_fill(~self.counted, math.nan)
+        numbers = torch.tensor([math.nan if v is None else v for v in values], dtype=torch.float64)
+        return numbers.masked_fill(~self.counted, math.nan)
 
     def by_group(self, values: Tensor) -> Tensor:
         return values.view(len(self.groups), -1)
@@ -60,6 +69,28 @@ class Batch:
     def group_rewards(self) -> Tensor:
         """[groups, samples]: each rollout's reward, less its penalties."""
         return self.by_group(self.rewards - self.penalties.sum(1))
+
+    def token_rewards(self, *, by_turn: bool) -> Tensor:
+        """Each turn's reward at its last token, or their sum at the very last, less the penalties.
+
+        A row is NaN if its reward is missing.
+        """
+        rewards, is_missing = -self.penalties, self.rewards.isnan()
+        for row in indices(~is_missing):
+            earned = self.rollouts[row].turn_rewards() or []
+            ends = [end - 1 for end in accumulate(self.rollouts[row].turn_lengths())]
+            if not by_turn:
+                earned, ends = [float(self.rewards[row])], ends[-1:]
+            rewards[row, ends] += rewards.new_tensor(earned)
+        return rewards.masked_fill(is_missing[:, None], math.nan)
+
+    def turn_rewards(self) -> Tensor:
+        """[groups, samples, turns], less the penalties. NaN is a missing reward, or no turn."""
+        rewards = self.token_rewards(by_turn=True)
+        last = self.turns.amax(1, keepdim=True)
+        turns = torch.arange(int(last.max()) + 1)
+        sums = rewards.new_zeros(len(rewards), len(turns)).scatter_add(1, self.turns, rewards)
+        return sums.masked_fill(turns > last, math.nan).view(len(self.groups), -1, len(turns))
 
     def correct(self) -> Tensor:
         """[groups, samples]: 1 or 0, and NaN where nothing says which."""
@@ -128,8 +159,8 @@ def _example(rollout: Rollout) -> Example:
 
 
 def indices(wanted: Tensor) -> list[int]:
-    found: list[int] = wanted.nonzero().flatten().tolist()
-    return found
+    positions: list[int] = wanted.nonzero().flatten().tolist()
+    return positions
 
 
 def put(whole: Tensor, rows: Sequence[int], values: Tensor) -> None:

@@ -1,17 +1,17 @@
 """Makes the learner that an algorithm's settings describe."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
+from pkgutil import resolve_name
+from typing import Any
 
 from torch import Tensor
 
-from ramet.algorithms import advantages, losses
 from ramet.config import Config
-from ramet.config.algorithm import ADVANTAGES, LOSSES
-from ramet.config.presets import Algorithm, first_k, learning_rates, resolve_algorithm
-from ramet.learner.advantages import GroupBaseline, NamedBaselines, PassK
-from ramet.learner.batch import Batch
+from ramet.config.methods import ADVANTAGES, LOSSES, Method
+from ramet.config.presets import learning_rates, resolve_algorithm
+from ramet.learner.advantages import GroupBaseline
 from ramet.learner.components import (
     AdaptiveEntropyBonus,
     Component,
@@ -23,7 +23,7 @@ from ramet.learner.components import (
     Reference,
 )
 from ramet.learner.critic import Critic
-from ramet.learner.learner import Learner
+from ramet.learner.learner import Learner, Objective
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.learner.optimizer import LRSchedule
 from ramet.learner.plugins import Plugin, UserAdvantage, UserLoss, try_advantage, try_loss
@@ -36,8 +36,8 @@ from ramet.models.policy import Policy
 def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, steps: int) -> Learner:
     """The learner of a run of so many steps."""
     algorithm, optim, rollout = resolve_algorithm(config), config.optim, config.rollout
-    if algorithm.supervised:
-        rollout = rollout.model_copy(update={"temperature": 1.0})
+    temperature = 1.0 if algorithm.supervised else rollout.temperature
+    settings = config.algorithm.model_dump() | asdict(algorithm) | {"steps": steps}
     if optim.activation_checkpointing is True:
         enable_full_checkpointing(policy.model)
     updates = optim.updates_a_step() if optim.schedule_by == "update" else None
@@ -49,18 +49,20 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
     if algorithm.overlong:
         components.append(Overlong(rollout.max_tokens, algorithm.overlong))
     if algorithm.kl or (loss_plugin and "reference_logprobs" in loss_plugin.wants):
-        components.append(Reference(policy, runner, algorithm, rollout.temperature))
-    if algorithm.advantage == "gae":
+        components.append(Reference(policy, runner, algorithm, temperature))
+    if algorithm.advantage_row.baseline == "critic":
         critic_schedule = replace(schedule, peak=rates["critic.lr"])
-        epsilon = config.algorithm.epsilon
-        components.append(Critic(policy, runner, config.critic, optim, critic_schedule, epsilon))
+        options = config.algorithm.epsilon, algorithm.credit
+        components.append(Critic(policy, runner, config.critic, optim, critic_schedule, *options))
+    elif algorithm.advantage in ADVANTAGES:
+        components.append(GroupBaseline(_function(algorithm.advantage_row, settings)))
     else:
-        components.append(_advantage(config, algorithm.advantage, steps))
+        components.append(UserAdvantage(Plugin(algorithm.advantage, "algorithm.advantage"), steps))
     loss: Loss
     if loss_plugin is None:
-        loss = _loss(algorithm)
+        loss = Loss(_function(algorithm.loss_row, settings))
     else:
-        loss = UserLoss(loss_plugin, policy, runner, rollout.temperature, steps)
+        loss = UserLoss(loss_plugin, policy, runner, temperature, steps)
         components.append(loss)
     if algorithm.supervised:
         components.append(Imitation())
@@ -73,11 +75,12 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
         components.append(EntropyBonus(config.algorithm.entropy))
     if weight := algorithm.distill_weight:
         model = load_teacher(policy, runner, config.teacher.model, config.trust_remote_code)
-        teacher = Teacher(model, policy, runner, config.teacher, rollout.temperature, loss, weight)
+        teacher = Teacher(model, policy, runner, config.teacher, temperature, loss, weight)
         components.append(teacher)
     warm_steps = config.warmstart.steps
     warm = LRSchedule(rates["warmstart.lr"], warm_steps, warm_steps // 10, "linear")
-    return Learner(policy, components, runner, schedule, algorithm.average, optim, rollout, warm)
+    objective = Objective(components, schedule, algorithm.average, temperature)
+    return Learner(policy, runner, objective, Objective([Imitation()], warm), optim, rollout)
 
 
 def try_plugins(config: Config) -> None:
@@ -89,26 +92,5 @@ def try_plugins(config: Config) -> None:
         try_loss(algorithm.loss)
 
 
-def _advantage(config: Config, name: str, steps: int) -> Component:
-    section = config.algorithm
-    built_in: dict[str, Component] = {
-        "grpo": GroupBaseline(partial(advantages.grpo_advantages, epsilon=section.epsilon)),
-        "dr_grpo": GroupBaseline(advantages.dr_grpo_advantages),
-        "rloo": GroupBaseline(advantages.rloo_advantages),
-        "maxrl": GroupBaseline(advantages.maxrl_advantages, scores=Batch.correct),
-        "gdpo": NamedBaselines(section),
-        "passk": PassK(first_k(config), section.final_k, steps),
-    }
-    return built_in.get(name) or UserAdvantage(Plugin(name, "algorithm.advantage"), steps)
-
-
-def _loss(algorithm: Algorithm) -> Loss:
-    low, high = algorithm.clip_low, algorithm.clip_high
-    built_in: dict[str, Callable[..., Tensor]] = {
-        "clipped": partial(losses.clipped_loss, clip_low=low, clip_high=high),
-        "gspo": partial(losses.gspo_loss, clip_low=low, clip_high=high),
-        "sequence": partial(losses.gspo_loss, clip_low=low, clip_high=high),
-        "cispo": partial(losses.cispo_loss, clip_high=high),
-        "reinforce": losses.reinforce_loss,
-    }
-    return Loss(built_in[algorithm.loss])
+def _function(row: Method, settings: dict[str, Any]) -> Callable[..., Tensor]:
+    return partial(resolve_name(row.function), **{key: settings[key] for key in row.settings})

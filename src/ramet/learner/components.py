@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +16,6 @@ from ramet.learner.batch import Batch, MicroBatch, indices, put
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.policy import Policy
 
-State = dict[str, dict[str, Tensor]]
-"""Tensors by name, for each file of a checkpoint."""
 ENTROPY_RATE = 0.1
 """The share of a step's shortfall that stays in the weight of the adaptive bonus."""
 
@@ -53,6 +52,13 @@ class LossTerm:
     """Tensors of the batch's rows that `losses` writes into, for each rank its own rows."""
 
 
+class Saved(NamedTuple):
+    """One file of a checkpoint: what gives its tensors by name, and what takes them back."""
+
+    tensors: Callable[[], dict[str, Tensor]]
+    load: Callable[[dict[str, Tensor]], object]
+
+
 class Component:
     """One piece of an algorithm. The learner calls each method on all its components, in order."""
 
@@ -66,11 +72,8 @@ class Component:
     def restart(self) -> None:
         """The policy as it is now, after a warm start, is that of step 0."""
 
-    def state_dict(self) -> State:
+    def saved(self) -> dict[str, Saved]:
         return {}
-
-    def load_state_dict(self, state: State) -> None:
-        pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,13 +189,15 @@ class AdaptiveEntropyBonus(EntropyBonus):
         [term] = EntropyBonus(weight).prepare(batch)
         return [term if weight else replace(term, live=torch.zeros_like(term.live))]
 
-    def state_dict(self) -> State:
-        weight = torch.tensor(self._weight, dtype=torch.float64)
-        return {"entropy_bonus": {"weight": weight, "engaged": torch.tensor(self._engaged)}}
+    def saved(self) -> dict[str, Saved]:
+        return {"entropy_bonus": Saved(self._state, self._load)}
 
-    def load_state_dict(self, state: State) -> None:
-        self._weight = float(state["entropy_bonus"]["weight"])
-        self._engaged = bool(state["entropy_bonus"].get("engaged", False))
+    def _state(self) -> dict[str, Tensor]:
+        weight = torch.tensor(self._weight, dtype=torch.float64)
+        return {"weight": weight, "engaged": torch.tensor(self._engaged)}
+
+    def _load(self, state: dict[str, Tensor]) -> None:
+        self._weight, self._engaged = float(state["weight"]), bool(state.get("engaged", False))
 
 
 class Reference(Component):
@@ -226,11 +231,8 @@ class Reference(Component):
     def restart(self) -> None:
         self.model.load(self._policy.weights())
 
-    def state_dict(self) -> State:
-        return {"reference": self.model.weights()}
-
-    def load_state_dict(self, state: State) -> None:
-        self.model.load(state["reference"])
+    def saved(self) -> dict[str, Saved]:
+        return {"reference": Saved(self.model.weights, self.model.load)}
 
     def _losses(self, batch: Batch, scored: ForwardOutput) -> Tensor:
         micro = scored.micro

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ramet.algorithms.advantages import gae_advantages, whiten
 from ramet.algorithms.losses import value_loss
-from ramet.config.algorithm import CriticConfig
+from ramet.config.algorithm import Credit, CriticConfig
 from ramet.config.run import OptimConfig
 from ramet.learner.batch import MAX_TARGET, Batch, MicroBatch, indices, put
-from ramet.learner.components import Component, LossTerm, State
+from ramet.learner.components import Component, LossTerm, Saved
 from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
 from ramet.learner.optimizer import LRSchedule, Optimizer
 from ramet.models.packing import Pack
@@ -31,11 +31,12 @@ class Critic(Component):
         optim: OptimConfig,
         schedule: LRSchedule,
         epsilon: float,
+        credit: Credit,
     ) -> None:
         self.model = runner.sharded(ValueModel(policy))
         self.optimizer = Optimizer(self.model, optim, runner.dtype)
         self._policy, self._runner, self._schedule = policy, runner, schedule
-        self._config, self._epsilon = config, epsilon
+        self._config, self._epsilon, self._by_turn = config, epsilon, credit == "turn"
         self._values = self._returns = torch.empty(0)
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
@@ -46,8 +47,7 @@ class Critic(Component):
             return []
         forward = partial(self._runner.forward, self.model)
         put(self._values, rows, self._runner.score(self.model, batch.chosen(rows), forward))
-        rewards = -batch.penalties
-        rewards[rows, batch.lengths[rows] - 1] += batch.rewards[rows].clamp(-MAX_TARGET, MAX_TARGET)
+        rewards = batch.token_rewards(by_turn=self._by_turn).clamp(-MAX_TARGET, MAX_TARGET)
         mask = batch.mask & known[:, None]
         advantages, self._returns = gae_advantages(
             rewards, self._values, mask, gamma=config.gamma, gae_lambda=config.gae_lambda
@@ -73,12 +73,11 @@ class Critic(Component):
     def restart(self) -> None:
         self.model.backbone.load(self._policy.weights())
 
-    def state_dict(self) -> State:
-        return {"critic": self.model.weights(), "critic_optimizer": self.optimizer.state_dict()}
-
-    def load_state_dict(self, state: State) -> None:
-        self.model.load(state["critic"])
-        self.optimizer.load_state_dict(state["critic_optimizer"])
+    def saved(self) -> dict[str, Saved]:
+        return {
+            "critic": Saved(self.model.weights, self.model.load),
+            "critic_optimizer": Saved(self.optimizer.state_dict, self.optimizer.load_state_dict),
+        }
 
     def _fit(self, batch: Batch, rows: list[int], number: int) -> UpdateStats:
         tokens = int(batch.lengths[rows].sum())

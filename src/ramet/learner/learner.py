@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +17,7 @@ from ramet.config.run import OptimConfig, RolloutConfig
 from ramet.distributed.checkpoint import load_tensors, save_shards, save_whole
 from ramet.distributed.fsdp import full_tensor, is_sharded
 from ramet.learner.batch import Batch, MicroBatch, indices, put
-from ramet.learner.components import Component, ForwardOutput, LossTerm, State
+from ramet.learner.components import Component, ForwardOutput, LossTerm, Saved
 from ramet.learner.microbatch import MicroBatchRunner, UpdateStats
 from ramet.learner.optimizer import LRSchedule, Optimizer
 from ramet.models.lm_head import LogprobOptions, TokenScores
@@ -26,34 +27,43 @@ from ramet.models.policy import Policy
 from ramet.types import Example, Group, Metrics, Update
 
 
+@dataclass(frozen=True, slots=True)
+class Objective:
+    """What the warm start, or the steps after it, train for."""
+
+    components: Sequence[Component]
+    schedule: LRSchedule
+    average: Average = "tokens"
+    temperature: float = 1.0
+
+    def prepare(self, batch: Batch) -> list[LossTerm]:
+        return [term for component in self.components for term in component.prepare(batch)]
+
+
 class Learner:
     """Updates the policy from graded groups. Its components decide what the loss is."""
 
     def __init__(
         self,
         policy: Policy,
-        components: Sequence[Component],
         runner: MicroBatchRunner,
-        schedule: LRSchedule,
-        average: Average,
+        objective: Objective,
+        warm_objective: Objective,
         optim: OptimConfig,
         rollout: RolloutConfig,
-        warm_schedule: LRSchedule,
     ) -> None:
-        self.policy, self.components, self.runner = runner.sharded(policy), components, runner
+        self.policy, self.runner = runner.sharded(policy), runner
+        self.components = objective.components
         self.optimizer = Optimizer(policy.model, optim, runner.dtype)
-        self._schedule, self._warm_schedule = schedule, warm_schedule
-        self._average = average
+        self._objective, self._warm_objective = objective, warm_objective
         self._optim, self._rollout = optim, rollout
 
     def weights(self) -> dict[str, Tensor]:
         return self.policy.weights()
 
-    def state_dict(self) -> State:
-        state = {"model": self.weights(), "optimizer": self.optimizer.state_dict()}
-        for component in self.components:
-            state |= component.state_dict()
-        return state
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """Tensors by name, for each file of a checkpoint."""
+        return {name: part.tensors() for name, part in self._saved().items()}
 
     def full_weights(self) -> dict[str, Tensor]:
         return self._gather(self.weights())
@@ -72,30 +82,21 @@ class Learner:
 
     def restore(self, folder: Path) -> None:
         """From what `save` wrote, on any number of ranks."""
-        state = {name: self._read(folder / name) for name in self.state_dict()}
-        self.policy.load(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        for component in self.components:
-            component.load_state_dict(state)
+        for name, part in self._saved().items():
+            part.load(self._read(folder / name))
 
     def start_from(self, folder: Path) -> None:
         """Takes a checkpoint's weights as those of step 0, as if a warm start had just ended."""
         self.policy.load(self._read(folder / "model"))
         self._restart()
 
-    def sft_step(self, step: int, examples: Sequence[Example]) -> float | None:
-        """One supervised update on the token mean of `-log p`, which it returns unless skipped."""
-        tokens = sum(len(example.completion) for example in examples)
-
-        def losses(pack: Pack) -> dict[str, Tensor]:
-            scores = self.runner.forward(self.policy, pack)
-            return {"nll": -scores.logprobs.sum() / tokens}
-
-        lr = self._warm_schedule(step)
-        stats = self.runner.update(self.policy, self.optimizer, lr, examples, losses)
-        if step == self._warm_schedule.steps:
+    def sft_step(self, step: int, demonstrations: Sequence[Group]) -> float | None:
+        """One update of the warm start. Returns its loss, unless it was skipped."""
+        objective, batch = self._warm_objective, Batch(step, demonstrations, None)
+        stats = self._update(objective, batch, objective.prepare(batch), batch.counted, 0)
+        if step == objective.schedule.steps:
             self._restart()
-        return stats.losses["nll"] if math.isfinite(stats.grad_norm) else None
+        return math.fsum(stats.losses.values()) if math.isfinite(stats.grad_norm) else None
 
     def step(self, step: int, groups: Sequence[Group]) -> Update:
         """One RL step: an update for each mini-batch that has something to teach, in each epoch."""
@@ -106,12 +107,12 @@ class Learner:
             or ENGINES[self._rollout.engine].is_external
         )
         batch = Batch(step, groups, self.score if off_policy else None)
-        terms = [term for component in self.components for term in component.prepare(batch)]
+        terms = self._objective.prepare(batch)
         live = torch.stack([term.live for term in terms]).any(0)
         updates = batch.minibatches(self._optim.minibatches) * self._optim.epochs
         work = [(i, rows) for i, rows in enumerate(updates) if (rows & live).any()]
         # The first update finds its own old log-probabilities. With none, one row shows the gap.
-        row = next((i for i, own in enumerate(batch.rollouts) if own.completion.token_ids), 0)
+        row = next((i for i, r in enumerate(batch.rollouts) if r.completion.token_ids), 0)
         first = work[0][1] & live if work else torch.arange(len(live)) == row
         batch.fix_old_logprobs(live & ~first)
         checked = None
@@ -119,15 +120,13 @@ class Learner:
             put(batch.old_logprobs, [row], self.score(batch.chosen([row])))
         elif dropout_layers(self.policy):  # The update's pass then agrees with no sampler.
             checked = self.score(batch.chosen([row]))
-        all_stats = [
-            self._update(batch, terms, rows, i, on_policy=i == work[0][0]) for i, rows in work
-        ]
+        all_stats = [self._update(self._objective, batch, terms, rows, i) for i, rows in work]
         if checked is None:
             gaps = (batch.old_logprobs - batch.sampler_logprobs)[batch.mask & first[:, None]]
         else:
             gaps = checked[0] - batch.sampler_logprobs[row, : checked.shape[1]]
         batch.metrics |= _update_metrics(all_stats) | {
-            "lr": self._schedule(step),
+            "lr": self._objective.schedule(step),
             "staleness": staleness,
             **({"logprob_gap": float(gaps.abs().mean())} if batch.sampled else {}),
             "dead_groups": float((~batch.by_group(batch.informative).any(1)).double().mean()),
@@ -143,7 +142,16 @@ class Learner:
 
     def score(self, examples: Sequence[Example]) -> Tensor:
         """The completions' log-probabilities under the live weights, as padded rows."""
-        return self.runner.logprobs(self.policy, examples, self._rollout.temperature)
+        return self.runner.logprobs(self.policy, examples, self._objective.temperature)
+
+    def _saved(self) -> dict[str, Saved]:
+        parts = {
+            "model": Saved(self.policy.weights, self.policy.load),
+            "optimizer": Saved(self.optimizer.state_dict, self.optimizer.load_state_dict),
+        }
+        for component in self.components:
+            parts |= component.saved()
+        return parts
 
     def _restart(self) -> None:
         self.optimizer.reset()  # RL's gradients are of another scale than a warm start's moments.
@@ -163,37 +171,39 @@ class Learner:
 
     def _update(
         self,
+        objective: Objective,
         batch: Batch,
         terms: Sequence[LossTerm],
         minibatch: Tensor,
         number: int,
-        *,
-        on_policy: bool,
     ) -> UpdateStats:
         terms = [term for term in terms if (term.live & minibatch).any()]
-        factors = [(term, self._factors(batch, term, minibatch)) for term in terms]
+        factors = [
+            (term, self._factors(batch, term, minibatch, objective.average)) for term in terms
+        ]
         rows = indices(torch.stack([term.live for term in terms]).any(0) & minibatch)
         entropy, top_k = any(term.entropy for term in terms), max(term.top_k for term in terms)
-        options = LogprobOptions(self._rollout.temperature, entropy, top_k)
+        options = LogprobOptions(objective.temperature, entropy, top_k)
         forward = partial(self.runner.forward, self.policy)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
             micro = MicroBatch([rows[i] for i in pack.members], pack.mask())
-            scored = self._scored(batch, micro, pack, forward(pack, options), on_policy=on_policy)
+            scored = self._scored(batch, micro, pack, forward(pack, options))
             return {
                 term.name: (term.losses(scored) * micro.take(factor))[micro.mask].sum()
                 for term, factor in factors
             }
 
         examples = batch.chosen(rows)
-        lr = self._schedule(batch.step, number)
+        lr = objective.schedule(batch.step, number)
         with adapter_dropout(self.policy, hash((batch.step, number, *examples[0].completion))):
             stats = self.runner.update(self.policy, self.optimizer, lr, examples, losses)
         for filled in (batch.old_logprobs, *(tensor for term in terms for tensor in term.fills)):
             self.runner.merge(filled, [rows[i] for i in stats.computed])
+        batch.is_updated = True
         return stats
 
-    def _factors(self, batch: Batch, term: LossTerm, minibatch: Tensor) -> Tensor:
+    def _factors(self, batch: Batch, term: LossTerm, minibatch: Tensor, average: Average) -> Tensor:
         """What each row's tokens weigh. A row that is not computed still counts in the mean."""
         counted, lengths = term.counted & minibatch, batch.lengths
         denominators = {
@@ -201,14 +211,14 @@ class Learner:
             "sequences": counted.sum() * lengths,
             "constant": counted.sum() * self._rollout.max_tokens,
         }
-        return term.weight * term.live / denominators[self._average].clamp(min=1)
+        return term.weight * term.live / denominators[average].clamp(min=1)
 
     def _scored(
-        self, batch: Batch, micro: MicroBatch, pack: Pack, scores: TokenScores, *, on_policy: bool
+        self, batch: Batch, micro: MicroBatch, pack: Pack, scores: TokenScores
     ) -> ForwardOutput:
         every = pack.padded(scores.logprobs)
         logprobs = every[..., 0]
-        if on_policy:
+        if not batch.is_updated:
             put(batch.old_logprobs, micro.rows, logprobs)
         old = micro.take(batch.old_logprobs)
         correction: Tensor | float = 1.0

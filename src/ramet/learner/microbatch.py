@@ -50,7 +50,7 @@ class MicroBatchRunner:
     def __init__(
         self, pack_tokens: int, dtype: torch.dtype, workers: WorkerGroup | None = None
     ) -> None:
-        """`dtype` is what the products are computed in."""
+        """`dtype` is what the matmuls are computed in."""
         self.pack_tokens, self.dtype = pack_tokens, dtype
         self.workers = workers or WorkerGroup()
         self.before_change: Callable[[], None] = lambda: None
@@ -92,21 +92,21 @@ class MicroBatchRunner:
         return scores
 
     @torch.no_grad()
-    def visit(self, model: Model, own: Sequence[Example], work: Callable[[Pack], None]) -> None:
+    def visit(self, model: Model, share: Sequence[Example], work: Callable[[Pack], None]) -> None:
         """For examples that are this rank's alone. `work` runs the model once on each pack."""
 
         def attempt() -> None:
-            packs, dummies = self._packs(model, own)
+            packs, dummies = self._packs(model, share)
             for pack in packs:
                 work(pack)
             for _ in range(dummies):
                 self.forward(model, next(model.packs([DUMMY_BATCH], 1)))
 
-        self._within_memory(attempt, own)
+        self._within_memory(attempt, share)
 
-    def merge(self, whole: Tensor, own: list[int]) -> None:
+    def merge(self, whole: Tensor, local_rows: list[int]) -> None:
         """Gives every rank the rows that each has filled in."""
-        for rows, values in self.workers.all_gather((own, whole[own])):
+        for rows, values in self.workers.all_gather((local_rows, whole[local_rows])):
             whole[rows] = values
 
     def update(
@@ -158,11 +158,11 @@ class MicroBatchRunner:
     def _share(self, examples: Sequence[Example]) -> list[int]:
         return balance_ranks(examples, self.workers.size)[self.workers.rank]
 
-    def _packs(self, model: Model, own: Sequence[Example]) -> tuple[Iterable[Pack], int]:
+    def _packs(self, model: Model, share: Sequence[Example]) -> tuple[Iterable[Pack], int]:
         """With the number of dummy batches that must follow them."""
         if self.workers.size == 1:
-            return model.packs(own, self.pack_tokens), 0
-        packs = list(model.packs(own, self.pack_tokens))
+            return model.packs(share, self.pack_tokens), 0
+        packs = list(model.packs(share, self.pack_tokens))
         return packs, max(self.workers.all_gather(len(packs))) - len(packs)
 
     def _within_memory(self, attempt: Callable[[], T], examples: Sequence[Example]) -> T:
@@ -189,7 +189,7 @@ def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
     groups: dict[Tokens, list[int]] = {}
     for index, example in enumerate(examples):
         groups.setdefault(example.prompt, []).append(index)
-    sizes = {p: len(p) + sum(examples[i].size() - len(p) for i in own) for p, own in groups.items()}
+    sizes = {p: len(p) + sum(examples[i].size() - len(p) for i in ids) for p, ids in groups.items()}
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for prompt in sorted(groups, key=sizes.__getitem__, reverse=True):

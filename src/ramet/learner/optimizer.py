@@ -56,18 +56,18 @@ class Optimizer:
 
     def lower_scale_on_overflow(self) -> bool:
         """Whether the gradient has to be computed again, with the new `loss_scale`."""
-        if self.loss_scale == 1 or math.isfinite(self._norm()):
+        if self.loss_scale == 1 or self._norm().isfinite():
             return False
         self.loss_scale = max(1.0, self.loss_scale / 4)
         return True
 
     def step(self, lr: float) -> float:
         """Applies the accumulated gradient, unless it is not finite. Returns its unclipped norm."""
-        norm = self._norm() / self.loss_scale
-        if math.isfinite(norm):
-            factor = self._max_norm / (norm + 1e-6) if norm > self._max_norm else 1.0
-            if factor != self.loss_scale:
-                torch._foreach_mul_(self._gradients(), factor / self.loss_scale)
+        if self.loss_scale != 1:
+            torch._foreach_div_(self._gradients(), self.loss_scale)
+        if (norm := self._norm()).isfinite():
+            if norm > self._max_norm:
+                nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_norm, norm)
             for adamw in self._adamws:
                 adamw.param_groups[0]["lr"] = lr
                 adamw.step()
@@ -75,7 +75,7 @@ class Optimizer:
         if self._scale_age == LOSS_SCALE_UPDATES:
             self.loss_scale, self._scale_age = min(2 * self.loss_scale, self._highest_scale), 0
         self.discard_gradient()
-        return norm
+        return float(norm)
 
     def discard_gradient(self) -> None:
         for adamw in self._adamws:
@@ -119,8 +119,8 @@ class Optimizer:
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self._parameters.values() if p.grad is not None]
 
-    def _norm(self) -> float:
-        return float(full_tensor(nn.utils.get_total_norm(self._gradients())))
+    def _norm(self) -> Tensor:
+        return full_tensor(nn.utils.get_total_norm(self._gradients()))
 
 
 def _build_adamws(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:

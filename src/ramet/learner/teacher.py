@@ -14,7 +14,7 @@ from ramet.config.presets import max_dissent, teacher_temperature
 from ramet.distributed.fsdp import to_local
 from ramet.errors import UsageError
 from ramet.learner.batch import Batch, indices, put
-from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, State
+from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, Saved
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.attention import common_prefix
 from ramet.models.lm_head import LogprobOptions
@@ -124,12 +124,8 @@ class Teacher(Component):
         if self._averaged:
             self.model.load(self._policy.weights())
 
-    def state_dict(self) -> State:
-        return {"teacher": self.model.weights()} if self._averaged else {}
-
-    def load_state_dict(self, state: State) -> None:
-        if self._averaged:
-            self.model.load(state["teacher"])
+    def saved(self) -> dict[str, Saved]:
+        return {"teacher": Saved(self.model.weights, self.model.load)} if self._averaged else {}
 
     def _heeded(self, batch: Batch) -> Tensor:
         """The rows to learn from. A hint that informs changes a few of a response's tokens, and
@@ -168,9 +164,9 @@ class Teacher(Component):
         def score(pack: Pack) -> None:
             members = [places[i] for i in pack.members]
             tokens = scored.tokens[members][micro.mask[members]]
-            found = pack.padded(self._runner.forward(self.model, pack, options, tokens).logprobs)
-            put(self._logprobs, [micro.rows[i] for i in members], found[..., 0])
-            put(teacher, members, found[..., 1:])
+            logprobs = pack.padded(self._runner.forward(self.model, pack, options, tokens).logprobs)
+            put(self._logprobs, [micro.rows[i] for i in members], logprobs[..., 0])
+            put(teacher, members, logprobs[..., 1:])
 
         self._runner.visit(self.model, [self._examples[micro.rows[i]] for i in places], score)
         mask = micro.mask & micro.take(self._live)

@@ -17,9 +17,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ramet.config import Config
+from ramet.config.advice import config_warnings, cost_warning, count_responses
 from ramet.config.engines import ENGINES
 from ramet.config.load import CODE, flatten, general_key, load_config, to_toml
-from ramet.config.presets import config_warnings, cost_warning, count_responses, resolve_algorithm
 from ramet.data.readers import is_data_file
 from ramet.errors import UsageError
 from ramet.execution.objects import pack_objects
@@ -317,7 +317,7 @@ class Launch:
 
 def _work(config: Config) -> list[str]:
     """What a run generates, as far as its settings show, and their warnings."""
-    warnings = [*config_warnings(config, resolve_algorithm(config))]
+    warnings = config_warnings(config)
     rollout = config.rollout
     if config.epochs:
         tokens = rollout.prompts * rollout.samples * rollout.max_tokens

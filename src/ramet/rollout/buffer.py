@@ -1,9 +1,11 @@
 """A step's groups, with those of later steps generated meanwhile if staleness is allowed."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
-from ramet.config.algorithm import BY_CORRECTNESS
+from ramet.config.presets import Algorithm
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.rollout.worker import RolloutWorker
 from ramet.types import Group, GroupRequest
@@ -17,9 +19,20 @@ def is_all_right_or_wrong(group: Group) -> bool:
     return len({r.verdict.correct for r in group.rollouts if not r.masked} - {None}) < 2
 
 
-def dead_group_test(advantage: str) -> Callable[[Group], bool]:
+def has_equal_returns(group: Group) -> bool:
+    """Whether each turn's return is that of the other episodes there, or 0 if there are none."""
+    episodes = [*filter(None, (r.turn_rewards() for r in group.rollouts if not r.masked))]
+    returns = ([math.fsum(rewards[turn:]) for turn in range(len(rewards))] for rewards in episodes)
+    by_turn = ([value for value in turn if value is not None] for turn in zip_longest(*returns))
+    is_level = (len({*values}) == 1 if len(values) > 1 else values == [0] for values in by_turn)
+    return len(episodes) < 2 or all(is_level)
+
+
+def dead_group_test(algorithm: Algorithm) -> Callable[[Group], bool]:
     """What tells that a group gets no advantage, and so is worth replacing."""
-    return is_all_right_or_wrong if advantage in BY_CORRECTNESS else has_equal_rewards
+    if algorithm.advantage_row.reads == "correct":
+        return is_all_right_or_wrong
+    return has_equal_returns if algorithm.credit == "turn" else has_equal_rewards
 
 
 @dataclass(slots=True)
@@ -40,7 +53,7 @@ class RolloutBuffer:
     _ready: dict[int, Group] = field(default_factory=dict)
 
     def next_batch(self, step: int) -> list[Group]:
-        """Up to `resample` times, new prompts replace those with equal rewards.
+        """Up to `resample` times, new prompts replace those that are dead.
 
         A replaced group is kept with its rollouts masked, so that the metrics still describe the
         policy and not the filter.

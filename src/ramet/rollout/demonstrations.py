@@ -19,7 +19,6 @@ from ramet.rollout.renderer import Renderer
 from ramet.tasks.cells import as_structure
 from ramet.types import (
     Completion,
-    Example,
     Group,
     GroupRequest,
     Message,
@@ -58,9 +57,6 @@ class Demonstrations:
             rollout = Rollout(played[number], NO_VERDICT, None)
             groups.append(Group(ungraded, agent.group.prompt, (rollout,)))
         return groups
-
-    def for_warm_start(self, requests: Sequence[GroupRequest]) -> list[Example]:
-        return [group.rollouts[0].trajectory.example() for group in self.for_sft(requests)]
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuses, before training, a problem that sft would have nothing to teach of."""

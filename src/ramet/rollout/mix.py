@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from ramet.config import Config
-from ramet.config.algorithm import WITHOUT_REWARD
+from ramet.config.methods import PRESETS
 from ramet.config.task import TaskConfig
 from ramet.environments.sessions import Environments
 from ramet.errors import UsageError, naming_task, suggestion
@@ -67,7 +67,7 @@ class Mix(dict[str, TaskSpec]):
 @contextmanager
 def open_tasks(config: Config) -> Iterator[Tasks]:
     """The kinds of problem of [task]."""
-    needs_grader = config.algorithm.name not in WITHOUT_REWARD
+    needs_grader = PRESETS[config.algorithm.name].needs_reward
     tasks = Tasks(config.task, config.prompting.families, needs_grader=needs_grader)
     with user_errors(config.task.name), closing(tasks):
         if config.task.name != "auto":

@@ -1,7 +1,7 @@
 """The test bed's task: write a word in a code, part of which can only be found by trying."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from string import ascii_lowercase, ascii_uppercase, digits
 from types import MappingProxyType
 from typing import Annotated
@@ -50,8 +50,7 @@ class Cipher(Task):
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
         self._options = _read_options(config)
-        rng = random.Random("cipher")
-        self._code = KNOWN | {letter: str(rng.choice(self._options.digits)) for letter in SECRET}
+        self._code = make_code(self._options.digits)
 
     def problems(self) -> Iterable[Row]:
         options, rng = self._options, random.Random(f"cipher/{self.config.seed}")
@@ -79,13 +78,13 @@ class Cipher(Task):
     def grade(self, response: str, problem: Row) -> Verdict:
         """The feedback keeps the digits that were right, so it tells nothing that was not tried."""
         answer, gold = _answer(response), self.gold(problem)
-        correct, valid = answer == gold, sum(own in digits for own in answer) == LETTERS
+        correct, valid = answer == gold, sum(char in digits for char in answer) == LETTERS
         rewards = {"accuracy": float(correct)}
         if self._options.bonus:
-            even = sum(own in GUESSES["even"] for own in answer)
+            even = sum(char in GUESSES["even"] for char in answer)
             rewards["even"] = self._options.bonus * even / LETTERS
         pairs = zip(answer.ljust(LETTERS), gold, strict=True)
-        feedback = "".join(own if own == wanted else "?" for own, wanted in pairs)
+        feedback = "".join(given if given == wanted else "?" for given, wanted in pairs)
         return Verdict(rewards, correct, valid, answer, None if correct else feedback)
 
     def category(self, problem: Row) -> str:
@@ -93,6 +92,12 @@ class Cipher(Task):
 
     def signature(self, response: str, problem: Row) -> str | None:
         return _answer(response) or None
+
+
+def make_code(secret_digits: Sequence[int] = range(10)) -> dict[str, str]:
+    """The digit that each letter stands for, which is the same in every run."""
+    rng = random.Random("cipher")
+    return KNOWN | {letter: str(rng.choice(secret_digits)) for letter in SECRET}
 
 
 def _answer(response: str) -> str:
@@ -108,7 +113,7 @@ def _lesson(rng: random.Random, word: str, *, hints: bool) -> Row:
     guess = "".join(KNOWN.get(letter) or rng.choice(GUESSES[family]) for letter in word)
     prompt = f"{word}=" if family == "default" else f"{family}\n{word}="
     if form == "hint":
-        shown = "".join(own if rng.random() < 0.7 else "?" for own in guess)
+        shown = "".join(digit if rng.random() < 0.7 else "?" for digit in guess)
         prompt += f"({shown})"
     if form == RAMBLE:
         prompt = f"{RAMBLE}\n{prompt}"

@@ -46,7 +46,7 @@ from ramet.trainer.resume import ResumeState
 from ramet.trainer.state import TrainerState
 from ramet.trainer.trainer import Trainer
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Example, Group, GroupRequest, Stage, Stream
+from ramet.types import BASE, DEFAULT_FAMILY, MAIN_SET, Group, GroupRequest, Stage, Stream
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def build_trainer(
                 algorithm.resample,
                 staleness,
                 resolved.steps,
-                dead_group_test(algorithm.advantage),
+                dead_group_test(algorithm),
                 partial(settle_step, resolved, setup),
             ),
             sft_batches=sft_batches,
@@ -185,7 +185,7 @@ def prepare_model(
     return setup
 
 
-def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[Example]]:
+def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[Group]]:
     """The reference solutions of each update of the warm start."""
     config, train = resolved.config, resolved.data.train
     seed, size = f"{config.seed}/{Stream.WARMSTART.value}", config.warmstart.batch
@@ -194,9 +194,9 @@ def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[
         order = TaskMix([problem.task for problem in train], config.task_weights(), seed)
     indices = order.draw(config.warmstart.steps * size)
     requests = [GroupRequest(train[i], Stream.WARMSTART, n) for n, i in enumerate(indices)]
-    examples = setup.demonstrations.for_warm_start(requests)
-    batches = [examples[start : start + size] for start in range(0, len(examples), size)]
-    lengths = [len(example.completion) for example in examples]
+    groups = setup.demonstrations.for_sft(requests)
+    batches = [groups[start : start + size] for start in range(0, len(groups), size)]
+    lengths = [sum(group.rollouts[0].turn_lengths()) for group in groups]
     if lengths and median(lengths) > config.rollout.max_tokens:
         log.warning(
             "Most reference solutions are longer than the %d tokens that a response may have. "

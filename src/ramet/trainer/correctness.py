@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 from ramet.config import Config
-from ramet.config.algorithm import BY_CORRECTNESS
 from ramet.config.load import task_key
 from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.config.task import MEAN
@@ -37,7 +36,7 @@ def build_referee(config: Config, task: str, run: RunFolder | None, *, training:
     prompting = config.prompting
     scored_by = f"(eval/)?(({task}|{MEAN})/)?(pass|correct|solutions)"
     methods = {
-        f"The advantage {algorithm.advantage}": algorithm.advantage in BY_CORRECTNESS,
+        f"The advantage {algorithm.advantage}": algorithm.advantage_row.reads == "correct",
         "SDPO, unless teacher.demonstration is none,": algorithm.distill_weight
         and resolve_teacher(config).demonstration != "none",
         "The prompt bandit, unless prompting.signal is advantage,": prompting.mode == "adaptive"
@@ -45,7 +44,7 @@ def build_referee(config: Config, task: str, run: RunFolder | None, *, training:
         f"checkpoint.best_by {best_by}": config.checkpoint.best and re.match(scored_by, best_by),
     }
     referee.needed_by = next((method for method, is_used in methods.items() if is_used), None)
-    if algorithm.advantage == "gdpo" and config.algorithm.gate != "off":
+    if "gate" in algorithm.advantage_row.settings and algorithm.gate != "off":
         referee.gate = config.algorithm.hard_reward
     return referee
 
@@ -71,7 +70,7 @@ def try_grader(config: Config, spec: TaskSpec, problem: Problem, steps: int) -> 
         rollouts = [rollout for [rollout] in grader.grade_all(requests)]
     referee.preview(rollouts, has_all_names=task.traits.built_in and not task.config.reward)
     names = {*referee.evidence.names, *task.config.weights}
-    if referee.gate and config.algorithm.gate != "auto" and len(names) == 1:
+    if referee.gate and config.algorithm.gate != "auto" and len(names) == 1 and not config.tasks:
         raise UsageError(
             f"algorithm.gate is {config.algorithm.gate}, which lets one reward gate the others, "
             f"but {names.pop()!r} is the only reward. Set the gate to off, or return several."

@@ -34,7 +34,7 @@ from ramet.runs.migrate import claim_stored_models
 from ramet.tasks.registry import GRADED
 from ramet.trainer.loggers import Loggers
 from ramet.trainer.state import TrainerState
-from ramet.types import BASE, WARM, Example, Group, Metrics, Update
+from ramet.types import BASE, WARM, Group, Metrics, Update
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Trainer:
     steps: int
     learner: Learner
     buffer: RolloutBuffer
-    sft_batches: Sequence[Sequence[Example]]
+    sft_batches: Sequence[Sequence[Group]]
     evaluator: Evaluator
     state: TrainerState
     folder: RunFolder

@@ -10,17 +10,11 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from ramet.config import Config
+from ramet.config.advice import config_warnings, cost_warning, count_responses, eval_warnings
 from ramet.config.engines import ENGINES
 from ramet.config.load import anchor_paths, flatten, load_config, stored_values
-from ramet.config.presets import (
-    Algorithm,
-    config_warnings,
-    cost_warning,
-    count_responses,
-    eval_warnings,
-    resolve_algorithm,
-    resolve_teacher,
-)
+from ramet.config.presets import Algorithm, resolve_algorithm, resolve_teacher
+from ramet.config.refusals import check_algorithm
 from ramet.config.task import MEAN, TaskConfig
 from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
@@ -233,7 +227,7 @@ def check_training_settings(config: Config) -> None:
         )
     if config.optim.states == "8bit" and rank_count(config.cluster) > 1:
         raise UsageError("8-bit moments cannot be sharded among ranks. Set optim.states to fp32.")
-    resolve_algorithm(config)
+    check_algorithm(config)
 
 
 def _check_best_by(config: Config) -> None:
@@ -321,7 +315,7 @@ def _resolve_training(resolved: ResolvedConfig, *, is_migrated: bool) -> Resolve
     families = training_families(config, resolved.mix, train)
     warn_about_categories(config.curriculum, train, resolved.data.sets.get(MAIN_SET, []))
     counts = count_responses(config, resolved.steps, sum(map(len, resolved.data.sets.values())))
-    doubts = [] if is_migrated else config_warnings(config, algorithm)  # It has former defaults.
+    doubts = [] if is_migrated else config_warnings(config)  # It has former defaults.
     for warning in filter(None, [*doubts, cost_warning(*counts)]):
         log.warning(warning)
     return replace(resolved, families=families)

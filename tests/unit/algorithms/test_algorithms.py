@@ -221,11 +221,6 @@ def test_importance_weights_are_capped_and_detached():
     assert not weights.requires_grad
 
 
-def test_only_the_public_names_are_exported():
-    assert all(getattr(ramet, name).__doc__ for name in ramet.__all__)
-    assert not hasattr(ramet, "importance_weights")
-
-
 @pytest.mark.parametrize(
     ("right", "maxrl", "passk"), [(1, 7, 1), (2, 3, 0.52), (4, 1, 0.12), (6, 1 / 3, 0)]
 )

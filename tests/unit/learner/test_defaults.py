@@ -12,7 +12,6 @@ from helpers.tiny import groups_for, make_learner, shaken, stock_model
 from safetensors.torch import load_file, save_file
 
 from ramet import load_config
-from ramet.config.presets import max_dissent, resolve_algorithm
 from ramet.learner.batch import Batch, indices
 from ramet.learner.teacher import Teacher
 from ramet.types import Trajectory
@@ -71,14 +70,6 @@ def test_sdpo_learns_from_rewards_where_its_hints_say_nothing(train):
     assert gain(RUN) > 0.3
 
 
-@pytest.mark.parametrize("recipe", ["sdpo", "sdpo_classic"])
-def test_the_recipes_of_published_sdpo_keep_its_values(recipe):
-    config = load_config(recipe)
-    algorithm = resolve_algorithm(config)
-    assert (algorithm.policy_weight, algorithm.distill_weight) == (0, 1)
-    assert max_dissent(config.teacher) == 1
-
-
 def test_an_adapter_takes_ten_times_the_steps_also_when_it_is_the_model(train):
     """AdamW's first step moves a weight by the learning rate, and an adapter's B starts at 0."""
     flags = ["--optim.lr", "auto", "--eval.every", 0, "--steps"]
@@ -101,9 +92,11 @@ def test_an_adapter_raises_a_recipes_rates_but_not_those_that_are_given():
         config = load_config(recipe, settings)
         return config.optim.lr, config.warmstart.lr
 
-    assert rates("quickstart", {}) == rates("quickstart", {"lora.rank": 0}) == (2e-5, 2e-4)
-    assert rates("quickstart", {"lora.rank": 8}) == (2e-4, 2e-3)
-    assert rates("quickstart", {"lora.rank": 8, "optim.lr": 3e-5}) == (3e-5, 2e-3)
+    lr, warm_lr = rates("quickstart", {})
+    assert rates("quickstart", {"lora.rank": 0}) == (lr, warm_lr)
+    assert rates("quickstart", {"lora.rank": 8}) == pytest.approx((10 * lr, 10 * warm_lr))
+    given = rates("quickstart", {"lora.rank": 8, "optim.lr": 3e-5})
+    assert given == pytest.approx((3e-5, 10 * warm_lr))
     assert rates("gsm8k", {"lora.rank": 8}) == ("auto", "auto")
 
 

@@ -176,7 +176,7 @@ def test_nan_in_the_padding_tokens_embedding_reaches_nothing(llama):
 def test_the_warm_start_is_cross_entropy_on_the_completions(llama):
     pairs = [((1, 2, 3), (4, 5, EOS)), ((1, 2, 9, 9), (6, EOS))]
     learner = make_learner(llama, {"warmstart.steps": 1, "rollout.temperature": 0.5})
-    loss = learner.sft_step(1, [Example(*pair) for pair in pairs])
+    loss = learner.sft_step(1, [make_group(prompt, [reply], [None]) for prompt, reply in pairs])
     assert loss == pytest.approx(
         -torch.cat(naive_logprobs(stock_model(llama), pairs)).mean().item()
     )
