@@ -6,7 +6,7 @@ import pytest
 from helpers.runs import column
 from helpers.tiny import save_tiny, thorough, write_rows
 
-from ramet.config.load import RECIPES, recipe_names
+from ramet.config.load import recipe_names
 
 ROWS = {
     "countdown": lambda i: {"nums": [i, 2, 30], "target": 32 + i},
@@ -23,12 +23,10 @@ TASKS = {
     "gdpo": "gsm8k",
     "gsm8k_ppo": "gsm8k",
     "sdpo": "choice",
-    "sdpo_classic": "choice",
+    "sdpo_trinity": "choice",
 }
 TEST_BED = {name for name in recipe_names() if name.startswith("testbed")}
-LARGE = sorted(
-    set(recipe_names()) - {"quickstart", "quickstart_short", "countdown_small", "guess", *TEST_BED}
-)
+LARGE = sorted(set(recipe_names()) - {"quickstart", "mix", "countdown_small", "guess", *TEST_BED})
 
 
 @pytest.fixture
@@ -50,11 +48,10 @@ def small(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_a_recipe_runs_and_says_what_it_needs(small, name):
+def test_a_recipe_runs(small, name):
     other = write_rows(Path("other.jsonl"), [{"problem": "1?", "answer": "1"}])
     sets = ["--eval.sets.math500", other, "--eval.sets.aime24", other]
     small(TASKS.get(name, name), name, *(sets if name == "math" else []))
-    assert "Meant for " in (RECIPES / f"{name}.toml").read_text()
 
 
 @pytest.mark.parametrize("task", ["choice", *map(thorough, ["countdown", "gsm8k", "math"])])

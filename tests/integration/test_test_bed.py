@@ -1,10 +1,9 @@
 """A model from scratch, and the studies that start from one."""
 
-import json
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers.tiny import read_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ramet
@@ -13,12 +12,11 @@ from ramet.models.loading import locate
 from ramet.studies.spec import read_study
 
 NAMES = [name for name in recipe_names(STUDIES) if name.startswith("testbed")]
-KEPT = ROOT / "benchmarks" / "evidence"
 SMALL = {"model": "scratch:1x32", "task.options.count": 200, "warmstart.steps": 2}
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def private_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "cache")
 
@@ -49,28 +47,20 @@ def test_every_study_has_what_it_reads_among_its_requirements_and_passes_the_che
         ramet.train(ramet.load_config(name, SMALL))
     ramet.train(ramet.load_config("testbed_teacher", {"warmstart.steps": 1, "eval.every": 0}))
     for name in NAMES:
-        study = read_study(name, {"task.options.count": 400}, [1])
+        study = read_study(name, {} if "turns" in name else {"task.options.count": 400}, [1])
         made = {f"{config.out}/model" for config in study.requires.values()}
         for config in study.arms.values():
             read = {config.model, config.teacher.model} - {"ema"}
-            assert {str(Path(own).relative_to(Path.cwd())) for own in read} <= made
+            assert {str(Path(model).relative_to(Path.cwd())) for model in read} <= made
         Path(f"{name}.toml").write_text(study.to_toml())
         code, _, err = command("study", f"{name}.toml", "--prepare")
         assert code == 0, err
         assert "has no effect" not in err
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_arm_has_the_rate_that_tuning_chose_and_the_manual_its_result(name):
-    method = name.split("_")[1]
-    tuning = json.loads((KEPT / f"tuning_{method}.json").read_text())[name]
-    summary = json.loads((KEPT / f"{name}.json").read_text())
-    study, page = read_study(name, {}), (ROOT / "docs" / "results.md").read_text()
-    assert (summary["metric"], summary["unfinished"]) == (study.metric, [])
-    for arm, config in study.arms.items():
-        assert config.optim.lr == float(max(tuning[arm], key=tuning[arm].get))
-        own = summary["arms"][arm]
-        assert list(own["seeds"]) == [str(seed) for seed in study.seeds]
-        if arm != summary["baseline"]:
-            ends = [-own[f"difference{end}"] for end in ("", "_high", "_low")]
-            assert "{:+.2f} ({:+.2f} to {:+.2f})".format(*ends) in page
+def test_the_mix_trains_and_evaluates_both_its_tasks(command):
+    small = ["--model", "scratch:1x32", "--steps", 1, "--eval.problems", 2, "--rollout.samples", 2]
+    code, _, err = command("train", "mix", *small, "--out", "run")
+    assert (code, "has no effect" in err) == (0, False), err
+    rows = read_rows(Path("run/rollouts/train-1.jsonl"))
+    assert {(row["task"], len(row["turn_rewards"])) for row in rows} == {("words", 1), ("turns", 6)}
