@@ -48,10 +48,12 @@ def main() -> None:
     print("algorithm  s a step  times GRPO's  peak GB  each step, s (the first is not counted)")
     for name in dict.fromkeys(["grpo", *options.beside_grpo]):
         with tempfile.TemporaryDirectory() as folder:
-            found = measure_ramet(options.data, SHORT, steps, Path(folder), *VARIANTS[name])
-        seconds[name], each = found.step, " ".join(f"{s:.1f}" for s in found.seconds)
-        ratio = found.step / seconds["grpo"]
-        print(f"{name:<9} {found.step:9.1f} {ratio:13.2f} {found.peak_gb:8.2f}  {each}", flush=True)
+            timing = measure_ramet(options.data, SHORT, steps, Path(folder), *VARIANTS[name])
+        seconds[name], each = timing.step, " ".join(f"{s:.1f}" for s in timing.seconds)
+        ratio = timing.step / seconds["grpo"]
+        print(
+            f"{name:<9} {timing.step:9.1f} {ratio:13.2f} {timing.peak_gb:8.2f}  {each}", flush=True
+        )
     for name, taken in advantage_seconds().items():
         print(
             f"{name} advantages: {taken * 1e3:.2f} ms, {taken / seconds['grpo']:.4%} of a GRPO step"

@@ -26,27 +26,27 @@ def measure() -> dict[str, Any]:
     study = read_study(NAME, {})
     summarise(study)
     folder = StudyFolder(study.out)
-    manifest, found = folder.manifest(), {}
+    manifest, by_k = folder.manifest(), {}
     for k in KS:
         metric = f"eval/pass@{k}"
         warm = {str(seed): folder.run("grpo", seed).metrics()[0][metric] for seed in study.seeds}
         arms = folder.summarise(replace(manifest, metric=metric))["arms"]
-        found[str(k)] = {WARM: {"mean": fmean(warm.values()), "seeds": warm}, **arms}
+        by_k[str(k)] = {WARM: {"mean": fmean(warm.values()), "seeds": warm}, **arms}
     folder.summarise(manifest)
-    return found
+    return by_k
 
 
-def draw(found: dict[str, Any]) -> None:
+def draw(by_k: dict[str, Any]) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.axhline(0, color=GREY, linewidth=1)
-    for arm in found["1"]:
-        print(f"{arm:11}", *(f"{own[arm]['mean']:.3f}" for own in found.values()))
+    for arm in by_k["1"]:
+        print(f"{arm:11}", *(f"{arms[arm]['mean']:.3f}" for arms in by_k.values()))
         if arm == WARM:
             continue
         gains = [
-            [value - own[WARM]["seeds"][seed] for seed, value in own[arm]["seeds"].items()]
-            for own in found.values()
+            [value - arms[WARM]["seeds"][seed] for seed, value in arms[arm]["seeds"].items()]
+            for arms in by_k.values()
         ]
         [line] = axes.plot(KS, list(map(fmean, gains)), "o-", label=arm)
         band = list(map(min, gains)), list(map(max, gains))

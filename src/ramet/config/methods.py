@@ -3,21 +3,20 @@
 A row names its function in text, so that the settings can be read without importing torch.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """A loss, or what an advantage has in common with one."""
+    """A row of LOSSES. A row of ADVANTAGES has these fields too."""
 
     function: str
     """As module:name. A loss is given `logprobs, old_logprobs, advantages, mask`. An advantage is
     given the `Batch`, and returns [groups, samples] or [groups, samples, turns]."""
     settings: tuple[str, ...] = ()
     """The keys of [algorithm] that the function is given by name. It can also ask for `steps`."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
     """What other settings come to with it, if they are left at auto."""
 
 
@@ -33,7 +32,7 @@ class Advantage(Method):
 class Preset:
     """A value of algorithm.name."""
 
-    defaults: Mapping[str, Any]
+    defaults: dict[str, Any]
     needs_reward: bool = True
     hints: bool = True
     """Whether a teacher, if there is one, may read a demonstration or feedback."""

@@ -54,20 +54,12 @@ class Algorithm:
 
 def resolve_algorithm(config: Config) -> Algorithm:
     """The preset, then the defaults of its advantage and its loss, then the user's choices."""
-    section, preset, samples = (
-        config.algorithm,
-        PRESETS[config.algorithm.name],
-        config.rollout.samples,
-    )
+    section, samples = config.algorithm, config.rollout.samples
+    preset = PRESETS[section.name]
     given = {key: getattr(section, key, "auto") for key in asdict(Algorithm())}
     given = {key: value for key, value in given.items() if value != "auto"}
-    chosen = Algorithm(**{**preset.defaults, **given})
-    values = {
-        **preset.defaults,
-        **chosen.advantage_row.defaults,
-        **chosen.loss_row.defaults,
-        **given,
-    }
+    chosen = Algorithm(**preset.defaults | given)
+    values = preset.defaults | chosen.advantage_row.defaults | chosen.loss_row.defaults | given
     if values.get("kl_in") == "reward":
         values.setdefault("kl_estimator", "k1")
     if section.k == DEFAULT_K:  # The default is lowered to suit a small group.

@@ -84,7 +84,7 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
 
 
 def try_plugins(config: Config) -> None:
-    """Calls a user's own advantage and loss once, to find mistakes before the weights load."""
+    """Calls a user's own advantage and loss once, to find errors before the weights load."""
     algorithm = resolve_algorithm(config)
     if algorithm.advantage not in ADVANTAGES:
         try_advantage(algorithm.advantage, config.rollout.samples)

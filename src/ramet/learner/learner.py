@@ -178,9 +178,8 @@ class Learner:
         number: int,
     ) -> UpdateStats:
         terms = [term for term in terms if (term.live & minibatch).any()]
-        factors = [
-            (term, self._factors(batch, term, minibatch, objective.average)) for term in terms
-        ]
+        average = objective.average
+        factors = [(term, self._factors(batch, term, minibatch, average)) for term in terms]
         rows = indices(torch.stack([term.live for term in terms]).any(0) & minibatch)
         entropy, top_k = any(term.entropy for term in terms), max(term.top_k for term in terms)
         options = LogprobOptions(objective.temperature, entropy, top_k)

@@ -31,7 +31,16 @@ USUAL = {
 }
 """What a function's first parameters are given, whatever they are called."""
 FURTHER = {
-    "algorithm.advantage": ("correct", "named_rewards", "lengths", "logprobs", "mask", "rollouts"),
+    "algorithm.advantage": (
+        "correct",
+        "named_rewards",
+        "lengths",
+        "logprobs",
+        "mask",
+        "rollouts",
+        "turn_rewards",
+        "turns",
+    ),
     "algorithm.loss": (
         "entropy",
         "old_entropy",
@@ -123,6 +132,8 @@ class UserAdvantage(Component):
             "logprobs": batch.sampler_logprobs.view_as(mask).clone,
             "mask": mask.clone,
             "rollouts": lambda: [list(rollout_rows([group])) for group in batch.groups],
+            "turn_rewards": batch.turn_rewards,
+            "turns": lambda: batch.turns.view_as(mask).clone(),
             "step": lambda: batch.step,
             "steps": lambda: self._steps,
             "log": lambda: record,

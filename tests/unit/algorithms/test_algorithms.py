@@ -65,9 +65,9 @@ def test_a_missing_reward_is_left_out(kind):
 def test_advantages_are_always_finite(rewards, gate):
     values, mask = double([rewards]), torch.ones(1, len(rewards))
     gated = ramet.gate_rewards(torch.stack([values, values.flip(1)], -1), gate)
-    found = [function(values) for function in BY_GROUP.values()]
-    found += [*ramet.gae_advantages(values, mask, mask), ramet.whiten(values, mask)]
-    assert torch.cat([*found, ramet.gdpo_advantages(gated, [2, 1e30])]).isfinite().all()
+    results = [function(values) for function in BY_GROUP.values()]
+    results += [*ramet.gae_advantages(values, mask, mask), ramet.whiten(values, mask)]
+    assert torch.cat([*results, ramet.gdpo_advantages(gated, [2, 1e30])]).isfinite().all()
 
 
 def test_one_missing_reward_of_several_causes_no_advantage():
@@ -116,8 +116,8 @@ def test_gdpo_equals_the_formula(groups, gate):
     if gate:
         rewards = ramet.gate_rewards(rewards, gate, quantile=0.25)
     wanted = naive.gdpo(groups, [2, 1, 0.5], bars[gate])
-    found = ramet.gdpo_advantages(rewards, [2, 1, 0.5]).tolist()
-    assert found == [pytest.approx(group, abs=1e-5) for group in wanted]
+    advantages = ramet.gdpo_advantages(rewards, [2, 1, 0.5]).tolist()
+    assert advantages == [pytest.approx(group, abs=1e-5) for group in wanted]
 
 
 @pytest.mark.parametrize("places", [[0, 1, 2], [2, 3, 4], [0, 2, 4]])
@@ -126,10 +126,10 @@ def test_gae_equals_a_worked_example_whatever_the_padding(places):
     rewards, values = torch.full((2, 1, 5), NAN)
     rewards[0, places], values[0, places] = torch.tensor([[0, -0.1, 1], [0.5, 0.2, 0.4]])
     mask = ~values.isnan()
-    found, returns = ramet.gae_advantages(rewards, values, mask, gamma=0.9, gae_lambda=0.5)
-    assert found[0, places].tolist() == pytest.approx([-0.1715, 0.33, 0.6])
+    advantages, returns = ramet.gae_advantages(rewards, values, mask, gamma=0.9, gae_lambda=0.5)
+    assert advantages[0, places].tolist() == pytest.approx([-0.1715, 0.33, 0.6])
     assert returns[0, places].tolist() == pytest.approx([0.3285, 0.53, 1.0])
-    assert not found[~mask].any()
+    assert not advantages[~mask].any()
     assert not returns[~mask].any()
 
 
@@ -164,9 +164,9 @@ def test_the_overlong_penalty():
 )
 def test_the_clipped_loss(difference, advantage, loss, has_gradient):
     logprob = torch.tensor(float(difference), requires_grad=True)
-    found = ramet.clipped_loss(logprob, torch.tensor(0.0), torch.tensor(float(advantage)))
-    found.backward()
-    assert found.item() == pytest.approx(loss)
+    losses = ramet.clipped_loss(logprob, torch.tensor(0.0), torch.tensor(float(advantage)))
+    losses.backward()
+    assert losses.item() == pytest.approx(loss)
     assert logprob.grad.item() == pytest.approx(loss if has_gradient else 0)
 
 
@@ -191,12 +191,12 @@ def test_nan_in_the_padding_and_a_log_ratio_of_100_leave_all_finite(loss):
     logprobs = torch.tensor([[0, -100, NAN], [0, NAN, math.inf]], requires_grad=True)
     old = torch.tensor([[-100, 0, NAN], [-100, -math.inf, NAN]])
     mask = logprobs.isfinite()
-    found = loss(logprobs, old, torch.where(mask, -1, NAN), mask)
-    found.sum().backward()
-    for result in (found, logprobs.grad):
+    losses = loss(logprobs, old, torch.where(mask, -1, NAN), mask)
+    losses.sum().backward()
+    for result in (losses, logprobs.grad):
         assert result.isfinite().all()
         assert not result[~mask].any()
-    assert found.any()
+    assert losses.any()
 
 
 @pytest.mark.parametrize("loss", POLICY_LOSSES)
@@ -233,15 +233,15 @@ def test_maxrl_and_passk_give_the_worked_values(right, maxrl, passk):
 
 @given(st.lists(st.sampled_from([0, 0, 1, NAN]), min_size=1, max_size=9), st.integers(1, 10))
 def test_passk_is_the_mean_standardised_reward_of_the_subsets_that_hold_a_sample(correct, k):
-    subsets = list(combinations([i for i, own in enumerate(correct) if own in (0, 1)], k))
+    subsets = list(combinations([i for i, flag in enumerate(correct) if flag in (0, 1)], k))
     passes = np.array([max(correct[i] for i in subset) for subset in subsets])
     wanted = [0.0] * len(correct)
     if len(set(passes)) > 1:
         scores = (passes - passes.mean()) / passes.std()
         for i in set().union(*subsets):
             wanted[i] = scores[[i in subset for subset in subsets]].mean()
-    found = ramet.passk_advantages(double([correct]), k)[0].tolist()
-    assert found == pytest.approx(wanted, abs=1e-5)
+    advantages = ramet.passk_advantages(double([correct]), k)[0].tolist()
+    assert advantages == pytest.approx(wanted, abs=1e-5)
 
 
 def test_maxrl_and_passk_leave_out_what_is_missing_and_take_only_right_or_wrong():

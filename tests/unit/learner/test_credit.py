@@ -15,6 +15,7 @@ import ramet
 from ramet.algorithms.advantages import turn_advantages
 from ramet.config.presets import resolve_algorithm
 from ramet.config.refusals import check_algorithm
+from ramet.execution.objects import providing
 from ramet.learner.components import Reference
 from ramet.rollout.buffer import dead_group_test
 from ramet.types import (
@@ -154,6 +155,16 @@ def test_a_penalty_falls_on_the_turn_that_incurs_it(llama):
         net.append([turn.reward + 0.3 * turn_logprobs(stock, turn).sum().item() for turn in turns])
         net[-1][-1] -= overlong
     assert learner.step(1, [group]).turn_advantages == [close_to(naive_credit(net, divides=False))]
+
+
+def test_a_users_advantage_can_credit_turns(llama):
+    def immediate(turn_rewards, turns):
+        return (turn_rewards - turn_rewards.nanmean(1, keepdim=True)).gather(2, turns)
+
+    with providing({"<python>:immediate": immediate}):
+        settings = {"algorithm.advantage": "<python>:immediate"}
+        [given] = credited(llama, settings, [episode([1, 2, 5]), episode([3, 0], 1)])
+    assert given == close_to([[-1, 0.5, 0], [1, -0.5]])
 
 
 def test_resampling_replaces_just_the_groups_in_which_no_turn_has_an_advantage():

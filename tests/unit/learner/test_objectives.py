@@ -152,8 +152,8 @@ def check(path, name, pack_tokens, extra=()):
     reference, teacher = (stock_with(path, others.get(kind, {})) for kind in (Reference, Teacher))
     critic = stock_critic(path, others[Critic])[1] if Critic in parts else None
     naive.prepare(recipe, plain, stock_model(path), reference, teacher, critic)
-    for found, wanted in [(update.advantages, torch.mean), (update.abs_advantages, abs_mean)]:
-        assert found == [
+    for reported, wanted in [(update.advantages, torch.mean), (update.abs_advantages, abs_mean)]:
+        assert reported == [
             pytest.approx([float(wanted(r["advantage"])) for r in group], abs=1e-4)
             for group in plain
         ]
@@ -214,8 +214,8 @@ def test_the_metrics_of_the_kl_the_critic_and_the_clip(llama):
     }
     unexplained = (every["return"] - every["value"]).var() / every["return"].var()
     wanted = [(every["old"] - every["reference"]).mean(), every["value"].mean(), 1 - unexplained]
-    found = [metrics[f"train/{name}"] for name in ("kl", "value", "explained_variance")]
-    assert found == pytest.approx(list(map(float, wanted)), abs=1e-4)
+    reported = [metrics[f"train/{name}"] for name in ("kl", "value", "explained_variance")]
+    assert reported == pytest.approx(list(map(float, wanted)), abs=1e-4)
     assert 0 < metrics["train/clipped"] < 1
     assert check(llama, "cispo", 24)[0]["train/clipped"] == 0
 

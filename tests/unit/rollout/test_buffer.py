@@ -46,14 +46,14 @@ def supply(staleness, resample=0, steps=12):
 
 @pytest.mark.parametrize("resample", [0, 2])
 def test_slow_problems_are_trained_as_often_and_staleness_is_bounded(resample):
-    own = supply(3, resample)
-    steps = [own.next_batch(step) for step in range(1, 13)]
+    buffer = supply(3, resample)
+    steps = [buffer.next_batch(step) for step in range(1, 13)]
     groups = [group for step in steps for group in step]
     assert [group.request.number for group in groups] == list(range(len(groups)))
     assert Counter(g.request.problem.category for g in groups[:24]) == {"slow": 12, "quick": 12}
     assert [max(g.staleness for g in step) for step in steps][:2] == [0, 1]
     assert max(group.staleness for group in groups) == 3
-    assert resample or not own.worker.due
+    assert resample or not buffer.worker.due
 
 
 def test_a_resume_draws_again_what_was_under_way():

@@ -37,7 +37,7 @@ def test_lessons_give_no_secret_away():
         if task.prompt(row).startswith(f"{row['word']}="):
             for letter, digit in zip(row["word"], reply, strict=True):
                 guesses[letter][digit] += 1
-    shares = [count / own.total() for own in guesses.values() for count in own.values()]
+    shares = [count / counts.total() for counts in guesses.values() for count in counts.values()]
     assert shares == pytest.approx([0.1] * 160, abs=0.025)
 
 
