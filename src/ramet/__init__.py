@@ -14,10 +14,12 @@ from ramet.curriculum.base import Outcome, Sampler
 from ramet.curriculum.curriculum import Curriculum
 from ramet.environments.base import Environment, Step
 from ramet.errors import UsageError
+from ramet.evaluation.built_in_grader import grader
 from ramet.metrics.callbacks import Callback
 from ramet.metrics.estimators import clusters_at_k, max_at_k, pass_at_k
 from ramet.modal.api import train_on_modal
 from ramet.report.result import Result
+from ramet.rewards.grade import Grade
 from ramet.tasks.base import Task
 from ramet.types import Verdict
 from ramet.version import VERSION
@@ -51,6 +53,7 @@ __all__ = [
     "Config",
     "Curriculum",
     "Environment",
+    "Grade",
     "Outcome",
     "PromptBandit",
     "Result",
@@ -68,6 +71,7 @@ __all__ = [
     "gae_advantages",
     "gate_rewards",
     "gdpo_advantages",
+    "grader",
     "grpo_advantages",
     "gspo_loss",
     "kl_estimate",

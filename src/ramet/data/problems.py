@@ -150,7 +150,7 @@ class Reader:
         messages: tuple[Message, ...] = ()
         form: Form = "question"
         if "question" in row and (verl or "question" in task.traits.columns):
-            row, messages, form = _conversation(row, complete=verl)
+            row, messages, form = split_conversation(row, complete=verl)
         row = task.read(row)
         is_users = not (task.traits.built_in or self._responses) and task.config.prompt == "auto"
         if is_users and isinstance(asked := task.prompt(row), list):
@@ -285,7 +285,7 @@ def _from_rollout(row: Row) -> Row:
     return {**row, "reward_model": gold, "response": written, "episode": row.get("messages")}
 
 
-def _conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...], Form]:
+def split_conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...], Form]:
     """The row with its question as text, the conversation it came in, and the prompt's form."""
     messages = as_messages(row["question"]) or []
     added = {}
@@ -311,7 +311,7 @@ def _ending_with_user(messages: list[Message] | None) -> tuple[Message, ...]:
 
 
 def _reworded(problem: Problem, prompt: object) -> Problem:
-    row, messages, form = _conversation({**problem.row, "question": prompt}, complete=True)
+    row, messages, form = split_conversation({**problem.row, "question": prompt}, complete=True)
     check_text("prompt", len(question_text(row)))
     return replace(problem, row=row, messages=messages, form=form)
 

@@ -2,14 +2,17 @@
 
 Workers are forked on demand from one clean parent, so that whatever the handler
 imports is imported once, and the training process, with its threads and devices, is never forked.
+A process that is forked from one with a pool shares that parent, but none of its workers.
 """
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 from ramet.errors import GradingError, UsageError
 
@@ -25,6 +29,7 @@ NEEDS_FORK = "Grading runs in worker processes, which needs Linux, macOS or WSL.
 WALL_CLOCK_ALLOWANCE = 20
 """A limit on processor time also ends after this many times as long by the clock."""
 DIED = "The process that ran your code died. To debug it in this process, add --task.workers 0."
+_pools: WeakSet["Pool"] = WeakSet()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +55,10 @@ class Pool:
         self._processor_time = processor_time
         self._places = threading.Semaphore(size)
         self._lock = threading.Lock()
-        self._idle: list[_Worker] = []
+        self._idle_by_pid: defaultdict[int, list[_Worker]] = defaultdict(list)
         self._parent: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
+        _pools.add(self)
 
     def call(self, request: Any, times: int = 1) -> Any:
         """The handler's result, in `times` the limit. Raises its UsageError, or TimeoutError."""
@@ -73,7 +79,8 @@ class Pool:
             try:
                 yield call
             finally:
-                self._idle.extend([worker for worker in held if not worker.connection.closed])
+                alive = [worker for worker in held if not worker.connection.closed]
+                self._idle_by_pid[os.getpid()].extend(alive)
 
     def _ask(self, worker: _Worker, request: Any, times: int = 1) -> Any:
         try:
@@ -98,22 +105,29 @@ class Pool:
             self._closed = True
             if self._parent is not None:
                 process, control = self._parent
+                if process.poll() is None:  # It is our child. A fork may hold `control` open.
+                    with socket.socket(fileno=os.dup(control.fileno())) as ending:
+                        ending.shutdown(socket.SHUT_WR)
                 control.close()
                 process.wait()
-            while self._idle:
-                self._idle.pop().connection.close()
+            for worker in self._idle_by_pid.pop(os.getpid(), []):
+                worker.connection.close()
+
+    def start(self) -> Connection:
+        """Starts the workers' parent if need be, and gives the connection to it."""
+        self._parent = self._parent or _start_parent(self._setup)
+        return self._parent[1]
 
     def _borrow(self) -> _Worker:
         with self._lock:
-            if self._idle:
-                return self._idle.pop()
+            if idle := self._idle_by_pid[os.getpid()]:
+                return idle.pop()
             if self._closed:
                 raise GradingError(DIED)
-            _, control = self._parent = self._parent or _start_parent(self._setup)
             ours, theirs = Pipe()
             with theirs:
-                send_handle(control, theirs.fileno(), 0)
-                return _Worker(control.recv(), ours)
+                send_handle(self.start(), theirs.fileno(), 0)
+            return _Worker(ours.recv(), ours)
 
 
 def _start_parent(setup: object) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -153,6 +167,8 @@ def _fork_workers(control: Connection) -> None:
     make_handler, processor_seconds = control.recv()
     try:
         handler = make_handler()
+        for pool in _pools:  # Or each worker would start a parent of its own for it.
+            pool.start()
     except UsageError as error:
         control.send(error)
         return
@@ -164,9 +180,10 @@ def _fork_workers(control: Connection) -> None:
                 if (pid := os.fork()) == 0:
                     control.close()
                     _serve(connection, handler, processor_seconds)
-            os.setpgid(pid, pid)  # Before its first call, so that its children are in its group.
+                os.setpgid(pid, pid)  # Before its first call, so that its group has its children.
+                with suppress(ConnectionError):  # The process that asked may have been killed.
+                    connection.send(pid)
             workers = {w for w in workers if os.waitpid(w, os.WNOHANG)[0] == 0} | {pid}
-            control.send(pid)
     for pid in workers:
         kill_group(pid)
         os.waitpid(pid, 0)

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
@@ -14,6 +15,7 @@ from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.user_code import as_float, describe_failure, instantiated
 from ramet.interop.trl_rewards import TrlForm
 from ramet.interop.verl_rewards import VerlBatchForm, VerlForm
+from ramet.rewards.grade import Grade
 from ramet.types import Verdict
 
 CONTRACT = (
@@ -36,6 +38,13 @@ _LIKE_GOLD = re.compile(
 
 class Abstention(Verdict):
     """The verdict of a function that has returned `correct` as None, as it cannot tell."""
+
+
+@dataclass(frozen=True, slots=True)
+class Weighted(Verdict):
+    """The verdict of a built-in grader, whose rewards have weights unless the user sets others."""
+
+    weights: Mapping[str, float] = field(default_factory=dict)
 
 
 class ResponseForm(RewardForm):
@@ -132,6 +141,10 @@ class RewardFunction:
 
     def _verdict(self, result: Any) -> Verdict:
         result = self.form.read(result)
+        if isinstance(result, Grade) and isinstance(self.form, ResponseForm):
+            return Weighted(**vars(result))
+        if isinstance(result, Grade):  # In the other forms, a function gives one reward.
+            result = {None: result, "correct": result.correct, "feedback": result.feedback}
         named = dict(result) if isinstance(result, Mapping) else {None: result}
         kind = Abstention if named.get("correct", False) is None else Verdict
         said, feedback = named.pop("correct", None), named.pop("feedback", None)

@@ -88,7 +88,8 @@ class Grader:
 
     def weights(self, problem: Problem) -> dict[str, float]:
         task = self.tasks[problem.kind]
-        return {**({} if task.config.reward else task.weights), **task.config.weights}
+        usual = self.reward.weights if self.reward and task.config.reward else task.weights
+        return {**usual, **task.config.weights}
 
     def start(self, requests: Sequence[GradeRequest]) -> list[PendingVerdict]:
         """Begins to grade responses to one problem: with `needs_groups`, all of them, in order.
@@ -115,8 +116,8 @@ class Grader:
     def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a truncated response: auto, grade, zero or mask."""
         task = self.tasks[group[0].request.problem.kind]
-        weights = self.weights(group[0].request.problem)
         raw, failures = zip(*map(self._awaited, group), strict=True)
+        weights = self.weights(group[0].request.problem)  # Some come with the verdicts.
         if any(verdict is TIMED_OUT for verdict in raw):
             what = "Grading or an environment" if task.config.has_episodes() else "Grading"
             log.warning(

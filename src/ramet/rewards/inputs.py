@@ -18,6 +18,9 @@ def reward_input(
     task: Task, problem: Problem, played: Trajectory, progress: tuple[int, int]
 ) -> RewardInput:
     row = graded_row(problem, played)
+    settings = task.config.system, task.config.prompt
+    if wording := [text for text in settings if text not in ("", "auto")]:
+        row = {"wording": "\n".join(wording), **row}  # `ramet.grader` reads the form it asks for.
     in_data = played.prefill if problem.form == "rendered" else ""
     opening = (played.messages or ())[: played.num_prompt_messages]
     return RewardInput(

@@ -16,7 +16,7 @@ from ramet.execution.executor import (
 )
 from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.user_code import is_model, load_object, short_name
-from ramet.rewards.functions import Abstention, RewardFunction
+from ramet.rewards.functions import Abstention, RewardFunction, Weighted
 from ramet.types import Verdict
 
 
@@ -43,6 +43,8 @@ class UserReward:
             forms |= workers.greeting
             self._executors.append(workers)
         self.forms: dict[str, RewardForm] = {spec: forms[spec] for spec in config.reward}
+        self.weights: dict[str, float] = {}
+        """The weights that have come with the verdicts of built-in graders."""
 
     def start(self, inputs: Sequence[RewardInput]) -> Callable[[], list[Verdict]]:
         """Starts what can run beside generation. The result runs the rest, and waits for all."""
@@ -50,6 +52,8 @@ class UserReward:
 
         def finish() -> list[Verdict]:
             by_spec = {spec: verdicts for wait in waits for spec, verdicts in wait().items()}
+            for verdicts in by_spec.values():
+                self.weights |= next((v.weights for v in verdicts if isinstance(v, Weighted)), {})
             return [*map(_join, zip(*(by_spec[spec] for spec in self.forms), strict=True))]
 
         return finish
@@ -105,4 +109,6 @@ def _join(outputs: Sequence[Verdict]) -> Verdict:
     correct = all(said) if said else None
     feedback = " ".join(output.feedback for output in outputs if output.feedback)
     abstains = correct is None and any(isinstance(output, Abstention) for output in outputs)
-    return (Abstention if abstains else Verdict)(rewards, correct, feedback=feedback or None)
+    reader = next((output for output in outputs if output.parsed is not None), outputs[0])
+    kind = Abstention if abstains else Verdict
+    return kind(rewards, correct, reader.parsed, reader.answer, feedback or None)

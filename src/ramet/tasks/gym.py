@@ -42,6 +42,7 @@ class Gym(QATask):
                 f"The scorer of {config.name} can run an answer as Python, and a model's text is "
                 "not to be trusted. Choose another generator, or grade it with --task.reward."
             )
+        self._needs_metadata = "metadata" in source
         seconds = DEFAULT_SECONDS if config.timeout == "auto" else config.timeout
         self._pool = Pool(
             partial(_scorer, config), os.cpu_count() or 1, seconds, processor_time=True
@@ -49,6 +50,11 @@ class Gym(QATask):
 
     def problems(self) -> Iterable[Row]:
         return list(self._generator)
+
+    def read_gold(self, row: Row) -> Any:
+        if self._needs_metadata and "metadata" not in row:  # Its scorer would give every answer 0.
+            raise KeyError("metadata")
+        return row.get("answer")
 
     def grade(self, response: str, problem: Row) -> Verdict:
         answer = last_tagged(after_thinking(response), "answer")

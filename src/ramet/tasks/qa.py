@@ -13,6 +13,8 @@ from ramet.tasks.parsing import AnswerForm, asked_forms, last_boxed
 from ramet.types import Row, Verdict
 
 COLUMNS = ("question", "answer", "solution", "system", "category")
+_ASKING = ("question", "prompt", "system", "instruction", "wording")
+"""The columns that may ask for a form of answer. A run gives rewards its settings as `wording`."""
 NUMBERED_EPISODES = 5000
 WEIGHTS = {"accuracy": 0.9, "format": 0.1}
 # What verl's own preparation scripts append to a question.
@@ -52,7 +54,7 @@ class QATask(Task):
 
     def asked_forms(self, problem: Row) -> list[AnswerForm]:
         """The ways to mark the answer that the row, or the user's own wording, asks for."""
-        texts = [problem.get(name) for name in ("question", "prompt", "system", "instruction")]
+        texts = [problem.get(name) for name in _ASKING]
         if isinstance(messages := problem.get("messages"), list):
             texts += messages[:1]  # The system prompt, if the conversation has one.
         return asked_forms("\n".join(map(str, [*texts, self.config.prompt, self.config.system])))

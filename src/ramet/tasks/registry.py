@@ -39,6 +39,7 @@ GRADERS = {name: name for name in GRADED} | {
 """The task that each `data_source` stands for, in lower case."""
 STOCK = "stock/"
 """Before a task's name: the task as it is built in, without the run's own prompt and reward."""
+_shared: dict[str, Task] = {}
 
 
 def implied_task(config: TaskConfig) -> str | None:
@@ -87,8 +88,16 @@ class Tasks:
                 log.warning("task.%s is for %s, and has no effect here.", setting, readers)
 
     def close(self) -> None:
-        for task in self._made.values():
+        """Also ends the workers of shared tasks, which are made again if they are still needed."""
+        for task in [*self._made.values(), *_shared.values()]:
             task.close()
+        _shared.clear()
+
+
+def shared_task(config_json: str) -> Task:
+    """This process's one task with these settings, for callers that cannot close it themselves."""
+    task = _shared.get(config_json) or make_task(TaskConfig.model_validate_json(config_json))
+    return _shared.setdefault(config_json, task)
 
 
 def make_task(config: TaskConfig) -> Task:

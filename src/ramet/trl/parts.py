@@ -11,6 +11,7 @@ from torch import Tensor
 from ramet.algorithms.advantages import dr_grpo_advantages, grpo_advantages
 from ramet.curriculum.base import Sampler
 from ramet.errors import UsageError
+from ramet.evaluation.built_in_grader import BuiltInGrader
 from ramet.execution.binder import Binding
 from ramet.models.loading import base_of, locate, read_architecture
 from ramet.models.lora import default_targets
@@ -78,6 +79,16 @@ class TrlReward:
         self.func, self._updates, self._steps_an_epoch = function, updates, steps_an_epoch
 
     def __call__(self, trainer_state: Any, **offered: Any) -> Any:
+        if isinstance(self.func, BuiltInGrader):
+            columns = {name: cells for name, cells in offered.items() if isinstance(cells, list)}
+            columns["prompt"] = offered["prompts"]
+            return [
+                self.func(
+                    reply if isinstance(reply, str) else reply[-1]["content"],
+                    {name: cells[i] for name, cells in columns.items()},
+                )
+                for i, reply in enumerate(offered["completions"])
+            ]
         step, steps = trainer_state.global_step, trainer_state.max_steps
         epoch = step / self._steps_an_epoch
         offered["trainer_state"] = TrainerState(step * self._updates, steps * self._updates, epoch)
