@@ -21,9 +21,8 @@ from ramet.studies.workers import parse_jobs
 def add_options(parser: argparse.ArgumentParser, *, local: bool = True) -> None:
     add = parser.add_argument
     add("--seeds", action="append", metavar="1,2,3", help="A study's, in place of its file's.")
-    add(
-        "--metric", metavar="NAME", help="What a study compares: by default pass@1, or else reward."
-    )
+    text = "What a study compares: by default pass@1, or else reward, and in a mix for each task."
+    add("--metric", metavar="NAME", help=text)
     if local:
         text = "How many runs go at a time. By default, as many as there are GPUs or cores for."
         add("--jobs", metavar="N", help=text)
@@ -39,18 +38,19 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     again resumes the study. Settings given as flags apply to all the arms.
     """
     study = parse_study(options, arguments)
+    folder = StudyFolder(study.out)
     if options.plan is not None:
         if options.jobs or options.prepare:
             raise UsageError("--plan trains nothing, so leave out --jobs and --prepare.")
-        difference, seeds = parse_difference(options.plan), study.seeds if options.seeds else None
-        plan = plan_study(StudyFolder(study.out), difference, study.metric, seeds)
+        seeds = study.seeds if options.seeds else None
+        plan = plan_study(folder, parse_difference(options.plan), study.metric, seeds)
         print_table(plan.header, plan.rows, plan.note)
         return 0
     failed = run_study(study, prepare_only=options.prepare, jobs=parse_jobs(options.jobs))
     if options.prepare:
         show(f"The study can run. Each run's settings are in {study.out / '_settings'}")
         return 0
-    print_verdicts(write_study_report(StudyFolder(study.out), study.out / "report.html"))
+    print_verdicts(write_study_report(folder, study.out / "report.html"))
     show(f"\nThe report is {study.out / 'report.html'}")
     if failed:
         show(f"These failed, and the same command tries them again: {', '.join(failed)}")
@@ -82,7 +82,8 @@ def report(options: argparse.Namespace, arguments: list[str]) -> None:
     formats = [kind for text in options.save or [] for kind in text.split(",")]
     if unknown := set(formats) - set(FORMATS):
         raise UsageError(f"--save cannot be {min(unknown)!r}. It takes: {', '.join(FORMATS)}.")
-    folders, alone = [Path(name) for name in arguments], len(arguments) == 1
+    folders = [Path(name) for name in arguments]
+    alone = len(folders) == 1
     out = Path(options.out).expanduser() if options.out else folders[0] if alone else Path()
     path = out if out.suffix == ".html" else out / "report.html"
     if alone and StudyFolder(folders[0]).manifest():
@@ -96,6 +97,6 @@ def report(options: argparse.Namespace, arguments: list[str]) -> None:
 
 
 def print_verdicts(section: ReportSection) -> None:
-    [table] = section.tables
-    print_table(table.header, table.rows, table.note)
+    for table in section.tables:
+        print_table(table.header, table.rows, table.note)
     show("\n".join(["", *section.lead]))

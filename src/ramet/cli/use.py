@@ -33,6 +33,7 @@ def add_show_options(parser: argparse.ArgumentParser) -> None:
     text = "By default the newest. Step 0 is the evaluation before training."
     parser.add_argument("--step", type=int, metavar="N", help=text)
     parser.add_argument("--problem", metavar="ID", help="The newest group of this problem.")
+    parser.add_argument("--task", metavar="NAME", help="Only this task or data source.")
     parser.add_argument("--wrong", action="store_true", help="Only responses that are not correct.")
 
 
@@ -75,7 +76,9 @@ def show(options: argparse.Namespace, arguments: list[str]) -> None:
     It needs no model, and works while the run is going.
     """
     run = open_run_folder(_one_run("show", arguments))
-    print_text(describe_group(run, options.step, options.problem, wrong=options.wrong))
+    print_text(
+        describe_group(run, options.step, options.problem, wrong=options.wrong, task=options.task)
+    )
 
 
 def _one_run(command: str, arguments: list[str]) -> str:

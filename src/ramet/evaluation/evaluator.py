@@ -11,7 +11,7 @@ from torch import Tensor
 from ramet.config.task import MEAN, EvalConfig
 from ramet.data.splits import Datasets
 from ramet.metrics.console import Display, duration
-from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, weighted_means
+from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, strip_prefix, weighted_means
 from ramet.rewards.records import rollout_rows
 from ramet.rollout.mix import Mix
 from ramet.rollout.worker import RolloutWorker, collect
@@ -28,7 +28,7 @@ class Evaluator:
     worker: RolloutWorker
     data: Datasets
     families: Sequence[str]
-    """Those in which the task's own problems are asked too."""
+    """The prompt families in which each task's held-out problems are asked too."""
     config: EvalConfig
     mix: Mix
     task_weights: Mapping[str, float]
@@ -41,7 +41,7 @@ class Evaluator:
         return {key for keys in sets for key in sorted(keys)[::2]}
 
     def half_metrics(self, *, selection: bool) -> Metrics:
-        """Of the last evaluation, on the problems with the `selection_keys` or on the rest."""
+        """The last evaluation's figures on the `selection_keys`, or on the other problems."""
         keys = self.selection_keys()
         metrics: Metrics = {}
         for name, groups in self._latest.items():
@@ -59,6 +59,7 @@ class Evaluator:
     ) -> Stage:
         """Every evaluation makes the same random draws, so a difference is the model's alone."""
         self.worker.update_weights(weights)
+        held_out = [*self.task_weights] or [MAIN_SET]
         metrics: Metrics = {}
         for label, problems in self.data.sets.items():
             requests = [
@@ -66,20 +67,20 @@ class Evaluator:
                 for i, p in enumerate(problems)
             ]
             results = {label: self._evaluate(name, label, requests)}
-            families = self.families if label in (MAIN_SET, *self.task_weights) else ()
-            for family in families:
+            for family in self.families if label in held_out else ():
                 key = f"{label}/family/{family}".removeprefix("/")
                 asked = [replace(request, family=family) for request in requests]
-                results[key] = (
-                    results[label] if family == DEFAULT_FAMILY else self._evaluate(name, key, asked)
-                )
+                is_default = family == DEFAULT_FAMILY
+                results[key] = results[label] if is_default else self._evaluate(name, key, asked)
             for key, (groups, figures) in results.items():
                 metrics |= add_prefix(key, figures | {"skipped": self.data.skipped[label]})
                 self._latest[key] = groups
                 if folder is not None:
                     folder.write_rollouts(file, rollout_rows(groups), key)
-        metrics |= add_prefix(MEAN, weighted_means(metrics, self.task_weights))
-        return Stage(name, metrics, list(rollout_rows(self._latest.get(MAIN_SET, []))))
+        if means := weighted_means(metrics, self.task_weights):
+            log.info("  The weighted mean of the tasks: %s", self._describe(means))
+        rows = [row for label in held_out for row in rollout_rows(self._latest.get(label, []))]
+        return Stage(name, metrics | add_prefix(MEAN, means), rows)
 
     def _evaluate(
         self, name: str, label: str, requests: Sequence[GroupRequest]
@@ -89,27 +90,29 @@ class Evaluator:
             groups = self.mix.settle(collect(self.worker, requests))
         self.mix.check_failures(groups)
         metrics = self._metrics(groups)
-        names = [f"pass@{k}" for k in self.config.ks()] if "correct" in metrics else ["reward"]
-        scores = "  ".join(f"{key} {metrics[key]:.3f}" for key in names if key in metrics)
         what = name if label == MAIN_SET else f"{name} on {label}"
-        log.info("Evaluated %s: %s  (%s)", what, scores, duration(time.monotonic() - start))
+        taken = duration(time.monotonic() - start)
+        log.info("Evaluated %s: %s  (%s)", what, self._describe(metrics), taken)
         for source in self._by_source(groups):
-            figures = (
-                f"{n} {metrics[f'{source}/{n}']:.3f}" for n in names if f"{source}/{n}" in metrics
-            )
-            log.info("  Of those, %s: %s", source, "  ".join(figures))
+            log.info("  Of those, %s: %s", source, self._describe(strip_prefix(source, metrics)))
+        responses = f"{label} responses".strip()
         if ungraded := metrics["ungraded"]:
             total = sum(len(group.rollouts) for group in groups)
             log.warning(
-                f"{ungraded} of its {total} responses could not be graded, and are left out."
+                f"{ungraded} of its {total} {responses} could not be graded, and are left out."
             )
         if metrics["truncated"] > 0.5:
             log.warning(
-                f"{metrics['truncated']:.0%} of this evaluation's responses reached the length "
+                f"{metrics['truncated']:.0%} of this evaluation's {responses} reached the length "
                 "limit, so its scores may be too low. Raise eval.max_tokens.",
-                extra={"once": "truncated evaluation"},
+                extra={"once": f"truncated in {requests[0].problem.task}"},
             )
         return groups, metrics
+
+    def _describe(self, metrics: Metrics) -> str:
+        """Each pass@k or, without correctness, the mean reward."""
+        names = [name for k in self.config.ks() if (name := f"pass@{k}") in metrics] or ["reward"]
+        return "  ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics)
 
     def _metrics(self, groups: Sequence[Group]) -> Metrics:
         measure = partial(eval_metrics, ks=self.config.ks(), first_k=self.config.subsets == "first")

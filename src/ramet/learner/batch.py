@@ -63,6 +63,15 @@ class Batch:
         numbers = torch.tensor([math.nan if v is None else v for v in values], dtype=torch.float64)
         return numbers.masked_fill(~self.counted, math.nan)
 
+    def dead_groups(self) -> Metrics:
+        """The share of the groups that teach nothing: of all, and of each task or data source."""
+        is_dead = (~self.by_group(self.informative).any(1)).double()
+        origins = [g.request.problem.task or g.request.problem.source for g in self.groups]
+        metrics = {"dead_groups": float(is_dead.mean())}
+        for name in filter(None, dict.fromkeys(origins)):
+            metrics[f"{name}/dead_groups"] = float(is_dead[[o == name for o in origins]].mean())
+        return metrics
+
     def by_group(self, values: Tensor) -> Tensor:
         return values.view(len(self.groups), -1)
 

@@ -129,7 +129,7 @@ class Learner:
             "lr": self._objective.schedule(step),
             "staleness": staleness,
             **({"logprob_gap": float(gaps.abs().mean())} if batch.sampled else {}),
-            "dead_groups": float((~batch.by_group(batch.informative).any(1)).double().mean()),
+            **batch.dead_groups(),
         }
         self.runner.before_change()
         for component in self.components:

@@ -1,7 +1,8 @@
 """Callbacks: code that watches a run, adds to its metrics and can stop it."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from ramet.types import Metrics
 HOOKS = ("on_train_begin", "on_step_end", "on_evaluate", "on_log", "on_train_end")
 STEERING = ("on_step_end", "on_evaluate")
 """The hooks in which a callback can log and stop."""
+DRAWING_SHARE = 0.02
+"""The most of a run's time that redrawing a report or a curve takes."""
 
 
 @dataclass(slots=True)
@@ -87,14 +90,28 @@ class Callback:
         """After the model has been saved. It is not called if the run fails or is interrupted."""
 
 
+class Pacer:
+    """Skips work that is repeated, unless it is quick, to keep it within DRAWING_SHARE."""
+
+    def __init__(self, quick_seconds: float = 0.0) -> None:
+        self._quick_seconds = quick_seconds
+        self._next = 0.0
+
+    def call_if_due(self, work: Callable[[], object]) -> None:
+        if (start := time.monotonic()) >= self._next:
+            work()
+            taken = time.monotonic() - start
+            self._next = start + taken / DRAWING_SHARE if taken > self._quick_seconds else 0.0
+
+
 def check_callback(callback: object) -> None:
     name = getattr(callback, "__name__", type(callback).__name__)
-    methods = [own for own in dir(callback) if own.startswith("on_")]
+    methods = [method for method in dir(callback) if method.startswith("on_")]
     if isinstance(callback, type):
         raise UsageError(f"The callback {name} is a class. Give an instance: {name}().")
     if "on_init_end" in methods:
         raise UsageError(f"{name} is a callback for transformers. ramet.trl takes those.")
-    if unknown := next((own for own in methods if own not in HOOKS), None) or not methods:
+    if unknown := next((method for method in methods if method not in HOOKS), None) or not methods:
         what = f"has {unknown}, which is never called" if methods else "is no callback"
         hint = suggestion(str(unknown), HOOKS)
         raise UsageError(f"{name} {what}.{hint} A callback's methods are: {', '.join(HOOKS)}.")

@@ -6,14 +6,13 @@ import re
 import sys
 import time
 import traceback
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, Task, TextColumn
 
 from ramet.errors import ClusterError, StorageError, UsageError
 from ramet.utils.redact import hide_credentials, hide_folders
@@ -32,9 +31,10 @@ class Display(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._bars = NotebookBars() if in_notebook() else None
+        self._cell = CellOutput() if in_notebook() else None
+        self._next_drawing = 0.0
         plain: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
-        if self._bars:  # A notebook shows standard error in red, and a terminal's bar as noise.
+        if self._cell:  # A notebook shows standard error in red, and a terminal's bar as noise.
             self._console = Console(force_jupyter=False, force_terminal=False, **plain)
         else:
             self._console = Console(stderr=True, **plain)
@@ -51,13 +51,7 @@ class Display(logging.Handler):
         self._unwritten: list[str] = []
         self._file: Path | None = None
         self._phases: list[Phase] = []
-        self._kinds_shown: Counter[str] = Counter()
-        self.addFilter(self._is_first)
-
-    def _is_first(self, record: logging.LogRecord) -> bool:
-        kind = getattr(record, "once", "")
-        self._kinds_shown[kind] += 1
-        return not kind or self._kinds_shown[kind] == 1
+        self._kinds_shown: set[str] = set()
 
     @contextmanager
     def showing(self) -> Iterator["Display"]:
@@ -72,35 +66,21 @@ class Display(logging.Handler):
             self._logger.setLevel(level)
             self._logger.propagate = propagate
 
-    @contextmanager
-    def without_repeats(self) -> Iterator[None]:
-        """Shows each line once, unless it is a warning."""
-        seen: set[str] = set()
-
-        def is_new(record: logging.LogRecord) -> bool:
-            known = record.getMessage() in seen
-            seen.add(record.getMessage())
-            return record.levelno >= logging.WARNING or not known
-
-        self.addFilter(is_new)
-        try:
-            yield
-        finally:
-            self.removeFilter(is_new)
-
     def log_to(self, path: Path) -> None:
         """Appends to this file what was logged so far, and all that follows."""
         self._file = path
 
     def emit(self, record: logging.LogRecord) -> None:
+        if kind := getattr(record, "once", ""):
+            if kind in self._kinds_shown:
+                return
+            self._kinds_shown.add(kind)
         warning = record.levelno >= logging.WARNING
         text = ("Warning: " if warning else "") + hide_credentials(record.getMessage())
-        if self._bars:
-            self._bars.draw(self._progress, now=True)
-        if not ((self._console.is_terminal or self._bars) and getattr(record, "routine", False)):
-            self._console.print(
-                escape_control(text), style="yellow" if warning else None, soft_wrap=True
-            )
+        self._draw_in_cell()
+        if not ((self._console.is_terminal or self._cell) and getattr(record, "routine", False)):
+            style = "yellow" if warning else None
+            self._console.print(escape_control(text), style=style, soft_wrap=True)
         self._write(text)
 
     def log_error(self, error: BaseException) -> None:
@@ -135,50 +115,53 @@ class Display(logging.Handler):
             self._progress.remove_task(self._phases.pop().task)
             if not self._phases and not self._progress.disable:
                 self._progress.stop()
-            if self._bars:
-                self._bars.draw(self._progress, now=True)
+            self._draw_in_cell()
 
     def count_tokens(self, count: int) -> None:
         if self._phases:
             self._phases[-1].count_tokens(count)
-        if self._bars:
-            self._bars.draw(self._progress)
+        if time.monotonic() >= self._next_drawing:
+            self._draw_in_cell()
+
+    def _draw_in_cell(self) -> None:
+        if self._cell:
+            self._next_drawing = time.monotonic() + 0.5
+            self._cell.show("".join(map(_html_bar, self._progress.tasks)))
 
 
-class NotebookBars:
-    """The bars as one output of a cell, which is replaced as they move. It needs no widgets."""
+def _html_bar(task: Task) -> str:
+    value = f' value="{task.completed:g}" max="{task.total:g}"' if task.total else ""
+    name, status = html.escape(task.description), html.escape(task.fields["status"])
+    return f"<div>{name} <progress{value}></progress> {status}</div>"
+
+
+class CellOutput:
+    """One output of a notebook's cell, which is replaced in place. It needs no widgets."""
 
     def __init__(self) -> None:
         self._handle: Any = None
-        self._drawn, self._next = "", 0.0
+        self._shown = ""
 
-    def draw(self, progress: Progress, *, now: bool = False) -> None:
+    def show(self, markup: str) -> None:
         from IPython.display import HTML, display
 
-        if not now and time.monotonic() < self._next:
-            return
-        self._next, text = time.monotonic() + 0.5, ""
-        for task in progress.tasks:
-            value = f' value="{task.completed:g}" max="{task.total:g}"' if task.total else ""
-            name, status = html.escape(task.description), html.escape(task.fields["status"])
-            text += f"<div>{name} <progress{value}></progress> {status}</div>"
-        if text != self._drawn and self._handle:
-            self._handle.update(HTML(text))
-        elif text != self._drawn:
-            self._handle = display(HTML(text), display_id=True)
-        self._drawn = text
+        if markup != self._shown and self._handle:
+            self._handle.update(HTML(markup))
+        elif markup != self._shown:
+            self._handle = display(HTML(markup), display_id=True)
+        self._shown = markup
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Hides the progress and warnings of work that is only being repeated."""
+def quietly(level: int = logging.ERROR) -> Iterator[None]:
+    """Hides what is logged below `level`, for work that is only being repeated."""
     logger = logging.getLogger("ramet")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    level_before = logger.level
+    logger.setLevel(level)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logger.setLevel(level_before)
 
 
 def in_notebook() -> bool:
@@ -190,7 +173,9 @@ class Phase:
     """One bar. Without a total it counts generated tokens instead."""
 
     def __init__(self, progress: Progress, name: str, total: int | None, done: int) -> None:
-        self._progress, self._name, self._total, self._first = progress, name, total, done
+        self._progress = progress
+        self._name = name
+        self._total, self._first = total, done
         self._start = time.monotonic()
         self._tokens = 0
         status = "" if total is None else f"{done}/{total}"

@@ -2,14 +2,16 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
+from ramet.config.task import MEAN
 from ramet.metrics.callbacks import Callback, Event
-from ramet.metrics.rollouts import strip_prefix
+from ramet.metrics.rollouts import strip_prefix, trained_origins
 from ramet.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -20,10 +22,14 @@ COLLAPSE, SOLVED = 0.1, 0.9
 """Entropy has collapsed below this share of the first step's, unless this share is correct."""
 WINDOWS = (PATIENCE, 10, 30)
 """The numbers of steps that rewards are averaged over, for a sudden fall and for slow ones."""
+RECENT = 300
+"""While a run goes on, a fall is looked for in so many steps. At its end, in all of them."""
 FALL_ERRORS, FALL_SPREAD = 4.5, 0.25
 """A fall exceeds so many standard errors, and this share of the deviation of responses' rewards."""
 GAPS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
 """The most by which rounding parts the sampler's log-probabilities from the learner's."""
+WHOLE = ""
+"""The name of a whole step, beside those of its tasks or data sources."""
 
 MESSAGES = {
     "truncated": "Most responses are truncated. Raise rollout.max_tokens.",
@@ -32,6 +38,10 @@ MESSAGES = {
         "is learned. Check the reward, or try other problems or a warm start."
     ),
     "destroyed": "The updates have probably destroyed the model. Try a lower optim.lr.",
+    "task fell": (
+        "The training reward has fallen from {0.peak:.3f} to {0.now:.3f}. Try a lower optim.lr, or "
+        "give it a larger share of the prompts."
+    ),
     "never correct": (
         f"No response has been correct, and for {PATIENCE} steps one reward has been 0, so only "
         "the others are learned. Run `ramet check` to see whether a right answer can earn it."
@@ -66,18 +76,24 @@ def reward_after(history: Sequence[Metrics], step: int) -> float:
 
 
 def find_fall(history: Sequence[Metrics], responses: int) -> Fall | None:
-    """Whether the reward is now far below its peak. A step has so many `responses`.
-
-    The reward also falls when the problems get harder, so a run that is at its best in evaluation
-    has not fallen.
-    """
-    rows = [row for row in history if "train/reward" in row]
-    scores = [row["eval/reward"] for row in history if "eval/reward" in row]
-    is_at_best = len(scores) > 2 and history[-1].get("eval/reward", -math.inf) > max(scores[:-1])
-    if len(rows) <= PATIENCE or is_at_best:
+    """Whether the reward is now far below its peak. A step has so many `responses`."""
+    if _is_at_best(history, "eval/reward") or _is_at_best(history, f"eval/{MEAN}/reward"):
         return None
-    rewards = np.array([row["train/reward"] for row in rows])
-    spread = max(row["train/reward_std"] for row in rows)
+    return _fall([strip_prefix("train", row) for row in history], responses)
+
+
+def _is_at_best(history: Sequence[Metrics], name: str) -> bool:
+    """The training reward also falls when the problems get harder, which evaluation tells apart."""
+    scores = [row[name] for row in history if name in row]
+    return len(scores) > 2 and history[-1].get(name, -math.inf) > max(scores[:-1])
+
+
+def _fall(steps: Sequence[Metrics], responses: int) -> Fall | None:
+    rows = [row for row in steps if "reward" in row]
+    if len(rows) <= PATIENCE:
+        return None
+    rewards = np.array([row["reward"] for row in rows])
+    spread = max(row["reward_std"] for row in rows)
     for width in (width for width in WINDOWS if width < len(rows)):
         earlier = min(width, len(rows) - width)
         means = np.convolve(rewards[:-width], np.ones(earlier) / earlier, "valid")
@@ -92,8 +108,47 @@ def find_fall(history: Sequence[Metrics], responses: int) -> Fall | None:
     return None
 
 
+class SampledSteps(defaultdict[str, list[Metrics]]):
+    """The `train/` figures of each step, for the WHOLE and for each task or data source.
+
+    A task has only some of a step's prompts, and a few prompts say little. So its steps are pooled
+    until they hold as many as a whole step, and then the same rules hold for it.
+    """
+
+    def __init__(self, history: Sequence[Metrics]) -> None:
+        super().__init__(list)
+        self._unpooled: dict[str, list[Metrics]] = defaultdict(list)
+        for row in history:
+            self.add(row)
+
+    def add(self, row: Metrics) -> None:
+        if "train/entropy" not in row:  # Nothing was sampled.
+            return
+        self[WHOLE].append(strip_prefix("train", row))
+        tasks = {task: strip_prefix(f"train/{task}", row) for task in trained_origins(row)}
+        for task, figures in tasks.items():
+            self._unpooled[task].append(figures)
+            if _count_prompts(self._unpooled[task]) >= _count_prompts([*tasks.values()]):
+                self[task].append(_pooled(self._unpooled.pop(task)))
+
+
+def _count_prompts(parts: Sequence[Metrics]) -> float:
+    return sum(part["problems"] for part in parts)
+
+
+def _pooled(parts: Sequence[Metrics]) -> Metrics:
+    """The figures that all the parts have, as if they were of one step."""
+    counts = [part["problems"] for part in parts]
+    names = (name for name in parts[0] if all(name in part for part in parts))
+    pooled = {name: fmean([part[name] for part in parts], counts) for name in names}
+    if "reward" in pooled:
+        squares = [p["reward_std"] ** 2 + (p["reward"] - pooled["reward"]) ** 2 for p in parts]
+        pooled["reward_std"] = round(math.sqrt(fmean(squares, counts)), 12)
+    return pooled
+
+
 class HealthWarnings(Callback):
-    """Watches each step's metrics, and gives each warning once.
+    """Watches each step's metrics and each task's, and gives each warning once.
 
     A reward can recover, and entropy also falls as a task is solved. So those wait for the end.
     """
@@ -103,66 +158,67 @@ class HealthWarnings(Callback):
         self._gap = GAPS[precision]
         self._responses = responses
         self._describe = describe
-        self._given: set[str] = set()
+        self._steps = SampledSteps([])
+        self._given: set[tuple[str, str]] = set()
+
+    def on_train_begin(self, event: Event) -> None:
+        self._steps = SampledSteps(event.history)
 
     def on_step_end(self, event: Event) -> None:
         metrics = event.metrics
         if metrics["train/skipped_updates"]:
-            log.warning(
-                "Step %d: a gradient was not finite, so its update was skipped.", event.step
-            )
-        if "train/entropy" not in metrics:  # Nothing was sampled.
-            return
-        rows = _sampled([*event.history, metrics])
-        last = rows[-PATIENCE:]
-        fall = find_fall(rows, self._responses)
-        if fall and self._is_new("fall"):
-            log.info(self._describe(fall))
-        is_lasting = len(last) == PATIENCE and not fall
-        has_learned = _is_solved(rows) and not all(map(_is_dead, rows))
-        holds = {
-            "truncated": metrics["train/truncated"] > 0.5,
-            "no signal": is_lasting and all(map(_is_dead, last)) and not has_learned,
-            "never correct": is_lasting
-            and all(map(_lacks_a_reward, last))
-            and all(row.get("train/correct") == 0 for row in rows),
-            "gap": metrics["train/logprob_gap"] > self._gap and not metrics.get("train/staleness"),
-        }
-        for kind in holds:
-            if holds[kind] and self._is_new(kind):
-                log.warning(MESSAGES[kind])
+            log.warning(f"Step {event.step}: a gradient was not finite, so its update was skipped.")
+        if metrics.get("train/logprob_gap", 0) > self._gap and not metrics.get("train/staleness"):
+            self._warn("gap", WHOLE)
+        self._steps.add(metrics)
+        for task, steps in self._steps.items():
+            fall = _fall(steps[-RECENT:], self._responses)
+            if fall and task == WHOLE and ("fall", WHOLE) not in self._given:
+                self._given.add(("fall", WHOLE))
+                log.info(self._describe(fall))
+            if steps[-1]["truncated"] > 0.5:
+                self._warn("truncated", task)
+            if len(steps) >= PATIENCE and not fall:
+                self._check_signal(task, steps, has_critic="train/value" in metrics)
+
+    def _check_signal(self, task: str, steps: Sequence[Metrics], *, has_critic: bool) -> None:
+        def is_dead(step: Metrics) -> bool:
+            """A critic's errors give advantages even where all rewards are the same."""
+            return step.get("dead_groups") == 1 or (has_critic and not step.get("reward_std"))
+
+        def lacks_a_reward(step: Metrics) -> bool:
+            named = strip_prefix("reward", step).values()
+            return not is_dead(step) and 0 in named and any(named)
+
+        last = steps[-PATIENCE:]
+        if all(map(is_dead, last)) and (not _is_solved(steps) or all(map(is_dead, steps))):
+            self._warn("no signal", task)
+        if all(map(lacks_a_reward, last)) and all(step.get("correct") == 0 for step in steps):
+            self._warn("never correct", task)
 
     def on_train_end(self, event: Event) -> None:
-        rows = _sampled(event.history)
-        entropies = [row["train/entropy"] for row in rows] or [0.0]
-        if fall := find_fall(event.history, self._responses):
-            log.warning("%s %s", MESSAGES["destroyed"], self._describe(fall))
-        elif max(entropies[-PATIENCE:]) < COLLAPSE * entropies[0] and not _is_solved(rows):
-            log.warning(MESSAGES["collapse"])
+        history = event.history
+        for task, steps in SampledSteps(history).items():
+            entropy = max(step["entropy"] for step in steps[-PATIENCE:])
+            can_fall = task != WHOLE and not _is_at_best(history, f"eval/{task}/reward")
+            if task == WHOLE and (fall := find_fall(history, self._responses)):
+                log.warning("%s %s", MESSAGES["destroyed"], self._describe(fall))
+            elif can_fall and (fall := _fall(steps, self._responses)):
+                self._warn("task fell", task, fall)
+            elif entropy < COLLAPSE * steps[0]["entropy"] and not _is_solved(steps):
+                self._warn("collapse", task)
 
-    def _is_new(self, kind: str) -> bool:
-        is_new = kind not in self._given
-        self._given.add(kind)
-        return is_new
-
-
-def _sampled(history: Sequence[Metrics]) -> list[Metrics]:
-    return [row for row in history if "train/entropy" in row]
-
-
-def _is_dead(row: Metrics) -> bool:
-    """A critic's errors give advantages even where all rewards are the same."""
-    return row["train/dead_groups"] == 1 or ("train/value" in row and not row["train/reward_std"])
+    def _warn(self, kind: str, task: str, *values: object) -> None:
+        """What has been said of the whole run is not repeated for each task."""
+        if self._given.isdisjoint({(kind, task), (kind, WHOLE)}):
+            self._given.add((kind, task))
+            log.warning((f"In {task}: " if task else "") + MESSAGES[kind].format(*values))
 
 
-def _lacks_a_reward(row: Metrics) -> bool:
-    named = strip_prefix("train/reward", row).values()
-    return not _is_dead(row) and 0 in named and any(named)
-
-
-def _is_solved(rows: Sequence[Metrics]) -> bool:
+def _is_solved(steps: Sequence[Metrics]) -> bool:
     """Where nothing says what is correct, a reward that has risen may be the highest there is."""
-    if correct := [row["train/correct"] for row in rows[-PATIENCE:] if "train/correct" in row]:
+    last = steps[-PATIENCE:]
+    if correct := [step["correct"] for step in last if "correct" in step]:
         return fmean(correct) >= SOLVED
-    rewards = [row["train/reward"] for row in rows if "train/reward" in row]
-    return len(rewards) > PATIENCE and min(rewards[-PATIENCE:]) > rewards[0]
+    first = next((step["reward"] for step in steps if "reward" in step), math.inf)
+    return len(steps) > PATIENCE and all(step.get("reward", math.inf) > first for step in last)

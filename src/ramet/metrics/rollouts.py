@@ -1,14 +1,18 @@
 """Figures from graded groups, and from their saved rollouts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from statistics import fmean, pstdev
+from typing import TypeVar
 
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, paired_interval, pass_at_k
-from ramet.types import UNCATEGORISED, Group, Metrics, Rollout, Row, Stage, Trajectory
+from ramet.types import MAIN_SET, UNCATEGORISED, Group, Metrics, Rollout, Row, Stage, Trajectory
 
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 SavedGroup = Sequence[Row]
 DIVERSITY: dict[str, Callable[[Row], str | None]] = {
     "clusters": lambda row: row["signature"] if row["parsed"] in (None, True) else None,
@@ -16,6 +20,10 @@ DIVERSITY: dict[str, Callable[[Row], str | None]] = {
     "solutions": lambda row: row["solution"] if row["correct"] and row.get("solution") else None,
 }
 """What each measure of diversity counts the distinct values of."""
+UNSCORED = ("length", "entropy", "truncated")
+"""The figures that need no grader."""
+WHOLE_MIX = ("reward", "reward_std", "ungraded", "missing_rewards", "failures", "timeouts")
+"""The only others that are logged for all the tasks of a mix together."""
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:
@@ -61,41 +69,48 @@ def _episodes(groups: Sequence[Group]) -> list[Trajectory]:
     return [trajectory for trajectory in played if trajectory.messages is not None]
 
 
-def by_origin(groups: Sequence[Group]) -> dict[str, list[Group]]:
-    """The groups of each task of a mix, or of each data source of one task. Else it is empty."""
-    members: dict[str, list[Group]] = {}
-    for group in groups:
-        if name := group.request.problem.task or group.request.problem.source:
-            members.setdefault(name, []).append(group)
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    members: dict[Key, list[Item]] = {}
+    for item in items:
+        members.setdefault(key(item), []).append(item)
     return members
 
 
+def by_origin(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """The groups of each task of a mix, or of each data source of one task. Else it is empty."""
+    origins = group_by(groups, lambda g: g.request.problem.task or g.request.problem.source)
+    return {name: members for name, members in origins.items() if name}
+
+
 def train_metrics(groups: Sequence[Group]) -> Metrics:
-    """Those of the whole step, and of each task. Two tasks' categories are not the same ones."""
-    metrics = _train_metrics(groups, categories=not groups[0].request.problem.task)
+    """The figures of the whole step, and of each task or data source."""
+    if groups[0].request.problem.task:
+        metrics = _only(group_metrics(groups), (*WHOLE_MIX, *UNSCORED))
+    else:
+        metrics = _task_metrics(groups)
     for name, members in by_origin(groups).items():
-        figures = _train_metrics(members, categories=True) | {"problems": len(members)}
-        metrics |= add_prefix(name, figures)
+        metrics |= add_prefix(name, _task_metrics(members) | {"problems": len(members)})
     return metrics
 
 
-def _train_metrics(groups: Sequence[Group], *, categories: bool) -> Metrics:
+def _task_metrics(groups: Sequence[Group]) -> Metrics:
     """Every group counts, even if a problem was drawn twice."""
     metrics = group_metrics(groups)
     if not any(group.request.problem.graded for group in groups):
-        return {
-            name: metrics[name] for name in ("length", "entropy", "truncated") if name in metrics
-        }
+        return _only(metrics, UNSCORED)
     saved = [_as_saved(group) for group in _graded(groups)]
     k = len(groups[0].rollouts)
     for kind in _diversity_kinds(saved):
         if scores := [s for group in saved if (s := _score(group, kind, k)) is not None]:
             metrics[f"{kind}@{k}"] = fmean(scores)
-    for category, members in _by_category(groups if categories else ()).items():
-        means = group_metrics(members)
-        figures = {name: means[name] for name in ("correct", "reward") if name in means}
+    for category, members in _by_category(groups).items():
+        figures = _only(group_metrics(members), ("correct", "reward"))
         metrics |= add_prefix(f"category/{category}", figures | {"problems": len(members)})
     return metrics
+
+
+def _only(metrics: Metrics, names: Iterable[str]) -> Metrics:
+    return {name: metrics[name] for name in names if name in metrics}
 
 
 def eval_metrics(groups: Sequence[Group], ks: Sequence[int], *, first_k: bool = False) -> Metrics:
@@ -117,10 +132,9 @@ def eval_metrics(groups: Sequence[Group], ks: Sequence[int], *, first_k: bool = 
     rewards = problem_scores(saved, "max", 1)
     for category, members in _by_category(graded).items():
         ids = dict.fromkeys(group.request.problem.id for group in members)
-        figures: Metrics = {"problems": len(ids)}
-        figures |= _means({p: firsts["pass"][p] for p in ids if p in firsts["pass"]}, "pass", 1)
-        if scored := [rewards[p] for p in ids if p in rewards]:
-            figures["reward"] = fmean(scored)
+        figures = {"problems": len(ids), **_means(_only(firsts["pass"], ids), "pass", 1)}
+        if scored := _only(rewards, ids):
+            figures["reward"] = fmean(scored.values())
         metrics |= add_prefix(f"category/{category}", figures)
     return metrics
 
@@ -150,7 +164,8 @@ def paired_changes(before: Stage, after: Stage, ks: Sequence[int], *, first_k: b
 
 
 def split_groups(rows: Iterable[Row]) -> list[SavedGroup]:
-    return [list(group) for _, group in groupby(rows, itemgetter("group"))]
+    """Each task of a mix numbers the groups of its evaluation from 0."""
+    return [list(group) for _, group in groupby(rows, itemgetter("group", "problem"))]
 
 
 def problem_scores(
@@ -168,14 +183,15 @@ def problem_scores(
     return {problem: fmean(scores) for problem, scores in copies.items()}
 
 
-def has_score(row: Row) -> bool:
-    """Whether a saved response of an evaluation has a reward, or is marked right or wrong."""
-    return row["reward"] is not None or row["correct"] is not None
+def is_graded(row: Row) -> bool:
+    """`Rollout.is_graded`, for a saved response. Training gives a failure the lowest reward."""
+    has_score = row["reward"] is not None or (row["correct"] is not None and not row.get("rewards"))
+    return has_score and not row.get("timed_out") and row.get("failure") is None
 
 
 def _score(group: SavedGroup, kind: str, k: int, *, first_k: bool = False) -> float | None:
     if kind == "clusters":
-        rows = [row for row in group if has_score(row)]
+        rows = [row for row in group if is_graded(row)]
     else:
         rows = [row for row in group if row["reward" if kind == "max" else "correct"] is not None]
     if not (k := min(k, len(rows))):
@@ -218,9 +234,7 @@ def _diversity_kinds(groups: Sequence[SavedGroup]) -> list[str]:
 
 def _by_category(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """Numbers come first, in their order."""
-    members: dict[str, list[Group]] = {}
-    for group in groups:
-        members.setdefault(group.request.problem.category or UNCATEGORISED, []).append(group)
+    members = group_by(groups, lambda group: group.request.problem.category or UNCATEGORISED)
     if members.keys() == {UNCATEGORISED}:
         return {}
     names = sorted(
@@ -237,6 +251,27 @@ def token_metrics(groups: Sequence[Group]) -> Metrics:
         "prompt": sum(len(group.prompt.token_ids) for group in groups),
         "completion": sum(len(r.completion.token_ids) for group in groups for r in group.rollouts),
     }
+
+
+def generated_tokens(history: Iterable[Metrics]) -> float:
+    """How many tokens these training steps have sampled."""
+    return sum(row.get("tokens/completion", 0) for row in history)
+
+
+def leading_scores(names: Iterable[str]) -> dict[str, str]:
+    """For each set, its lowest pass@k among these metrics or, without correctness, its reward."""
+    leading: dict[str, str] = {}
+    for name in names:  # They are logged in the order of k.
+        match = re.fullmatch(r"eval/(?!reward/)(?:([^/]+)/)?(pass@\d+|reward)", name)
+        if match and "pass@" not in leading.get(subset := match[1] or MAIN_SET, ""):
+            leading[subset] = name
+    return leading
+
+
+def trained_origins(names: Iterable[str]) -> list[str]:
+    """The tasks or data sources that have figures of their own among these metrics."""
+    pattern = "train/(?!reward/|plugin/)([^/]+)/problems"
+    return [match[1] for name in names if (match := re.fullmatch(pattern, name))]
 
 
 def interval_names(name: str) -> list[str]:

@@ -1,17 +1,18 @@
 """The closing table, and a few real responses, on standard output."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ramet.config.task import MEAN
 from ramet.metrics.console import escape_control
-from ramet.metrics.rollouts import DIVERSITY, interval_names, strip_prefix
+from ramet.metrics.rollouts import DIVERSITY, group_by, interval_names, strip_prefix
 from ramet.rewards.records import shown_response
-from ramet.types import SAVED, Metrics, Stage
+from ramet.types import SAVED, Metrics, Row, Stage
 
 SHOWN_PROBLEMS = 4
 SHOWN_CATEGORIES = 40
@@ -31,19 +32,25 @@ def print_summary(stages: Sequence[Stage], metrics: Metrics, out: Path | None) -
 
 def score_tables(stages: Sequence[Stage], metrics: Metrics) -> dict[str, list[list[str]]]:
     """Each evaluation set's title and rows, the header first. `metrics` may have a `change/`."""
-    tables, last = {}, stages[-1].metrics if stages else {}
-    for key in (key for key in last if re.fullmatch("([^/]+/)?problems", key)):
+    if not stages:
+        return {}
+    tables = {}
+    last = stages[-1]
+    for key in (key for key in last.metrics if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
-        what = "problems" if stages[-1].name == SAVED else "held-out problems"
-        what = f"{prefix.rstrip('/')} problems" if prefix else what
-        intervals = ", with 95% intervals" if f"{prefix}correct" in last else ""
-        title = f"On {last[key]:.0f} {what}{intervals}:"
+        what = "problems" if last.name == SAVED else f"{prefix.rstrip('/') or 'held-out'} problems"
+        if not prefix and len(sources := _by_origin(last)) > 1:
+            what += f" ({', '.join(sources)} together)"
+        intervals = ", with 95% intervals" if f"{prefix}correct" in last.metrics else ""
+        title = f"On {last.metrics[key]:.0f} {what}{intervals}:"
         tables[title] = _rows(stages, prefix, strip_prefix("change", metrics))
+    if strip_prefix(MEAN, last.metrics) and f"{MEAN}/problems" not in last.metrics:
+        tables["The weighted mean of the tasks:"] = _rows(stages, f"{MEAN}/", {})
     return tables
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str) -> None:
-    _console().print("", _table(header, rows), escape_control(note), sep="\n")
+    _console().print("", _table(header, rows), *filter(None, [escape_control(note)]), sep="\n")
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -78,53 +85,64 @@ def _rows(stages: Sequence[Stage], prefix: str, paired: Metrics) -> list[list[st
 
 def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
     """The rows of one set's table. Categories are shown if there are several, and not too many."""
-    own = [key.removeprefix(prefix) for key in metrics if key.startswith(prefix)]
-    names = [name for kind in ("pass@", "max@") for name in own if name.startswith(kind)]
+    logged = [key.removeprefix(prefix) for key in metrics if key.startswith(prefix)]
+    names = [name for kind in ("pass@", "max@") for name in logged if name.startswith(kind)]
+    headline = "pass@1" if any(name.startswith("pass@") for name in names) else "reward"
     most = max((int(name.partition("@")[2]) for name in names), default=1)
-    names += [name for kind in DIVERSITY if (name := f"{kind}@{most}") in own]
-    names += [name for name in ("reward", "valid", "truncated", "turns") if name in own]
+    names += [name for kind in DIVERSITY if (name := f"{kind}@{most}") in logged]
+    names += [name for name in ("reward", "valid", "truncated", "turns") if name in logged]
     names += [name for name in ("ungraded", "timeouts", "failures") if metrics.get(prefix + name)]
-    headline = "pass@1" if "correct" in own else "reward"
     names.sort(key=lambda name: name != headline)
     labels = {prefix + name: name for name in names}
-    for name in own:
+    for name in logged:
         if match := re.fullmatch(f"family/([^/]+)/({headline}|pass@{most})", name):
             labels[prefix + name] = f"{match[2]}, family {match[1]}"
-    categories = [
-        match[1] for name in own if (match := re.fullmatch("(?s)category/(.+)/problems", name))
-    ]
-    if 1 < len(categories) <= SHOWN_CATEGORIES:
-        for name in categories:
-            key = f"{prefix}category/{name}"
-            labels[f"{key}/{headline}"] = (
-                f"{headline}, {_printable(name)} (n={metrics[f'{key}/problems']:.0f})"
-            )
+    categories = [m for name in logged if (m := re.fullmatch("(?s)(category/(.+))/problems", name))]
+    for match in categories if 1 < len(categories) <= SHOWN_CATEGORIES else ():
+        label = f"{headline}, {_printable(match[2])} (n={metrics[prefix + match[0]]:.0f})"
+        labels[f"{prefix}{match[1]}/{headline}"] = label
     return labels
 
 
 def _cell(metrics: Metrics, key: str) -> str:
     if key not in metrics:
         return ""
-    ends = "-".join(f"{metrics[end]:.2f}" for end in interval_names(key))
+    ends = "-".join(f"{metrics[end]:.2f}" for end in interval_names(key) if end in metrics)
     return f"{metrics[key]:.3f} ({ends})" if ends else f"{metrics[key]:.3f}"
 
 
 def _responses(stages: Sequence[Stage]) -> list[str]:
     """Each stage's first response to the first few problems: a fixed choice, not the best ones."""
     firsts = [{row["problem"]: row for row in reversed(stage.rollouts)} for stage in stages]
-    prompts = {row["problem"]: row["prompt"] for row in stages[-1].rollouts}
     width = max(len(stage.name) for stage in stages)
     lines = ["\nThe first response to each of the first problems:"]
-    for problem, question in list(distinctive_lines(prompts).items())[:SHOWN_PROBLEMS]:
+    for problem, question in _first_questions(stages[-1]):
         lines.append(f"\n{_printable(question)}")
         for stage, rows in zip(stages, firsts, strict=True):
             if row := rows.get(problem):
                 scored = "ungraded" if row["reward"] is None else f"{row['reward']:5.2f}"
                 verdict = {True: "right", False: "wrong", None: scored}[row["correct"]]
-                lines.append(
-                    f"  {stage.name:<{width}}  {verdict}  {_printable(shown_response(row))}"
-                )
+                response = _printable(shown_response(row))
+                lines.append(f"  {stage.name:<{width}}  {verdict}  {response}")
     return lines
+
+
+def _first_questions(stage: Stage) -> Iterator[tuple[str, str]]:
+    """A few problems' ids and questions, with at least one of each task or data source."""
+    origins = _by_origin(stage)
+    for name, rows in origins.items():
+        questions = distinctive_lines({row["problem"]: row["prompt"] for row in rows})
+        for problem in list(questions)[: max(1, SHOWN_PROBLEMS // len(origins))]:
+            yield problem, f"{name}: {questions[problem]}" if name else questions[problem]
+
+
+def _by_origin(stage: Stage) -> dict[str, list[Row]]:
+    """The responses of each task or data source that has scores of its own, or else all as ""."""
+
+    def origin(row: Row) -> str:
+        return row["task"] if f"{row.get('task')}/problems" in stage.metrics else ""
+
+    return group_by(stage.rollouts, origin)
 
 
 def distinctive_lines(prompts: dict[str, str]) -> dict[str, str]:
@@ -132,14 +150,14 @@ def distinctive_lines(prompts: dict[str, str]) -> dict[str, str]:
     if len(set(prompts.values())) < 2:
         return prompts
     common = set.intersection(*(set(text.split("\n")) for text in prompts.values()))
-    own = {
+    rest = {
         problem: "\n".join(line for line in text.split("\n") if line not in common)
         for problem, text in prompts.items()
     }
-    tag = re.search(r"<[^<>]+>$", next(iter(own.values())))  # A template ends the turn with one.
-    if tag and all(text.endswith(tag[0]) for text in own.values()):
-        return {problem: text.removesuffix(tag[0]) for problem, text in own.items()}
-    return own
+    tag = re.search(r"<[^<>]+>$", next(iter(rest.values())))  # A template ends the turn with one.
+    if tag and all(text.endswith(tag[0]) for text in rest.values()):
+        return {problem: text.removesuffix(tag[0]) for problem, text in rest.items()}
+    return rest
 
 
 def _printable(text: str) -> str:

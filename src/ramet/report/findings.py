@@ -7,7 +7,7 @@ from ramet.metrics.estimators import paired_interval
 from ramet.metrics.rollouts import interval_names
 from ramet.report.plots import ReportSection
 from ramet.report.stored import Arms, StoredRun
-from ramet.runs.scores import Scores, grading_differences, read_scores
+from ramet.runs.scores import Scores, grading_differences, join_metric, read_scores, split_metric
 
 Evaluation = tuple[StoredRun, int]
 """A run, and a step at which it was evaluated."""
@@ -24,28 +24,41 @@ def describe_results(arms: Arms) -> ReportSection:
     for label, (run, *_) in arms.items():
         paragraphs = []
         for subset, metric in run.sets.items():
-            paragraphs.append(_progress(run, subset, metric))
-            if run is not baseline:
+            paragraphs.append(_progress(run, metric))
+            if run is not baseline and not run.is_mean(subset):
                 paragraphs[-1] += f" {_against(baseline, run, metric, first, label)}"
         name = f"{label}: " if len(arms) > 1 else ""
         lead += [name + text for text in paragraphs or ["There is no evaluation."]]
     return ReportSection("Result", note=NOTE, lead=lead)
 
 
-def _progress(run: StoredRun, subset: str, metric: str) -> str:
+def _progress(run: StoredRun, metric: str) -> str:
     """The levels are the logged ones, as the curves' are. Only a paired change needs rollouts."""
-    values, (prefix, _, name) = run.columns[metric], metric.rpartition("/")
+    values = run.columns[metric]
     first, last = min(values), max(values)
-    problems = f"{run.columns[f'{prefix}/problems'][last]:,.0f} {subset or 'held-out'} problems"
-    text = f"{name.replace('reward', 'The mean reward')} on {problems} is {values[last]:.3f}"
+    text = f"{_subject(run, metric, last)} is {values[last]:.3f}"
     if ends := [run.columns[end][last] for end in interval_names(metric) if end in run.columns]:
         text += f" ({ends[0]:.2f} to {ends[1]:.2f})"
     if first < last:
-        change = _difference((run, first), (run, last), metric, "a rise", "a fall")
-        text += f" at step {last}, and was {values[first]:.3f} at step {first}. The change {change}"
+        text += f" at step {last}, and was {values[first]:.3f} at step {first}"
+        if not run.is_mean(split_metric(metric)[0]):
+            change = _difference((run, first), (run, last), metric, "a rise", "a fall")
+            text += f". The change {change}"
     for base in run.columns.get(metric.replace("eval/", "base/", 1), {}).values():
         text += f". The base model's is {base:.3f}"
     return f"{text}."
+
+
+def _subject(run: StoredRun, metric: str, step: int) -> str:
+    subset, score = split_metric(metric)
+    if run.is_mean(subset):
+        weights = ", ".join(f"{task} {w:g}" for task, w in run.config.task_weights().items())
+        return f"The weighted mean of the tasks' {score} (weights: {weights})"
+    count = run.columns[join_metric(subset, "problems")][step]
+    sources = [name for name in run.origins if name in run.sets]
+    pooled = f" ({', '.join(sources)} together)" if not subset and len(sources) > 1 else ""
+    what = f"{count:,.0f} {subset or 'held-out'} problems{pooled}"
+    return f"{score.replace('reward', 'The mean reward')} on {what}"
 
 
 def _against(baseline: StoredRun, run: StoredRun, metric: str, first: str, label: str) -> str:

@@ -1,10 +1,8 @@
 """report.html: one file that needs no network, in which every text is escaped."""
 
 import logging
-import math
 import os
 import secrets
-import time
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
@@ -13,21 +11,22 @@ from urllib.parse import quote
 import jinja2
 
 from ramet.errors import first_line
-from ramet.metrics.callbacks import Callback, Event
+from ramet.metrics.callbacks import Callback, Event, Pacer
+from ramet.metrics.rollouts import strip_prefix
 from ramet.report.findings import describe_results
 from ramet.report.plots import ReportSection, Table, colour, export, to_svg
 from ramet.report.responses import list_problems
 from ramet.report.sections import build_sections
-from ramet.report.stored import Arms, StoredRun, describe_settings
+from ramet.report.settings import describe_settings
+from ramet.report.stored import Arms, StoredRun
 from ramet.runs.atomic import writing_into
 from ramet.runs.folder import RunFolder
+from ramet.runs.migrate import is_former_report
 
 log = logging.getLogger(__name__)
 
 MAX_WARNINGS = 50
 QUICK_SECONDS = 0.5
-MAX_SHARE = 0.02
-"""A report that is not quick takes at most this share of the time, however long the run grows."""
 
 
 def write_report(
@@ -35,12 +34,12 @@ def write_report(
     title: str,
     arms: Arms,
     comparison: ReportSection | None = None,
-    metric: str = "",
+    metrics: Collection[str] = (),
     formats: Collection[str] = (),
 ) -> None:
     """Writes the page and, in each of `formats`, its charts and tables as files beside it."""
     shown = [comparison or describe_results(arms)]
-    shown += [describe_settings(arms), *build_sections(arms, metric)] if arms else []
+    shown += [describe_settings(arms), *build_sections(arms, metrics)] if arms else []
     runs = {
         f"{label}/{run.folder.path.name}" if comparison else label: run
         for label, seeds in arms.items()
@@ -68,18 +67,11 @@ def write_report(
         draw=to_svg,
         colour=colour,
     )
-    with writing_into(path.parent, is_ours=_is_report) as scratch:
+    with writing_into(path.parent, is_ours=is_former_report, is_large=False) as scratch:
         # A model can write half of a surrogate pair, which no encoding holds.
         (scratch / path.name).write_bytes(page.encode("utf-8", "backslashreplace"))
         if formats:
             export(shown, scratch / path.stem, formats)
-
-
-def _is_report(path: Path) -> bool:
-    """Tells a page that ramet wrote where there is no record of it, as in an older run's folder."""
-    with path.open("rb") as file:
-        head = file.read(2000)
-    return b"script-src 'nonce-" in head and " · ramet</title>".encode() in head
 
 
 def _link(page: Path, target: Path) -> str:
@@ -110,23 +102,24 @@ class LiveReport(Callback):
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._next = 0.0
+        self._pacer = Pacer(QUICK_SECONDS)
+        self._has_failed = False
 
     def on_log(self, event: Event) -> None:
-        if event.rollouts and event.step < event.steps and time.monotonic() >= self._next:
-            self._write()
+        if (
+            strip_prefix("eval", event.metrics)
+            and event.step < event.steps
+            and not self._has_failed
+        ):
+            self._pacer.call_if_due(self._write)
 
     def on_train_end(self, event: Event) -> None:
         self._write()
 
     def _write(self) -> None:
-        start = time.monotonic()
         try:
             if run := StoredRun.read(self._folder):
                 write_report(self._folder.report, run.name, {run.name: [run]})
         except Exception as error:  # The run matters more than its picture.
             log.warning("%s could not be written (%s).", self._folder.report, first_line(error))
-            self._next = math.inf  # It is tried once more, when the run ends.
-            return
-        taken = time.monotonic() - start
-        self._next = start + taken / MAX_SHARE if taken > QUICK_SECONDS else 0.0
+            self._has_failed = True  # It is tried once more, when the run ends.

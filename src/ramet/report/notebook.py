@@ -3,43 +3,51 @@
 import base64
 import io
 import re
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from ramet.metrics.callbacks import Callback, Event
-from ramet.metrics.rollouts import interval_names
+from ramet.metrics.callbacks import Callback, Event, Pacer
+from ramet.metrics.console import CellOutput
+from ramet.metrics.rollouts import interval_names, leading_scores, trained_origins
 from ramet.report.plots import Chart, Line, draw_row
 from ramet.types import Metrics
 
-DRAWING_SHARE = 0.02
-"""The most of a run's time that redrawing takes."""
 
-
-def curve(history: Sequence[Metrics], names: Sequence[str], title: str = "") -> Chart:
+def curve(history: Sequence[Metrics], title: str, names: Mapping[str, str]) -> Chart:
+    """`names` has the metric of each line, by its label."""
     lines = []
-    for colour, name in enumerate(names):
+    for colour, (label, name) in enumerate(names.items()):
         rows = [row for row in history if name in row]
         ends = interval_names(name)
         band = [(row[ends[0]], row[ends[1]]) for row in rows if ends and ends[0] in row]
         steps, values = [row["step"] for row in rows], [row[name] for row in rows]
-        lines.append(Line(name.rpartition("/")[2], steps, values, band, colour))
-    return Chart(title or names[0], lines)
+        lines.append(Line(label, steps, values, band, colour))
+    return Chart(title, lines)
 
 
 def usual_curves(history: Sequence[Metrics]) -> list[Chart]:
-    """The training reward, or else the loss, and the held-out pass@k, or else the reward."""
+    """The training reward, or else the loss, and the held-out pass@k, or else the reward.
+
+    Several tasks or data sources each have their own lines.
+    """
     known = dict.fromkeys(name for row in history for name in row)
-    trained = [name for name in ("train/reward", "train/loss") if name in known][:1]
-    if not trained:
+    if not (whole := next((name for name in ("train/reward", "train/loss") if name in known), "")):
         return []
+    origins = trained_origins(known)
+    trained = {task: name for task in origins if (name := f"train/{task}/reward") in known}
     passes = [name for name in known if re.fullmatch(r"eval/pass@\d+", name)]
-    shown = [*dict.fromkeys(passes[:1] + passes[-1:] or known.keys() & {"eval/reward"})]
-    held_out = [curve(history, shown, "Held-out problems")] if shown else []
-    return [curve(history, trained), *held_out]
+    leading = leading_scores(known)
+    shown = [*leading.values()] if origins else passes[:1] + passes[-1:] or [leading.get("", "")]
+    held_out = {name.removeprefix("eval/"): name for name in shown if name}
+    charts = [
+        curve(history, whole, trained or {whole.removeprefix("train/"): whole}),
+        curve(history, "Held-out problems", held_out),
+    ]
+    return [chart for chart in charts if chart.lines]
 
 
-def image_html(charts: Sequence[Chart]) -> str:
+def curves_html(history: Sequence[Metrics]) -> str:
+    if not (charts := usual_curves(history)):
+        return ""
     file = io.BytesIO()
     draw_row(charts).savefig(file, format="png")
     data = base64.b64encode(file.getvalue()).decode()
@@ -50,24 +58,12 @@ class LiveCurve(Callback):
     """Redraws the curves in a cell's output as the run proceeds."""
 
     def __init__(self) -> None:
-        self._handle: Any = None
-        self._next = 0.0
+        self._cell = CellOutput()
+        self._pacer = Pacer()
 
     def on_log(self, event: Event) -> None:
-        from IPython.display import HTML, display
-
-        if (start := time.monotonic()) < self._next or not (charts := usual_curves(event.history)):
-            return
-        picture = HTML(image_html(charts))
-        if self._handle:
-            self._handle.update(picture)
-        else:
-            self._handle = display(picture, display_id=True)
-        self._next = start + (time.monotonic() - start) / DRAWING_SHARE
+        self._pacer.call_if_due(lambda: self._cell.show(curves_html(event.history)))
 
     def on_train_end(self, event: Event) -> None:
         """The `Result` has the finished curves."""
-        from IPython.display import HTML
-
-        if self._handle:
-            self._handle.update(HTML(""))
+        self._cell.show("")

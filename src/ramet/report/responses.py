@@ -1,14 +1,14 @@
 """Every evaluation problem with its responses, as the data that the page searches and shows."""
 
 from bisect import bisect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
-from ramet.metrics.rollouts import split_groups
+from ramet.metrics.rollouts import group_by, is_graded, split_groups
 from ramet.metrics.summary import distinctive_lines
-from ramet.report.show import is_graded
+from ramet.report.show import response_with_turns
 from ramet.report.stored import Arms
-from ramet.rewards.records import shown_response
 from ramet.types import Row
 
 CHARACTERS = 3_000_000
@@ -34,26 +34,32 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
         for row, *_ in split_groups(run.folder.rollouts(f"eval-{step}", subset))
     ]
     has_keys = all("key" in row for row in saved)
-    firsts: dict[Hashable, dict[str, dict[int, Row]]] = {}
-    for row in saved:
-        key = row["key"] if has_keys else (row["problem"], row["prompt"])
-        firsts.setdefault(key, {}).setdefault(row["arm"], {}).setdefault(row["step"], row)
+    by_problem = group_by(saved, lambda r: r["key"] if has_keys else (r["problem"], r["prompt"]))
     questions = distinctive_lines({row["prompt"]: row["prompt"] for row in saved})
-    for number, by_arm in enumerate(firsts.values()):
-        rows = [row for by_step in by_arm.values() for row in by_step.values()]
-        authors: dict[tuple[int, str, str], list[str]] = {}
-        for row in rows:
-            response = row["step"], row["verdict"], shown_response(row)
-            authors.setdefault(response, []).append(row["arm"])
+    origins = {name for run, *_ in arms.values() for name in run.origins}
+    for number, copies in enumerate(by_problem.values()):
+        rows = [row for row, *_ in group_by(copies, itemgetter("arm", "step")).values()]
+        by_arm = group_by(rows, itemgetter("arm"))
+        same = group_by(rows, lambda row: (row["step"], row["verdict"], response_with_turns(row)))
+        problem, task = rows[0]["problem"], rows[0].get("task")
+        label = subset or (task if task in origins else "")
         yield {
-            "id": f"{subset} · {rows[0]['problem']}" if subset else rows[0]["problem"],
+            "id": problem
+            if not label or problem.startswith(f"{label}/")
+            else f"{label} · {problem}",
+            "task": label,
             "text": questions[rows[0]["prompt"]].strip() or rows[0]["prompt"],
             "prompt": "" if number else rows[0]["prompt"],
             "gold": "" if (gold := rows[0].get("ground_truth")) is None else str(gold),
-            "outcomes": {label: _outcome(*steps.values()) for label, steps in by_arm.items()},
+            "outcomes": {arm: _outcome(*stages) for arm, stages in by_arm.items()},
             "responses": [
-                {"arms": labels, "step": step, "verdict": verdict, "text": text}
-                for (step, verdict, text), labels in sorted(authors.items(), key=lambda a: a[0][0])
+                {
+                    "arms": [row["arm"] for row in authors],
+                    "step": step,
+                    "verdict": verdict,
+                    "text": text,
+                }
+                for (step, verdict, text), authors in sorted(same.items(), key=lambda a: a[0][0])
             ],
         }
 

@@ -8,7 +8,7 @@ from typing import Any
 from ramet.errors import UsageError, suggestion
 from ramet.metrics.console import in_notebook
 from ramet.metrics.summary import score_tables
-from ramet.report.notebook import curve, image_html, usual_curves
+from ramet.report.notebook import curve, curves_html, usual_curves
 from ramet.report.plots import draw_row
 from ramet.runs.folder import RunFolder
 from ramet.types import Metrics, Stage
@@ -22,7 +22,8 @@ class Result:
         out: The folder that was written, if any.
         metrics: The last line of `metrics.jsonl`.
         stages: The evaluations of the base model, any warm start and the final policy, in order.
-            Each has a `name`, `metrics` such as `pass@1` or `reward`, and `rollouts`.
+            Each has a `name`, `metrics` such as `pass@1` or `reward`, and `rollouts`. In a mix
+            the metrics are `TASK/pass@1` and `mean/pass@1`, and each rollout has its `task`.
         history: Every line of `metrics.jsonl`. `pandas.DataFrame(result.history)` is a table.
 
     Examples:
@@ -44,8 +45,8 @@ class Result:
         for name in names:
             if name not in known:
                 raise UsageError(f"The run has no metric {name!r}.{suggestion(name, known)}")
-        charts = [curve(self.history, [name]) for name in names] or usual_curves(self.history)
-        if not charts:
+        charts = [curve(self.history, name, {name.rpartition("/")[2]: name}) for name in names]
+        if not (charts := charts or usual_curves(self.history)):
             raise UsageError("There are no steps to plot. The scores are in `metrics`.")
         return draw_row(charts)
 
@@ -54,8 +55,7 @@ class Result:
         for title, (header, *rows) in score_tables(self.stages, self.metrics).items():
             lines = [_html_row("th", header), *(_html_row("td", row) for row in rows)]
             parts.append(f"<p>{html.escape(title)}</p><table>{''.join(lines)}</table>")
-        if charts := usual_curves(self.history):
-            parts.append(image_html(charts))
+        parts.append(curves_html(self.history))
         if self.out is not None:
             parts.append(f"<p>Saved in <code>{html.escape(str(self.out))}</code></p>")
         return "".join(parts)

@@ -2,19 +2,23 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
+from ramet.config.task import MEAN
 from ramet.metrics.console import duration
-from ramet.metrics.rollouts import interval_names
+from ramet.metrics.rollouts import group_by, interval_names
 from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
 from ramet.report.stored import Arms, StoredRun, arm_colours, has_seeds
+from ramet.runs.scores import join_metric, split_metric
+from ramet.types import ONLY_TASK
 
 MAX_POINTS = 300
 MAX_ROWS = 100
 TRAINING = {
+    "train/problems": "Prompts in a step",
     "train/length": "Response length, in tokens",
     "train/turns": "Turns in an episode",
     "train/tool_calls": "Calls of tools in an episode",
@@ -25,6 +29,7 @@ TRAINING = {
     "train/grad_norm": "Gradient norm",
     "train/explained_variance": "Variance that the critic explains",
 }
+SAMPLERS = {"prompting/(.+)/prob": "Prompt families", "curriculum/(.+)/weight": "Category weights"}
 PASS_AT_K = "pass@k is the chance that at least one of k responses to a problem is correct."
 DIVERSITY = {
     "clusters": "clusters@k is how many different lines of reasoning there are among k responses "
@@ -44,52 +49,101 @@ PHASES = {
 }
 
 
-def build_sections(started: Arms, metric: str = "") -> list[ReportSection]:
-    """`metric` is one that a study is judged by."""
-    arms = {label: _furthest(runs) for label, runs in started.items()}
-    colours = arm_colours(arms)
-    names = list(dict.fromkeys(n for runs in arms.values() for run in runs for n in run.columns))
+class Curves:
+    """Charts of the metrics that any of the runs has logged, with a line for each arm."""
 
-    def curve(name: str, title: str) -> Chart:
-        lines = (_line(a, arms[a], name, colours[a], interval=not has_seeds(arms)) for a in arms)
+    def __init__(self, arms: Arms) -> None:
+        self.arms = arms
+        self.firsts = [run for run, *_ in arms.values()]
+        self.names = [*dict.fromkeys(n for runs in arms.values() for r in runs for n in r.columns)]
+        self.tasks = [*dict.fromkeys(t for r in self.firsts for t in r.config.tasks or [ONLY_TASK])]
+        self.origins = [*dict.fromkeys(name for run in self.firsts for name in run.origins)]
+        self._colours = arm_colours(arms)
+
+    def matching(self, pattern: str) -> list[Chart]:
+        return [self._chart(name) for name in self.names if re.fullmatch(pattern, name)]
+
+    def ks(self, kind: str) -> list[int]:
+        """Every k that a score such as pass was measured at, in any set."""
+        matches = (re.fullmatch(rf"eval/([^/]+/)?{kind}@(\d+)", name) for name in self.names)
+        return sorted({int(match[2]) for match in matches if match})
+
+    def _chart(self, name: str) -> Chart:
+        title = TRAINING.get(name, name)
+        if any(run.is_mean(split_metric(name)[0]) for run in self.firsts):
+            title += ", the weighted mean of the tasks"
+        lines = (
+            _line(label, runs, name, self._colours[label], interval=not has_seeds(self.arms))
+            for label, runs in self.arms.items()
+        )
         return Chart(title, [line for line in lines if line.x])
 
-    def curves(pattern: str) -> list[Chart]:
-        return [curve(n, TRAINING.get(n, n)) for n in names if re.fullmatch(pattern, n)]
 
-    leading = {metric, *(name for run, *_ in arms.values() for name in run.sets.values())}
-    ks = sorted(int(name[10:]) for name in names if re.fullmatch(r"eval/pass@\d+", name))
-    ks = ks if any(name.startswith("eval/pass@") for name in leading) else []
-    passes = [f"eval/([^/]+/)?pass@({k})" for k in ks[:1] + ks[-1:]]
-    learning = curves("|".join([*map(re.escape, leading), *passes])) + _by_k(arms, ks)
-    learning += [c for c in curves("eval/([^/]+/)?ungraded") if any(any(o.y) for o in c.lines)]
-    band = "the range of the seeds" if has_seeds(arms) else "a 95% interval over the problems"
-    note = f"{PASS_AT_K if ks else ''} A band is {band}." if ks or has_seeds(arms) else ""
+def build_sections(started: Arms, metrics: Collection[str] = ()) -> list[ReportSection]:
+    """`metrics` are those that a study is judged by."""
+    arms = {label: _furthest(runs) for label, runs in started.items()}
+    curves = Curves(arms)
+    learning = _learning(curves, metrics)
     if any(len(arms[label]) < len(runs) for label, runs in started.items()):
-        note += " From here on, a run that is behind the others of its arm is left out."
-    rewards = curves("train/reward/.+")
-    most = max((int(name[14:]) for name in names if name.startswith("eval/clusters@")), default=0)
-    measures = {kind: text for kind, text in DIVERSITY.items() if f"eval/{kind}@{most}" in names}
-    diversity = _without_repeats(curves(f"eval/({'|'.join(measures)})@{most}"))
+        behind = " From here on, a run that is behind the others of its arm is left out."
+        learning = replace(learning, note=learning.note + behind)
+    origins = "|".join(curves.origins)
+    by_task = {
+        name.replace("/", f"/({origins})/"): f"{TRAINING[name]}, by task" for name in TRAINING
+    }
+    pooled = f"These are of {', '.join(curves.origins)} together." if origins else ""
     sections = [
-        ReportSection("Learning", learning + curves("train/reward"), note=note),
-        ReportSection("Diversity", diversity, note=" ".join(measures.values())),
-        ReportSection("Rewards", rewards if len(rewards) > 1 else []),
-        ReportSection("Training", curves("|".join(TRAINING))),
-        ReportSection("Prompts and curriculum", _weights(arms)),
-        ReportSection("By category", [], _scores(arms, names, "category", ".+"), CATEGORIES),
-        ReportSection("By prompt family", tables=_scores(arms, names, "family", "[^/]+")),
+        learning,
+        _diversity(curves),
+        ReportSection("Rewards", _named_rewards(curves)),
+        ReportSection("By task", _charts_by_arm(arms, by_task)),
+        ReportSection("Training", curves.matching("|".join(TRAINING)), note=pooled),
+        ReportSection("Prompts and curriculum", _charts_by_arm(arms, SAMPLERS)),
+        ReportSection("By category", [], _scores(curves, "category", ".+"), CATEGORIES),
+        ReportSection("By prompt family", tables=_scores(curves, "family", "[^/]+")),
         ReportSection("Where the time went", tables=_times(arms)),
     ]
     return [section for section in sections if section.charts or section.tables]
 
 
-def _without_repeats(charts: Sequence[Chart]) -> list[Chart]:
+def _learning(curves: Curves, metrics: Collection[str]) -> ReportSection:
+    """Each set's held-out scores, and each task's training reward."""
+    leading = {*metrics, *(name for run in curves.firsts for name in run.sets.values())}
+    ks = curves.ks("pass") if any("pass@" in name for name in leading) else []
+    patterns = [*map(re.escape, leading), *(f"eval/([^/]+/)?pass@{k}" for k in ks[:1] + ks[-1:])]
+    charts = curves.matching("|".join(patterns))
+    band = (
+        "the range of the seeds" if has_seeds(curves.arms) else "a 95% interval over the problems"
+    )
+    note = f"{PASS_AT_K if ks else ''} A band is {band}." if ks or has_seeds(curves.arms) else ""
+    weights = [run.config.task_weights() for run in curves.firsts]
+    if any(each != weights[0] for each in weights):
+        charts = [chart for chart in charts if not chart.title.startswith(f"eval/{MEAN}/")]
+        note += " The runs weigh their tasks differently, so their weighted means are not drawn."
+    charts += [chart for task in curves.tasks for chart in _by_k(curves.arms, task, ks)]
+    ungraded = curves.matching("eval/([^/]+/)?ungraded")
+    charts += [chart for chart in ungraded if any(any(line.y) for line in chart.lines)]
+    charts += [] if all(weights) else curves.matching("train/reward")
+    charts += curves.matching(f"train/({'|'.join(curves.origins)})/reward")
+    return ReportSection("Learning", charts, note=note)
+
+
+def _diversity(curves: Curves) -> ReportSection:
     """Charts with the same lines are drawn once, under all their titles."""
-    twins: dict[str, list[Chart]] = {}
-    for chart in charts:
-        twins.setdefault(repr(chart.lines), []).append(chart)
-    return [replace(same[0], title=" = ".join(c.title for c in same)) for same in twins.values()]
+    prefixes = "|".join(join_metric(task, "") for task in curves.tasks)
+    most = max(curves.ks("clusters"), default=0)
+    by_kind = {kind: curves.matching(f"({prefixes}){kind}@{most}") for kind in DIVERSITY}
+    twins = group_by((c for charts in by_kind.values() for c in charts), lambda c: repr(c.lines))
+    charts = [replace(same[0], title=" = ".join(c.title for c in same)) for same in twins.values()]
+    note = " ".join(text for kind, text in DIVERSITY.items() if by_kind[kind])
+    return ReportSection("Diversity", charts, note=note)
+
+
+def _named_rewards(curves: Curves) -> list[Chart]:
+    """A task's only reward is drawn already, as its training reward."""
+    prefixes = [f"train/{task}".rstrip("/") for task in curves.tasks]
+    by_task = (curves.matching(f"{prefix}/reward/.+") for prefix in prefixes)
+    return [chart for charts in by_task if len(charts) > 1 for chart in charts]
 
 
 def _furthest(runs: Sequence[StoredRun]) -> list[StoredRun]:
@@ -128,10 +182,11 @@ def _before_and_after(runs: Sequence[StoredRun], name: str) -> list[float]:
     return [fmean(values[end(values)] for values in by_run) for end in ends if by_run]
 
 
-def _by_k(arms: Arms, ks: Sequence[int]) -> list[Chart]:
+def _by_k(arms: Arms, task: str, ks: Sequence[int]) -> list[Chart]:
     lines: list[Line] = []
     for (label, runs), colour in zip(arms.items(), arm_colours(arms).values(), strict=True):
-        by_k = {k: means for k in ks if (means := _before_and_after(runs, f"eval/pass@{k}"))}
+        names = {k: join_metric(task, f"pass@{k}") for k in ks}
+        by_k = {k: means for k in ks if (means := _before_and_after(runs, names[k]))}
         for when, y in zip(("before", "after"), zip(*by_k.values(), strict=False), strict=False):
             name = f"{label}, {when}" if len(arms) > 1 else when
             line = Line(name, [*by_k], [*y], [], colour, dashed=when == "before")
@@ -140,12 +195,13 @@ def _by_k(arms: Arms, ks: Sequence[int]) -> list[Chart]:
                 lines[twins[0]] = replace(line, label=when, colour=len(COLOURS) - 1)
             else:
                 lines.append(line)
-    return [Chart("pass@k against k, before and after RL", lines, "k")] if len(ks) > 1 else []
+    title = "pass@k against k, before and after RL" + (f": {task}" if task else "")
+    return [Chart(title, lines, "k")] if len(ks) > 1 and lines else []
 
 
-def _weights(arms: Arms) -> list[Chart]:
+def _charts_by_arm(arms: Arms, kinds: Mapping[str, str]) -> list[Chart]:
+    """For each arm and pattern, a chart with a line for each metric that matches it."""
     charts = []
-    kinds = {"prompting/(.+)/prob": "Prompt families", "curriculum/(.+)/weight": "Category weights"}
     for label, runs in arms.items():
         for pattern, title in kinds.items():
             matches = [m for name in runs[0].columns if (m := re.fullmatch(pattern, name))]
@@ -158,20 +214,31 @@ def _weights(arms: Arms) -> list[Chart]:
     return charts
 
 
-def _scores(arms: Arms, names: Sequence[str], kind: str, pattern: str) -> list[Table]:
-    """Arms that were evaluated on different numbers of problems each have their count."""
-    by_reward = any(run.sets.get("") == "eval/reward" for run, *_ in arms.values())
-    metric, rows = "reward" if by_reward else "pass@1", []
-    matches = [m for n in names if (m := re.fullmatch(f"(eval/{kind}/({pattern}))/{metric}", n))]
-    for name, prefix, label in (match.group(0, 1, 2) for match in matches[:MAX_ROWS]):
-        counts = [max(_before_and_after(r, f"{prefix}/problems") or [0]) for r in arms.values()]
-        problems = " / ".join(f"{n:.0f}" for n in (counts if len({*counts}) > 1 else counts[:1]))
-        scores = ([f"{v:.3f}" for v in _before_and_after(runs, name)] for runs in arms.values())
-        rows.append([label, problems, *map(" → ".join, scores)])
-    note = f"{'The mean reward' if by_reward else metric}, in the first and the latest evaluation."
-    if len(matches) > len(rows):
-        note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
-    return [Table(f"By {kind}", [kind.title(), "Problems", *arms], rows, note)] if rows else []
+def _scores(curves: Curves, kind: str, pattern: str) -> list[Table]:
+    """A table for each task. Arms that had different numbers of problems each have their count."""
+    tables = []
+    for task in curves.tasks:
+        by_reward = any(run.sets.get(task, "").endswith("/reward") for run in curves.firsts)
+        score = "reward" if by_reward else "pass@1"
+        wanted = f"({join_metric(task, kind)}/({pattern}))/{score}"
+        matches = [match for name in curves.names if (match := re.fullmatch(wanted, name))]
+        rows = [_score_row(curves.arms, *match.group(0, 1, 2)) for match in matches[:MAX_ROWS]]
+        note = (
+            f"{'The mean reward' if by_reward else score}, in the first and the latest evaluation."
+        )
+        if len(matches) > len(rows):
+            note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
+        where = f" in {task}" if task else ""
+        header = [kind.title() + where, "Problems", *curves.arms]
+        tables += [Table(f"By {kind}{where}", header, rows, note)] if rows else []
+    return tables
+
+
+def _score_row(arms: Arms, metric: str, prefix: str, label: str) -> list[str]:
+    counts = [max(_before_and_after(runs, f"{prefix}/problems") or [0]) for runs in arms.values()]
+    problems = " / ".join(f"{n:.0f}" for n in (counts if len({*counts}) > 1 else counts[:1]))
+    scores = ([f"{v:.3f}" for v in _before_and_after(runs, metric)] for runs in arms.values())
+    return [label, problems, *map(" → ".join, scores)]
 
 
 def _times(arms: Arms) -> list[Table]:

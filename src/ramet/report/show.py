@@ -1,47 +1,68 @@
 """`ramet show`: one group of a run's responses, with their rewards and advantages."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from ramet.errors import UsageError, suggestion
-from ramet.metrics.rollouts import SavedGroup, split_groups
-from ramet.rewards.records import shown_response
+from ramet.metrics.rollouts import SavedGroup, group_by, is_graded, split_groups
+from ramet.rewards.records import message_text, shown_response
 from ramet.runs.folder import RunFolder
 from ramet.types import Row
 
 LISTED = 12
-"""The most other groups of the step that are named."""
+"""The most other problems or tasks of the step that are named."""
 
 
-def describe_group(run: RunFolder, step: int | None, problem: str | None, *, wrong: bool) -> str:
+def describe_group(
+    run: RunFolder, step: int | None, problem: str | None, *, wrong: bool, task: str | None = None
+) -> str:
     """The newest group that fits. Of a step's groups, one whose rewards differ comes first."""
-    seen: set[str] = set()
+    problems: set[str] = set()
+    tasks: set[str] = set()
     for title, groups in _files(run, step):
-        seen.update(group[0]["problem"] for group in groups)
+        by_task = group_by(groups, lambda group: str(group[0].get("task", "")))
+        tasks.update(by_task)
+        chosen = groups if task is None else by_task.get(task, [])
+        problems.update(group[0]["problem"] for group in chosen)
         fitting = [
             group
-            for group in groups
+            for group in chosen
             if problem in (None, group[0]["problem"])
             and (not wrong or any(row["correct"] is False for row in group))
         ]
         if fitting:
             shown = max(fitting, key=lambda group: any(row["advantage"] for row in group))
-            others = [group for group in groups if group is not shown]
-            return "\n\n".join([*_describe(title, shown, wrong=wrong), *_list(others)])
+            title += f", task {shown[0]['task']}" if len(by_task) > 1 else ""
+            others = {g[0]["problem"]: g for g in chosen if g is not shown}
+            rows = {name: [row for g in members for row in g] for name, members in by_task.items()}
+            lists = [_list("--problem", others), _list("--task", rows if len(rows) > 1 else {})]
+            return "\n\n".join([*_describe(title, shown, wrong=wrong), *filter(None, lists)])
     where = f"{run.path}" if step is None else f"Step {step} of {run.path}"
-    if not seen:
+    if not tasks:
         steps = run.rollout_steps("train")
         raise UsageError(f"{where} has no responses. The run is at step {max(steps, default=0)}.")
-    if problem is not None and problem not in seen:
-        raise UsageError(f"{where} has no problem {problem!r}.{suggestion(problem, seen)}")
+    if task is not None and task not in tasks:
+        raise UsageError(f"{where} has no task {task!r}. It has: {', '.join(sorted(tasks))}.")
+    if problem is not None and problem not in problems:
+        raise UsageError(f"{where} has no problem {problem!r}.{suggestion(problem, problems)}")
     return f"{where} has no response{f' to {problem}' if problem else ''} that is marked wrong."
 
 
-def is_graded(row: Row) -> bool:
-    """Whether a saved response has a score of its own. Training gives a failure the lowest one."""
-    has_score = row["reward"] is not None or (row["correct"] is not None and not row["rewards"])
-    return has_score and not row.get("timed_out") and "failure" not in row
+def response_with_turns(row: Row) -> str:
+    """A response or, for an episode, its transcript with each turn's reward and advantage."""
+    if "messages" not in row or not (rewards := row.get("turn_rewards")):
+        return shown_response(row)
+    notes = [f"turn {n}, reward {_number(reward)}" for n, reward in enumerate(rewards, 1)]
+    for turn, advantage in enumerate(row["turn_advantages"] or ()):
+        notes[turn] += f", advantage {advantage:+z.2f}"
+    lines = []
+    for message in reversed(row["messages"]):  # From the end, as the prompt can hold replies too.
+        note = f", {notes.pop()}" if message["role"] == "assistant" else ""
+        lines.append(f"[{message['role']}{note}] {message_text(message)}")
+        if not notes:
+            break
+    return "\n".join(reversed(lines))
 
 
 def describe_verdict(row: Row) -> str:
@@ -51,7 +72,7 @@ def describe_verdict(row: Row) -> str:
         named = ", ".join(f"{name} {_number(value)}" for name, value in row["rewards"].items())
         parts[-1] += f" ({named})"
     if row["advantage"] is not None:
-        parts.append(f"advantage {row['advantage']:+.2f}")
+        parts.append(f"advantage {row['advantage']:+z.2f}")
     parts += [f"{row['turns']} turns"] if "turns" in row else []
     parts.append(f"{row['tokens']} tokens")
     parts += [name.replace("_", " ") for name in ("truncated", "timed_out", "masked") if row[name]]
@@ -63,7 +84,7 @@ def _files(run: RunFolder, step: int | None) -> Iterator[tuple[str, list[SavedGr
     for kind, title in (("train", "Step"), ("eval", "The evaluation at step")):
         for number in reversed(run.rollout_steps(kind)):
             if step in (None, number):
-                yield f"{title} {number}", split_groups(run.rollouts(f"{kind}-{number}"))
+                yield f"{title} {number}", split_groups(run.rollouts_of_tasks(f"{kind}-{number}"))
 
 
 def _describe(title: str, group: SavedGroup, *, wrong: bool) -> Iterator[str]:
@@ -77,21 +98,24 @@ def _describe(title: str, group: SavedGroup, *, wrong: bool) -> Iterator[str]:
             verdict = describe_verdict(row) if graded else f"{row['tokens']} tokens"
             remark = row.get("failure") or row["feedback"]
             remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
-            yield f"{number}. {verdict}\n{_quoted(shown_response(row))}{remark}"
+            yield f"{number}. {verdict}\n{_quoted(response_with_turns(row))}{remark}"
 
 
-def _list(groups: list[SavedGroup]) -> list[str]:
-    has_correctness = any(row["correct"] is not None for group in groups for row in group)
-    column, names = "correct" if has_correctness else "reward", []
-    for group in groups[:LISTED]:
-        values = [row[column] for row in group if is_graded(row) and row[column] is not None]
-        mean = _number(fmean(values) if values else None)
-        score = f"{sum(values)}/{len(values)}" if has_correctness else mean
-        names.append(f"{group[0]['problem']} ({score})")
-    more = f" and {len(groups) - LISTED} more" if len(groups) > LISTED else ""
-    scores = "correct responses" if has_correctness else "mean rewards"
-    text = f"For --problem, with their {scores}: {', '.join(names)}{more}."
-    return [textwrap.fill(text, 100)] if groups else []
+def _list(flag: str, choices: Mapping[str, Sequence[Row]]) -> str:
+    """What else the flag could name, each with its correct responses or else its mean reward."""
+    names, kinds = [], set()
+    for name, rows in list(choices.items())[:LISTED]:
+        graded = [row for row in rows if is_graded(row)]
+        if verdicts := [row["correct"] for row in graded if row["correct"] is not None]:
+            names.append(f"{name} ({sum(verdicts)}/{len(verdicts)})")
+            kinds.add("correct responses")
+        else:
+            rewards = [row["reward"] for row in graded]
+            names.append(f"{name} ({_number(fmean(rewards) if rewards else None)})")
+            kinds.add("mean rewards")
+    more = f" and {len(choices) - LISTED} more" if len(choices) > LISTED else ""
+    text = f"For {flag}, with their {' or '.join(sorted(kinds))}: {', '.join(names)}{more}."
+    return textwrap.fill(text, 100, break_on_hyphens=False) if choices else ""
 
 
 def _quoted(text: str) -> str:

@@ -13,13 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import flatten
+from ramet.config.task import MEAN
 from ramet.errors import UsageError
-from ramet.report.plots import COLOURS, ReportSection, Table
+from ramet.metrics.rollouts import leading_scores, trained_origins
+from ramet.report.plots import COLOURS
 from ramet.runs.folder import STUDY_MANIFEST, RunFolder
-from ramet.utils.redact import hide_folders
-
-MAIN_SETTINGS = {"model": "Model", "task.name": "Task", "algorithm.name": "Algorithm"}
 
 
 @dataclass(frozen=True)
@@ -55,16 +53,22 @@ class StoredRun:
 
     @cached_property
     def sets(self) -> dict[str, str]:
-        """The metric that leads each evaluation set, of which the main one is named "".
+        """The metric that leads each set in the latest evaluation. The main set is named ""."""
+        step = max(self.evaluations, default=0)
+        return leading_scores(name for name, values in self.columns.items() if step in values)
 
-        It is the lowest pass@k of the latest evaluation, or without correctness the mean reward.
-        """
-        step, sets = max(self.evaluations, default=0), {}
-        for pattern in ("reward", r"pass@\d+"):  # They are logged in the order of k.
-            for name in (name for name in reversed(self.columns) if step in self.columns[name]):
-                if match := re.fullmatch(f"eval/(?!reward/)(?:([^/]+)/)?{pattern}", name):
-                    sets[match[1] or ""] = name
-        return dict(sorted(sets.items()))
+    @cached_property
+    def config(self) -> Config:
+        return self.folder.trained_config()
+
+    @cached_property
+    def origins(self) -> list[str]:
+        """The tasks of a mix, or the data sources that one task's problems are scored apart by."""
+        named = [name for name in self.sets if name and name not in self.config.eval.sets]
+        return [*self.config.tasks] or [*dict.fromkeys(named + trained_origins(self.columns))]
+
+    def is_mean(self, subset: str) -> bool:
+        return subset == MEAN and bool(self.config.tasks)
 
     @property
     def ended_early(self) -> bool:
@@ -93,18 +97,12 @@ class StoredRun:
             return arms if path.name in arms else []
         return []
 
-    def settings(self) -> dict[str, Any]:
-        """With each evaluation set's grader."""
-        values = flatten(self.folder.trained_config().model_dump())
-        for subset, grader in self.folder.grading_info().get("graders", {}).items():
-            values[f"Grader of {subset}" if subset else "Grader"] = grader
-        return values | {"task.name": self.info["resolved"].get("task.name", values["task.name"])}
-
     def notices(self) -> list[str]:
         """What its figures lack, in words that follow its name."""
         texts = [] if self.info["finished"] else [f"is {self.progress}."]
         for subset, metric in self.sets.items():
-            step, prefix = self.evaluations[-1], metric.rpartition("/")[0]
+            step = self.evaluations[-1]
+            prefix = metric.rpartition("/")[0]
             if count := self.columns.get(f"{prefix}/ungraded", {}).get(step):
                 responses = f"{count:,.0f} of its {subset or 'held-out'} responses at step {step}"
                 texts.append(f"could not grade {responses}, and its figures leave them out.")
@@ -123,7 +121,8 @@ Arms = dict[str, list[StoredRun]]
 def read_runs(folders: Sequence[Path]) -> Arms:
     """Each run as an arm, named by what its path does not share with the others."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
-    root, arms = os.path.commonpath([path.parent for path in paths]), {}
+    root = os.path.commonpath([path.parent for path in paths])
+    arms = {}
     for path in paths:
         if (run := StoredRun.read(RunFolder(path))) is None:
             alone = (path / STUDY_MANIFEST).is_file()
@@ -143,29 +142,6 @@ def arm_colours(arms: Arms) -> dict[str, int]:
         choices = [(wanted + i) % (len(COLOURS) - 1) for i in range(len(COLOURS))]
         colours[label] = next((n for n in choices if n not in colours.values()), choices[0])
     return colours
-
-
-def describe_settings(arms: Arms) -> ReportSection:
-    """The settings in which the arms differ, and then those that they share and are no default."""
-    by_arm = [runs[0].settings() for runs in arms.values()]
-    defaults = flatten(Config().model_dump())
-    ignored = ("out", "warmstart.reuse", *(["seed"] if has_seeds(arms) else []))
-    differing, changed, lead = [], [], []
-    for key in dict.fromkeys(key for settings in by_arm for key in settings if key not in ignored):
-        values = [settings.get(key, "") for settings in by_arm]
-        shown = [hide_folders(str(value)) for value in values]
-        if any(value != values[0] for value in values):
-            differing.append([key, *shown])
-        elif key in MAIN_SETTINGS or key not in defaults:
-            lead.append(f"{MAIN_SETTINGS.get(key, key)}: {shown[0]}.")
-        elif values[0] != defaults[key]:
-            changed.append([key, shown[0]])
-    lead += ["They have the same settings."] if len(arms) > 1 and not differing else []
-    tables = [
-        Table("Settings that differ", ["Differs in", *arms], differing),
-        Table("Settings", ["Setting", "Value"], changed, folded="Others that are not the default"),
-    ]
-    return ReportSection("Settings", tables=[t for t in tables if t.rows], lead=[" ".join(lead)])
 
 
 def has_seeds(arms: Arms) -> bool:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,11 @@ def append(path: Path, text: str) -> None:
 
 @contextmanager
 def writing_into(
-    folder: Path, *, stale: Iterable[str] = (), is_ours: Callable[[Path], bool] = lambda _: False
+    folder: Path,
+    *,
+    stale: Iterable[str] = (),
+    is_ours: Callable[[Path], bool] = lambda _: False,
+    is_large: bool = True,
 ) -> Iterator[Path]:
     """A scratch folder, whose files then move into `folder`. If one may not, none does.
 
@@ -69,8 +73,9 @@ def writing_into(
         folder: It is made if it is missing, and may hold files of the user's.
         stale: Patterns of files that must not remain beside the new ones.
         is_ours: Tells ramet's files by their content, where no manifest lists them.
+        is_large: Whether what a kill leaves must go at once, and not only with the next write.
     """
-    with _storing(folder), _scratch(folder) as scratch:
+    with _storing(folder), _scratch(folder, is_swept=is_large) as scratch:
         yield scratch
         _sync_all(scratch)
         new = checksums(scratch)
@@ -232,21 +237,22 @@ def _read(manifest: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside `folder`, which goes even if this process is killed."""
+def _scratch(folder: Path, *, is_swept: bool) -> Iterator[Path]:
+    """A hidden folder inside `folder`. One that `is_swept` goes even if this process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     for leftover in folder.glob(f"{_SCRATCH}*"):  # As after a power cut.
         with suppress(Timeout), FileLock(leftover / "lock", timeout=0):
             shutil.rmtree(leftover, ignore_errors=True)
     home = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder.absolute()))
     command = [sys.executable, "-I", "-S", "-c", _SWEEP, str(home)]
-    sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    try:
-        with FileLock(home / "lock"):
-            (home / "files").mkdir()
-            yield home / "files"
-    finally:
-        sweeper.communicate(b"\n")
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, home, ignore_errors=True)
+        if is_swept:
+            sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            stack.callback(sweeper.communicate, b"\n")
+        stack.enter_context(FileLock(home / "lock"))
+        (home / "files").mkdir()
+        yield home / "files"
 
 
 @contextmanager

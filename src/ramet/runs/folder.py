@@ -100,6 +100,11 @@ class RunFolder:
     def rollouts(self, name: str, subset: str = "") -> list[dict[str, Any]]:
         return read_lines(self._rollouts / subset / f"{name}.jsonl")
 
+    def rollouts_of_tasks(self, name: str) -> list[dict[str, Any]]:
+        """A step's responses, or an evaluation's without eval.sets. A mix has a file a task."""
+        tasks = self.trained_config().tasks
+        return [row for task in ("", *tasks) for row in self.rollouts(name, task)]
+
     def stages(self) -> list[Stage]:
         """The first and last evaluations. They are read back, so a resumed run has them all."""
         rows = self.metrics() or [{"step": 0}]
@@ -112,11 +117,15 @@ class RunFolder:
         if step := last.get("step"):
             name = f"step {step}" if "train/loss/sft" in last else f"RL step {step}"
             stages.append((name, strip_prefix("eval", last), f"eval-{step}"))
-        return [Stage(name, scores, self.rollouts(file)) for name, scores, file in stages if scores]
+        return [
+            Stage(name, scores, self.rollouts_of_tasks(file))
+            for name, scores, file in stages
+            if scores
+        ]
 
     def rollout_steps(self, kind: str) -> list[int]:
         """The steps that have a file of this kind, train or eval."""
-        names = (path.stem.partition("-")[2] for path in self._rollouts.glob(f"{kind}-*.jsonl"))
+        names = {path.stem.partition("-")[2] for path in self._rollouts.rglob(f"{kind}-*.jsonl")}
         return sorted(int(name) for name in names if name.isdecimal())
 
     def copy_start(self, other: "RunFolder") -> Metrics:

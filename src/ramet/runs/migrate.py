@@ -5,9 +5,10 @@ Their config.toml is read like any other, so `config.load.flatten` knows its two
 
 import json
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ramet.config import Config
@@ -104,6 +105,26 @@ def as_study_began(history: History, runs: Sequence["RunFolder"]) -> History:
     """A run that is added to a study of an earlier release holds out what its other runs did."""
     hashes = [entry for run in runs for entry in (run.info() or {}).get(FORMER_HASHES, {}).items()]
     return replace(history, former_key=former_key, former_hashes=hashes) if hashes else history
+
+
+def arms_as_begun(
+    arms: Mapping[str, Config], runs: Sequence["RunFolder"], study: Path
+) -> dict[str, Config]:
+    """In a study from an earlier release, added seeds and arms have that release's defaults too."""
+    former = {run.path.parent: run for run in runs if FORMER_HASHES in (run.info() or {})}
+    begun = [run.config() for run in former.values()]
+    migrated = dict(arms)
+    for arm, config in arms.items() if former else ():
+        run = former.get(study / arm)
+        migrated[arm] = as_begun(config, run) if run else with_former_defaults(config, begun)
+    return migrated
+
+
+def is_former_report(path: Path) -> bool:
+    """Tells a page that ramet wrote where there is no record of it, as in an older run's folder."""
+    with path.open("rb") as file:
+        head = file.read(2000)
+    return b"script-src 'nonce-" in head and " · ramet</title>".encode() in head
 
 
 def claim_stored_models(run: "RunFolder") -> None:

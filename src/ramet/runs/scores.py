@@ -1,29 +1,34 @@
 """Each problem's score in saved evaluations, in a form that can be paired across runs."""
 
-import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
-from ramet.config.load import flatten
-from ramet.metrics.rollouts import has_score, problem_scores, split_groups
+from ramet.config.load import every_value, task_key
+from ramet.metrics.rollouts import is_graded, problem_scores, split_groups
 from ramet.runs.folder import RunFolder
 from ramet.tasks.registry import GRADED
-from ramet.types import Row
+from ramet.types import ONLY_TASK, Row
 
-METRIC = re.compile(
-    r"eval/(?:([\w-]+)/)?(?:(pass|max|clusters|correct_clusters)@([1-9]\d*)|reward)"
-)
-"""The metrics that have a value for each problem. Its groups are the set, the kind and k."""
 Scores = dict[Hashable, float | None]
 """By problem. None stands for a problem that has no graded response."""
 
 
-def default_metric(folders: Iterable[RunFolder]) -> str:
-    """pass@1, or the mean reward if some evaluation had no correctness to go by."""
-    rows = (row for folder in folders for row in folder.metrics() if "eval/reward" in row)
-    has_correctness = all(any(name.startswith("eval/pass@") for name in row) for row in rows)
-    return "eval/pass@1" if has_correctness else "eval/reward"
+def split_metric(metric: str) -> tuple[str, str]:
+    """eval/SET/pass@1 as its set and its score. That of the main set is named ""."""
+    subset, _, score = metric.removeprefix("eval/").rpartition("/")
+    return subset, score
+
+
+def join_metric(subset: str, score: str) -> str:
+    return f"eval/{subset}/{score}" if subset else f"eval/{score}"
+
+
+def has_correctness(folders: Iterable[RunFolder], subset: str) -> bool:
+    """Whether every evaluation of this set has told right from wrong."""
+    reward, pass_at = join_metric(subset, "reward"), join_metric(subset, "pass@")
+    rows = (row for folder in folders for row in folder.metrics() if reward in row)
+    return all(any(name.startswith(pass_at) for name in row) for row in rows)
 
 
 def read_scores(
@@ -35,30 +40,35 @@ def read_scores(
     in all the runs. `same_ids` says that their ids are known to stand for the same rows, as in a
     study, whose arms may put one row to the model in different words.
     """
-    match = METRIC.fullmatch(metric)
-    assert match is not None
-    subset, kind, k = match.groups()
-    saved = [folder.rollouts(f"eval-{step}", subset or "") for folder, step in evaluations]
-    first_ks = [bool(k) and folder.config().eval.subsets == "first" for folder, _ in evaluations]
+    subset, score = split_metric(metric)
+    saved = [_saved_rows(folder, f"eval-{step}", subset) for folder, step in evaluations]
     has_keys = all("key" in row for rows in saved for row in rows)
     column = "problem" if same_ids else "key" if has_keys else "prompt"
     worst = min([0.0, *(row["reward"] or 0.0 for rows in saved for row in rows)])
-    wrong = {"correct": False, "reward": worst}
-    # The mean reward is max@1.
-    score = partial(_by_content, column=column, kind=kind or "max", k=int(k or 1))
-    tables, harsh_tables = [], []
-    for rows, first_k in zip(saved, first_ks, strict=True):
-        tables.append(score(rows, first_k=first_k))
-        if all(map(has_score, rows)):
-            harsh_tables.append(tables[-1])
-        else:
-            harsh = [row if has_score(row) else row | wrong for row in rows]
-            harsh_tables.append(score(harsh, first_k=first_k))
-    return tables, harsh_tables
+    wrong = {"correct": False, "reward": worst, "failure": None, "timed_out": False}
+    lenient, harsh = [], []
+    for rows, (folder, _) in zip(saved, evaluations, strict=True):
+        first_k = score != "reward" and folder.trained_config().eval.subsets == "first"
+        lenient.append(_by_content(rows, column, score, first_k=first_k))
+        marked = [row if is_graded(row) else row | wrong for row in rows]
+        is_same = marked == rows
+        harsh.append(
+            lenient[-1] if is_same else _by_content(marked, column, score, first_k=first_k)
+        )
+    return lenient, harsh
 
 
-def _by_content(rows: Sequence[Row], column: str, kind: str, k: int, *, first_k: bool) -> Scores:
-    by_id = problem_scores(split_groups(rows), kind, k, first_k=first_k)
+def _saved_rows(folder: RunFolder, file: str, subset: str) -> list[dict[str, Any]]:
+    """The responses to a data source's problems are among those of the main set."""
+    config = folder.trained_config()
+    if not subset or subset in config.tasks or subset in config.eval.sets:
+        return folder.rollouts(file, subset)
+    return [row for row in folder.rollouts(file) if row.get("task") == subset]
+
+
+def _by_content(rows: Sequence[Row], column: str, score: str, *, first_k: bool) -> Scores:
+    kind, _, k = ("max@1" if score == "reward" else score).partition("@")
+    by_id = problem_scores(split_groups(rows), kind, int(k), first_k=first_k)
     contents = {row["problem"]: repr((row[column], row.get("ground_truth"))) for row in rows}
     scores: Scores = {}
     # The problems of an environment can all look alike, so look-alikes are numbered.
@@ -69,28 +79,34 @@ def _by_content(rows: Sequence[Row], column: str, kind: str, k: int, *, first_k:
     return scores
 
 
-def grading_settings(metric: str) -> list[str]:
-    """The settings that decide what a response scores in this metric."""
-    keys = ["eval.signature"] if "clusters@" in metric else []
-    if metric.count("/") > 1 and metric.split("/")[1] in GRADED:  # It has its own grader.
-        return keys
-    keys += ["task.name", "task.options", "task.reward", "task.environment"]
-    is_reward = "max@" in metric or metric.endswith("reward")
-    return keys + (["task.weights"] if is_reward else ["task.correct", "task.threshold"])
+def grading_keys(settings: Mapping[str, Any], metric: str, *more: str) -> list[str]:
+    """Which of a run's `every_value` decide a response's score, with `more` of its task's."""
+    subset, score = split_metric(metric)
+    keys = ["task.name", "task.options", "task.reward", "task.environment"]
+    is_reward = score.startswith(("max@", "reward"))
+    keys += ["task.weights"] if is_reward else ["task.correct", "task.threshold"]
+    if subset in settings["eval.sets"] and subset in GRADED:  # It has its own grader.
+        keys = []
+    keys += ["eval.signature"] if "clusters@" in score else []
+    task = subset if f"tasks.{subset}.weight" in settings else ONLY_TASK
+    return [task_key(task, key) for key in (*keys, *more)]
 
 
 def grading_differences(folders: Sequence[RunFolder], metric: str) -> list[str]:
     """The grading settings that differ among the runs. Code is compared by its contents."""
-    settings = [flatten(folder.trained_config().model_dump()) for folder in folders]
-    infos = [info for folder in folders if (info := folder.grading_info())]
-    if len(infos) == len(folders):  # Of saved responses, only the settings are known.
-        for values, info in zip(settings, infos, strict=True):
-            values["task.name"] = info["resolved"].get("task.name", values["task.name"])
-            for key in info["hashes"].keys() & grading_settings(metric):
-                specs = [values[key]] if isinstance(values[key], str) else values[key]
-                values[key] = [spec.rpartition(":")[2] for spec in specs], info["hashes"][key]
-    return [
-        key
-        for key in grading_settings(metric)
-        if any(values[key] != settings[0][key] for values in settings)
-    ]
+    settings = [every_value(folder.trained_config()) for folder in folders]
+    infos = [folder.grading_info() for folder in folders]
+    differing = []
+    for key in dict.fromkeys(key for each in settings for key in grading_keys(each, metric)):
+        values = [each.get(key) for each in settings]
+        if all(key in info.get("hashes", {}) for info in infos):
+            hashes = (info["hashes"][key] for info in infos)
+            values = [*zip(map(_without_files, values), hashes, strict=True)]
+        elif key.endswith(".name") and all(key in info.get("resolved", {}) for info in infos):
+            values = [info["resolved"][key] for info in infos]  # What auto has come to.
+        differing += [key] if any(value != values[0] for value in values) else []
+    return differing
+
+
+def _without_files(specs: Any) -> list[str]:
+    return [spec.rpartition(":")[2] for spec in ([specs] if isinstance(specs, str) else specs)]

@@ -4,23 +4,44 @@ import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import product
+from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from ramet.config.load import task_key
+from ramet.config.task import MEAN
 from ramet.errors import UsageError
 from ramet.metrics.estimators import interval
+from ramet.metrics.rollouts import generated_tokens
 from ramet.report.html import write_report
 from ramet.report.plots import Effect, Effects, ReportSection, Table
 from ramet.report.stored import StoredRun, arm_colours
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import FORMAT, STUDY_MANIFEST, RunFolder
-from ramet.runs.scores import default_metric, grading_differences, read_scores
-from ramet.studies.statistics import Estimate, Matrix
+from ramet.runs.scores import (
+    Scores,
+    grading_differences,
+    has_correctness,
+    join_metric,
+    read_scores,
+    split_metric,
+)
+from ramet.studies.spec import judged_sets
+from ramet.studies.statistics import Estimate, Matrix, weighted_table
 from ramet.studies.verdicts import compare_arms, finished_rows
+from ramet.types import Metrics
+
+Ends = Mapping[tuple[str, int], tuple[RunFolder, int]]
+"""By arm and seed, each finished run and its last step."""
+NOTE = (
+    "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
+    "intervals hold for all the {} together. The tokens generated and the seconds are those "
+    "of one run's RL steps."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +69,10 @@ class StudyScores:
     """The same, with each response that could not be graded counted as wrong."""
     obstacles: list[str]
     """Why the arms cannot be compared."""
-    ungraded: dict[str, int]
+    ungraded: Counter[str]
     """The runs that have problems without a score, and how many."""
+    caveats: list[str]
+    """What the metric stands for, where its name does not say."""
 
 
 class StudyFolder:
@@ -77,53 +100,39 @@ class StudyFolder:
         stored = {"format": FORMAT, **asdict(manifest)}
         write_atomic(self._manifest, json.dumps(stored, indent=2) + "\n")
 
-    def scores(self, manifest: StudyManifest) -> StudyScores:
+    def scores(self, manifest: StudyManifest) -> list[StudyScores]:
+        """One for each metric that gets a verdict. In a mix that is each task's, by default."""
         ends = {}
+        weights: dict[str, float] = {}
         for arm, seed in product(manifest.arms, manifest.seeds):
-            info, steps = self.run(arm, seed).info(), manifest.steps[arm]
-            if info is not None and info["finished"] and info["resolved"]["steps"] == steps:
-                ends[arm, seed] = self.run(arm, seed), info.get("stopped_at", steps)
-        folders = [folder for folder, _ in ends.values()]
-        metric = default_metric(folders) if manifest.metric == "auto" else manifest.metric
-        saved, harsh = read_scores([*ends.values()], metric, same_ids=True)
-        runs = {run: scores for run, scores in zip(ends, saved, strict=True) if scores}
-        harsh_runs = dict(zip(ends, harsh, strict=True))
-        problems = dict.fromkeys(problem for scores in runs.values() for problem in scores)
-        # A problem that has no score in any run favours no arm.
-        scored = [p for p in problems if any(s.get(p) is not None for s in runs.values())]
-        common = [p for p in scored if all(s.get(p) is not None for s in runs.values())]
-        shape = len(manifest.seeds), max(1, len(common))
-        tables = {arm: np.full(shape, np.nan) for arm in manifest.arms}
-        harsh_tables, ungraded = {arm: table.copy() for arm, table in tables.items()}, {}
-        for (arm, seed), scores in runs.items():
-            row = manifest.seeds.index(seed)
-            tables[arm][row] = [scores[p] for p in common] or np.nan
-            harsh_tables[arm][row] = [harsh_runs[arm, seed][p] for p in common] or np.nan
-            if count := sum(scores.get(problem) is None for problem in scored):
-                ungraded[f"{arm}/seed-{seed}"] = count
-        obstacles = []
-        if keys := grading_differences(folders, metric):
-            obstacles.append(f"the runs are graded with different {' and '.join(keys)}")
-        if changed := _changed_inputs(folders):
-            obstacles.append(f"{' and '.join(changed)} changed between one run and another")
-        if any(len(scores) < len(problems) for scores in runs.values()):
-            obstacles.append("the runs were evaluated on different problems")
-        elif runs and not scored:
-            obstacles.append(
-                f"the runs have no {metric} (without correctness, use --metric reward)"
-            )
-            if metric != "eval/reward":  # They have finished, and the table should show that.
-                rewards = self.scores(replace(manifest, metric="eval/reward"))
-                return replace(rewards, obstacles=obstacles)
-        return StudyScores(metric, tables, harsh_tables, obstacles, ungraded)
+            run, steps = self.run(arm, seed), manifest.steps[arm]
+            if (info := run.info()) is None:
+                continue
+            weights = weights or run.trained_config().task_weights()
+            if info["finished"] and info["resolved"]["steps"] == steps:
+                ends[arm, seed] = run, info.get("stopped_at", steps)
+        subset, _ = split_metric(manifest.metric)
+        sets = judged_sets(manifest.metric, weights)
+        if subset == MEAN and weights:
+            return [_scores(manifest, ends, MEAN, {name: weights[name] for name in sets})]
+        return [_scores(manifest, ends, name, {name: 1.0}) for name in sets]
 
     def summarise(self, manifest: StudyManifest) -> dict[str, Any]:
-        """Writes summary.json, and returns what it holds."""
-        scores = self.scores(manifest)
+        """Writes and returns summary.json. With a verdict for each task, it holds one for each."""
+        each = self.scores(manifest)
+        by_set = {split_metric(s.metric)[0]: self._summary(manifest, s, len(each)) for s in each}
+        summary = by_set.get(split_metric(manifest.metric)[0], {"tasks": by_set})
+        summary = {"format": FORMAT, **summary}
+        write_atomic(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        return summary
+
+    def _summary(
+        self, manifest: StudyManifest, scores: StudyScores, num_metrics: int
+    ) -> dict[str, Any]:
         is_rate = "pass@" in scores.metric
-        obstacles, doubts, caveats = [*scores.obstacles], [], [*manifest.caveats]
-        if manifest.caveats:
-            doubts.append("the arms are evaluated differently")
+        compare = partial(compare_arms, is_rate=is_rate, num_metrics=num_metrics)
+        obstacles, caveats = [*scores.obstacles], [*manifest.caveats]
+        doubts = ["the arms are evaluated differently"] if manifest.caveats else []
         if unlisted := self._unlisted(manifest):
             caveats.append(
                 f"Left out as not among the study's arms and seeds: {', '.join(unlisted)}."
@@ -137,19 +146,13 @@ class StudyFolder:
             counts = ", ".join(f"{count} in {run}" for run, count in scores.ungraded.items())
             caveats.append(f"Problems without a score are left out of every arm: {counts}.")
             doubts.append("some problems have no score")
-        if manifest.metric == "auto" and not is_rate:
-            caveats.append("The mean reward is compared, because a run declares no correctness.")
+        caveats += scores.caveats
         if caveat := _harsh_levels(scores):
             caveats.append(caveat)
-            lenient, harsh = (
-                [each.verdict for each in compare_arms(tables, is_rate=is_rate).values()]
-                for tables in (scores.tables, scores.harsh_tables)
-            )
-            if lenient != harsh:
+            lenient, harsh = compare(scores.tables), compare(scores.harsh_tables)
+            if any(lenient[arm].verdict != harsh[arm].verdict for arm in lenient):
                 doubts.append("it changes if responses that could not be graded count as wrong")
-        comparisons = compare_arms(
-            scores.tables, is_rate=is_rate, obstacles=obstacles, doubts=doubts
-        )
+        comparisons = compare(scores.tables, obstacles=obstacles, doubts=doubts)
         arms, unfinished = {}, []
         for arm, table in scores.tables.items():
             means = zip(manifest.seeds, table.mean(1).tolist(), strict=True)
@@ -157,24 +160,88 @@ class StudyFolder:
             unfinished += [f"{arm}/seed-{seed}" for seed in manifest.seeds if seed not in seeds]
             arms[arm] = _level(finished_rows(table), is_rate=is_rate)
             arms[arm] |= {"seeds": {str(seed): mean for seed, mean in seeds.items()}}
-            arms[arm] |= asdict(comparisons[arm]) | self._costs(arm, [*seeds])
-        summary = {"format": FORMAT, "metric": scores.metric, "baseline": manifest.arms[0]}
-        summary |= {"arms": arms, "unfinished": unfinished, "caveats": caveats}
-        write_atomic(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
-        return summary
+            arms[arm] |= asdict(comparisons[arm])
+            histories = [self.run(arm, seed).metrics() for seed in seeds]
+            arms[arm] |= mean_costs(histories, ["time/step"])
+        summary = {"metric": scores.metric, "baseline": manifest.arms[0], "arms": arms}
+        return summary | {"unfinished": unfinished, "caveats": caveats}
 
     def _unlisted(self, manifest: StudyManifest) -> list[str]:
         listed = {self.run(arm, seed).path for arm in manifest.arms for seed in manifest.seeds}
         others = sorted(path for path in set(self.path.glob("*/seed-*")) - listed if path.is_dir())
         return [path.relative_to(self.path).as_posix() for path in others]
 
-    def _costs(self, arm: str, seeds: Sequence[int]) -> dict[str, float | None]:
-        """Of a run's RL steps, on average."""
-        runs = [self.run(arm, seed).metrics() for seed in seeds]
-        return {
-            name: fmean(sum(row.get(key, 0) for row in rows) for rows in runs) if runs else None
-            for name, key in (("tokens", "tokens/completion"), ("seconds", "time/step"))
+
+def mean_costs(histories: Sequence[Sequence[Metrics]], timers: Sequence[str]) -> dict[str, Any]:
+    """The tokens that one of these runs has generated, and the seconds on these timers."""
+    if not histories:
+        return {"tokens": None, "seconds": None}
+    seconds = (sum(row.get(timer, 0) for row in rows for timer in timers) for rows in histories)
+    return {"tokens": fmean(map(generated_tokens, histories)), "seconds": fmean(seconds)}
+
+
+def _scores(
+    manifest: StudyManifest, ends: Ends, name: str, weights: Mapping[str, float]
+) -> StudyScores:
+    """The scores of one set, or the mean of several. `weights` has the sets that it takes."""
+    folders = [folder for folder, _ in ends.values()]
+    _, score = split_metric(manifest.metric)
+    obstacles, caveats = [], []
+    needs_correctness = score.startswith(("auto", "pass@", "correct_"))
+    if needs_correctness and not all(has_correctness(folders, subset) for subset in weights):
+        if score == "auto":
+            caveats.append("The mean reward is compared, because a run declares no correctness.")
+        else:  # The runs have finished, and the table should show that.
+            wanted = join_metric(name, score)
+            obstacles.append(
+                f"the runs have no {wanted} (without correctness, use --metric reward)"
+            )
+        score = "reward"
+    score = score.replace("auto", "pass@1")
+    parts = [_set_scores(manifest, ends, join_metric(subset, score)) for subset in weights]
+    if name not in weights:  # A mean with other weights would measure something else.
+        listed = ", ".join(f"{task} {weight:g}" for task, weight in weights.items())
+        caveats.append(f"In every arm, the mean weighs the tasks as the first arm does: {listed}.")
+    mean_of = partial(weighted_table, weights=[*weights.values()])
+    return StudyScores(
+        join_metric(name, score),
+        {arm: mean_of([part.tables[arm] for part in parts]) for arm in manifest.arms},
+        {arm: mean_of([part.harsh_tables[arm] for part in parts]) for arm in manifest.arms},
+        [*dict.fromkeys(chain(obstacles, *(part.obstacles for part in parts)))],
+        sum((part.ungraded for part in parts), Counter()),
+        caveats,
+    )
+
+
+def _set_scores(manifest: StudyManifest, ends: Ends, metric: str) -> StudyScores:
+    saved, harsh = read_scores([*ends.values()], metric, same_ids=True)
+    runs = {run: scores for run, scores in zip(ends, saved, strict=True) if scores}
+    problems = dict.fromkeys(problem for scores in runs.values() for problem in scores)
+    # A problem that has no score in any run favours no arm.
+    scored = [p for p in problems if any(s.get(p) is not None for s in runs.values())]
+    common = [p for p in scored if all(s.get(p) is not None for s in runs.values())]
+    ungraded = Counter(
+        f"{arm}/seed-{seed}" for arm, seed in runs for p in scored if runs[arm, seed].get(p) is None
+    )
+
+    def tables(scores: Sequence[Scores]) -> dict[str, Matrix]:
+        by_run = dict(zip(ends, scores, strict=True))
+        by_arm = {
+            arm: np.full((len(manifest.seeds), len(common) or 1), np.nan) for arm in manifest.arms
         }
+        for arm, seed in runs if common else ():
+            by_arm[arm][manifest.seeds.index(seed)] = [by_run[arm, seed][p] for p in common]
+        return by_arm
+
+    folders = [folder for folder, _ in ends.values()]
+    obstacles = []
+    if keys := grading_differences(folders, metric):
+        obstacles.append(f"the runs are graded with different {' and '.join(keys)}")
+    if changed := _changed_inputs(folders):
+        obstacles.append(f"{' and '.join(changed)} changed between one run and another")
+    if any(len(scores) < len(problems) for scores in runs.values()):
+        obstacles.append("the runs were evaluated on different problems")
+    return StudyScores(metric, tables(saved), tables(harsh), obstacles, ungraded, [])
 
 
 def _harsh_levels(scores: StudyScores) -> str | None:
@@ -195,8 +262,9 @@ def _changed_inputs(runs: Sequence[RunFolder]) -> list[str]:
         info, config = run.info() or {}, run.trained_config()
         if "starting_model" in info:
             contents.add((config.model, info["starting_model"]))
-        if config.task.train != "auto":
-            contents.add((str(config.task.train), str(info["hashes"].get("task.train"))))
+        for task, table in config.task_configs().items():
+            if table.train != "auto" and (key := task_key(task, "task.train")) in info["hashes"]:
+                contents.add((str(table.train), str(info["hashes"][key])))
     versions = Counter(name for name, _ in contents)
     return sorted(name for name, count in versions.items() if count > 1)
 
@@ -222,21 +290,31 @@ def write_study_report(
     stored = {a: [StoredRun.read(study.run(a, s)) for s in manifest.seeds] for a in manifest.arms}
     arms = {arm: started for arm, runs in stored.items() if (started := [r for r in runs if r])}
     summary = study.summarise(manifest)
-    chart, table = _effects(summary, arm_colours(arms)), _table(summary, len(manifest.seeds))
-    against = f"{summary['baseline']} in {summary['metric']}"
+    summaries = [*summary["tasks"].values()] if "tasks" in summary else [summary]
+    effects = [_effects(each, arm_colours(arms)) for each in summaries]
+    charts = [chart for chart in effects if chart.rows]
+    tables = [_table(each, len(manifest.seeds)) for each in summaries]
+    general = NOTE.format("arms and tasks" if "tasks" in summary else "arms")
+    sources = [name for runs in [*arms.values()][:1] for name in runs[0].origins]
+    if sources and not split_metric(summaries[0]["metric"])[0]:
+        general += f" It judges {', '.join(sources)} together. For one, use --metric NAME/pass@1."
+    tables[-1] = replace(tables[-1], note=f"{tables[-1].note} {general}".strip())
     lead = [
-        f"{name} against {against}: {change and change + ', '}{summary['arms'][name]['words']}."
-        for name, _, change, *_ in table.rows[1:]
+        f"{arm} against {each['baseline']} in {each['metric']}: "
+        f"{change and change + ', '}{each['arms'][arm]['words']}."
+        for each, table in zip(summaries, tables, strict=True)
+        for arm, _, change, *_ in table.rows[1:]
     ]
     note = "A dot is the mean difference, its bar the 95% interval, and a tick one seed."
-    charts = [chart] if chart.rows else []
-    comparison = ReportSection("Did it help?", charts, [table], note if charts else "", lead)
-    write_report(path, study.path.resolve().name, arms, comparison, summary["metric"], formats)
+    comparison = ReportSection("Did it help?", charts, tables, note if charts else "", lead)
+    metrics = [each["metric"] for each in summaries]
+    write_report(path, study.path.resolve().name, arms, comparison, metrics, formats)
     return comparison
 
 
 def _effects(summary: dict[str, Any], colours: Mapping[str, int]) -> Effects:
-    first, rows = summary["arms"][summary["baseline"]]["seeds"], []
+    first = summary["arms"][summary["baseline"]]["seeds"]
+    rows = []
     for name, arm in summary["arms"].items():
         if arm["difference"] is not None:
             low, high = arm["difference_low"], arm["difference_high"]
@@ -259,13 +337,8 @@ def _table(summary: dict[str, Any], num_seeds: int) -> Table:
         seeds = f"{len(arm['seeds'])} of {num_seeds}" if summary["unfinished"] else str(num_seeds)
         verdict = arm["verdict"] or arm["words"]
         rows.append([name, verdict, ranged(change, low, high, "+"), level, seeds, *costs])
-    note = (
-        "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
-        "intervals hold for all the arms together. The tokens generated and the seconds are those "
-        "of one run's RL steps."
-    )
-    if unfinished := summary["unfinished"]:
-        note += f" These runs have no result: {', '.join(unfinished)}."
-    note = " ".join([note, *summary["caveats"]])
+    unfinished = ", ".join(summary["unfinished"])
+    notes = [f"These runs have no result: {unfinished}."] if unfinished else []
     header = ["Arm", "Verdict", "Difference", summary["metric"], "Seeds", "Tokens", "Seconds"]
-    return Table("Comparison", header, rows, note)
+    title = f"Comparison {split_metric(summary['metric'])[0]}".strip()
+    return Table(title, header, rows, " ".join(notes + summary["caveats"]))

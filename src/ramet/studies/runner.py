@@ -1,12 +1,10 @@
 """Checks all of a study's runs, and then does them, as many at a time as the machine allows."""
 
 import logging
-import math
-import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,26 +13,25 @@ from ramet.config.load import load_config, to_toml
 from ramet.config.presets import is_scheduled
 from ramet.errors import UsageError
 from ramet.launch.process import rank_count, rollout_gpus
+from ramet.metrics.callbacks import Pacer
 from ramet.metrics.console import Display, quietly
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder, check_free, lock_folder, runs_in_study
-from ramet.runs.migrate import FORMER_HASHES, as_begun, with_former_defaults
+from ramet.runs.migrate import arms_as_begun
 from ramet.runs.provenance import base_fingerprint, check_starting_model, model_fingerprint
+from ramet.runs.scores import join_metric, split_metric
 from ramet.studies.results import StudyFolder, StudyManifest, write_study_report
 from ramet.studies.spec import Job, Study, naming_arm
-from ramet.studies.workers import Need, Slot, Workers, plan_slots
+from ramet.studies.workers import Need, launch
 from ramet.trainer.resume import OtherRunError, is_finished, open_run
 from ramet.trainer.validate import ResolvedConfig, resolve_config, with_absolute_paths
-from ramet.types import MAIN_SET, Row
+from ramet.types import Row
 from ramet.utils.signals import Interrupts
 
 if TYPE_CHECKING:
     from ramet.launch.local import ModelSetup
 
 log = logging.getLogger(__name__)
-
-REPORT_SECONDS = 120
-"""How often the report is written while the study runs."""
 
 
 def run_study(study: Study, *, prepare_only: bool = False, jobs: int | None = None) -> list[str]:
@@ -45,27 +42,35 @@ def run_study(study: Study, *, prepare_only: bool = False, jobs: int | None = No
         check_free(study.out)
     with Interrupts().catching() as interrupts, Display().showing() as display:
         study = _with_requirements(study, interrupts, prepare_only=prepare_only)
-        study = _as_begun(study)
+        study = replace(study, arms=arms_as_begun(study.arms, runs_in_study(study.out), study.out))
         warm, runs = study.jobs()
-        with display.without_repeats():
-            manifest, finished, needs = _checked(study, [*warm, *runs], display)
+        manifest, finished, needs = _checked(study, [*warm, *runs], display)
         for caveat in manifest.caveats:
             log.warning(caveat)
         with lock_folder(study.out, "study"):
             folder.write_manifest(manifest)
             for job in (*warm, *runs):
                 write_atomic(job.settings, to_toml(job.config))
-            warm, runs = ([job for job in own if job.name not in finished] for own in (warm, runs))
-            if prepare_only or not runs:
+            unfinished = [job for job in runs if job.name not in finished]
+            if prepare_only or not unfinished:
                 return []
-            need = _greatest(needs)
-            slots = _slots(need, jobs, len(runs))
+            reused = {job.config.warmstart.reuse for job in unfinished}
+            starts = [job for job in warm if job.config.out in reused and job.name not in finished]
+            in_order = sorted(starts + unfinished, key=lambda j: study.seeds.index(j.config.seed))
+            report = partial(_report_progress, folder)
             try:
-                with Workers(slots, interrupts, on_cpu=need.device == "cpu") as workers:
-                    return _do(study, warm, runs, workers)
+                return launch(
+                    in_order, needs, interrupts, jobs, partial(Pacer().call_if_due, report)
+                )
             except BaseException:
-                _report_progress(study)
+                report()
                 raise
+
+
+def _report_progress(folder: StudyFolder) -> None:
+    """A page that the user has edited is refused at the study's end, and does not stop its runs."""
+    with suppress(UsageError):
+        write_study_report(folder, folder.path / "report.html")
 
 
 def _with_requirements(study: Study, interrupts: Interrupts, *, prepare_only: bool) -> Study:
@@ -93,22 +98,9 @@ def _with_requirements(study: Study, interrupts: Interrupts, *, prepare_only: bo
             )
         log.info("The study requires the model of %s, so that is trained first.", name)
         job = Job(name, study.requires[name], Path(name))
-        slots = _slots(Need(rank_count(job.config.cluster), 1, "several"), jobs=1, runs=1)
-        with Workers(slots, interrupts, on_cpu=False) as workers:
-            workers.start(job)
-            if workers.collect(seconds=None) != [(job, True)]:
-                raise UsageError(f"The study cannot start, because `ramet train {name}` failed.")
-    return replace(study, arms={arm: with_absolute_paths(own) for arm, own in study.arms.items()})
-
-
-def _as_begun(study: Study) -> Study:
-    """In a study from an earlier release, added seeds and arms have that release's defaults too."""
-    former = [run for run in runs_in_study(study.out) if FORMER_HASHES in (run.info() or {})]
-    runs_by_folder = {run.path.parent: run for run in former}
-    arms, begun = dict(study.arms), [run.config() for run in runs_by_folder.values()]
-    for arm, config in study.arms.items() if former else ():
-        run = runs_by_folder.get(study.out / arm)
-        arms[arm] = as_begun(config, run) if run else with_former_defaults(config, begun)
+        if launch([job], [Need(rank_count(job.config.cluster), 1, "several")], interrupts):
+            raise UsageError(f"The study cannot start, because `ramet train {name}` failed.")
+    arms = {arm: with_absolute_paths(config) for arm, config in study.arms.items()}
     return replace(study, arms=arms)
 
 
@@ -125,76 +117,11 @@ def _is_trained(name: str, config: Config) -> bool:
             ) from None
 
 
-def _do(study: Study, warm: Sequence[Job], runs: Sequence[Job], workers: Workers) -> list[str]:
-    """A warm start goes before the first run that takes it over."""
-    starts = {job.config.out: job for job in warm}
-    waiting: list[Job] = []
-    for job in runs:
-        waiting += filter(None, [starts.pop(job.config.warmstart.reuse, None), job])
-    unfinished, failed = {job.config.out for job in waiting}, []
-    total, reported = len(waiting), -math.inf
-    while waiting or workers.busy:
-        ready = [job for job in waiting if job.config.warmstart.reuse not in unfinished]
-        # The first run chooses the precision by a timing, and the others must follow it.
-        if ready and workers.free and (not workers.busy or _has_begun(study)):
-            waiting.remove(ready[0])
-            log.info("Run %d of %d: %s.", total - len(waiting), total, ready[0].name)
-            workers.start(ready[0])
-            continue
-        ended = workers.collect(seconds=1)
-        for job, succeeded in ended:
-            unfinished.remove(job.config.out)
-            if not succeeded:
-                lost = [run for run in waiting if run.config.warmstart.reuse == job.config.out]
-                waiting = [run for run in waiting if run not in lost]
-                failed += [run.name for run in lost or [job]]
-                log.warning("%s failed. The study continues with what does not need it.", job.name)
-        if ended and time.monotonic() > reported + REPORT_SECONDS:
-            _report_progress(study)
-            reported = time.monotonic()
-    return failed
-
-
-def _report_progress(study: Study) -> None:
-    """A page that the user has edited is refused at the study's end, and does not stop its runs."""
-    with suppress(UsageError):
-        write_study_report(StudyFolder(study.out), study.out / "report.html")
-
-
-def _has_begun(study: Study) -> bool:
-    return any(run.info() for run in runs_in_study(study.out))
-
-
 def _need(setup: "ModelSetup") -> Need:
-    config, own = setup.config, setup.device_config
+    config = setup.config
     processes = rank_count(config.cluster) + (0 if config.cluster.address else rollout_gpus(config))
-    device = config.device if ":" in config.device else own.device.type
-    return Need(processes, processes * own.memory.process_bytes(), device)
-
-
-def _greatest(needs: Sequence[Need]) -> Need:
-    """Arms on different devices run one at a time."""
-    devices = {need.device for need in needs}
-    return Need(
-        max(need.processes for need in needs),
-        max(need.memory for need in needs),
-        devices.pop() if len(devices) == 1 else "several",
-    )
-
-
-def _slots(need: Need, jobs: int | None, runs: int) -> list[Slot]:
-    import torch
-
-    from ramet.launch.memory import total_memory
-
-    count = torch.cuda.device_count()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-    machine = torch.get_num_threads(), gpus, 0.8 * total_memory()
-    slots = plan_slots(need, *machine, min(runs, len(plan_slots(need, *machine, jobs))))
-    if len(slots) > 1:
-        log.info("%d runs go at a time. --jobs sets another number.", len(slots))
-    return slots
+    device = config.device if ":" in config.device else setup.device_config.device.type
+    return Need(processes, processes * setup.device_config.memory.process_bytes(), device)
 
 
 def _checked(
@@ -204,22 +131,28 @@ def _checked(
 
     Returns the names of the finished runs too, and what each unfinished arm needs.
     """
+    first = next(iter(study.arms))
     problems, steps, needs = {}, {}, []
     finished: set[str] = set()
     for arm, config in study.arms.items():
         log.info("Checking arm %s.", arm)
-        own = [job for job in jobs if job.name.split("/")[-2] == arm]
+        arms_jobs = [job for job in jobs if job.name.split("/")[-2] == arm]
         placed = load_config(config, {"out": StudyFolder(study.out).run(arm, study.seeds[0]).path})
-        with naming_arm(arm), resolve_config(placed, training=True) as resolved:
-            steps[arm], problems[arm] = resolved.steps, _evaluated(resolved, study.metric)
-            if problems[arm] != next(iter(problems.values())):
+        with (
+            naming_arm(arm),
+            quietly(logging.INFO if arm == first else logging.WARNING),
+            resolve_config(placed, training=True) as resolved,
+        ):
+            steps[arm] = resolved.steps
+            problems[arm] = _evaluated(resolved, study)
+            if problems[arm] != problems[first]:
                 raise UsageError(
-                    f"It is evaluated on other problems than arm {next(iter(problems))}, so "
-                    "they cannot be compared. Give all arms the same task.eval, task.seed, "
-                    "eval.problems and eval.sets."
+                    f"It is evaluated on other problems than arm {first}, so they cannot be "
+                    "compared. Give all arms the same task.eval, task.seed, eval.problems and "
+                    "eval.sets, and the same tasks: one with the weight 0 is only evaluated."
                 )
-            finished |= {job.name for job in own if _is_finished(resolved, job)}
-            if any(job.name not in finished for job in own):
+            finished |= {job.name for job in arms_jobs if _is_finished(resolved, job)}
+            if any(job.name not in finished for job in arms_jobs):
                 # Torch is slow to import.
                 from ramet.trainer.build import build_sft_batches, prepare_model
 
@@ -230,15 +163,17 @@ def _checked(
     return manifest, finished, needs
 
 
-def _evaluated(resolved: ResolvedConfig, metric: str) -> dict[str, list[tuple[str, Row]]]:
-    sets = resolved.data.sets
-    metric = "eval/pass@1" if metric == "auto" else metric
-    if metric.count("/") == 1 and MAIN_SET not in sets:
-        raise UsageError(
-            f"None of the task's own problems are held out, so there is no {metric}. Set metric "
-            f"to eval/{next(iter(sets))}/{metric.partition('/')[2]}."
-        )
-    return {name: [(p.id, p.row) for p in problems] for name, problems in sets.items()}
+def _evaluated(resolved: ResolvedConfig, study: Study) -> dict[str, list[tuple[str, Row]]]:
+    """Each set's problems. It refuses an arm that lacks a set which the study is judged by."""
+    score = split_metric(study.metric)[1].replace("auto", "pass@1")
+    for name in study.judged_sets():
+        if name not in resolved.graders:
+            choices = " or ".join(join_metric(other, score) for other in resolved.graders)
+            raise UsageError(
+                f"It does not measure {join_metric(name, score)}, as it has no such held-out "
+                f"problems. Give it some, or set metric to {choices}."
+            )
+    return {name: [(p.id, p.row) for p in members] for name, members in resolved.data.sets.items()}
 
 
 def _check_models(run: RunFolder) -> None:
@@ -257,8 +192,8 @@ def _check_models(run: RunFolder) -> None:
 def _is_finished(arm: ResolvedConfig, job: Job) -> bool:
     """It refuses a folder in which the run could not resume."""
     # The study's own warm starts do not exist yet. One that the user names must.
-    own = {"warmstart.reuse": arm.config.warmstart.reuse}
-    resolved = replace(arm, config=load_config(job.config, own))
+    named = {"warmstart.reuse": arm.config.warmstart.reuse}
+    resolved = replace(arm, config=load_config(job.config, named))
     folder = RunFolder(Path(job.config.out))
     if folder.has_begun():
         _check_models(folder)

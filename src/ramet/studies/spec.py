@@ -1,5 +1,6 @@
 """A study's file, and the runs that it stands for."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,13 +12,25 @@ import tomli_w
 
 from ramet.config import Config
 from ramet.config.fields import is_plain_word
-from ramet.config.load import STUDIES, file_settings, flatten, load_config, read_toml, stored_values
+from ramet.config.load import (
+    STUDIES,
+    every_value,
+    file_settings,
+    flatten,
+    load_config,
+    read_toml,
+    stored_values,
+)
+from ramet.config.task import MEAN
 from ramet.errors import UsageError
-from ramet.runs.scores import METRIC, grading_settings
+from ramet.runs.scores import grading_keys, join_metric, split_metric
 from ramet.trainer.resume import warm_config
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
+from ramet.types import MAIN_SET
 
-OWN_KEYS = ("base", "seeds", "metric", "arms", "requires")
+STUDY_KEYS = ("base", "seeds", "metric", "arms", "requires")
+METRIC = re.compile(r"eval/(?:[\w-]+/)?(?:(?:pass|max|(?:correct_)?clusters)@([1-9]\d*)|reward)")
+"""The metrics that have a value for each problem. Its group is k."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,18 +56,22 @@ class Study:
 
     def caveats(self) -> list[str]:
         """Of the settings that change what an evaluation measures, those in which arms differ."""
-        keys = [*grading_settings(self.metric), "task.timeout"]
-        keys += ["eval.temperature", "eval.top_p", "eval.max_tokens"]
         first, *others = (
-            flatten(config.model_dump()) | {"eval.max_tokens": config.eval_sampling().max_tokens}
+            every_value(config) | {"eval.max_tokens": config.eval_sampling().max_tokens}
             for config in self.arms.values()
         )
+        metrics = (join_metric(name, split_metric(self.metric)[1]) for name in self.judged_sets())
+        keys = [key for metric in metrics for key in grading_keys(first, metric, "task.timeout")]
+        keys += ["eval.temperature", "eval.top_p", "eval.max_tokens"]
         return [
             f"The arms are evaluated with different {key}, which alone can make a difference, so "
             "no verdict can be firm. Give them all the same."
-            for key in keys
-            if any(other[key] != first[key] for other in others)
+            for key in dict.fromkeys(keys)
+            if any(other.get(key) != first.get(key) for other in others)
         ]
+
+    def judged_sets(self) -> list[str]:
+        return judged_sets(self.metric, next(iter(self.arms.values())).task_weights())
 
     def jobs(self) -> tuple[list[Job], list[Job]]:
         """The warm starts, each shared by all the arms that would compute the same, and the runs.
@@ -83,15 +100,24 @@ class Study:
         return Job(name, load_config(config, {"out": self.out / name}), settings)
 
 
+def judged_sets(metric: str, weights: Mapping[str, float]) -> list[str]:
+    """The evaluation sets that a metric reads. In a mix, one that names no set is of each task."""
+    subset, _ = split_metric(metric)
+    if subset == MEAN and weights:
+        return [task for task, weight in weights.items() if weight]
+    return [subset] if subset else [*weights] or [MAIN_SET]
+
+
 def read_study(
     source: str, flags: Mapping[str, Any], seeds: Any = None, metric: Any = None
 ) -> Study:
     """An arm is the `base`, then the file's settings, then its own, then the flags."""
     values, folder = read_toml(source, STUDIES)
-    base, file_seeds, file_metric, arms, requires = (values.pop(key, None) for key in OWN_KEYS)
+    base, file_seeds, file_metric, arms, requires = (values.pop(key, None) for key in STUDY_KEYS)
     if not isinstance(arms, dict) or len(arms) < 2:
         raise UsageError(f"{source} needs two arms or more, each a table [arms.NAME] of settings.")
-    flags, shared = flatten(flags), file_settings(values, folder, source)
+    flags = flatten(flags)
+    shared = file_settings(values, folder, source)
     out = flags.pop("out", shared.pop("out", "auto"))
     if not isinstance(base, str | None):
         raise UsageError(f"base is {base!r}. Name a recipe or a TOML file.")
@@ -120,7 +146,7 @@ def _requirements(names: Any, folder: Path | None) -> dict[str, Config]:
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise UsageError(f"requires is {names!r}. List recipes or TOML files.")
-    configs = {own: load_config(own) for own in (_beside(name, folder) for name in names)}
+    configs = {path: load_config(path) for path in (_beside(name, folder) for name in names)}
     for name, config in configs.items():
         if config.out == "auto":
             raise UsageError(
@@ -177,13 +203,9 @@ def _metric(metric: Any, arms: Mapping[str, Config]) -> str:
     if not (match := METRIC.fullmatch(name)):
         raise UsageError(
             f"metric is {metric!r}. A study compares eval/pass@K, max@K, clusters@K, "
-            "correct_clusters@K or reward, of the task's own problems or as eval/SET/pass@K."
+            "correct_clusters@K or reward. Name a set, a task or their mean as eval/NAME/pass@K."
         )
-    subset, _, k = match.groups()
     for arm, config in arms.items():
-        own = config.eval
-        if not own.every or int(k or 1) > own.samples or (subset and subset not in own.sets):
-            raise UsageError(
-                f"Arm {arm} does not measure {name}. See eval.every, eval.samples and eval.sets."
-            )
+        if not config.eval.every or int(match[1] or 1) > config.eval.samples:
+            raise UsageError(f"Arm {arm} does not measure {name}. See eval.every and eval.samples.")
     return "auto" if metric == "auto" else name

@@ -28,10 +28,12 @@ def compare_arms(
     is_rate: bool,
     obstacles: Sequence[str] = (),
     doubts: Sequence[str] = (),
+    num_metrics: int = 1,
 ) -> dict[str, Comparison]:
     """Each later arm against the first. The row of a run that has no result is NaN.
 
-    Any of the `obstacles` rules a verdict out, and any of the `doubts` keeps it provisional.
+    Any of the `obstacles` rules a verdict out, and any of the `doubts` keeps it provisional. The
+    chance of a false verdict is shared among all the arms in all of a study's metrics.
     """
     baseline, *arms = tables
     if missing := sum(int(np.isnan(table).any(1).sum()) for table in tables.values()):
@@ -48,7 +50,7 @@ def compare_arms(
             comparisons[arm] = Comparison("no verdict", words, difference)
         else:
             pair = {name: tables[name] for name in (baseline, arm)}
-            comparisons[arm] = _compare(pair, len(arms), doubts, is_rate=is_rate)
+            comparisons[arm] = _compare(pair, len(arms) * num_metrics, doubts, is_rate=is_rate)
     return comparisons
 
 
@@ -76,9 +78,11 @@ def _compare(
         return replace(result, words=words, difference_low=most and -most, difference_high=most)
 
     trailer, leader = sorted(pair, key=lambda name: pair[name].mean())
-    floor, seeds, lead = collapsed_score(baseline, arm), estimate.seeds, abs(estimate.mean)
+    seeds, lead = estimate.seeds, abs(estimate.mean)
+    floor = collapsed_score(baseline, arm)
     trailing = float(pair[trailer].mean()) - floor
-    is_ahead, reasons = not low <= 0 <= high, [*doubts, *_splits(pair, floor)]
+    is_ahead = not low <= 0 <= high
+    reasons = [*doubts, *_splits(pair, floor)]
     if doubts or (reasons and seeds >= FEWEST_SEEDS):  # More seeds would not remove these.
         needed, advice = None, ""
     elif needed := estimate.seeds_to_detect(lead, trailing, comparisons):

@@ -7,15 +7,17 @@ import runpy
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ramet.errors import UsageError
+from ramet.runs.folder import runs_of_study
 from ramet.studies.spec import Job
 from ramet.utils.signals import Interrupts
 
@@ -38,7 +40,7 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """What the most demanding run of a study takes."""
+    """What a run takes."""
 
     processes: int
     """Its ranks and rollout workers, each of which has a GPU if the run is on GPUs."""
@@ -69,6 +71,36 @@ def parse_jobs(text: str | None) -> int | None:
     return int(text) if text else None
 
 
+def launch(
+    runs: Sequence[Job],
+    needs: Sequence[Need],
+    interrupts: Interrupts,
+    jobs: int | None = None,
+    after_run: Callable[[], None] = lambda: None,
+) -> list[str]:
+    """Does the runs in order, each once any warm start that it takes over is done.
+
+    Returns the names of those that failed, or whose warm start did.
+    """
+    import torch
+
+    from ramet.launch.memory import total_memory
+
+    devices = {need.device for need in needs}  # Arms on different devices run one at a time.
+    device = devices.pop() if len(devices) == 1 else "several"
+    most = Need(max(need.processes for need in needs), max(need.memory for need in needs), device)
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    share_out = partial(plan_slots, most, torch.get_num_threads(), gpus, 0.8 * total_memory())
+    reused = {job.config.warmstart.reuse for job in runs}
+    slots = share_out(min(sum(job.config.out not in reused for job in runs), len(share_out(jobs))))
+    if len(slots) > 1:
+        log.info("%d runs go at a time. --jobs sets another number.", len(slots))
+    with closing(Workers(slots, interrupts, on_cpu=device == "cpu")) as workers:
+        return workers.run(runs, after_run)
+
+
 class Workers:
     """Runs jobs in processes that give their memory back, and take no other run along if they die.
 
@@ -78,7 +110,8 @@ class Workers:
 
     def __init__(self, slots: Sequence[Slot], interrupts: Interrupts, *, on_cpu: bool) -> None:
         self._interrupts = interrupts
-        self.free, self._alone = list(slots), len(slots) == 1
+        self._free = list(slots)
+        self._alone = len(slots) == 1
         self._running: dict[BaseProcess, tuple[Job, Slot]] = {}
         self._warned: set[str] = set()
         # A process that has touched CUDA cannot be forked.
@@ -87,10 +120,27 @@ class Workers:
         if forks:
             self._context.set_forkserver_preload(PRELOADED)
 
-    def __enter__(self) -> Self:
-        return self
+    def run(self, jobs: Sequence[Job], after_run: Callable[[], None]) -> list[str]:
+        waiting, failed = list(jobs), []
+        unfinished = {job.config.out for job in jobs}
+        while waiting or self.busy:
+            ready = [job for job in waiting if job.config.warmstart.reuse not in unfinished]
+            if ready and self._free and (not self.busy or _has_begun(ready[0])):
+                waiting.remove(ready[0])
+                log.info("Run %d of %d: %s.", len(jobs) - len(waiting), len(jobs), ready[0].name)
+                self.start(ready[0])
+                continue
+            for job, succeeded in self.collect(seconds=1):
+                unfinished.remove(job.config.out)
+                if not succeeded:
+                    lost = [run for run in waiting if run.config.warmstart.reuse == job.config.out]
+                    waiting = [run for run in waiting if run not in lost]
+                    failed += [run.name for run in lost or [job]]
+                    log.warning("%s failed. Only the runs that need it are given up.", job.name)
+                after_run()
+        return failed
 
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         """Stops the runs that are still going. Each saves a checkpoint before it ends."""
         for process in self._running:
             process.terminate()
@@ -102,7 +152,8 @@ class Workers:
         return bool(self._running)
 
     def start(self, job: Job) -> None:
-        slot, output = self.free.pop(0), None if self._alone else _output_file(job)
+        slot = self._free.pop(0)
+        output = None if self._alone else _output_file(job)
         environment = dict(os.environ, OMP_NUM_THREADS=str(slot.threads))
         if slot.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(slot.gpus)
@@ -112,14 +163,14 @@ class Workers:
             process.start()
             self._running[process] = job, slot
 
-    def collect(self, seconds: float | None) -> list[tuple[Job, bool]]:
+    def collect(self, seconds: float) -> list[tuple[Job, bool]]:
         """Waits at most so long for runs to end, and returns each with whether it succeeded."""
         ready = wait([process.sentinel for process in self._running], seconds)
         ended = []
         for process in [p for p in self._running if p.sentinel in ready or not p.is_alive()]:
             process.join()  # Its sentinel closes a moment before it has an exit code.
             job, slot = self._running.pop(process)
-            self.free.append(slot)
+            self._free.append(slot)
             if not self._alone:
                 self._relay(job, failed=bool(process.exitcode))
             if process.exitcode == KILLED:
@@ -147,6 +198,11 @@ def _safe_path() -> Iterator[None]:
         yield
     finally:
         os.environ["PYTHONSAFEPATH"] = before  # Python takes an empty value for none.
+
+
+def _has_begun(job: Job) -> bool:
+    """Whether its study's first run has chosen the precision, which the others must follow."""
+    return any(run.info() for run in runs_of_study(Path(job.config.out)))
 
 
 def _output_file(job: Job) -> Path:

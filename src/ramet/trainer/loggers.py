@@ -10,6 +10,7 @@ from typing import Any
 from ramet.config.run import LogConfig
 from ramet.errors import first_line
 from ramet.metrics.callbacks import Callback, Event
+from ramet.metrics.rollouts import group_by, split_groups
 from ramet.rewards.records import shown_response
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
@@ -18,8 +19,9 @@ from ramet.types import Metrics
 log = logging.getLogger(__name__)
 
 SAMPLES = 16
-COLUMNS = ["problem", "prompt", "response", "reward", "correct"]
-Samples = Sequence[dict[str, Any]]
+"""How many problems of each task have their first response logged."""
+COLUMNS = ["task", "problem", "prompt", "response", "reward", "correct"]
+Samples = Sequence[Sequence[object]]
 
 
 class Loggers(Callback):
@@ -27,7 +29,9 @@ class Loggers(Callback):
 
     def __init__(self, config: LogConfig, settings: dict[str, Any], folder: RunFolder) -> None:
         """`settings` are the whole run's."""
-        self._config, self._settings, self._folder = config, settings, folder
+        self._config = config
+        self._settings = settings
+        self._folder = folder
         self._open: dict[str, _WandB | _TensorBoard] = {}
 
     def on_train_begin(self, event: Event) -> None:
@@ -40,15 +44,14 @@ class Loggers(Callback):
                 self._open["tensorboard"] = _TensorBoard(self._folder, first_step)
 
     def on_log(self, event: Event) -> None:
-        firsts = {
-            row["group"]: row | {"response": shown_response(row)}
-            for row in reversed(event.rollouts)
-            if row["group"] < SAMPLES
-        }
+        by_task = group_by(event.rollouts, lambda row: row.get("task"))
+        firsts = (row for rows in by_task.values() for row, *_ in split_groups(rows)[:SAMPLES])
+        shown = ({**row, "response": shown_response(row)} for row in firsts)
+        samples = [[row.get(column) for column in COLUMNS] for row in shown]
         metrics = {name: value for name, value in event.metrics.items() if name != "step"}
         for name, logger in list(self._open.items()):
             with self._trying(name):
-                logger.record(event.step, metrics, [firsts[group] for group in sorted(firsts)])
+                logger.record(event.step, metrics, samples)
 
     def close(self, status: int) -> None:
         """`status` is 0 if the run has finished."""
@@ -94,8 +97,7 @@ class _WandB:
         self._run.define_metric("*", step_metric="step")
 
     def record(self, step: int, metrics: Metrics, samples: Samples) -> None:
-        data = [[row[column] for column in COLUMNS] for row in samples]
-        table = {"samples": self._table(columns=COLUMNS, data=data)} if data else {}
+        table = {"samples": self._table(columns=COLUMNS, data=samples)} if samples else {}
         self._run.log({"step": step, **metrics, **table})
 
     def close(self, status: int) -> None:
@@ -113,7 +115,7 @@ class _TensorBoard:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
         # Indented, so that Markdown shows a model's text and does not act on it.
-        blocks = ("\n".join(f"{column}: {row[column]}" for column in COLUMNS) for row in samples)
+        blocks = ("\n".join(map("{}: {}".format, COLUMNS, cells)) for cells in samples)
         if text := textwrap.indent("\n\n".join(blocks), "    "):
             self._writer.add_text("samples", text, step)
         self._writer.flush()

@@ -11,6 +11,7 @@ from ramet.config.fields import Role
 from ramet.config.load import flatten, load_config, settings_with
 from ramet.config.presets import is_scheduled
 from ramet.errors import UsageError
+from ramet.metrics.rollouts import generated_tokens
 from ramet.runs.checkpoint import Checkpoints, Position
 from ramet.runs.folder import (
     RunFolder,
@@ -64,7 +65,7 @@ class ResumeState:
             _check_same_run(resolved, self.folder, self.start, accept_changes=accept_changes)
             stopped_at = (self.folder.info() or {}).get("stopped_at")
             if stopped_at is not None and is_finished(resolved, self.folder):
-                spent = sum(row.get("tokens/completion", 0) for row in self.folder.metrics())
+                spent = generated_tokens(self.folder.metrics())
                 cause, fix = "A callback", "Change `steps`"
                 if 0 < resolved.config.rollout.token_budget <= spent:
                     cause, fix = "rollout.token_budget", "Raise it, with --accept-changes,"

@@ -19,7 +19,14 @@ from ramet.learner.learner import Learner
 from ramet.metrics.callbacks import Event, notify
 from ramet.metrics.console import Display, Phase, in_notebook
 from ramet.metrics.health import Fall, HealthWarnings, find_fall
-from ramet.metrics.rollouts import add_prefix, by_origin, strip_prefix, token_metrics, train_metrics
+from ramet.metrics.rollouts import (
+    add_prefix,
+    by_origin,
+    generated_tokens,
+    strip_prefix,
+    token_metrics,
+    train_metrics,
+)
 from ramet.report.html import LiveReport
 from ramet.report.notebook import LiveCurve
 from ramet.rewards.records import rollout_rows
@@ -180,7 +187,7 @@ class Trainer:
         elif not find_fall(self._history, self._responses()):
             self.state.checkpoints.prune(self.state.position, spare_best=False)
         last = self._history[-1] if self._history else {}
-        self._notify("on_train_end", last, self.folder.rollouts(f"eval-{self.steps}"))
+        self._notify("on_train_end", last, self.folder.rollouts_of_tasks(f"eval-{self.steps}"))
 
     def _notify(self, hook: str, metrics: Metrics, rollouts: list[dict[str, Any]]) -> Metrics:
         """Calls the callbacks, and returns what they have logged."""
@@ -206,7 +213,7 @@ class Trainer:
             name, start = f"step {step}" if step else WARM if warmed else BASE, time.perf_counter()
             row = row | add_prefix("eval", self._evaluate(name, f"eval-{step}"))
             row["time/eval"] = time.perf_counter() - start
-        rollouts = self.folder.rollouts(f"eval-{step}") if evaluates else []
+        rollouts = self.folder.rollouts_of_tasks(f"eval-{step}") if evaluates else []
         if evaluates:
             row = row | self._notify("on_evaluate", row, rollouts)
         if evaluates and (best := self._best()):
@@ -242,7 +249,7 @@ class Trainer:
 
     def _is_budget_spent(self) -> bool:
         budget, rows = self.config.rollout.token_budget, [*self._history, self.state.row or {}]
-        return budget > 0 and sum(row.get("tokens/completion", 0) for row in rows) >= budget
+        return budget > 0 and generated_tokens(rows) >= budget
 
     def _overdue(self) -> bool:
         return 0 < 60 * self.config.checkpoint.minutes < time.monotonic() - self.state.saved_at

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from helpers.mixes import WEIGHTS, train_mix
 from helpers.runs import RUN, column
 from helpers.stored import store_run
 from helpers.tiny import read_rows, write_rows
@@ -354,3 +355,31 @@ def test_every_problem_is_found_with_its_gold_answer_and_a_filter_outlasts_a_rel
     assert page.locator(".id").all_inner_texts() == wanted
     assert page.input_value("[name=words]") == "rows:299"
     assert not page.is_visible("#more")
+
+
+@pytest.mark.charts
+def test_a_mix_has_each_tasks_result_curves_settings_and_responses(command, llama, report):
+    train_mix(llama)
+    page = report(RUN)
+    *results, mean, _ = leads(page)
+    rewards = {}
+    for task, text in zip(WEIGHTS, results, strict=True):
+        rows = read_rows(RUN / f"rollouts/{task}/eval-2.jsonl")
+        rewards[task] = fmean(row["reward"] for row in rows)
+        level = fmean(row["correct"] for row in rows) if task == "sums" else rewards[task]
+        assert f"on 3 {task} problems is {level:.3f} " in text
+        trained = [row for row in read_rows(RUN / "rollouts/train-2.jsonl") if row["task"] == task]
+        shown = values_at(page, chart(page, f"train/{task}/reward"), 0.98)
+        assert shown == ["step 2", f"run: {fmean(row['reward'] for row in trained):.4g}"]
+        page.select_option("[name=task]", task)
+        assert page.locator(".id").all_inner_texts() == [row["problem"] for row in rows[::2]]
+    level = fmean(rewards.values(), WEIGHTS.values())
+    assert mean.startswith(
+        f"The weighted mean of the tasks' reward (weights: sums 1, turns 3) is {level:.3f}"
+    )
+    assert "[assistant, turn 2, reward 2] " in page.locator("article").first.inner_text()
+    captions = page.locator("figcaption").all_inner_texts()
+    assert "eval/mean/reward, the weighted mean of the tasks" in captions
+    assert "train/reward" not in captions
+    assert page.locator("tr", has_text="weight").inner_text().split() == ["weight", "1.0", "3.0"]
+    assert_nothing_is_cut(page)

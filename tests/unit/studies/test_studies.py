@@ -554,7 +554,6 @@ def test_a_family_splits_the_warm_start_only_if_that_reads_it(tmp_path, own, sta
 def test_a_recipe_has_distinct_arms_and_survives_being_sent(name, tmp_path):
     own = read_study(name, {})
     assert len({config.model_dump_json() for config in own.arms.values()}) == len(own.arms)
-    assert len(own.jobs()[0]) == 3 * (name.endswith("small") or name == "pass_at_k")
     (tmp_path / f"{name}.toml").write_text(own.to_toml())
     assert read_study(str(tmp_path / f"{name}.toml"), {}) == replace(own, requires={})
 

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 from helpers.runs import RUN, column
+from helpers.tiny import read_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ramet.learner.learner import Learner
@@ -42,7 +43,11 @@ def test_wandb_offline_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
     assert {file.name for file in files} == {f"run-{(RUN / 'wandb/run-id').read_text()}.wandb"}
     assert b"train/reward" in files[-1].read_bytes()
     table = json.loads(next(RUN.glob("wandb/offline-*/files/media/table/*.json")).read_text())
-    assert (table["columns"], len(table["data"])) == (loggers.COLUMNS, 3)
+    logged = [dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]]
+    saved = read_rows(RUN / "rollouts/eval-0.jsonl")[::4]
+    assert [(row["task"], row["prompt"]) for row in logged] == [
+        ("gsm8k", row["prompt"]) for row in saved
+    ]
 
 
 def test_a_failing_logger_or_report_does_not_stop_training(train, monkeypatch):
