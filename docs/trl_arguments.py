@@ -19,16 +19,16 @@ def meaning(argument: Used) -> str:
 
 
 def listed(kind: type, title: str) -> str:
-    names = ", ".join(f"`{name}`" for name, own in ARGUMENTS.items() if isinstance(own, kind))
+    names = ", ".join(f"`{name}`" for name, entry in ARGUMENTS.items() if isinstance(entry, kind))
     return textwrap.fill(f"{title} {names}.", 120)
 
 
 def updated_page() -> str:
-    used = [(name, own) for name, own in ARGUMENTS.items() if isinstance(own, Used)]
+    used = [(name, entry) for name, entry in ARGUMENTS.items() if isinstance(entry, Used)]
     lines = ["", "| Argument and default | In ramet |", "|---|---|"]
     for text, pairs in groupby(used, lambda pair: meaning(pair[1])):
         lines.append(
-            f"| {', '.join(f'`{name}={own.default!r}`' for name, own in pairs)} | {text} |"
+            f"| {', '.join(f'`{name}={entry.default!r}`' for name, entry in pairs)} | {text} |"
         )
     refused = "**Refused** unless they have their default, because they would change the result:"
     lines += [

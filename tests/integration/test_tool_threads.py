@@ -186,6 +186,23 @@ def test_a_model_that_calls_badly_does_not(model, tool):
     assert all(text.startswith("Error") for text in results(model, tool, ["nonsense"] * 8))
 
 
+def test_nor_does_one_that_calls_an_environment_too_early(model):
+    class Door:
+        is_unlocked = False
+
+        def reset(self, **_):
+            pass
+
+        def enter(self, item: str) -> str:
+            if not self.is_unlocked:
+                raise RuntimeError("Unlock it first.")
+            return item
+
+    task = {"environment": Door, "reward": lambda response: 1}
+    [group], _, _ = play(model, lambda *_: call("enter", "hall"), {"task": task})
+    assert sum(r.trajectory.counts["tool_errors"] for r in group.rollouts) >= 8
+
+
 def test_nor_does_a_tool_that_has_worked_or_nonsense_for_the_calculator(model):
     def flaky(item: str) -> str:
         return item if item == "bolt" else down(item)

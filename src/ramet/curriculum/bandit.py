@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
-from ramet.config.algorithm import PromptingConfig, Signal
+from ramet.config.algorithm import PromptingConfig
 from ramet.curriculum.base import Outcome, Sampler, softmax
 
 
@@ -17,11 +17,9 @@ class PromptBandit(Sampler):
 
     Args:
         families: Their names. A draw is an index into them.
-        signal: What a rollout adds to the successes: 1 if correct, or its absolute advantage.
-        temperature: The lower it is, the more the best family is favoured.
-        decay: What both counts are multiplied by at each `observe`.
-        prior_successes: With `prior_rollouts`, the rate of a family that was not yet tried.
         seed: Seeds the draws.
+        settings: Any of `signal`, `temperature`, `decay`, `prior_successes` and `prior_rollouts`,
+            with the meanings and defaults of the section prompting.
 
     Examples:
         >>> bandit = ramet.PromptBandit(["plain", "verify"])
@@ -30,27 +28,12 @@ class PromptBandit(Sampler):
         0.88
     """
 
-    def __init__(
-        self,
-        families: Sequence[str],
-        *,
-        signal: Signal = "success",
-        temperature: float = 0.25,
-        decay: float = 0.95,
-        prior_successes: float = 0.25,
-        prior_rollouts: float = 1.0,
-        seed: int = 0,
-    ) -> None:
+    def __init__(self, families: Sequence[str], *, seed: int = 0, **settings: Any) -> None:
         if not families or len(set(families)) < len(families):
             raise ValueError(f"families is {families!r}, and should list distinct names")
-        self._config = PromptingConfig(
-            signal=signal,
-            temperature=temperature,
-            decay=decay,
-            prior_successes=prior_successes,
-            prior_rollouts=prior_rollouts,
-        )
-        self._seed, self._drawn = seed, 0
+        self._config = PromptingConfig(**settings)
+        self._seed = seed
+        self._drawn = 0
         self._successes = dict.fromkeys(families, 0.0)
         self._rollouts = dict.fromkeys(families, 0.0)
 

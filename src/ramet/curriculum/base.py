@@ -78,7 +78,8 @@ class ShuffledSampler(Sampler):
     """A seeded order: everything once an epoch, shuffled anew for each."""
 
     def __init__(self, size: int, seed: str) -> None:
-        self.size, self.drawn = size, 0
+        self.size = size
+        self.drawn = 0
         self._seed = seed
         self._epoch = -1
         self._order: list[int] = []

@@ -8,16 +8,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from ramet.config.algorithm import (
-    CurriculumConfig,
-    Drawing,
-    FirstSignal,
-    Objective,
-    Shares,
-    Uncategorised,
-    Undrawn,
-)
-from ramet.config.fields import Auto
+from ramet.config.algorithm import CurriculumConfig, Objective
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler, softmax
 from ramet.types import UNCATEGORISED
 
@@ -47,10 +38,11 @@ class Curriculum(Sampler):
 
     Args:
         categories: Each problem's category, or None. A draw is an index into them.
-        objective: The setting of that name in the section curriculum, as are `shares`,
-            `temperature`, `rate`, `floor`, `draw`, `first_signal`, `undrawn` and `uncategorised`.
+        objective: What the signal is, as in the setting curriculum.objective.
         seed: Seeds the draws.
         sizes: What each problem adds to its category's share. By default that is 1.
+        settings: Any of `shares`, `temperature`, `rate`, `floor`, `draw`, `first_signal`, `undrawn`
+            and `uncategorised`, with the meanings and defaults of the section curriculum.
 
     Examples:
         >>> curriculum = ramet.Curriculum(["easy", "hard"])
@@ -66,30 +58,13 @@ class Curriculum(Sampler):
         categories: Sequence[str | None],
         *,
         objective: Objective = "advantage",
-        shares: Shares = "auto",
-        temperature: float | Auto = "auto",
-        rate: float = 0.1,
-        floor: float | Auto = "auto",
-        draw: Drawing = "refill",
-        first_signal: FirstSignal = "zero",
-        undrawn: Undrawn = "keep",
-        uncategorised: Uncategorised = "share",
         seed: int = 0,
         sizes: Sequence[float] | None = None,
+        **settings: Any,
     ) -> None:
         if not len(categories):
             raise ValueError("categories is empty, and should have an entry for each problem")
-        self._config = CurriculumConfig(
-            objective=objective,
-            shares=shares,
-            temperature=temperature,
-            rate=rate,
-            floor=floor,
-            draw=draw,
-            first_signal=first_signal,
-            undrawn=undrawn,
-            uncategorised=uncategorised,
-        )
+        self._config = CurriculumConfig(objective=objective, **settings)
         self._names = [UNCATEGORISED if name is None else str(name) for name in categories]
         members: dict[str, list[int]] = {}
         for index, name in enumerate(self._names):
@@ -102,7 +77,8 @@ class Curriculum(Sampler):
             )
             for name, indices in sorted(members.items())
         }
-        self._seed, self._drawn = seed, 0
+        self._seed = seed
+        self._drawn = 0
 
     def weights(self) -> dict[str, float]:
         """The chance of each category in the next draw."""
@@ -113,10 +89,10 @@ class Curriculum(Sampler):
         return {name: (1 - fixed) * weights[name] if name in arms else fixed for name in self._arms}
 
     def draw(self, count: int) -> list[int]:
-        weights, chosen, stale = self.weights(), [], True
+        weights = self.weights()
+        arms, cumulative = self._open_arms(weights)
+        chosen = []
         for _ in range(count):
-            if stale:
-                arms, cumulative = self._open_arms(weights)
             rng = random.Random(f"{self._seed}/category/{self._drawn}")
             [arm] = rng.choices(arms, cum_weights=cumulative)
             replacing = self._config.draw == "replace"
@@ -124,7 +100,8 @@ class Curriculum(Sampler):
                 rng.choice(arm.members) if replacing else arm.members[arm.queue.draw(1)[0]]
             )
             self._drawn += 1
-            stale = self._config.draw == "epoch" and arm.queue.drawn % arm.queue.size == 0
+            if self._config.draw == "epoch" and arm.queue.drawn % arm.queue.size == 0:
+                arms, cumulative = self._open_arms(weights)
         return chosen
 
     def observe(self, outcomes: Sequence[Outcome]) -> None:
@@ -139,14 +116,12 @@ class Curriculum(Sampler):
                 arm.updates += signal is not None
 
     def metrics(self) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for (name, weight), arm in zip(self.weights().items(), self._arms.values(), strict=True):
-            metrics |= {
-                f"{name}/q": arm.q,
-                f"{name}/weight": weight,
-                f"{name}/updates": arm.updates,
-            }
-        return metrics
+        weights = self.weights()
+        return {
+            f"{name}/{kind}": value
+            for name, arm in self._arms.items()
+            for kind, value in {"q": arm.q, "weight": weights[name], "updates": arm.updates}.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         arms = {
@@ -193,7 +168,7 @@ class Curriculum(Sampler):
         return [score / best + start if best else 0.0 for score, start in pairs]
 
     def _open_arms(self, weights: dict[str, float]) -> tuple[list[_Arm], list[float]]:
-        """Those that can be drawn from now, and their cumulative weights."""
+        """The arms that can be drawn from now, and their cumulative weights."""
         names = [*self._arms]
         if self._config.draw == "epoch":
             epochs = {name: arm.queue.drawn // arm.queue.size for name, arm in self._arms.items()}

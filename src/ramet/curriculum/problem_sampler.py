@@ -48,7 +48,8 @@ class ProblemSampler:
         seed: int,
         task_weights: Mapping[str, float] | None = None,
     ) -> None:
-        self._problems, self._families = problems, list(families)
+        self._problems = problems
+        self._families = list(families)
         self._kind, self._order = _build_row_sampler(curriculum, problems, seed, task_weights or {})
         self._bandit = _build_bandit(prompting, families, seed)
         self._drawn = 0
@@ -84,15 +85,17 @@ class ProblemSampler:
             )
 
     def metrics(self) -> Metrics:
-        found = {f"curriculum/{name}": value for name, value in self._order.metrics().items()}
+        metrics = {f"curriculum/{name}": value for name, value in self._order.metrics().items()}
         if self._bandit is not None:
-            found |= {f"prompting/{name}": value for name, value in self._bandit.metrics().items()}
-        return found
+            metrics |= {
+                f"prompting/{name}": value for name, value in self._bandit.metrics().items()
+            }
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: sampler.state_dict() for name, sampler in self._adaptive().items()}
+        states = {name: sampler.state_dict() for name, sampler in self._adaptive().items()}
         ahead = [[draw.number, draw.family, draw.index] for draw in self._ahead]
-        return {"drawn": self._drawn, "ahead": ahead, **own}
+        return {"drawn": self._drawn, "ahead": ahead, **states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A sampler that is turned on at a resume has no state, and starts afresh."""
@@ -199,21 +202,22 @@ class UserSampler(Sampler):
                 f"{spec} has been made already, but the training problems are known only after the "
                 "split. Give its class, or a function that makes it from (rows, categories, seed)."
             )
-        mistake = UsageError(
+        error = UsageError(
             f"{spec} is not a sampler. Make it a subclass of ramet.Sampler, which is made from "
             "(rows, categories, seed)."
         )
         if isinstance(kind, type) and not issubclass(kind, Sampler):
-            raise mistake
+            raise error
         try:
             inspect.signature(kind).bind("rows", "categories", "seed")
         except TypeError:
-            raise mistake from None
-        self._spec, self._size = spec, len(problems)
+            raise error from None
+        self._spec = spec
+        self._num_problems = len(problems)
         rows = [dict(problem.row) for problem in problems]
-        self._own = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
-        if not isinstance(self._own, Sampler):
-            raise mistake
+        self._sampler = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
+        if not isinstance(self._sampler, Sampler):
+            raise error
         # Tried now, and not at the first checkpoint.
         self.load_state_dict(self.state_dict())
 
@@ -223,10 +227,10 @@ class UserSampler(Sampler):
             indices = [operator.index(index) for index in drawn]
         except TypeError:
             indices = []
-        if len(indices) != count or not all(0 <= index < self._size for index in indices):
+        if len(indices) != count or not all(0 <= index < self._num_problems for index in indices):
             raise UsageError(
                 f"{self._spec} drew {drawn!r:.100}. Return {count} whole numbers from 0 to "
-                f"{self._size - 1}, which are places among the problems."
+                f"{self._num_problems - 1}, which are places among the problems."
             )
         return indices
 
@@ -234,12 +238,12 @@ class UserSampler(Sampler):
         self._call("observe", outcomes)
 
     def metrics(self) -> dict[str, float]:
-        found = self._call("metrics")
+        metrics = self._call("metrics")
         try:
-            numbers = {str(name): float(value) for name, value in found.items()}
+            numbers = {str(name): float(value) for name, value in metrics.items()}
         except (AttributeError, TypeError, ValueError):
             raise UsageError(
-                f"The metrics of {self._spec} are {found!r:.100}. Return a dict of numbers."
+                f"The metrics of {self._spec} are {metrics!r:.100}. Return a dict of numbers."
             ) from None
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
@@ -262,7 +266,7 @@ class UserSampler(Sampler):
         self._call("load_state_dict", ast.literal_eval(state[LITERAL]) if is_literal else state)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return wrap_user_errors(getattr(self._own, method), self._spec, SETTING)(*arguments)
+        return wrap_user_errors(getattr(self._sampler, method), self._spec, SETTING)(*arguments)
 
 
 def _plain(value: Any) -> Any:

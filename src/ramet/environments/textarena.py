@@ -4,7 +4,7 @@ from typing import Any
 
 from ramet.environments.base import Environment, Step
 from ramet.errors import UsageError, first_line, require, suggestion
-from ramet.execution.randomness import OwnRandomness
+from ramet.execution.randomness import EpisodeRandomness
 from ramet.tasks.parsing import after_thinking
 
 PREFIX = "textarena:"
@@ -34,7 +34,7 @@ class TextArena(Environment):
     def reset(self, problem: dict[str, Any], seed: int) -> str:
         import textarena
 
-        self._randomness = OwnRandomness(seed)  # The games draw from Python's global generator.
+        self._randomness = EpisodeRandomness(seed)  # The games draw from the global generator.
         with self._randomness.applied():
             self._game = self._bare = textarena.make(self._name, **self._options)
             # Its wrappers would repeat the whole history in every observation.

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 CALLS_TO_TELL = 8
 """How many calls must fail for one cause of the tool's own, before any has worked."""
 _BAD_VALUE = (ValueError, SyntaxError, IndexError, ArithmeticError)
+_BAD_MOMENT = (RuntimeError, AssertionError, Exception)
+"""With exactly these, an environment's method may refuse a call that comes too early or late."""
 _BAD_SHAPE = (TypeError, AttributeError, KeyError)
 
 
@@ -40,23 +42,26 @@ def diagnose(
     except (TypeError, ValueError):
         return None
     trace = hide_credentials("".join(traceback.format_exception(error)).rstrip())
-    if _has_read(tool, arguments, error) and _may_explain(arguments, signature, error):
+    is_method = inspect.ismethod(tool)  # Its instance holds what the model's earlier calls did.
+    is_explained = _may_explain(arguments, signature, error)
+    is_explained |= is_method and type(error) in _BAD_MOMENT
+    if is_explained and _has_read(tool, {*arguments, "self"} if is_method else {*arguments}, error):
         return ToolFault(None, trace)
     # A connection's message has the address, which can differ from call to call.
     message = "" if isinstance(error, OSError) else re.sub(r"0x\w+|\d+", "", str(error))
     return ToolFault(f"{type(error).__name__}: {message}", trace)
 
 
-def _has_read(tool: Any, arguments: Mapping[str, Any], error: BaseException) -> bool:
-    """False if the tool raised before it came to the first use of an argument."""
+def _has_read(tool: Any, parameters: set[str], error: BaseException) -> bool:
+    """False if the tool raised before it came to the first use of any of these."""
     code, entry = getattr(inspect.unwrap(tool), "__code__", None), error.__traceback__
     while entry and entry.tb_frame.f_code is not code:
         entry = entry.tb_next
-    if not (code and entry and arguments.keys() <= {*code.co_varnames}):
-        return bool(arguments)
+    if not (code and entry and parameters <= {*code.co_varnames}):
+        return bool(parameters)
     run = (step for step in dis.get_instructions(code) if step.offset <= entry.tb_lasti)
     used = (step.argrepr.split(", ") for step in run if step.opcode in dis.haslocal + dis.hasfree)
-    return any(arguments.keys() & names for names in used)
+    return any(parameters.intersection(names) for names in used)
 
 
 def _may_explain(

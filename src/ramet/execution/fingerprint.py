@@ -84,13 +84,13 @@ def _function_parts(function: Any) -> list[Any]:
         return [function.__qualname__, closure]
     names = dict.fromkeys(_names_read(function.__code__))
     used = [function.__globals__[name] for name in names if name in function.__globals__]
-    modules = [own for own in used if inspect.ismodule(own) and is_users_module(own.__name__)]
-    used += [vars(own).get(name[1:]) for own in modules for name in names if name[0] == "."]
+    modules = [m for m in used if inspect.ismodule(m) and is_users_module(m.__name__)]
+    used += [vars(m).get(name[1:]) for m in modules for name in names if name[0] == "."]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, closure, used]
 
 
 def _names_read(code: CodeType) -> Iterator[str]:
-    """Those of globals and, after a dot, those that may be in a module."""
+    """The globals that code reads and, after a dot, the attributes, which a module may have."""
     for instruction in get_instructions(code):
         if instruction.opname == "LOAD_GLOBAL":
             yield instruction.argval
@@ -103,12 +103,12 @@ def _names_read(code: CodeType) -> Iterator[str]:
 def _class_parts(kind: type) -> list[Any]:
     if not is_users_module(kind.__module__):
         return [kind.__qualname__]
-    own = [
+    members = [
         (name, member)
         for name, member in sorted(vars(kind).items())
         if not name.startswith(("__", "_abc_")) or inspect.isfunction(member)
     ]
-    return [own, kind.__bases__]
+    return [members, kind.__bases__]
 
 
 def _instance_parts(value: Any) -> list[Any]:

@@ -35,6 +35,8 @@ class RewardForm(ABC):
 
     description: str
     """What the function is given, in words."""
+    telling_names: tuple[str, ...] = ()
+    """A function that has one of these parameters is written in this form."""
     takes_group = False
     """Whether one call grades all the responses to a prompt, and returns a list."""
 
@@ -45,10 +47,9 @@ class RewardForm(ABC):
         self.spec = spec
         self.binding = Binding.of_keywords(parameters)
 
-    @staticmethod
-    @abstractmethod
-    def matches(parameters: Sequence[Parameter]) -> bool:
-        """Whether a function with these parameters is written in this form."""
+    @classmethod
+    def matches(cls, parameters: Sequence[Parameter]) -> bool:
+        return any(parameter.name in cls.telling_names for parameter in parameters)
 
     @abstractmethod
     def values(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:

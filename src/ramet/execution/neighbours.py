@@ -24,7 +24,7 @@ _added: set[str] = set()
 
 
 def top_folder(file: Path) -> Path:
-    """That of the outermost package which holds the file, or else the file's own."""
+    """The folder of the outermost package which holds the file, or else the file's own."""
     folder = file.parent
     while _is_package(folder) and _is_package(folder.parent):
         folder = folder.parent
@@ -125,7 +125,7 @@ def _forget_edited(folders: list[str]) -> None:
     importlib.invalidate_caches()
     names = [name for name in list(sys.modules) if _folders.get(name.partition(".")[0]) == folders]
     loaders = (getattr(sys.modules[name], "__loader__", None) for name in names)
-    read = ((Path(own.path), own.source) for own in loaders if isinstance(own, _Loader))
+    read = ((Path(used.path), used.source) for used in loaders if isinstance(used, _Loader))
     if any(not file.is_file() or file.read_bytes() != source for file, source in read):
         for name in names:
             del sys.modules[name]

@@ -39,19 +39,19 @@ def is_data(spec: str) -> bool:
 def providing(objects: Mapping[str, Any]) -> Iterator[None]:
     """Makes these objects known by their `<python>:NAME`."""
     code = {spec: value for spec, value in objects.items() if not is_data(spec)}
-    found = {spec: fingerprint(value) for spec, value in code.items()}
-    _when_given.update(found)
-    found = {spec: _before_a_run.get(own, own) for spec, own in found.items()}
+    current = {spec: fingerprint(value) for spec, value in code.items()}
+    _when_given.update(current)
+    original = {spec: _before_a_run.get(digest, digest) for spec, digest in current.items()}
     outer = dict(_objects), dict(_fingerprints)
     _objects.update(objects)
-    _fingerprints.update(found)
+    _fingerprints.update(original)
     try:
         yield
     finally:
         for table, earlier in zip((_objects, _fingerprints), outer, strict=True):
             table.clear()
             table.update(earlier)
-        _before_a_run.update({fingerprint(value): found[spec] for spec, value in code.items()})
+        _before_a_run.update({fingerprint(value): original[spec] for spec, value in code.items()})
 
 
 def get_object(spec: str, setting: str) -> Any:
@@ -74,10 +74,10 @@ def has_changed(spec: str) -> bool:
 
 
 def pack_objects(specs: Mapping[str, Iterable[str]], destination: str) -> bytes:
-    """Those of each setting's specs that are objects, for `unpack_objects` in another process."""
+    """The objects that each setting names, for `unpack_objects` in another process."""
     packed = {}
-    for setting, own in specs.items():
-        for spec in filter(is_object, own):
+    for setting, named in specs.items():
+        for spec in filter(is_object, named):
             value = get_object(spec, setting)
             try:
                 packed[spec] = pickle_by_value(value)
@@ -91,7 +91,7 @@ def pack_objects(specs: Mapping[str, Iterable[str]], destination: str) -> bytes:
 
 
 def unpack_objects(data: bytes) -> dict[str, Any]:
-    return {spec: pickle.loads(own) for spec, own in pickle.loads(data).items()}
+    return {spec: pickle.loads(packed) for spec, packed in pickle.loads(data).items()}
 
 
 def pickle_by_value(value: Any) -> bytes:

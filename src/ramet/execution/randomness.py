@@ -9,11 +9,11 @@ import numpy as np
 
 
 def global_states() -> set[bytes]:
-    """Those of Python's generator and of NumPy's. Each draw changes one."""
+    """The states of Python's generator and of NumPy's. Each draw changes one."""
     return {pickle.dumps(random.getstate()), pickle.dumps(np.random.get_state())}
 
 
-class OwnRandomness:
+class EpisodeRandomness:
     """One episode's states of the global generators."""
 
     def __init__(self, seed: int) -> None:

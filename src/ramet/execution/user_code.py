@@ -38,15 +38,16 @@ def source_file(spec: str) -> Path:
 def source_files(spec: str) -> list[Path]:
     """The file, and those beside it or in its package that it imports, directly or not."""
     file = source_file(spec).resolve()
-    found, roots = [file] if file.is_file() else [], [file.parent]
+    sources = [file] if file.is_file() else []
+    roots = [file.parent]
     if (file.parent / "__init__.py").is_file() and ".py:" in spec:
         roots.append(top_folder(file).parent)
-    for path in found:
+    for path in sources:
         with suppress(SyntaxError, ValueError):  # That is reported when the file is loaded.
             for module in (module for root in roots for module in _imported(path, root)):
                 files = (module.with_name(f"{module.name}.py"), module / "__init__.py")
-                found += [file for file in files if file.is_file() and file not in found]
-    return found
+                sources += [file for file in files if file.is_file() and file not in sources]
+    return sources
 
 
 def package_files(spec: str) -> list[Path]:
@@ -82,9 +83,10 @@ def load_object(spec: str, setting: str) -> Any:
     except Exception as error:
         reason = describe_failure(error, spec)
         raise UsageError(f"{path} fails when it is imported: {reason}") from error
-    own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+    defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
     raise UsageError(
-        f"{path} defines no {name!r}.{suggestion(name, own)} It has: {', '.join(own) or 'nothing'}."
+        f"{path} defines no {name!r}.{suggestion(name, defined)} "
+        f"It has: {', '.join(defined) or 'nothing'}."
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError
 from ramet.execution.awaiting import awaited
-from ramet.execution.randomness import OwnRandomness
+from ramet.execution.randomness import EpisodeRandomness
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class ToolEnvironment:
 
     def reset(self, row: dict[str, Any], seed: int) -> str:
         """The text to add to the question."""
-        with OwnRandomness(seed).applied():  # It cannot be given the seed.
+        with EpisodeRandomness(seed).applied():  # It cannot be given the seed.
             addition = awaited(self.instance.reset(**row))
         if not isinstance(addition, str | None):
             raise TypeError(f"it returned {addition!r:.60}, and should return text or None")

@@ -11,7 +11,6 @@ from typing import Any
 from ramet.errors import UsageError
 from ramet.execution.forms import RewardForm, RewardInput
 
-_NAMES = {"completions", "completion_ids", "prompts", "trainer_state", "environments"}
 _ANNOTATIONS = {"text": r"[\w.]+\[str\]", "messages": r"[\w.]+\[[\w.]+\[(typing\.)?[dD]ict\b.*"}
 _TEXT_CALLS = {"re", "strip", "lower", "upper", "split", "startswith", "endswith", "find", "count"}
 
@@ -22,6 +21,7 @@ class TrlForm(RewardForm):
     task.completions goes before that rule, and so does an annotation of `completions`.
     """
 
+    telling_names = ("completions", "completion_ids", "prompts", "trainer_state", "environments")
     takes_group = True
 
     def __init__(
@@ -37,10 +37,10 @@ class TrlForm(RewardForm):
         how = f"as {self._declared}" if self._declared else "in the form of the data"
         self.description = f"TRL's arguments {how} (see task.completions)"
 
-    @staticmethod
-    def matches(parameters: Sequence[Parameter]) -> bool:
+    @classmethod
+    def matches(cls, parameters: Sequence[Parameter]) -> bool:
         kinds = [parameter.kind for parameter in parameters]
-        return kinds == [Parameter.VAR_KEYWORD] or any(p.name in _NAMES for p in parameters)
+        return kinds == [Parameter.VAR_KEYWORD] or super().matches(parameters)
 
     def check(self, *, is_conversation: bool) -> None:
         """A function that catches its errors would give wrong rewards for the wrong kind."""

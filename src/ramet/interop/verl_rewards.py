@@ -1,7 +1,6 @@
 """Reward functions that were written for verl."""
 
 from collections.abc import Mapping, Sequence
-from inspect import Parameter
 from typing import Any
 
 from ramet.errors import GradingError
@@ -11,10 +10,7 @@ from ramet.execution.user_code import as_float
 
 class VerlForm(RewardForm):
     description = "verl's arguments"
-
-    @staticmethod
-    def matches(parameters: Sequence[Parameter]) -> bool:
-        return any(parameter.name == "solution_str" for parameter in parameters)
+    telling_names = ("solution_str",)
 
     def values(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:
         return _arguments(inputs[0])
@@ -32,10 +28,7 @@ class VerlForm(RewardForm):
 class VerlBatchForm(VerlForm):
     description = "verl's arguments for a whole group"
     takes_group = True
-
-    @staticmethod
-    def matches(parameters: Sequence[Parameter]) -> bool:
-        return any(parameter.name == "solution_strs" for parameter in parameters)
+    telling_names = ("solution_strs",)
 
     def values(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:
         rows = [*map(_arguments, inputs)]

@@ -64,17 +64,13 @@ class ResponseForm(RewardForm):
         parts = {"response": "a response", "problem": "its row", "answer": "its gold answer"}
         self.description = " and ".join(parts[name] for name in parts if self.binding.wants(name))
 
-    @staticmethod
-    def matches(parameters: Sequence[Parameter]) -> bool:
-        return True
-
     def values(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:
         [input] = inputs
         return {"response": input.response, "problem": dict(input.row), "answer": input.gold}
 
 
-FORMS: tuple[type[RewardForm], ...] = (VerlForm, VerlBatchForm, TrlForm, ResponseForm)
-"""A function has the first form that matches its parameters."""
+FORMS: tuple[type[RewardForm], ...] = (VerlForm, VerlBatchForm, TrlForm)
+"""A function has the first form that matches its parameters, or else `ResponseForm`."""
 
 
 def _second_value(spec: str, first: Parameter, second: Parameter) -> str:
@@ -110,7 +106,7 @@ class RewardFunction:
             parameters = [*inspect.signature(function).parameters.values()]
         except (TypeError, ValueError):
             raise UsageError(f"{spec} cannot be called with a response. {CONTRACT}") from None
-        form = next(form for form in FORMS if form.matches(parameters))
+        form = next((form for form in FORMS if form.matches(parameters)), ResponseForm)
         self.form = form(spec, function, parameters, completions)
         self.is_async = is_async(function)
 

@@ -41,7 +41,7 @@ def _same(*values: Any) -> dict[Any, Any]:
 
 _BATCH = "Together they give `rollout.prompts` and `optim.minibatches`."
 _IMPORTANCE = "With `use_vllm`, they give `rollout.importance` and `rollout.importance_bounds`."
-_OWN_LOSS = "Write it as a loss of your own for ramet.train."
+_AS_A_LOSS = "Write it as a loss of your own for ramet.train."
 _SCHEDULES = _same("linear", "cosine", "constant") | {"constant_with_warmup": "constant"}
 _OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch_fused", "adamw_torch", "paged_adamw_32bit"), "fp32"),
@@ -135,7 +135,7 @@ ARGUMENTS: dict[str, Used | Refused | Ignored] = {
     "adam_epsilon": Refused(1e-8),
     "auto_find_batch_size": Refused(False, "ramet shrinks its micro-batches by itself."),
     "cast_lm_head_to_fp32": Refused(False, "With bf16=False, every layer computes in fp32."),
-    "delta": Refused(None, _OWN_LOSS),
+    "delta": Refused(None, _AS_A_LOSS),
     "generation_kwargs": Refused(None),
     "ignore_data_skip": Refused(False, "A resumed run goes on where it was in the data."),
     "label_smoothing_factor": Refused(0.0),
@@ -144,14 +144,14 @@ ARGUMENTS: dict[str, Used | Refused | Ignored] = {
     "metric_for_best_model": Refused(None, "See the setting checkpoint.best of ramet.train."),
     "min_p": Refused(None),
     "neftune_noise_alpha": Refused(None),
-    "off_policy_mask_threshold": Refused(None, _OWN_LOSS),
+    "off_policy_mask_threshold": Refused(None, _AS_A_LOSS),
     "optim_args": Refused(None),
     "optim_target_modules": Refused(None),
     "push_to_hub": Refused(False, "Call save_model, and upload that folder."),
     "repetition_penalty": Refused(1.0),
     "router_aux_loss_coef": Refused(None, "Set it to 0.0."),
     "sync_ref_model": Refused(False),
-    "top_entropy_quantile": Refused(1.0, _OWN_LOSS),
+    "top_entropy_quantile": Refused(1.0, _AS_A_LOSS),
     "use_adaptive_entropy": Refused(False, "ramet.train has its own, algorithm.entropy_target."),
     "vllm_structured_outputs_regex": Refused(None),
 }

@@ -38,7 +38,7 @@ class GRPOConfig:
     """
 
     def __init__(self, output_dir: Any = None, **arguments: Any) -> None:
-        vars(self).update({name: own.default for name, own in ARGUMENTS.items()})
+        vars(self).update({name: argument.default for name, argument in ARGUMENTS.items()})
         if output_dir is not None:
             arguments["output_dir"] = output_dir
         for name, value in arguments.items():
@@ -67,8 +67,8 @@ class GRPOConfig:
         raise AttributeError(f"GRPOConfig has no argument {name!r}")
 
     def __repr__(self) -> str:
-        own = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != ARGUMENTS[k].default)
-        return f"GRPOConfig({', '.join(own)})"
+        given = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != ARGUMENTS[k].default)
+        return f"GRPOConfig({', '.join(given)})"
 
     def to_dict(self) -> dict[str, Any]:
         """Every argument but the Hub's token."""
@@ -111,17 +111,17 @@ def batches(args: GRPOConfig) -> Batches:
 
 def count_steps(args: GRPOConfig, rows: int) -> int:
     """In ramet's steps. As in TRL, an epoch leaves out its last, partial batch."""
-    own = batches(args)
+    batch = batches(args)
     if args.max_steps > 0:
-        if args.max_steps % own.updates:
+        if args.max_steps % batch.updates:
             raise UsageError(
-                f"Each round of generation gives {own.updates} updates, and a run ends only after "
-                f"a round. Make max_steps a multiple of {own.updates}."
+                f"Each round of generation gives {batch.updates} updates, and a run ends only "
+                f"after a round. Make max_steps a multiple of {batch.updates}."
             )
-        return int(args.max_steps // own.updates)
-    if rows < own.prompts:
-        raise UsageError(f"A batch has {own.prompts} prompts, and train_dataset only {rows}.")
-    return math.ceil(round(float(args.num_train_epochs) * (rows // own.prompts), 9))
+        return int(args.max_steps // batch.updates)
+    if rows < batch.prompts:
+        raise UsageError(f"A batch has {batch.prompts} prompts, and train_dataset only {rows}.")
+    return math.ceil(round(float(args.num_train_epochs) * (rows // batch.prompts), 9))
 
 
 def steps_an_epoch(args: GRPOConfig, rows: int) -> int:
@@ -160,9 +160,11 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
     _check_init_kwargs(args)
     if args.max_completion_length is None:
         raise UsageError("ramet needs a max_completion_length. Give a number.")
-    own, steps, saving = batches(args), count_steps(args, rows), interval(args, "save", rows)
+    batch = batches(args)
+    steps = count_steps(args, rows)
+    save_every = interval(args, "save", rows)
     warmup = args.warmup_steps or args.warmup_ratio
-    warmup = int(warmup) if warmup >= 1 else math.ceil(warmup * steps * own.updates)
+    warmup = int(warmup) if warmup >= 1 else math.ceil(warmup * steps * batch.updates)
     settings |= _loss_settings(args, settings) | _vllm_settings(args)
     if not args.beta:
         del settings["algorithm.kl_estimator"]
@@ -175,9 +177,9 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
             "trust_remote_code": trusts_model(args),
             "precision": "fp16" if args.fp16 else "bf16" if args.bf16 else full,
             "task": {"holdout": 0, "max_failures": 0.0, "timeout": NO_TIME_LIMIT},
-            "rollout.prompts": own.prompts,
+            "rollout.prompts": batch.prompts,
             "optim": {
-                "minibatches": own.minibatches,
+                "minibatches": batch.minibatches,
                 "betas": [args.adam_beta1, args.adam_beta2],
                 "warmup": 0 if args.lr_scheduler_type == "constant" else warmup,
                 "schedule_by": "update",
@@ -189,8 +191,8 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
                 "top_p": args.top_p,
             },
             "checkpoint": {
-                "every": saving,
-                "keep": args.save_total_limit or steps // (saving or steps or 1) + 1,
+                "every": save_every,
+                "keep": args.save_total_limit or steps // (save_every or steps or 1) + 1,
             },
             "log.to": [name for name in _loggers(args) if name in ("wandb", "tensorboard")],
         }

@@ -63,10 +63,10 @@ def trl_metrics(metrics: Metrics, kind: str, rewards: Sequence[str]) -> Metrics:
 
 def check_trainer_callback(callback: Any) -> None:
     for kind in type(callback).__mro__:
-        own = [name for name in vars(kind) if name.startswith("on_") and name not in HOOKS]
-        if own and kind.__name__ != "TrainerCallback":
+        unknown = [name for name in vars(kind) if name.startswith("on_") and name not in HOOKS]
+        if unknown and kind.__name__ != "TrainerCallback":
             raise UsageError(
-                f"{type(callback).__name__} has {own[0]}, which ramet never calls. It calls: "
+                f"{type(callback).__name__} has {unknown[0]}, which ramet never calls. It calls: "
                 f"{', '.join(HOOKS)}."
             )
 

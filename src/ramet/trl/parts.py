@@ -76,7 +76,9 @@ class TrlReward:
     """A function that is called as TRL calls it, whatever its signature, and told TRL's steps."""
 
     def __init__(self, function: Any, updates: int, steps_an_epoch: int) -> None:
-        self.func, self._updates, self._steps_an_epoch = function, updates, steps_an_epoch
+        self.func = function
+        self._updates = updates
+        self._steps_an_epoch = steps_an_epoch
 
     def __call__(self, trainer_state: Any, **offered: Any) -> Any:
         if isinstance(self.func, BuiltInGrader):
@@ -119,15 +121,15 @@ def trl_advantages(
     rewards = (named * named.new_tensor([*weights.values()])).nansum(-1)
     rewards = rewards.masked_fill(unscored, torch.nan)
     if decoupled:
-        found = grpo_advantages(rewards.view(1, -1), epsilon=EPSILON).view_as(rewards)
+        advantages = grpo_advantages(rewards.view(1, -1), epsilon=EPSILON).view_as(rewards)
     elif scale == "group":
-        found = grpo_advantages(rewards, epsilon=EPSILON)
+        advantages = grpo_advantages(rewards, epsilon=EPSILON)
     else:
-        found = dr_grpo_advantages(rewards)
-        if scale == "batch" and found.any():
-            found = found / (rewards[~unscored].std() + EPSILON)
+        advantages = dr_grpo_advantages(rewards)
+        if scale == "batch" and advantages.any():
+            advantages = advantages / (rewards[~unscored].std() + EPSILON)
     counted = torch.tensor([not row["masked"] for group in rollouts for row in group])
-    return found * counted.float().mean() if by_sequence else found
+    return advantages * counted.float().mean() if by_sequence else advantages
 
 
 def _number(reward: float | None) -> float:

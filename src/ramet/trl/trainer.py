@@ -217,8 +217,8 @@ class GRPOTrainer:
         settings, saved = self._settings() | self._eval_settings(table), self._saved()
         if saved:
             kept = ("task.", "eval.", "curriculum.", "algorithm.advantage")
-            own = {key: value for key, value in settings.items() if key.startswith(kept)}
-            result = api.evaluate(saved.run.path, overrides=own)
+            overrides = {key: value for key, value in settings.items() if key.startswith(kept)}
+            result = api.evaluate(saved.run.path, overrides=overrides)
         else:
             result = api.evaluate(settings)
         metrics = trl_metrics(result.metrics, "eval", self._reward_names)
@@ -302,8 +302,10 @@ class GRPOTrainer:
             template_args=self.args.chat_template_kwargs,
         )
         return [
-            wrap(own, tokenizer) if isinstance(own, str) or hasattr(own, "save_pretrained") else own
-            for own, tokenizer in zip(rewards, tokenizers, strict=True)
+            wrap(reward, tokenizer)
+            if isinstance(reward, str) or hasattr(reward, "save_pretrained")
+            else reward
+            for reward, tokenizer in zip(rewards, tokenizers, strict=True)
         ]
 
     def _new_state(self) -> TrainerState:
@@ -326,7 +328,7 @@ class GRPOTrainer:
             raise UsageError(
                 f"{path} is TRL's own checkpoint. To go on from it, give it as `model`."
             )
-        inside = (own for own in (path, path.parent.parent) if (own / "run.json").is_file())
+        inside = (place for place in (path, path.parent.parent) if (place / "run.json").is_file())
         named = re.fullmatch(r"(checkpoint|step)-(\d+)", path.name)
         folder = path.parent if named else path
         in_output = folder.resolve() == Path(self.args.output_dir).resolve()
