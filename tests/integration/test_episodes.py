@@ -133,7 +133,7 @@ def test_check_shows_an_episode_and_sft_imitates_only_the_replies(game, command)
     rows = read_rows(RUN / "rollouts" / "train-1.jsonl")
     assert column("tokens/completion")[0] == sum(3 * row["turns"] for row in rows)
     messages = read_rows(RUN / "rollouts" / "eval-15.jsonl")[0]["messages"]
-    assert {own["content"] for own in messages[1::2]} == {"ab"}
+    assert {m["content"] for m in messages[1::2]} == {"ab"}
 
 
 def test_recorded_episodes_teach_a_call_which_is_then_made(train):
@@ -147,8 +147,8 @@ def test_recorded_episodes_teach_a_call_which_is_then_made(train):
     write_rows(
         Path("rows.jsonl"),
         [
-            own | {"episode": [{"role": "user", "content": own["question"]}, *episode]}
-            for own in rows
+            row | {"episode": [{"role": "user", "content": row["question"]}, *episode]}
+            for row in rows
         ],
     )
     flags = [
@@ -218,9 +218,9 @@ def test_a_class_written_for_trl_works_unchanged(llama, tmp_path):
             return float(self.count == self.target)
 
     def counted(completions, environments, **_):
-        assert [own["role"] for own in completions[0]] == ["assistant", "tool", "assistant"]
+        assert [m["role"] for m in completions[0]] == ["assistant", "tool", "assistant"]
         assert completions[1][0]["tool_calls"][0]["function"]["arguments"] == {"by": 2}
-        return [own.count for own in environments]
+        return [counter.count for counter in environments]
 
     def replies(episode, turn):
         call = (
@@ -233,8 +233,8 @@ def test_a_class_written_for_trl_works_unchanged(llama, tmp_path):
     settings["task"]["correct"] = "environment"
     [group], _, _ = play(path, replies, settings, row={"target": 2})
     assert group.prompt.text.endswith("Well? Reach 2.<eos>[assistant]")
-    verdicts = [(own.verdict.rewards, own.verdict.correct) for own in group.rollouts]
-    assert [own for own, _ in verdicts] == [
+    verdicts = [(r.verdict.rewards, r.verdict.correct) for r in group.rollouts]
+    assert [rewards for rewards, _ in verdicts] == [
         {"environment": 0, "score": 1},
         {"environment": 1, "score": 2},
     ]
@@ -274,7 +274,7 @@ def test_waiting_for_a_worker_is_no_time_out(tmp_path):
     call = '<tool_call>{"name": "nap", "arguments": {}}</tool_call>'
     path = save_tiny(tmp_path / "model", max_position_embeddings=2048)
     [group], _, _ = play(path, lambda _, turn: "Done." if turn else call, settings)
-    assert [own.reward for own in group.rollouts] == [1] * 8
+    assert [r.reward for r in group.rollouts] == [1] * 8
 
 
 def test_a_class_for_trl_is_made_once_for_each_episode_at_a_time(train, llama):
@@ -293,7 +293,7 @@ def test_a_class_for_trl_is_made_once_for_each_episode_at_a_time(train, llama):
     settings = {"model": llama, "steps": 3, "eval.every": 0, "out": "run"}
     settings["rollout"] = {"prompts": 1, "samples": 4, "max_tokens": 2}
     ramet.train(settings, environment=Costly, train_dataset=[{"question": c} for c in "abcde"])
-    assert len({id(own) for own in made}) == 4
+    assert len({id(instance) for instance in made}) == 4
 
 
 def test_only_messages_in_the_column_episode_are_imitated_and_with_their_thinking(train):

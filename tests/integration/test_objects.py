@@ -189,7 +189,7 @@ def test_objects_reach_the_other_ranks_or_are_refused_with_the_reason(train_obje
 @pytest.mark.parametrize("ending", [None, KeyboardInterrupt, ramet.UsageError, ZeroDivisionError])
 def test_the_models_are_freed_however_a_run_ends(train_objects, monkeypatch, ending):
     policies, materialize = weakref.WeakSet(), Policy.materialize
-    monkeypatch.setattr(Policy, "materialize", lambda own: policies.add(own) or materialize(own))
+    monkeypatch.setattr(Policy, "materialize", lambda p: policies.add(p) or materialize(p))
 
     def loss(logprobs, advantages, step):
         if step == 2 and ending is KeyboardInterrupt:

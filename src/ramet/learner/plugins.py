@@ -92,10 +92,11 @@ def _bind(spec: str, setting: str, function: Any) -> Binding:
     ):
         return bind(parameters, offered, (), spec)
     for name, value in places:
-        others = [other for other in offered if other != value]
-        longer = [other for other in others if other[0] == name[0] and _abbreviates(name, other)]
+        others = [other for other in offered if other != value and other[0] == name[0]]
+        longer = [other for other in others if _abbreviates(name, other)]
         meant = longer or get_close_matches(name, others, cutoff=0.7)
-        if meant and len(name) > 2 and not _abbreviates(name, value):
+        is_clear = len(name) <= 2 or name.endswith(f"_{value}") or _abbreviates(name, value)
+        if meant and not is_clear:
             raise UsageError(
                 f"The parameter {name!r} of {spec} would be given `{value}`, by its place. Did you "
                 f"mean {meant[0]!r}? Give it one of the exact names: {', '.join(offered)}."
@@ -150,6 +151,8 @@ def try_advantage(spec: str, samples: int) -> None:
     values = {
         "rewards": rewards.clone(),
         "correct": rewards.clamp(max=1),
+        "turn_rewards": rewards[..., None].clone(),
+        "turns": torch.zeros_like(mask, dtype=torch.long),
         "lengths": mask.sum(-1).double(),
         "logprobs": -1.0 * mask,
         "mask": mask,

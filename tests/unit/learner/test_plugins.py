@@ -49,12 +49,12 @@ def test_maxrl_gives_a_wrong_answer_with_format_credit_no_advantage(llama):
 def test_an_advantage_gets_each_value_and_may_be_by_token(llama):
     seen = {}
 
-    def own(log, mask, logprobs, lengths, named_rewards, rollouts, step, steps, scale=2):
+    def mine(log, mask, logprobs, lengths, named_rewards, rollouts, step, steps, scale=2):
         seen.update(locals())
         log("longest", lengths.max())
         return scale * logprobs
 
-    learner = learner_with(llama, "advantage", own)
+    learner = learner_with(llama, "advantage", mine)
     groups, plain = groups_for(learner.policy)
     update = learner.step(7, groups)
     lengths = [[len(row["tokens"]) for row in group] for group in plain]
@@ -64,6 +64,20 @@ def test_an_advantage_gets_each_value_and_may_be_by_token(llama):
     logprobs = groups[1].rollouts[3].completion.logprobs
     assert update.advantages[1][3] == pytest.approx(2 * sum(logprobs) / len(logprobs))
     assert update.metrics["train/plugin/longest"] == max(map(max, lengths))
+
+
+def test_an_advantage_gets_each_turns_reward_and_nan_where_there_is_no_turn(llama):
+    seen = []
+    learner = learner_with(
+        llama, "advantage", lambda turn_rewards: seen.append(turn_rewards) or turn_rewards[..., 0]
+    )
+    group = groups_for(learner.policy)[0][0]
+    first, *others = group.rollouts
+    twice = replace(first.trajectory, turns=first.trajectory.turns * 2)
+    first = replace(first, trajectory=twice, reward=3.0, step_rewards=(0.5, 2.5))
+    learner.step(1, [replace(group, rollouts=(first, *others))])
+    wanted = [[0.5, 2.5], *([rollout.reward, torch.nan] for rollout in others)]
+    torch.testing.assert_close(seen[0], torch.tensor([wanted]).double(), equal_nan=True)
 
 
 def naive_scores(stock, plain):
@@ -94,10 +108,10 @@ def test_the_fifth_of_tokens_with_most_entropy_is_the_steps_at_any_pack_size(lla
 
 
 def test_a_loss_gets_the_entropy_with_its_gradient_and_the_reference(llama):
-    def own(entropy, logprobs, reference_logprobs):
+    def mine(entropy, logprobs, reference_logprobs):
         return (logprobs - reference_logprobs).square() - entropy
 
-    learner, stock = learner_with(llama, "loss", own, 32), stock_model(llama)
+    learner, stock = learner_with(llama, "loss", mine, 32), stock_model(llama)
     groups, plain = groups_for(learner.policy)
     pairs = [(row["prompt"], row["tokens"]) for group in plain for row in group]
     reference = torch.cat(naive_logprobs(stock, pairs)).detach()
@@ -123,8 +137,8 @@ def test_a_loss_gets_the_entropy_with_its_gradient_and_the_reference(llama):
 def test_parameters_go_by_name_or_else_by_their_usual_place(function, given):
     names = ["logprobs", "old_logprobs", "advantages", "mask", "entropy", "step"]
     with providing({"<python>:own": function}):
-        found = Plugin("<python>:own", "algorithm.loss")({name: name.strip for name in names})
-    assert " ".join(map(str, found)) == given
+        values = Plugin("<python>:own", "algorithm.loss")({name: name.strip for name in names})
+    assert " ".join(map(str, values)) == given
 
 
 def test_an_unknown_parameter_is_refused(llama, caplog):
@@ -136,6 +150,8 @@ def test_an_unknown_parameter_is_refused(llama, caplog):
         learner_with(llama, "loss", lambda lp, old, adv, ref: lp)
     learner_with(llama, "loss", lambda *args: args[0])
     learner_with(llama, "advantage", lambda scores: scores)
+    learner_with(llama, "advantage", lambda total_rewards: total_rewards)
+    learner_with(llama, "advantage", lambda returns: returns)
 
 
 def test_the_trial_call_leaves_an_objects_state_alone(llama):
