@@ -39,9 +39,9 @@ ONE_CORE = "One CPU core"
 SMALL_OR_LARGE = "Two CPU cores for the first, and one 80 GB GPU for the second"
 RECIPES = {
     "quickstart": ("[Countdown with three numbers](quickstart.md)", CPU),
-    "quickstart_short": ("The same, with less training", CPU),
     "countdown_small": ("Countdown with two to four numbers, for the small studies", CPU),
     "guess": ("[Guessing a number in four turns](episodes.md)", CPU),
+    "mix": ("[A mix of two tasks](mixes.md), one of them in turns", ONE_CORE),
     "testbed": ("The task `cipher` of the [test bed](results.md#the-test-bed)", ONE_CORE),
     "testbed_model": ("Supervised lessons that make the test bed's model", ONE_CORE),
     "testbed_model_no_hints": ("The same without hints, for SDPO's control", ONE_CORE),
@@ -56,7 +56,7 @@ RECIPES = {
     "lora_7b_80gb": ("MATH, with LoRA", LARGE_GPU),
     "gdpo": ("GSM8K, with rewards for accuracy, format and length", SMALL_GPU),
     "sdpo": ("SciKnowEval's multiple-choice questions", LARGE_GPU),
-    "sdpo_classic": ("The same, with the Trinity variant of SDPO", LARGE_GPU),
+    "sdpo_trinity": ("The same, with the Trinity variant of SDPO", LARGE_GPU),
 }
 
 AFTER_RECIPES = f"""
@@ -65,8 +65,7 @@ The GPU recipes download any public data that they use from the Hub. To use a fi
 `tinyzero` and `tinyzero_3b`, add `--task.split seeded` unless the file has the 328,704 rows of
 TinyZero's split. If you give a recipe another `--task.name`, it uses that task's data.
 
-`quickstart_short` and `countdown_small` have the same default run folder, and so do `sdpo` and
-`sdpo_classic`. If you run both of a pair, give the second one an `--out`.
+`sdpo` and `sdpo_trinity` have the same default run folder, so give the second one an `--out`.
 
 `ramet study NAME` runs one of these [studies](evaluation.md#studies):
 
