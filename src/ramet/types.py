@@ -196,6 +196,8 @@ class Trajectory:
     prefill: str = ""
     messages: tuple[Message, ...] | None = None
     """The whole conversation of an episode. None is a plain response."""
+    message: Message | None = None
+    """A plain response with its thinking and calls apart, if the tokenizer says how to parse it."""
     num_prompt_messages: int = 0
     num_observation_tokens: int = 0
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -223,7 +225,9 @@ class Trajectory:
         return Completion(tokens, logprobs, sum(part.entropy for part in parts), self.truncated)
 
     def replies(self) -> tuple[Message, ...]:
-        """An episode's messages after its prompt."""
+        """The messages after the prompt. A plain response has one only if it was parsed."""
+        if self.message:
+            return (self.message,)
         return (self.messages or ())[self.num_prompt_messages :]
 
     def is_broken(self) -> bool:

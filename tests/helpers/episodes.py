@@ -12,19 +12,29 @@ from ramet.rollout.worker import collect
 from ramet.trainer.objects import using_objects
 from ramet.types import Completion, GroupRequest, Problem, Stream
 
-ENDS = ["<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|end|>"]
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+ENDS = [
+    *("<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|eot|>"),
+    *("<|return|>", "<|call|>", "<|observation|>", "</assistant>", "</s>", "<|END_OF_TURN_TOKEN|>"),
+    *("<|content_model_end_sampling|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+]
+FAMILY_ENDS = {"phi": ["<|end|>"], "glm": ["<|user|>"]}
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 
-def save_with_template(path, name, kind="llama"):
-    """With one of the templates that TRL ships, whose marks become special tokens."""
-    folder = Path(find_spec("trl").origin).with_name("chat_templates")
-    template = (folder / f"{name}.jinja").read_text()
+def tokenizer_with_template(name):
+    """With one of the templates that TRL ships, whose marks become special tokens, and its ends."""
+    template = (TEMPLATES / f"{name}.jinja").read_text()
     tokenizer = make_tokenizer(template)
+    ends = [end for end in [*ENDS, *FAMILY_ENDS.get(name[:3], [])] if end in template]
     marks = re.findall(r"<\|[\w\"]+\|?>|<\w+\|>|<(?:start|end)_of_turn>", template)
-    tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(marks))})
+    tokenizer.add_special_tokens({"additional_special_tokens": sorted({*marks, *ends})})
     tokenizer.add_tokens([tag for tag in TAGS if tag in template])
-    ends = tokenizer.convert_tokens_to_ids([end for end in ENDS if end in template])
+    return tokenizer, [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(ends)]
+
+
+def save_with_template(path, name, kind="llama"):
+    tokenizer, ends = tokenizer_with_template(name)
     sizes = {"vocab_size": VOCABULARY + 32, "max_position_embeddings": 4096}
     save_tiny(path, kind, generation={"eos_token_id": ends}, **sizes)
     tokenizer.save_pretrained(path)
@@ -40,9 +50,9 @@ class Scripted:
         self.say, self.waiting, self.turns = say, {}, {}
 
     def add_request(self, id, prompt, params):
-        own = self.turns.setdefault(id, [])
-        tokens = tuple(self.say(id, len(own)))[: params.max_tokens]
-        own.append((prompt + params.history, tokens))
+        turns = self.turns.setdefault(id, [])
+        tokens = tuple(self.say(id, len(turns)))[: params.max_tokens]
+        turns.append((prompt + params.history, tokens))
         self.waiting[id] = Completion(tokens, (-1.0,) * len(tokens), 1.0, False)
 
     def step(self):

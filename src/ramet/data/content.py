@@ -53,7 +53,7 @@ def check_shown(task: Task, row: Row, prompt: str, *, is_worded: bool) -> None:
     chats = [row[name] for name in ("question", "prompt") if isinstance(row.get(name), list)]
     messages = [message for chat in chats for message in chat if isinstance(message, dict)]
     lost = [mark[1] for mark in _MEDIA_MARK.finditer(prompt)]
-    lost += [key for m in messages for key in ("images", "tool_calls") if m.get(key)]
+    lost += ["images" for message in messages if message.get("images")]
     lost += [name for name in row if _kind(name) == "media" and _is_filled(row, name)]
     if name := next((name for name in lost if plain_name(name) not in hidden), None):
         raise ValueError(

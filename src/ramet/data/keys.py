@@ -1,6 +1,7 @@
 """A problem is known by its content: a hash of all that it puts in its prompt."""
 
 import hashlib
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -10,10 +11,10 @@ from itertools import chain
 
 from ramet.data.problems import is_saved_rollout
 from ramet.tasks.base import Task
-from ramet.tasks.prompts import build_messages, template_columns
+from ramet.tasks.prompts import around_question, build_messages, template_columns
 from ramet.tasks.qa import VERL_INSTRUCTION, Episodes, QATask
 from ramet.tasks.registry import Tasks
-from ramet.types import Problem, Row, distinct
+from ramet.types import Message, Problem, Row, distinct
 
 AS_PART = "+"
 """Before the key of a question that was trained on beside other columns."""
@@ -102,13 +103,22 @@ def _keys(task: Task, problem: Problem, *, is_placeholder: bool) -> tuple[str, s
         question = bare = _in_order(task.key(row))
         columns = [c for c in columns if task.traits.built_in and c not in task.traits.columns]
     cells = [row[name] for name in columns if row.get(name) not in (None, "")]
-    earlier = [m["content"] for m in problem.messages[:-1] if m["role"] != "system"]
+    before, _, after = around_question(problem.messages)
+    earlier = [_with_calls(m) for m in [*before, *after] if m["role"] != "system"]
     system = [m["content"] for m in problem.messages if m["role"] == "system"]
     system = system or ([] if task.traits.verbatim else [row.get("system")])
     whole, core = [question, *cells, *earlier, *filter(None, system)], [bare, *cells, *earlier]
     key = _digest(whole)
     bare_key = key if whole == core else _digest(core)
     return key, bare_key, _digest([bare, *earlier]) if bare and cells else key
+
+
+def _with_calls(message: Message) -> str:
+    """A message's text and its calls, whatever their ids and the order of their arguments."""
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    return "".join(
+        [message["content"], *(json.dumps(c, sort_keys=True, default=str) for c in calls)]
+    )
 
 
 def _asks(row: Row, column: str) -> bool:
@@ -122,7 +132,7 @@ def _question(task: Task, problem: Problem) -> str:
     if template != "auto" and problem.form != "rendered":
         is_shown = any(_asks(problem.row, name) for name in template_columns(template))
         return str(problem.row.get("question") or "") if is_shown else ""
-    text = str(build_messages(task, problem)[-1]["content"])
+    text = around_question(build_messages(task, problem))[1]
     if isinstance(task, QATask):
         text = VERL_INSTRUCTION.sub("", text.removesuffix(task.instruction))
     return text

@@ -22,8 +22,8 @@ from ramet.data.sources import DataFile, sha256
 from ramet.errors import UsageError
 from ramet.interop.verl import from_verl, is_verl, prompt_variants
 from ramet.tasks.base import Task
-from ramet.tasks.cells import as_messages, question_text
-from ramet.tasks.prompts import build_messages
+from ramet.tasks.cells import as_messages, as_prompt, question_text
+from ramet.tasks.prompts import around_question, build_messages
 from ramet.tasks.registry import GRADED, GRADERS, STOCK, UNGRADED, Tasks, implied_task
 from ramet.types import Form, Message, Problem, Row, distinct
 
@@ -154,7 +154,7 @@ class Reader:
         row = task.read(row)
         is_users = not (task.traits.built_in or self._responses) and task.config.prompt == "auto"
         if is_users and isinstance(asked := task.prompt(row), list):
-            messages = _ending_with_user(as_messages(asked)) or messages
+            messages = tuple(as_prompt(asked) or messages)
         category = self._category_of(part, task, row)
         problem = Problem(name, row, category, key, messages, form, graded=task.traits.graded)
         if self._responses:
@@ -237,11 +237,12 @@ class Reader:
         if len(each := distinct(problems)) < len(problems):
             log.info(f"{part.where}: {len(problems):,} rows, of which {len(each):,} are distinct.")
         for key in dict.fromkeys(problem.kind for problem in each):
-            task, own = self._tasks[key], [p for p in each if p.kind == key]
-            rows = [problem.row for problem in own]
+            task = self._tasks[key]
+            members = [problem for problem in each if problem.kind == key]
+            rows = [problem.row for problem in members]
             # A task's own problems are made from their solutions.
-            unsolvable += [] if part.name == OWN else [own[i] for i in task.unsolvable(rows)]
-            if doubtful := [own[i] for i in task.unreadable(rows)]:
+            unsolvable += [] if part.name == OWN else [members[i] for i in task.unsolvable(rows)]
+            if doubtful := [members[i] for i in task.unreadable(rows)]:
                 first = doubtful[0]
                 log.warning(
                     f"{part.where}: {len(doubtful)} gold answers cannot be read as mathematics, so "
@@ -288,26 +289,22 @@ def _from_rollout(row: Row) -> Row:
 def split_conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...], Form]:
     """The row with its question as text, the conversation it came in, and the prompt's form."""
     messages = as_messages(row["question"]) or []
-    added = {}
+    added: dict[str, object] = {}
     if messages and messages[-1]["role"] == "assistant":  # A worked reply, which must not be shown.
-        reply = messages.pop()["content"]
-        added = {name: reply for name in ("solution", "answer") if name not in row}
-        if not messages:
+        *earlier, reply = messages
+        added = dict.fromkeys(("solution", "answer"), reply["content"])
+        added |= {"completion": messages} if reply.keys() > {"role", "content"} else {}
+        added = {name: value for name, value in added.items() if name not in row}
+        if not (messages := earlier):
             raise ValueError("the conversation has no message from the user")
-    turns = _ending_with_user(messages)
-    text = messages[-1]["content"] if messages else row["question"]
+    turns = tuple(as_prompt(messages) or ())
+    text = around_question(turns)[1] if turns else row["question"]
     if not isinstance(text, str):
         return row, (), "question"
     if len(messages) < 2 and is_rendered(text):
         return {**row, **added, "question": text}, turns, "rendered"
     form: Form = "complete" if complete else "question"
     return {**row, **added, "question": text.strip()}, turns, form
-
-
-def _ending_with_user(messages: list[Message] | None) -> tuple[Message, ...]:
-    if messages and messages[-1]["role"] != "user":
-        raise ValueError(f"the conversation ends with a {messages[-1]['role']!r} message")
-    return tuple(messages or ())
 
 
 def _reworded(problem: Problem, prompt: object) -> Problem:

@@ -20,7 +20,7 @@ from ramet.execution.awaiting import awaited, call_in_loop, is_async
 from ramet.execution.randomness import global_states
 from ramet.execution.user_code import load_object, short_name, wrap_user_errors
 from ramet.interop.trl_environment import ToolEnvironment
-from ramet.tasks.cells import as_messages
+from ramet.tasks.cells import as_prompt
 from ramet.types import Message, Row
 from ramet.utils.redact import hide_credentials
 
@@ -187,7 +187,7 @@ class Host:
         opening = self._run(self.environment.reset, row, seed)
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
-        if not (messages := as_messages(opening)) or messages[-1]["role"] != "user":
+        if not (messages := as_prompt(opening)):
             raise TypeError(
                 f"it returned {opening!r:.60}, and not text or messages that end with the user's"
             )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,10 @@ def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str
     families = problem_families(task, problem)
     variants = {family: build_messages(task, problem, family) for family in families}
     columns = {name: value for name, value in row.items() if name not in _WRITTEN}
-    prompt, solution = build_messages(task, problem), task.solution(row)
+    prompt, solution = deepcopy(build_messages(task, problem)), task.solution(row)
+    for call in (call for message in prompt for call in message.get("tool_calls", ())):
+        # As OpenAI has them. In a column, the arguments of all calls would need one type.
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     reply = [] if solution is None else [{"role": "assistant", "content": solution}]
     source = problem.task or row.get("data_source") or task.traits.data_source or task.config.name
     return {

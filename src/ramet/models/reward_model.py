@@ -1,5 +1,6 @@
 """A sequence-classification model as a reward function."""
 
+import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -73,6 +74,7 @@ class RewardModel:
         tokenizer = self._tokenizer
         if isinstance(prompt, str):
             return tokenizer(prompt + completion, add_special_tokens=False, verbose=False)
+        completion = [*map(_with_text, completion)]
         if not tokenizer.chat_template:
             return tokenizer(prompt[-1]["content"], completion[-1]["content"], verbose=False)
         text = tokenizer.apply_chat_template(
@@ -96,3 +98,10 @@ class RewardModel:
         return read_pretrained(
             kind.from_pretrained, self.name_or_path, trust_remote_code=self._trusted
         )
+
+
+def _with_text(message: Message) -> Message:
+    """A tool's result may be a list, which most templates refuse."""
+    if isinstance(message["content"], str):
+        return message
+    return {**message, "content": json.dumps(message["content"], ensure_ascii=False)}

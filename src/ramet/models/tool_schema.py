@@ -2,37 +2,33 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter
 from transformers.utils import chat_template_utils
-
-_TYPES = {"int": "integer", "float": "number", "str": "string", "bool": "boolean"}
 
 
 def tool_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """transformers' own, if the function has the type hints and Google-style docstring it needs."""
-    try:
-        schema: dict[str, Any] = chat_template_utils.get_json_schema(function)
+    """transformers' own. Unlike that, it takes a function without type hints or a docstring."""
+    with suppress(Exception):
+        schema = chat_template_utils.get_json_schema(function)
         return {**schema, "function": {**schema["function"], "name": name}}
-    except (
-        chat_template_utils.DocstringParsingException,
-        chat_template_utils.TypeHintParsingException,
-        AttributeError,
-        TypeError,
-    ):
-        pass
     every = inspect.signature(function).parameters.values()
-    named = [own for own in every if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    types = {
-        own.name: _TYPES.get(getattr(own.annotation, "__name__", own.annotation)) for own in named
-    }
+    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     parameters = {
         "type": "object",
-        "properties": {key: {"type": kind} if kind else {} for key, kind in types.items()},
-        "required": [own.name for own in named if own.default is own.empty],
+        "properties": {p.name: _type_schema(function, p.name) for p in named},
+        "required": [p.name for p in named if p.default is p.empty],
     }
     description = inspect.getdoc(getattr(function, "func", function)) or ""
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+    described = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def _type_schema(function: Callable[..., Any], name: str) -> dict[str, Any]:
+    """Empty if the parameter has no type that JSON has."""
+    with suppress(Exception):
+        hint = inspect.signature(function, eval_str=True).parameters[name].annotation
+        return TypeAdapter(hint).json_schema()
+    return {}

@@ -1,9 +1,10 @@
 """Rollouts as the plain dicts that are saved, and that callbacks and plug-ins are given."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import dropwhile
 from typing import Any
 
+from ramet.tasks.cells import content_text, thinking_of
 from ramet.types import Group, Message, Rollout, Row, Update
 from ramet.utils.redact import hide_credentials
 
@@ -59,19 +60,22 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
             }
 
 
-def message_text(message: Message) -> str:
-    """With any calls of tools."""
+def message_text(message: Message, shown: Callable[[str], str] = str) -> str:
+    """With its thinking and calls. `shown` gives the part of a reply's text to keep."""
+    text = content_text(message["content"])
+    if thought := thinking_of(message):
+        text = f"<think>\n{thought}\n</think>\n\n{text}"
+    if message["role"] == "assistant":
+        text = shown(text).strip()
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    written = (
-        f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False)})" for own in calls
-    )
-    return "\n".join(filter(None, [message["content"], *written]))
+    written = (f"{call['name']}({content_text(call['arguments'])})" for call in calls)
+    return "\n".join(filter(None, [text, *written]))
 
 
-def transcript(messages: Sequence[Message]) -> str:
+def transcript(messages: Sequence[Message], shown: Callable[[str], str] = str) -> str:
     """A conversation from the model's first reply on."""
-    first = next((i for i, own in enumerate(messages) if own["role"] == "assistant"), len(messages))
-    return "\n".join(f"[{own['role']}] {message_text(own)}" for own in messages[first:])
+    replies = dropwhile(lambda message: message["role"] != "assistant", messages)
+    return "\n".join(f"[{m['role']}] {message_text(m, shown)}" for m in replies)
 
 
 def shown_response(row: Row) -> str:

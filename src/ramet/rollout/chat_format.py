@@ -5,7 +5,7 @@ Every frame is a Jinja chat template, so that a saved model can carry the one it
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.models.loading import ModelInfo
-from ramet.tasks.parsing import FINAL_CHANNEL, THINKING
+from ramet.tasks.parsing import FINAL_CHANNEL, THINKING, after_thinking
 from ramet.types import Example, Message, Prompt, Tokens
 
 _PLAIN = (
@@ -34,6 +34,8 @@ _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 THINK = "<think>"
 BREAK = "\ufdd0"
 """A character that Unicode keeps for programs. It is taken out before the model reads a text."""
+_ESCAPED_BREAK = re.compile(r"(?<=[<\[])\\ufdd0")
+"""As a template writes it where it prints a list as Python does."""
 NEXT_TURN = "\nUser:"
 """In a plain conversation no token ends a reply, and a base model goes on to play the user."""
 _OPEN_TAG = re.compile(rf"(?:<reasoning>|<answer>|{'|'.join(map(re.escape, THINKING))})\s*\Z")
@@ -64,7 +66,7 @@ class Frame:
                 f"The chat template refuses the prompt ({first_line(error)}). "
                 "Check task.system and task.template_args, or set task.frame to plain."
             ) from error
-        return text
+        return _ESCAPED_BREAK.sub(BREAK, text)
 
     def standalone(self, system: str, prefix: str) -> str:
         """The template with the arguments, system prompt and reply prefix built in.
@@ -84,20 +86,21 @@ class Frame:
         if self.name != "chat":
             return _BEGIN + before + self.template + after + _END
         # Jinja drops a template's last newline, and the first one after a comment.
-        own = self.template.removesuffix("\n")
-        return f"{_BEGIN}{before}{_END}\n{own}{_BEGIN}{after}{_END}"
+        template = self.template.removesuffix("\n")
+        return f"{_BEGIN}{before}{_END}\n{template}{_BEGIN}{after}{_END}"
 
 
 def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> Frame:
     tokenizer = info.tokenizer
-    own = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-    if own.startswith(_BEGIN):
-        wanted = "raw" if wanted == "auto" and _RAW in own else wanted
-        own = _ADDED.sub("", own).removeprefix("\n")
-    if wanted == "chat" and not own:
+    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+    if template.startswith(_BEGIN):
+        wanted = "raw" if wanted == "auto" and _RAW in template else wanted
+        template = _ADDED.sub("", template).removeprefix("\n")
+    if wanted == "chat" and not template:
         raise UsageError(f"{info.name} has no chat template. Set task.frame to plain or auto.")
-    if own and wanted in ("auto", "chat"):
-        frame = Frame("chat", own, arguments, _turn_end(tokenizer, Frame("chat", own, arguments)))
+    if template and wanted in ("auto", "chat"):
+        frame = Frame("chat", template, arguments)
+        frame = replace(frame, turn_end=_turn_end(tokenizer, frame))
         if wanted == "chat" or _is_tuned(info, frame):
             _check_arguments(frame)
             return frame
@@ -111,11 +114,16 @@ def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> 
 
 
 def _turn_end(tokenizer: Any, frame: Frame) -> int | None:
-    reply = "Quite so"
-    messages = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": reply}]
-    rest = frame.render(tokenizer, messages, ask=False).rpartition(reply)[2].strip()
-    tokens: list[int] = tokenizer.encode(rest, add_special_tokens=False)
-    return tokens[0] if tokens and tokens[0] in tokenizer.added_tokens_decoder else None
+    """The first token after a reply that does not end thinking too, as Inkling's first does."""
+    reply = {"role": "assistant", "reasoning_content": "Hmm", "content": "Quite so"}
+    text = frame.render(tokenizer, [{"role": "user", "content": "Well?"}, reply], ask=False)
+    before, _, after = text.rpartition(reply["content"])
+    inside, tokens = (
+        tokenizer.encode(part, add_special_tokens=False)
+        for part in (before.partition("Hmm")[2], after.strip())
+    )
+    tokens = [token for token in tokens if token not in inside[:1]]
+    return int(tokens[0]) if tokens and tokens[0] in tokenizer.added_tokens_decoder else None
 
 
 def _is_tuned(info: ModelInfo, frame: Frame) -> bool:
@@ -144,28 +152,32 @@ class ChatFormat:
         probe = frame.render(info.tokenizer, [{"role": "user", "content": "?"}])
         self._opening = probe.rpartition("?")[2]
         self._opened = _open_tag(self._opening)
-        self._think = next((mark for mark in THINKING if mark in frame.template), THINK)
+        self.think = next((mark for mark in THINKING if mark in frame.template), THINK)
+        """The mark with which this model opens its thinking."""
         self._gap = " " if frame.name == "plain" else ""
 
     def appended(self, prefix: str, *, forced: bool) -> str:
         """What follows the frame. Unless `forced`, a prefix gives way to a template that thinks."""
-        clashes = self._opened or (self._think in self._opening and prefix.startswith(THINK))
+        clashes = self._opened or (self.think in self._opening and prefix.startswith(THINK))
         if not prefix or (clashes and not forced):
             return ""
         return self._gap + (prefix if forced else self._in_own_marks(prefix))
 
     def _in_own_marks(self, reply: str) -> str:
         """A reply that has `<think>` tags, with this model's marks for thinking in their place."""
-        if FINAL_CHANNEL in THINKING[self._think] and not reply.startswith(THINK):
+        if FINAL_CHANNEL in THINKING[self.think] and not reply.startswith(THINK):
             return FINAL_CHANNEL + reply
-        return reply.replace(THINK, self._think).replace(THINKING[THINK], THINKING[self._think])
+        return reply.replace(THINK, self.think).replace(THINKING[THINK], THINKING[self.think])
 
     def prompt(self, messages: list[Message], appended: str) -> Prompt:
         text = self.frame.render(self._tokenizer, messages) + appended
-        prefill = self._opened + appended.removeprefix(self._gap)
-        return Prompt(
-            text.replace(BREAK, ""), self.encode(text), prefill, plain=self.frame.name == "plain"
-        )
+        return self.prompt_of(text, self.encode(text), appended)
+
+    def prompt_of(self, text: str, tokens: Tokens, appended: str) -> Prompt:
+        """A template may open thinking after a tool's result and not after a question, or so."""
+        opened = _open_tag(text.removesuffix(appended)) if self.frame.name == "chat" else ""
+        prefill = opened + appended.removeprefix(self._gap)
+        return Prompt(text.replace(BREAK, ""), tokens, prefill, plain=self.frame.name == "plain")
 
     def rendered(self, text: str) -> Prompt:
         """A prompt that has its frame already. It gets only the BOS token, if it lacks one."""
@@ -186,17 +198,42 @@ class ChatFormat:
         context = prompt.token_ids[-1:]
         return self.decode([*context, *tokens]).removeprefix(self.decode(context))
 
+    def has_marks(self, reply: str) -> bool:
+        """Whether the text is a reply as the model writes one, with its marks for thinking."""
+        return any(mark in reply for mark in (THINKING[self.think], "<|channel|>"))
+
+    def in_history(self, reply: str) -> str:
+        """A reply as the content of a message. GPT-OSS's template refuses one with its channels."""
+        is_refused = FINAL_CHANNEL in THINKING[self.think] and self.has_marks(reply)
+        return self.without_turn_ends(after_thinking(reply) if is_refused else reply)
+
+    def written(self, message: Message) -> str:
+        """An assistant's message as the chat template writes it, from the start of the reply."""
+        messages = [{"role": "user", "content": "Well?"}, message]
+        text = self.frame.render(self._tokenizer, messages, ask=False).partition("Well?")[2]
+        if text.startswith(self._opening):
+            text = self._opened + text.removeprefix(self._opening)
+        else:  # The prompt opens or closes thinking, and the message does not do the same.
+            header = self._opening.partition(self.think)[0].partition(THINKING[self.think])[0]
+            text = text.removeprefix(header)
+        end = self.find_turn_end(text)
+        return text.rstrip() if end is None else text[:end]
+
     def example(self, prompt: Prompt, reply: str) -> Example:
-        """A whole reply as the tokens that would follow the prompt, with an end token."""
-        start = prompt.prefill.strip()
-        reply = reply if start.startswith(THINK) else self._in_own_marks(reply)
+        """A whole reply, which may have `<think>` tags, as the tokens that follow the prompt."""
+        is_usual = prompt.prefill.strip().startswith(THINK)
+        return self.example_as_written(prompt, reply if is_usual else self._in_own_marks(reply))
+
+    def example_as_written(self, prompt: Prompt, reply: str, end: int | None = None) -> Example:
+        """The tokens end with `end`, or else as the template ends a reply."""
+        start = prompt.prefill if reply.startswith(prompt.prefill) else prompt.prefill.strip()
         space = " " if prompt.plain and not start else ""
         rest = space + reply.removeprefix(start or space)
         joined, before = self.encode(prompt.text + rest), self.encode(prompt.text)
         tokens = joined[len(before) :] if joined[: len(before)] == before else self.encode(rest)
-        ends = (self.frame.turn_end, self._tokenizer.eos_token_id, *self.info.end_tokens)
-        end = [token for token in ends if token is not None][:1]
-        return Example(prompt.token_ids, (*tokens, *end))
+        ends = (end, self.frame.turn_end, self._tokenizer.eos_token_id, *self.info.end_tokens)
+        last = [token for token in ends if token is not None][:1]
+        return Example(prompt.token_ids, (*tokens, *last))
 
     def just_wrote(self, tokens: Sequence[int], text: str) -> bool:
         """Whether the text is in the last few tokens, which are cheap to decode at every step."""
@@ -245,8 +282,8 @@ class ChatFormat:
     def _marks(self) -> re.Pattern[str]:
         """Tags such as Qwen's <tool_call> are added tokens too, without being called special."""
         added = self._tokenizer.added_tokens_decoder.values()
-        texts = [own.content for own in added if own.special or own.content[0] in "<["]
-        return re.compile("|".join(re.escape(own) for own in texts if len(own) > 1) or "(?!)")
+        texts = [token.content for token in added if token.special or token.content[0] in "<["]
+        return re.compile("|".join(re.escape(text) for text in texts if len(text) > 1) or "(?!)")
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self._tokenizer.decode(

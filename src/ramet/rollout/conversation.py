@@ -7,11 +7,14 @@ turn is trained in the context that it was sampled in.
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 from ramet.environments.host import ToolCall
 from ramet.rollout.chat_format import BREAK
+from ramet.rollout.message_format import MalformedCallError, with_texts
 from ramet.rollout.renderer import Renderer
+from ramet.tasks.cells import content_text
 from ramet.tasks.parsing import THINKING
 from ramet.tasks.prompts import build_messages
 from ramet.types import Message, Problem, Tokens, Trajectory
@@ -24,7 +27,7 @@ class Conversation:
         self._renderer, self._chat, self._problem = renderer, renderer.chat, problem
         self._messages = build_messages(renderer.tasks[problem.kind], problem, family)
         self._opening = len(self._messages)
-        self._shown = renderer.with_tools(list(self._messages))
+        self._shown = renderer.for_template(self._messages)
         """The messages as the chat template is given them."""
         self.prompt = renderer.prompt(problem, family)
         """What the model reads before its next reply."""
@@ -35,40 +38,42 @@ class Conversation:
 
     def added_to(self, trajectory: Trajectory) -> Trajectory:
         """The trajectory, with the messages and the last reply of this conversation."""
-        messages = tuple({**m, "content": m["content"].replace(BREAK, "")} for m in self._messages)
+        messages = with_texts(lambda text: text.replace(BREAK, ""), self._messages)
         return replace(
             trajectory,
             response=self.reply,
-            messages=messages,
+            messages=tuple(messages),
             num_prompt_messages=self._opening,
             num_observation_tokens=self._observation_tokens,
         )
 
-    def add_reply(self, sampled: Tokens) -> list[ToolCall | str]:
-        """Returns the reply's calls of tools, with the reason in place of a malformed one."""
-        self._sampled, tools = sampled, self._renderer.tools
+    def add_reply(self, sampled: Tokens, message: Message | None = None) -> list[ToolCall | str]:
+        """Returns the reply's calls of tools, or why they cannot be read.
+
+        A demonstration gives the `message` that its tokens were written from.
+        """
+        self._sampled, message_format = sampled, self._renderer.messages
         self.reply = self._chat.response(self.prompt, sampled)
         if self.prompt.plain:  # The frame writes the space after "Assistant:" itself.
             self.reply = self.reply.removeprefix(" ")
-        message, calls = {"role": "assistant", "content": self.reply}, list[ToolCall | str]()
-        if tools:
-            message, calls = tools.parse(self.reply)
-        self._messages.append(message)
-        return calls
+        errors = []
+        if message is None and message_format.templates:
+            try:
+                message = message_format.parse(self.reply)
+            except MalformedCallError as error:
+                errors.append(str(error))
+        self._messages.append(message or {"role": "assistant", "content": self.reply})
+        functions = (call["function"] for call in self._messages[-1].get("tool_calls", ()))
+        calls = [ToolCall(**deepcopy(function)) for function in functions]
+        return [*calls, *errors] if message_format.schemas else []
 
     def add_answers(self, answers: Sequence[Message]) -> None:
         """The results of the reply's calls, or one user message. Their text stays text."""
-        chat, tools = self._chat, self._renderer.tools
-        reply, message = chat.without_turn_ends(self.reply), self._messages[-1]
-        if reply != self.reply:
-            message = {"role": "assistant", "content": reply}
-        safe = [{**own, "content": chat.as_text(own["content"])} for own in answers]
-        if tools and answers[0]["role"] == "tool":
-            self._shown += tools.for_template(reply, message, safe)
-        else:
-            self._shown += [{"role": "assistant", "content": reply}, *safe]
-        self._messages += safe
-        self._observation_tokens += sum(len(chat.encode(own["content"])) for own in safe)
+        chat, appended = self._chat, self._renderer.appended(self._problem)
+        safe = [{**m, "content": chat.as_text(content_text(m["content"]))} for m in answers]
+        self._shown += self._renderer.messages.turn(self.reply, self._messages[-1], safe)
+        self._messages += with_texts(chat.as_text, [*answers])
+        self._observation_tokens += sum(len(chat.encode(m["content"])) for m in safe)
         before, self._text = self._text, self._render()
         kept = chat.without_end(self._sampled)  # The template closes the turn.
         bridge = self._after_reply(before, kept)
@@ -76,7 +81,7 @@ class Conversation:
             tokens = chat.encode(self._text)
         else:
             tokens = self.prompt.token_ids + kept + chat.encode(BREAK + bridge)
-        self.prompt = replace(self.prompt, text=self._text.replace(BREAK, ""), token_ids=tokens)
+        self.prompt = chat.prompt_of(self._text, tokens, appended)
 
     def _render(self) -> str:
         chat = self._chat
@@ -95,5 +100,6 @@ class Conversation:
                 rest = rest.removeprefix(" ")
             return rest[len(written) :] if rest.startswith(written) else None
         # It may have trimmed the reply, or written a call with other spaces. That changes nothing.
-        closings = (own for own in THINKING.values() if own in written)
-        return None if any(own not in rest[:end] for own in closings) else rest[end:]
+        shown = rest[:end].replace(BREAK, "")
+        is_stripped = any(mark in written and mark not in shown for mark in THINKING.values())
+        return None if is_stripped else rest[end:]

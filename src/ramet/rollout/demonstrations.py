@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse, groupby
 
 from ramet.config.run import RolloutConfig
-from ramet.environments.host import ToolCall
 from ramet.errors import UsageError
 from ramet.inference.base import SamplingParams
 from ramet.rewards.grader import NO_VERDICT
@@ -15,8 +14,9 @@ from ramet.rollout.client import ModelClient, Play
 from ramet.rollout.conversation import Conversation
 from ramet.rollout.driver import Driver
 from ramet.rollout.mix import Mix
-from ramet.rollout.renderer import Renderer
-from ramet.tasks.cells import as_structure
+from ramet.rollout.renderer import COMPLETION_NAMES, Renderer
+from ramet.tasks.cells import as_messages
+from ramet.tasks.parsing import THINKING
 from ramet.types import (
     Completion,
     Group,
@@ -26,6 +26,7 @@ from ramet.types import (
     Prompt,
     Rollout,
     Stream,
+    Tokens,
     Trajectory,
     distinct,
 )
@@ -101,7 +102,7 @@ class _Demonstrator(EnvironmentAgent):
                 "There is no episode to imitate. Give the environment a method `demonstrate`, or "
                 f"the data a column `{COLUMN}` of messages."
             )
-        return _imitate(self, prompt, reply)
+        return _imitate(self, prompt, self.renderer.chat.example(prompt, reply).completion)
 
 
 class _Replay(Agent):
@@ -109,51 +110,37 @@ class _Replay(Agent):
 
     def play(self) -> Play[Trajectory]:
         yield from ()
-        problem = self.group.request.problem
-        try:
-            return self._replay(problem, as_structure(problem.row[COLUMN]))
-        except UsageError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError):
-            raise UsageError(
-                f"The `{COLUMN}` of {problem.id} should be a list of messages, in which the "
-                "assistant's replies take turns with a user's messages or tools' results."
-            ) from None
-
-    def _replay(self, problem: Problem, messages: list[Message]) -> Trajectory:
-        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        opening = tuple(
-            {key: m[key] for key in ("role", "content")} for m in messages[: replies[0]]
-        )
-        problem = replace(problem, messages=opening, form="opened", variants=None)
+        problem, messages = _recorded(self.group.request.problem)
         conversation = Conversation(self.renderer, problem, self.group.request.family)
         self.group.prompt = conversation.prompt
-        for place, following in zip(replies, [*replies[1:], None], strict=True):
-            reply = _imitate(self, conversation.prompt, self._written(messages[place]))
-            conversation.add_reply(reply.token_ids)
-            if following is not None:
-                answers = messages[place + 1 : following]
-                conversation.add_answers(
-                    [{k: v for k, v in answer.items() if v is not None} for answer in answers]
-                )
+        answers: list[Message] = []
+        for message, results in self.renderer.messages.exchanges(messages):
+            if message["role"] != "assistant":
+                answers += [message, *results]
+                continue
+            if self.client.turns:
+                if not answers:
+                    raise _not_in_turns(problem, "two replies follow each other")
+                conversation.add_answers(answers)
+            tokens = self._tokens(conversation.prompt, message)
+            _imitate(self, conversation.prompt, tokens)
+            conversation.add_reply(tokens, message)
+            answers = results
         return conversation.added_to(Trajectory(tuple(self.client.turns)))
 
-    def _written(self, message: Message) -> str:
-        """An assistant's message as the model is to write it."""
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [ToolCall(own["name"], dict(as_structure(own["arguments"]))) for own in functions]
-        if calls and self.renderer.tools is None:
-            raise UsageError(f"A row's `{COLUMN}` calls {calls[0].name}. Name it in task.tools.")
-        written = self.renderer.tools.write(calls) if self.renderer.tools and calls else ""
-        reply = "\n".join(filter(None, [message.get("content"), written]))
-        thought = message.get("reasoning_content") or message.get("thinking")
-        return f"<think>\n{thought.strip()}\n</think>\n\n{reply}" if thought else reply
+    def _tokens(self, prompt: Prompt, message: Message) -> Tokens:
+        chat, message_format = self.renderer.chat, self.renderer.messages
+        reply, closing = message_format.write(message), THINKING[chat.think]
+        if prompt.prefill.startswith(chat.think) and not chat.has_marks(reply):
+            reply = closing + reply  # Or it would all be thinking.
+        end = message_format.end_of_calls() if "tool_calls" in message else None
+        return chat.example_as_written(prompt, reply, end).completion
 
 
-def _imitate(agent: Agent, prompt: Prompt, reply: str) -> Completion:
-    """Records a turn in which the model wrote this reply."""
+def _imitate(agent: Agent, prompt: Prompt, tokens: Tokens) -> Completion:
+    """Records a turn in which the model wrote these tokens."""
     chat = agent.renderer.chat
-    completion = Completion(chat.example(prompt, reply).completion, (), 0.0, truncated=False)
+    completion = Completion(tokens, (), 0.0, truncated=False)
     if len(prompt.token_ids) + len(completion.token_ids) > (chat.info.context or UNLIMITED):
         raise UsageError(
             f"The episode of {agent.group.request.problem.id} is longer than the "
@@ -164,6 +151,31 @@ def _imitate(agent: Agent, prompt: Prompt, reply: str) -> Completion:
 
 
 def _is_recorded(problem: Problem) -> bool:
-    """Data may also have a column of that name for something else, such as "S01E01"."""
-    text = str(problem.row.get(COLUMN)).lstrip()
-    return text.startswith(("[", "(")) and "role" in text
+    return bool(_recorded(problem)[1])
+
+
+def _recorded(problem: Problem) -> tuple[Problem, list[Message]]:
+    """The problem with its opening, and the messages to imitate, if they are more than one text."""
+    try:
+        messages = as_messages(problem.row.get(COLUMN))  # It may be something else, as "S01E01".
+        cell = next(filter(None, map(problem.row.get, COMPLETION_NAMES)), None)
+        target = [] if messages or "assistant" not in str(cell) else as_messages(cell) or []
+    except ValueError as error:
+        raise _not_in_turns(problem, str(error)) from None
+    if messages:
+        roles = [message["role"] for message in messages]
+        if "assistant" not in roles or "user" not in roles[: roles.index("assistant")]:
+            raise _not_in_turns(problem, "there is no reply to a user's message")
+        opening = tuple(messages[: roles.index("assistant")])
+        problem = replace(problem, messages=opening, form="opened", variants=None)
+        return problem, messages[len(opening) :]
+    # A whole conversation holds the prompt too.
+    target = target if target and target[0]["role"] == "assistant" else target[-1:]
+    return problem, target if any(m.keys() > {"role", "content"} for m in target) else []
+
+
+def _not_in_turns(problem: Problem, cause: str) -> UsageError:
+    return UsageError(
+        f"In the messages to imitate of {problem.id}, {cause}. The assistant's replies should take "
+        "turns with a user's messages or tools' results."
+    )

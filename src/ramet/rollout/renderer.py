@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -9,10 +10,10 @@ from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
 from ramet.models.tool_schema import tool_schema
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
-from ramet.rollout.tool_format import ToolFormat, choose_tool_format
+from ramet.rollout.message_format import MalformedCallError, MessageFormat
 from ramet.tasks.cells import cell_text
 from ramet.tasks.parsing import after_thinking
-from ramet.tasks.prompts import build_messages, in_family, reply_prefix, with_hint
+from ramet.tasks.prompts import around_question, build_messages, in_family, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
 from ramet.types import DEFAULT_FAMILY, Example, Message, Problem, Prompt, Tokens, distinct
 
@@ -36,37 +37,39 @@ class Renderer:
     ) -> None:
         frame = choose_frame(info, tasks.config.frame, tasks.config.template_args)
         self.tasks = tasks
-        self.chat = ChatFormat(info, frame)
+        schemas = [tool_schema(name, function) for name, function in (tools or {}).items()]
+        self.messages = MessageFormat(ChatFormat(info, frame), schemas)
+        self.chat = self.messages.chat
         log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
-        self.tools: ToolFormat | None = None
         if tools:
-            schemas = [tool_schema(name, function) for name, function in tools.items()]
-            self.chat, self.tools = choose_tool_format(self.chat, schemas)
-            log.info("The tools (%s) are called in %s.", ", ".join(tools), self.tools.name)
+            whose = "ramet's own" if self.messages.instructions else "the chat template's"
+            log.info("The tools (%s) are called in %s format.", ", ".join(tools), whose)
 
     def prompt(
         self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
     ) -> Prompt:
         """`hint` follows the question. With `lone`, no message comes before the question's."""
-        *earlier, last = build_messages(self.tasks[problem.kind], problem, family)
+        messages = build_messages(self.tasks[problem.kind], problem, family)
+        earlier, question, later = around_question(messages)
         if self.tasks.config.has_episodes():  # A hint can quote an observation.
             hint = self.chat.as_text(hint)
         rendered = in_family(problem, family).form == "rendered"
-        text = with_hint(last["content"], hint, rendered=rendered)
+        text = with_hint(question, hint, rendered=rendered)
         if rendered:
             return self.chat.rendered(text)
-        messages = [*([] if lone else earlier), {**last, "content": text}]
-        return self.chat.prompt(self.with_tools(messages), self.appended(problem))
+        messages = [*([] if lone else earlier), {"role": "user", "content": text}, *later]
+        return self.chat.prompt(self.for_template(messages), self.appended(problem))
 
-    def with_tools(self, messages: list[Message]) -> list[Message]:
+    def for_template(self, messages: list[Message]) -> list[Message]:
         """With the tools in the system prompt, unless the chat template shows them itself."""
+        messages = self.messages.for_template(messages)
         if messages[0]["role"] == "system":
             return [{**messages[0], "content": self._system(messages[0]["content"])}, *messages[1:]]
         system = self._system("")
         return [{"role": "system", "content": system}, *messages] if system else messages
 
     def _system(self, text: str) -> str:
-        return "\n\n".join(filter(None, [text, self.tools.system_text() if self.tools else ""]))
+        return "\n\n".join(filter(None, [text, self.messages.instructions]))
 
     def standalone_template(self, problem: Problem) -> str:
         """A chat template that makes this problem's prompt from the user's message alone."""
@@ -82,6 +85,13 @@ class Renderer:
         if self.tasks[problem.kind].traits.verbatim:
             return self.chat.decode(tokens, skip_special_tokens=True)
         return self.chat.response(prompt, tokens)
+
+    def message(self, problem: Problem, response: str) -> Message | None:
+        """As in TRL, a tokenizer's own response template parses the reply to a conversation."""
+        if problem.messages and self.messages.templates:
+            with suppress(MalformedCallError):
+                return self.messages.parse(response)
+        return None
 
     def sft_solution(self, problem: Problem) -> str:
         """What sft teaches: the row's own completion if it has one, else the task's solution."""
@@ -161,15 +171,14 @@ class Renderer:
     ) -> Iterator[tuple[Problem, int]]:
         """The problems whose prompt has more tokens in some family, with at least how many."""
         empty = self.chat.prompt(
-            self.with_tools([{"role": "user", "content": "?"}]), self.appended(problems[0])
+            self.for_template([{"role": "user", "content": "?"}]), self.appended(problems[0])
         )
         for problem, family in product(distinct(problems), families):
-            texts = [
-                m["content"] for m in build_messages(self.tasks[problem.kind], problem, family)
-            ]
+            messages = build_messages(self.tasks[problem.kind], problem, family)
+            texts = [message["content"] for message in messages]
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
             most = len(empty.token_ids) + sum(len(text.encode()) + MESSAGE_TOKENS for text in texts)
-            if most <= limit:
+            if most <= limit and all(m.keys() == {"role", "content"} for m in messages):
                 continue
             # And of a huge one, the start is enough.
             start = max(limit, 1024) * 16

@@ -91,9 +91,4 @@ def _as_demonstration(rollout: Rollout, shown: Callable[[str], str]) -> str:
     """`shown` gives the part of a reply that the teacher reads."""
     if (messages := rollout.trajectory.messages) is None:
         return shown(rollout.response).strip()
-    return transcript(
-        [
-            {**m, "content": shown(m["content"]).strip()} if m["role"] == "assistant" else m
-            for m in messages
-        ]
-    )
+    return transcript(messages, shown)

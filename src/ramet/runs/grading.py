@@ -88,14 +88,16 @@ def _response(rollout: Rollout) -> list[Any]:
     if played.messages is not None:
         episode = {"messages": played.messages, "opening": played.num_prompt_messages}
         episode |= {"turns": len(played.turns), "reward": played.reward, "correct": played.correct}
-    return [played.response, played.completion.token_ids, played.truncated, episode]
+    parsed = [played.message] if played.message else []
+    return [played.response, played.completion.token_ids, played.truncated, episode, *parsed]
 
 
 def _requests(sample: Mapping[str, Any], problem: Problem) -> list[GradeRequest]:
     requests = []
-    for text, token_ids, truncated, episode in sample["responses"]:
+    for text, token_ids, truncated, episode, *parsed in sample["responses"]:
         completion = Completion(tuple(token_ids), (), 0.0, truncated)
         played = Trajectory.of_reply(text, completion, prefill=sample["prefill"])
+        played = replace(played, message=parsed[0]) if parsed else played
         if episode:  # A reward is told only how many turns there were.
             blank = Turn((), Completion((), (), 0.0, False))
             played = replace(

@@ -21,7 +21,8 @@ _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mrz|Mai|Okt|Dez)"
 SHORT_DATE = re.compile(rf"\d\d?(?:-|\. ){_MONTH}(?:-\d\d)?|{_MONTH}-\d\d")
 A_DATE = "which looks like a date that a spreadsheet made of a fraction. Store the column as text"
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_OTHER_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
+_THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MEDIA_PARTS = ("image", "image_url", "video", "audio")
 
 
@@ -31,12 +32,15 @@ def as_structure(value: Any) -> Any:
         return value
     if _NUMPY_TEXTS.fullmatch(value.strip()):  # Python would join these into one text.
         return re.findall(r"'([^']*)'", value)
+    return as_literal(value)
+
+
+def as_literal(text: str) -> Any:
+    """The value that text spells in JSON or in Python; else the text itself."""
     for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return value
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return text
 
 
 def as_messages(value: Any) -> list[Message] | None:
@@ -45,21 +49,85 @@ def as_messages(value: Any) -> list[Message] | None:
         value = as_structure(value)
     if not (isinstance(value, list) and value and all(isinstance(m, dict) for m in value)):
         return None
-    return [_as_message(message) for message in value]
+    # Arrow gives each message the keys of all the others, and each call the arguments of all.
+    is_padded = all("tool_calls" in message for message in value)
+    return [_as_message(_without_nulls(m) if is_padded else m) for m in value]
+
+
+def as_prompt(value: Any) -> list[Message] | None:
+    """The messages of a conversation in which the model is to speak next."""
+    if (messages := as_messages(value)) is None:
+        return None
+    if messages[-1]["role"] not in ("user", "tool"):
+        raise ValueError(f"the conversation ends with a {messages[-1]['role']!r} message")
+    if all(message["role"] != "user" for message in messages):
+        raise ValueError("the conversation has no message from the user")
+    return messages
 
 
 def _as_message(message: dict[str, Any]) -> Message:
-    """ShareGPT's `from` and `value` stand for the role and the content."""
+    """As chat templates take it, from transformers' form, OpenAI's or ShareGPT's."""
     role = message.get("role", message.get("from"))
+    role = _OTHER_ROLES.get(role, role) if isinstance(role, str) else None
     content = message.get("content", message.get("value"))
+    calls = as_structure(message.get("tool_calls") or message.get("function_call"))
+    if role == "function_call":
+        role, content, calls = "assistant", "", as_structure(content)
+    keys = ("name", "tool_call_id") if role == "tool" else _THINKING_KEYS
+    kept = {key: message[key] for key in keys if message.get(key) and isinstance(message[key], str)}
+    if calls:
+        kept["tool_calls"] = [*map(as_call, calls if isinstance(calls, list) else [calls])]
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         if kind := next((p["type"] for p in content if p.get("type") in _MEDIA_PARTS), None):
             raise ValueError(f"a message has a part of type {kind}, but ramet trains on text alone")
-        if all(isinstance(part.get("text"), str) for part in content):
-            content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
+        if role != "tool" and all(
+            isinstance(p.get("text"), str) or thinking_of(p) for p in content
+        ):
+            kept |= {"thinking": thought} if (thought := "".join(map(thinking_of, content))) else {}
+            content = "".join(part.get("text") or "" for part in content)
+    if role == "tool" or (kept and content is None):
+        content = content_text(content)
+    if role is None or not isinstance(content, str):
         raise ValueError(f"the message {message!r:.80} should have a `role` and text as `content`")
-    return {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
+    return {"role": role, "content": content, **kept}
+
+
+def as_call(call: Any) -> Message:
+    """A call of a tool as chat templates take it. OpenAI's has its arguments as JSON text."""
+    function = call
+    while isinstance(function, dict) and isinstance(function.get("function"), dict):
+        function = function["function"]
+    if isinstance(function, dict) and isinstance(name := function.get("name"), str):
+        arguments = as_structure(function.get("arguments") or function.get("parameters") or {})
+        if isinstance(arguments, dict):
+            known = {"id": call["id"]} if call.get("id") else {}
+            return {**known, "type": "function", "function": {"name": name, "arguments": arguments}}
+    raise ValueError(f"the call {call!r:.80} should have a `name`, and an object as `arguments`")
+
+
+def thinking_of(message: Message) -> str:
+    texts = (message.get(key) for key in _THINKING_KEYS)
+    return next((text for text in texts if text and isinstance(text, str)), "")
+
+
+def content_text(content: Any) -> str:
+    """A message's content as the model reads it. A tool's may be any value, which is then JSON."""
+    if isinstance(content, str | None):
+        return content or ""
+    if isinstance(content, list) and content and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _is_text_part(part: Any) -> bool:
+    is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+    return is_text and (part.keys() == {"text"} or part.get("type") == "text")
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def cell_text(value: Any) -> str:

@@ -74,19 +74,19 @@ def last_boxed(text: str) -> str | None:
 
     Boxes that are joined by nothing but a comma, `or` or `and` are one answer of several values.
     """
-    found: list[str] = []
+    values: list[str] = []
     limit = len(text)
     for box in reversed(list(_BOX.finditer(text))[-MAX_BOXES:]):
         inside, end = _argument(text, box.end(), limit)
-        if inside == "" and not found:  # The instruction's own empty box, repeated.
+        if inside == "" and not values:  # The instruction's own empty box, repeated.
             limit = box.start()
             continue
-        if inside is None or (found and _JOINER.sub("", text[end:limit][:80]) not in _JOINS):
+        if inside is None or (values and _JOINER.sub("", text[end:limit][:80]) not in _JOINS):
             break
-        if inside not in found:
-            found.insert(0, inside)
+        if inside not in values:
+            values.insert(0, inside)
         limit = box.start()
-    return ", ".join(found) or None
+    return ", ".join(values) or None
 
 
 def _argument(text: str, start: int, limit: int) -> tuple[str | None, int]:

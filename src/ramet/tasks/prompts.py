@@ -1,7 +1,7 @@
 """The messages of a problem as the settings have them: the task's wording, or the user's own."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ramet.tasks.base import Task
 from ramet.tasks.cells import cell_at, cell_text
@@ -18,16 +18,17 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -> list[Message]:
-    """Ends with the user's message. A rendered prompt is that message alone."""
+    """Only calls and results may follow the question. A rendered prompt is that message alone."""
     strategy = None if family in (problem.variants or ()) else task.families.get(family)
     problem, config = in_family(problem, family), task.config
     row = problem.row
+    earlier, asked, later = around_question(problem.messages)
     text: object
     if problem.form == "rendered":
         line = f"\n{strategy}" if strategy else ""
         return [_message("user", with_hint(row["question"], line, rendered=True))]
     if problem.form == "opened":
-        text, strategy = problem.messages[-1]["content"], strategy and fill(strategy, row)
+        text, strategy = asked, strategy and fill(strategy, row)
     elif strategy and row.keys() & template_columns(strategy):  # It words the whole prompt.
         text, strategy = _fill(strategy, row, "prompting.families"), None
     elif config.prompt != "auto":
@@ -35,18 +36,25 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
     else:
         text = row["question"] if problem.form == "complete" else task.prompt(row)
         if isinstance(text, list) and problem.messages:
-            text = problem.messages[-1]["content"]
+            text = asked
     if not isinstance(text, str):
         raise ValueError(f"the task's `prompt` returned {text!r:.60}, and should return text")
     if strategy:
         text = f"{strategy}\n{text}"
-    earlier = list(problem.messages[:-1])
     system = "" if task.traits.verbatim else row.get("system") or config.system
     if not isinstance(system, str):
         raise ValueError(f"`system` is {system!r:.60}, and should be text")
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
-    return [*earlier, _message("user", text + problem.addition)]
+    return [*earlier, _message("user", text + problem.addition), *later]
+
+
+def around_question(messages: Sequence[Message]) -> tuple[list[Message], str, list[Message]]:
+    """The messages before the user's last, the text of that, and the messages after it."""
+    for place in reversed(range(len(messages))):
+        if messages[place]["role"] == "user":
+            return [*messages[:place]], messages[place]["content"], [*messages[place + 1 :]]
+    return [], "", []
 
 
 def in_family(problem: Problem, family: str) -> Problem:

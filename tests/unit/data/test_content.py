@@ -105,7 +105,6 @@ def chat(content, **more):
     return [{"role": "user", "content": content, **more}]
 
 
-CALLED = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "tide"}}]}
 NOT_TEXT = [
     ({"prompt": chat("So?"), "image": "a.png"}, "`image`"),
     ({"prompt": chat("So?"), "images": [{"path": "a.png"}]}, "`images`"),
@@ -113,7 +112,6 @@ NOT_TEXT = [
     ({"prompt": chat("See <image 1>.")}, "`image`"),
     ({"prompt": chat("So?", images=["a.png"])}, "`images`"),
     ({"prompt": chat([{"type": "image", "text": ""}, {"type": "text", "text": "So?"}])}, "image"),
-    ({"prompt": [*chat("Hi"), CALLED, *chat("So?")], "question": "So?"}, "`tool_calls`"),
 ]
 
 

@@ -69,7 +69,7 @@ def thinking(name, episode, turn):
     return f"{thought}Reply {turn}{'!' * episode}"
 
 
-def own_tokens(chat, messages, **arguments):
+def template_tokens(chat, messages, **arguments):
     return tuple(
         chat.info.tokenizer.apply_chat_template(
             list(messages), add_generation_prompt=True, return_dict=False, **arguments
@@ -86,7 +86,7 @@ def test_each_turn_reads_the_templates_own_tokens_and_is_trained_on_them(tmp_pat
     assert (len(episode.turns), len(episode.example().spans)) == (3, 3 if name in THINKING else 1)
     for turn, (context, _) in enumerate(turns[1]):
         dated = {"date_string": "01 Jan 2025"}
-        assert context == own_tokens(chat, episode.messages[: 2 * turn + 1], **dated)
+        assert context == template_tokens(chat, episode.messages[: 2 * turn + 1], **dated)
         assert "Secret" not in chat.decode(context)
 
     stock, rewards = stock_model(path), [rollout.reward for rollout in group.rollouts]
@@ -109,13 +109,13 @@ def test_observations_are_in_no_loss_kl_entropy_or_denominator(tmp_path, kind):
     for weight in learner.policy.weights().values():
         weight.mul_(1.05)
     stock.load_state_dict(learner.policy.weights(), strict=False)
-    advantages, loss = naive_advantages([own.reward for own in group.rollouts]), 0
+    advantages, loss = naive_advantages([rollout.reward for rollout in group.rollouts]), 0
     for episode, advantage in enumerate(advantages):
         terms = []
         for context, tokens in turns[episode]:
             ids, places = torch.tensor([context + tokens]), slice(len(context) - 1, -1)
             ours, theirs = (m(ids).logits[0, places].log_softmax(-1) for m in (stock, reference))
-            logp, d = (own[range(len(tokens)), tokens] for own in (ours, ours - theirs.detach()))
+            logp, d = (part[range(len(tokens)), tokens] for part in (ours, ours - theirs.detach()))
             ratio, entropy = (logp - logp.detach()).exp(), -(ours.exp() * ours).sum(-1)
             terms.append(-advantage * ratio + 0.5 * ((-d).exp() + d - 1) - 0.3 * entropy)
         loss += torch.cat(terms).mean() / 2
@@ -136,8 +136,8 @@ def test_a_teacher_reads_the_same_turns_after_its_own_prompt(tmp_path):
         *rollout.trajectory.messages[1:],
     ]
     example = rollout.trajectory.example()
-    hinted = with_prompt(example, own_tokens(chat, messages[:1]))
-    pairs = [(own_tokens(chat, messages[: 2 * i + 1]), turns[0][i][1]) for i in range(3)]
+    hinted = with_prompt(example, template_tokens(chat, messages[:1]))
+    pairs = [(template_tokens(chat, messages[: 2 * i + 1]), turns[0][i][1]) for i in range(3)]
     wanted = torch.cat(naive_logprobs(stock_model(path), pairs))
     torch.testing.assert_close(make_learner(path).score([hinted])[0], wanted, atol=1e-4, rtol=0)
 
@@ -169,8 +169,8 @@ def test_a_turn_that_is_cut_off_or_ends_with_another_token_is_closed_by_the_temp
     settings = {"task.environment": Counting, "rollout.max_turn_tokens": 4}
     path = save_with_template(tmp_path, "qwen2_5")
     [group], turns, chat = play(path, lambda episode, _: ["too long", (40, 0)][episode], settings)
-    for rollout, own in zip(group.rollouts, turns.values(), strict=True):
-        assert own[2][0] == own_tokens(chat, rollout.trajectory.messages[:5])
+    for rollout, read in zip(group.rollouts, turns.values(), strict=True):
+        assert read[2][0] == template_tokens(chat, rollout.trajectory.messages[:5])
         assert (len(rollout.trajectory.example().spans), rollout.completion.truncated) == (1, False)
 
 
@@ -199,9 +199,11 @@ def test_a_call_is_read_in_the_models_format_and_answered_in_it(tmp_path, name):
         assert (episode.counts["tool_calls"], episode.counts["tool_errors"]) == (1, i > 0)
         assert turns[i][1][0][: len(first + written) - 1] == first + written[:-1]
         if name in CALLS and name != "gemma4":
-            own = own_tokens(chat, episode.messages[:-1], tools=chat.frame.arguments["tools"])
+            wanted = template_tokens(
+                chat, episode.messages[:-1], tools=chat.frame.arguments["tools"]
+            )
             bridge = turns[i][1][0][len(first + written) - 1 :]
-            assert (bridge[0], own[-len(bridge) :]) == (chat.frame.turn_end, bridge)
+            assert (bridge[0], wanted[-len(bridge) :]) == (chat.frame.turn_end, bridge)
 
 
 def test_a_special_tokens_text_in_an_observation_stays_text(tmp_path):
@@ -309,7 +311,7 @@ def test_an_environment_that_changes_its_row_or_options_changes_no_other_episode
 
     todo, settings = [1, 2], {"task.environment": Popping, "task.options": {"more": [10, 20]}}
     [group], _, _ = play(llama, lambda *_: "x", settings, row={"todo": todo})
-    assert ([own.reward for own in group.rollouts], todo) == ([33, 33], [1, 2])
+    assert ([rollout.reward for rollout in group.rollouts], todo) == ([33, 33], [1, 2])
 
 
 def test_what_is_correct_does_not_depend_on_what_was_graded_before(llama):
@@ -318,7 +320,7 @@ def test_what_is_correct_does_not_depend_on_what_was_graded_before(llama):
 
     settings = {"task.environment": Counting, "task.reward": judge, "rollout.samples": 3}
     [group], _, _ = play(llama, lambda i, _: ["x", "bad", "x"][i], settings)
-    assert [own.verdict.correct for own in group.rollouts] == [True, False, True]
+    assert [rollout.verdict.correct for rollout in group.rollouts] == [True, False, True]
 
 
 def test_the_last_turn_makes_no_call_and_a_cut_answer_is_truncated(tmp_path):
@@ -333,7 +335,7 @@ def test_the_last_turn_makes_no_call_and_a_cut_answer_is_truncated(tmp_path):
     path = save_tiny(tmp_path, max_position_embeddings=2048)
     [group], _, _ = play(path, lambda i, _: [call, "long" * 30][i], settings)
     assert (made, group.rollouts[0].trajectory.counts["out_of_turns"]) == ([1], 1)
-    assert [own.completion.truncated for own in group.rollouts] == [False, True]
+    assert [rollout.completion.truncated for rollout in group.rollouts] == [False, True]
 
 
 @pytest.mark.parametrize(

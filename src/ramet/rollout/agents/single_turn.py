@@ -1,5 +1,7 @@
 """The agent of a plain problem."""
 
+from dataclasses import replace
+
 from ramet.rollout.agents.base import NO_PROMPT, Agent
 from ramet.rollout.client import Play
 from ramet.types import Trajectory
@@ -15,4 +17,5 @@ class SingleTurnAgent(Agent):
         prompt = group.prompt
         completion = yield from self.client.complete(problem, prompt)
         response = self.renderer.response(problem, prompt, completion.token_ids)
-        return Trajectory.of_reply(response, completion, prompt.token_ids, prompt.prefill)
+        played = Trajectory.of_reply(response, completion, prompt.token_ids, prompt.prefill)
+        return replace(played, message=self.renderer.message(problem, response))

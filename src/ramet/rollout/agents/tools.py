@@ -12,6 +12,7 @@ from ramet.errors import GradingError
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.client import ModelClient, Play
 from ramet.rollout.conversation import Conversation
+from ramet.tasks.cells import content_text
 from ramet.types import Completion, Message, Prompt, Trajectory
 from ramet.utils.redact import hide_credentials
 
@@ -63,9 +64,11 @@ class ToolAgent(Agent):
         results: list[ToolResult] = yield from self.ask("call", calls)
         self._counts["tool_calls"] += len(calls)
         self._counts["tool_errors"] += sum(result.failed for result in results)
+        # As in TRL, a reward function is given a list as a list.
+        contents = (r.value if isinstance(r.value, list) else r.text for r in results)
         return [
-            {"role": "tool", "name": getattr(call, "name", ""), "content": result.text}
-            for call, result in zip(calls, results, strict=True)
+            {"role": "tool", "name": getattr(call, "name", ""), "content": content}
+            for call, content in zip(calls, contents, strict=True)
         ]
 
     def ask(self, *request: Any) -> Play[Any]:
@@ -101,7 +104,7 @@ class ToolAgent(Agent):
 
     def _trajectory(self) -> Trajectory:
         problem, turns = self.group.request.problem, tuple(self.client.turns)
-        names = ["tool_calls", "tool_errors"] if self.renderer.tools else []
+        names = ["tool_calls", "tool_errors"] if self.renderer.messages.schemas else []
         counts = {name: self._counts[name] for name in [*names, "out_of_turns", "cut_observations"]}
         played = replace(self.outcome, turns=turns, counts=counts)
         if self._conversation is None:
@@ -114,15 +117,16 @@ class ToolAgent(Agent):
             )
         return played
 
-    def _cut(self, text: str) -> str:
+    def _cut(self, content: str | list[Any]) -> str | list[Any]:
         """Of a huge text, only the start has to be tokenised."""
         limit, chat = self.client.limits.max_observation_tokens, self.renderer.chat
+        text = content_text(content)
         if len(text.encode(errors="replace")) <= limit:
-            return text
+            return content
         start = text[: 64 * limit]
         tokens = chat.encode(chat.as_text(start))
         if len(tokens) <= limit and start == text:
-            return text
+            return content
         self._counts["cut_observations"] += 1
         log.warning(
             "An observation is longer than rollout.max_observation_tokens, so the model is shown "
