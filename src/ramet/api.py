@@ -7,19 +7,17 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ramet.check.findings import Findings
 from ramet.check.golds import check_golds
 from ramet.config import Config
 from ramet.config.load import flatten, load_config, recipe_names
-from ramet.deploy.retarget import choose_task, without_replaced_tasks
+from ramet.deploy.retarget import check_chosen, without_replaced_tasks
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
 from ramet.launch.allocator import GivingMemoryBack
-from ramet.launch.gpus import parse_cards
-from ramet.launch.process import ranks_for, torchrun_env
+from ramet.launch.process import torchrun_env
 from ramet.metrics.callbacks import Callback, check_callback
 from ramet.metrics.console import Display, duration
 from ramet.metrics.rollouts import add_prefix, paired_changes
@@ -31,8 +29,8 @@ from ramet.runs.provenance import check_starting_model, code_hashes
 from ramet.trainer.correctness import GRADING_CODE
 from ramet.trainer.objects import SETTINGS, as_overrides, using_objects
 from ramet.trainer.resume import open_run
-from ramet.trainer.validate import check_training_settings, resolve_config, with_absolute_paths
-from ramet.types import BASE, MAIN_SET, ONLY_TASK, Metrics, Stage
+from ramet.trainer.validate import resolve_config
+from ramet.types import BASE, ONLY_TASK, Stage
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
@@ -142,6 +140,7 @@ def evaluate(
     step: int | None = None,
     best: bool = False,
     base: bool = False,
+    only: str = "",
     train_dataset: Any = None,
     eval_dataset: Any = None,
     reward_funcs: Any = None,
@@ -158,13 +157,13 @@ def evaluate(
 
     Args:
         config: A run's folder, a file of saved responses, or settings that name a model.
-        overrides: Settings that replace those, by nested or dotted keys. If `task.name` is the
-            name of one of a mix's tasks, only that one is evaluated.
+        overrides: Settings that replace those, by nested or dotted keys.
         step: The run's checkpoint to evaluate. By default it is the final model or, if the run has
             not finished, its newest checkpoint.
         best: Evaluate the policy that `checkpoint.best` kept.
         base: Also evaluate the model that the run started from. The metrics then have its scores
             as `base/...`, and the differences with paired intervals as `change/...`.
+        only: The name of the one task of a mix to evaluate.
         train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`, `tasks`,
             `environment`, `tools`, `model` and `tokenizer`.
 
@@ -178,9 +177,6 @@ def evaluate(
             raise UsageError(
                 "A step, the best policy and the base are a run's. Give only its folder."
             )
-        only = ONLY_TASK
-        if isinstance(source, Config):
-            only, changes = choose_task(source, changes)
         with using_objects(source, changes) as settings, GivingMemoryBack():
             return _evaluate(settings, saved, only, display, base=base)
 
@@ -203,7 +199,6 @@ def _evaluation_source(
                 "--model NAME to evaluate that model with these settings."
             )
         texts = {key: value for key, value in overrides.items() if isinstance(value, str)}
-        _, texts = choose_task(load_config(source), texts)
         return load_config(source, {"out": "auto", **texts}), None
     if os.path.isfile(source):
         return {"eval.responses": source}, None
@@ -220,36 +215,15 @@ def _evaluation_source(
 def _evaluate(
     config: Config, saved: SavedPolicy | None, only: str, display: Display, *, base: bool
 ) -> Result:
-    """`only` is the one task of a mix to evaluate, if one was chosen."""
-    out = None if config.out == "auto" else Path(config.out).expanduser()
-    if out is not None:
-        check_free(out)
+    check_chosen(config, only)
+    folder = None if config.out == "auto" else RunFolder(Path(config.out).expanduser())
+    if folder is not None:
+        check_free(folder.path)
     if saved and base:
         check_starting_model(saved.run)
-    with TemporaryDirectory(prefix="ramet-") as scratch:
-        folder = RunFolder(out or Path(scratch))
-        if config.eval.responses:
-            stages = [evaluate_saved(config.for_task(only) if only else config, folder)]
-        else:
-            config, stages = _evaluate_models(config, saved, only, display, folder, base=base)
-        metrics = {"step": 0, **add_prefix("eval", stages[-1].metrics)}
-        if len(stages) > 1:
-            metrics |= add_prefix("base", stages[0].metrics) | _changes(config, folder)
-        folder.write_config(config)
-        folder.append_metrics(metrics)
-    return Result(out, metrics, stages, [metrics])
-
-
-def _evaluate_models(
-    config: Config,
-    saved: SavedPolicy | None,
-    only: str,
-    display: Display,
-    folder: RunFolder,
-    *,
-    base: bool,
-) -> tuple[Config, list[Stage]]:
-    """The settings as they were resolved, and the evaluations of any base and of the model."""
+    if config.eval.responses:
+        stage = evaluate_saved(config.for_task(only) if only else config, folder)
+        return _save_evaluation(config, [stage], folder)
     with resolve_config(config, training=False, run=saved.run if saved else None) as resolved:
         from ramet.trainer.build import evaluate_model
 
@@ -264,25 +238,33 @@ def _evaluate_models(
                 stages.append(evaluate_model(untrained, folder, display, BASE))
         name, weights = (saved.name, saved.weights) if saved else ("model", None)
         stages.append(evaluate_model(resolved, folder, display, name, weights))
-        grading = {
-            "hashes": code_hashes(resolved.config, (*GRADING_CODE, "eval.signature")),
-            "graders": resolved.graders,
-            "resolved": {"task.name": resolved.task_name},
-        }
-        write_atomic(folder.evaluation, json.dumps(grading, indent=2))
-        return resolved.config, stages
+        if folder is not None:
+            grading = {
+                "hashes": code_hashes(resolved.config, (*GRADING_CODE, "eval.signature")),
+                "graders": resolved.graders,
+                "resolved": {"task.name": resolved.task_name},
+            }
+            write_atomic(folder.evaluation, json.dumps(grading, indent=2))
+        return _save_evaluation(resolved.config, stages, folder)
 
 
-def _changes(config: Config, folder: RunFolder) -> Metrics:
-    """Each evaluation set's changes from the base model, paired by problem."""
-    metrics: Metrics = {}
-    for name in (MAIN_SET, *config.tasks, *config.eval.sets):
-        before, after = (Stage("", {}, folder.rollouts(file, name)) for file in ("base", "eval-0"))
-        changes = paired_changes(
-            before, after, config.eval.ks(), first_k=config.eval.subsets == "first"
-        )
-        metrics |= add_prefix(name, changes)
-    return add_prefix("change", metrics)
+def _save_evaluation(config: Config, stages: list[Stage], folder: RunFolder | None) -> Result:
+    metrics = {"step": 0, **add_prefix("eval", stages[-1].metrics)}
+    if len(stages) > 1:
+        metrics |= add_prefix("base", stages[0].metrics)
+        ks, first_k = config.eval.ks(), config.eval.subsets == "first"
+        for task in config.tasks or [ONLY_TASK]:
+            before, after = (_of_task(stage, task) for stage in stages)
+            changes = paired_changes(before, after, ks, first_k=first_k)
+            metrics |= add_prefix("change", add_prefix(task, changes))
+    if folder is not None:
+        folder.write_config(config)
+        folder.append_metrics(metrics)
+    return Result(folder.path if folder else None, metrics, stages, [metrics])
+
+
+def _of_task(stage: Stage, task: str) -> Stage:
+    return replace(stage, rollouts=[r for r in stage.rollouts if task in (ONLY_TASK, r["task"])])
 
 
 def export(
@@ -342,18 +324,6 @@ def check(config: Config, *, accept_changes: bool) -> Findings:
 
         run_trial(resolved, resume, display, findings)
         return findings
-
-
-def plan(config: Config, gpu: str) -> Findings:
-    """Whether the run fits such a GPU. It reads only the model's config, and no data or weights."""
-    card, count = parse_cards(gpu)
-    config = with_absolute_paths(config)
-    if count is not None:
-        config = load_config(config, {"cluster.workers": ranks_for(config, count)})
-    check_training_settings(config)
-    from ramet.check.plan import plan_run
-
-    return plan_run(config, card)
 
 
 def prepare(config: Config, *, accept_changes: bool) -> None:

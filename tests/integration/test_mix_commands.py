@@ -113,11 +113,12 @@ def test_each_task_is_compared_with_the_base_on_its_own_problems(ok):
 
 def test_a_task_is_chosen_changed_added_or_put_in_place_of_the_mix(ok):
     logged = read_rows(Path("run/metrics.jsonl"))[-1]
-    metrics = evaluated(ok, "run", "--task.name", "words")
+    metrics = evaluated(ok, "run", "--task", "words")
     assert sets_in(metrics) == {"words"}
     assert metrics["eval/words/entropy"] == logged["eval/words/entropy"]
+    assert "are: sums, words" in ok("eval", "run", "--task", "math", expect=2)
     write_rows(Path("new.jsonl"), [{"question": f"{i}-9?", "answer": i - 9} for i in range(3)])
-    metrics = evaluated(ok, "run", "--task.name", "words", "--task.eval", "new.jsonl")
+    metrics = evaluated(ok, "run", "--task", "words", "--tasks.words.eval", "new.jsonl")
     assert (sets_in(metrics), metrics["eval/words/problems"]) == ({"words"}, 3)
 
     metrics = evaluated(ok, "run", "--tasks.new.name", "math", "--tasks.new.eval", "new.jsonl")
@@ -133,7 +134,17 @@ def test_a_task_is_chosen_changed_added_or_put_in_place_of_the_mix(ok):
         assert "even" not in row["rewards"]
 
 
-def test_a_steps_rollouts_are_scored_by_task_and_graded_only_by_their_own(ok):
+def test_a_task_that_is_added_to_a_run_of_one_task_has_none_of_its_wording(train, command):
+    train("--steps", 1, "--task.prompt", "Mine: {question}")
+    write_rows(Path("new.jsonl"), [{"question": "8-9?", "answer": -1}])
+    flags = ["--tasks.same.eval", "new.jsonl", "--tasks.new.eval", "new.jsonl", "--out", "scores"]
+    assert command("eval", "run", "--tasks.new.name", "math", *flags)[0] == 0
+    same, new = (read_rows(Path(f"scores/rollouts/{t}/eval-0.jsonl"))[0] for t in ("same", "new"))
+    assert ("Mine:" in same["prompt"], "score" in same["rewards"]) == (True, True)
+    assert ("Mine:" in new["prompt"], "score" in new["rewards"]) == (False, False)
+
+
+def test_a_steps_rollouts_are_scored_by_task_and_graded_only_by_their_own(ok, command):
     ok("train", "mix.toml", "--out", "even", "--steps", 1, "--tasks.sums.weight", 1)
     file = Path("even/rollouts/train-1.jsonl")
     rows, metrics = read_rows(file), evaluated(ok, file)
@@ -142,6 +153,8 @@ def test_a_steps_rollouts_are_scored_by_task_and_graded_only_by_their_own(ok):
         assert metrics[f"eval/{task}/pass@1"] == pytest.approx(fmean(correct))
     gold = ["--task.columns.answer", "ground_truth"]
     assert "several tasks: sums, words" in ok("grade", "math", file, *gold, expect=2)
+    _, _, err = command("grade", "math", "run/rollouts/sums/eval-2.jsonl", *gold)
+    assert "are of the task sums, and are graded by the task math" in err
     out = ok("grade", "even/config.toml", file, *gold, "--tasks.words.reward", "rewards.py:never")
     rewards = [json.loads(line)["reward"] for line in out.splitlines()]
     assert rewards == [row["reward"] if row["task"] == "sums" else 0.25 for row in rows]
@@ -159,7 +172,7 @@ def test_responses_from_elsewhere_go_to_the_task_that_their_row_names(ok):
     assert "line 2: nothing says which task" in ok("eval", "r.jsonl", *tasks, expect=2)
 
 
-@pytest.mark.parametrize(("flags", "task"), [([], "sums"), (["--task.name", "words"], "words")])
+@pytest.mark.parametrize(("flags", "task"), [([], "sums"), (["--task", "words"], "words")])
 def test_chat_asks_the_task_that_is_chosen(ok, monkeypatch, flags, task):
     monkeypatch.setattr("sys.stdin", io.StringIO("\n3+4? => 7\n"))
     out = ok("chat", "run", *flags)

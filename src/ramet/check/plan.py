@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from ramet.check.findings import Findings
 from ramet.config import Config
-from ramet.launch.gpus import GIGABYTES, WITHOUT_BF16, Card
+from ramet.config.load import load_config
+from ramet.launch.gpus import GIGABYTES, WITHOUT_BF16, Card, parse_cards
 from ramet.launch.plan import MemoryPlan, count_teacher_parameters
-from ramet.launch.process import rollout_gpus
+from ramet.launch.process import ranks_for, rollout_gpus
 from ramet.models.device import GIGABYTE
 from ramet.models.loading import read_size
+from ramet.trainer.validate import check_training_settings, with_absolute_paths
 
 PROMPT_TOKENS = 256
 """The length that is assumed for a prompt, unless rollout.max_prompt_tokens bounds it."""
@@ -44,7 +46,13 @@ def hardware_that_fits(plan: MemoryPlan) -> list[str]:
     return counts[:1] + larger[:1]
 
 
-def plan_run(config: Config, card: Card) -> Findings:
+def plan_run(config: Config, gpu: str) -> Findings:
+    """`gpu` is as for --gpu. It reads no data and no weights."""
+    card, count = parse_cards(gpu)
+    config = with_absolute_paths(config)
+    if count is not None:
+        config = load_config(config, {"cluster.workers": ranks_for(config, count)})
+    check_training_settings(config)
     plan, findings = plan_for_card(config, card), Findings()
     how = ", with activation checkpointing" if plan.checkpointing else ""
     findings.figures = {

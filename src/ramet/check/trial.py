@@ -1,11 +1,12 @@
 """For `ramet check`: a small step on the real model, scaled up to the run."""
 
-import itertools
 import math
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, count
 from statistics import fmean
 from typing import TypeVar
 
@@ -66,57 +67,53 @@ def run_trial(
     sft_batches = build_sft_batches(resolved, setup)
     on_cpu = setup.device_config.device.type == "cpu"
     rows = CPU_ROLLOUTS if on_cpu else setup.limits.max_rows
-    count = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
-    requests = build_sampler(resolved).draw(count)
+    num_groups = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
+    requests = build_sampler(resolved).draw(num_groups)
     requests = [replace(request, progress=(0, resolved.steps)) for request in requests]
     further = _further_requests(resolved, requests)
-    for request in reversed([*requests, *further]):
+    for request in reversed([*requests, *chain(*further.values())]):
         prompt = setup.prompt(request.problem, request.family)
         findings.of_task(request.problem.task).prompt = prompt.text
     if not _plan_fits(setup, findings):
         return
     with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
-        learner, workers = rank.learner, dict(rank.rollouts)
+        learner, worker = rank.learner, rank.rollouts[Stream.TRAIN]
         if resolve_algorithm(config).supervised:
-            workers[Stream.TRAIN] = FunctionWorker(setup.demonstrations.for_sft)
+            worker = FunctionWorker(setup.demonstrations.for_sft)
         with display.phase("Sampling"):
-            groups, generating = _timed(lambda: collect(workers[Stream.TRAIN], requests))
-            trained, evaluated = (
-                collect(
-                    workers[stream], [request for request in further if request.stream == stream]
-                )
-                for stream in (Stream.TRAIN, Stream.EVAL)
-            )
-        trained = settle_step(resolved, setup, groups + trained)
-        groups = trained[:count]
+            groups, generating = _timed(lambda: collect(worker, requests))
+            groups = settle_step(resolved, setup, groups + collect(worker, further[Stream.TRAIN]))
+            evaluated = collect(rank.rollouts[Stream.EVAL], further[Stream.EVAL])
         with display.phase("Updating"):
-            updates = {n: learner.step(1, part).metrics for n, part in by_task(trained).items()}
-            seconds = _time_updates(learner, setup, groups, generating, sft_batches)
-    # Only the first update began from the weights that sampled.
-    if (
-        next(iter(updates.values())).get("train/logprob_gap", 0)
-        > GAPS[setup.device_config.precision]
-    ):
+            metrics = learner.step(1, groups).metrics
+            seconds = _time_updates(learner, setup, groups[:num_groups], generating, sft_batches)
+    if metrics.get("train/logprob_gap", 0.0) > GAPS[setup.device_config.precision]:
         findings.add(MESSAGES["gap"])
-    _judge_tasks(resolved, trained + resolved.mix.settle(evaluated), updates, findings)
+    signals = {name: _signal(name, members, metrics) for name, members in by_task(groups).items()}
+    for name, members in by_task(groups + resolved.mix.settle(evaluated)).items():
+        _judge_samples(resolved, members, signals, findings.of_task(name))
     _report_memory(setup, resolved.data, findings)
-    _report_time(resolved, resume, groups, seconds, findings)
+    _report_time(resolved, resume, groups[:num_groups], seconds, findings)
     disk = disk_need(config, learner, resume.folder.path)
     findings.figures["Disk"] = f"{disk}, at most"
     if resume.start is None and (lack := disk.problem()):
         findings.add(lack, fatal=True)
 
 
-def _further_requests(resolved: ResolvedConfig, step: Sequence[GroupRequest]) -> list[GroupRequest]:
+def _further_requests(
+    resolved: ResolvedConfig, step: Sequence[GroupRequest]
+) -> dict[Stream, list[GroupRequest]]:
     """Each task of a mix is judged on as many groups as it would be alone, whatever its weight."""
-    numbers, generator = itertools.count(len(step)), random.Random(resolved.config.seed)
-    requests = []
+    numbers, generator = count(len(step)), random.Random(resolved.config.seed)
+    requests: dict[Stream, list[GroupRequest]] = defaultdict(list)
     for name, weight in resolved.config.task_weights().items():
-        trained = [problem for problem in resolved.data.train if problem.task == name]
-        missing = sum(request.problem.task != name for request in step)
         stream = Stream.TRAIN if weight else Stream.EVAL
-        for problem in generator.choices(trained or resolved.data.sets[name], k=missing):
-            requests.append(GroupRequest(problem, stream, next(numbers), progress=step[0].progress))
+        problems = resolved.data.train if weight else resolved.data.sets.get(name, [])
+        members = [problem for problem in problems if problem.task == name]
+        missing = sum(request.problem.task != name for request in step) if members else 0
+        for problem in generator.choices(members, k=missing):
+            request = GroupRequest(problem, stream, next(numbers), progress=step[0].progress)
+            requests[stream].append(request)
     return requests
 
 
@@ -125,32 +122,10 @@ def _plan_fits(setup: ModelSetup, findings: Findings) -> bool:
     plan, free = setup.device_config.memory, available_memory(setup.device_config.device)
     need = Requirement("free memory", plan.weight_bytes, free, "End other programs that hold some.")
     if lack := plan.problem() or need.problem():
-        findings.figures["Memory"] = (
-            f"about {plan.peak_bytes / GIGABYTE:.1f} GB, so nothing was sampled"
-        )
+        peak_gb = plan.peak_bytes / GIGABYTE
+        findings.figures["Memory"] = f"about {peak_gb:.1f} GB, so nothing was sampled"
         findings.add(lack, fatal=True)
     return lack is None
-
-
-def _judge_tasks(
-    resolved: ResolvedConfig,
-    groups: Sequence[Group],
-    updates: Mapping[str, Metrics],
-    findings: Findings,
-) -> None:
-    """`updates` has the metrics of a step on each trained task's groups alone."""
-    members, weights = by_task(groups), resolved.config.task_weights()
-    signals = {name: _signal(members[name], metrics) for name, metrics in updates.items()}
-    for name, sampled in members.items():
-        of_task, first = findings.of_task(name), sampled[0].rollouts[0]
-        of_task.prompt = sampled[0].prompt.text
-        of_task.transcript = transcript(first.trajectory.messages or ())
-        if weights:
-            of_task.figures["Weight"] = f"{weights[name]:g} of {sum(weights.values()):g}"
-        if name in signals and resolve_algorithm(resolved.config).supervised:
-            of_task.figures["A solution"] = f"{first.response!r:.200}"
-        else:
-            _judge_samples(resolved, sampled, signals, of_task)
 
 
 def _judge_samples(
@@ -160,10 +135,15 @@ def _judge_samples(
     findings: Findings,
 ) -> None:
     """The groups are one task's. If it is only evaluated, it has no signal among `signals`."""
-    signal = signals.get(findings.task)
-    config, rollouts = resolved.config, [rollout for group in groups for rollout in group.rollouts]
-    truncated = fmean(rollout.completion.truncated for rollout in rollouts)
-    tokens = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
+    config, signal = resolved.config, signals.get(findings.task)
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    findings.prompt = groups[0].prompt.text
+    findings.transcript = transcript(rollouts[0].trajectory.messages or ())
+    if weights := config.task_weights():
+        findings.figures["Weight"] = f"{weights[findings.task]:g} of {sum(weights.values()):g}"
+    if signal is not None and resolve_algorithm(config).supervised:
+        findings.figures["A solution"] = f"{rollouts[0].response!r:.200}"
+        return
     means = group_metrics(groups)
     correct = means.get("correct", 0.0)
     score = (
@@ -172,8 +152,8 @@ def _judge_samples(
     when = ", before the warm start" if config.warmstart.steps else ""
     findings.figures |= {
         "Sampled": f"{len(groups)} groups of {len(groups[0].rollouts)}{when}: {score}, "
-        f"{tokens:.0f} tokens a response",
-        "Truncated": f"{truncated:.0%} of the responses",
+        f"{means.get('length', 0):.0f} tokens a response",
+        "Truncated": f"{means['truncated']:.0%} of the responses",
         "Learning signal": "not trained on" if signal is None else f"{signal:.0%} of the groups",
     }
     if "turns" in means:
@@ -205,7 +185,7 @@ def _judge_samples(
         )
     if config.warmstart.steps:  # It is there to change both figures.
         return
-    if truncated > 0.5:
+    if means["truncated"] > 0.5:
         findings.add(MESSAGES["truncated"])
     if signal is not None and signal < FEW_GROUPS:
         fix = "Try easier problems, a stronger model, more rollout.samples or warmstart.steps."
@@ -215,10 +195,10 @@ def _judge_samples(
         findings.add(f"{what} one response better than another. {fix}", fatal=is_fatal)
 
 
-def _signal(groups: Sequence[Group], metrics: Metrics) -> float:
-    """The share of the groups that a step with these metrics has learned from."""
+def _signal(task: str, groups: Sequence[Group], metrics: Metrics) -> float:
+    """The share of a task's groups that a step with these metrics has learned from."""
     if "train/value" not in metrics:
-        return 1 - metrics["train/dead_groups"]
+        return 1 - metrics[f"train/{task}/dead_groups" if task else "train/dead_groups"]
     # A critic compares a response with all the others.
     rollouts = tuple(rollout for group in groups for rollout in group.rollouts)
     return float(not has_equal_rewards(replace(groups[0], rollouts=rollouts)))
@@ -237,8 +217,8 @@ def _time_updates(
     learner.step(1, [replace(live[0], rollouts=live[0].rollouts[:2])])
     _, updating = _timed(lambda: learner.step(1, live))
     _, imitating = _timed(lambda: sft_batches and learner.sft_step(1, sft_batches[0]))
-    count = sum(len(group.rollouts) for group in groups)
-    return Seconds(generating / count, updating / count, imitating)
+    responses = sum(len(group.rollouts) for group in groups)
+    return Seconds(generating / responses, updating / responses, imitating)
 
 
 def _with_signal(group: Group) -> Group:

@@ -34,7 +34,7 @@ COMMANDS: dict[str, tuple[Command, Callable[[argparse.ArgumentParser], None] | N
     "check": (train.check, train.add_check_options, f"{SOURCE} {SETTINGS}"),
     "eval": (train.evaluate, train.add_eval_options, f"{EVALUATED} [--out DIR] {SETTINGS}"),
     "show": (use.show, use.add_show_options, "RUN_DIR [OPTION ...]"),
-    "chat": (use.chat, use.add_policy_options, f"RUN_DIR | MODEL {SETTINGS}"),
+    "chat": (use.chat, use.add_chat_options, f"RUN_DIR | MODEL {SETTINGS}"),
     "export": (use.export, use.add_export_options, "RUN_DIR --out DIR [OPTION ...]"),
     "grade": (data.grade, None, f"TASK FILE {SETTINGS}"),
     "data": (data.print_problems, None, f"{SOURCE} [--out DIR] [--task.key VALUE ...]"),

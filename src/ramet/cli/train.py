@@ -33,6 +33,7 @@ def add_eval_options(parser: argparse.ArgumentParser) -> None:
     add_policy_options(parser)
     text = "Also evaluate the model that the run started from, and compare the two."
     parser.add_argument("--base", action="store_true", help=text)
+    parser.add_argument("--task", default="", metavar="NAME", help="Only this task of a mix.")
 
 
 def train(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -45,8 +46,11 @@ def train(options: argparse.Namespace, arguments: list[str]) -> None:
     if options.gpu and not options.prepare:
         raise UsageError("--gpu is for `ramet check`. To choose a GPU here, set --device cuda:N.")
     config = parse_config(arguments)
-    if options.gpu and (findings := api.plan(config, options.gpu)).doomed:
-        raise UsageError(findings.problems[0].removeprefix("Problem: "))
+    if options.gpu:
+        from ramet.check.plan import plan_run
+
+        if problems := plan_run(config, options.gpu).problems:
+            raise UsageError(problems[0].removeprefix("Problem: "))
     if options.prepare:
         api.prepare(config, accept_changes=options.accept_changes)
         show("The run can start.")
@@ -65,7 +69,9 @@ def check(options: argparse.Namespace, arguments: list[str]) -> int:
     run fit.
     """
     if options.gpu:
-        findings = api.plan(parse_config(arguments), options.gpu)
+        from ramet.check.plan import plan_run
+
+        findings = plan_run(parse_config(arguments), options.gpu)
     else:
         findings = api.check(parse_config(arguments), accept_changes=options.accept_changes)
     if findings.figures:  # Under torchrun, only rank 0 has any.
@@ -79,7 +85,7 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
     It evaluates a run's model with that run's settings, even if the run is unfinished, or the model
     given by --model. FILE holds saved responses, and needs no model: a run's rollouts, or rows as
     for `ramet grade`. With --out, the metrics and responses are saved there. Settings for training
-    have no effect. Of a mix, --task.name NAME evaluates only that task.
+    have no effect.
     """
     positional, overrides = parse_flags(arguments)
     source = at_most_one(positional)
@@ -88,5 +94,5 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
             "There is nothing to evaluate. Give a run folder, a file of responses, or --model NAME."
         )
     chosen = {name: getattr(options, name) for name in ("step", "best", "base")}
-    result = api.evaluate(source or {}, overrides=overrides, **chosen)
+    result = api.evaluate(source or {}, overrides=overrides, only=options.task, **chosen)
     print_summary(result.stages, result.metrics, result.out)

@@ -6,7 +6,7 @@ from pathlib import Path
 from ramet import api
 from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config.load import load_config
-from ramet.deploy.retarget import choose_task, without_replaced_tasks
+from ramet.deploy.retarget import check_chosen, without_replaced_tasks
 from ramet.errors import UsageError
 from ramet.metrics.console import Display
 from ramet.metrics.console import show as print_text
@@ -19,6 +19,11 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
     text = "A checkpoint's step. By default: the final model, or else the newest checkpoint."
     parser.add_argument("--step", type=int, metavar="N", help=text)
     parser.add_argument("--best", action="store_true", help="The policy in the run's best/.")
+
+
+def add_chat_options(parser: argparse.ArgumentParser) -> None:
+    add_policy_options(parser)
+    parser.add_argument("--task", default="", metavar="NAME", help="Which task of a mix to ask.")
 
 
 def add_export_options(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +57,7 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
 
     A run's model is asked as it was in training, and a reply is graded if its answer is known. For
     any other MODEL, a Hub name or a folder, add the task settings that you want. It samples as an
-    evaluation does, so --eval.temperature 0 is greedy. Of a mix, --task.name NAME chooses the task.
+    evaluation does, so --eval.temperature 0 is greedy.
     """
     positional, overrides = parse_flags(arguments)
     if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
@@ -61,13 +66,12 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
         saved = None
         if Path(source, "run.json").is_file() or options.best or options.step is not None:
             saved = find_policy(open_run_folder(source), options.step, best=options.best)
-        config = load_config({"model": source})
-        if saved:
-            config = without_replaced_tasks(saved.config(), overrides)
-        task, overrides = choose_task(config, overrides)
+        settings = without_replaced_tasks(saved.config(), overrides) if saved else {"model": source}
+        config = load_config(settings, overrides)
+        check_chosen(config, options.task)
         from ramet.deploy.chat import chat as talk
 
-        talk(load_config(config, overrides), task, None if "model" in overrides else saved)
+        talk(config, options.task, None if "model" in overrides else saved)
 
 
 def show(options: argparse.Namespace, arguments: list[str]) -> None:

@@ -40,14 +40,13 @@ def chat(config: Config, task: str, saved: SavedPolicy | None) -> None:
     config = load_config(config, {"eval.samples": 1, "eval.k": "auto", "eval.sets": {}})
     if config.tasks and not task:
         task = next(iter(config.tasks))
-        log.info(f"The task is {task}. --task.name chooses one of: {', '.join(config.tasks)}.")
-    held_out = _held_out(config, task, saved)
-    config, kind = _without_objects(config, task, saved)
-    with open_mix(config) as mix:
+        log.info(f"The task is {task}. --task chooses one of: {', '.join(config.tasks)}.")
+    alone, kind = _without_objects(config, task, saved)
+    with open_mix(alone) as mix:
         tasks = mix[ONLY_TASK].kinds
-        questions = Questions(tasks, kind, held_out)
-        referee = Referee(config.task, read_evidence(saved.run, task) if saved else Evidence())
-        setup = ModelSetup(config, mix, training=False)
+        questions = Questions(tasks, kind, _held_out(config, task, saved))
+        referee = Referee(alone.task, read_evidence(saved.run, task) if saved else Evidence())
+        setup = ModelSetup(alone, mix, training=False)
         policy = setup.load_for_generation(saved.weights if saved else None)
         with setup.open_engine(policy) as engine:
             worker = setup.build_rollouts(engine)[Stream.EVAL]
@@ -63,7 +62,7 @@ def chat(config: Config, task: str, saved: SavedPolicy | None) -> None:
                 problem = replace(problem, id=f"{problem.id}/{number}") if line else problem
                 groups = collect(worker, [GroupRequest(problem, Stream.EVAL, number)])
                 [group] = referee.settle(groups, made_up=True)
-                if not line or config.task.environment:
+                if not line or alone.task.environment:
                     asked = group.request.problem
                     show(build_messages(tasks[asked.kind], asked)[-1]["content"].rstrip() + "\n")
                 _show_reply(group)
@@ -130,11 +129,9 @@ def _held_out(config: Config, task: str, saved: SavedPolicy | None) -> list[Prob
     table = config.task_configs()[task]
     if not (saved or table.environment or table.train != "auto" or table.eval != "auto"):
         return []
+    run = saved.run if saved else None
     try:
-        with (
-            quietly(),
-            resolve_config(config, training=False, run=saved.run if saved else None) as resolved,
-        ):
+        with quietly(), resolve_config(config, training=False, run=run) as resolved:
             return [replace(problem, task=ONLY_TASK) for problem in resolved.data.sets[task]]
     except UsageError as error:
         log.info("There are no held-out problems to ask. %s", error)

@@ -6,20 +6,17 @@ from typing import Any
 from ramet.config import Config
 from ramet.config.load import load_config, stored_values, task_key
 from ramet.config.task import ANY_TASK_KEYS, TaskConfig
+from ramet.errors import UsageError
 from ramet.execution.objects import is_object
 from ramet.types import ONLY_TASK
 
 
-def choose_task(config: Config, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The task of a mix that task.name chooses, if any, and the overrides with [task]'s for it."""
-    name = overrides.get("task.name")
-    if not isinstance(name, str) or name not in (*config.tasks, *_tasks_in(overrides)):
-        return ONLY_TASK, dict(overrides)
-    return name, {
-        task_key(name, key) if key.startswith("task.") else key: value
-        for key, value in overrides.items()
-        if key != "task.name"
-    }
+def check_chosen(config: Config, task: str) -> None:
+    if task and task not in config.tasks:
+        raise UsageError(
+            f"There is no [tasks.{task}] to choose. The tasks of this mix are: "
+            f"{', '.join(config.tasks) or 'none'}. For a task that is not the run's, set task.name."
+        )
 
 
 def without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -27,7 +24,6 @@ def without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Conf
 
     A task that the overrides add has the weight 0, which leaves the run's mean as it was.
     """
-    _, overrides = choose_task(config, overrides)
 
     def is_replaced(task: str, table: TaskConfig) -> bool:
         name = overrides.get(task_key(task, "task.name"), table.name)
@@ -39,13 +35,9 @@ def without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Conf
         values["eval"]["families"], values["curriculum"]["category"] = [], "auto"
         return load_config(values)
     inherited = config.task.model_dump(exclude_defaults=True).keys() - ANY_TASK_KEYS
-    for task in _tasks_in(overrides):
+    for task in dict.fromkeys(key.split(".")[1] for key in overrides if key.startswith("tasks.")):
         table = values["tasks"].setdefault(task, {"weight": 0})
         if is_replaced(task, config.task_configs().get(task, config.task)):
             kept = {key: table[key] for key in table.keys() & {"weight", *ANY_TASK_KEYS}}
             values["tasks"][task] = TaskConfig().model_dump(include=inherited) | kept
     return load_config(values)
-
-
-def _tasks_in(overrides: Mapping[str, Any]) -> list[str]:
-    return [*dict.fromkeys(key.split(".")[1] for key in overrides if key.startswith("tasks."))]

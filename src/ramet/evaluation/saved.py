@@ -126,26 +126,20 @@ def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None
     graded: list[tuple[Problem, Rollout]] = []
     for task, parts in _by_task(config, files).items():
         with naming_task(task):
-            graded += _grade_rows(config.for_task(task), parts, is_routed=bool(task))
+            graded += _grade_rows(config.for_task(task), parts)
     graded.sort(key=lambda pair: pair[0].row.get(_NUMBER, 0))
     yield from ({"problem": problem.id, **verdict_row(rollout)} for problem, rollout in graded)
     verdicts = [r.verdict.correct for _, r in graded if r.verdict.correct is not None]
     late = sum(rollout.timed_out for _, rollout in graded)
-    outcome = (
-        f"{sum(verdicts)} of {len(verdicts)} are correct"
-        if verdicts
-        else f"{len(graded) - late} are scored"
-    )
+    correct = f"{sum(verdicts)} of {len(verdicts)} are correct"
+    outcome = correct if verdicts else f"{len(graded) - late} are scored"
     log.info(f"{outcome}, and {late} ran out of time.")
 
 
-def _grade_rows(
-    config: Config, files: Sequence[DataFile], *, is_routed: bool
-) -> list[tuple[Problem, Rollout]]:
+def _grade_rows(config: Config, files: Sequence[DataFile]) -> list[tuple[Problem, Rollout]]:
     with open_task(config, tolerant=False) as task:
         problems = _read_responses(config, task.kinds, files)
-        if not is_routed:
-            _check_origin(problems, task.grader.name(problems[0]))
+        _check_origin(problems, task.grader.name(problems[0]))
         groups: dict[Hashable, list[Problem]] = {}
         for problem in problems:  # A function that compares responses gets those to one problem.
             key = _content(problem, task.kinds) if task.grader.needs_groups else None
@@ -161,9 +155,8 @@ def _grade_rows(
 
 def _check_origin(problems: Sequence[Problem], grader: str) -> None:
     """A run's rollouts say which task they are of, and one grader is about to get them all."""
-    tasks = sorted(
-        {str(p.row["task"]) for p in problems if is_saved_rollout(p.row) and "task" in p.row}
-    )
+    rows = (p.row for p in problems if is_saved_rollout(p.row) and _NUMBER not in p.row)
+    tasks = sorted({str(row["task"]) for row in rows if "task" in row})
     if len(tasks) > 1:
         raise UsageError(
             f"These rollouts are of several tasks: {', '.join(tasks):.300}. Give settings with a "

@@ -71,7 +71,7 @@ def test_an_adapter_is_exported_as_it_is_or_merged(stopped, train, llama):
             assert GenerationConfig.from_pretrained(out).max_new_tokens == 6
             torch.testing.assert_close(stock_model(out)(IDS).logits, wanted, atol=1e-4, rtol=0)
     half = ramet.export("run", "half", merge=True, dtype="bf16")
-    assert {own.dtype for own in load_file(half / "model.safetensors").values()} == {torch.bfloat16}
+    assert {w.dtype for w in load_file(half / "model.safetensors").values()} == {torch.bfloat16}
     assert AutoModelForCausalLM.from_pretrained(half).dtype == torch.bfloat16
 
 
@@ -84,6 +84,14 @@ def test_a_stored_runs_checkpoint_is_exported(command, stored):
     assert torch.equal(stock_model("model")(IDS).logits, stock_model(RUN / "model")(IDS).logits)
     templates = (AutoTokenizer.from_pretrained(p).chat_template for p in ("model", RUN / "model"))
     assert len(set(templates)) == 1
+    assert GenerationConfig.from_pretrained("model") == GenerationConfig.from_pretrained(
+        RUN / "model"
+    )
+    shutil.rmtree(RUN / "model")
+    assert "Resume it for one step" in command("export", "run", "--out", "early")[2]
+    further = ["--steps", info["resolved"]["steps"] + 1, "--accept-changes"]  # It has been moved.
+    assert command("train", "run/config.toml", *further)[0] == 0
+    assert command("export", "run", "--out", "early")[0] == 0
 
 
 @pytest.mark.parametrize("rank", [0, 2])
