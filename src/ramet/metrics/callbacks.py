@@ -91,7 +91,7 @@ class Callback:
 
 
 class Pacer:
-    """Skips work that is repeated, unless it is quick, to keep it within DRAWING_SHARE."""
+    """Does repeated work only so often that it keeps within DRAWING_SHARE, unless it is quick."""
 
     def __init__(self, quick_seconds: float = 0.0) -> None:
         self._quick_seconds = quick_seconds

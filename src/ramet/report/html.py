@@ -106,11 +106,8 @@ class LiveReport(Callback):
         self._has_failed = False
 
     def on_log(self, event: Event) -> None:
-        if (
-            strip_prefix("eval", event.metrics)
-            and event.step < event.steps
-            and not self._has_failed
-        ):
+        is_midway = event.step < event.steps and strip_prefix("eval", event.metrics)
+        if is_midway and not self._has_failed:
             self._pacer.call_if_due(self._write)
 
     def on_train_end(self, event: Event) -> None:

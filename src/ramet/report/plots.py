@@ -137,7 +137,8 @@ def to_svg(chart: Chart | Effects) -> str:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    file, height = io.StringIO(), _height(chart, 2.25)
+    file = io.StringIO()
+    height = _height(chart, 2.25)
     with rc_context({**STYLE, "svg.fonttype": "none"}):
         figure = Figure((3.75, height))
         axes = figure.subplots()

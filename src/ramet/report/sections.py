@@ -88,9 +88,7 @@ def build_sections(started: Arms, metrics: Collection[str] = ()) -> list[ReportS
         behind = " From here on, a run that is behind the others of its arm is left out."
         learning = replace(learning, note=learning.note + behind)
     origins = "|".join(curves.origins)
-    by_task = {
-        name.replace("/", f"/({origins})/"): f"{TRAINING[name]}, by task" for name in TRAINING
-    }
+    by_task = {n.replace("/", f"/({origins})/"): f"{t}, by task" for n, t in TRAINING.items()}
     pooled = f"These are of {', '.join(curves.origins)} together." if origins else ""
     sections = [
         learning,
@@ -112,10 +110,9 @@ def _learning(curves: Curves, metrics: Collection[str]) -> ReportSection:
     ks = curves.ks("pass") if any("pass@" in name for name in leading) else []
     patterns = [*map(re.escape, leading), *(f"eval/([^/]+/)?pass@{k}" for k in ks[:1] + ks[-1:])]
     charts = curves.matching("|".join(patterns))
-    band = (
-        "the range of the seeds" if has_seeds(curves.arms) else "a 95% interval over the problems"
-    )
-    note = f"{PASS_AT_K if ks else ''} A band is {band}." if ks or has_seeds(curves.arms) else ""
+    is_study = has_seeds(curves.arms)
+    band = "the range of the seeds" if is_study else "a 95% interval over the problems"
+    note = f"{PASS_AT_K if ks else ''} A band is {band}." if ks or is_study else ""
     weights = [run.config.task_weights() for run in curves.firsts]
     if any(each != weights[0] for each in weights):
         charts = [chart for chart in charts if not chart.title.startswith(f"eval/{MEAN}/")]
@@ -223,9 +220,7 @@ def _scores(curves: Curves, kind: str, pattern: str) -> list[Table]:
         wanted = f"({join_metric(task, kind)}/({pattern}))/{score}"
         matches = [match for name in curves.names if (match := re.fullmatch(wanted, name))]
         rows = [_score_row(curves.arms, *match.group(0, 1, 2)) for match in matches[:MAX_ROWS]]
-        note = (
-            f"{'The mean reward' if by_reward else score}, in the first and the latest evaluation."
-        )
+        note = f"{score.replace('reward', 'The mean reward')}, in the first and latest evaluation."
         if len(matches) > len(rows):
             note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
         where = f" in {task}" if task else ""

@@ -66,7 +66,7 @@ class StudyScores:
     tables: dict[str, Matrix]
     """By arm. The row of a run that has no result is NaN."""
     harsh_tables: dict[str, Matrix]
-    """The same, with each response that could not be graded counted as wrong."""
+    """The tables with each response that could not be graded counted as wrong."""
     obstacles: list[str]
     """Why the arms cannot be compared."""
     ungraded: Counter[str]
@@ -131,7 +131,8 @@ class StudyFolder:
     ) -> dict[str, Any]:
         is_rate = "pass@" in scores.metric
         compare = partial(compare_arms, is_rate=is_rate, num_metrics=num_metrics)
-        obstacles, caveats = [*scores.obstacles], [*manifest.caveats]
+        obstacles = [*scores.obstacles]
+        caveats = [*manifest.caveats]
         doubts = ["the arms are evaluated differently"] if manifest.caveats else []
         if unlisted := self._unlisted(manifest):
             caveats.append(
@@ -192,10 +193,8 @@ def _scores(
         if score == "auto":
             caveats.append("The mean reward is compared, because a run declares no correctness.")
         else:  # The runs have finished, and the table should show that.
-            wanted = join_metric(name, score)
-            obstacles.append(
-                f"the runs have no {wanted} (without correctness, use --metric reward)"
-            )
+            lack = f"the runs have no {join_metric(name, score)}"
+            obstacles.append(f"{lack} (without correctness, use --metric reward)")
         score = "reward"
     score = score.replace("auto", "pass@1")
     parts = [_set_scores(manifest, ends, join_metric(subset, score)) for subset in weights]
@@ -226,9 +225,8 @@ def _set_scores(manifest: StudyManifest, ends: Ends, metric: str) -> StudyScores
 
     def tables(scores: Sequence[Scores]) -> dict[str, Matrix]:
         by_run = dict(zip(ends, scores, strict=True))
-        by_arm = {
-            arm: np.full((len(manifest.seeds), len(common) or 1), np.nan) for arm in manifest.arms
-        }
+        shape = len(manifest.seeds), len(common) or 1
+        by_arm = {arm: np.full(shape, np.nan) for arm in manifest.arms}
         for arm, seed in runs if common else ():
             by_arm[arm][manifest.seeds.index(seed)] = [by_run[arm, seed][p] for p in common]
         return by_arm
@@ -295,7 +293,7 @@ def write_study_report(
     charts = [chart for chart in effects if chart.rows]
     tables = [_table(each, len(manifest.seeds)) for each in summaries]
     general = NOTE.format("arms and tasks" if "tasks" in summary else "arms")
-    sources = [name for runs in [*arms.values()][:1] for name in runs[0].origins]
+    sources = next((run.origins for run, *_ in arms.values()), [])
     if sources and not split_metric(summaries[0]["metric"])[0]:
         general += f" It judges {', '.join(sources)} together. For one, use --metric NAME/pass@1."
     tables[-1] = replace(tables[-1], note=f"{tables[-1].note} {general}".strip())

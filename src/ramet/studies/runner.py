@@ -58,10 +58,9 @@ def run_study(study: Study, *, prepare_only: bool = False, jobs: int | None = No
             starts = [job for job in warm if job.config.out in reused and job.name not in finished]
             in_order = sorted(starts + unfinished, key=lambda j: study.seeds.index(j.config.seed))
             report = partial(_report_progress, folder)
+            after_run = partial(Pacer().call_if_due, report)
             try:
-                return launch(
-                    in_order, needs, interrupts, jobs, partial(Pacer().call_if_due, report)
-                )
+                return launch(in_order, needs, interrupts, jobs, after_run)
             except BaseException:
                 report()
                 raise

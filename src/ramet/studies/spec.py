@@ -55,7 +55,7 @@ class Study:
     """Runs whose models the arms start from or learn from, by their recipe or file."""
 
     def caveats(self) -> list[str]:
-        """Of the settings that change what an evaluation measures, those in which arms differ."""
+        """A warning for each setting that differs among the arms and changes what is measured."""
         first, *others = (
             every_value(config) | {"eval.max_tokens": config.eval_sampling().max_tokens}
             for config in self.arms.values()

@@ -13,7 +13,7 @@ Matrix = NDArray[np.float64]
 ALPHA = 0.05
 """The chance of a false verdict, which a study's comparisons share by Bonferroni's rule."""
 PRIOR_VARIANCE = 4.0
-"""Of the effect, in deviations of one seed. It tunes the test to effects that ten seeds show."""
+"""The effect's variance, in deviations of one seed. It suits effects that ten seeds show."""
 RAREST_COLLAPSE = 0.1
 """A verdict allows for an arm that collapses in this share of its runs, or more."""
 POWER_Z = 0.84
@@ -29,15 +29,16 @@ class Estimate:
     seeds: int
     problems: int
     seed_variance: float
-    """Of one seed's mean. It holds the noise of sampling responses too."""
+    """The variance of one seed's mean. It holds the noise of sampling responses too."""
     problem_variance: float
-    """Of what the seeds have in common on one problem."""
+    """The variance of what the seeds have in common on one problem."""
 
     @classmethod
     def of(cls, table: Matrix) -> "Estimate":
         """By a two-way analysis of variance. It takes two seeds or more."""
-        (seeds, problems), mean = table.shape, float(table.mean())
-        by_seed, by_problem, noise, common = table.mean(1), table.mean(0), 0.0, 0.0
+        seeds, problems = table.shape
+        mean, by_seed, by_problem = float(table.mean()), table.mean(1), table.mean(0)
+        noise = common = 0.0
         if problems > 1:
             residuals = table - by_seed[:, None] - by_problem + mean
             noise = np.square(residuals).sum() / ((seeds - 1) * (problems - 1))
