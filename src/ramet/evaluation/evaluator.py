@@ -78,7 +78,7 @@ class Evaluator:
                 if folder is not None:
                     folder.write_rollouts(file, rollout_rows(groups), key)
         if means := weighted_means(metrics, self.task_weights):
-            log.info("  The weighted mean of the tasks: %s", self._describe(means))
+            log.info("The weighted mean of the tasks: %s", self._describe(means))
         rows = [row for label in held_out for row in rollout_rows(self._latest.get(label, []))]
         return Stage(name, metrics | add_prefix(MEAN, means), rows)
 

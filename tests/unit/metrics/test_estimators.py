@@ -47,7 +47,7 @@ def test_k_above_the_samples_is_an_error():
 
 def test_problems_with_one_text_stay_two_and_format_credit_is_no_pass():
     rewards = {"p": [1, 0, 0, 0], "q": [0.1, 0.1, 0.1, None]}
-    groups = [make_group([1], [[2]] * 4, own, problem=name) for name, own in rewards.items()]
+    groups = [make_group([1], [[2]] * 4, scores, problem=name) for name, scores in rewards.items()]
     metrics = eval_metrics(groups, [1, 4])
     assert (metrics["problems"], metrics["pass@1"], metrics["pass@4"]) == (2, 0.125, 0.5)
     assert metrics["max@1"] == pytest.approx(0.175)
@@ -87,7 +87,7 @@ SAMPLE = st.builds(
 )
 def test_every_figure_at_k_equals_the_mean_over_all_subsets(problems, k):
     def expected(measure, size=k):
-        return fmean(fmean(map(measure, combinations(own, size))) for own in problems)
+        return fmean(fmean(map(measure, combinations(scores, size))) for scores in problems)
 
     def runner(subset):
         return any(r.verdict.correct for r in subset)
@@ -107,8 +107,8 @@ def test_every_figure_at_k_equals_the_mean_over_all_subsets(problems, k):
         "solutions": expected(lambda s: len({r.solution for r in s if r.verdict.correct})),
     }
     draw = GroupRequest(Problem("p", {}), Stream.EVAL, 0)
-    found = eval_metrics([Group(draw, Prompt("", ()), tuple(own)) for own in problems], [k])
-    assert {name: found[f"{name}@{k}"] for name in wanted} == pytest.approx(wanted, abs=1e-9)
+    metrics = eval_metrics([Group(draw, Prompt("", ()), tuple(scores)) for scores in problems], [k])
+    assert {name: metrics[f"{name}@{k}"] for name in wanted} == pytest.approx(wanted, abs=1e-9)
 
 
 def test_clusters_at_k_by_itself():
@@ -120,8 +120,8 @@ def test_clusters_at_k_by_itself():
 
 def test_the_first_k_samples_can_stand_for_all_subsets():
     groups = [make_group([1], [[2]] * 4, [0, 0.5, 1, 0])]
-    found = eval_metrics(groups, [2, 3], first_k=True)
-    assert [found[key] for key in ("pass@2", "pass@3", "max@2", "max_gain@3")] == [0, 1, 0.5, 1]
+    metrics = eval_metrics(groups, [2, 3], first_k=True)
+    assert [metrics[key] for key in ("pass@2", "pass@3", "max@2", "max_gain@3")] == [0, 1, 0.5, 1]
 
 
 @pytest.mark.parametrize(("problems", "change"), [(5, 0.3), (30, 0.05), (250, 0.3)])

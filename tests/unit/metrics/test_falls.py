@@ -87,7 +87,9 @@ def test_the_checkpoint_from_before_a_fall_survives_pruning_and_a_resume(train, 
     advice = re.search(r"Warning: .* destroyed .* is kept: ramet (.*)", err)[1]
     assert command(*shlex.split(advice))[0] == 0
     assert command("export", "before", "--step", 4, "--out", "wanted")[0] == 0
-    assert len({Path(own, "model.safetensors").read_bytes() for own in ("DIR", "wanted")}) == 1
+    assert (
+        len({Path(folder, "model.safetensors").read_bytes() for folder in ("DIR", "wanted")}) == 1
+    )
 
     assert "destroyed" not in train(*flags, 19)[1]
     assert [path.name for path in Path("fallen/checkpoints").iterdir()] == ["step-19"]

@@ -169,10 +169,10 @@ def test_a_failed_warm_start_costs_only_the_runs_that_need_it(study, monkeypatch
 def test_arms_with_a_token_budget_are_compared_where_each_ended(study):
     Path("study.toml").write_text(STUDY.replace("algorithm.kl = 0.001", "rollout.samples = 8"))
     study("--seeds", 1, "--rollout.token-budget", 200, "--warmstart.steps", 0)
-    for arm, found in summary()["arms"].items():
+    for arm, scores in summary()["arms"].items():
         tokens = column("tokens/completion", Path(f"study/{arm}/seed-1"))
-        assert sum(tokens[:-1]) < 200 <= sum(tokens) == found["tokens"]
-        assert found["mean"] == pytest.approx(
+        assert sum(tokens[:-1]) < 200 <= sum(tokens) == scores["tokens"]
+        assert scores["mean"] == pytest.approx(
             column("eval/reward", Path(f"study/{arm}/seed-1"))[-1]
         )
 
@@ -353,12 +353,14 @@ def test_a_falling_learning_rate_is_not_stretched(study):
     assert "begun for another number of steps" in study(*flags, "--steps", 2, expect=2)
 
 
-@pytest.mark.parametrize("own", ['name = "math"', "timeout = 9", "options.strict = true"])
-def test_arms_that_are_graded_differently_are_pointed_out(tmp_path, own):
+@pytest.mark.parametrize("setting", ['name = "math"', "timeout = 9", "options.strict = true"])
+def test_arms_that_are_graded_differently_are_pointed_out(tmp_path, setting):
     path = tmp_path / "study.toml"
-    path.write_text(f'seeds = [1]\ntask.name = "gsm8k"\n[arms.first]\n[arms.second]\ntask.{own}')
+    path.write_text(
+        f'seeds = [1]\ntask.name = "gsm8k"\n[arms.first]\n[arms.second]\ntask.{setting}'
+    )
     [caveat] = read_study(str(path), {}).caveats()
-    assert f"different task.{own.split()[0].split('.')[0]}," in caveat
+    assert f"different task.{setting.split()[0].split('.')[0]}," in caveat
 
 
 def stored_study(metric, seeds, runs, costs=()):
@@ -417,8 +419,8 @@ def test_breaking_the_grader_buys_no_verdict(command, group, word):
         for arm, usual in {"a": [1, 0, 0, 0], "b": group}.items():
             lucky = [[1] * 4] * ((seed + (arm == "a")) % 3)
             store_run(f"study/{arm}/seed-{seed}", {1: [*lucky, *[usual] * 60][:60]})
-    found, out = verdict(command)
-    assert found == word
+    given, out = verdict(command)
+    assert given == word
     assert "If they count as wrong" in out
     assert command("report", "study/a/seed-0", "study/b/seed-0")[0] == 0
     assert ("is better on these" in Path("report.html").read_text()) == (word == "better")
@@ -537,25 +539,25 @@ def test_a_flag_may_not_undo_an_arm_and_train_points_to_study(study, command):
 
 
 @pytest.mark.parametrize(
-    ("own", "starts"),
+    ("setting", "starts"),
     [
         ('prompting = { mode = "mixed", families.new = "Think." }', 1),
         ('prompting.families.default = "Think."', 2),
         ('eval.families = ["new"]\nprompting.families.new = "Think."', 2),
     ],
 )
-def test_a_family_splits_the_warm_start_only_if_that_reads_it(tmp_path, own, starts):
+def test_a_family_splits_the_warm_start_only_if_that_reads_it(tmp_path, setting, starts):
     path = tmp_path / "study.toml"
-    path.write_text(f'base = "quickstart"\nseeds = [1]\n[arms.first]\n[arms.second]\n{own}')
+    path.write_text(f'base = "quickstart"\nseeds = [1]\n[arms.first]\n[arms.second]\n{setting}')
     assert len(read_study(str(path), {}).jobs()[0]) == starts
 
 
 @pytest.mark.parametrize("name", recipe_names(STUDIES))
 def test_a_recipe_has_distinct_arms_and_survives_being_sent(name, tmp_path):
-    own = read_study(name, {})
-    assert len({config.model_dump_json() for config in own.arms.values()}) == len(own.arms)
-    (tmp_path / f"{name}.toml").write_text(own.to_toml())
-    assert read_study(str(tmp_path / f"{name}.toml"), {}) == replace(own, requires={})
+    recipe = read_study(name, {})
+    assert len({config.model_dump_json() for config in recipe.arms.values()}) == len(recipe.arms)
+    (tmp_path / f"{name}.toml").write_text(recipe.to_toml())
+    assert read_study(str(tmp_path / f"{name}.toml"), {}) == replace(recipe, requires={})
 
 
 def test_a_study_without_seeds_says_so(study):
