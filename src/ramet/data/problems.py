@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import tee
+from itertools import takewhile, tee
 
 from ramet.config.limits import check_row, check_text
 from ramet.config.task import MixedTaskConfig
@@ -160,7 +160,7 @@ class Reader:
         if self._responses:
             check_response(row)
             return problem
-        if rollout:
+        if rollout and not raw["episode"]:
             problem = replace(problem, row={**row, "question": raw["prompt"]}, form="rendered")
         if task.config.prompt == "auto" and (variants := prompt_variants(row)):
             reworded = {family: _reworded(problem, text) for family, text in variants.items()}
@@ -283,7 +283,10 @@ def _from_rollout(row: Row) -> Row:
     """A saved rollout in verl's format, with what the model wrote as the response to imitate."""
     written = str(row["response"]).removeprefix(row.get("prefill") or "")
     gold = {"ground_truth": row.get("ground_truth")}
-    return {**row, "reward_model": gold, "response": written, "episode": row.get("messages")}
+    episode = as_messages(row.get("messages"))
+    opening = [*takewhile(lambda message: message["role"] != "assistant", episode or ())]
+    prompt = {"prompt": opening} if opening else {}
+    return {**row, **prompt, "reward_model": gold, "response": written, "episode": episode}
 
 
 def split_conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message, ...], Form]:

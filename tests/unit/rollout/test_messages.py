@@ -487,3 +487,14 @@ def test_calls_with_arguments_of_any_type_survive_an_export_for_verl(tmp_path):
     write_verl(tmp_path / "train.parquet", problems, {"": renderer_for("qwen3").tasks})
     rows = pq.read_table(tmp_path / "train.parquet").to_pylist()
     assert [as_messages(row["prompt"]) for row in rows] == prompts
+
+
+def test_sft_imitates_a_runs_saved_episodes_with_their_tools(tmp_path):
+    reply = calling(call("find", {"text": "a"}), reasoning_content="Hm.")
+    episode = [QUESTION, reply, RESULT, {"role": "assistant", "content": "It is 12."}]
+    rows = [{"question": "Which?", "episode": episode}]
+    (tmp_path / "first").mkdir()
+    [first] = sft(tmp_path / "first", "qwen3", "jsonl", rows, tools=[find])
+    [second] = sft(tmp_path, "qwen3", "jsonl", [first | {"correct": True}], tools=[find])
+    assert second["messages"] == [QUESTION, reply | {"content": ""}, *episode[2:]]
+    assert second["prompt"] == first["prompt"]
