@@ -43,7 +43,7 @@ def training_rollouts():
         ("return 1 / 0", 0, 'reward.py", line 6, in score'),
         ("return 1 / 0", 2, 'reward.py", line 6, in score'),
         ("raise SystemExit", 0, "raised SystemExit"),
-        ("os._exit(1)", 2, "died on the response"),
+        ("os._exit(1)", 2, "ran your code died"),
         ("return 'good'", 0, "which is no number"),
         ("return {'score': [1]}", 0, "which is no number"),
         ("return {'score': 1, 'correct': numpy.ones(2)}", 0, "as `correct`"),
