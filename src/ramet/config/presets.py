@@ -56,8 +56,8 @@ def resolve_algorithm(config: Config) -> Algorithm:
     """The preset, then the defaults of its advantage and its loss, then the user's choices."""
     section, samples = config.algorithm, config.rollout.samples
     preset = PRESETS[section.name]
-    given = {key: getattr(section, key, "auto") for key in asdict(Algorithm())}
-    given = {key: value for key, value in given.items() if value != "auto"}
+    values = {key: getattr(section, key, "auto") for key in asdict(Algorithm())}
+    given: dict[str, Any] = {key: value for key, value in values.items() if value != "auto"}
     chosen = Algorithm(**preset.defaults | given)
     values = preset.defaults | chosen.advantage_row.defaults | chosen.loss_row.defaults | given
     if values.get("kl_in") == "reward":

@@ -30,6 +30,7 @@ from ramet.config.fields import (
 )
 from ramet.config.limits import STEP_ROLLOUTS
 from ramet.config.task import (
+    MEAN,
     RESERVED_TASK_NAMES,
     EvalConfig,
     MixedTaskConfig,
@@ -301,6 +302,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _tasks_are_named(self) -> Self:
+        if self.tasks and MEAN in self.eval.sets:
+            raise ValueError(f"eval/{MEAN} is the mean over the tasks. Rename eval.sets.{MEAN}.")
         for name in self.tasks:
             check_set_name(name, "a task")
             if name in RESERVED_TASK_NAMES or name in self.eval.sets:

@@ -98,7 +98,8 @@ class TaskConfig(Section):
     a folder is a reward model."""
     environment: Annotated[str, CODE] = ""
     """What answers each reply, for episodes of several turns: a ramet.Environment or a class
-    written for TRL, as file.py:Name; textarena:GAME; or guess. It replaces the task's grader."""
+    written for TRL, as file.py:Name; textarena:GAME; guess; or digits. It replaces the task's
+    grader."""
     tools: Annotated[list[str], OneOrMore, CODE, ANY_TASK] = []
     """Functions that the model may call, as file.py:name, or calculator."""
     agent: str = "auto"

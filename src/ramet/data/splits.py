@@ -92,7 +92,12 @@ class Splitter:
                 "To evaluate on all of it, train on other problems and add it to eval.sets.",
                 train[0].kind,
             )
-        data = self._unseen(sets, History() if self._is_as_before() else self._history.after(train))
+        is_verbatim = self._tasks[train[0].kind].traits.verbatim  # TRL's scripts go on regardless.
+        data = self._unseen(
+            sets,
+            History() if self._is_as_before() else self._history.after(train),
+            may_empty=is_verbatim,
+        )
         return replace(data, train=train, bad_rows=self._reader.bad_rows)
 
     def for_evaluation(self) -> Datasets:
@@ -111,12 +116,14 @@ class Splitter:
             )
         return self._unseen(self._further_sets(), self._history)
 
-    def _unseen(self, sets: Mapping[str, list[Problem]], history: History) -> Datasets:
+    def _unseen(
+        self, sets: Mapping[str, list[Problem]], history: History, *, may_empty: bool = False
+    ) -> Datasets:
         """The evaluation sets without what the model has been, or is to be, trained on."""
         kept, skipped = {}, {}
         for name, problems in sets.items():
             unseen = [p for p in problems if not history.has_trained_on(self._tasks[p.kind], p)]
-            if problems and not unseen:
+            if problems and not (unseen or may_empty):
                 raise UsageError(
                     f"The model is trained on every problem of {name or 'the evaluation'}, so its "
                     "score would mean nothing. Evaluate on others, or do without an evaluation."

@@ -1,6 +1,5 @@
 """Tells a tool that cannot work from one that the model calls badly, and stops a run for it."""
 
-import dis
 import inspect
 import logging
 import re
@@ -8,8 +7,10 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from json import JSONDecodeError
 from typing import Any
 
+from ramet.environments.built_in import TOOLS
 from ramet.errors import UsageError
 from ramet.utils.redact import hide_credentials
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 CALLS_TO_TELL = 8
 """How many calls must fail for one cause of the tool's own, before any has worked."""
-_BAD_VALUE = (ValueError, SyntaxError, IndexError, ArithmeticError)
+_BAD_VALUE = (JSONDecodeError, SyntaxError, IndexError, ArithmeticError)
 _BAD_MOMENT = (RuntimeError, AssertionError, Exception)
 """With exactly these, an environment's method may refuse a call that comes too early or late."""
 _BAD_SHAPE = (TypeError, AttributeError, KeyError)
@@ -42,26 +43,12 @@ def diagnose(
     except (TypeError, ValueError):
         return None
     trace = hide_credentials("".join(traceback.format_exception(error)).rstrip())
-    is_method = inspect.ismethod(tool)  # Its instance holds what the model's earlier calls did.
-    is_explained = _may_explain(arguments, signature, error)
-    is_explained |= is_method and type(error) in _BAD_MOMENT
-    if is_explained and _has_read(tool, {*arguments, "self"} if is_method else {*arguments}, error):
+    is_too_early = inspect.ismethod(tool) and type(error) in _BAD_MOMENT
+    if is_too_early or tool in TOOLS.values() or _may_explain(arguments, signature, error):
         return ToolFault(None, trace)
     # A connection's message has the address, which can differ from call to call.
     message = "" if isinstance(error, OSError) else re.sub(r"0x\w+|\d+", "", str(error))
     return ToolFault(f"{type(error).__name__}: {message}", trace)
-
-
-def _has_read(tool: Any, parameters: set[str], error: BaseException) -> bool:
-    """False if the tool raised before it came to the first use of any of these."""
-    code, entry = getattr(inspect.unwrap(tool), "__code__", None), error.__traceback__
-    while entry and entry.tb_frame.f_code is not code:
-        entry = entry.tb_next
-    if not (code and entry and parameters <= {*code.co_varnames}):
-        return bool(parameters)
-    run = (step for step in dis.get_instructions(code) if step.offset <= entry.tb_lasti)
-    used = (step.argrepr.split(", ") for step in run if step.opcode in dis.haslocal + dis.hasfree)
-    return any(parameters.intersection(names) for names in used)
 
 
 def _may_explain(
@@ -105,7 +92,7 @@ class ToolRecord:
         if may_stop and cause and count >= CALLS_TO_TELL and 2 * count > self.causes.total():
             raise UsageError(
                 f"The tool {name} has never worked, and {count} calls have raised the same error. "
-                "Fix it. If the model's arguments are to blame, have it raise ValueError for them, "
+                "Fix it. If the model's arguments are to blame, quote them in the error's message, "
                 f"or set task.max_failures to 1. {first}"
             )
         if cause or count >= CALLS_TO_TELL:

@@ -40,9 +40,7 @@ class RewardForm(ABC):
     takes_group = False
     """Whether one call grades all the responses to a prompt, and returns a list."""
 
-    def __init__(
-        self, spec: str, function: Any, parameters: Sequence[Parameter], completions: str
-    ) -> None:
+    def __init__(self, spec: str, parameters: Sequence[Parameter], completions: str) -> None:
         """`completions` is the setting task.completions."""
         self.spec = spec
         self.binding = Binding.of_keywords(parameters)
@@ -54,9 +52,6 @@ class RewardForm(ABC):
     @abstractmethod
     def values(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:
         """The values on offer in one call."""
-
-    def check(self, *, is_conversation: bool) -> None:  # noqa: B027
-        """Refuses a function that may misread prompts of this kind."""
 
     def read(self, result: Any) -> Any:
         """One response's result, as a function in ramet's own form would have returned it."""

@@ -50,9 +50,7 @@ class Weighted(Verdict):
 class ResponseForm(RewardForm):
     """ramet's own form: the response, and then its row, its gold answer or both."""
 
-    def __init__(
-        self, spec: str, function: Any, parameters: Sequence[Parameter], completions: str
-    ) -> None:
+    def __init__(self, spec: str, parameters: Sequence[Parameter], completions: str) -> None:
         self.spec = spec
         by_place = ["response", "problem"][: num_places(parameters, 2)]
         if len(by_place) == 2 <= len(parameters):
@@ -107,7 +105,7 @@ class RewardFunction:
         except (TypeError, ValueError):
             raise UsageError(f"{spec} cannot be called with a response. {CONTRACT}") from None
         form = next((form for form in FORMS if form.matches(parameters)), ResponseForm)
-        self.form = form(spec, function, parameters, completions)
+        self.form = form(spec, parameters, completions)
         self.is_async = is_async(function)
 
     def __call__(self, inputs: Sequence[RewardInput]) -> list[Verdict]:

@@ -66,8 +66,8 @@ class Grader:
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
         self.reward = UserReward(config, device, in_process=in_process) if config.reward else None
-        self._forms = self.reward.forms.values() if self.reward else ()
-        self.needs_groups = any(form.takes_group for form in self._forms)
+        forms = self.reward.forms.values() if self.reward else ()
+        self.needs_groups = any(form.takes_group for form in forms)
         """Whether a reward function takes a whole group at once."""
         self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
         self._tolerant = tolerant
@@ -78,13 +78,6 @@ class Grader:
         specs = [*filter(None, [config.environment]), *config.reward]
         names = [spec.removeprefix(PREFIX).rpartition("/")[2] for spec in specs or [config.name]]
         return ", ".join(names) if specs else f"the task {names[0]}"
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        """Refuses, before any long work, a reward function that may misread these problems."""
-        has_episodes = self.tasks.config.has_episodes()
-        for is_conversation in {has_episodes or bool(p.messages) for p in problems if p.graded}:
-            for form in self._forms:
-                form.check(is_conversation=is_conversation)
 
     def weights(self, problem: Problem) -> dict[str, float]:
         task = self.tasks[problem.kind]

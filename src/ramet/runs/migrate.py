@@ -61,7 +61,12 @@ def upgrade_info(info: dict[str, Any]) -> dict[str, Any]:
 
 def as_begun(config: Config, run: "RunFolder | None") -> Config:
     """The settings, with those that are left at their defaults as they were when that run began."""
-    if run is None or FORMER_HASHES not in (info := run.info() or {}):
+    info = (run and run.info()) or {"resolved": {}}
+    was_by_episode = info["resolved"].get("algorithm.credit", "episode") == "episode"
+    is_ppo = info["resolved"].get("algorithm.advantage") == "gae"
+    if is_ppo and was_by_episode and config.task.environment and config.algorithm.credit == "auto":
+        config = load_config(config, {"algorithm.credit": "episode"})
+    if run is None or FORMER_HASHES not in info:
         return config
     values, stored = flatten(config.model_dump()), flatten(run.stored_config().model_dump())
     former = FORMER_DEFAULTS | {k: v for k, v in info["resolved"].items() if k in FORMER_AUTOS}

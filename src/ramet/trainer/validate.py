@@ -134,6 +134,9 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
         data = load_mix(config.task, kinds, config.eval.sets, category, history, training=training)
         if not all(problem.graded for problem in chain(data.train, *data.sets.values())):
             config, data = _without_grader(config, data, training=training)
+        if training and not data.sets and data.skipped:  # Under TRL, all were trained on.
+            config = load_config(config, {"eval.every": 0})
+            check_training_settings(config)
         if not data.sets and (config.eval.every or not training):
             raise UsageError(
                 "task.holdout is 0, which leaves nothing to evaluate. Set eval.every to 0."
@@ -164,7 +167,6 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
                 _check_episodes(config, mix[name].config, members)
                 mix[name].kinds.warn_of_unused_settings()
                 mix[name].referee = build_referee(config, name, run, training=training)
-                mix[name].grader.check(members)
                 try_grader(config, mix[name], members[0], resolved.steps)
         if training:
             resolved = _resolve_training(resolved, is_migrated=is_migrated)

@@ -160,23 +160,20 @@ def score(prompts, completions{hint}, extra, **_):
         ("c[0]['content']", "messages", ": list[list[dict[str, str]]]", CONVERSATION, None),
     ],
 )
-def test_a_trl_function_gets_the_datas_form_or_what_it_declares_and_no_wrong_reward(
+def test_a_trl_function_gets_the_datas_form_or_what_it_declares(
     grade, text, kind, hint, right, wrong, workers
 ):
     source = CAREFUL.format(text=text, hint="")
     assert grade(source, problem=right)[0].reward == 1
-    with pytest.raises(UsageError, match=f"--task.completions {kind},"):
-        grade(source, problem=wrong, workers=workers)
-    assert grade(source, problem=wrong, completions=kind)[0].reward == 1
+    assert grade(source, problem=wrong, completions=kind, workers=workers)[0].reward == 1
     assert grade(CAREFUL.format(text=text, hint=hint), problem=wrong)[0].reward == 1
 
 
-def test_a_trl_function_for_the_other_form_is_refused_before_the_run(train):
+def test_a_trl_function_for_the_other_form_stops_the_run_with_the_setting(train):
     Path("reward.py").write_text(
         "score = lambda completions: [c[0]['content'] for c in completions]"
     )
-    assert "--task.completions messages," in train(expect=2)[1]
-    assert not RUN.exists()
+    assert "task.completions can say text or messages" in train(expect=2)[1]
 
 
 def test_an_async_trl_function_gets_the_tokens(grade):
