@@ -32,6 +32,7 @@ def test_a_run_that_an_earlier_version_stored_opens_whole(command, stored, ranks
         ramet.evaluate(RUN / "rollouts" / "eval-2.jsonl").metrics["eval/max@2"]
         == metrics[-1]["eval/max@2"]
     )
+    assert (ramet.export(RUN, "exported") / "chat_template.jinja").is_file()
     code, _, err = command("train", RUN / "config.toml", "--steps", 3, "--cluster.workers", ranks)
     assert (code, "Resuming after step 2" in err, "Warning: Resuming" in err) == (0, True, False), (
         err
@@ -92,3 +93,24 @@ def test_what_an_earlier_release_trained_on_is_not_evaluated_on(former_defaults,
     held_out = contexts(read_rows(Path("maxrl/rollouts/eval-0.jsonl")))
     assert contexts(evaluated) == held_out or (data_changed and contexts(evaluated) & held_out)
     assert not contexts(evaluated) & contexts(trained)
+
+
+def test_ppo_on_an_environment_keeps_the_credit_that_it_began_with(command, llama):
+    """A run from before algorithm.credit had its whole reward on the last token."""
+    Path("game.py").write_text(
+        "import ramet\nclass Game(ramet.Environment):\n"
+        "    def reset(self, problem, seed): return 'Go.'\n"
+        "    def step(self, reply): return ramet.Step('On.', sum(reply.encode()) % 3)\n"
+    )
+    rollout = {"prompts": 2, "samples": 2, "max_turns": 3, "max_turn_tokens": 2}
+    task = {"environment": "game.py:Game", "workers": 0, "limit": 8}
+    settings = {"model": llama, "task": task, "rollout": rollout, "steps": 3, "eval.every": 0}
+    settings |= {"algorithm.name": "ppo"}
+    whole = ramet.train(settings | {"out": "whole", "algorithm.credit": "episode"}).metrics
+    ramet.train(settings | {"out": RUN, "algorithm.credit": "episode", "steps": 1})
+    info = json.loads((RUN / "run.json").read_text())
+    del info["resolved"]["algorithm.credit"], info["settings"]["algorithm"]["credit"]
+    (RUN / "run.json").write_text(json.dumps(info))
+    ramet.train(settings | {"out": RUN, "steps": 2})
+    resumed, today = (ramet.train(settings | {"out": out}).metrics for out in (RUN, "today"))
+    assert resumed["train/value_loss"] == whole["train/value_loss"] != today["train/value_loss"]

@@ -290,6 +290,10 @@ def test_a_model_in_memory_remembers_what_it_was_trained_on(llama, tmp_path, pef
     trainer.train()
     with pytest.raises(ramet.UsageError, match="trained on every problem"):
         GRPOTrainer(trainer.model, length, args, second, first).evaluate()
+    args = GRPOConfig(str(tmp_path / "next"), max_steps=1, eval_strategy="steps", **sizes)
+    going_on = GRPOTrainer(trainer.model, length, args, second, first)
+    going_on.train()
+    assert not any(name.startswith("eval/") for name in going_on.result.metrics)
 
 
 def test_a_random_reward_is_not_taken_for_a_changed_one(train):

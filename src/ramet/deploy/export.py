@@ -9,14 +9,16 @@ from ramet.deploy.card import model_card
 from ramet.distributed.checkpoint import load_tensors
 from ramet.errors import UsageError
 from ramet.launch.device import DTYPES
+from ramet.launch.local import ModelSetup
+from ramet.metrics.console import quietly
 from ramet.models.loading import base_of, read_architecture, read_model_info
 from ramet.models.lora import merge_adapter
 from ramet.models.nf4 import BLOCK, quantizable_layers
 from ramet.models.saving import load_stock_model, save_model
 from ramet.runs.atomic import MODEL_WEIGHTS, add_dependant, dependants, is_foreign, writing_into
 from ramet.runs.lineage import remember
-from ramet.runs.migrate import recover_usage
 from ramet.runs.policies import SavedPolicy
+from ramet.trainer.validate import resolve_config
 from ramet.types import ADAPTER_FILE
 
 log = logging.getLogger(__name__)
@@ -65,7 +67,7 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
         raise UsageError(f"dtype is {dtype!r}, and should be one of: {', '.join(DTYPES)}.")
     check_destination(out, saved.run.trained_config().model)
     config = saved.config()
-    usage = (saved.run.info() or {}).get("usage") or recover_usage(saved.run)
+    usage = (saved.run.info() or {}).get("usage") or _usage(saved.run.config())
     info = read_model_info(
         config.model,
         trusted=config.trust_remote_code,
@@ -103,3 +105,9 @@ def _round_base(model: Any) -> None:
     for layer in quantizable_layers(model).values():
         packed, state = quantize_4bit(layer.weight.data, blocksize=BLOCK, quant_type="nf4")
         layer.weight.data = dequantize_4bit(packed, state)
+
+
+def _usage(config: Config) -> dict[str, Any]:
+    """The chat template and generation settings, for a run.json that does not have them."""
+    with quietly(), resolve_config(config, training=True) as resolved:
+        return ModelSetup(config, resolved.mix, training=False).usage(resolved.data.train[:1])

@@ -3,7 +3,6 @@
 Their config.toml is read like any other, so `config.load.flatten` knows its two former spellings.
 """
 
-import json
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -167,22 +166,6 @@ def recover_history(run: "RunFolder", inherited: History) -> History:
     steps = (run.rollouts(f"train-{step}") for step in run.rollout_steps("train"))
     prompts = map(plain_text, {row["prompt"] for rows in steps for row in rows})
     return replace(inherited, trained_prompts="\n".join([inherited.trained_prompts, *prompts]))
-
-
-def recover_usage(run: "RunFolder") -> dict[str, Any]:
-    """The first runs have their chat template and generation settings only in their model/."""
-    template, settings = run.model / "chat_template.jinja", run.model / "generation_config.json"
-    if not settings.is_file():
-        raise UsageError(
-            f"{run.path} is too old to have recorded its chat template. Resume it for one step, "
-            "and export it then."
-        )
-    generation = json.loads(settings.read_bytes())
-    names = generation.keys() & {"temperature", "top_p", "top_k", "max_new_tokens", "eos_token_id"}
-    return {
-        "chat_template": template.read_text(encoding="utf-8") if template.is_file() else "",
-        "generation": {name: generation[name] for name in names},
-    }
 
 
 def recover_evidence(run: "RunFolder") -> Evidence:
