@@ -66,7 +66,7 @@ def grading_seconds(name: str, cases: list[tuple[dict, str]], **task: object) ->
         size = len(cases) // STEPS
         for at in range(0, len(cases), size):
             start = time.perf_counter()
-            grader.finish(grader.start(attempts[at : at + size]), "grade")
+            grader.grade_all([attempts[at : at + size]], "grade")
             seconds.append(time.perf_counter() - start)
     return seconds
 

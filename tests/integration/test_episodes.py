@@ -246,7 +246,7 @@ def test_a_class_written_for_trl_works_unchanged(llama, tmp_path):
     [
         (["--task.environment", "gues"], "Did you mean 'guess'"),
         (["--task.environment", "textarena:TicTacToe-v0"], "cannot be started for one player"),
-        (["--task.environment", "textarena:GuessTheNumbr-v0"], "Did you mean"),
+        (["--task.environment", "textarena:GuessTheNumbr-v0"], "GuessTheNumbr-v0 not found"),
         (["--task.options", "level=3"], "unexpected keyword argument 'level'"),
         (["--rollout.max-prompt-tokens", 50], "known only once it has been reset"),
         (["--task.prompt", "Say {question}"], "writes the prompt"),

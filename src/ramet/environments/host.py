@@ -1,6 +1,5 @@
 """Holds one episode's environment and tools, in whichever thread or process they run."""
 
-import json
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,15 +13,14 @@ from ramet.config.task import TaskConfig
 from ramet.environments import textarena
 from ramet.environments.base import Environment, Step
 from ramet.environments.built_in import ENVIRONMENTS, TOOLS
-from ramet.environments.tool_faults import ToolFault, diagnose
+from ramet.environments.tools import ToolCall, ToolResult, call_tool
 from ramet.errors import UsageError, first_line, grading_error, suggestion
 from ramet.execution.awaiting import awaited, call_in_loop, is_async
 from ramet.execution.randomness import global_states
-from ramet.execution.user_code import load_object, short_name, wrap_user_errors
-from ramet.interop.trl_environment import ToolEnvironment
+from ramet.execution.user_code import is_code, load_object, short_name, wrap_user_errors
+from ramet.interop.trl import ToolEnvironment
 from ramet.tasks.cells import as_prompt
 from ramet.types import Message, Row
-from ramet.utils.redact import hide_credentials
 
 Request = tuple[Any, ...]
 """The name of one of a host's methods, and its arguments."""
@@ -54,21 +52,6 @@ class Start:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class ToolResult:
-    text: str
-    failed: bool = False
-    value: list[Any] | dict[str, Any] | None = None
-    """What the tool returned, if that was a list or a dict, which `text` has as JSON."""
-    fault: ToolFault | None = None
-
-
 def _load(spec: str, setting: str, built_in: Mapping[str, Any], what: str) -> Callable[..., Any]:
     if ":" not in spec and spec not in built_in:
         raise UsageError(
@@ -81,45 +64,35 @@ def _load(spec: str, setting: str, built_in: Mapping[str, Any], what: str) -> Ca
     return code
 
 
-def is_numbered(row: Row) -> bool:
-    """Whether it is one of the rows that stand in for data, when an environment has none."""
-    return row.keys() == {"index"}
+def _load_environment(config: TaskConfig) -> Callable[..., Any]:
+    if config.environment.startswith(textarena.PREFIX):
+        return textarena.load_game(config.environment, config.options)
+    what = "its class, as each episode has one"
+    return _load(config.environment, "task.environment", ENVIRONMENTS, what)
 
 
-@dataclass
 class Host:
     """Answers a `Request`. `reset` starts an episode."""
 
-    functions: dict[str, Callable[..., Any]]
-    """The tools that task.tools names."""
-    make: Callable[[], Any] | None = None
-    is_async: bool = False
-    """Whether `step` is. The instance then lives in the event loop's thread, with all its calls."""
-    environment: Any = None
-
-    @classmethod
-    def load(cls, config: TaskConfig) -> "Host":
+    def __init__(self, config: TaskConfig) -> None:
+        self._config = config
         tools = {short_name(s): _load(s, "task.tools", TOOLS, "a function") for s in config.tools}
         if len(tools) < len(config.tools):
             raise UsageError("Two of task.tools have the same name. Rename one.")
-        if not (spec := config.environment):
-            return cls(tools)
-        if spec.startswith(textarena.PREFIX):
-            game = spec.removeprefix(textarena.PREFIX)
-            textarena.check_game(game, config.options)
-            return cls(tools, partial(textarena.TextArena, game, **config.options))
-        make = _load(spec, "task.environment", ENVIRONMENTS, "its class, as each episode has one")
-        kind = getattr(make, "func", make)
-        awaits = isinstance(kind, type) and issubclass(kind, Environment) and is_async(kind.step)
-        return cls(tools, lambda: make(**deepcopy(config.options)), awaits)
+        self._functions = tools
+        self._factory = _load_environment(config) if config.environment else None
+        kind = getattr(self._factory, "func", self._factory)
+        is_ours = isinstance(kind, type) and issubclass(kind, Environment)
+        self._is_async = is_ours and is_async(getattr(kind, "step", None))
+        """Whether `step` is. The instance then lives in the event loop's thread, for all calls."""
+        self.environment: Any = None
 
-    def try_example(self, config: TaskConfig) -> None:
-        """Makes one instance of any environment, to learn its kind and its tools."""
-        if self.make is None:
-            return
+    def try_example(self) -> None:
+        """Makes one instance of the environment, to learn its kind and its tools."""
+        config = self._config
         wrap_user_errors(self._make, config.environment, "task.environment")()
-        if reusable := self.reusable():
-            reusable.check(config)
+        if self.is_reusable():
+            self.environment.check(config)
         elif config.prompt != "auto":
             raise UsageError(
                 f"The `reset` of {config.environment} writes the prompt, so task.prompt would not "
@@ -129,22 +102,26 @@ class Host:
             with suppress(Exception):  # It has not been reset, which its `close` may count on.
                 self.close()
 
-    def reusable(self) -> ToolEnvironment | None:
-        """The environment, if it is of the kind that is reset in place of a new one."""
-        return self.environment if isinstance(self.environment, ToolEnvironment) else None
+    def is_reusable(self) -> bool:
+        """Whether the environment is of the kind that is reset in place of a new one."""
+        return isinstance(self.environment, ToolEnvironment)
 
     def tools(self) -> dict[str, Callable[..., Any]]:
-        return self.functions | (reusable.tools() if (reusable := self.reusable()) else {})
+        return self._functions | (self.environment.tools() if self.is_reusable() else {})
 
-    def awaits(self, request: Request) -> bool:
-        """Whether all of the user's code that the request runs is async."""
+    def may_overlap(self, request: Request) -> bool:
+        """Whether it can leave the caller's thread, as async code and the user's `Environment` can.
+
+        Each `Environment` is then made in its episode's thread, and runs there.
+        """
         method, *arguments = request
         if method == "call":
             tools = self.tools()
             called = [tools[c.name] for c in arguments[0] if getattr(c, "name", "") in tools]
             return bool(called) and all(map(is_async, called))
-        reusable = self.reusable()
-        return method == "close" and reusable is not None and is_async(reusable.reward_method())
+        if isinstance(self.environment, Environment):
+            return is_code(self._config.environment)
+        return method == "close" and is_async(self.environment.get_reward)
 
     def __call__(self, request: Request | None) -> Any:
         if request is None:
@@ -154,37 +131,27 @@ class Host:
             return getattr(self, method)(*arguments)
         except (Exception, SystemExit) as error:
             reason = f"The environment's {method} raised {first_line(error)}."
-            raise grading_error(reason + self._advice(request, error), error) from None
-
-    def _advice(self, request: Request, error: BaseException) -> str:
-        if "thread" in str(error):
-            return (
-                " Open what it needs in its own methods, put it in a file, or add --task.workers 0."
-            )
-        if request[0] != "reset" or self.environment is None:
-            return ""
-        if self.reusable():
-            return ToolEnvironment.RESET_ADVICE
-        return " Without task.train, a row has only `index`." if is_numbered(request[1]) else ""
+            if method == "reset":
+                reason += f" The row's keys are: {', '.join(arguments[0])}."
+            raise grading_error(reason, error) from None
 
     def _make(self) -> None:
-        assert self.make is not None
-        instance = self._run(self.make)
-        self.environment = (
-            instance if isinstance(instance, Environment) else ToolEnvironment(instance)
-        )
+        assert self._factory is not None
+        instance = self._run(partial(self._factory, **deepcopy(self._config.options)))
+        is_ours = isinstance(instance, Environment)
+        self.environment = instance if is_ours else ToolEnvironment(instance)
 
     def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:
         call = partial(method, *arguments)
-        return call_in_loop(call) if self.is_async else awaited(call())
+        return call_in_loop(call) if self._is_async else awaited(call())
 
     def reset(self, row: Row, seed: int) -> Start:
         before, row = global_states(), deepcopy(dict(row))
-        if not self.reusable():
+        if not self.is_reusable():
             self._make()
-        if reusable := self.reusable():
-            return Start(reusable.reset(row, seed))
         opening = self._run(self.environment.reset, row, seed)
+        if self.is_reusable():
+            return Start(opening)
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
         if not (messages := as_prompt(opening)):
@@ -208,29 +175,13 @@ class Host:
         return None if reply is None else str(reply)
 
     def call(self, calls: Sequence[ToolCall | str]) -> list[ToolResult]:
-        """Text in place of a call says why it could not be read."""
-        return [self._call(call) for call in calls]
+        return [call_tool(self.tools(), call) for call in calls]
 
-    def close(self) -> float | None:
-        """The reward that a `ToolEnvironment` gives at the end, if it gives one."""
-        if not (reusable := self.reusable()):
+    def close(self) -> tuple[float | None, Any]:
+        """Of a `ToolEnvironment`: any reward at the end, and the instance if rewards read it."""
+        if not self.is_reusable():
             self._run(self.environment.close)
-        elif reward := reusable.reward_method():
-            return float(self._run(reward))
-        return None
-
-    def _call(self, call: ToolCall | str) -> ToolResult:
-        if isinstance(call, str):
-            return ToolResult(f"Error: {call}", failed=True)
-        if call.name not in (tools := self.tools()):
-            known = ", ".join(tools)
-            return ToolResult(f"Error: there is no tool {call.name!r}. There are: {known}.", True)
-        try:
-            result = awaited(tools[call.name](**call.arguments))
-            if isinstance(result, dict | list):
-                text = json.dumps(result, ensure_ascii=False, default=str)
-                return ToolResult(text, value=json.loads(text))
-            return ToolResult(str(result))
-        except (Exception, SystemExit) as error:
-            text = hide_credentials(f"Error: {first_line(error)}")
-            return ToolResult(text, True, fault=diagnose(tools[call.name], call.arguments, error))
+            return None, None
+        get_reward = self.environment.get_reward
+        reward = float(self._run(get_reward)) if get_reward else None
+        return reward, self.environment.instance if self._config.reward else None

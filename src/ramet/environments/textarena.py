@@ -1,21 +1,20 @@
 """TextArena's games for one player."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ramet.environments.base import Environment, Step
-from ramet.errors import UsageError, first_line, require, suggestion
+from ramet.errors import UsageError, first_line, require
 from ramet.execution.randomness import EpisodeRandomness
 from ramet.tasks.parsing import after_thinking
 
 PREFIX = "textarena:"
 
 
-def check_game(name: str, options: dict[str, Any]) -> None:
-    require("textarena", f"{PREFIX}{name}")
-    from textarena.envs.registration import ENV_REGISTRY
-
-    if name not in ENV_REGISTRY:
-        raise UsageError(f"TextArena has no game {name!r}.{suggestion(name, ENV_REGISTRY)}")
+def load_game(spec: str, options: dict[str, Any]) -> Callable[..., Environment]:
+    require("textarena", spec)
+    name = spec.removeprefix(PREFIX)
     try:
         TextArena(name, **options).reset({}, 0)
     except Exception as error:  # Each game has its own, for more players or a missing download.
@@ -23,6 +22,7 @@ def check_game(name: str, options: dict[str, Any]) -> None:
             f"TextArena's {name} cannot be started for one player ({first_line(error)}). Choose "
             "another game, or check task.options."
         ) from error
+    return partial(TextArena, name)
 
 
 class TextArena(Environment):

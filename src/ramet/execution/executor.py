@@ -7,11 +7,9 @@ one event loop, and a thread waits for it. With no workers, every call is waited
 
 import os
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -33,7 +31,7 @@ def runs_in_workers(specs: Iterable[str], workers: int) -> bool:
 
 
 def check_can_interrupt(spec: str) -> None:
-    """Refuses a time limit that was asked for, and that an `InlineExecutor` could not keep."""
+    """Refuses a time limit that was asked for, and that the caller's thread could not keep."""
     if not can_interrupt():
         raise UsageError(
             f"task.timeout cannot stop {spec} outside a Unix process's main thread. Make it async, "
@@ -41,64 +39,49 @@ def check_can_interrupt(spec: str) -> None:
         )
 
 
-class Executor(ABC):
-    """Gives requests to a handler. One that runs late ends in a TimeoutError."""
+class Executor:
+    """Answers requests in up to `max_threads` threads or, with none, in the caller's thread.
 
-    @abstractmethod
-    def submit(self, request: Any, times: int = 1) -> Future[Any]:
-        """The request is allowed `times` the time limit."""
+    A request that runs late ends in a TimeoutError. A thread that hangs in plain code is abandoned.
+    """
 
-    def start(self, request: Any, times: int = 1) -> Callable[[], Any]:
-        """Begins only what need not hold up the caller. The result does the rest, and waits."""
-        return self.submit(request, times).result
-
-    def close(self) -> None:  # noqa: B027
-        """Drops the requests that have not begun."""
-
-
-class InlineExecutor(Executor):
-    """Answers in the caller's thread, one request at a time."""
-
-    def __init__(self, handler: Handler, seconds: float | None) -> None:
-        self._handler = handler
-        self._seconds = seconds
-
-    def submit(self, request: Any, times: int = 1) -> Future[Any]:
-        future: Future[Any] = Future()
-        _answer(self._call, future, request, times)
-        return future
-
-    def start(self, request: Any, times: int = 1) -> Callable[[], Any]:
-        return partial(self._call, request, times)
-
-    def in_threads(self, count: int) -> Executor:
-        return ThreadExecutor(nullcontext(self._call), count)
-
-    def _call(self, request: Any, times: int) -> Any:
-        with time_limit(self._seconds and times * self._seconds):
-            return self._handler(request)
-
-
-class ThreadExecutor(Executor):
-    """Answers in up to `count` threads. One that hangs in plain code is abandoned."""
-
-    def __init__(self, calling: AbstractContextManager[Call], count: int) -> None:
+    def __init__(self, calling: AbstractContextManager[Call], max_threads: int) -> None:
         """Each thread is inside `calling` for as long as it lives."""
         self._calling = calling
-        self._max_threads = count
+        self._max_threads = max_threads
         self._num_threads = 0
         self._is_closed = False
         self._jobs: SimpleQueue[tuple[Future[Any], Any, int] | None] = SimpleQueue()
 
+    @staticmethod
+    def in_this_process(handler: Handler, seconds: float | None, max_threads: int) -> "Executor":
+        def call(request: Any, times: int) -> Any:
+            with time_limit(seconds and times * seconds):
+                return handler(request)
+
+        return Executor(nullcontext(call), max_threads)
+
     def submit(self, request: Any, times: int = 1) -> Future[Any]:
+        """The request is allowed `times` the time limit."""
         future: Future[Any] = Future()
+        if not self._max_threads:
+            with self._calling as call:
+                _answer(call, future, request, times)
+            return future
         self._jobs.put((future, request, times))
         if self._num_threads < self._max_threads:
             self._num_threads += 1
             threading.Thread(target=self._serve, name="executor", daemon=True).start()
         return future
 
+    def start(self, request: Any, times: int = 1) -> Callable[[], Any]:
+        """Begins only what need not hold up the caller. The result does the rest, and waits."""
+        if self._max_threads:
+            return self.submit(request, times).result
+        return lambda: self.submit(request, times).result()
+
     def close(self) -> None:
+        """Drops the requests that have not begun."""
         self._is_closed = True
         for _ in range(self._num_threads):
             self._jobs.put(None)
@@ -109,7 +92,7 @@ class ThreadExecutor(Executor):
                 _answer(call, *job)
 
 
-class ProcessExecutor(ThreadExecutor):
+class ProcessExecutor(Executor):
     """Answers in up to `count` worker processes, each with a thread that waits for it."""
 
     def __init__(self, make_handler: Callable[[], Handler], seconds: float, count: int) -> None:
@@ -122,7 +105,7 @@ class ProcessExecutor(ThreadExecutor):
 
     def reserve(self) -> Executor:
         """An executor that keeps one of the workers until it is closed, for state between calls."""
-        return ThreadExecutor(self._pool.one_worker(), 1)
+        return Executor(self._pool.one_worker(), 1)
 
     def close(self) -> None:
         super().close()

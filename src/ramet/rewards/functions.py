@@ -13,7 +13,7 @@ from ramet.execution.awaiting import awaited, is_async
 from ramet.execution.binder import bind, num_places
 from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.user_code import as_float, describe_failure, instantiated
-from ramet.interop.trl_rewards import TrlForm
+from ramet.interop.trl import TrlForm
 from ramet.interop.verl_rewards import VerlBatchForm, VerlForm
 from ramet.rewards.grade import Grade
 from ramet.types import Verdict

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from ramet.errors import GradingError, UsageError, grading_error
+from ramet.execution.executor import Executor
 from ramet.execution.objects import PREFIX
 from ramet.execution.user_code import describe_failure
 from ramet.rewards.inputs import graded_row, reward_input
@@ -14,13 +14,7 @@ from ramet.rewards.records import message_text
 from ramet.rewards.signatures import Signatures
 from ramet.rewards.totals import finite, weighted_sums
 from ramet.rewards.user import UserReward
-from ramet.rewards.verdicts import (
-    TIMED_OUT,
-    step_rewards,
-    unfinished,
-    with_environment,
-    with_same_names,
-)
+from ramet.rewards.verdicts import step_rewards, unfinished, with_environment, with_same_names
 from ramet.tasks.base import Task
 from ramet.tasks.registry import Tasks
 from ramet.types import Problem, Rollout, Trajectory, Verdict
@@ -28,6 +22,7 @@ from ramet.types import Problem, Rollout, Trajectory, Verdict
 log = logging.getLogger(__name__)
 
 NO_VERDICT = Verdict({}, correct=None)
+TIMED_OUT = Verdict({}, correct=None, feedback="Grading ran out of time.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +32,6 @@ class GradeRequest:
     problem: Problem
     trajectory: Trajectory
     progress: tuple[int, int] = (0, 0)
-
-
-@dataclass(frozen=True, slots=True)
-class PendingVerdict:
-    request: GradeRequest
-    wait: Callable[[], Sequence[Verdict] | UsageError] = lambda: [NO_VERDICT]
-    """Gives the verdicts of all that is graded together with it, or why there are none."""
-    index: int = 0
 
 
 class Grader:
@@ -69,7 +56,7 @@ class Grader:
         forms = self.reward.forms.values() if self.reward else ()
         self.needs_groups = any(form.takes_group for form in forms)
         """Whether a reward function takes a whole group at once."""
-        self._threads = ThreadPoolExecutor(max(config.workers, 1), "grading")
+        self._threads = Executor.in_this_process(self._by_task, None, max(config.workers, 1))
         self._tolerant = tolerant
 
     def name(self, problem: Problem) -> str:
@@ -84,95 +71,116 @@ class Grader:
         usual = self.reward.weights if self.reward and task.config.reward else task.weights
         return {**usual, **task.config.weights}
 
-    def start(self, requests: Sequence[GradeRequest]) -> list[PendingVerdict]:
+    def start(self, requests: Sequence[GradeRequest]) -> Callable[[], list[Rollout]]:
         """Begins to grade responses to one problem: with `needs_groups`, all of them, in order.
 
-        A grader that can be slow starts now, beside generation. A quick one runs when asked.
+        A grader that can be slow starts now, beside generation, and a quick one when the result is
+        called. That gives rollouts with only their own verdicts, for `finish`.
         """
         task = self.tasks[requests[0].problem.kind]
         graded = [request for request in requests if _needs_grading(task, request)]
         together = graded and self.needs_groups and task.config.reward
         batches = [graded] if together else [[request] for request in graded]
-        started = (pending for batch in batches for pending in self._start(task, batch))
-        return [next(started) if _needs_grading(task, r) else PendingVerdict(r) for r in requests]
+        started = [(batch, self._start(task, batch)) for batch in batches]
 
-    def _start(self, task: Task, batch: Sequence[GradeRequest]) -> list[PendingVerdict]:
-        grade: Callable[[], list[Verdict]] = partial(self._by_task, task, batch)
-        if self.reward and task.config.reward:
-            inputs = [reward_input(task, r.problem, r.trajectory, r.progress) for r in batch]
-            grade = self.reward.start(inputs)
-        work = partial(_outcome, task, batch, grade)
-        slow = task.traits.slow and not task.config.reward
-        wait = self._threads.submit(work).result if slow else cache(work)
-        return [PendingVerdict(request, wait, index) for index, request in enumerate(batch)]
+        def wait() -> list[Rollout]:
+            outcomes = (each for pair in started for each in self._outcomes(task, *pair))
+            return [
+                self._rollout(task, r, next(outcomes) if _needs_grading(task, r) else NO_VERDICT)
+                for r in requests
+            ]
 
-    def finish(self, group: Sequence[PendingVerdict], truncated: str) -> tuple[Rollout, ...]:
+        return wait
+
+    def finish(
+        self, problem: Problem, group: Sequence[Rollout], truncated: str
+    ) -> tuple[Rollout, ...]:
         """`truncated` is the rule for a truncated response: auto, grade, zero or mask."""
-        task = self.tasks[group[0].request.problem.kind]
-        raw, failures = zip(*map(self._awaited, group), strict=True)
-        weights = self.weights(group[0].request.problem)  # Some come with the verdicts.
-        if any(verdict is TIMED_OUT for verdict in raw):
-            what = "Grading or an environment" if task.config.has_episodes() else "Grading"
-            log.warning(
-                f"{what} ran out of time on a response. See task.timeout.", extra={"once": "time"}
-            )
-        verdicts = with_same_names(raw)
+        task, weights = self.tasks[problem.kind], self.weights(problem)
         is_built_in = task.traits.built_in and not (task.config.reward or task.config.environment)
         zeroes = truncated == "zero" or (truncated != "grade" and is_built_in)
-        trajectories = [pending.request.trajectory for pending in group]
-        verdicts = [
-            unfinished(verdict) if zeroes and trajectory.truncated else verdict
-            for trajectory, verdict in zip(trajectories, verdicts, strict=True)
-        ]
+        is_zero = [zeroes and rollout.trajectory.truncated for rollout in group]
+        verdicts = with_same_names([rollout.verdict for rollout in group])
+        verdicts = [unfinished(v) if is_zero[i] else v for i, v in enumerate(verdicts)]
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
-        solution, rollouts = task.traits.solution, []
-        for i, trajectory in enumerate(trajectories):
-            row = group[i].request.problem.row
-            is_kept = not (zeroes and trajectory.truncated)
-            rollout = Rollout(
-                replace(trajectory, environment=None),
-                verdicts[i],
-                totals[i],
-                masked=not trajectory.turns or (trajectory.truncated and truncated == "mask"),
-                timed_out=raw[i] is TIMED_OUT,
-                failure=failures[i],
-                signature=self._signatures.of(task, _written(trajectory), row),
-                solution=(solution(trajectory.response, row) or "") if solution else None,
-                step_rewards=step_rewards(trajectory, verdicts[i], weights) if is_kept else (),
+        rollouts = []
+        for rollout, verdict, total, zero in zip(group, verdicts, totals, is_zero, strict=True):
+            played = rollout.trajectory
+            masked = not played.turns or (played.truncated and truncated == "mask")
+            steps = () if zero else step_rewards(played, verdict, weights)
+            rollouts.append(
+                replace(rollout, verdict=verdict, reward=total, masked=masked, step_rewards=steps)
             )
-            rollouts.append(rollout)
         return tuple(rollouts)
 
     def grade_all(
         self, groups: Sequence[Sequence[GradeRequest]], truncated: str = "auto"
     ) -> list[tuple[Rollout, ...]]:
         """For responses that are all at hand."""
-        return [self.finish(pending, truncated) for pending in [*map(self.start, groups)]]
+        started = [(group[0].problem, self.start(group)) for group in groups]
+        return [self.finish(problem, wait(), truncated) for problem, wait in started]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         if self.reward:
             self.reward.close()
 
-    def _awaited(self, pending: PendingVerdict) -> tuple[Verdict, str | None]:
-        """The verdict, and why there is none if grading failed."""
-        trajectory = pending.request.trajectory
-        if trajectory.timed_out:
-            return TIMED_OUT, None
-        if trajectory.failure:
-            log.warning(f"An episode has failed. {trajectory.failure}", extra={"once": "episode"})
-            return NO_VERDICT, trajectory.failure
-        if not isinstance(outcome := pending.wait(), UsageError):
-            return with_environment(outcome[pending.index], trajectory), None
-        if not (self._tolerant and isinstance(outcome, GradingError)):
-            raise outcome
-        effect = "Such a response ranks last in training, and is left out of the scores."
-        log.warning(f"{outcome}\n{effect}\n{outcome.trace}".rstrip(), extra={"once": "failure"})
-        return NO_VERDICT, str(outcome)
-
-    def _by_task(self, task: Task, batch: Sequence[GradeRequest]) -> list[Verdict]:
+    def _start(self, task: Task, batch: Sequence[GradeRequest]) -> Callable[[], list[Verdict]]:
+        if self.reward and task.config.reward:
+            inputs = [reward_input(task, r.problem, r.trajectory, r.progress) for r in batch]
+            return self.reward.start(inputs)
         [request] = batch
-        trajectory = request.trajectory
+        return self._threads.start(request) if task.traits.slow else partial(self._by_task, request)
+
+    def _outcomes(
+        self, task: Task, batch: Sequence[GradeRequest], wait: Callable[[], list[Verdict]]
+    ) -> Sequence[Verdict | str]:
+        """Each response's verdict, or why grading has failed."""
+        try:
+            return [
+                replace(v, rewards={k: finite(r) for k, r in v.rewards.items()}) for v in wait()
+            ]
+        except TimeoutError:
+            return [TIMED_OUT] * len(batch)
+        except UsageError as error:
+            failure = error
+        except Exception as error:
+            reason = describe_failure(error, task.config.name)
+            failure = grading_error(f"the task's `grade` raised {reason}.", error)
+            failure.__cause__ = error
+        failure.args = (f"Grading {batch[0].problem.id}: {failure}",)
+        if not (self._tolerant and isinstance(failure, GradingError)):
+            raise failure
+        effect = "Such a response ranks last in training, and is left out of the scores."
+        log.warning(f"{failure}\n{effect}\n{failure.trace}".rstrip(), extra={"once": "failure"})
+        return [str(failure)] * len(batch)
+
+    def _rollout(self, task: Task, request: GradeRequest, outcome: Verdict | str) -> Rollout:
+        played, row = request.trajectory, request.problem.row
+        verdict, failure = NO_VERDICT, None
+        if played.timed_out or outcome is TIMED_OUT:
+            log.warning("A response ran out of time. See task.timeout.", extra={"once": "time"})
+            verdict = TIMED_OUT
+        elif played.failure:
+            log.warning(f"An episode has failed. {played.failure}", extra={"once": "episode"})
+            failure = played.failure
+        elif isinstance(outcome, str):
+            failure = outcome
+        else:
+            verdict = with_environment(outcome, played)
+        solution = task.traits.solution
+        return Rollout(
+            replace(played, environment=None),
+            verdict,
+            reward=None,
+            timed_out=verdict is TIMED_OUT,
+            failure=failure,
+            signature=self._signatures.of(task, _written(played), row),
+            solution=(solution(played.response, row) or "") if solution else None,
+        )
+
+    def _by_task(self, request: GradeRequest) -> list[Verdict]:
+        task, trajectory = self.tasks[request.problem.kind], request.trajectory
         verdict = task.grade(trajectory.response, graded_row(request.problem, trajectory))
         if not isinstance(verdict, Verdict):
             raise GradingError(
@@ -188,23 +196,6 @@ def _needs_grading(task: Task, request: GradeRequest) -> bool:
     """An environment's reward replaces the task's grader, but not the user's functions."""
     replaced = request.trajectory.reward is not None and not task.config.reward
     return request.problem.graded and not (request.trajectory.is_broken() or replaced)
-
-
-def _outcome(
-    task: Task, batch: Sequence[GradeRequest], grade: Callable[[], list[Verdict]]
-) -> list[Verdict] | UsageError:
-    try:
-        return [replace(v, rewards={k: finite(r) for k, r in v.rewards.items()}) for v in grade()]
-    except TimeoutError:
-        return [TIMED_OUT] * len(batch)
-    except UsageError as error:
-        failure = error
-    except Exception as error:
-        reason = describe_failure(error, task.config.name)
-        failure = grading_error(f"the task's `grade` raised {reason}.", error)
-        failure.__cause__ = error
-    failure.args = (f"Grading {batch[0].problem.id}: {failure}",)
-    return failure
 
 
 def _written(trajectory: Trajectory) -> str:

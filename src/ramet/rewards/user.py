@@ -1,6 +1,6 @@
 """Runs all of task.reward, each part in the right process, and joins the results in a verdict."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ from ramet.errors import UsageError
 from ramet.execution.executor import (
     Executor,
     Handler,
-    InlineExecutor,
     ProcessExecutor,
     check_can_interrupt,
     runs_in_workers,
@@ -28,17 +27,16 @@ class UserReward:
         if len(set(config.reward)) < len(config.reward):
             raise UsageError("task.reward names one function twice. Give it a weight instead.")
         self._executors: list[Executor] = []
-        forms, in_workers = {}, {}
+        forms, in_workers = {}, []
         for spec in config.reward:
-            name = "score" if len(config.reward) == 1 else short_name(spec)
             if runs_in_workers([spec], config.workers) and not in_process:
-                in_workers[spec] = name
+                in_workers.append(spec)
             else:
-                function = _load(spec, name, config.completions, device)
+                function = _load(spec, config, device)
                 forms[spec] = function.form
                 self._executors.append(_in_this_process(function, config))
         if in_workers:
-            load = partial(_load_in_worker, in_workers, config.completions)
+            load = partial(_load_in_worker, in_workers, config)
             workers = ProcessExecutor(load, config.seconds(), config.workers)
             forms |= workers.greeting
             self._executors.append(workers)
@@ -63,13 +61,15 @@ class UserReward:
             executor.close()
 
 
-def _load(spec: str, name: str, completions: str, device: str) -> RewardFunction:
+def _load(spec: str, config: TaskConfig, device: str) -> RewardFunction:
     code: Any = spec if is_model(spec) else load_object(spec, "task.reward")
+    completions = config.completions
     if is_model(spec) or hasattr(code, "save_pretrained"):
         from ramet.models.reward_model import RewardModel
 
         code = RewardModel(code, device=device)
         completions = "messages" if completions == "auto" else completions
+    name = "score" if len(config.reward) == 1 else short_name(spec)
     return RewardFunction(spec, name, code, completions)
 
 
@@ -77,20 +77,15 @@ def _in_this_process(function: RewardFunction, config: TaskConfig) -> Executor:
     """A plain function has no time limit unless one was asked for, so that it can be debugged."""
     handler = _handler([function])
     if function.is_async and config.workers:
-        return InlineExecutor(handler, config.seconds()).in_threads(config.workers)
+        return Executor.in_this_process(handler, config.seconds(), config.workers)
     seconds = None if is_model(function.spec) else config.asked_seconds()
     if seconds and not function.is_async:
         check_can_interrupt(function.spec)
-    return InlineExecutor(handler, seconds)
+    return Executor.in_this_process(handler, seconds, 0)
 
 
-def _load_in_worker(names: Mapping[str, str], completions: str) -> Handler:
-    return _handler(
-        [
-            RewardFunction(spec, name, load_object(spec, "task.reward"), completions)
-            for spec, name in names.items()
-        ]
-    )
+def _load_in_worker(specs: Sequence[str], config: TaskConfig) -> Handler:
+    return _handler([_load(spec, config, "cpu") for spec in specs])
 
 
 def _handler(functions: Sequence[RewardFunction]) -> Handler:

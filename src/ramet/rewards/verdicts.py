@@ -9,7 +9,6 @@ from ramet.types import Trajectory, Verdict, reward_names
 
 log = logging.getLogger(__name__)
 
-TIMED_OUT = Verdict({}, correct=None, feedback="Grading ran out of time.")
 ENVIRONMENT = "environment"
 """The name of the sum of an episode's rewards."""
 
@@ -34,7 +33,7 @@ def with_same_names(verdicts: Sequence[Verdict]) -> list[Verdict]:
 
 def with_environment(verdict: Verdict, trajectory: Trajectory) -> Verdict:
     """What an environment says is correct goes before what the reward functions say."""
-    if trajectory.reward is None or verdict is TIMED_OUT:
+    if trajectory.reward is None:
         return verdict
     rewards = {ENVIRONMENT: finite(trajectory.reward), **verdict.rewards}
     if trajectory.correct is None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 
-from ramet.environments.host import ToolCall
+from ramet.environments.tools import ToolCall
 from ramet.rollout.chat_format import BREAK
 from ramet.rollout.message_format import MalformedCallError, with_texts
 from ramet.rollout.renderer import Renderer

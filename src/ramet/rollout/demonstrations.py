@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import filterfalse, groupby
 
 from ramet.config.run import RolloutConfig
 from ramet.errors import UsageError
@@ -14,8 +13,8 @@ from ramet.rollout.client import ModelClient, Play
 from ramet.rollout.conversation import Conversation
 from ramet.rollout.driver import Driver
 from ramet.rollout.mix import Mix
-from ramet.rollout.renderer import COMPLETION_NAMES, Renderer
-from ramet.tasks.cells import as_messages
+from ramet.rollout.renderer import MESSAGE_TOKENS, Renderer, check_fit
+from ramet.tasks.cells import as_messages, cell_text
 from ramet.tasks.parsing import THINKING
 from ramet.types import (
     Completion,
@@ -33,6 +32,7 @@ from ramet.types import (
 
 COLUMN = "episode"
 """The column that holds a whole conversation to imitate."""
+COMPLETION_NAMES = ("completion", "response", "output")
 UNLIMITED = 2**20
 
 
@@ -61,12 +61,19 @@ class Demonstrations:
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuses, before training, a problem that sft would have nothing to teach of."""
-        for task, grouped in groupby(distinct(problems), lambda problem: problem.task):
-            members = [*grouped]
-            if not self.mix[task].environments.has_steps:
-                self.renderers[task].check_solutions([*filterfalse(_is_recorded, members)])
-            for problem in [members[0], *filter(_is_recorded, members[1:])]:
+        tried = set()
+        for problem in distinct(problems):
+            if problem.task not in tried or _is_recorded(problem) or self._may_not_fit(problem):
                 self.for_sft([GroupRequest(problem, Stream.TRAIN, 0)])
+                tried.add(problem.task)
+
+    def _may_not_fit(self, problem: Problem) -> bool:
+        """A token is a byte or more, so only a long solution needs to be tokenised."""
+        if self.mix[problem.task].environments.has_steps:
+            return False
+        renderer = self.renderers[problem.task]
+        size = len(f"{problem.row}{_sft_solution(renderer, problem)}".encode(errors="replace"))
+        return size + 4 * MESSAGE_TOKENS > (renderer.chat.info.context or UNLIMITED)
 
     def _agent(self, request: GroupRequest) -> Agent:
         task = request.problem.task
@@ -85,7 +92,7 @@ class _Solution(Agent):
         yield from ()
         request, renderer = self.group.request, self.renderer
         problem = request.problem
-        solution = renderer.sft_solution(problem) if request.stream == Stream.TRAIN else None
+        solution = _sft_solution(renderer, problem) if request.stream == Stream.TRAIN else None
         example = renderer.reference(problem, solution, request.family)
         if solution:
             self.group.prompt = renderer.prompt(problem, request.family)
@@ -139,15 +146,27 @@ class _Replay(Agent):
 
 def _imitate(agent: Agent, prompt: Prompt, tokens: Tokens) -> Completion:
     """Records a turn in which the model wrote these tokens."""
-    chat = agent.renderer.chat
+    problem = agent.group.request.problem
+    check_fit(agent.renderer.chat.info, problem, len(prompt.token_ids), len(tokens), "a reply")
     completion = Completion(tokens, (), 0.0, truncated=False)
-    if len(prompt.token_ids) + len(completion.token_ids) > (chat.info.context or UNLIMITED):
-        raise UsageError(
-            f"The episode of {agent.group.request.problem.id} is longer than the "
-            f"{chat.info.context} tokens that {chat.info.name} reads. Shorten it."
-        )
     agent.client.record(prompt, completion)
     return completion
+
+
+def _sft_solution(renderer: Renderer, problem: Problem) -> str:
+    """The row's own completion if it has one, else the task's solution."""
+    task, row = renderer.tasks[problem.kind], problem.row
+    verdicts = (str(row.get(name)).lower() for name in ("correct", "is_correct"))
+    if renderer.tasks.config.strict and "false" in verdicts:
+        raise UsageError(f"sft would teach {problem.id}, which is marked as wrong. Remove it.")
+    cells = map(row.get, COMPLETION_NAMES)
+    texts = (cell if isinstance(cell, str) else cell_text(cell) for cell in cells)
+    if not (solution := next(filter(None, texts), None) or task.solution(row)):
+        raise UsageError(
+            f"sft needs a solution, and {problem.id} has none. Give one in a column named "
+            f"{', '.join(COMPLETION_NAMES)}, solution or answer, or as the last message."
+        )
+    return solution
 
 
 def _is_recorded(problem: Problem) -> bool:

@@ -11,7 +11,6 @@ from ramet.models.loading import ModelInfo
 from ramet.models.tool_schema import tool_schema
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
 from ramet.rollout.message_format import MalformedCallError, MessageFormat
-from ramet.tasks.cells import cell_text
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import around_question, build_messages, in_family, reply_prefix, with_hint
 from ramet.tasks.registry import Tasks
@@ -24,7 +23,6 @@ FRAME_NOTES = {
     "plain": "a plain User/Assistant frame, as for a base model",
     "raw": "no frame",
 }
-COMPLETION_NAMES = ("completion", "response", "output")
 MESSAGE_TOKENS = 64
 """More than any template adds to a message."""
 
@@ -93,29 +91,6 @@ class Renderer:
                 return self.messages.parse(response)
         return None
 
-    def sft_solution(self, problem: Problem) -> str:
-        """What sft teaches: the row's own completion if it has one, else the task's solution."""
-        verdicts = (str(problem.row.get(name)).lower() for name in ("correct", "is_correct"))
-        if self.tasks.config.strict and "false" in verdicts:
-            raise UsageError(f"sft would teach {problem.id}, which is marked as wrong. Remove it.")
-        cells = (problem.row.get(name) for name in COMPLETION_NAMES)
-        texts = (cell if isinstance(cell, str) else cell_text(cell) for cell in cells)
-        solution = next(filter(None, texts), None) or self.tasks[problem.kind].solution(problem.row)
-        if not solution:
-            raise UsageError(
-                f"sft needs a solution, and {problem.id} has none. Give one in a column named "
-                f"{', '.join(COMPLETION_NAMES)}, solution or answer, or as the last message."
-            )
-        return solution
-
-    def check_solutions(self, problems: Sequence[Problem]) -> None:
-        """For sft. A token is a byte or more, so only the long ones need to be tokenised."""
-        for number, problem in enumerate(distinct(problems)):
-            solution = self.sft_solution(problem)
-            size = len(f"{problem.row}{solution}".encode(errors="replace")) + 4 * MESSAGE_TOKENS
-            if not number or size > (self.chat.info.context or size):
-                self.reference(problem, solution)
-
     def reference(
         self, problem: Problem, solution: str | None = None, family: str = DEFAULT_FAMILY
     ) -> Example:
@@ -135,7 +110,7 @@ class Renderer:
                 "warmstart.steps to 0."
             )
         sizes = len(example.prompt), len(example.completion)
-        _check_fit(self.chat.info, problem, *sizes, "its solution")
+        check_fit(self.chat.info, problem, *sizes, "its solution")
         return example
 
     def stop_texts(self, problem: Problem, prompt: Prompt) -> tuple[str, ...]:
@@ -164,7 +139,7 @@ class Renderer:
         info = reader or self.chat.info
         if info.context:
             for problem, size in self.longer_than(problems, info.context - max_tokens, families):
-                _check_fit(info, problem, size, max_tokens, setting)
+                check_fit(info, problem, size, max_tokens, setting)
 
     def longer_than(
         self, problems: Sequence[Problem], limit: int, families: Sequence[str]
@@ -194,7 +169,7 @@ class Renderer:
         return self.chat.appended(reply_prefix(task), forced=task.config.reply_prefix != "auto")
 
 
-def _check_fit(info: ModelInfo, problem: Problem, prompt: int, reply: int, what: str) -> None:
+def check_fit(info: ModelInfo, problem: Problem, prompt: int, reply: int, what: str) -> None:
     if info.context and prompt + reply > info.context:
         raise UsageError(
             f"The prompt of {problem.id} has {prompt} tokens or more and {what} adds {reply}, but "

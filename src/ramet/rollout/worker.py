@@ -10,14 +10,14 @@ from ramet.config.run import RolloutConfig
 from ramet.errors import naming_task
 from ramet.inference.base import Distribution, Generator, SamplingParams
 from ramet.interop.verl import gold_of
-from ramet.rewards.grader import GradeRequest, PendingVerdict
+from ramet.rewards.grader import GradeRequest
 from ramet.rollout.agents import agent_class
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.client import ModelClient
 from ramet.rollout.driver import Driver
 from ramet.rollout.mix import Mix
 from ramet.rollout.renderer import Renderer
-from ramet.types import Group, GroupRequest, GroupSampling, Trajectory
+from ramet.types import Group, GroupRequest, GroupSampling, Rollout, Trajectory
 
 
 class RolloutWorker(Protocol):
@@ -56,10 +56,11 @@ class LocalRolloutWorker:
     def take(self) -> list[Group]:
         requests, self._waiting, size = self._waiting, (), self.sampling.samples
         agents = [agent for request in requests for agent in self._agents(request)]
-        pending = self._play(agents)
+        waits = self._play(agents)
         self.engine.sleep()
+        graded = [rollout for first in sorted(waits) for rollout in waits[first]()]
         firsts = range(0, len(agents), size)
-        groups = [self._group(agents[i].group, pending[i : i + size]) for i in firsts]
+        groups = [self._group(agents[i].group, graded[i : i + size]) for i in firsts]
         for name, task in self.mix.items():
             with naming_task(name):
                 task.environments.end_batch()
@@ -82,10 +83,13 @@ class LocalRolloutWorker:
         kind = agent_class(task.config)
         return [kind(group, ModelClient(renderer, params, self.limits)) for params in samples]
 
-    def _play(self, agents: Sequence[Agent]) -> list[PendingVerdict]:
-        """Starts to grade each response, or each group, while the others are still generated."""
+    def _play(self, agents: Sequence[Agent]) -> dict[int, Callable[[], list[Rollout]]]:
+        """Starts to grade each response, or each group, while the others are still generated.
+
+        The result is by the number of the first response that each grades.
+        """
         ended: dict[int, GradeRequest] = {}
-        pending: dict[int, PendingVerdict] = {}
+        waits = {}
 
         def grade(number: int, trajectory: Trajectory) -> None:
             request = agents[number].group.request
@@ -94,16 +98,15 @@ class LocalRolloutWorker:
             size = self.sampling.samples if grader.needs_groups else 1
             first = number - number % size
             if all(first + i in ended for i in range(size)):
-                started = grader.start([ended[first + i] for i in range(size)])
-                pending.update(enumerate(started, first))
+                waits[first] = grader.start([ended[first + i] for i in range(size)])
 
         Driver(self.engine, agents, grade).run(self.on_tokens)
-        return [pending[number] for number in range(len(agents))]
+        return waits
 
-    def _group(self, state: GroupState, pending: Sequence[PendingVerdict]) -> Group:
+    def _group(self, state: GroupState, graded: Sequence[Rollout]) -> Group:
         problem = state.request.problem
         task = self.mix[problem.task]
-        rollouts = task.grader.finish(pending, self.truncated)
+        rollouts = task.grader.finish(problem, graded, self.truncated)
         gold = gold_of(task.kinds[problem.kind], problem.row)
         return Group(state.request, state.prompt, rollouts, task.grader.weights(problem), gold=gold)
 

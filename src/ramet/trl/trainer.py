@@ -158,10 +158,6 @@ class GRPOTrainer:
         """Whether this is the process that logs and saves."""
         return self.state.is_world_process_zero
 
-    def __getattr__(self, name: str) -> Any:
-        advice = "save_model writes a folder with a model card, and `result` has the metrics."
-        raise AttributeError(f"ramet.trl's GRPOTrainer does not have {name}. {advice}")
-
     def add_callback(self, callback: Any) -> None:
         """Takes a callback, or its class."""
         callback = callback() if isinstance(callback, type) else callback

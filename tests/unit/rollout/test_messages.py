@@ -18,8 +18,8 @@ import ramet
 from ramet import load_config
 from ramet.config.run import RolloutConfig
 from ramet.data.keys import with_keys
-from ramet.environments.host import ToolCall
 from ramet.environments.sessions import Environments
+from ramet.environments.tools import ToolCall
 from ramet.interop.verl import write_verl
 from ramet.models.loading import ModelInfo
 from ramet.rewards.records import transcript

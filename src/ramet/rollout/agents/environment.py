@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ramet.config.task import TaskConfig
 from ramet.environments.base import Step
-from ramet.environments.host import Start, ToolCall, is_numbered
+from ramet.environments.host import Start
+from ramet.environments.tools import ToolCall
 from ramet.rollout.agents.tools import ToolAgent
 from ramet.rollout.client import Play
 from ramet.types import Message, Stream
@@ -22,11 +23,9 @@ class EnvironmentAgent(ToolAgent):
     def converse(self) -> Play[None]:
         yield from self._reset()
         yield from super().converse()
-        if (reward := (yield from self.ask("close"))) is not None:
-            self.outcome = replace(self.outcome, reward=reward)
-        if self.environments.is_read_by_rewards:
-            instance = self.session.host.environment.instance
-            self.outcome = replace(self.outcome, environment=instance)
+        reward, instance = yield from self.ask("close")
+        if not self.environments.has_steps:
+            self.outcome = replace(self.outcome, reward=reward, environment=instance)
 
     def answer(self, reply: str, calls: Sequence[ToolCall | str]) -> Play[list[Message] | None]:
         if calls or self.outcome.reward is None:  # Only an `Environment` has steps.
@@ -55,7 +54,7 @@ class EnvironmentAgent(ToolAgent):
     def _seed(self) -> int:
         """The same for a whole group. A held-out or a numbered row has the same every time."""
         request = self.group.request
-        if request.stream == Stream.EVAL or is_numbered(request.problem.row):
+        if request.stream == Stream.EVAL or request.problem.row.keys() == {"index"}:
             row_id = request.problem.id.removeprefix(f"{request.problem.task}/")
             return zlib.crc32(f"{self.renderer.tasks.config.seed}/{row_id}".encode())
         return zlib.crc32(f"{self.group.run_seed}/{request.stream.value}/{request.number}".encode())

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ramet.config.task import TaskConfig
-from ramet.environments.host import ToolCall, ToolResult
+from ramet.environments.tools import ToolCall, ToolResult
 from ramet.errors import GradingError
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.client import ModelClient, Play
@@ -35,16 +35,14 @@ class ToolAgent(Agent):
 
     def play(self) -> Play[Trajectory]:
         """A failure or a time-out of the user's code ends only this episode."""
-        self.session = self.environments.open()
         try:
-            yield from self.converse()
+            with self.environments.open() as self._session:
+                yield from self.converse()
         except TimeoutError:
             self.outcome = replace(self.outcome, timed_out=True)
         except GradingError as error:
             failure = hide_credentials(f"{error}\n{error.trace}".rstrip())
             self.outcome = replace(self.outcome, failure=failure)
-        finally:
-            self.session.close()
         return self._trajectory()
 
     def converse(self) -> Play[None]:
@@ -64,16 +62,12 @@ class ToolAgent(Agent):
         results: list[ToolResult] = yield from self.ask("call", calls)
         self._counts["tool_calls"] += len(calls)
         self._counts["tool_errors"] += sum(result.failed for result in results)
-        # As in TRL, a reward function is given a list as a list.
-        contents = (r.value if isinstance(r.value, list) else r.text for r in results)
-        return [
-            {"role": "tool", "name": getattr(call, "name", ""), "content": content}
-            for call, content in zip(calls, contents, strict=True)
-        ]
+        self.environments.record.add(results)
+        return [{"role": "tool", "name": r.name, "content": r.content} for r in results]
 
     def ask(self, *request: Any) -> Play[Any]:
         """The host's answer. If the wait has ended without one, this raises a `TimeoutError`."""
-        future = self.session.submit(*request)
+        future = self._session(request)
         yield future
         return future.result(timeout=0)
 

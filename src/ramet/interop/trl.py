@@ -1,13 +1,18 @@
-"""Reward functions that were written for TRL."""
+"""Reward functions and classes of environments that were written for TRL."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
 
+from ramet.config.task import TaskConfig
+from ramet.errors import UsageError
+from ramet.execution.awaiting import awaited
 from ramet.execution.forms import RewardForm, RewardInput
+from ramet.execution.randomness import EpisodeRandomness
 
 _ANNOTATIONS = {"text": r"[\w.]+\[str\]", "messages": r"[\w.]+\[[\w.]+\[(typing\.)?[dD]ict\b.*"}
 
@@ -57,3 +62,34 @@ class TrlForm(RewardForm):
         if first.environment is not None:
             offered["environments"] = [input.environment for input in inputs]
         return offered
+
+
+class ToolEnvironment:
+    """What `environment_factory` makes. Its public methods are tools, and it is reset for reuse."""
+
+    def __init__(self, instance: Any) -> None:
+        self.instance = instance
+        self.get_reward: Callable[[], Any] | None = getattr(instance, "get_reward", None)
+
+    def check(self, config: TaskConfig) -> None:
+        spec = config.environment
+        if not hasattr(self.instance, "reset"):
+            raise UsageError(f"{spec} has no `reset`. Make it a subclass of ramet.Environment.")
+        if not (config.reward or self.get_reward) and config.name in ("auto", "environment"):
+            raise UsageError(
+                f"{spec} is no subclass of ramet.Environment, so it is used as in TRL, and nothing "
+                "gives a reward. Subclass that, or add a method get_reward or a task.reward."
+            )
+
+    def tools(self) -> dict[str, Callable[..., Any]]:
+        names = (name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction))
+        public = (name for name in names if name[0] != "_" and name not in ("reset", "get_reward"))
+        return {name: getattr(self.instance, name) for name in public}
+
+    def reset(self, row: dict[str, Any], seed: int) -> str:
+        """The text to add to the question."""
+        with EpisodeRandomness(seed).applied():  # It cannot be given the seed.
+            addition = awaited(self.instance.reset(**row))
+        if not isinstance(addition, str | None):
+            raise TypeError(f"it returned {addition!r:.60}, and should return text or None")
+        return addition or ""
