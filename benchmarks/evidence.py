@@ -1,7 +1,7 @@
 """Runs a method's study and its control on the test bed, keeps their summaries and draws them.
 
 python benchmarks/evidence.py gdpo            # the final seeds, and docs/images/gdpo.png
-python benchmarks/evidence.py gdpo --tune     # each arm's learning rate, on other seeds and words
+python benchmarks/evidence.py gdpo --tune     # each arm's settings, on other seeds and words
 python benchmarks/evidence.py gdpo --draw     # only the picture, from the kept summaries
 """
 
@@ -29,8 +29,29 @@ TITLES = {
     "sdpo": ("The model can use a hint", "Control: it cannot"),
     "distill": ("The teacher knows more", "Control: it does not"),
     "ppo": ("One token in 27 decides", "Control: one in 7 does"),
+    "turns": ("Each of six turns is rewarded", "Control: the reward comes at the end"),
 }
-RATES = (2.5e-4, 5e-4, 1e-3)
+METRICS = {"eval/pass@1": "Held-out pass@1", "eval/reward": "Held-out reward"}
+Settings = dict[str, float]
+
+
+def each(key: str, *values: float) -> list[Settings]:
+    return [{key: value} for value in values]
+
+
+RATES = [each("optim.lr", 2.5e-4, 5e-4, 1e-3)]
+MANY_RATES = [
+    each("optim.lr", *(n / 1e5 for n in (20, 25, 30, 35, 40, 50, 60, 70, 80, 100, 120, 150)))
+]
+HORIZONS = [(1.0, 1.0), (1.0, 0.8), (1.0, 0.5), (1.0, 0.0), (0.5, 1.0), (0.0, 1.0)]
+PPO_START = {"optim.lr": 5e-4, "critic.lr": 1e-4}
+PPO_STAGES = [
+    [PPO_START | {"critic.gamma": gamma, "critic.gae_lambda": lam} for gamma, lam in HORIZONS],
+    each("critic.lr", 3e-5, 5e-4),
+    each("optim.lr", 2.5e-4, 3.5e-4, 7e-4, 1e-3),
+]
+STAGES = {"turns": {"grpo": MANY_RATES, "by_turn": MANY_RATES, "ppo": PPO_STAGES}}
+"""What each arm tries, if not RATES. All the arms of a study try equally many settings."""
 TUNING_SEEDS, TUNING_WORDS = [101, 102], 100
 GREY, BLUE = "#6b7280", "#2563eb"
 
@@ -47,32 +68,49 @@ def keep(name: str, value: dict[str, Any]) -> None:
     (KEPT / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
 
 
-def tune(name: str) -> dict[str, dict[str, float]]:
-    """Every arm at every rate. The best of each is then written into the study's file by hand."""
-    study = read_study(
-        name, {"task.seed": TUNING_WORDS, "out": f"runs/tuning/{name}"}, TUNING_SEEDS
-    )
-    arms = {
-        f"{arm}-{number}": ramet.load_config(config, {"optim.lr": rate})
-        for arm, config in study.arms.items()
-        for number, rate in enumerate(RATES)
-    }
-    found = summarise(replace(study, arms=arms))["arms"]
-    return {
-        arm: {f"{rate:g}": round(found[f"{arm}-{n}"]["mean"], 4) for n, rate in enumerate(RATES)}
-        for arm in study.arms
-    }
+def label(settings: Settings) -> str:
+    """The learning rate, and then any other settings as KEY=VALUE."""
+    others = (f"{key}={value:g}" for key, value in settings.items() if key != "optim.lr")
+    return " ".join([f"{settings['optim.lr']:g}", *others])
+
+
+def tune(name: str, arm: str, stages: list[list[Settings]]) -> dict[str, float]:
+    """Each stage varies the best settings so far. The best go into the study's file by hand."""
+    study = read_study(name, {"task.seed": TUNING_WORDS}, TUNING_SEEDS)
+    scores: dict[str, float] = {}
+    tried: list[Settings] = []
+    for number, stage in enumerate(stages):
+        best = max(tried, key=lambda settings: scores[label(settings)], default={})
+        trials = {f"{arm}-{i}": best | change for i, change in enumerate(stage)}
+        arms = {key: ramet.load_config(study.arms[arm], trial) for key, trial in trials.items()}
+        out = Path("runs", "tuning", name, f"{arm}-{number}")
+        results = summarise(replace(study, arms=arms, out=out))["arms"]
+        scores |= {label(trial): round(results[key]["mean"], 4) for key, trial in trials.items()}
+        tried += trials.values()
+    return scores
+
+
+def tune_arms(method: str, name: str) -> dict[str, dict[str, float]]:
+    stages = STAGES.get(method, {})
+    return {arm: tune(name, arm, stages.get(arm, RATES)) for arm in read_study(name, {}).arms}
+
+
+def is_rival_first(summary: dict[str, Any]) -> bool:
+    """A study of one method has it first. One of several has their rival, GRPO, first."""
+    return summary["baseline"] == "grpo"
 
 
 def draw_arms(axes: Axes, summary: dict[str, Any]) -> None:
     for row, arm in enumerate(summary["arms"].values()):
-        colour, seeds = GREY if row else BLUE, list(arm["seeds"].values())
+        colour = BLUE if bool(row) == is_rival_first(summary) else GREY
+        seeds = list(arm["seeds"].values())
         axes.plot(seeds, [row + 0.22] * len(seeds), "|", color=colour, alpha=0.6)
         axes.plot([arm["low"], arm["high"]], [row, row], color=colour, linewidth=2)
         axes.plot(arm["mean"], row, "o", color=colour)
         axes.text(arm["mean"], row - 0.15, f"{arm['mean']:.2f}", ha="center", fontsize=9)
     axes.set_yticks(range(len(summary["arms"])), list(summary["arms"]))
-    axes.set(xlim=(-0.05, 1.05), ylim=(len(summary["arms"]) - 0.5, -0.6), xlabel="Held-out pass@1")
+    axes.set(xlim=(-0.05, 1.05), ylim=(len(summary["arms"]) - 0.5, -0.6))
+    axes.set_xlabel(METRICS[summary["metric"]])
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -82,10 +120,14 @@ def draw(method: str, names: list[str]) -> None:
         summary = json.loads((KEPT / f"{name}.json").read_text())
         draw_arms(axes, summary)
         axes.set_title(title, fontsize=11)
-        for arm, own in list(summary["arms"].items())[1:]:
-            ends = [-own[f"difference{end}"] for end in ("", "_high", "_low")]
+        for arm, result in list(summary["arms"].items())[1:]:
+            method_arm, rival = arm, summary["baseline"]
+            ends = [result[f"difference{end}"] for end in ("", "_low", "_high")]
+            if not is_rival_first(summary):
+                method_arm, rival = rival, method_arm
+                ends = [-ends[0], -ends[2], -ends[1]]
             change = "{:+.2f} ({:+.2f} to {:+.2f})".format(*ends)
-            print(f"{name:27} {summary['baseline']:10} less {arm:13} {change}")
+            print(f"{name:27} {method_arm:10} minus {rival:13} {change}")
     figure.savefig(IMAGES / f"{method}.png", dpi=110)
 
 
@@ -100,7 +142,7 @@ def main() -> None:
     for method in options.methods:
         names = [f"testbed_{method}", f"testbed_{method}_control"]
         if options.tune:
-            keep(f"tuning_{method}", {name: tune(name) for name in names})
+            keep(f"tuning_{method}", {name: tune_arms(method, name) for name in names})
             continue
         for name in [] if options.draw else names:
             keep(name, summarise(read_study(name, {})))
