@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -38,6 +38,10 @@ class History:
 
     def after(self, training: Sequence[Problem]) -> "History":
         return replace(self, trained_on=self.trained_on | all_keys(training))
+
+    def is_former(self, hashes: Mapping[str, list[str]]) -> bool:
+        """Whether this is the very data that an earlier release split, in its own way."""
+        return all(entry in self.former_hashes for entry in hashes.items())
 
     def has_trained_on(self, task: Task, problem: Problem) -> bool:
         # A question is the same with a column beside it as without, but not with another context.

@@ -1,20 +1,19 @@
-"""The problems of several tasks: which rows go to which, and their splits joined into one."""
+"""The problems of a run: which rows go to which task, and all the tasks' splits joined."""
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from ramet.config.load import task_key
 from ramet.config.task import RESERVED_NAMES, RESERVED_TASK_NAMES, MixedTaskConfig, TaskConfig
-from ramet.data.keys import History, all_keys, keys_of
+from ramet.data.keys import History
+from ramet.data.problems import map_distinct
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile
 from ramet.data.splits import Datasets, Splitter
 from ramet.errors import UsageError, naming_task
-from ramet.tasks.registry import GRADERS, Tasks
+from ramet.tasks.registry import GRADED, GRADERS, Tasks
 from ramet.types import MAIN_SET, ONLY_TASK, Problem, distinct
 
 log = logging.getLogger(__name__)
@@ -29,33 +28,90 @@ def load_mix(
     *,
     training: bool,
 ) -> Datasets:
-    """Each task is split as it would be alone, and its held-out part is a set with its name."""
-    mixed = {n: k.config for n, k in kinds.items() if isinstance(k.config, MixedTaskConfig)}
-    if not mixed:
-        splitter = Splitter(kinds[ONLY_TASK], sets, category, history)
-        data = splitter.for_training() if training else splitter.for_evaluation()
-        return _with_sources(data, sets)
-    parts = {}
-    for name, table in mixed.items():
-        if table.name == table.train == table.eval == "auto" and not table.environment:
-            raise UsageError(f"tasks.{name} names no task and no data. Give it `name` or `train`.")
-        log.info("The task %s:", name)
-        ours = (key.partition("/") for key in history.held_out)
-        held_out = frozenset(key for task, _, key in ours if task == name)
-        select = partial(_routed, shared, mixed, name)
-        splitter = Splitter(kinds[name], {}, category, replace(history, held_out=held_out), select)
+    """Each task is split as it would be alone, and its held-out part is a set with its name.
+
+    No task then trains on any set. The sets are whole, so that eval.problems changes no split.
+    """
+    tables = {n: k.config for n, k in kinds.items() if isinstance(k.config, MixedTaskConfig)}
+    splitters = {
+        name: Splitter(name, tasks, category, history, partial(_routed, shared, tables, name))
+        for name, tasks in kinds.items()
+    }
+    trained, evaluated = {}, {}
+    for name in tables or [ONLY_TASK]:
         with naming_task(name):
-            is_trained = training and table.weight > 0
-            parts[name] = splitter.for_training() if is_trained else splitter.for_evaluation()
-    if sets:
-        parts[ONLY_TASK] = Splitter(kinds[ONLY_TASK], sets, category, history).for_sets()
-    return _apart(_joined(parts), kinds) if training else _joined(parts)
+            if training and (not tables or tables[name].weight):
+                trained[name], evaluated[name] = splitters[name].split()
+            else:
+                evaluated[name] = splitters[name].to_evaluate()
+    for name, location in sets.items():
+        if tables and name not in GRADED:
+            raise UsageError(
+                f"Nothing says which task grades eval.sets.{name}. Make it [tasks.{name}], with "
+                "the file as `eval` and a `weight` of 0."
+            )
+        evaluated[name] = splitters[ONLY_TASK].further_set(name, location)
+    train = []
+    for name, problems in trained.items():
+        with naming_task(name):
+            train += splitters[name].narrowed(problems, evaluated)
+    if training and not train:
+        raise UsageError("Every task has the weight 0, so none is trained on. Raise one.")
+
+    first = (train or evaluated.get(MAIN_SET, []))[:1]
+    is_verbatim = any(kinds[p.task][p.kind].traits.verbatim for p in first)
+    if is_verbatim and not training:  # TRL's scripts compare it with an evaluation after training.
+        history = history.after(splitters[ONLY_TASK].split()[0])
+    hashes = {key: value for each in splitters.values() for key, value in each.hashes.items()}
+    history = History() if training and history.is_former(hashes) else history.after(train)
+    unseen, skipped = _unseen(kinds, evaluated, history, may_empty=is_verbatim and training)
+    bad_rows = sum(each.reader.bad_rows for each in splitters.values())
+    held_out = frozenset(key for each in splitters.values() for key in each.held_out)
+    data = Datasets(train, unseen, hashes, skipped, bad_rows, held_out)
+    return data if tables else _with_sources(data, sets)
+
+
+def _unseen(
+    kinds: Mapping[str, Tasks], sets: dict[str, list[Problem]], history: History, *, may_empty: bool
+) -> tuple[dict[str, list[Problem]], dict[str, int]]:
+    """The sets without what the model has been, or is to be, trained on, and how many that is."""
+    kept, skipped = {}, {}
+    for name in filter(sets.get, sets):
+        unseen = [p for p in sets[name] if not history.has_trained_on(kinds[p.task][p.kind], p)]
+        if not (unseen or may_empty):
+            raise UsageError(
+                f"The model is trained on every problem of {name or 'the evaluation'}, so its "
+                "score would mean nothing. Evaluate on others, or do without an evaluation."
+            )
+        skipped[name] = len(sets[name]) - len(unseen)
+        if skipped[name]:
+            log.warning(
+                f"The model is trained on {skipped[name]} of these problems, or was chosen by "
+                f"them, so they are left out of {name or 'the evaluation'}."
+            )
+        if unseen:
+            kept[name] = _sharing_ids(kinds, unseen)
+    return kept, skipped
+
+
+def _sharing_ids(kinds: Mapping[str, Tasks], problems: list[Problem]) -> list[Problem]:
+    """Rows that ask the same and have the same answer are one problem, in an interval too."""
+    firsts: dict[Hashable, str] = {}
+
+    def with_first_id(problem: Problem) -> Problem:
+        gold = kinds[problem.task][problem.kind].gold(problem.row)
+        same = id(problem) if gold is None else (problem.key, repr(gold))
+        return replace(problem, id=firsts.setdefault(same, problem.id))
+
+    return map_distinct(with_first_id, problems)
 
 
 def _routed(
     shared: TaskConfig, tables: Mapping[str, MixedTaskConfig], name: str, part: DataFile, key: str
 ) -> DataFile:
     """The file with only the task's rows. `key` is the setting that named it, train or eval."""
+    if name not in tables:
+        return part
     table, location = tables[name], getattr(tables[name], key)
     readers = {n: t for n, t in tables.items() if getattr(t, key) == location != "auto"}
     # In a file of [task], a table's rows stay its own even if it now reads another file.
@@ -98,54 +154,14 @@ def _word(source: str) -> str:
 def _with_sources(data: Datasets, sets: Collection[str]) -> Datasets:
     """One task's rows from several sources are also scored apart."""
     held = data.sets.get(MAIN_SET, [])
-    each = distinct([*data.train, *held])
-    sources = {id(p): str(p.row["data_source"]) for p in each if "data_source" in p.row}
-    if len(counts := Counter(sources.values())) < 2:
+    rows = (problem.row for problem in distinct([*data.train, *held]))
+    if len(sources := {str(row["data_source"]) for row in rows if "data_source" in row}) < 2:
         return data
     taken = {"", *sets, *RESERVED_NAMES, *RESERVED_TASK_NAMES}
-    words = {s: f"source_{_word(s)}" if _word(s) in taken else _word(s) for s in counts}
-    marked = {id(p): replace(p, source=words.get(sources.get(id(p), ""), "other")) for p in each}
-    held = [marked[id(problem)] for problem in held]
-    train = [marked[id(problem)] for problem in data.train]
-    return replace(data, train=train, sets=data.sets | ({MAIN_SET: held} if held else {}))
+    words = {s: f"source_{_word(s)}" if _word(s) in taken else _word(s) for s in sources}
 
+    def marked(problem: Problem) -> Problem:
+        return replace(problem, source=words.get(str(problem.row.get("data_source")), "other"))
 
-def _joined(parts: Mapping[str, Datasets]) -> Datasets:
-    whole = Datasets([], {}, {})
-    for name, part in parts.items():
-        whole.train.extend(_in_task(name, part.train))
-        whole.sets.update({s or name: _in_task(name, members) for s, members in part.sets.items()})
-        whole.skipped.update({s or name: count for s, count in part.skipped.items()})
-        whole.hashes.update({task_key(name, key): hashes for key, hashes in part.hashes.items()})
-    held_out = (f"{name}/{key}" for name, part in parts.items() for key in part.held_out)
-    bad_rows = sum(part.bad_rows for part in parts.values())
-    return replace(whole, bad_rows=bad_rows, held_out=frozenset(held_out))
-
-
-def _in_task(name: str, problems: Sequence[Problem]) -> list[Problem]:
-    prefix = f"{name}/" if name else ""
-    marked = {id(p): replace(p, task=name, id=prefix + p.id) for p in distinct(problems)}
-    return [marked[id(problem)] for problem in problems]
-
-
-def _apart(data: Datasets, kinds: Mapping[str, Tasks]) -> Datasets:
-    """No task trains on what another is evaluated on."""
-    held = {key for members in data.sets.values() for p in members for key in keys_of(p)}
-    train = [problem for problem in data.train if held.isdisjoint(keys_of(problem))]
-    if emptied := sorted({p.task for p in data.train} - {p.task for p in train}):
-        raise UsageError(
-            f"Every training problem of tasks.{emptied[0]} is evaluated on in another task. Give "
-            "the two other problems, or the same task.holdout and task.seed."
-        )
-    if not train:
-        raise UsageError("Every task has the weight 0, so none is trained on. Raise one.")
-    if overlap := len(data.train) - len(train):
-        log.warning(f"{overlap} training problems are evaluated on elsewhere, and are left out.")
-    history, sets, skipped = History(all_keys(train)), {}, {}
-    for name, members in data.sets.items():  # A question may be trained on beside other columns.
-        unseen = [p for p in members if not history.has_trained_on(kinds[p.task][p.kind], p)]
-        skipped[name] = data.skipped[name] + len(members) - len(unseen)
-        if not unseen:
-            raise UsageError(f"Another task trains on every problem of {name}. Give it others.")
-        sets[name] = unseen
-    return replace(data, train=train, sets=sets, skipped=skipped)
+    main = {MAIN_SET: map_distinct(marked, held)} if held else {}
+    return replace(data, train=map_distinct(marked, data.train), sets=data.sets | main)

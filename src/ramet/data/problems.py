@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile, tee
+from typing import TypeVar
 
 from ramet.config.limits import check_row, check_text
 from ramet.config.task import MixedTaskConfig
@@ -29,6 +30,7 @@ from ramet.types import Form, Message, Problem, Row, distinct
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 SKIPPING = " To leave out such rows, set task.skip_bad_rows to true."
 OWN = "generated"
 """What stands in place of a file's name in the ids of a task's own problems."""
@@ -72,11 +74,9 @@ class Reader:
         if not problems:
             files = ", ".join(part.where for part in parts)
             raise UsageError(f"{files} holds no row that can be used.")
-        each = distinct(problems) if self._category == "auto" else []
-        if any(is_verl(problem.row) for problem in each):
-            classed = {id(p): replace(p, category=complexity_class(p.row)) for p in each}
-            if any(problem.category for problem in classed.values()):
-                problems = [classed[id(problem)] for problem in problems]
+        if self._category == "auto" and any(is_verl(p.row) for p in distinct(problems)):
+            classed = map_distinct(lambda p: replace(p, category=complexity_class(p.row)), problems)
+            problems = classed if any(problem.category for problem in classed) else problems
         return Loaded(problems, hashes)
 
     def _read(self, part: DataFile) -> tuple[list[Problem], str]:
@@ -189,13 +189,8 @@ class Reader:
 
     def _task(self, row: Row) -> str:
         if self._name == "auto":
-            if (name := self._implied_task(shown_task([*row, *self._named]))) is None:
-                raise ValueError(
-                    "nothing says how these problems are graded. Add --task.name with one of "
-                    f"{', '.join(GRADED)}, or --task.reward"
-                )
-            self._name = name
-            log.info("The task is %s (see task.name).", name)
+            self._name = self._implied_task(shown_task([*row, *self._named]), "these problems")
+            log.info("The task is %s (see task.name).", self._name)
         return self._name
 
     def _verl_task(self, row: Row) -> str:
@@ -203,19 +198,18 @@ class Reader:
         is_routed = isinstance(self._tasks.config, MixedTaskConfig)
         if self._name != "auto" and (is_routed or shown is None or self._name not in GRADED):
             return self._name
-        if (name := self._implied_task(shown)) is None:
-            raise ValueError(
-                f"no grader is known for the data_source {row.get('data_source')!r}. "
-                "Choose one with --task.name, or give your own with --task.reward"
-            )
-        return name
+        return self._implied_task(shown, f"the data_source {row.get('data_source')!r}")
 
-    def _implied_task(self, shown: str | None) -> str | None:
-        """The task that follows from the settings, and from the one that a row shows, if any."""
+    def _implied_task(self, shown: str | None, rows: str) -> str:
+        """The task that follows from the settings, and from the one that `rows` show, if any."""
         config = self._tasks.config
-        if shown and not config.environment:
-            return shown
-        return implied_task(config) or (None if self._tasks.needs_grader else UNGRADED)
+        name = shown if shown and not config.environment else implied_task(config)
+        if name is None and self._tasks.needs_grader:
+            raise ValueError(
+                f"no grader is known for {rows}. Add --task.name with one of {', '.join(GRADED)}, "
+                "or --task.reward"
+            )
+        return name or UNGRADED
 
     def _mapper(self, key: str, verl: bool) -> Columns:
         if (key, verl) not in self._columns:
@@ -234,8 +228,7 @@ class Reader:
     def _usable(self, part: DataFile, problems: list[Problem]) -> list[Problem]:
         """Leaves out what has no solution, and says what is unusual about the rest."""
         unsolvable: list[Problem] = []
-        if len(each := distinct(problems)) < len(problems):
-            log.info(f"{part.where}: {len(problems):,} rows, of which {len(each):,} are distinct.")
+        each = distinct(problems)
         for key in dict.fromkeys(problem.kind for problem in each):
             task = self._tasks[key]
             members = [problem for problem in each if problem.kind == key]
@@ -249,15 +242,19 @@ class Reader:
                     f"are matched as text. One is {task.gold(first.row)!r:.80}, of {first.id}."
                 )
         if rendered := sum(problem.form == "rendered" for problem in problems):
-            log.info(
-                "%s: %d prompts are already rendered, and used as they are.", part.where, rendered
-            )
+            log.info(f"{part.where}: {rendered} prompts are already rendered, and used as is.")
         if not unsolvable:
             return problems
         count, name = len(unsolvable), unsolvable[0].id
         log.warning(f"{part.where}: left out {count} with no solution, such as {name}.")
         dropped = {problem.id for problem in unsolvable}
         return [problem for problem in problems if problem.id not in dropped]
+
+
+def map_distinct(function: Callable[[Problem], T], problems: Sequence[Problem]) -> list[T]:
+    """The function's result for each problem. The copies of a repeated row share one call."""
+    results = {id(problem): function(problem) for problem in distinct(problems)}
+    return [results[id(problem)] for problem in problems]
 
 
 def check_response(row: Row) -> None:

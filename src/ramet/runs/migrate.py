@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ramet.config import Config
 from ramet.config.load import FIELDS, flatten, load_config
 from ramet.data.keys import History, plain_text
-from ramet.data.splits import Splitter
+from ramet.data.mix import load_mix
 from ramet.errors import UsageError
 from ramet.metrics.console import quietly
 from ramet.rewards.referee import Evidence
@@ -22,7 +22,7 @@ from ramet.runs.atomic import MODEL_WEIGHTS, claim
 from ramet.tasks.base import Task
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import GRADED
-from ramet.types import Problem, reward_names
+from ramet.types import ONLY_TASK, Problem, reward_names
 
 if TYPE_CHECKING:
     from ramet.runs.folder import RunFolder
@@ -153,10 +153,9 @@ def recover_history(run: "RunFolder", inherited: History) -> History:
     config, hashes = run.trained_config(), (run.info() or {})["hashes"].items()
     as_before = History(former_key=former_key, former_hashes=hashes)
     with suppress(UsageError), quietly(), open_tasks(config) as tasks:
-        data = Splitter(
-            tasks, config.eval.sets, config.curriculum.category, as_before
-        ).for_training()
-        if all(entry in hashes for entry in data.hashes.items()):
+        sets, category = config.eval.sets, config.curriculum.category
+        data = load_mix(config.task, {ONLY_TASK: tasks}, sets, category, as_before, training=True)
+        if as_before.is_former(data.hashes):
             return replace(inherited.after(data.train), held_out=data.held_out)
     if config.warmstart.steps:
         log.warning(

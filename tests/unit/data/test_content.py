@@ -11,7 +11,8 @@ from helpers.tiny import make_tokenizer, naive_logprobs, read_rows, stock_model,
 
 import ramet
 from ramet.cli.overrides import parse_config
-from ramet.data.splits import Splitter
+from ramet.data.keys import History
+from ramet.data.mix import load_mix
 from ramet.rollout.mix import open_tasks
 from ramet.tasks.prompts import build_messages
 from ramet.trl import GRPOConfig, GRPOTrainer
@@ -32,7 +33,9 @@ def prompts(tmp_path, monkeypatch):
         name = [] if "--task.name" in flags else ["--task.name", "gsm8k"]
         config = parse_config([*name, "--task.train", str(path), "--task.holdout", "0", *flags])
         with open_tasks(config) as tasks:
-            problems = Splitter(tasks, {}, "auto").for_training().train
+            problems = load_mix(
+                config.task, {"": tasks}, {}, "auto", History(), training=True
+            ).train
             texts = [[m["content"] for m in build_messages(tasks[p.kind], p)] for p in problems]
         return [(p.kind, "\n".join(text)) for p, text in zip(problems, texts, strict=True)]
 

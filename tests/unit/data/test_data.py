@@ -17,7 +17,9 @@ from helpers.tiny import write_rows
 
 from ramet import UsageError, load_config
 from ramet.data.keys import History, all_keys
-from ramet.data.splits import Splitter, limit_eval_sets
+from ramet.data.mix import load_mix
+from ramet.data.splits import limit_eval_sets
+from ramet.rollout.mix import open_tasks
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import Tasks
 from ramet.types import MAIN_SET, Problem
@@ -30,16 +32,17 @@ ROWS = [
 ]
 
 
+def load(config, history=None, *, training=True):
+    with open_tasks(config) as tasks:
+        sets, category = config.eval.sets, config.curriculum.category
+        history = history or History()
+        return load_mix(config.task, {"": tasks}, sets, category, history, training=training)
+
+
 def split(recipe=None, **settings):
     flat = {key if "." in key else f"task.{key}": value for key, value in settings.items()}
     config = load_config(recipe, flat)
-    tasks = Tasks(config.task)
-    data = limit_eval_sets(
-        Splitter(tasks, config.eval.sets, config.curriculum.category).for_training(),
-        config.eval.problems,
-        config.task.seed,
-    )
-    tasks.close()
+    data = limit_eval_sets(load(config), config.eval.problems, config.task.seed)
     return data.train, data.sets.get(MAIN_SET, [])
 
 
@@ -327,10 +330,9 @@ def test_the_classic_split_of_a_benchmark_comes_with_a_warning(tmp_path, caplog)
 def test_a_model_is_evaluated_on_all_of_a_benchmark_that_it_never_saw(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"problem": f"{i}?", "answer": i} for i in range(30)])
     config = load_config(None, {"task.name": "aime24", "task.train": path})
-    data = Splitter(Tasks(config.task), {}, "auto").for_training()
+    data = load(config)
     histories = None, History(frozenset(["other"])), History(all_keys(data.train), data.held_out)
-    splitters = (Splitter(Tasks(config.task), {}, "auto", history) for history in histories)
-    sizes = [len(splitter.for_evaluation().sets[MAIN_SET]) for splitter in splitters]
+    sizes = [len(load(config, history, training=False).sets[MAIN_SET]) for history in histories]
     assert sizes == [30, 30, 6]
 
 
