@@ -14,7 +14,7 @@ from ramet.inference.base import Distribution
 from ramet.inference.block_manager import blocks_for, slot
 from ramet.inference.projections import generation_model
 from ramet.inference.sampler import SampledTokens, read_sampled, sample
-from ramet.inference.scheduler import ROW_SAMPLES, Extension, Prefill, PromptGroup, Row
+from ramet.inference.scheduler import ROW_SAMPLES, NewToken, Prefill, PromptGroup
 from ramet.kernels import paged
 from ramet.kernels.attention import Layer
 from ramet.kernels.compiled import compiled
@@ -31,8 +31,6 @@ EXTENSION_ROWS = 256
 Work = Callable[[], object]
 Capture = Callable[[Work], Work]
 """Records work on fixed buffers, and returns what replays it."""
-NewToken = tuple[PromptGroup, Row, int, int]
-"""A token to read: its group, its row, its index in the row's suffix, and its id."""
 
 
 class DecodeInputs(NamedTuple):
@@ -169,17 +167,12 @@ class ModelRunner:
             backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
             self.model.hidden(Inputs.of_tree(tree, backend, self.device))
 
-    def extend(self, extensions: Sequence[Extension]) -> None:
+    def extend(self, unread: Sequence[NewToken]) -> None:
         """Reads tokens after keys that are in the cache, with the kernel of decoding.
 
         A layer stores the keys of all the rows before any attends, and each row's length hides the
         keys that come after its token.
         """
-        unread = [
-            (extension.group, extension.row, place, token)
-            for extension in extensions
-            for place, token in enumerate(extension.tokens, extension.start)
-        ]
         for first in range(0, len(unread), EXTENSION_ROWS):
             chunk = unread[first : first + EXTENSION_ROWS]
             inputs = self._host_inputs(chunk, len(chunk)).copy_to(self.device)

@@ -56,14 +56,8 @@ class Prefill:
     slots: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Extension:
-    """Tokens to read that follow the first `start` of a row's suffix, which are in the cache."""
-
-    group: PromptGroup
-    row: Row
-    start: int
-    tokens: Tokens
+NewToken = tuple[PromptGroup, Row, int, int]
+"""A token to read: its group, its row, its index in the row's suffix, and its id."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +76,8 @@ class Schedule:
 
     copies: list[tuple[int, int]]
     prefills: list[Prefill] = field(default_factory=list)
-    extensions: list[Extension] = field(default_factory=list)
+    extensions: list[NewToken] = field(default_factory=list)
+    """Tokens of observations. They follow keys that are in the cache."""
     groups: list[PromptGroup] = field(default_factory=list)
 
 
@@ -245,9 +240,9 @@ class Scheduler:
         for index in range(cached, len(suffix)):
             if copy := self.blocks.prepare_write(row.blocks, index):
                 schedule.copies.append(copy)
-        if unread := suffix[cached:-1]:
-            schedule.extensions.append(Extension(self.running[prompt], row, cached, unread))
-        self.running[prompt].rows.append(row)
+        group, unread = self.running[prompt], enumerate(suffix[cached:-1], cached)
+        schedule.extensions += [(group, row, index, token) for index, token in unread]
+        group.rows.append(row)
         return row
 
     def _start_row(self, prompt: Tokens, suffix: Tokens, prefills: list[Prefill]) -> Row:
