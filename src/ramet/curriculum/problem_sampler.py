@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from ramet.config.algorithm import CurriculumConfig, PromptingConfig
@@ -76,21 +77,17 @@ class ProblemSampler:
         ]
 
     def observe(self, groups: Sequence[Group], update: Update) -> None:
-        pairs = list(zip(groups, update.abs_advantages, strict=True))
-        self._order.observe([_outcome(group.request.index, group, sizes) for group, sizes in pairs])
+        outcomes = [*map(_outcome, groups, update.abs_advantages)]
+        self._order.observe(outcomes)
         if self._bandit is not None:
-            place = self._families.index
-            self._bandit.observe(
-                [_outcome(place(g.request.family), g, sizes) for g, sizes in pairs]
-            )
+            families = (self._families.index(group.request.family) for group in groups)
+            pairs = zip(outcomes, families, strict=True)
+            self._bandit.observe([replace(outcome, choice=family) for outcome, family in pairs])
 
     def metrics(self) -> Metrics:
         metrics = {f"curriculum/{name}": value for name, value in self._order.metrics().items()}
-        if self._bandit is not None:
-            metrics |= {
-                f"prompting/{name}": value for name, value in self._bandit.metrics().items()
-            }
-        return metrics
+        of_families = {} if self._bandit is None else self._bandit.metrics()
+        return metrics | {f"prompting/{name}": value for name, value in of_families.items()}
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: sampler.state_dict() for name, sampler in self._adaptive().items()}
@@ -116,10 +113,12 @@ class ProblemSampler:
         return {name: sampler for name, sampler in named.items() if name and sampler is not None}
 
 
-def _outcome(choice: int, group: Group, abs_advantages: Sequence[float]) -> Outcome:
+def _outcome(group: Group, abs_advantages: Sequence[float]) -> Outcome:
     rewards = tuple(rollout.reward for rollout in group.rollouts)
     correct = tuple(rollout.verdict.correct for rollout in group.rollouts)
-    return Outcome(choice, group.request.number, rewards, correct, tuple(abs_advantages))
+    return Outcome(
+        group.request.index, group.request.number, rewards, correct, tuple(abs_advantages)
+    )
 
 
 def _build_row_sampler(
@@ -179,10 +178,6 @@ def warn_about_categories(
             f"{len(empty)} categories have no training problem, such as {empty[0]!r}. They are "
             "evaluated, and never drawn."
         )
-    spellings = Counter(name.casefold() for name in arms if name is not None)
-    if alike := sorted(name for name in arms if name and spellings[name.casefold()] > 1):
-        listed = ", ".join(alike[:6])
-        log.warning(f"Categories that differ only in case are arms of their own: {listed}.")
     if config.floor != "auto" and len(arms) > 1 and len(arms) * config.floor >= 1:
         log.warning(
             f"{len(arms)} categories at a floor of {config.floor:g} take up all the weight, so the "
@@ -196,28 +191,19 @@ class UserSampler(Sampler):
     def __init__(
         self, spec: str, problems: Sequence[Problem], categories: list[str | None], seed: int
     ) -> None:
-        kind = load_object(spec, SETTING)
-        if isinstance(kind, Sampler):
-            raise UsageError(
-                f"{spec} has been made already, but the training problems are known only after the "
-                "split. Give its class, or a function that makes it from (rows, categories, seed)."
-            )
-        error = UsageError(
-            f"{spec} is not a sampler. Make it a subclass of ramet.Sampler, which is made from "
-            "(rows, categories, seed)."
-        )
-        if isinstance(kind, type) and not issubclass(kind, Sampler):
-            raise error
-        try:
-            inspect.signature(kind).bind("rows", "categories", "seed")
-        except TypeError:
-            raise error from None
-        self._spec = spec
-        self._num_problems = len(problems)
+        kind, sampler = load_object(spec, SETTING), None
         rows = [dict(problem.row) for problem in problems]
-        self._sampler = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
-        if not isinstance(self._sampler, Sampler):
-            raise error
+        with suppress(TypeError):  # It cannot be called so. Its own errors are UsageErrors.
+            inspect.signature(kind).bind(rows, categories, seed)
+            sampler = wrap_user_errors(kind, spec, SETTING)(rows, categories, seed)
+        if not isinstance(sampler, Sampler):
+            raise UsageError(
+                f"{spec} does not make a sampler. Give a subclass of ramet.Sampler, which is made "
+                "from (rows, categories, seed) after the split, or a function that makes one so."
+            )
+        self._spec = spec
+        self._sampler = sampler
+        self._num_problems = len(problems)
         # Tried now, and not at the first checkpoint.
         self.load_state_dict(self.state_dict())
 

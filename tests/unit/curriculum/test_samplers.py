@@ -479,11 +479,6 @@ def test_a_mistake_in_an_own_sampler_is_explained(train, line, message):
         ([1] * 6, [], "has the category '1', so the curriculum has nothing to choose"),
         ([1, 2, None, ""], [], "2 training problems have no category, such as rows"),
         ([2, 3], [], "have no training problem, such as '1'. They are evaluated, and never drawn"),
-        (
-            ["easy", "EASY", "\uff45asy"],
-            [],
-            "differ only in case are arms of their own: EASY, easy.",
-        ),
         ([1, 2], ["--curriculum.floor", 0.5], "Set curriculum.floor below 0.5"),
     ],
 )
