@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import takewhile, tee
 from typing import TypeVar
 
@@ -62,7 +63,7 @@ class Reader:
         self._prefix = STOCK if stock else ""
         self._responses = responses
         self._named = {} if stock else tasks.config.columns
-        self._columns: dict[tuple[str, bool], Columns] = {}
+        self._columns = cache(self._new_columns)
         self.bad_rows = 0
 
     def load(self, parts: Sequence[DataFile]) -> Loaded:
@@ -144,7 +145,7 @@ class Reader:
             return None
         needs_gold = task.traits.graded and not (task.config.reward or task.config.environment)
         stored = from_verl(raw, needs_gold=needs_gold) if verl else raw
-        row = mapped = self._mapper(key, verl)(stored, null)
+        row = mapped = self._columns(key, verl)(stored, null)
         if strict:
             check_undamaged(mapped)
         messages: tuple[Message, ...] = ()
@@ -211,19 +212,16 @@ class Reader:
             )
         return name or UNGRADED
 
-    def _mapper(self, key: str, verl: bool) -> Columns:
-        if (key, verl) not in self._columns:
-            task = self._tasks[key]
-            wanted = [] if verl else [*task.traits.columns]
-            unneeded = ["answer"] if task.config.reward or not task.traits.graded else []
-            if task.config.environment:
-                unneeded = ["question", "answer", "solution"]
-            if self._responses:
-                wanted.append("response")
-                unneeded.append("question")
-            strict = [name for name in wanted if name not in unneeded]
-            self._columns[key, verl] = Columns(wanted, self._named, strict)
-        return self._columns[key, verl]
+    def _new_columns(self, key: str, verl: bool) -> Columns:
+        task = self._tasks[key]
+        wanted = [] if verl else [*task.traits.columns]
+        unneeded = ["answer"] if task.config.reward or not task.traits.graded else []
+        if task.config.environment:
+            unneeded = ["question", "answer", "solution"]
+        if self._responses:
+            wanted.append("response")
+            unneeded.append("question")
+        return Columns(wanted, self._named, [name for name in wanted if name not in unneeded])
 
     def _usable(self, part: DataFile, problems: list[Problem]) -> list[Problem]:
         """Leaves out what has no solution, and says what is unusual about the rest."""

@@ -235,9 +235,7 @@ def _table(
             log.info("%s, line %d is above the header, and is no problem.", path, line)
         elif not header:
             header = _header(path, line, cells)
-        elif [cell.strip() for cell in cells] == header:
-            log.info("%s, line %d repeats the header.", path, line)
-        else:
+        elif [cell.strip() for cell in cells] != header:  # Files that were joined repeat it.
             row = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
             fault = _stray_cell(header, cells) or _doubtful_cell(row, known, separator)
             if not fault and separator == "," and ", " not in lines[header_line - 1]:

@@ -11,16 +11,10 @@ from ramet.types import Row
 
 
 def check_table(table: Any, name: str) -> None:
-    if isinstance(table, Mapping):
-        keys = ", ".join(map(str, [*table][:10]))
-        raise UsageError(
-            f"{name} is a dict of {keys}. Give one of its splits or, if those are columns, "
-            "datasets.Dataset.from_dict of it."
-        )
-    if not (isinstance(table, Iterable) and isinstance(table, Sized)):
+    if isinstance(table, Mapping) or not (isinstance(table, Iterable) and isinstance(table, Sized)):
         raise UsageError(
             f"{name} is a {type(table).__name__}. Give a Dataset, a DataFrame or a list of dicts. "
-            "Of a stream, give list(stream.take(n))."
+            "Of a DatasetDict, give one of its splits. Of a stream, give list(stream.take(n))."
         )
 
 

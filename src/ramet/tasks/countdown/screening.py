@@ -4,7 +4,6 @@ A value is a numerator and a denominator in int64, so the result is exact. 0/0 m
 zero, and stays 0/0 through every later operation.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,8 +11,6 @@ from numpy.typing import NDArray
 
 from ramet.config.task import MAX_PUZZLE_NUMBERS
 from ramet.tasks.countdown.solver import solve, splits
-
-log = logging.getLogger(__name__)
 
 Array = NDArray[np.int64]
 Value = tuple[Array, Array]
@@ -24,23 +21,19 @@ MAX_NUMBERS, MAX_NUMBER, MAX_TARGET = 4, 1000, 100_000
 
 
 def unsolvable(numbers: Sequence[list[int]], targets: Sequence[int]) -> list[int]:
+    """The places of the puzzles that have no solution. Those too large to search are kept."""
     indices: list[int] = []
     by_size: dict[int, list[int]] = {}
-    unchecked = 0
     for i, (given, target) in enumerate(zip(numbers, targets, strict=True)):
         if len(given) <= MAX_NUMBERS and max(given) <= MAX_NUMBER and abs(target) <= MAX_TARGET:
             by_size.setdefault(len(given), []).append(i)
-        elif len(given) > MAX_PUZZLE_NUMBERS:
-            unchecked += 1
-        elif solve(given, target) is None:
+        elif len(given) <= MAX_PUZZLE_NUMBERS and solve(given, target) is None:
             indices.append(i)
     for rows in by_size.values():
         for start in range(0, len(rows), CHUNK):
             chunk = rows[start : start + CHUNK]
             columns = np.array([[targets[i], *numbers[i]] for i in chunk], np.int64).T
             indices += [chunk[i] for i in _unsolved(columns[1:], columns[0])]
-    if unchecked:
-        log.warning("%d puzzles have too many numbers to be checked for a solution.", unchecked)
     return sorted(indices)
 
 

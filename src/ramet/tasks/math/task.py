@@ -1,6 +1,5 @@
 """The tasks math, math500 and aime24."""
 
-import logging
 import os
 import random
 import re
@@ -17,8 +16,6 @@ from ramet.tasks.math.compare import MAX_LENGTH, Comparison, expressions_in
 from ramet.tasks.parsing import after_thinking, last_boxed
 from ramet.tasks.qa import COLUMNS, QATask, verdict
 from ramet.types import Row, Verdict
-
-log = logging.getLogger(__name__)
 
 DEFAULT_SECONDS = 5.0
 MOST_PARSED = 200
@@ -91,11 +88,6 @@ class Math(QATask):
         parts = {gold: expressions_in(gold) for gold in set(golds) if len(gold) <= MAX_LENGTH}
         shapes = {_shape(part): part for gold in sorted(parts) for part in parts[gold]}
         parsed = random.Random(0).sample(sorted(shapes), min(len(shapes), MOST_PARSED))
-        if len(parsed) < len(shapes):
-            log.info(
-                f"{len(parsed)} of {len(shapes):,} kinds of gold answer are parsed now. "
-                "`ramet check` parses more."
-            )
         with ThreadPoolExecutor(WORKERS) as threads:
             readable = threads.map(self._is_readable, [shapes[shape] for shape in parsed])
         failed = {shape for shape, is_read in zip(parsed, readable, strict=True) if not is_read}
