@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ramet.check.findings import Findings
 from ramet.check.golds import check_golds
 from ramet.config import Config
 from ramet.config.load import flatten, load_config, recipe_names
-from ramet.deploy.retarget import check_chosen, without_replaced_tasks
+from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
 from ramet.launch.allocator import GivingMemoryBack
@@ -28,7 +29,7 @@ from ramet.runs.policies import SavedPolicy, find_policy
 from ramet.runs.provenance import check_starting_model, code_hashes
 from ramet.trainer.correctness import GRADING_CODE
 from ramet.trainer.objects import SETTINGS, as_overrides, using_objects
-from ramet.trainer.resume import open_run
+from ramet.trainer.resume import ResumeState, open_run
 from ramet.trainer.validate import resolve_config
 from ramet.types import BASE, ONLY_TASK, Stage
 from ramet.utils.signals import Interrupts
@@ -90,7 +91,7 @@ def train(
         >>> def score(response, answer): return float(response.strip() == str(answer))
         >>> ramet.train({"steps": 5}, train_dataset=rows, reward_funcs=score)  # doctest: +SKIP
     """
-    overrides = _object_settings(locals())
+    objects = {name: value for name, value in locals().items() if name in (*SETTINGS, "tasks")}
     if _serve_as_other_rank():
         return Result(None, {}, [])
     callbacks = callbacks if isinstance(callbacks, Sequence) else [callbacks]
@@ -98,39 +99,39 @@ def train(
         check_callback(callback)
     with (
         Display().showing() as display,
-        using_objects(config, overrides) as settings,
+        using_objects(config, as_overrides(objects)) as settings,
         GivingMemoryBack(),
     ):
-        return read_result(_train(settings, display, callbacks, accept_changes=accept_changes))
-
-
-def _object_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `train` or `evaluate` that stand for settings, by those settings' keys."""
-    given = {name: value for name, value in arguments.items() if name in SETTINGS}
-    return as_overrides(arguments["tasks"], **given)
+        return read_result(_train(settings, display, callbacks, accept_changes))
 
 
 def _train(
-    config: Config, display: Display, callbacks: Sequence[Callback], *, accept_changes: bool
+    config: Config, display: Display, callbacks: Sequence[Callback], accept_changes: bool
 ) -> RunFolder:
     start = time.monotonic()
-    with (
-        Interrupts().catching() as interrupts,
-        resolve_config(config, training=True) as resolved,
-        open_run(resolved, accept_changes=accept_changes) as resume,
-    ):
-        if resume.done:
+    with Interrupts().catching() as interrupts, _opened(config, accept_changes) as run:
+        if run.done:
             _release_other_ranks()
-            return resume.folder
+            return run.folder
         # Only now is torch imported, so that a mistake in the settings or the data costs a second.
         from ramet.trainer.build import build_trainer
         from ramet.trainer.loop import train_loop
 
-        with build_trainer(resolved, resume, display, interrupts, callbacks) as trainer:
+        with build_trainer(run, display, interrupts, callbacks) as trainer:
             train_loop(trainer)
         taken = duration(time.monotonic() - start)
-        log.info("Done in %s. The model is in %s.", taken, resume.folder.model)
-        return resume.folder
+        log.info("Done in %s. The model is in %s.", taken, run.folder.model)
+        return run.folder
+
+
+@contextmanager
+def _opened(config: Config, accept_changes: bool) -> Iterator[ResumeState]:
+    """A run whose settings, data and folder have been checked."""
+    with (
+        resolve_config(config, training=True) as resolved,
+        open_run(resolved, accept_changes=accept_changes) as run,
+    ):
+        yield run
 
 
 def evaluate(
@@ -141,15 +142,7 @@ def evaluate(
     best: bool = False,
     base: bool = False,
     only: str = "",
-    train_dataset: Any = None,
-    eval_dataset: Any = None,
-    reward_funcs: Any = None,
-    task: Any = None,
-    tasks: Mapping[str, Mapping[str, Any]] | None = None,
-    environment: Any = None,
-    tools: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
+    **objects: Any,
 ) -> Result:
     """Measures pass@k and diversity on held-out problems. It saves them only if `out` is set.
 
@@ -164,13 +157,12 @@ def evaluate(
         base: Also evaluate the model that the run started from. The metrics then have its scores
             as `base/...`, and the differences with paired intervals as `change/...`.
         only: The name of the one task of a mix to evaluate.
-        train_dataset: As for `train`, as are `eval_dataset`, `reward_funcs`, `task`, `tasks`,
-            `environment`, `tools`, `model` and `tokenizer`.
+        objects: The data sets, rewards, tasks, model and other objects that `train` takes.
 
     Examples:
         >>> ramet.evaluate("runs/mine", base=True).metrics["change/pass@1"]  # doctest: +SKIP
     """
-    changes = flatten(overrides or {}) | _object_settings(locals())
+    changes = flatten(overrides or {}) | as_overrides(objects)
     with Display().showing() as display:
         source, saved = _evaluation_source(config, changes, step, best=best)
         if saved is None and (base or best or step is not None):
@@ -202,14 +194,7 @@ def _evaluation_source(
         return load_config(source, {"out": "auto", **texts}), None
     if os.path.isfile(source):
         return {"eval.responses": source}, None
-    run = RunFolder(Path(source).expanduser())
-    if run.info() is None:
-        raise UsageError(
-            f"{source} is not a run folder, nor a file of responses. Give a model as --model."
-        )
-    saved = None if "model" in overrides else find_policy(run, step, best=best)
-    config = saved.config() if saved else load_config(run.config(), {"out": "auto"})
-    return without_replaced_tasks(config, overrides), saved
+    return settings_of_run(source, overrides, step, best=best)
 
 
 def _evaluate(
@@ -314,28 +299,20 @@ def load_run(folder: Location) -> Result:
 def check(config: Config, *, accept_changes: bool) -> Findings:
     if _serve_as_other_rank():
         return Findings()
-    with (
-        Display().showing() as display,
-        resolve_config(config, training=True) as resolved,
-        open_run(resolved, accept_changes=accept_changes) as resume,
-    ):
-        findings = check_golds(resolved)
+    with Display().showing() as display, _opened(config, accept_changes) as run:
+        findings = check_golds(run.resolved)
         from ramet.check.trial import run_trial
 
-        run_trial(resolved, resume, display, findings)
+        run_trial(run, display, findings)
         return findings
 
 
 def prepare(config: Config, *, accept_changes: bool) -> None:
     """Fetches and checks the data and the tokenizer, which needs no GPU. It loads no weights."""
-    with (
-        Display().showing() as display,
-        resolve_config(config, training=True) as resolved,
-        open_run(resolved, accept_changes=accept_changes),
-    ):
+    with Display().showing() as display, _opened(config, accept_changes) as run:
         from ramet.trainer.build import build_sft_batches, prepare_model
 
-        build_sft_batches(resolved, prepare_model(resolved, display))
+        build_sft_batches(run.resolved, prepare_model(run.resolved, display))
 
 
 def _serve_as_other_rank() -> bool:

@@ -91,9 +91,11 @@ def test_check_shows_each_task_and_a_dead_one_however_small_its_weight(ok):
     sections = dict(re.findall(r"(?s)\[tasks\.(\w+)\]\n(.*?)(?=\n\[t)", out))
     assert list(sections) == ["sums", "words", "extra"]
     assert ("Add " in sections["sums"], "Spell zebra" in sections["words"]) == (True, True)
+    assert "Gold answers" in sections.pop("extra")
+    assert "does not ask for an answer" not in out
     assert all(re.search(r"Sampled +4 groups", text) for text in sections.values())
     signals = [re.search(r"Learning signal +(\S+)", text)[1] for text in sections.values()]
-    assert (signals[0] != "0%", signals[1:]) == (True, ["0%", "not"])
+    assert (signals[0] != "0%", signals[1:]) == (True, ["0%"])
     assert re.findall(r"(\w+) in tasks.(\w+): No group has", out) == [("Warning", "words")]
     out = ok("check", *flags, "--tasks.sums.reward", "rewards.py:never", expect=1)
     assert "Problem in tasks.sums: No group has" in out

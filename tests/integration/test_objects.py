@@ -219,7 +219,7 @@ def test_the_models_are_freed_however_a_run_ends(train_objects, monkeypatch, end
     [
         ({"train_dataset": DatasetDict(train=Dataset.from_list(ROWS))}, "one of its splits"),
         ({"train_dataset": iter(ROWS)}, "Of a stream"),
-        ({"train_dataset": ["1+1?"]}, "train_dataset, row 1: it is a str"),
+        ({"train_dataset": ["1+1?"]}, "does not exist. Give a file"),
         ({"train_dataset": []}, "holds no row"),
         ({"reward_funcs": 3}, "cannot be called"),
         ({"model": 3}, "model is a int"),

@@ -160,10 +160,9 @@ def test_a_run_without_a_learning_signal_says_so_once(train):
 
 
 def test_settings_that_cannot_do_what_was_meant_are_pointed_out(train):
-    flags = ["--task.style", "direct", "--warmstart.steps", 1, "--rollout.max-tokens", 2]
+    flags = ["--task.style", "direct"]
     _, err = train(*flags, "--steps", 0)
     assert "task.style is for Countdown" in err
-    assert "Most reference solutions are longer" in err
 
 
 def test_a_folder_in_use_is_refused(train):

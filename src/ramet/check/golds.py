@@ -129,7 +129,8 @@ def _check_instruction(
         task = tasks[problem.kind]
         texts = [message["content"] for message in build_messages(task, problem)]
         forms = asked_forms("\n".join([*texts, reply_prefix(task)]))
-        if not any(form.read(solution) for form in forms):
+        readers = [form for form in ANSWER_FORMS if form.read(solution)]
+        if readers and not any(form in forms for form in readers):
             findings.add(
                 f"The prompt of {problem.id} does not ask for an answer in a form that its grader "
                 f"reads, such as {solution[-40:]!r}. Ask for that in task.prompt or task.system."

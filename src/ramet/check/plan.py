@@ -17,19 +17,7 @@ PROMPT_TOKENS = 256
 MOST_GPUS = 8
 
 
-def plan_for_card(config: Config, card: Card) -> MemoryPlan:
-    return MemoryPlan(
-        config,
-        card,
-        read_size(config.model, trusted=config.trust_remote_code),
-        _precision(config, card),
-        config.cluster.workers,
-        count_teacher_parameters(config),
-        config.rollout.max_prompt_tokens or PROMPT_TOKENS,
-    )
-
-
-def hardware_that_fits(plan: MemoryPlan) -> list[str]:
+def _hardware_that_fits(plan: MemoryPlan) -> list[str]:
     """The flags for the fewest of the plan's GPUs that fit, and for the smallest larger kind."""
     config, others = plan.config, rollout_gpus(plan.config)
     counts = [
@@ -53,7 +41,12 @@ def plan_run(config: Config, gpu: str) -> Findings:
     if count is not None:
         config = load_config(config, {"cluster.workers": ranks_for(config, count)})
     check_training_settings(config)
-    plan, findings = plan_for_card(config, card), Findings()
+    size = read_size(config.model, trusted=config.trust_remote_code)
+    precision, ranks = _precision(config, card), config.cluster.workers
+    prompt_tokens = config.rollout.max_prompt_tokens or PROMPT_TOKENS
+    teacher_parameters = count_teacher_parameters(config)
+    plan = MemoryPlan(config, card, size, precision, ranks, teacher_parameters, prompt_tokens)
+    findings = Findings()
     how = ", with activation checkpointing" if plan.checkpointing else ""
     findings.figures = {
         "Model": f"{config.model}, {plan.size.parameters / 1e9:.2f} billion parameters",
@@ -65,7 +58,7 @@ def plan_run(config: Config, gpu: str) -> Findings:
         "Generation": f"{plan.generation_bytes / GIGABYTE:.1f} GB, which leaves a cache for about "
         f"{plan.num_cached_responses():,} such responses at a time",
     }
-    if problem := plan.problem(hardware_that_fits(plan)):
+    if problem := plan.problem(_hardware_that_fits(plan)):
         findings.add(problem, fatal=True)
     return findings
 

@@ -3,10 +3,8 @@
 import math
 import random
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count
 from statistics import fmean
 from typing import TypeVar
 
@@ -30,12 +28,12 @@ from ramet.models.device import GIGABYTE
 from ramet.rewards.records import transcript
 from ramet.rewards.referee import why_ungraded
 from ramet.rollout.buffer import dead_group_test, has_equal_rewards
-from ramet.rollout.worker import FunctionWorker, collect
+from ramet.rollout.worker import collect
 from ramet.trainer.build import (
+    build_buffer,
     build_sampler,
     build_sft_batches,
     prepare_model,
-    settle_step,
     start_workers,
 )
 from ramet.trainer.resume import ResumeState
@@ -60,61 +58,45 @@ class Seconds:
 
 
 @explain_out_of_memory()
-def run_trial(
-    resolved: ResolvedConfig, resume: ResumeState, display: Display, findings: Findings
-) -> None:
-    config, setup = resolved.config, prepare_model(resolved, display)
+def run_trial(run: ResumeState, display: Display, findings: Findings) -> None:
+    resolved, config = run.resolved, run.resolved.config
+    setup = prepare_model(resolved, display)
     sft_batches = build_sft_batches(resolved, setup)
-    on_cpu = setup.device_config.device.type == "cpu"
-    rows = CPU_ROLLOUTS if on_cpu else setup.limits.max_rows
-    num_groups = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
-    requests = build_sampler(resolved).draw(num_groups)
-    requests = [replace(request, progress=(0, resolved.steps)) for request in requests]
-    further = _further_requests(resolved, requests)
-    for request in reversed([*requests, *chain(*further.values())]):
-        prompt = setup.prompt(request.problem, request.family)
-        findings.of_task(request.problem.task).prompt = prompt.text
     if not _plan_fits(setup, findings):
         return
+    rows = CPU_ROLLOUTS if setup.device_config.device.type == "cpu" else setup.limits.max_rows
+    num_groups = min(config.rollout.prompts, max(2, rows // config.rollout.samples))
+    sampler = build_sampler(resolved)
+    requests = [replace(drawn, progress=(0, resolved.steps)) for drawn in sampler.draw(num_groups)]
     with start_workers(resolved, setup, Interrupts(), actors=False) as rank:
-        learner, worker = rank.learner, rank.rollouts[Stream.TRAIN]
-        if resolve_algorithm(config).supervised:
-            worker = FunctionWorker(setup.demonstrations.for_sft)
+        learner, buffer = rank.learner, build_buffer(resolved, setup, rank, sampler)
         with display.phase("Sampling"):
-            groups, generating = _timed(lambda: collect(worker, requests))
-            groups = settle_step(resolved, setup, groups + collect(worker, further[Stream.TRAIN]))
-            evaluated = collect(rank.rollouts[Stream.EVAL], further[Stream.EVAL])
+            groups, generating = _timed(lambda: collect(buffer.worker, requests))
+            groups = buffer.settle(groups + collect(buffer.worker, _top_up(resolved, requests)))
         with display.phase("Updating"):
             metrics = learner.step(1, groups).metrics
             seconds = _time_updates(learner, setup, groups[:num_groups], generating, sft_batches)
     if metrics.get("train/logprob_gap", 0.0) > GAPS[setup.device_config.precision]:
         findings.add(MESSAGES["gap"])
     signals = {name: _signal(name, members, metrics) for name, members in by_task(groups).items()}
-    for name, members in by_task(groups + resolved.mix.settle(evaluated)).items():
+    for name, members in by_task(groups).items():
         _judge_samples(resolved, members, signals, findings.of_task(name))
     _report_memory(setup, resolved.data, findings)
-    _report_time(resolved, resume, groups[:num_groups], seconds, findings)
-    disk = disk_need(config, learner, resume.folder.path)
+    _report_time(run, groups[:num_groups], seconds, findings)
+    disk = disk_need(config, learner, run.folder.path)
     findings.figures["Disk"] = f"{disk}, at most"
-    if resume.start is None and (lack := disk.problem()):
+    if run.start is None and (lack := disk.problem()):
         findings.add(lack, fatal=True)
 
 
-def _further_requests(
-    resolved: ResolvedConfig, step: Sequence[GroupRequest]
-) -> dict[Stream, list[GroupRequest]]:
-    """Each task of a mix is judged on as many groups as it would be alone, whatever its weight."""
-    numbers, generator = count(len(step)), random.Random(resolved.config.seed)
-    requests: dict[Stream, list[GroupRequest]] = defaultdict(list)
-    for name, weight in resolved.config.task_weights().items():
-        stream = Stream.TRAIN if weight else Stream.EVAL
-        problems = resolved.data.train if weight else resolved.data.sets.get(name, [])
-        members = [problem for problem in problems if problem.task == name]
-        missing = sum(request.problem.task != name for request in step) if members else 0
-        for problem in generator.choices(members, k=missing):
-            request = GroupRequest(problem, stream, next(numbers), progress=step[0].progress)
-            requests[stream].append(request)
-    return requests
+def _top_up(resolved: ResolvedConfig, step: Sequence[GroupRequest]) -> list[GroupRequest]:
+    """Each trained task of a mix is judged on as many groups as it would be alone."""
+    problems, generator = [], random.Random(resolved.config.seed)
+    for name in dict.fromkeys(problem.task for problem in resolved.data.train):
+        members = [problem for problem in resolved.data.train if problem.task == name]
+        problems += generator.choices(members, k=sum(r.problem.task != name for r in step))
+    numbered = enumerate(problems, len(step))
+    return [GroupRequest(p, Stream.TRAIN, n, progress=step[0].progress) for n, p in numbered]
 
 
 def _plan_fits(setup: ModelSetup, findings: Findings) -> bool:
@@ -134,14 +116,12 @@ def _judge_samples(
     signals: Mapping[str, float],
     findings: Findings,
 ) -> None:
-    """The groups are one task's. If it is only evaluated, it has no signal among `signals`."""
-    config, signal = resolved.config, signals.get(findings.task)
+    """The groups are one task's, and `signals` are those of all the tasks."""
+    config, signal = resolved.config, signals[findings.task]
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     findings.prompt = groups[0].prompt.text
     findings.transcript = transcript(rollouts[0].trajectory.messages or ())
-    if weights := config.task_weights():
-        findings.figures["Weight"] = f"{weights[findings.task]:g} of {sum(weights.values()):g}"
-    if signal is not None and resolve_algorithm(config).supervised:
+    if resolve_algorithm(config).supervised:
         findings.figures["A solution"] = f"{rollouts[0].response!r:.200}"
         return
     means = group_metrics(groups)
@@ -154,16 +134,10 @@ def _judge_samples(
         "Sampled": f"{len(groups)} groups of {len(groups[0].rollouts)}{when}: {score}, "
         f"{means.get('length', 0):.0f} tokens a response",
         "Truncated": f"{means['truncated']:.0%} of the responses",
-        "Learning signal": "not trained on" if signal is None else f"{signal:.0%} of the groups",
+        "Learning signal": f"{signal:.0%} of the groups",
     }
-    if "turns" in means:
-        names = ("turns", "tool_calls", "tool_errors")
-        counts = (f"{means[name]:.1f} {name.replace('_', ' ')}" for name in names if name in means)
-        findings.figures["An episode has"] = ", ".join(counts)
-        if means.get("tool_calls") == 0 and not config.warmstart.steps:
-            findings.add(
-                "No episode calls a tool. Ask for that in the prompt, or add a warm start."
-            )
+    if means.get("tool_calls") == 0 and not config.warmstart.steps:
+        findings.add("No episode calls a tool. Ask for that in the prompt, or add a warm start.")
     referee = resolved.mix[findings.task].referee
     try:
         referee.check_failures(groups)
@@ -187,7 +161,7 @@ def _judge_samples(
         return
     if means["truncated"] > 0.5:
         findings.add(MESSAGES["truncated"])
-    if signal is not None and signal < FEW_GROUPS:
+    if signal < FEW_GROUPS:
         fix = "Try easier problems, a stronger model, more rollout.samples or warmstart.steps."
         fix = "Choose harder problems." if correct > 0.9 else fix
         what = "Few groups have" if signal else "No group has"
@@ -227,11 +201,8 @@ def _with_signal(group: Group) -> Group:
         reward = float((i + group.request.number) % 2 == 0)
         rewards = dict.fromkeys(rollout.verdict.rewards or ["score"], reward)
         verdict = Verdict(rewards, reward > 0, feedback=rollout.verdict.feedback)
-        rollouts.append(
-            replace(
-                rollout, verdict=verdict, reward=reward, masked=not rollout.completion.token_ids
-            )
-        )
+        is_empty = not rollout.completion.token_ids
+        rollouts.append(replace(rollout, verdict=verdict, reward=reward, masked=is_empty))
     return replace(group, rollouts=tuple(rollouts))
 
 
@@ -253,13 +224,9 @@ def _report_memory(setup: ModelSetup, data: Datasets, findings: Findings) -> Non
 
 
 def _report_time(
-    resolved: ResolvedConfig,
-    resume: ResumeState,
-    groups: Sequence[Group],
-    seconds: Seconds,
-    findings: Findings,
+    run: ResumeState, groups: Sequence[Group], seconds: Seconds, findings: Findings
 ) -> None:
-    config, start = resolved.config, resume.start
+    resolved, config, start = run.resolved, run.resolved.config, run.start
     responses = config.rollout.prompts * len(groups[0].rollouts)
     algorithm = resolve_algorithm(config)
     dead = fmean(map(dead_group_test(algorithm), groups))
@@ -286,11 +253,6 @@ def _report_time(
         f"{updating:.1f} updating if every group has a signal",
         "Time in all": f"{duration(sum(parts.values()))} ({shares or 'nothing is left to do'})",
     }
-    if parts.get("evaluations", 0) > max(sum(parts.values()) / 2, 600):
-        findings.add(
-            "Most of the time goes on evaluation. Raise eval.every, or lower eval.problems or "
-            "eval.samples."
-        )
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:

@@ -6,43 +6,50 @@ import gc
 import inspect
 import io
 import os
-import re
 import shlex
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from ramet.cli import data, modal, study, train, use
 from ramet.cli.overrides import flags_help
 from ramet.config.load import STUDIES, recipe_names
-from ramet.errors import ClusterError, StorageError, UsageError, suggestion
+from ramet.errors import ClusterError, StorageError, UsageError
 from ramet.launch.allocator import keep_freed_memory
 from ramet.metrics.console import show
 from ramet.version import VERSION
-
-Command = Callable[[argparse.Namespace, list[str]], int | None]
-"""Takes its own options and the other arguments, and returns the exit status."""
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SETTINGS = "[--section.key VALUE ...]"
 SOURCE = "[RECIPE | FILE.toml]"
 EVALUATED = "[RUN_DIR | FILE | RECIPE]"
-COMMANDS: dict[str, tuple[Command, Callable[[argparse.ArgumentParser], None] | None, str]] = {
-    "train": (train.train, train.add_train_options, f"{SOURCE} [--out DIR] {SETTINGS}"),
-    "check": (train.check, train.add_check_options, f"{SOURCE} {SETTINGS}"),
-    "eval": (train.evaluate, train.add_eval_options, f"{EVALUATED} [--out DIR] {SETTINGS}"),
-    "show": (use.show, use.add_show_options, "RUN_DIR [OPTION ...]"),
-    "chat": (use.chat, use.add_chat_options, f"RUN_DIR | MODEL {SETTINGS}"),
-    "export": (use.export, use.add_export_options, "RUN_DIR --out DIR [OPTION ...]"),
-    "grade": (data.grade, None, f"TASK FILE {SETTINGS}"),
-    "data": (data.print_problems, None, f"{SOURCE} [--out DIR] [--task.key VALUE ...]"),
-    "study": (study.run, study.add_options, f"RECIPE | FILE.toml {SETTINGS}"),
-    "report": (study.report, study.add_report_options, "DIR ... [OPTION ...]"),
-    "modal": (modal.run, modal.add_options, f"[VERB] {SOURCE} {SETTINGS} [OPTION ...]"),
+NUMBERS = {"N": int, "H": float}
+
+
+class Command(NamedTuple):
+    run: Callable[[argparse.Namespace, list[str]], int | None]
+    """Takes the options and the other arguments, and returns the exit status."""
+    usage: str
+    options: Mapping[str, str] = {}
+    """Help by usage: `--switch`, `--option VALUE`, or `--option VALUE ...` if it can be repeated.
+    A VALUE that is a key of NUMBERS has that type."""
+
+
+COMMANDS = {
+    "train": Command(train.train, f"{SOURCE} [--out DIR] {SETTINGS}", train.TRAIN_OPTIONS),
+    "check": Command(train.check, f"{SOURCE} {SETTINGS}", train.CHECK_OPTIONS),
+    "eval": Command(use.evaluate, f"{EVALUATED} [--out DIR] {SETTINGS}", use.EVAL_OPTIONS),
+    "show": Command(use.show, "RUN_DIR [OPTION ...]", use.SHOW_OPTIONS),
+    "chat": Command(use.chat, f"RUN_DIR | MODEL {SETTINGS}", use.CHAT_OPTIONS),
+    "export": Command(use.export, "RUN_DIR --out DIR [OPTION ...]", use.EXPORT_OPTIONS),
+    "grade": Command(data.grade, f"TASK FILE {SETTINGS}"),
+    "data": Command(data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]"),
+    "study": Command(study.run, f"RECIPE | FILE.toml {SETTINGS}", study.OPTIONS),
+    "report": Command(study.report, "DIR ... [OPTION ...]", study.REPORT_OPTIONS),
+    "modal": Command(modal.run, f"[VERB] {SOURCE} {SETTINGS} [OPTION ...]", modal.OPTIONS),
 }
-"""For each: its function, what adds its options, and its usage."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -74,9 +81,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
     keep_freed_memory()
+    spelled = ["--help" if argument == "-h" else argument for argument in arguments or ["-h"]]
     try:
         try:
-            options, rest = build_parser().parse_known_args(_normalise(arguments))
+            options, rest = build_parser().parse_known_args(spelled)
         except SystemExit:  # After --help or --version.
             return 0
         return options.run(options, rest) or 0
@@ -110,27 +118,23 @@ def build_parser() -> argparse.ArgumentParser:
     settings = f"Recipes: {', '.join(recipe_names())}.\n{flags_help()}"
     epilogs = dict.fromkeys(("train", "check", "eval", "chat", "grade", "data"), settings)
     epilogs["study"] = f"Recipes: {', '.join(recipe_names(STUDIES))}."
-    for name, (run, add_options, usage) in COMMANDS.items():
+    for name, (run, usage, options) in COMMANDS.items():
         text = inspect.getdoc(run) or ""
         command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
         command.usage, command.epilog = f"ramet {name} {usage}", epilogs.get(name)
         command.set_defaults(run=run)
-        if add_options:
-            add_options(command)
+        for option, help in options.items():
+            command.add_argument(option.split()[0], help=help, **_parsing(*option.split()[1:]))
     return parser
 
 
-def _normalise(arguments: list[str]) -> list[str]:
-    """`-h` is `--help`, and `--dry_run` is `--dry-run`."""
-    if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
-        raise UsageError(
-            f"There is no command {arguments[0]!r}.{suggestion(arguments[0], COMMANDS)} "
-            f"The commands are: {', '.join(COMMANDS)}."
-        )
-    spelled = ["--help" if argument == "-h" else argument for argument in arguments or ["-h"]]
-    return [re.sub(r"\A--\w+(?==|\Z)", lambda m: m[0].replace("_", "-"), arg) for arg in spelled]
+def _parsing(value: str = "", repeated: str = "") -> dict[str, Any]:
+    if not value:
+        return {"action": "store_true"}
+    if repeated:
+        return {"metavar": value, "action": "append", "default": []}
+    return {"metavar": value, "type": NUMBERS.get(value, str)}
 
 
 def _explain(message: str, error: BaseException) -> None:
-    text = "\n".join([message, *getattr(error, "__notes__", [])])
-    show(text, sys.stderr)
+    show("\n".join([message, *getattr(error, "__notes__", [])]), sys.stderr)

@@ -1,45 +1,28 @@
 """`ramet modal`."""
 
 import argparse
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ramet.cli import study, train
 from ramet.cli.overrides import at_most_one, parse_config, parse_flags
-from ramet.errors import UsageError, require
+from ramet.errors import UsageError
 from ramet.metrics.console import show
-from ramet.modal.launch import (
-    DEFAULT_GPU,
-    DEFAULT_HOURS,
-    Hardware,
-    Launch,
-    check_fetchable,
-    on_volume,
-)
+from ramet.modal.api import modal_app
+from ramet.modal.launch import DEFAULT_GPU, DEFAULT_HOURS, Launch, check_fetchable, on_volume
 
 VERBS = ("train", "check", "eval", "study", "fetch")
-ONLY_FOR = {
-    "checkpoints": ["fetch"],
-    "accept_changes": ["train", "check"],
-    "seeds": ["study"],
-    "metric": ["study"],
+OPTIONS = {
+    "--gpu TYPE:N": f"By default {DEFAULT_GPU}, one for each worker; or none.",
+    "--max-hours H": "For all attempts together. By default 24.",
+    "--secret NAME ...": "A Modal secret, whose keys become variables.",
+    "--pip PACKAGE ...": "One more package for the image.",
+    "--file PATH ...": "One more file or folder to upload.",
+    "--detach": "Return once it has started.",
+    "--dry-run": "Print the plan. This needs no account.",
+    "--checkpoints": "For fetch: the checkpoints too.",
+    **train.RESUME_OPTIONS,
+    **study.COMPARISON_OPTIONS,
 }
-"""The verbs that take an option. The other options are for all the verbs but fetch."""
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    add, several = parser.add_argument, partial(parser.add_argument, action="append", default=[])
-    add("--gpu", metavar="TYPE:N", help=f"By default {DEFAULT_GPU}, one for each worker; or none.")
-    add("--max-hours", type=float, metavar="H", help="For all attempts together. By default 24.")
-    several("--secret", metavar="NAME", help="A Modal secret, whose keys become variables.")
-    several("--pip", metavar="PACKAGE", help="One more package for the image.")
-    several("--file", metavar="PATH", help="One more file or folder to upload.")
-    add("--detach", action="store_true", help="Return once it has started.")
-    add("--dry-run", action="store_true", help="Print the plan. This needs no account.")
-    add("--checkpoints", action="store_true", help="For fetch: the checkpoints too.")
-    train.add_resume_option(parser)
-    study.add_options(parser, local=False)
 
 
 def run(options: argparse.Namespace, arguments: list[str]) -> int:
@@ -50,16 +33,12 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     same command again resumes a run. --secret, --pip and --file can be repeated.
     """
     verb, *rest = arguments if arguments and arguments[0] in VERBS else ["train", *arguments]
-    for name, value in vars(options).items():
-        if value and name != "run" and verb not in ONLY_FOR.get(name, VERBS[:-1]):
-            raise UsageError(f"--{name.replace('_', '-')} is not for `ramet modal {verb}`.")
     if verb == "fetch":
         return _fetch(rest, checkpoints=options.checkpoints)
-    hardware = Hardware.of(options.gpu or DEFAULT_GPU)
-    if not options.gpu and verb != "eval":
-        hardware = replace(hardware, count=-1)
+    if verb != "study" and (options.seeds or options.metric):
+        raise UsageError(f"--seeds and --metric are for a study, and not for `ramet modal {verb}`.")
     hours = DEFAULT_HOURS if options.max_hours is None else options.max_hours
-    launch = Launch(hardware, hours, options.secret, options.pip, options.detach)
+    launch = Launch(options.gpu, hours, options.secret, options.pip, options.detach)
     launch.add_files(options.file)
     if verb == "study":
         launch.add_study(study.parse_study(options, rest))
@@ -71,10 +50,7 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     if options.dry_run:
         show(launch.text())
         return 0
-    require("modal", "`ramet modal`")
-    from ramet.modal import app
-
-    return app.run(launch)
+    return int(modal_app().run(launch))
 
 
 def _fetch(arguments: list[str], *, checkpoints: bool) -> int:
@@ -84,8 +60,5 @@ def _fetch(arguments: list[str], *, checkpoints: bool) -> int:
     name = on_volume(names[0])
     out = Path(flags.get("out", name)).expanduser()
     check_fetchable(name, out)
-    require("modal", "`ramet modal`")
-    from ramet.modal.app import fetch
-
-    show(f"Fetched {fetch(name, out, checkpoints=checkpoints)} files into {out}")
+    show(f"Fetched {modal_app().fetch(name, out, checkpoints=checkpoints)} files into {out}")
     return 0

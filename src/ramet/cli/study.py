@@ -17,18 +17,19 @@ from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
 from ramet.studies.workers import parse_jobs
 
-
-def add_options(parser: argparse.ArgumentParser, *, local: bool = True) -> None:
-    add = parser.add_argument
-    add("--seeds", action="append", metavar="1,2,3", help="A study's, in place of its file's.")
-    text = "What a study compares: by default pass@1, or else reward, and in a mix for each task."
-    add("--metric", metavar="NAME", help=text)
-    if local:
-        text = "How many runs go at a time. By default, as many as there are GPUs or cores for."
-        add("--jobs", metavar="N", help=text)
-        text = "Train nothing. From the runs so far, find the seeds and cost to detect this."
-        add("--plan", metavar="DIFFERENCE", help=text)
-        add("--prepare", action="store_true", help="Check every run, and train none.")
+COMPARISON_OPTIONS = {
+    "--seeds 1,2,3 ...": "A study's, in place of its file's.",
+    "--metric NAME": "What a study compares: by default pass@1 or else reward, for each task.",
+}
+OPTIONS = COMPARISON_OPTIONS | {
+    "--jobs COUNT": "How many runs go at a time. By default, as many as there is room for.",
+    "--plan DIFFERENCE": "Train nothing. From the runs so far, find the cost to detect this.",
+    "--prepare": "Check every run, and train none.",
+}
+REPORT_OPTIONS = {
+    "--out FILE.html": "By default report.html in DIR, or for several runs in the current folder.",
+    "--save png,svg,csv ...": "Also save each plot and table, in a folder named as the report.",
+}
 
 
 def run(options: argparse.Namespace, arguments: list[str]) -> int:
@@ -59,27 +60,18 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
 
 def parse_study(options: argparse.Namespace, arguments: list[str]) -> Study:
     positional, overrides = parse_flags(arguments)
-    if len(positional) > 1 and options.seeds:
-        raise UsageError("Write the seeds with commas and no spaces: --seeds 1,2,3.")
     if (source := at_most_one(positional)) is None:
         raise UsageError(f"Give a study's file, or a recipe: {', '.join(recipe_names(STUDIES))}.")
-    parts = [part.strip(" []") for text in options.seeds or [] for part in text.split(",")]
+    parts = [part.strip(" []") for text in options.seeds for part in text.split(",")]
     seeds = [int(part) if part.isdecimal() else part for part in parts] or None
     return read_study(source, overrides, seeds, options.metric)
-
-
-def add_report_options(parser: argparse.ArgumentParser) -> None:
-    text = "By default report.html in DIR, or for several runs in the current folder."
-    parser.add_argument("--out", metavar="FILE.html", help=text)
-    text = "Also save each plot and table, in a folder named as the report."
-    parser.add_argument("--save", action="append", metavar="png,svg,csv", help=text)
 
 
 def report(options: argparse.Namespace, arguments: list[str]) -> None:
     """Write report.html for a run, several runs or a study, finished or not."""
     if not arguments or any(name.startswith("--") for name in arguments):
         raise UsageError("Give folders of runs, or of a study: ramet report DIR ... [--save png].")
-    formats = [kind for text in options.save or [] for kind in text.split(",")]
+    formats = [kind for text in options.save for kind in text.split(",")]
     if unknown := set(formats) - set(FORMATS):
         raise UsageError(f"--save cannot be {min(unknown)!r}. It takes: {', '.join(FORMATS)}.")
     folders = [Path(name) for name in arguments]

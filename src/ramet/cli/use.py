@@ -1,4 +1,4 @@
-"""The commands that use what a run has made: `ramet export`, `chat` and `show`."""
+"""The commands that use what a run has made: `ramet eval`, `export`, `chat` and `show`."""
 
 import argparse
 from pathlib import Path
@@ -6,40 +6,53 @@ from pathlib import Path
 from ramet import api
 from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config.load import load_config
-from ramet.deploy.retarget import check_chosen, without_replaced_tasks
+from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
 from ramet.metrics.console import Display
 from ramet.metrics.console import show as print_text
+from ramet.metrics.summary import print_summary
 from ramet.report.show import describe_group
 from ramet.runs.folder import open_run_folder
-from ramet.runs.policies import find_policy
+
+POLICY_OPTIONS = {
+    "--step N": "A checkpoint's step. By default: the final model, or else the newest checkpoint.",
+    "--best": "The policy in the run's best/.",
+}
+EVAL_OPTIONS = POLICY_OPTIONS | {
+    "--base": "Also evaluate the model that the run started from, and compare the two.",
+    "--task NAME": "Only this task of a mix.",
+}
+CHAT_OPTIONS = POLICY_OPTIONS | {"--task NAME": "Which task of a mix to ask."}
+EXPORT_OPTIONS = POLICY_OPTIONS | {
+    "--out DIR": "A new folder for the model.",
+    "--merge": "Add a LoRA adapter into its base.",
+    "--dtype TYPE": "The stored weights' type: fp32 (the default, as trained), bf16 or fp16.",
+}
+SHOW_OPTIONS = {
+    "--step N": "By default the newest. Step 0 is the evaluation before training.",
+    "--problem ID": "The newest group of this problem.",
+    "--task NAME": "Only this task or data source.",
+    "--wrong": "Only responses that are not correct.",
+}
 
 
-def add_policy_options(parser: argparse.ArgumentParser) -> None:
-    text = "A checkpoint's step. By default: the final model, or else the newest checkpoint."
-    parser.add_argument("--step", type=int, metavar="N", help=text)
-    parser.add_argument("--best", action="store_true", help="The policy in the run's best/.")
+def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
+    """Measure pass@k and diversity.
 
-
-def add_chat_options(parser: argparse.ArgumentParser) -> None:
-    add_policy_options(parser)
-    parser.add_argument("--task", default="", metavar="NAME", help="Which task of a mix to ask.")
-
-
-def add_export_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, metavar="DIR", help="A new folder for the model.")
-    add_policy_options(parser)
-    parser.add_argument("--merge", action="store_true", help="Add a LoRA adapter into its base.")
-    text = "The type of the stored weights. By default fp32, as they were trained."
-    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help=text)
-
-
-def add_show_options(parser: argparse.ArgumentParser) -> None:
-    text = "By default the newest. Step 0 is the evaluation before training."
-    parser.add_argument("--step", type=int, metavar="N", help=text)
-    parser.add_argument("--problem", metavar="ID", help="The newest group of this problem.")
-    parser.add_argument("--task", metavar="NAME", help="Only this task or data source.")
-    parser.add_argument("--wrong", action="store_true", help="Only responses that are not correct.")
+    It evaluates a run's model with that run's settings, even if the run is unfinished, or the model
+    given by --model. FILE holds saved responses, and needs no model: a run's rollouts, or rows as
+    for `ramet grade`. With --out, the metrics and responses are saved there. Settings for training
+    have no effect.
+    """
+    positional, overrides = parse_flags(arguments)
+    source = at_most_one(positional)
+    if source is None and not {"model", "eval.responses"} & overrides.keys():
+        raise UsageError(
+            "There is nothing to evaluate. Give a run folder, a file of responses, or --model NAME."
+        )
+    chosen = {name: getattr(options, name) for name in ("step", "best", "base")}
+    result = api.evaluate(source or {}, overrides=overrides, only=options.task or "", **chosen)
+    print_summary(result.stages, result.metrics, result.out)
 
 
 def export(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -48,8 +61,10 @@ def export(options: argparse.Namespace, arguments: list[str]) -> None:
     The folder has the weights, the tokenizer, the chat template and generation config of training,
     and a model card. The run may be stopped, or still going.
     """
-    chosen = {name: getattr(options, name) for name in ("step", "best", "merge", "dtype")}
-    api.export(_one_run("export", arguments), options.out, **chosen)
+    if not options.out:
+        raise UsageError("Give a new folder for the model: ramet export RUN_DIR --out DIR.")
+    chosen = {name: getattr(options, name) for name in ("step", "best", "merge")}
+    api.export(_one_run(arguments), options.out, dtype=options.dtype or "fp32", **chosen)
 
 
 def chat(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -63,15 +78,14 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
     if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
         raise UsageError("Give a run folder or a model: ramet chat RUN.")
     with Display().showing():
-        saved = None
+        settings, saved = load_config({"model": source}), None
         if Path(source, "run.json").is_file() or options.best or options.step is not None:
-            saved = find_policy(open_run_folder(source), options.step, best=options.best)
-        settings = without_replaced_tasks(saved.config(), overrides) if saved else {"model": source}
+            settings, saved = settings_of_run(source, overrides, options.step, best=options.best)
         config = load_config(settings, overrides)
         check_chosen(config, options.task)
         from ramet.deploy.chat import chat as talk
 
-        talk(config, options.task, None if "model" in overrides else saved)
+        talk(config, options.task or "", saved)
 
 
 def show(options: argparse.Namespace, arguments: list[str]) -> None:
@@ -79,14 +93,13 @@ def show(options: argparse.Namespace, arguments: list[str]) -> None:
 
     It needs no model, and works while the run is going.
     """
-    run = open_run_folder(_one_run("show", arguments))
+    run = open_run_folder(_one_run(arguments))
     print_text(
         describe_group(run, options.step, options.problem, wrong=options.wrong, task=options.task)
     )
 
 
-def _one_run(command: str, arguments: list[str]) -> str:
+def _one_run(arguments: list[str]) -> str:
     if len(arguments) != 1 or arguments[0].startswith("--"):
-        extra = next((f", not {word}" for word in arguments if word.startswith("--")), "")
-        raise UsageError(f"Give one run folder{extra}. See `ramet {command} --help`.")
+        raise UsageError(f"Give one run folder, and not {arguments}. --help lists the options.")
     return arguments[0]

@@ -27,55 +27,27 @@ log = logging.getLogger(__name__)
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 STUDIES = RECIPES / "studies"
-OTHER_NAMES = {
-    "model": "model_name model_name_or_path",
-    "out": "output_dir",
-    "steps": "max_steps total_training_steps",
-    "epochs": "num_train_epochs total_epochs",
-    "task.train": "dataset dataset_name train_files",
-    "rollout.prompts": "batch_size train_batch_size per_device_train_batch_size",
-    "rollout.samples": "num_generations n group_size",
-    "rollout.max_tokens": "max_completion_length max_response_length max_new_tokens",
-    "rollout.max_prompt_tokens": "max_prompt_length",
-    "algorithm.kl": "beta kl_coef kl_loss_coef",
-    "algorithm.entropy": "entropy_coeff entropy_coef",
-    "optim.lr": "learning_rate",
-    "optim.warmup": "warmup_steps lr_warmup_steps",
-    "optim.activation_checkpointing": "gradient_checkpointing",
-    "lora.rank": "r lora_r lora_rank",
-    "eval.every": "eval_steps test_freq",
-    "checkpoint.every": "save_steps save_freq",
-    "log.to": "report_to logger",
-}
-"""What TRL and verl call a setting, for the message that says there is none of that name."""
 Source = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Each setting and section, by its full key."""
     for name, field in section.model_fields.items():
+        yield prefix + name, field
         if isinstance(field.default, Section):
             yield from _walk(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
 
 
-FIELDS = dict(_walk(Config))
-MIXED_FIELDS = dict(_walk(MixedTaskConfig, "task."))
+SECTIONS = {key for key, field in _walk(Config) if isinstance(field.default, Section)}
+FIELDS = {key: field for key, field in _walk(Config) if key not in SECTIONS}
+MIXED_FIELDS = {key: field for key, field in _walk(MixedTaskConfig, "task.") if key not in SECTIONS}
 """The keys of [tasks.NAME], as `general_key` spells them."""
-SECTIONS = {key.rpartition(".")[0] for key in FIELDS} - {""}
 _IN_MIX = re.compile(r"tasks\.([^.]+)")
 
 
-def settings_with(role: Role, section: type[Section] = Config, prefix: str = "") -> tuple[str, ...]:
-    keys: list[str] = []
-    for name, field in section.model_fields.items():
-        if not isinstance(field.default, Section):
-            keys += [prefix + name] if role in field.metadata else []
-        elif role in field.metadata:
-            keys += dict(_walk(type(field.default), f"{prefix}{name}."))
-        else:
-            keys += settings_with(role, type(field.default), f"{prefix}{name}.")
-    return tuple(keys)
+def settings_with(role: Role) -> tuple[str, ...]:
+    marked = tuple(f"{key}." for key, field in _walk(Config) if role in field.metadata)
+    return tuple(key for key in FIELDS if f"{key}.".startswith(marked))
 
 
 CODE = settings_with(Role.CODE)
@@ -207,12 +179,10 @@ def split_key(text: str) -> tuple[str, str | None]:
     for table, field in fields.items():
         if isinstance(field.default, dict) and key.startswith(f"{table}."):
             return table, text[len(table) + 1 :]
-    name = key.rpartition(".")[2]
     hint = suggestion(key, fields) or suggestion(key, sections)
-    meant = [field for field, others in OTHER_NAMES.items() if name in others.split()]
-    if "." not in key or not hint:
-        meant += [field for field in fields | FIELDS if field.rpartition(".")[2] == name]
-    hint = f" Did you mean {meant[0]!r}?" if meant else hint
+    namesakes = [field for field in fields | FIELDS if field.endswith("." + key.split(".")[-1])]
+    if namesakes and ("." not in key or not hint):  # As in --lr, which lacks its section.
+        hint = f" Did you mean {namesakes[0]!r}?"
     raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
 
 

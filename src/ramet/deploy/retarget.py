@@ -1,5 +1,6 @@
 """A run's settings for `ramet eval` and `ramet chat`, when they are given another task."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,22 @@ from ramet.config.load import load_config, stored_values, task_key
 from ramet.config.task import ANY_TASK_KEYS, TaskConfig
 from ramet.errors import UsageError
 from ramet.execution.objects import is_object
+from ramet.runs.folder import open_run_folder
+from ramet.runs.policies import SavedPolicy, find_policy
 from ramet.types import ONLY_TASK
 
 
-def check_chosen(config: Config, task: str) -> None:
+def settings_of_run(
+    folder: str | os.PathLike[str], overrides: Mapping[str, Any], step: int | None, *, best: bool
+) -> tuple[Config, SavedPolicy | None]:
+    """The settings that `overrides` apply to, and the run's policy unless they name a model."""
+    run = open_run_folder(folder)
+    saved = None if "model" in overrides else find_policy(run, step, best=best)
+    config = saved.config() if saved else load_config(run.config(), {"out": "auto"})
+    return _without_replaced_tasks(config, overrides), saved
+
+
+def check_chosen(config: Config, task: str | None) -> None:
     if task and task not in config.tasks:
         raise UsageError(
             f"There is no [tasks.{task}] to choose. The tasks of this mix are: "
@@ -19,7 +32,7 @@ def check_chosen(config: Config, task: str) -> None:
         )
 
 
-def without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Config:
+def _without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Config:
     """A run's data, prompt and reward were for its tasks, so one with another `name` loses them.
 
     A task that the overrides add has the weight 0, which leaves the run's mean as it was.

@@ -106,26 +106,17 @@ def resolve_device_config(
     return DeviceConfig(device, precision, kernels, compiles, memory)
 
 
-def on_own_device(config: Config, index: int) -> Config:
-    """The settings for one of several processes, each of which has a GPU if there are any."""
-    cuda = config.device in ("auto", "cuda") and torch.cuda.is_available()
-    return config.model_copy(update={"device": f"cuda:{index}" if cuda else "cpu"})
-
-
-def check_devices(device: str, ranks: int, actors: int) -> None:
-    """Refuses a run whose processes on this machine cannot each have a device."""
-    run = f"run with {ranks} learner rank{'s' if ranks > 1 else ''}"
-    if actors:
-        run += f" and {actors} GPUs of rollout workers"
+def check_devices(device: str, processes: int) -> None:
+    """Refuses a run whose ranks and rollout workers on this machine cannot each have a device."""
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(
-            f"device is {device}, and a {run} needs a device for each process. Set device to "
+            f"device is {device}, and [cluster] needs a device for each process. Set device to "
             "auto, cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES."
         )
-    if _device(device).type == "cuda" and ranks + actors > torch.cuda.device_count():
+    if _device(device).type == "cuda" and processes > (count := torch.cuda.device_count()):
         raise UsageError(
-            f"A {run} needs {ranks + actors} GPUs here, and torch finds "
-            f"{torch.cuda.device_count()}. Lower the counts in [cluster]."
+            f"The run needs {processes} GPUs here, and torch finds {count}. Lower the counts in "
+            "[cluster]."
         )
 
 

@@ -39,15 +39,11 @@ class Card:
     gigabytes: float
 
 
-def gpu_name(text: str) -> str:
-    name = text.upper().replace("_", "-")
-    return ALIASES.get(name, name)
-
-
 def parse_cards(text: str) -> tuple[Card, int | None]:
     """From `L4`, `24GB` or `L4:2`: the kind, and how many if that is given."""
     kind, colon, count = text.partition(":")
-    name = gpu_name(kind)
+    name = kind.upper().replace("_", "-")
+    name = ALIASES.get(name, name)
     size = re.fullmatch(r"([1-9]\d{0,3}) ?GB?", name)
     if not (size or name in GIGABYTES) or (colon and not re.fullmatch(r"[1-9]\d{0,3}", count)):
         raise UsageError(

@@ -15,17 +15,13 @@ from torch import Tensor
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.distributed.group import WorkerGroup
-from ramet.inference.build import (
-    Probe,
-)
+from ramet.inference.build import Probe
 from ramet.launch.captured import Captured, capturing
 from ramet.launch.device import CHECKPOINTING
 from ramet.launch.local import ModelSetup
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
-from ramet.models.loading import (
-    checkpoint_weights,
-)
+from ramet.models.loading import checkpoint_weights
 from ramet.models.policy import Policy
 from ramet.models.saving import save_model
 from ramet.models.verify import enable_compiling

@@ -9,6 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.engines import ENGINES
@@ -24,15 +26,11 @@ from ramet.inference.build import (
     probe_mismatch,
     sample_probe,
 )
-from ramet.launch.device import on_own_device, resolve_device_config
+from ramet.launch.device import resolve_device_config
 from ramet.launch.process import rank_count
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import use_device
-from ramet.models.loading import (
-    build_policy,
-    read_model_info,
-    read_size,
-)
+from ramet.models.loading import build_policy, read_model_info, read_size
 from ramet.models.policy import Policy
 from ramet.rollout.agents import agent_class
 from ramet.rollout.chat_format import choose_frame
@@ -82,7 +80,9 @@ class ModelSetup:
                 self.teacher_info = read_model_info(name, "teacher.model", trusted=trusted)
             teacher = resolve_teacher(config)
             self.add_hints = TeacherPrompts(self.renderers, teacher, self.teacher_info.context)
-        placed = config if local_rank is None else on_own_device(config, local_rank)
+        placed = config
+        if local_rank is not None and config.device != "cpu" and torch.cuda.is_available():
+            placed = config.model_copy(update={"device": f"cuda:{local_rank}"})
         ranks = rank_count(config.cluster) if training else 1
         # Only the longest rows are tokenised, since there may be a million.
         longest = nlargest(8, distinct(problems), key=lambda problem: len(str(problem.row)))

@@ -49,9 +49,9 @@ PRIVATE = {
 """Ray reads these as it is imported, and its own processes inherit them."""
 
 
-@dataclass(frozen=True, slots=True)
-class ActorInit:
-    """What a rollout actor needs to build its model and grader, even on another machine."""
+@dataclass
+class RolloutActor:
+    """A Ray actor that generates and grades, on any machine. Its first batch loads its model."""
 
     config: Config
     files: dict[str, bytes]
@@ -64,18 +64,12 @@ class ActorInit:
     threads: int
     gpus: str | None
     """Its CUDA_VISIBLE_DEVICES, unless Ray sets that."""
-    version: str = VERSION
+    ramet_version: str
 
-
-class RolloutActor:
-    """A Ray actor that generates and grades. It loads its model with its first batch."""
-
-    def __init__(self, init: ActorInit) -> None:
-        self._init = init
-        if init.gpus is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = init.gpus
+    def __post_init__(self) -> None:
+        if self.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
         self._workers: dict[Stream, LocalRolloutWorker] = {}
-        self._places: dict[str, str] = {}
         self._version: int | None = None
         self._open = ExitStack()
 
@@ -116,26 +110,25 @@ class RolloutActor:
     def _load(self) -> dict[Stream, LocalRolloutWorker]:
         import ray
 
-        init = self._init
-        if init.version != VERSION:
+        if self.ramet_version != VERSION:
             raise UsageError(
                 f"A node of the Ray cluster has ramet {VERSION}, and this run "
-                f"{init.version}. Install the same on every node."
+                f"{self.ramet_version}. Install the same on every node."
             )
         if ray.get_runtime_context().was_current_actor_reconstructed:
             log.warning("A rollout worker died. Ray has replaced it, and its prompts are redone.")
         keep_freed_memory()
-        torch.set_num_threads(init.threads)
+        torch.set_num_threads(self.threads)
         root = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="ramet-")))
-        for path, data in init.files.items():
+        for path, data in self.files.items():
             file = Path(path_under(root, path))
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
-        self._places = {spec: path_under(root, real) for spec, real in init.specs.items()}
-        self._open.enter_context(providing(unpack_objects(init.objects)))
-        config = relocate(init.config, self._places)
+        self._places = {spec: path_under(root, real) for spec, real in self.specs.items()}
+        self._open.enter_context(providing(unpack_objects(self.objects)))
+        config = relocate(self.config, self._places)
         mix = self._open.enter_context(open_mix(config))
-        setup = self._setup = ModelSetup(config, mix, init.choices)
+        setup = self._setup = ModelSetup(config, mix, self.choices)
         if setup.has_external_engine:
             return setup.build_rollouts(self._open.enter_context(setup.open_external(None)))
         return setup.build_rollouts(setup.build_engine(setup.load_for_generation()))
@@ -250,14 +243,15 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
         choices = fitted.choices()
         if not private:  # Another machine may have another processor.
             del choices["kernels"]
-        placement = {"device": fitted.device.type, "precision": fitted.precision}
-        placed, specs = config.model_copy(update=placement), real_specs(config)
+        placed = config.model_copy(
+            update={"device": fitted.device.type, "precision": fitted.precision}
+        )
+        arguments = placed, files, real_specs(config), objects, choices, torch.get_num_threads()
         workers = []
         for index in range(cluster.rollout_workers):
             first = local_rank_count(cluster) + index * split
             gpus = _visible_gpus(first, split) if cuda and private else None
-            init = ActorInit(placed, files, specs, objects, choices, torch.get_num_threads(), gpus)
-            workers.append(actor.remote(init))
+            workers.append(actor.remote(*arguments, gpus, VERSION))
             stack.callback(ray.kill, workers[-1])
         if not setup.has_external_engine:
             yield ActorPool(ray, workers)

@@ -7,12 +7,12 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.data.tables import table_rows
-from ramet.errors import ClusterError, UsageError, require, suggestion
+from ramet.errors import ClusterError, require
 from ramet.execution.objects import is_data, providing
-from ramet.modal.launch import DEFAULT_HOURS, Hardware, Launch, check_fetchable
+from ramet.modal.launch import DEFAULT_HOURS, Launch, check_fetchable
 from ramet.report.result import Result, read_result
 from ramet.runs.folder import RunFolder
-from ramet.trainer.objects import SETTINGS, as_overrides, name_objects
+from ramet.trainer.objects import as_overrides, name_objects
 
 
 def train_on_modal(
@@ -40,24 +40,24 @@ def train_on_modal(
     Examples:
         >>> ramet.train_on_modal("gsm8k", gpu="L4", reward_funcs=score)  # doctest: +SKIP
     """
-    keywords = [*SETTINGS, "tasks"]
-    if name := min(objects.keys() - keywords, default=None):
-        raise UsageError(
-            f"{name} cannot be sent to Modal.{suggestion(name, keywords)} These can: "
-            f"{', '.join(keywords)}. To watch the run, set log.to."
-        )
-    settings, named = name_objects(config, as_overrides(**objects))
+    settings, named = name_objects(config, as_overrides(objects))
     # A Dataset would be pickled as the path of its files on this machine.
     named |= {spec: list(table_rows(table)) for spec, table in named.items() if is_data(spec)}
-    launch = Launch(Hardware.of(gpu), max_hours, list(secrets), list(pip), detach=False)
+    launch = Launch(gpu, max_hours, list(secrets), list(pip), detach=False)
     with providing(named):
         launch.add_run("train", settings, accept_changes=accept_changes)
     out = str(launch.out)
     check_fetchable(out, Path(out))
-    require("modal", "train_on_modal")
-    from ramet.modal import app
-
+    app = modal_app()
     if status := app.run(launch):
         raise ClusterError(f"The run on Modal ended with status {status}. Its output is above.")
     app.fetch(out, Path(out), checkpoints=False)
     return read_result(RunFolder(Path(out)))
+
+
+def modal_app() -> Any:
+    """The module `ramet.modal.app`, which needs the optional package."""
+    require("modal", "A launch on Modal")
+    from ramet.modal import app
+
+    return app

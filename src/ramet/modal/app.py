@@ -12,18 +12,10 @@ import modal
 from ramet.errors import ClusterError, UsageError, first_line
 from ramet.metrics.console import show
 from ramet.modal.attempt import GRACE_SECONDS, LONGEST_SECONDS, ModalCall, attempt
-from ramet.modal.launch import (
-    CACHE,
-    CACHE_VOLUME,
-    FETCHED,
-    PREPARING_SECONDS,
-    PYTHON,
-    ROOT,
-    RUNS_VOLUME,
-    Launch,
-)
+from ramet.modal.launch import CACHE, FETCHED, PREPARING_SECONDS, ROOT, Launch
 from ramet.runs.atomic import writing_into
 
+RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
 RETRIES = 10
 """The most that Modal allows. Pre-emptions do not count against them."""
 
@@ -33,7 +25,7 @@ def build(launch: Launch) -> tuple[Any, Any, Any, Any]:
 
     Nothing is sent until the app runs."""
     image = (
-        modal.Image.debian_slim(python_version=PYTHON)
+        modal.Image.debian_slim()  # It has this Python, which the functions are pickled by.
         .pip_install(*launch.packages())
         .env({"HF_HOME": str(CACHE / "huggingface")})
         # As a folder, since as Python source it would come without its recipes and templates.
@@ -54,15 +46,8 @@ def build(launch: Launch) -> tuple[Any, Any, Any, Any]:
         retries=modal.Retries(max_retries=RETRIES, initial_delay=1.0, backoff_coefficient=1.0),
         single_use_containers=True,  # Each attempt then sees the volume as it is now.
     )
-    hardware = launch.hardware
     seconds = int(min(LONGEST_SECONDS, launch.hours * 3600 + GRACE_SECONDS))
-    heavy = attempts(
-        name="run",
-        gpu=hardware.spec,
-        cpu=hardware.cpus,
-        memory=hardware.gigabytes * 1024,
-        timeout=seconds,
-    )
+    heavy = attempts(name="run", timeout=seconds, **launch.container())
     light = attempts(name="prepare", cpu=2, memory=8192, timeout=PREPARING_SECONDS + GRACE_SECONDS)
     # Started again, it would start runs that are still under way.
     stages = define(name="stages", timeout=LONGEST_SECONDS, nonpreemptible=True)
@@ -82,12 +67,13 @@ def run(launch: Launch) -> int:
     """Returns 0, or the status of the first call that failed."""
     show(launch.text(), sys.stderr)
     if launch.evaluated:
-        with _explained(), _on_volume(launch.evaluated) as volume:
-            settings = b"".join(volume.read_file(f"{launch.evaluated}/config.toml"))
+        with _explained():
+            parts = modal.Volume.from_name(RUNS_VOLUME).read_file(f"{launch.evaluated}/config.toml")
+            settings = b"".join(parts)
         launch.add_files_of(settings.decode())
     app, heavy, light, conductor = build(launch)
     with _explained(), modal.enable_output(), app.run(detach=launch.detach):
-        if launch.preparation and (status := run_stages([[launch.preparation]], heavy, light)):
+        if status := run_stages([launch.preparation], heavy, light):
             return status
         if not launch.detach:
             return run_stages(launch.stages, heavy, light)
@@ -123,8 +109,8 @@ def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
     """Copies a folder of the volume into `out`. Returns how many files that was."""
     count = 0
     with _explained():
-        with _on_volume(name) as volume:
-            entries = volume.listdir(name, recursive=True)
+        volume = modal.Volume.from_name(RUNS_VOLUME)
+        entries = volume.listdir(name, recursive=True)
         with writing_into(out) as scratch:
             (scratch / FETCHED).write_text(name, encoding="utf-8")
             for entry in (entry for entry in entries if entry.type.name == "FILE"):
@@ -140,22 +126,13 @@ def fetch(name: str, out: Path, *, checkpoints: bool) -> int:
 
 
 @contextmanager
-def _on_volume(name: str) -> Iterator[Any]:
-    try:
-        yield modal.Volume.from_name(RUNS_VOLUME)
-    except (modal.exception.NotFoundError, FileNotFoundError):
-        raise UsageError(
-            f"The volume has no {name}. `modal volume ls {RUNS_VOLUME} runs` lists its runs."
-        ) from None
-
-
-@contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
     except modal.exception.AuthError:
         raise UsageError("Modal has no valid login on this machine. Run: modal setup") from None
-    except modal.exception.NotFoundError as error:
-        raise UsageError(f"Modal says: {error}") from None
+    except (modal.exception.NotFoundError, FileNotFoundError) as error:
+        hint = f"`modal volume ls {RUNS_VOLUME} runs` lists the runs."
+        raise UsageError(f"Modal does not find something ({first_line(error)}). {hint}") from None
     except modal.exception.Error as error:
         raise ClusterError(f"Modal has failed ({first_line(error)}).") from error

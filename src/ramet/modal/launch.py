@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shlex
-import sys
 import textwrap
 import tomllib
 import uuid
@@ -40,55 +39,18 @@ PREPARING_SECONDS = 3600
 """For a call without a GPU, beside the hours of the launch."""
 CPUS_EACH, GIGABYTES_EACH = 4, 32
 ROOT, CACHE, FILES = PurePosixPath("/work"), PurePosixPath("/cache"), PurePosixPath("/files")
-RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
 DEFAULT_HOURS = 24.0
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-"""The container's must be this one, for the function to be sent to it."""
 FETCHED = ".fetched"
 """A file that names the run which a local folder was fetched from."""
 _READ_BY_EVAL = ("tokenizer", "task.", "tasks.", "eval.", "rollout.engine", "lora.quantize")
-
-
-@dataclass(frozen=True, slots=True)
-class Hardware:
-    card: Card | None
-    count: int
-    """-1 until the run's settings say how many it uses."""
-
-    @classmethod
-    def of(cls, text: str) -> "Hardware":
-        if text.lower() == "none":
-            return cls(None, 0)
-        card, count = parse_cards(text)
-        if card.name not in GIGABYTES or (count or 1) > (4 if card.name == "A10" else 8):
-            raise UsageError(
-                f"--gpu is {text!r}, which Modal does not have. A container has up to 4 of the "
-                f"A10, or up to 8 of another of: {', '.join(GIGABYTES)}. Or give none."
-            )
-        return cls(card, count or 1)
-
-    def __str__(self) -> str:
-        return f"{self.spec or 'no GPU'}, {self.cpus} CPUs, {self.gigabytes} GB of memory"
-
-    @property
-    def spec(self) -> str | None:
-        return f"{self.card.name}:{self.count}" if self.card else None
-
-    @property
-    def cpus(self) -> int:
-        return CPUS_EACH * max(self.count, 1)
-
-    @property
-    def gigabytes(self) -> int:
-        """What is reserved. A container may use more where its machine has it."""
-        return GIGABYTES_EACH * self.count or 8
 
 
 @dataclass(slots=True)
 class Launch:
     """The plan of a launch: its hardware, packages, uploads and calls."""
 
-    hardware: Hardware
+    gpu: str | None
+    """As for --gpu. If it is not given, the first run's settings say how many are rented."""
     hours: float
     secrets: list[str]
     pip: list[str]
@@ -98,8 +60,8 @@ class Launch:
     extras: set[str] = field(default_factory=set)
     stages: list[list[ModalCall]] = field(default_factory=list)
     """The calls of one stage run side by side."""
-    preparation: ModalCall | None = None
-    """It fetches the data and checks the runs, before any GPU is rented."""
+    preparation: list[ModalCall] = field(default_factory=list)
+    """They fetch the data and check the runs, before any GPU is rented."""
     notes: list[str] = field(default_factory=list)
     memory: list[str] = field(default_factory=list)
     changed: dict[str, Any] = field(default_factory=dict)
@@ -108,9 +70,12 @@ class Launch:
     evaluated: str | None = None
     """A run on the volume, whose files are known only once its settings have been fetched."""
     objects: bytes = b""
+    card: Card | None = None
+    num_gpus: int = 0
     _id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     def __post_init__(self) -> None:
+        self._rent(self.gpu or DEFAULT_GPU)
         if not 0.1 <= self.hours < math.inf:
             raise UsageError(f"The limit is {self.hours:g} hours. Give 0.1 or more.")
         named = [*self.secrets, *self.pip]
@@ -119,6 +84,25 @@ class Launch:
                 "A flag seems to hold a key. Store it with `modal secret create NAME KEY=VALUE`, "
                 "and give only its name, as --secret NAME."
             )
+
+    def _rent(self, gpu: str) -> None:
+        if gpu.lower() == "none":
+            return
+        card, count = parse_cards(gpu)
+        if card.name not in GIGABYTES or (count or 1) > (4 if card.name == "A10" else 8):
+            raise UsageError(
+                f"--gpu is {gpu!r}, which Modal does not have. A container has up to 4 of the "
+                f"A10, or up to 8 of another of: {', '.join(GIGABYTES)}. Or give none."
+            )
+        self.card, self.num_gpus = card, count or 1
+
+    def container(self) -> dict[str, Any]:
+        """What is reserved, as the arguments of a function of Modal's. Memory is in MiB."""
+        return {
+            "gpu": self.card and f"{self.card.name}:{self.num_gpus}",
+            "cpu": CPUS_EACH * max(self.num_gpus, 1),
+            "memory": 1024 * (GIGABYTES_EACH * self.num_gpus or 8),
+        }
 
     def add_files(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -129,7 +113,6 @@ class Launch:
     def add_run(self, verb: str, config: Config, *, accept_changes: bool) -> None:
         """`verb` is train or check."""
         config = with_absolute_paths(config)
-        check_training_settings(config)
         name = run_path(config, "+".join(config.tasks) or config.task.name.replace("auto", "run"))
         out = on_volume(str(name) if config.out == "auto" else config.out)
         config = load_config(self._placed(config), {"out": out})
@@ -139,8 +122,9 @@ class Launch:
         self.stages = [[self._call(verb, command, files)]]
         if verb == "train":
             self.out = out
-            gpu = ["--gpu", self.hardware.spec] if self.hardware.spec else []
-            self.preparation = self._cpu_call("prepare", [*command, "--prepare", *gpu], files)
+            self.preparation = [self._cpu_call("prepare", [*command, "--prepare"], files)]
+            if gpu := self.container()["gpu"]:  # Its model may be readable only there.
+                self.preparation += [self._cpu_call("plan", ["check", file, "--gpu", gpu], files)]
         self.notes = _work(config)
         self.changed = flatten(config.model_dump(exclude_defaults=True))
 
@@ -150,7 +134,7 @@ class Launch:
             raise UsageError(
                 "There is nothing to evaluate. Give a run on the volume, or --model NAME."
             )
-        if self.hardware.count > 1:
+        if self.num_gpus > 1:
             raise UsageError("Evaluation uses one GPU. Give --gpu without a count.")
         config = self._shipped(with_absolute_paths(load_config(None, overrides)))
         given = {key: flatten(config.model_dump())[key] for key in flatten(overrides)}
@@ -182,7 +166,7 @@ class Launch:
         share = self.hours * 3600 / sum(map(len, rounds))
         if self.detach and len(rounds) * share + PREPARING_SECONDS > LONGEST_SECONDS:
             raise UsageError("A detached study must end within a day. Lower --max-hours.")
-        self.preparation = self._cpu_call("prepare", prepare, {file: study.to_toml()})
+        self.preparation = [self._cpu_call("prepare", prepare, {file: study.to_toml()})]
         for paths in rounds:
             calls = (self._call(path.stem, ["train", path.as_posix()], {}) for path in paths)
             self.stages.append([replace(call, seconds=share) for call in calls])
@@ -205,43 +189,31 @@ class Launch:
         return [*packages, *self.pip]
 
     def text(self) -> str:
-        hardware = self.hardware
-        calls = [call for stage in self.stages for call in stage]
-        share, count = calls[0].seconds / 3600, sum(not call.light for call in calls)
-        each = f": {share:.2g} for each of {count} trainings" if count > 1 else ""
-        calls = [self.preparation, *calls] if self.preparation else calls
-        cost = f", which is {self.hours * hardware.count:g} GPU hours" if hardware.count else ""
+        calls = [*self.preparation, *chain(*self.stages)]
+        trainings, container = [call for call in calls if not call.light], self.container()
+        each = f"{trainings[0].seconds / 3600:.2g} for each of {len(trainings)} calls"
         rows = {
             "Memory": [*dict.fromkeys(self.memory)],
             "Work": self.notes,
-            "At most": [f"{self.hours:g} hours over all attempts{cost}{each}"],
-            "Container": [str(hardware)],
-            "Image": [
-                f"Debian, Python {PYTHON}, this copy of ramet",
-                *textwrap.wrap(" ".join(self.packages()), 88, break_on_hyphens=False),
-            ],
-            "Volumes": [
-                f"{RUNS_VOLUME} at {ROOT}",
-                f"{CACHE_VOLUME} at {CACHE}, for models and data",
-            ],
+            "At most": [f"{self.hours:g} hours, {each}: {self.hours * self.num_gpus:g} GPU hours"],
+            "Container": [f"{container['gpu'] or 'no GPU'}, {container['cpu']} CPUs"],
+            "Packages": textwrap.wrap(" ".join(self.packages()), 88, break_on_hyphens=False),
             "Secrets": self.secrets or ["none"],
             "Uploads": [f"{here} -> {there}" for here, there in self.uploads.items()] or ["none"],
-            "Detached": ["yes" if self.detach else "no"],
             "Commands": [
                 shlex.join(["ramet", *call.arguments]) + (" (no GPU)" if call.light else "")
                 for call in calls
             ],
             "Settings": [f"{key} = {json.dumps(value)}" for key, value in self.changed.items()],
+            "Results": [f"ramet modal fetch {shlex.quote(self.out)}"] if self.out else [],
         }
-        if self.out:
-            rows["Results"] = [f"ramet modal fetch {shlex.quote(self.out)}"]
         return "\n".join(
             f"{'' if i else name:<10} {line}" for name in rows for i, line in enumerate(rows[name])
         )
 
     def _call(self, name: str, arguments: list[str], files: dict[str, str]) -> ModalCall:
         name = f"{self._id}-{name}"
-        gpus, seconds = self.hardware.count, self.hours * 3600
+        gpus, seconds = self.num_gpus, self.hours * 3600
         return ModalCall(name, arguments, files, str(ROOT), gpus, seconds, objects=self.objects)
 
     def _cpu_call(self, name: str, arguments: list[str], files: dict[str, str]) -> ModalCall:
@@ -258,32 +230,33 @@ class Launch:
                 "W&B needs WANDB_API_KEY. Add --secret NAME, or set log.mode to offline."
             )
         actors = rollout_gpus(config)
-        if self.hardware.count < 0:
-            self.hardware = Hardware.of(f"{DEFAULT_GPU}:{cluster.workers + actors}")
-        ranks = ranks_for(config, self.hardware.count) if self.hardware.count else cluster.workers
+        if self.gpu is None:
+            self.gpu = f"{DEFAULT_GPU}:{cluster.workers + actors}"
+            self._rent(self.gpu)
+        ranks = ranks_for(config, self.num_gpus) if self.num_gpus else cluster.workers
         self.extras |= {*config.log.to, "ray"} if actors else {*config.log.to}
         minutes = config.checkpoint.minutes or SAVE_MINUTES
         placement = {"cluster.workers": ranks, "device": "auto", "checkpoint.minutes": minutes}
-        placed = load_config(self._shipped(config), placement)
-        check_training_settings(placed)
-        self._check_memory(load_config(config, placement))
-        return placed
+        config = load_config(config, placement)
+        check_training_settings(config)
+        shipped = self._shipped(config)
+        self._check_memory(config)
+        return shipped
 
     def _check_memory(self, config: Config) -> None:
         """Refuses a run that cannot fit. It reads the model's config, and no weights."""
-        if (card := self.hardware.card) is None:
+        if (gpu := self.container()["gpu"]) is None:
             return
-        from ramet.check.plan import hardware_that_fits, plan_for_card
+        from ramet.check.plan import plan_run
 
         try:
-            plan = plan_for_card(config, card)
+            findings = plan_run(config, gpu)
         except UsageError:  # The model may be on the volume, or need a token that only Modal has.
             self.memory.append(f"not known, since {config.model} cannot be read from here")
             return
-        if problem := plan.problem(hardware_that_fits(plan)):
-            raise UsageError(problem)
-        peak_gb = plan.peak_bytes / 1e9
-        self.memory.append(f"about {peak_gb:.1f} GB of {card.gigabytes} GB on each GPU")
+        if findings.problems:
+            raise UsageError(findings.problems[0])
+        self.memory.append(findings.figures["Memory"])
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
@@ -343,12 +316,7 @@ def check_fetchable(name: str, out: Path) -> None:
 
 def on_volume(path: str) -> str:
     relative = PurePosixPath(path)
-    if (
-        relative.is_absolute()
-        or ".." in relative.parts
-        or path.startswith("~")
-        or not relative.parts
-    ):
+    if path.startswith(("/", "~")) or ".." in relative.parts or not relative.parts:
         raise UsageError(
             f"{path} is to be on Modal's volume. Give a relative path, such as runs/mine."
         )

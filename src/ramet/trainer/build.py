@@ -2,12 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import groupby, islice, product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from ramet.config.load import code_specs, general_key, stored_values, task_key
@@ -15,7 +13,6 @@ from ramet.config.presets import learning_rates, resolve_algorithm, resolved_set
 from ramet.curriculum.base import Sampler, ShuffledSampler
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.curriculum.task_mix import TaskMix
-from ramet.data.keys import History
 from ramet.data.splits import category_sizes
 from ramet.evaluation.evaluator import Evaluator
 from ramet.execution.objects import pack_objects
@@ -38,7 +35,6 @@ from ramet.rollout.buffer import RolloutBuffer, dead_group_test
 from ramet.rollout.worker import FunctionWorker, RolloutWorker
 from ramet.runs import provenance
 from ramet.runs.folder import RunFolder
-from ramet.runs.lineage import write_model_lineage
 from ramet.runs.migrate import FORMER_HASHES
 from ramet.runs.provenance import MODEL_FILES, base_fingerprint, model_fingerprint
 from ramet.trainer.correctness import GRADING_CODE
@@ -56,97 +52,63 @@ HIGHEST_LR = {"all": 2e-4, "adapter": 2e-3}
 
 @contextmanager
 def build_trainer(
-    resolved: ResolvedConfig,
-    resume: ResumeState,
-    display: Display,
-    interrupts: Interrupts,
-    callbacks: Sequence[object],
+    run: ResumeState, display: Display, interrupts: Interrupts, callbacks: Sequence[object]
 ) -> Iterator[Trainer]:
     """Loads the model and starts the run's other processes, which end with the context."""
-    config, folder, cluster = resolved.config, resume.folder, resolved.config.cluster
-    sampler, is_async = build_sampler(resolved), cluster.mode == "async"
-    setup = prepare_model(resolved, display, resume.earlier_choices())
+    resolved, folder, config = run.resolved, run.folder, run.resolved.config
+    sampler, is_async = build_sampler(resolved), config.cluster.mode == "async"
+    setup = prepare_model(resolved, display, run.earlier_choices())
     setup.device_config.memory.enforce()
-    warmed = resume.source_run or (resume.start and resume.start.in_rl)
+    warmed = run.source_run or (run.start and run.start.in_rl)
     sft_batches = [] if warmed else build_sft_batches(resolved, setup)
     with explain_out_of_memory(), start_workers(resolved, setup, interrupts, is_async) as rank:
-        lack = resume.start is None and disk_need(config, rank.learner, folder.path).problem()
-        if lack:
+        if run.start is None and (lack := disk_need(config, rank.learner, folder.path).problem()):
             log.warning(lack)
         info = _describe_run(resolved, setup, rank)
-        resume.check_model(info)
-        stored = (resume.start and folder.info()) or {
+        run.check_model(info)
+        stored = (run.start and folder.info()) or {
             "starting_model": model_fingerprint(config.model)
         }
         info |= {key: stored[key] for key in ("starting_model", FORMER_HASHES) if key in stored}
-        resume.create_folder()
+        run.create_folder()
         if not rank.seen_by_all(folder.path):
             log.warning(
-                "Some ranks do not see %s, so checkpoints pass through rank 0, and they could not "
-                "resume from one. Put --out on a disk that all the machines share.",
-                folder.path,
+                f"Some ranks do not see {folder.path}, so they could not resume from its "
+                "checkpoints. Put --out on a disk that all the machines share."
             )
         log.info("The run folder is %s.", folder.path)
-        prompts, algorithm = config.rollout.prompts, resolve_algorithm(config)
-        worker, staleness = rank.rollouts[Stream.TRAIN], cluster.staleness if is_async else 0
-        if algorithm.supervised:
-            worker = FunctionWorker(setup.demonstrations.for_sft)
-        yield Trainer(
-            config=config,
-            steps=resolved.steps,
-            learner=rank.learner,
-            buffer=RolloutBuffer(
-                sampler,
-                worker,
-                prompts,
-                algorithm.resample,
-                staleness,
-                resolved.steps,
-                dead_group_test(algorithm),
-                partial(settle_step, resolved, setup),
-            ),
-            sft_batches=sft_batches,
-            evaluator=_build_evaluator(resolved, rank.rollouts[Stream.EVAL], display),
-            state=TrainerState(rank.learner, sampler, resume.checkpoints, resume.start, interrupts),
-            folder=folder,
-            export=partial(_export, rank, info, resolved.history),
-            mix=resolved.mix,
-            lineage=resolved.history,
-            accepts_changes=resume.accept_changes,
-            display=display,
-            info=info,
-            source_run=resume.source_run,
-            callbacks=list(callbacks),
-        )
+        buffer = build_buffer(resolved, setup, rank, sampler)
+        evaluator = _build_evaluator(resolved, rank.rollouts[Stream.EVAL], display)
+        state = TrainerState(rank.learner, sampler, run.checkpoints, run.start, interrupts)
+        yield Trainer(run, rank, buffer, sft_batches, evaluator, state, display, info, [*callbacks])
 
 
-def settle_step(resolved: ResolvedConfig, setup: ModelSetup, groups: list[Group]) -> list[Group]:
-    """A teacher's hints are made last, since they show what has turned out to be correct."""
-    return [*map(setup.add_hints, resolved.mix.settle(groups, training=True))]
+def build_buffer(
+    resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank, sampler: ProblemSampler
+) -> RolloutBuffer:
+    config, algorithm = resolved.config, resolve_algorithm(resolved.config)
 
+    def settle(groups: list[Group]) -> list[Group]:
+        """A teacher's hints are made last, since they show what has turned out to be correct."""
+        return [*map(setup.add_hints, resolved.mix.settle(groups, training=True))]
 
-def _export(
-    rank: LearnerRank,
-    info: Mapping[str, Any],
-    history: History,
-    path: Path,
-    chosen_on: Iterable[str] = (),
-) -> None:
-    """Having been chosen by its score on a problem counts as having been trained on it."""
-    rank.export(info["usage"], path)
-    base = info["fingerprints"][MODEL_FILES] if info["resolved"]["lora.rank"] else None
-    write_model_lineage(path, history.trained_on.union(chosen_on), base)
+    imitated = FunctionWorker(setup.demonstrations.for_sft)
+    return RolloutBuffer(
+        sampler,
+        imitated if algorithm.supervised else rank.rollouts[Stream.TRAIN],
+        config.rollout.prompts,
+        algorithm.resample,
+        config.cluster.staleness if config.cluster.mode == "async" else 0,
+        resolved.steps,
+        dead_group_test(algorithm),
+        settle,
+    )
 
 
 def build_sampler(resolved: ResolvedConfig) -> ProblemSampler:
-    config, train = resolved.config, resolved.data.train
+    config, train, families = resolved.config, resolved.data.train, resolved.families
     return ProblemSampler(
-        train,
-        resolved.families,
-        config.curriculum,
-        config.prompting,
-        config.seed,
-        config.task_weights(),
+        train, families, config.curriculum, config.prompting, config.seed, config.task_weights()
     )
 
 
@@ -155,10 +117,9 @@ def prepare_model(
 ) -> ModelSetup:
     """Checks the run against the model and the machine, short of loading weights."""
     config, rollout, cluster = resolved.config, resolved.config.rollout, resolved.config.cluster
-    ranks = rank_count(cluster)
-    if several := cluster.mode == "async" or ranks > 1:
+    if several := rank_count(cluster) > 1 or cluster.mode == "async":
         actors = 0 if cluster.address else rollout_gpus(config)
-        check_devices(config.device, local_rank_count(cluster), actors)
+        check_devices(config.device, local_rank_count(cluster) + actors)
     tokens = resolved.steps * rollout.prompts * rollout.samples * rollout.max_tokens
     local_rank, train = 0 if several else None, resolved.data.train
     setup = ModelSetup(config, resolved.mix, earlier, local_rank, tokens=tokens, problems=train)
@@ -195,15 +156,7 @@ def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[
     indices = order.draw(config.warmstart.steps * size)
     requests = [GroupRequest(train[i], Stream.WARMSTART, n) for n, i in enumerate(indices)]
     groups = setup.demonstrations.for_sft(requests)
-    batches = [groups[start : start + size] for start in range(0, len(groups), size)]
-    lengths = [sum(group.rollouts[0].turn_lengths()) for group in groups]
-    if lengths and median(lengths) > config.rollout.max_tokens:
-        log.warning(
-            "Most reference solutions are longer than the %d tokens that a response may have. "
-            "Raise rollout.max_tokens.",
-            config.rollout.max_tokens,
-        )
-    return batches
+    return [groups[start : start + size] for start in range(0, len(groups), size)]
 
 
 @contextmanager
@@ -258,11 +211,8 @@ def evaluate_model(
 def _build_evaluator(
     resolved: ResolvedConfig, worker: RolloutWorker, display: Display
 ) -> Evaluator:
-    config, families, weights = (
-        resolved.config,
-        resolved.eval_families,
-        resolved.config.task_weights(),
-    )
+    config, families = resolved.config, resolved.eval_families
+    weights = config.task_weights()
     return Evaluator(worker, resolved.data, families, config.eval, resolved.mix, weights, display)
 
 
@@ -286,12 +236,11 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         by_task[task_key(name, "task.frame")] = setup.renderers[name].chat.frame.name
         by_task[task_key(name, "task.reply_prefix")] = setup.prompt(problem).prefill
     local = rank.local.get(Stream.TRAIN)
+    engine = local.engine.name if local else engine_name(policy, config.rollout.engine)
     settings = {
         "steps": resolved.steps,
         **fitted.choices(),
-        "rollout.engine": local.engine.name
-        if local
-        else engine_name(policy, config.rollout.engine),
+        "rollout.engine": engine,
         "rollout.max_rows": setup.limits.max_rows,
         **by_task,
         "task.name": resolved.task_name,

@@ -15,7 +15,7 @@ def train_loop(trainer: Trainer) -> None:
             with trainer.timing("rollout"):
                 buffer.worker.update_weights(learner.weights())
                 groups = buffer.next_batch(step)  # Samples problems, generates and grades.
-                trainer.check(groups)
+                trainer.mix.check_failures(groups, training=True)
             with trainer.timing("update"):
                 update = learner.step(step, groups)  # Advantages, loss and optimiser.
                 buffer.sampler.observe(groups, update)

@@ -1,7 +1,6 @@
 """Turns the Python objects that `train` and `evaluate` are given into settings that name them."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -33,12 +32,14 @@ MODELS = "_models"
 """Beside the run folder, this holds the models and tokenizers that were given in memory."""
 
 
-def as_overrides(tasks: Any = None, **arguments: Any) -> dict[str, Any]:
-    """The keyword arguments of `train` as settings. Each of `tasks` may use the same keywords."""
-    values = {SETTINGS[name]: value for name, value in arguments.items() if value is not None}
-    if not isinstance(tasks := tasks or {}, Mapping) or not all(
-        isinstance(table, Mapping) for table in tasks.values()
-    ):
+def as_overrides(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments of `train` as settings. Each of its `tasks` may use the same keywords."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    tasks = given.pop("tasks", {})
+    if unknown := given.keys() - SETTINGS.keys():
+        raise UsageError(f"{min(unknown)} cannot be given here. These can: {', '.join(SETTINGS)}.")
+    values = {SETTINGS[name]: value for name, value in given.items()}
+    if not isinstance(tasks, Mapping) or not all(isinstance(t, Mapping) for t in tasks.values()):
         raise UsageError('Give tasks as {"NAME": {"train_dataset": rows, "weight": 2}, ...}.')
     for name, table in tasks.items():
         keys = (SETTINGS.get(key, key).removeprefix("task.") for key in table)
@@ -62,7 +63,7 @@ def name_objects(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, 
             values[key] = [_name_code(item, objects) for item in listed]
         elif setting in CODE:
             values[key] = _name_code(value, objects)
-        elif setting in DATA and not (_is_name(value) or _are_locations(value, setting)):
+        elif setting in DATA and not _are_names(value):
             task = key.split(".")[1] + "." if key != setting else ""
             values[key] = DATA[setting].replace(PREFIX, PREFIX + task)
             check_table(value, values[key].removeprefix(PREFIX))
@@ -101,13 +102,9 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _are_locations(value: Any, setting: str) -> bool:
-    """Paths or Hub names, as opposed to rows, or to questions that were given in place of rows."""
-    if setting != "task.train" or not (
-        isinstance(value, list | tuple) and value and all(map(_is_name, value))
-    ):
-        return False
-    return any(map(os.path.exists, value)) or all(re.search(r"\w[./]\w", str(v)) for v in value)
+def _are_names(value: Any) -> bool:
+    """Whether it is one or more paths or Hub names, as opposed to rows."""
+    return all(map(_is_name, value if isinstance(value, list | tuple) and value else [value]))
 
 
 def _name_code(value: Any, objects: dict[str, Any]) -> str:
@@ -132,9 +129,9 @@ def _locate(config: Config, model: Any = None, tokenizer: Any = None) -> dict[st
                 f"{name} is a {type(value).__name__}. Give one from transformers, or its name."
             )
     runs = Path("runs") if config.out == "auto" else Path(config.out).expanduser().absolute().parent
-    locations = (
-        {} if tokenizer is None else {"tokenizer": locate_tokenizer(tokenizer, runs / MODELS)}
-    )
+    locations = {}
+    if tokenizer is not None:
+        locations["tokenizer"] = locate_tokenizer(tokenizer, runs / MODELS)
     if model is None:
         return locations
     lacks_tokenizer = tokenizer is None and config.tokenizer == "auto"
@@ -143,6 +140,6 @@ def _locate(config: Config, model: Any = None, tokenizer: Any = None) -> dict[st
     locations["model"] = locate_model(model, runs / MODELS)
     if locations["model"] != model.name_or_path:  # It is stored as a copy.
         write_model_lineage(Path(locations["model"]), keys_in_memory(model), None)
-    if lacks_tokenizer and locations["model"] != model.name_or_path:
-        locations["tokenizer"] = model.name_or_path
+        if lacks_tokenizer:
+            locations["tokenizer"] = model.name_or_path
     return locations

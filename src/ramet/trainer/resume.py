@@ -11,15 +11,8 @@ from ramet.config.fields import Role
 from ramet.config.load import flatten, load_config, settings_with
 from ramet.config.presets import is_scheduled
 from ramet.errors import UsageError
-from ramet.metrics.rollouts import generated_tokens
 from ramet.runs.checkpoint import Checkpoints, Position
-from ramet.runs.folder import (
-    RunFolder,
-    check_free,
-    lock_folder,
-    run_path,
-    runs_of_study,
-)
+from ramet.runs.folder import RunFolder, check_free, lock_folder, run_path, runs_of_study
 from ramet.runs.grading import grades_otherwise
 from ramet.runs.migrate import as_begun
 from ramet.runs.provenance import check_starting_model, find_differences
@@ -42,6 +35,7 @@ class ResumeState:
 
     def __init__(self, resolved: ResolvedConfig, locks: ExitStack, *, accept_changes: bool) -> None:
         config = resolved.config
+        self.resolved = resolved
         self.folder = RunFolder(run_path(config, resolved.task_name))
         self.accept_changes = accept_changes
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
@@ -55,26 +49,25 @@ class ResumeState:
             check_free(self.folder.path)
         else:
             locks.enter_context(lock_folder(self.folder.path))
-            self._find_start(resolved, accept_changes=accept_changes)
+            self._find_start()
         if self.start is None and not self.done:
             self.source_run = _find_source_run(resolved)
 
-    def _find_start(self, resolved: ResolvedConfig, *, accept_changes: bool) -> None:
+    def _find_start(self) -> None:
+        resolved, info = self.resolved, self.folder.info() or {}
         self.start = self.checkpoints.newest()
         if self.start is not None:
-            _check_same_run(resolved, self.folder, self.start, accept_changes=accept_changes)
-            stopped_at = (self.folder.info() or {}).get("stopped_at")
-            if stopped_at is not None and is_finished(resolved, self.folder):
-                spent = generated_tokens(self.folder.metrics())
-                cause, fix = "A callback", "Change `steps`"
-                if 0 < resolved.config.rollout.token_budget <= spent:
-                    cause, fix = "rollout.token_budget", "Raise it, with --accept-changes,"
-                log.info("%s ended this run at step %d. %s to go on.", cause, stopped_at, fix)
-                self.done = True
+            self._check_same_run(self.start, info)
+            self.done = "stopped_at" in info and is_finished(resolved, self.folder)
+            if self.done:
+                log.info(
+                    f"A callback or rollout.token_budget ended this run at {self.start}. To go on, "
+                    "change `steps`, or raise the budget with --accept-changes."
+                )
         elif not resolved.config.checkpoint.keep and is_finished(resolved, self.folder):
             self.done = True
         elif self.folder.model.exists():
-            changes = _changes(resolved, self.folder, self.folder.info() or {})
+            changes = _changes(resolved, self.folder, info)
             differs = f" It differs from this one: {'; '.join(changes)}." if changes else ""
             raise OtherRunError(
                 f"{self.folder.path} holds a finished run whose checkpoints are gone, so it cannot "
@@ -108,7 +101,34 @@ class ResumeState:
         for key, frame in info["resolved"].items():
             if key.endswith(".frame") and (earlier := stored["resolved"].get(key, frame)) != frame:
                 changes.append(f"{key} was {earlier!r} and is now {frame!r}")
-        _refuse_changes(self.folder, changes, accept_changes=self.accept_changes)
+        self._refuse(changes)
+
+    def _check_same_run(self, start: Position, info: Mapping[str, Any]) -> None:
+        config, steps, folder = self.resolved.config, self.resolved.steps, self.folder
+        if start.step > steps:
+            raise OtherRunError(
+                f"{folder.path} is at step {start.step}, past the {steps} that are asked for.",
+                "Raise --steps, or choose a new folder with --out.",
+            )
+        warm_steps = folder.trained_config().warmstart.steps
+        if not start.in_rl and start.number >= config.warmstart.steps != warm_steps:
+            raise OtherRunError(
+                f"{folder.path} is at {start}.",
+                "Raise --warmstart.steps above that, or choose a new folder with --out.",
+            )
+        self._refuse(_changes(self.resolved, folder, info))
+        if is_scheduled(config) and steps != info["resolved"]["steps"]:
+            log.warning("The run has a new length, so its falling learning rate or k jumps.")
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes and not self.accept_changes:
+            raise OtherRunError(
+                f"{self.folder.path} holds a different run: {'; '.join(changes)}.",
+                "Choose a new folder with --out, or add --accept-changes to resume from its "
+                "checkpoint all the same. In Python, those are `out` and `accept_changes=True`.",
+            )
+        if changes:
+            log.warning("Resuming although %s.", "; ".join(changes))
 
     def create_folder(self) -> None:
         if self._is_new:
@@ -145,38 +165,6 @@ def _changes(resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any
                 "scores, so something it reads has changed"
             )
     return changes
-
-
-def _check_same_run(
-    resolved: ResolvedConfig, folder: RunFolder, start: Position, *, accept_changes: bool
-) -> None:
-    config = resolved.config
-    info: dict[str, Any] = folder.info() or {}
-    if start.step > resolved.steps:
-        raise OtherRunError(
-            f"{folder.path} is at step {start.step}, past the {resolved.steps} that are asked for.",
-            "Raise --steps, or choose a new folder with --out.",
-        )
-    warm_steps = folder.trained_config().warmstart.steps
-    if not start.in_rl and start.number >= config.warmstart.steps != warm_steps:
-        raise OtherRunError(
-            f"{folder.path} is at {start}.",
-            "Raise --warmstart.steps above that, or choose a new folder with --out.",
-        )
-    _refuse_changes(folder, _changes(resolved, folder, info), accept_changes=accept_changes)
-    if is_scheduled(config) and resolved.steps != info["resolved"]["steps"]:
-        log.warning("The run has a new length, so its falling learning rate or k jumps to match.")
-
-
-def _refuse_changes(folder: RunFolder, changes: list[str], *, accept_changes: bool) -> None:
-    if changes and not accept_changes:
-        raise OtherRunError(
-            f"{folder.path} holds a different run: {'; '.join(changes)}.",
-            "Choose a new folder with --out, or add --accept-changes to resume from its "
-            "checkpoint all the same. In Python, those are `out` and `accept_changes=True`.",
-        )
-    if changes:
-        log.warning("Resuming although %s.", "; ".join(changes))
 
 
 def warm_config(config: Config) -> Config:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import Any
+from dataclasses import dataclass
 
 from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.errors import DivergedError, first_line
@@ -14,52 +14,49 @@ from ramet.utils.signals import Interrupts
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class TrainerState:
     """The last point at which a run's state was whole, and so can be saved.
 
     That holds until a step first changes a weight. The sampler changes sooner, so it is copied.
     """
 
-    def __init__(
-        self,
-        learner: Learner,
-        sampler: ProblemSampler,
-        checkpoints: Checkpoints,
-        saved: Position | None,
-        interrupts: Interrupts,
-    ) -> None:
-        """`saved` is the checkpoint to resume from."""
-        self._learner, self.saved = learner, saved
+    learner: Learner
+    sampler: ProblemSampler
+    checkpoints: Checkpoints
+    saved: Position | None
+    """The newest checkpoint, which at first is the one to resume from."""
+    interrupts: Interrupts
+
+    def __post_init__(self) -> None:
         self.position, self.saved_at = Position(False, 0), time.monotonic()
         self.row: Metrics | None = {}
         """The position's metrics so far, until they are in metrics.jsonl."""
-        self._sampler, self.checkpoints, self._interrupts = sampler, checkpoints, interrupts
-        self._sampler_state: dict[str, Any] = {}
-        learner.runner.before_change = interrupts.hold
+        self.learner.runner.before_change = self.interrupts.hold
 
     def restore(self) -> bool:
         if self.saved is not None:
-            stored = self.checkpoints.restore(self.saved, self._learner)
-            self._sampler.load_state_dict(stored["sampler"])
-            self._learner.runner.load_state_dict(stored.get("passes", {}))
+            stored = self.checkpoints.restore(self.saved, self.learner)
+            self.sampler.load_state_dict(stored["sampler"])
+            self.learner.runner.load_state_dict(stored.get("passes", {}))
             self.position, self.row = self.saved, stored.get("metrics")
             self.checkpoints.prune(self.saved)
-        self._sampler_state = self._sampler.state_dict()
+        self._sampler_state = self.sampler.state_dict()
         return self.saved is not None
 
     def reach(self, position: Position, row: Metrics | None) -> None:
-        self._interrupts.hold()
-        self.position, self.row, self._sampler_state = position, row, self._sampler.state_dict()
-        self._interrupts.release()
+        self.interrupts.hold()
+        self.position, self.row, self._sampler_state = position, row, self.sampler.state_dict()
+        self.interrupts.release()
 
     def save(self) -> None:
         self._write()
-        self._interrupts.release()
+        self.interrupts.release()
 
     def save_on(self, error: BaseException) -> str:
         """Saves after whatever has stopped the run, if that is safe. Returns what became of it."""
         trained = self.position.number or "time/warmstart" in (self.row or {})
-        sound = not (self._interrupts.held or isinstance(error, DivergedError))
+        sound = not (self.interrupts.held or isinstance(error, DivergedError))
         if trained and sound and self.position != self.saved:
             log.info("Saving the state after %s.", self.position)
             try:
@@ -71,8 +68,8 @@ class TrainerState:
         return f"The run is saved as it was after {self.saved}."
 
     def _write(self) -> None:
-        self._interrupts.hold()
-        runner = self._learner.runner.state_dict()
+        self.interrupts.hold()
+        runner = self.learner.runner.state_dict()
         stored = {"sampler": self._sampler_state, "metrics": self.row, "passes": runner}
-        self.checkpoints.save(self.position, self._learner, stored)
+        self.checkpoints.save(self.position, self.learner, stored)
         self.saved, self.saved_at = self.position, time.monotonic()

@@ -3,21 +3,19 @@
 import logging
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ramet.config import Config
 from ramet.config.task import MEAN
-from ramet.data.keys import History
 from ramet.evaluation.evaluator import Evaluator
 from ramet.execution.objects import has_changed
-from ramet.learner.learner import Learner
+from ramet.launch.learner_rank import LearnerRank
 from ramet.metrics.callbacks import Event, notify
-from ramet.metrics.console import Display, Phase, in_notebook
+from ramet.metrics.console import Display, in_notebook
 from ramet.metrics.health import Fall, HealthWarnings, find_fall
 from ramet.metrics.rollouts import (
     add_prefix,
@@ -31,49 +29,44 @@ from ramet.report.html import LiveReport
 from ramet.report.notebook import LiveCurve
 from ramet.rewards.records import rollout_rows
 from ramet.rollout.buffer import RolloutBuffer
-from ramet.rollout.mix import Mix
 from ramet.runs.atomic import add_dependant, replace_folder
 from ramet.runs.checkpoint import BestModel, Position
-from ramet.runs.folder import RunFolder
 from ramet.runs.grading import write_grading
-from ramet.runs.lineage import write_run_lineage
+from ramet.runs.lineage import write_model_lineage, write_run_lineage
 from ramet.runs.migrate import claim_stored_models
+from ramet.runs.provenance import MODEL_FILES
 from ramet.tasks.registry import GRADED
 from ramet.trainer.loggers import Loggers
+from ramet.trainer.resume import ResumeState
 from ramet.trainer.state import TrainerState
 from ramet.types import BASE, WARM, Group, Metrics, Update
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
+@dataclass
 class Trainer:
     """A run's parts, and all that happens around a step: evaluating, logging and saving."""
 
-    config: Config
-    steps: int
-    learner: Learner
+    run: ResumeState
+    rank: LearnerRank
     buffer: RolloutBuffer
     sft_batches: Sequence[Sequence[Group]]
     evaluator: Evaluator
     state: TrainerState
-    folder: RunFolder
-    export: Callable[..., None]
-    """Writes the policy into a folder, with the keys of any problems that it was `chosen_on`."""
-    mix: Mix
-    lineage: History
-    accepts_changes: bool
     display: Display
     info: dict[str, Any]
     """What run.json says of this run."""
-    source_run: RunFolder | None
-    """A run whose warm start is taken over."""
     callbacks: list[object]
     """The user's come first, so that the loggers have what they log."""
-    _history: list[Metrics] = field(init=False)
-    _times: Metrics = field(default_factory=dict)
-    _phase: Phase = field(init=False)
-    _can_regrade: dict[str, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        resolved = self.run.resolved
+        self.config, self.mix, self.steps = resolved.config, resolved.mix, resolved.steps
+        self.learner = self.rank.learner
+        self.folder = self.run.folder
+        self._times: Metrics = {}
+        self._can_regrade: dict[str, bool] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -84,8 +77,8 @@ class Trainer:
         # Only now, so that a checkpoint which does not load leaves the folder as it was.
         claim_stored_models(folder)
         add_dependant(Path(self.config.model), folder.path)
-        write_run_lineage(folder, self.lineage)
-        if self.accepts_changes or state.saved is None:
+        write_run_lineage(folder, self.run.resolved.history)
+        if self.run.accept_changes or state.saved is None:
             for name, task in self.mix.items():
                 write_grading(folder, name, task.referee.evidence, [])
         folder.write_info({**self.info, "finished": False})
@@ -118,10 +111,10 @@ class Trainer:
         position, steps = self.state.position, self.config.warmstart.steps
         if position.in_rl:
             return
-        if self.source_run is not None:
-            log.info("Taking over the warm start of %s.", self.source_run.path)
-            self.learner.start_from(self.source_run.checkpoints / "step-0")
-            self.state.reach(Position(True, 0), self.folder.copy_start(self.source_run))
+        if (source := self.run.source_run) is not None:
+            log.info("Taking over the warm start of %s.", source.path)
+            self.learner.start_from(source.checkpoints / "step-0")
+            self.state.reach(Position(True, 0), self.folder.copy_start(source))
             return
         if steps and not position.number:
             self.state.reach(position, add_prefix("base", self._evaluate(BASE, "base")))
@@ -158,9 +151,6 @@ class Trainer:
         yield
         self._times[name] = time.perf_counter() - start
 
-    def check(self, groups: Sequence[Group]) -> None:
-        self.mix.check_failures(groups, training=True)
-
     def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
         metrics = add_prefix("train", train_metrics(groups)) | update.metrics
         metrics |= self.buffer.sampler.metrics()
@@ -178,8 +168,8 @@ class Trainer:
     def finish(self) -> None:
         if self.config.rollout.token_budget and self.steps and not self._is_budget_spent():
             log.warning("The run has ended before rollout.token_budget is spent. Raise `steps`.")
-        with replace_folder(self.folder.model) as partial:
-            self.export(partial)
+        with replace_folder(self.folder.model) as scratch:
+            self._export(scratch)
         early = {"stopped_at": self.steps} if self.steps < self.info["resolved"]["steps"] else {}
         self.folder.write_info({**self.info, "finished": True, **early})
         if not self.config.checkpoint.keep:
@@ -188,6 +178,13 @@ class Trainer:
             self.state.checkpoints.prune(self.state.position, spare_best=False)
         last = self._history[-1] if self._history else {}
         self._notify("on_train_end", last, self.folder.rollouts_of_tasks(f"eval-{self.steps}"))
+
+    def _export(self, path: Path, chosen_on: Iterable[str] = ()) -> None:
+        """Having been chosen by its score on a problem counts as having been trained on it."""
+        info = self.info
+        self.rank.export(info["usage"], path)
+        base = info["fingerprints"][MODEL_FILES] if info["resolved"]["lora.rank"] else None
+        write_model_lineage(path, self.run.resolved.history.trained_on.union(chosen_on), base)
 
     def _notify(self, hook: str, metrics: Metrics, rollouts: list[dict[str, Any]]) -> Metrics:
         """Calls the callbacks, and returns what they have logged."""
@@ -217,8 +214,6 @@ class Trainer:
         if evaluates:
             row = row | self._notify("on_evaluate", row, rollouts)
         if evaluates and (best := self._best()):
-            if not step:
-                best.check(strip_prefix("eval", row))
             halves = (self.evaluator.half_metrics(selection=chooses) for chooses in (True, False))
             best.consider(step, *halves)
         self._history.append({"step": step, **row})
@@ -275,7 +270,7 @@ class Trainer:
             scored = [task for name, task in self.mix.items() if weights.get(name, not weights)]
             metric = "pass@1" if all(task.referee.rule() for task in scored) else "reward"
             metric = f"{MEAN}/{metric}" if weights else metric
-        export = partial(self.export, chosen_on=self.evaluator.selection_keys())
+        export = partial(self._export, chosen_on=self.evaluator.selection_keys())
         return BestModel(self.folder.best, metric, export)
 
     def _responses(self) -> int:
@@ -290,10 +285,7 @@ class Trainer:
         return f"{text} The checkpoint of {best}, at {reward:.3f}, is kept: {command} --out DIR"
 
     def _last_words(self) -> str:
-        rows = [
-            *self.folder.metrics(),
-            {"step": self.state.position.step, **(self.state.row or {})},
-        ]
+        rows = [*self._history, {"step": self.state.position.step, **(self.state.row or {})}]
         parts = []
         for name in ("warmstart/loss", "train/reward", "train/entropy", "eval/pass@1"):
             if last := next((row for row in reversed(rows) if name in row), None):

@@ -66,9 +66,12 @@ class ResolvedConfig:
     @property
     def graders(self) -> dict[str, str]:
         """What grades each evaluation set."""
-        firsts = {name: problems[0] for name, problems in self.data.sets.items()}
-        firsts |= {p.source: p for p in self.data.sets.get(MAIN_SET, []) if p.source}
-        return {name: self.mix[p.task].grader.name(p) for name, p in firsts.items()}
+        sets = {name: {p.kind: p for p in members} for name, members in self.data.sets.items()}
+        sets |= {p.source: {p.kind: p} for p in self.data.sets.get(MAIN_SET, []) if p.source}
+        return {
+            name: " and ".join(sorted({self.mix[p.task].grader.name(p) for p in kinds.values()}))
+            for name, kinds in sets.items()
+        }
 
     @property
     def task_name(self) -> str:
@@ -90,22 +93,18 @@ def resolve_config(
 ) -> Iterator[ResolvedConfig]:
     """For an evaluation, `run` is the one that trained the model, if its path does not say so."""
     config = with_absolute_paths(config)
-    if not training:
-        with _resolve(config, run or run_of(config.model), training=False) as resolved:
-            yield resolved
-        return
-    # A run that is resumed has a say in its split, and its default folder is named for the task.
-    task = config.task
-    likely = implied_task(task) or "countdown"
-    run = _begun_run(
-        config, "+".join(config.tasks) or (likely if task.name == "auto" else task.name)
-    )
-    with _resolve(config, run, training=True) as resolved:
-        actual = _begun_run(config, resolved.task_name)
+    if training:  # A run that is resumed has a say in its split, and may be named for its task.
+        task = config.task
+        likely = (implied_task(task) or "countdown") if task.name == "auto" else task.name
+        run = _begun_run(config, "+".join(config.tasks) or likely)
+    else:
+        run = run or run_of(config.model)
+    with _resolve(config, run, training=training) as resolved:
+        actual = _begun_run(config, resolved.task_name) if training else run
         if (actual and actual.path) == (run and run.path):
             yield resolved
             return
-    with _resolve(config, actual, training=True) as resolved:
+    with _resolve(config, actual, training=training) as resolved:  # The data showed another task.
         yield resolved
 
 
@@ -144,12 +143,8 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
                 else NO_GRADER
             )
         problems = data.train or next(iter(data.sets.values()))
-        try:
-            check_category_column(config.curriculum.category, problems)
-        except UsageError as error:
-            if training or run is None:
-                raise
-            log.warning("%s", error)  # A run's column may be in its training problems alone.
+        if training or run is None:  # A run's column may be in its training problems alone.
+            check_category_column(category, problems)
         held = [p for name in config.tasks or [MAIN_SET] for p in data.sets.get(name, [])]
         asked = config.eval.families
         families = mix.families(held or problems, asked, "eval.families") if asked else []
@@ -207,18 +202,14 @@ def _without_grader(config: Config, data: Datasets, *, training: bool) -> tuple[
     if config.tasks and graded:
         return config, replace(data, sets=graded)
     if config.eval.every:
-        level = logging.WARNING if data.sets else logging.INFO
-        log.log(
-            level, "There is no grader, so nothing is evaluated. See task.name and task.reward."
-        )
+        say = log.warning if data.sets else log.info
+        say("There is no grader, so nothing is evaluated. See task.name and task.reward.")
     return load_config(config, {"eval.every": 0}), replace(data, sets={})
 
 
 def check_training_settings(config: Config) -> None:
     if config.eval.responses:
         raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
-    if config.checkpoint.best and not config.eval.every:
-        raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     if config.checkpoint.best:
         _check_best_by(config)
     can_split = ENGINES[config.rollout.engine].is_external and config.cluster.mode == "async"
@@ -233,25 +224,20 @@ def check_training_settings(config: Config) -> None:
 
 
 def _check_best_by(config: Config) -> None:
-    """Names that depend on the data, such as a category's, are checked at the first evaluation."""
+    """A name without @k may depend on the data, and is checked at the first evaluation."""
+    if not config.eval.every:
+        raise UsageError("checkpoint.best needs evaluations to go by. Set eval.every above 0.")
     kinds = ("pass", "max", "clusters", "correct_clusters", "solutions", "valid")
     known = [f"{kind}@{k}" for kind in kinds for k in config.eval.ks()]
-    known += ["reward", "correct", "valid", "length", "entropy", "truncated", "reward_std"]
-    name = config.checkpoint.best_by.removeprefix("eval/")
-    first, _, rest = name.partition("/")
-    sets = [*config.eval.sets, *config.tasks, *([MEAN] if config.tasks else [])]
-    metric = re.sub("_(?:low|high|gain)@", "@", rest if first in sets else name)
-    if config.tasks and first not in (*sets, "auto"):
+    where, _, metric = config.checkpoint.best_by.removeprefix("eval/").rpartition("/")
+    if config.tasks and not where and metric != "auto":
         raise UsageError(
-            f"checkpoint.best_by is {name!r}, and a mix is scored by task. Give {MEAN}/{name}, or "
-            f"one task's, such as {sets[0]}/{name}."
+            f"A mix is scored by task. Set checkpoint.best_by to {MEAN}/{metric} or TASK/{metric}."
         )
-    if metric not in (*known, "auto") and not metric.startswith(
-        ("reward/", "category/", "family/")
-    ):
+    if "@" in metric and re.sub("_(?:low|high|gain)@", "@", metric) not in known:
         raise UsageError(
-            f"checkpoint.best_by is {name!r}, which evaluation does not measure."
-            f"{suggestion(name, known)} It measures: {', '.join(known)}."
+            f"checkpoint.best_by is {metric!r}, which evaluation does not measure."
+            f"{suggestion(metric, known)} It measures: {', '.join(known)}."
         )
 
 
@@ -333,11 +319,7 @@ def training_families(config: Config, mix: Mix, problems: Sequence[Problem]) -> 
     if config.prompting.mode == "off":
         return [DEFAULT_FAMILY]
     if len(families) == 1:
-        log.warning(
-            "%s is the only prompt family, so every prompt is asked in it. Add others in "
-            "prompting.families.",
-            families[0],
-        )
+        log.warning(f"{families[0]} is the only prompt family. Add others in prompting.families.")
     return families
 
 

@@ -88,9 +88,6 @@ def test_a_stored_runs_checkpoint_is_exported(command, stored):
         RUN / "model"
     )
     shutil.rmtree(RUN / "model")
-    assert "Resume it for one step" in command("export", "run", "--out", "early")[2]
-    further = ["--steps", info["resolved"]["steps"] + 1, "--accept-changes"]  # It has been moved.
-    assert command("train", "run/config.toml", *further)[0] == 0
     assert command("export", "run", "--out", "early")[0] == 0
 
 

@@ -53,7 +53,7 @@ def test_the_function_of_the_real_app_trains_with_the_uploaded_files(
         Path(there).symlink_to(here) if Path(here).is_dir() else Path(here).rename(there)
     [[call]] = sent.stages
     _, function, light, _ = app.build(sent)
-    assert light.local(replace(sent.preparation, root=str(tmp_path / "volume"))) == 0
+    assert light.local(replace(sent.preparation[0], root=str(tmp_path / "volume"))) == 0
     assert function.local(replace(call, root=str(tmp_path / "volume"))) == 0
     assert column("step", tmp_path / "volume/runs/mine") == [1, 2, 3, 4]
 
@@ -74,7 +74,7 @@ def test_objects_reach_the_function_and_the_run_comes_back(train, tmp_path, monk
     rows = Dataset.from_list(ROWS)
     result = train_on_modal(config, gpu="none", train_dataset=rows, reward_funcs=lambda r, p: scale)
     assert result.metrics["train/reward"] == 3
-    with pytest.raises(UsageError, match="callbacks cannot be sent to Modal"):
+    with pytest.raises(UsageError, match="callbacks cannot be given here"):
         train_on_modal(config, gpu="none", callbacks=[])
 
 
@@ -111,14 +111,14 @@ def test_check_eval_and_study_are_launched_too(planned):
     sent = planned("eval", "runs/mine", "--task.eval", "rows.jsonl", "--eval.k", "1,2")
     rows = f"--task.eval=/files{Path('rows.jsonl').absolute()}"
     assert sent.stages[0][0].arguments == ["eval", "runs/mine", rows, "--eval.k=[1, 2]"]
-    assert sent.hardware.spec == "A100-80GB:1"
+    assert sent.container()["gpu"] == "A100-80GB:1"
     trained = planned("my.toml")
     sent.add_files_of(*trained.stages[0][0].files.values())
     assert str(Path("reward.py").absolute()) in sent.uploads
     sent = planned("study", "prompting_small", "--gpu", "L4")
     assert [len(stage) for stage in sent.stages] == [3, 9, 1]
     assert sum(call.seconds for call in sent.stages[0] + sent.stages[1]) == pytest.approx(24 * 3600)
-    assert [(call.light, call.gpus) for call in (sent.preparation, *sent.stages[2])] == [
+    assert [(call.light, call.gpus) for call in (*sent.preparation, *sent.stages[2])] == [
         (True, 0)
     ] * 2
     assert len({call.name for stage in sent.stages for call in stage}) == 13
@@ -223,7 +223,7 @@ def test_fetch_leaves_out_checkpoints_and_writes_over_nothing_else(command, monk
 
 def test_a_launch_has_one_gpu_by_any_usual_name_and_saves_by_the_clock(planned):
     sent = planned("my.toml", "--gpu", "a10g")
-    assert sent.hardware.spec == "A10:1"
+    assert sent.container()["gpu"] == "A10:1"
     assert "minutes = 15.0" in next(iter(sent.stages[0][0].files.values()))
 
 
