@@ -8,13 +8,14 @@ import runpy
 import signal
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from helpers.episodes import play
 from helpers.tiny import save_tiny
 
 import ramet
+from ramet.environments.tools import ToolCall, ToolRecord, call_tool
 
 CODE = """
 import sqlite3, ramet
@@ -104,6 +105,31 @@ def test_a_hang_costs_only_its_episode(model):
         assert results(model, tool, ["hang", "bolt"], timeout=1) == [None, "bolt"]
 
 
+def test_a_tool_that_catches_its_interruption_has_still_run_out_of_time(model, monkeypatch, caplog):
+    monkeypatch.setattr("ramet.execution.awaiting.RING_SECONDS", 0.05)
+    monkeypatch.setattr("ramet.execution.awaiting.STUCK_SECONDS", 0.1)
+
+    def stubborn(item: str) -> str:
+        while item == "hang" and "name it as my.py:name" not in caplog.text:
+            with suppress(BaseException):
+                time.sleep(600)
+        return item
+
+    assert results(model, stubborn, ["hang", "bolt"], timeout=0.5) == [None, "bolt"]
+
+
+def test_code_that_starts_a_loop_inside_another_is_told_to_be_async(model):
+    def fetch(item: str) -> str:
+        with closing(asyncio.sleep(0, item)) as coroutine:
+            return asyncio.run(coroutine)
+
+    async def cell():
+        return results(model, fetch, ["bolt"] * 8)
+
+    with pytest.raises(ramet.UsageError, match="Make the function async"):
+        asyncio.run(cell())
+
+
 def test_async_tools_wait_together(model):
     everyone = asyncio.Barrier(4)
 
@@ -147,7 +173,15 @@ async def misspelt(item: str) -> str:
     return item.stirp()
 
 
-@pytest.mark.parametrize("tool", [down, unfinished, keyless, misspelt])
+def unconnected(item: str) -> str:
+    return globals().get("database").get(item)
+
+
+def unparsed(item: str) -> str:
+    return json.loads("<html>")
+
+
+@pytest.mark.parametrize("tool", [down, unfinished, keyless, misspelt, unconnected, unparsed])
 def test_a_tool_that_always_fails_stops_the_run_with_its_traceback(model, tool, caplog):
     items = [f"thing{letter}" for letter in "abcdefgh"]
     with pytest.raises(ramet.UsageError, match=rf"(?s)never worked.*line \d+, in {tool.__name__}"):
@@ -169,10 +203,6 @@ def query(item: str) -> list:
         return db.execute(f"select * from {item}").fetchall()
 
 
-def parse(item: str) -> str:
-    return re.match(r"\d+", item).group()
-
-
 def doubled(item: int) -> int:
     return item + 1
 
@@ -181,12 +211,25 @@ def other_name(name: str) -> str:
     raise RuntimeError
 
 
-@pytest.mark.parametrize("tool", [evaluate, look_up, query, parse, doubled, other_name])
+@pytest.mark.parametrize("tool", [evaluate, look_up, query, doubled, other_name])
 def test_a_model_that_calls_badly_does_not(model, tool):
     assert all(text.startswith("Error") for text in results(model, tool, ["nonsense"] * 8))
 
 
-def test_nor_does_one_that_calls_an_environment_too_early(model):
+def test_any_error_stops_the_run_once_the_model_has_had_three_batches_to_call_well():
+    def fail(record, num_calls):
+        record.add([call_tool({"f": look_up}, ToolCall("f", {"item": "nut"}))] * num_calls)
+        record.end_batch(may_stop=True)
+
+    for batches in ([64, 64, 1], [20, 20, 23, 1]):
+        record = ToolRecord()
+        for num_calls in batches[:-1]:
+            fail(record, num_calls)
+        with pytest.raises(ramet.UsageError, match=rf"(?s)in {sum(batches)} calls.*KeyError"):
+            fail(record, batches[-1])
+
+
+def test_a_run_goes_on_if_the_model_calls_an_environment_too_early(model):
     class Door:
         is_unlocked = False
 

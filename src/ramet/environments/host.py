@@ -15,7 +15,7 @@ from ramet.environments.base import Environment, Step
 from ramet.environments.built_in import ENVIRONMENTS, TOOLS
 from ramet.environments.tools import ToolCall, ToolResult, call_tool
 from ramet.errors import UsageError, first_line, grading_error, suggestion
-from ramet.execution.awaiting import awaited, call_in_loop, is_async
+from ramet.execution.awaiting import asyncio_advice, awaited, call_in_loop, is_async
 from ramet.execution.randomness import global_states
 from ramet.execution.user_code import is_code, load_object, short_name, wrap_user_errors
 from ramet.interop.trl import ToolEnvironment
@@ -133,7 +133,7 @@ class Host:
             reason = f"The environment's {method} raised {first_line(error)}."
             if method == "reset":
                 reason += f" The row's keys are: {', '.join(arguments[0])}."
-            raise grading_error(reason, error) from None
+            raise grading_error(reason + asyncio_advice(error), error) from None
 
     def _make(self) -> None:
         assert self._factory is not None

@@ -82,11 +82,11 @@ class Environments:
                 return apart.submit(request)
             start = time.monotonic()
             future = here.submit(request)
-            if request[0] == "call" and time.monotonic() > start + SLOW_CALL_SECONDS:
+            if self._threads_an_episode and time.monotonic() > start + SLOW_CALL_SECONDS:
                 log.warning(
-                    "A tool is slow, and generation waits for each of its calls in turn. Make it "
-                    "async, or name it as my.py:name.",
-                    extra={"once": "slow tool"},
+                    "A call of your tool or environment is slow, and generation waits for each in "
+                    "turn. Name it as my.py:name, or make a slow tool async.",
+                    extra={"once": "slow call"},
                 )
             return future
 
@@ -99,7 +99,7 @@ class Environments:
         """Call it when the episodes have been graded. It refuses a tool that cannot work."""
         self._spare += self._finished
         self._finished.clear()
-        self.record.check(may_stop=self._config.max_failures < 1)
+        self.record.end_batch(may_stop=self._config.max_failures < 1)
 
     def time_limit(self) -> float:
         """The seconds until a call is given up. A pool times its own, once they have a worker."""

@@ -12,17 +12,15 @@ from typing import Any
 
 from ramet.environments.built_in import TOOLS
 from ramet.errors import UsageError, first_line
-from ramet.execution.awaiting import awaited
+from ramet.execution.awaiting import asyncio_advice, awaited
 from ramet.utils.redact import hide_credentials
 
 log = logging.getLogger(__name__)
 
-CALLS_TO_TELL = 8
-"""How many calls must fail for one cause of the tool's own, before any has worked."""
-_BAD_VALUE = (json.JSONDecodeError, SyntaxError, IndexError, ArithmeticError)
-_BAD_MOMENT = (RuntimeError, AssertionError, Exception)
-"""With exactly these, an environment's method may refuse a call that comes too early or late."""
-_BAD_SHAPE = (TypeError, AttributeError, KeyError)
+MOST_ALIKE = 8
+"""A tool that has never worked stops the run once so many calls have raised the same error."""
+MOST_FAILED, FEWEST_BATCHES = 64, 3
+"""So it does after so many calls with any error, if the model has had so many batches to try."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +38,7 @@ class ToolResult:
     trace: str = ""
     """The traceback of an exception from inside the tool."""
     cause: str | None = None
-    """What is the same when that exception recurs. None if the model's arguments may explain it."""
+    """What is the same when that exception recurs. None if the model may be to blame."""
 
 
 def call_tool(tools: Mapping[str, Callable[..., Any]], call: ToolCall | str) -> ToolResult:
@@ -62,33 +60,30 @@ def call_tool(tools: Mapping[str, Callable[..., Any]], call: ToolCall | str) -> 
 
 def _failure(tool: Callable[..., Any], call: ToolCall, error: BaseException) -> ToolResult:
     text = hide_credentials(f"Error: {first_line(error)}")
-    try:
-        signature = inspect.signature(tool)
-        signature.bind(**call.arguments)
-    except (TypeError, ValueError):  # The arguments do not even fit the tool's parameters.
+    if tool in TOOLS.values() or not _fits(tool, call):
         return ToolResult(call.name, text, True)
-    trace = hide_credentials("".join(traceback.format_exception(error)).rstrip())
-    is_too_early = inspect.ismethod(tool) and type(error) in _BAD_MOMENT
-    if is_too_early or tool in TOOLS.values() or _may_explain(call, signature, error):
-        return ToolResult(call.name, text, True, trace)
+    trace = "".join(traceback.format_exception(error)).rstrip() + asyncio_advice(error)
+    quoted_or_last = re.findall(r"""'[^']+'|"[^"]+"|\w+\W*\Z""", str(error)[:2000])
+    written = _words(str([*call.arguments.values()]))
+    is_quoting = any(words and words <= written for words in map(_words, quoted_or_last))
+    # An environment's method may refuse a call that comes too early or too late.
+    if is_quoting or inspect.ismethod(tool):
+        return ToolResult(call.name, text, True, hide_credentials(trace))
     # A connection's message has the address, which can differ from call to call.
     message = "" if isinstance(error, OSError) else re.sub(r"0x\w+|\d+", "", str(error))
-    return ToolResult(call.name, text, True, trace, f"{type(error).__name__}: {message}")
+    cause = f"{type(error).__name__}: {message}"
+    return ToolResult(call.name, text, True, hide_credentials(trace), cause)
 
 
-def _may_explain(call: ToolCall, signature: inspect.Signature, error: BaseException) -> bool:
-    """Whether the exception is one for a bad value or type, or names what the model wrote."""
-    message, written = str(error), _words(str([*call.arguments.values()]))
-    hints = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-    are_plain_and_as_hinted = all(
-        isinstance(value, str | int | float)
-        and hints.get(name) in (type(value), type(value).__name__)
-        for name, value in call.arguments.items()
-    )
-    if isinstance(error, _BAD_SHAPE) and ("NoneType" in message or not are_plain_and_as_hinted):
-        return True
-    quoted_or_last = map(_words, re.findall(r"""'[^']+'|"[^"]+"|\w+\W*\Z""", message[:2000]))
-    return isinstance(error, _BAD_VALUE) or any(part and part <= written for part in quoted_or_last)
+def _fits(tool: Callable[..., Any], call: ToolCall) -> bool:
+    """Whether the arguments have the tool's names, and no text where it takes a number."""
+    try:
+        signature = inspect.signature(tool)
+        arguments = signature.bind(**call.arguments).arguments
+    except (TypeError, ValueError):
+        return False
+    hints = (signature.parameters[k].annotation for k, v in arguments.items() if isinstance(v, str))
+    return not any(hint in (int, float, "int", "float") for hint in hints)
 
 
 def _words(text: str) -> set[str]:
@@ -101,6 +96,8 @@ class ToolRecord:
     def __init__(self) -> None:
         self._working: set[str] = set()
         self._causes: dict[str, Counter[str | None]] = defaultdict(Counter)
+        self._batches: dict[str, set[int]] = defaultdict(set)
+        self._num_batches = 0
         self._first_traces: dict[tuple[str, str | None], str] = {}
 
     def add(self, results: Iterable[ToolResult]) -> None:
@@ -109,18 +106,20 @@ class ToolRecord:
                 self._working.add(result.name)
             elif result.trace and result.name not in self._working:
                 self._causes[result.name][result.cause] += 1
+                self._batches[result.name].add(self._num_batches)
                 self._first_traces.setdefault((result.name, result.cause), result.trace)
 
-    def check(self, *, may_stop: bool) -> None:
+    def end_batch(self, *, may_stop: bool) -> None:
+        self._num_batches += 1
         for name in sorted(self._causes.keys() - self._working):
-            [(cause, count)] = self._causes[name].most_common(1)
-            is_usual = count >= CALLS_TO_TELL and 2 * count > self._causes[name].total()
-            first = f"The first traceback:\n{self._first_traces[name, cause]}"
-            if may_stop and cause and is_usual:
+            [(cause, num_alike)] = self._causes[name].most_common(1)
+            num_failed = self._causes[name].total()
+            has_had_time = num_failed >= MOST_FAILED and len(self._batches[name]) >= FEWEST_BATCHES
+            trace = self._first_traces[name, cause]
+            if may_stop and (has_had_time or (cause and num_alike >= MOST_ALIKE)):
                 raise UsageError(
-                    f"The tool {name} has never worked, and {count} calls have raised the same "
-                    "error. Fix it. If the model's arguments are to blame, quote them in the "
-                    f"error's message, or set task.max_failures to 1. {first}"
+                    f"The tool {name} has never worked, in {num_failed} calls. Fix it or, if the "
+                    f"model is to blame, set task.max_failures to 1.\n{trace}"
                 )
-            if cause or count >= CALLS_TO_TELL:
-                log.warning(f"No call of {name} has worked yet. {first}", extra={"once": name})
+            message = f"No call of {name} has worked yet."
+            log.warning(f"{message}\n{trace}", extra={"once": message})

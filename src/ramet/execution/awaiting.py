@@ -2,17 +2,27 @@
 
 import asyncio
 import inspect
+import logging
+import re
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from types import FrameType
 from typing import Any
 
+log = logging.getLogger(__name__)
+
+RING_SECONDS = 1.0
+"""How often a late call is interrupted, since it may catch that."""
+STUCK_SECONDS = 5.0
+_STUCK = (
+    "A call is past task.timeout and cannot be interrupted, so the run waits for it. Put the code "
+    "in a file and name it as my.py:name. It then runs in a process that can be killed."
+)
 _starting = threading.Lock()
 _await_seconds: ContextVar[float | None] = ContextVar("await_seconds", default=None)
 
@@ -51,13 +61,17 @@ def call_in_loop(function: Callable[[], Any]) -> Any:
         future.cancel()
 
 
-@contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
+def asyncio_advice(error: BaseException) -> str:
+    """A sentence for code that starts an event loop inside another, as it does in a notebook."""
+    is_nested = re.search("running event loop|loop is (already )?running", str(error))
+    return " Make the function async, and await in place of asyncio.run." if is_nested else ""
+
+
+def call_within(seconds: float | None, function: Callable[[], Any]) -> Any:
     """Raises TimeoutError for async code that runs late, and for plain code if `can_interrupt`."""
     token = _await_seconds.set(seconds)
     try:
-        with _alarm(seconds) if seconds and can_interrupt() else nullcontext():
-            yield
+        return _call_with_alarm(seconds, function) if seconds and can_interrupt() else function()
     except _OverdueError:
         raise TimeoutError from None
     finally:
@@ -68,24 +82,35 @@ def can_interrupt() -> bool:
     return threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGALRM")
 
 
-@contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
+def _call_with_alarm(seconds: float, function: Callable[[], Any]) -> Any:
     """An alarm that the code sets for itself replaces this one, and reaches the user's handler."""
-    deadline = time.monotonic() + seconds
+    deadline, is_running = time.monotonic() + seconds, False
 
     def ring(number: int, frame: FrameType | None) -> None:
-        if time.monotonic() >= deadline or not callable(users_handler):
+        if time.monotonic() < deadline and callable(users_handler):
+            users_handler(number, frame)
+        elif is_running:
             raise _OverdueError
-        users_handler(number, frame)
 
+    # No handler runs while compiled code, such as a database's, holds this thread.
+    watchdog = threading.Timer(
+        seconds + STUCK_SECONDS, log.warning, [_STUCK], {"extra": {"once": "stuck"}}
+    )
     users_handler = signal.signal(signal.SIGALRM, ring)
-    users_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    users_timer = signal.setitimer(signal.ITIMER_REAL, seconds, RING_SECONDS)
     try:
-        yield
+        watchdog.start()
+        is_running = True
+        result = function()
     finally:
+        is_running = False
+        watchdog.cancel()
         signal.setitimer(signal.ITIMER_REAL, *users_timer)
         if signal.getsignal(signal.SIGALRM) is ring:
             signal.signal(signal.SIGALRM, users_handler)
+    if time.monotonic() >= deadline:  # It has caught the interruption.
+        raise _OverdueError
+    return result
 
 
 @cache

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ramet.errors import UsageError
-from ramet.execution.awaiting import can_interrupt, time_limit
+from ramet.execution.awaiting import call_within, can_interrupt
 from ramet.execution.objects import is_object
 from ramet.execution.pool import NEEDS_FORK, WALL_CLOCK_ALLOWANCE, Pool
 from ramet.execution.user_code import is_code
@@ -56,8 +56,7 @@ class Executor:
     @staticmethod
     def in_this_process(handler: Handler, seconds: float | None, max_threads: int) -> "Executor":
         def call(request: Any, times: int) -> Any:
-            with time_limit(seconds and times * seconds):
-                return handler(request)
+            return call_within(seconds and times * seconds, lambda: handler(request))
 
         return Executor(nullcontext(call), max_threads)
 

@@ -13,8 +13,21 @@ from ramet.errors import UsageError
 from ramet.execution.awaiting import awaited
 from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.randomness import EpisodeRandomness
+from ramet.types import Message
 
 _ANNOTATIONS = {"text": r"[\w.]+\[str\]", "messages": r"[\w.]+\[[\w.]+\[(typing\.)?[dD]ict\b.*"}
+
+
+class _Messages(list[Message]):
+    """A completion that a function for text cannot search, where it would silently find nothing."""
+
+    def __contains__(self, item: object) -> bool:
+        return bool(self.count(item))
+
+    def count(self, item: Any) -> int:
+        if isinstance(item, str):
+            raise TypeError("a completion is a list of messages here, and not text")
+        return super().count(item)
 
 
 class TrlForm(RewardForm):
@@ -48,6 +61,7 @@ class TrlForm(RewardForm):
         as_messages = self._declared == "messages" if self._declared else is_conversation
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [[*i.replies] or [{"role": "assistant", "content": i.continuation}] for i in inputs]
+        turns = turns if self._declared else [*map(_Messages, turns)]
         columns = (name for name in first.row if name != "prompt")
         offered = {
             **{name: [input.row.get(name) for input in inputs] for name in columns},

@@ -35,6 +35,12 @@ To use one, write this and end your reply:
 <tool_call>
 {{"name": NAME, "arguments": {{ARGUMENT: VALUE}}}}
 </tool_call>"""
+_SYSTEM_IN_QUESTION = (
+    "{% if messages[0]['role'] == 'system' %}"
+    "{% set text = messages[0]['content'] + '\\n\\n' + messages[1]['content'] %}"
+    "{% set messages = [dict(messages[1], content=text)] + messages[2:] %}{% endif %}\n"
+)
+"""Goes before a chat template that has no place for the instructions in a system message."""
 _QUESTION: Message = {"role": "user", "content": "Well?"}
 _PROBE = as_call({"name": "probe", "arguments": {"text": "one, two: three", "count": 4}})
 _TEXT, _THOUGHT, _RESULT = "wombat", "okapi", "quagga"
@@ -68,6 +74,9 @@ class MessageFormat:
             self.chat, self.templates = chat, [response_template(JSON_IN_TAGS, chat.think)]
             lines = (json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
             self.instructions = INSTRUCTIONS.format(tools="\n".join(lines))
+            if _TEXT not in self._render([{"role": "system", "content": _TEXT}, _QUESTION]):
+                frame = replace(chat.frame, template=_SYSTEM_IN_QUESTION + chat.frame.template)
+                self.chat = ChatFormat(chat.info, frame)
 
     def _adopt_templates_format(self) -> bool:
         """Keeps the response templates that read back a call which the chat template writes."""

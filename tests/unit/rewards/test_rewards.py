@@ -176,6 +176,14 @@ def test_a_trl_function_for_the_other_form_stops_the_run_with_the_setting(train)
     assert "task.completions can say text or messages" in train(expect=2)[1]
 
 
+@pytest.mark.parametrize("search", ["c.count('x')", "'x' in c"])
+def test_a_search_for_text_in_messages_is_refused_and_not_scored_as_nothing(grade, search):
+    source = f"score = lambda completions: [{search} for c in completions]"
+    with pytest.raises(UsageError, match="completions can say text or messages"):
+        grade(source, problem=CONVERSATION)
+    assert grade(source, problem=CONVERSATION, completions="text")[0].reward == 1
+
+
 def test_an_async_trl_function_gets_the_tokens(grade):
     source = "async def score(completion_ids): return [len(i) / 2 for i in completion_ids]"
     assert grade(source)[0].reward == 1

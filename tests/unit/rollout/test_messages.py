@@ -33,14 +33,12 @@ from ramet.types import GroupRequest, Problem, Stream, Trajectory
 USUAL = [
     *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder_v2", "llama3_2", "glm4_7", "gptoss"),
     *("mistral_medium_3_5", "gemma4", "lfm2_2_5", "lfm2_2_5_v3", "olmo3_instruct", "inkling"),
-    *("deepseekv4_1_flash", "muse_spark", "smollm2", "gemma3"),
+    *("deepseekv4_1_flash", "muse_spark", "smollm2", "gemma3", "gemma"),
 ]
 FOR_PICTURES = ("idefics", "llava", "smolvlm")
 """These take content only in parts."""
 ALL = [path.stem for path in sorted(TEMPLATES.glob("*.jinja"))]
-WITHOUT_SYSTEM = ("gemma", "gemma_training", "mistral_v3", "mistral_v3_training")
-"""These refuse the system prompt that ramet's own format needs."""
-ALL = [name for name in ALL if not name.startswith(FOR_PICTURES) and name not in WITHOUT_SYSTEM]
+ALL = [name for name in ALL if not name.startswith(FOR_PICTURES)]
 WITHOUT_TOOLS = (
     *("cohere", "deepseek_r1", "deepseekv3", "gemma3", "llama3_1_v2", "olmo3_think", "phi"),
     *("qwen2_5_vl", "qwen2_base", "smollm2", "mistral_v", "lfm2_v3"),
@@ -498,3 +496,14 @@ def test_sft_imitates_a_runs_saved_episodes_with_their_tools(tmp_path):
     [second] = sft(tmp_path, "qwen3", "jsonl", [first | {"correct": True}], tools=[find])
     assert second["messages"] == [QUESTION, reply | {"content": ""}, *episode[2:]]
     assert second["prompt"] == first["prompt"]
+
+
+@pytest.mark.parametrize("name", ["gemma", "mistral_v3"])
+def test_a_template_without_a_system_message_has_the_tools_before_the_question(name):
+    renderer = renderer_for(name)
+    text = converse(renderer).prompt.text
+    assert re.search(r"(?s)You can use these tools.*</tool_call>\n\nWhich\?", text)
+    exported = renderer.standalone_template(Problem("p", {}, kind="custom"))
+    assert text == renderer.chat.info.tokenizer.apply_chat_template(
+        [QUESTION], chat_template=exported, tokenize=False, add_generation_prompt=True
+    )
