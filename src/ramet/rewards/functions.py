@@ -14,7 +14,7 @@ from ramet.execution.binder import bind, num_places
 from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.user_code import as_float, describe_failure, instantiated
 from ramet.interop.trl import TrlForm
-from ramet.interop.verl_rewards import VerlBatchForm, VerlForm
+from ramet.interop.verl import VerlBatchForm, VerlForm
 from ramet.rewards.grade import Grade
 from ramet.types import Verdict
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ramet.config.load import flatten
 from ramet.config.task import NO_TIME_LIMIT
 from ramet.errors import UsageError, suggestion
 from ramet.launch.process import torchrun_env
@@ -49,11 +48,8 @@ class GRPOConfig:
         value, argument = getattr(value, "value", value), ARGUMENTS.get(name)  # It may be an Enum.
         if argument is None:
             raise UsageError(f"GRPOConfig has no argument {name!r}.{suggestion(name, ARGUMENTS)}")
-        if (
-            isinstance(argument, Refused)
-            and (value or argument.default)
-            and value != argument.default
-        ):
+        is_default = value == argument.default or not (value or argument.default)
+        if isinstance(argument, Refused) and not is_default:
             raise UsageError(
                 f"{name}={value!r} would change the result, and ramet does not have it. "
                 f"{argument.advice or 'Leave it out.'}"
@@ -171,32 +167,26 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
     if settings["algorithm.loss"] == "cispo":
         del settings["algorithm.clip_low"]
     full = "auto" if args.bf16 is None else "fp32"
-    return settings | flatten(
-        {
-            "steps": steps,
-            "trust_remote_code": trusts_model(args),
-            "precision": "fp16" if args.fp16 else "bf16" if args.bf16 else full,
-            "task": {"holdout": 0, "max_failures": 0.0, "timeout": NO_TIME_LIMIT},
-            "rollout.prompts": batch.prompts,
-            "optim": {
-                "minibatches": batch.minibatches,
-                "betas": [args.adam_beta1, args.adam_beta2],
-                "warmup": 0 if args.lr_scheduler_type == "constant" else warmup,
-                "schedule_by": "update",
-            },
-            "eval": {
-                "every": interval(args, "eval", rows),
-                "samples": args.num_generations_eval or args.num_generations,
-                "temperature": args.temperature,
-                "top_p": args.top_p,
-            },
-            "checkpoint": {
-                "every": save_every,
-                "keep": args.save_total_limit or steps // (save_every or steps or 1) + 1,
-            },
-            "log.to": [name for name in _loggers(args) if name in ("wandb", "tensorboard")],
-        }
-    )
+    return settings | {
+        "steps": steps,
+        "trust_remote_code": trusts_model(args),
+        "precision": "fp16" if args.fp16 else "bf16" if args.bf16 else full,
+        "task.holdout": 0,
+        "task.max_failures": 0.0,
+        "task.timeout": NO_TIME_LIMIT,
+        "rollout.prompts": batch.prompts,
+        "optim.minibatches": batch.minibatches,
+        "optim.betas": [args.adam_beta1, args.adam_beta2],
+        "optim.warmup": 0 if args.lr_scheduler_type == "constant" else warmup,
+        "optim.schedule_by": "update",
+        "eval.every": interval(args, "eval", rows),
+        "eval.samples": args.num_generations_eval or args.num_generations,
+        "eval.temperature": args.temperature,
+        "eval.top_p": args.top_p,
+        "checkpoint.every": save_every,
+        "checkpoint.keep": args.save_total_limit or steps // (save_every or steps or 1) + 1,
+        "log.to": [name for name in _loggers(args) if name in ("wandb", "tensorboard")],
+    }
 
 
 def episode_settings(args: GRPOConfig, tools: Any, environment_factory: Any) -> dict[str, Any]:

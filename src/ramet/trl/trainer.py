@@ -104,7 +104,7 @@ class GRPOTrainer:
         if args is not None and not isinstance(args, GRPOConfig):
             raise UsageError("args is not ramet's GRPOConfig. Import that from ramet.trl too.")
         self._given = os.fspath(model) if isinstance(model, str | os.PathLike) else model
-        name = self._given if isinstance(self._given, str) else model.name_or_path
+        self._name = name = self._given if isinstance(self._given, str) else model.name_or_path
         self.args = args or GRPOConfig(f"{Path(name).name}-GRPO")
         self._episodes = tools, environment_factory
         self.train_dataset, self.eval_dataset = self._table(train_dataset), eval_dataset
@@ -124,10 +124,8 @@ class GRPOTrainer:
                 self.args, self._given, peft_config, quantization_config
             )
             self._settings()  # So that a mistake is reported now.
-            if names := ignored(self.args):
-                log.info(
-                    "These concern only TRL's machinery, and are ignored: %s.", ", ".join(names)
-                )
+            if names := ", ".join(ignored(self.args)):
+                log.info("These concern only TRL's machinery, and are ignored: %s.", names)
         if processing_class is None and name:
             self.processing_class = read_model_info(name, trusted=trusts_model(self.args)).tokenizer
 
@@ -175,8 +173,7 @@ class GRPOTrainer:
         args, start, rows = self.args, time.monotonic(), len(self.train_dataset)
         resumed = self._find_run(resume_from_checkpoint or args.resume_from_checkpoint)
         if not resumed:  # So that `save_model` is not refused only after the training.
-            given = self._given if isinstance(self._given, str) else self._given.name_or_path
-            check_destination(Path(args.output_dir), given)
+            check_destination(Path(args.output_dir), self._name)
         run = resumed or RunFolder(Path(args.output_dir, f"run-{max(self._runs(), default=0) + 1}"))
         settings = self._settings() | {"out": run.path}
         if settings["eval.every"]:
