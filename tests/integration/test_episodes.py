@@ -3,6 +3,7 @@
 import asyncio
 import io
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,11 @@ def test_no_turn_is_computed_twice(game, monkeypatch):
     for name, method in (("prefill", ModelRunner.prefill), ("extend", ModelRunner.extend)):
 
         def counted(runner, parts, method=method, name=name):
-            read.extend((name, len(part.tokens)) for part in parts)
+            if name == "prefill":
+                read.extend((name, len(part.tokens)) for part in parts)
+            else:
+                by_row = Counter(id(row) for _, row, _, _ in parts)
+                read.extend((name, size) for size in by_row.values())
             method(runner, parts)
 
         monkeypatch.setattr(ModelRunner, name, counted)

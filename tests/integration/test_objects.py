@@ -224,7 +224,7 @@ def test_the_models_are_freed_however_a_run_ends(train_objects, monkeypatch, end
         ({"reward_funcs": 3}, "cannot be called"),
         ({"model": 3}, "model is a int"),
         ({"task": letters}, "is not a task"),
-        ({"sampler": ramet.Curriculum(["a"])}, "Give its class"),
+        ({"sampler": ramet.Curriculum(["a"])}, "Give a subclass of ramet.Sampler"),
         ({"callbacks": [ramet.Callback]}, "Give an instance"),
         ({"callbacks": [print]}, "is no callback"),
     ],
