@@ -121,7 +121,7 @@ def content_text(content: Any) -> str:
 
 def _is_text_part(part: Any) -> bool:
     is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
-    return is_text and (part.keys() == {"text"} or part.get("type") == "text")
+    return is_text and part.keys() <= {"type", "text"} and part.get("type", "text") == "text"
 
 
 def _without_nulls(value: Any) -> Any:

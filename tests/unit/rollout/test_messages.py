@@ -507,3 +507,11 @@ def test_a_template_without_a_system_message_has_the_tools_before_the_question(n
     assert text == renderer.chat.info.tokenizer.apply_chat_template(
         [QUESTION], chat_template=exported, tokenize=False, add_generation_prompt=True
     )
+
+
+def test_a_tools_records_of_type_text_are_shown_with_their_other_fields():
+    renderer, hits = renderer_for("qwen2_5"), [{"type": "text", "text": "A", "source": "wiki"}]
+    conversation = converse(renderer)
+    conversation.add_reply(as_sampled(renderer, calling(call("find", {}), content="")))
+    conversation.add_answers([{"role": "tool", "name": "find", "content": hits}])
+    assert json.dumps(hits) in conversation.prompt.text
