@@ -170,6 +170,7 @@ def evaluate(
                 "A step, the best policy and the base are a run's. Give only its folder."
             )
         with using_objects(source, changes) as settings, GivingMemoryBack():
+            check_chosen(settings, only, changes)
             return _evaluate(settings, saved, only, display, base=base)
 
 
@@ -200,7 +201,6 @@ def _evaluation_source(
 def _evaluate(
     config: Config, saved: SavedPolicy | None, only: str, display: Display, *, base: bool
 ) -> Result:
-    check_chosen(config, only)
     folder = None if config.out == "auto" else RunFolder(Path(config.out).expanduser())
     if folder is not None:
         check_free(folder.path)

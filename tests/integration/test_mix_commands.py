@@ -120,6 +120,8 @@ def test_a_task_is_chosen_changed_added_or_put_in_place_of_the_mix(ok):
     assert metrics["eval/words/entropy"] == logged["eval/words/entropy"]
     assert "are: sums, words" in ok("eval", "run", "--task", "math", expect=2)
     write_rows(Path("new.jsonl"), [{"question": f"{i}-9?", "answer": i - 9} for i in range(3)])
+    misplaced = ["--task", "words", "--task.eval", "new.jsonl"]
+    assert "Give it as tasks.words.eval" in ok("eval", "run", *misplaced, expect=2)
     metrics = evaluated(ok, "run", "--task", "words", "--tasks.words.eval", "new.jsonl")
     assert (sets_in(metrics), metrics["eval/words/problems"]) == ({"words"}, 3)
 

@@ -82,7 +82,7 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
         if Path(source, "run.json").is_file() or options.best or options.step is not None:
             settings, saved = settings_of_run(source, overrides, options.step, best=options.best)
         config = load_config(settings, overrides)
-        check_chosen(config, options.task)
+        check_chosen(config, options.task, overrides)
         from ramet.deploy.chat import chat as talk
 
         talk(config, options.task or "", saved)

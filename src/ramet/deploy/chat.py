@@ -33,6 +33,10 @@ from ramet.types import ONLY_TASK, Group, GroupRequest, Problem, Row, Stream
 log = logging.getLogger(__name__)
 
 ANSWER_MARK = " => "
+HELP = (
+    f"Type a question, QUESTION{ANSWER_MARK}ANSWER to have the reply graded, or a row as JSON. An "
+    "empty line asks the next held-out problem. Ctrl-D ends the chat."
+)
 
 
 def chat(config: Config, task: str, saved: SavedPolicy | None) -> None:
@@ -51,7 +55,7 @@ def chat(config: Config, task: str, saved: SavedPolicy | None) -> None:
         with setup.open_engine(policy) as engine:
             worker = setup.build_rollouts(engine)[Stream.EVAL]
             worker.update_weights(policy.weights())
-            log.info(questions.help())
+            log.info(HELP)
             for number, line in enumerate(_lines()):
                 try:
                     problem = questions.problem(line)
@@ -85,15 +89,6 @@ class Questions:
     def __init__(self, tasks: Tasks, kind: str, held_out: Sequence[Problem]) -> None:
         self._tasks, self._kind = tasks, kind
         self._held_out = cycle(held_out) if held_out else None
-        self._graded = tasks[kind].traits.graded
-
-    def help(self) -> str:
-        lines = ["Type a question, or a row as JSON. Ctrl-D ends the chat."]
-        if self._graded:
-            lines.append(f"To have a reply graded, type QUESTION{ANSWER_MARK}ANSWER.")
-        if self._held_out:
-            lines.append("An empty line asks the next held-out problem.")
-        return " ".join(lines)
 
     def problem(self, line: str) -> Problem:
         if not line:
@@ -105,7 +100,7 @@ class Questions:
                 return self._read(row)
         columns = self._tasks.config.columns
         question, mark, answer = line.rpartition(ANSWER_MARK)
-        if mark and self._graded:
+        if mark and self._tasks[self._kind].traits.graded:
             names = columns.get("question", "question"), columns.get("answer", "answer")
             return self._read(dict(zip(names, (question, answer), strict=True)))
         row = {"question": line, columns.get("question", "question"): line}

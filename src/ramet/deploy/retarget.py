@@ -24,12 +24,14 @@ def settings_of_run(
     return _without_replaced_tasks(config, overrides), saved
 
 
-def check_chosen(config: Config, task: str | None) -> None:
+def check_chosen(config: Config, task: str | None, overrides: Mapping[str, Any]) -> None:
     if task and task not in config.tasks:
         raise UsageError(
             f"There is no [tasks.{task}] to choose. The tasks of this mix are: "
             f"{', '.join(config.tasks) or 'none'}. For a task that is not the run's, set task.name."
         )
+    if task and (key := next((key for key in overrides if key.startswith("task.")), None)):
+        raise UsageError(f"[tasks.{task}] may overrule {key}. Give it as {task_key(task, key)}.")
 
 
 def _without_replaced_tasks(config: Config, overrides: Mapping[str, Any]) -> Config:
