@@ -5,7 +5,10 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
+
+_task = ContextVar("task", default="")
 
 
 class UsageError(ValueError):
@@ -44,14 +47,24 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def naming_task(name: str) -> Iterator[None]:
-    """In a mix, an error says which task it is about, and names that task's settings."""
+    """In a mix, the errors and the log say which task they are about."""
+    token = _task.set(name)
     try:
         yield
     except UsageError as error:
         if name:
-            message = re.sub(r"(?<![\w/.])task\.(?!py\b)(?=[a-z])", f"tasks.{name}.", str(error))
-            error.args = (f"In tasks.{name}: {message}",)
+            error.args = (about_task(str(error)),)
         raise
+    finally:
+        _task.reset(token)
+
+
+def about_task(message: str) -> str:
+    """Within `naming_task`, the message with that task's name, and the names of its settings."""
+    if not (name := _task.get()):
+        return message
+    message = re.sub(r"(?<![\w/.])task\.(?!py\b)(?=[a-z])", f"tasks.{name}.", message)
+    return f"In tasks.{name}: {message}"
 
 
 def grading_error(message: str, cause: BaseException) -> GradingError:

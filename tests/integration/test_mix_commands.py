@@ -101,6 +101,14 @@ def test_check_shows_each_task_and_a_dead_one_however_small_its_weight(ok):
     assert "Problem in tasks.sums: No group has" in out
 
 
+def test_what_is_said_of_one_task_names_it(ok, command):
+    _, _, err = command("eval", "run", "--tasks.words.reward", "rewards.py:never")
+    assert re.findall(r"In tasks.(\w+): Prompts use", err) == ["sums", "words"]
+    assert re.findall(r"In tasks.(\w+): Nothing says .* tasks.(\w+).correct", err) == [
+        ("words",) * 2
+    ]
+
+
 def test_each_task_is_compared_with_the_base_on_its_own_problems(ok):
     metrics = evaluated(ok, "run", "--base")
     for task in ("sums", "words"):

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TextColumn
 
-from ramet.errors import ClusterError, StorageError, UsageError
+from ramet.errors import ClusterError, StorageError, UsageError, about_task
 from ramet.utils.redact import hide_credentials, hide_folders
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Display(logging.Handler):
                 return
             self._kinds_shown.add(kind)
         warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if warning else "") + hide_credentials(record.getMessage())
+        text = ("Warning: " if warning else "") + hide_credentials(about_task(record.getMessage()))
         self._draw_in_cell()
         if not ((self._console.is_terminal or self._cell) and getattr(record, "routine", False)):
             style = "yellow" if warning else None
