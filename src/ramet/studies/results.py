@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ramet.config.load import task_key
-from ramet.config.task import MEAN
 from ramet.errors import UsageError
 from ramet.metrics.estimators import interval
 from ramet.metrics.rollouts import generated_tokens
@@ -31,7 +30,7 @@ from ramet.runs.scores import (
     split_metric,
 )
 from ramet.studies.spec import judged_sets
-from ramet.studies.statistics import Estimate, Matrix, weighted_table
+from ramet.studies.statistics import Estimate, Matrix
 from ramet.studies.verdicts import compare_arms, finished_rows
 from ramet.types import Metrics
 
@@ -69,10 +68,9 @@ class StudyScores:
     """The tables with each response that could not be graded counted as wrong."""
     obstacles: list[str]
     """Why the arms cannot be compared."""
-    ungraded: Counter[str]
-    """The runs that have problems without a score, and how many."""
+    doubts: list[str]
+    """Why no verdict can be firm."""
     caveats: list[str]
-    """What the metric stands for, where its name does not say."""
 
 
 class StudyFolder:
@@ -103,19 +101,15 @@ class StudyFolder:
     def scores(self, manifest: StudyManifest) -> list[StudyScores]:
         """One for each metric that gets a verdict. In a mix that is each task's, by default."""
         ends = {}
-        weights: dict[str, float] = {}
+        tasks: Collection[str] = ()
         for arm, seed in product(manifest.arms, manifest.seeds):
             run, steps = self.run(arm, seed), manifest.steps[arm]
             if (info := run.info()) is None:
                 continue
-            weights = weights or run.trained_config().task_weights()
+            tasks = tasks or run.trained_config().tasks
             if info["finished"] and info["resolved"]["steps"] == steps:
                 ends[arm, seed] = run, info.get("stopped_at", steps)
-        subset, _ = split_metric(manifest.metric)
-        sets = judged_sets(manifest.metric, weights)
-        if subset == MEAN and weights:
-            return [_scores(manifest, ends, MEAN, {name: weights[name] for name in sets})]
-        return [_scores(manifest, ends, name, {name: 1.0}) for name in sets]
+        return [_scores(manifest, ends, subset) for subset in judged_sets(manifest.metric, tasks)]
 
     def summarise(self, manifest: StudyManifest) -> dict[str, Any]:
         """Writes and returns summary.json. With a verdict for each task, it holds one for each."""
@@ -132,8 +126,8 @@ class StudyFolder:
         is_rate = "pass@" in scores.metric
         compare = partial(compare_arms, is_rate=is_rate, num_metrics=num_metrics)
         obstacles = [*scores.obstacles]
-        caveats = [*manifest.caveats]
-        doubts = ["the arms are evaluated differently"] if manifest.caveats else []
+        doubts = [*scores.doubts]
+        caveats = [*scores.caveats]
         if unlisted := self._unlisted(manifest):
             caveats.append(
                 f"Left out as not among the study's arms and seeds: {', '.join(unlisted)}."
@@ -143,11 +137,6 @@ class StudyFolder:
             infos = (RunFolder(self.path / name).info() for name in dropped)
             reasons = doubts if all(info and info["finished"] for info in infos) else obstacles
             reasons.append("the folder has runs whose seeds are left out (list or move them)")
-        if scores.ungraded:
-            counts = ", ".join(f"{count} in {run}" for run, count in scores.ungraded.items())
-            caveats.append(f"Problems without a score are left out of every arm: {counts}.")
-            doubts.append("some problems have no score")
-        caveats += scores.caveats
         if caveat := _harsh_levels(scores):
             caveats.append(caveat)
             lenient, harsh = compare(scores.tables), compare(scores.harsh_tables)
@@ -181,38 +170,22 @@ def mean_costs(histories: Sequence[Sequence[Metrics]], timers: Sequence[str]) ->
     return {"tokens": fmean(map(generated_tokens, histories)), "seconds": fmean(seconds)}
 
 
-def _scores(
-    manifest: StudyManifest, ends: Ends, name: str, weights: Mapping[str, float]
-) -> StudyScores:
-    """The scores of one set, or the mean of several. `weights` has the sets that it takes."""
+def _scores(manifest: StudyManifest, ends: Ends, subset: str) -> StudyScores:
+    """The scores of one evaluation set."""
     folders = [folder for folder, _ in ends.values()]
+    obstacles = []
+    doubts = ["the arms are evaluated differently"] if manifest.caveats else []
+    caveats = [*manifest.caveats]
     _, score = split_metric(manifest.metric)
-    obstacles, caveats = [], []
-    needs_correctness = score.startswith(("auto", "pass@", "correct_"))
-    if needs_correctness and not all(has_correctness(folders, subset) for subset in weights):
+    if score.startswith(("auto", "pass@", "correct_")) and not has_correctness(folders, subset):
         if score == "auto":
             caveats.append("The mean reward is compared, because a run declares no correctness.")
         else:  # The runs have finished, and the table should show that.
-            lack = f"the runs have no {join_metric(name, score)}"
+            lack = f"the runs have no {join_metric(subset, score)}"
             obstacles.append(f"{lack} (without correctness, use --metric reward)")
         score = "reward"
-    score = score.replace("auto", "pass@1")
-    parts = [_set_scores(manifest, ends, join_metric(subset, score)) for subset in weights]
-    if name not in weights:  # A mean with other weights would measure something else.
-        listed = ", ".join(f"{task} {weight:g}" for task, weight in weights.items())
-        caveats.append(f"In every arm, the mean weighs the tasks as the first arm does: {listed}.")
-    mean_of = partial(weighted_table, weights=[*weights.values()])
-    return StudyScores(
-        join_metric(name, score),
-        {arm: mean_of([part.tables[arm] for part in parts]) for arm in manifest.arms},
-        {arm: mean_of([part.harsh_tables[arm] for part in parts]) for arm in manifest.arms},
-        [*dict.fromkeys(chain(obstacles, *(part.obstacles for part in parts)))],
-        sum((part.ungraded for part in parts), Counter()),
-        caveats,
-    )
+    metric = join_metric(subset, score.replace("auto", "pass@1"))
 
-
-def _set_scores(manifest: StudyManifest, ends: Ends, metric: str) -> StudyScores:
     saved, harsh = read_scores([*ends.values()], metric, same_ids=True)
     runs = {run: scores for run, scores in zip(ends, saved, strict=True) if scores}
     problems = dict.fromkeys(problem for scores in runs.values() for problem in scores)
@@ -222,6 +195,10 @@ def _set_scores(manifest: StudyManifest, ends: Ends, metric: str) -> StudyScores
     ungraded = Counter(
         f"{arm}/seed-{seed}" for arm, seed in runs for p in scored if runs[arm, seed].get(p) is None
     )
+    if ungraded:
+        counts = ", ".join(f"{count} in {run}" for run, count in ungraded.items())
+        caveats.append(f"Problems without a score are left out of every arm: {counts}.")
+        doubts.append("some problems have no score")
 
     def tables(scores: Sequence[Scores]) -> dict[str, Matrix]:
         by_run = dict(zip(ends, scores, strict=True))
@@ -231,15 +208,13 @@ def _set_scores(manifest: StudyManifest, ends: Ends, metric: str) -> StudyScores
             by_arm[arm][manifest.seeds.index(seed)] = [by_run[arm, seed][p] for p in common]
         return by_arm
 
-    folders = [folder for folder, _ in ends.values()]
-    obstacles = []
     if keys := grading_differences(folders, metric):
         obstacles.append(f"the runs are graded with different {' and '.join(keys)}")
     if changed := _changed_inputs(folders):
         obstacles.append(f"{' and '.join(changed)} changed between one run and another")
     if any(len(scores) < len(problems) for scores in runs.values()):
         obstacles.append("the runs were evaluated on different problems")
-    return StudyScores(metric, tables(saved), tables(harsh), obstacles, ungraded, [])
+    return StudyScores(metric, tables(saved), tables(harsh), obstacles, doubts, caveats)
 
 
 def _harsh_levels(scores: StudyScores) -> str | None:

@@ -1,7 +1,7 @@
 """A study's file, and the runs that it stands for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
@@ -21,7 +21,6 @@ from ramet.config.load import (
     read_toml,
     stored_values,
 )
-from ramet.config.task import MEAN
 from ramet.errors import UsageError
 from ramet.runs.scores import grading_keys, join_metric, split_metric
 from ramet.trainer.resume import warm_config
@@ -71,7 +70,7 @@ class Study:
         ]
 
     def judged_sets(self) -> list[str]:
-        return judged_sets(self.metric, next(iter(self.arms.values())).task_weights())
+        return judged_sets(self.metric, next(iter(self.arms.values())).tasks)
 
     def jobs(self) -> tuple[list[Job], list[Job]]:
         """The warm starts, each shared by all the arms that would compute the same, and the runs.
@@ -100,12 +99,10 @@ class Study:
         return Job(name, load_config(config, {"out": self.out / name}), settings)
 
 
-def judged_sets(metric: str, weights: Mapping[str, float]) -> list[str]:
+def judged_sets(metric: str, tasks: Iterable[str]) -> list[str]:
     """The evaluation sets that a metric reads. In a mix, one that names no set is of each task."""
     subset, _ = split_metric(metric)
-    if subset == MEAN and weights:
-        return [task for task, weight in weights.items() if weight]
-    return [subset] if subset else [*weights] or [MAIN_SET]
+    return [subset] if subset else [*tasks] or [MAIN_SET]
 
 
 def read_study(
@@ -203,7 +200,7 @@ def _metric(metric: Any, arms: Mapping[str, Config]) -> str:
     if not (match := METRIC.fullmatch(name)):
         raise UsageError(
             f"metric is {metric!r}. A study compares eval/pass@K, max@K, clusters@K, "
-            "correct_clusters@K or reward. Name a set, a task or their mean as eval/NAME/pass@K."
+            "correct_clusters@K or reward. Name a set or a task as eval/NAME/pass@K."
         )
     for arm, config in arms.items():
         if not config.eval.every or int(match[1] or 1) > config.eval.samples:

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -87,24 +86,6 @@ class Estimate:
             (_student(self.problems, comparisons), self.problem_variance / self.problems),
         ]
         return math.sqrt(sum(quantile**2 * variance for quantile, variance in parts if variance))
-
-
-def weighted_table(tables: Sequence[Matrix], weights: Sequence[float]) -> Matrix:
-    """One table whose rows' means are the weighted means of those of several tasks' tables.
-
-    Each task's problems are dealt at random into as many parts as the smallest task has problems.
-    A column takes one part of every task, so the columns are independent estimates of the weighted
-    mean, and a small task makes it as unsure as it should (the method of random groups).
-    """
-    if len(tables) == 1:
-        return tables[0]
-    columns = min(table.shape[1] for table in tables)
-    estimates = []
-    for table in tables:
-        order = np.random.default_rng(0).permutation(table.shape[1])
-        sums = [table[:, part].sum(1) for part in np.array_split(order, columns)]
-        estimates.append(np.stack(sums, 1) * columns / table.shape[1])
-    return np.asarray(np.average(estimates, 0, weights))
 
 
 def outlasts_collapses(lead: float, trailing: float, seeds: int, comparisons: int) -> bool:

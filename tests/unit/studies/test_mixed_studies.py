@@ -1,16 +1,14 @@
-"""A study of a mix: a verdict for each task, or one for their mean under the same weights."""
+"""A study of a mix: a verdict for each task."""
 
 import json
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import pytest
 from helpers.tiny import read_rows, write_rows
 from scipy import stats
 
 from ramet.studies.spec import read_study
-from ramet.studies.statistics import Estimate, weighted_table
 
 STUDY = """
 base = "my.toml"
@@ -42,7 +40,7 @@ def summary():
     return json.loads(Path("study/summary.json").read_text())
 
 
-def store_study(solved, metric="auto", sizes=(("a", 40), ("b", 10))):
+def store_study(solved, sizes=(("a", 40), ("b", 10))):
     """`solved(arm, task, seed)` is how many problems are. The arms weigh a and b 3:1 and 1:3."""
     for arm, weights in {"old": (3, 1), "new": (1, 3)}.items():
         for seed in SEEDS:
@@ -62,7 +60,7 @@ def store_study(solved, metric="auto", sizes=(("a", 40), ("b", 10))):
             (run / "config.toml").write_text(settings)
             info = {"format": 3, "hashes": {}, "finished": True, "resolved": {"steps": 1}}
             (run / "run.json").write_text(json.dumps(info))
-    manifest = {"format": 3, "arms": ["old", "new"], "seeds": [*SEEDS], "metric": metric}
+    manifest = {"format": 3, "arms": ["old", "new"], "seeds": [*SEEDS], "metric": "auto"}
     manifest |= {"steps": {"old": 1, "new": 1}, "caveats": []}
     Path("study/study.json").write_text(json.dumps(manifest))
 
@@ -95,7 +93,7 @@ def test_arms_that_weigh_the_tasks_differently_get_a_verdict_for_each(study):
     [
         ("tasks.gsm8k.seed = 5", [], "other problems than arm both"),
         ('tasks.third.train = "more.jsonl"', [], "the weight 0 is only evaluated"),
-        ("", ["--metric", "summs/pass@1"], "set metric to eval/sums/pass@1 or eval/gsm8k/pass@1"),
+        ("", ["--metric", "mean/pass@1"], "set metric to eval/sums/pass@1 or eval/gsm8k/pass@1"),
     ],
 )
 def test_arms_need_the_same_tasks_and_problems(study, arm, flags, message):
@@ -108,7 +106,7 @@ def test_arms_need_the_same_tasks_and_problems(study, arm, flags, message):
     [
         ("tasks.gsm8k.threshold = 0.1", None, ["tasks.gsm8k.threshold"]),
         ("tasks.gsm8k.threshold = 0.1", "sums/pass@1", []),
-        ("tasks.gsm8k.timeout = 9", "mean/reward", ["tasks.gsm8k.timeout"]),
+        ("tasks.gsm8k.timeout = 9", "reward", ["tasks.gsm8k.timeout"]),
         ("task.threshold = 0.1", None, ["tasks.sums.threshold", "tasks.gsm8k.threshold"]),
         ("tasks.sums.weight = 9", None, []),
     ],
@@ -136,14 +134,6 @@ def test_the_tasks_share_the_chance_of_a_false_verdict(command):
     assert high == pytest.approx(wanted)
 
 
-def test_the_mean_has_the_first_arms_weights_in_every_arm(command):
-    store_study(trade_off, "eval/mean/pass@1")
-    assert "as the first arm does: a 3, b 1" in " ".join(command("report", "study")[1].split())
-    for arm, scores in summary()["arms"].items():
-        rates = [(trade_off(arm, "a", s) / 40, trade_off(arm, "b", s) / 10) for s in SEEDS]
-        assert [*scores["seeds"].values()] == pytest.approx([(3 * a + b) / 4 for a, b in rates])
-
-
 def test_a_tasks_reward_that_was_edited_between_runs_costs_only_its_verdict(command):
     store_study(trade_off)
     for run in Path("study").glob("*/seed-*"):
@@ -156,14 +146,3 @@ def test_a_tasks_reward_that_was_edited_between_runs_costs_only_its_verdict(comm
     a, b = (judged["arms"]["new"] for judged in summary()["tasks"].values())
     assert a["verdict"] == "worse"
     assert b["words"] == "no verdict, as the runs are graded with different tasks.b.reward"
-
-
-def test_the_interval_of_a_mean_covers_it_though_a_small_task_weighs_much():
-    """The large task's problems are in the order of their effects, as in a file sorted by level."""
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(1000):
-        effects = [np.sort(rng.normal(0.2, 0.6, 203)), rng.normal(-0.1, 0.2, 6)]
-        tables = [effect + rng.normal(0, 0.05, (5, len(effect))) for effect in effects]
-        low, high = Estimate.of(weighted_table(tables, [1, 1])).interval()
-        covered += low <= 0.05 <= high
-    assert stats.binom.ppf(0.01, 1000, 0.95) <= covered < 995

@@ -383,7 +383,7 @@ def test_problems_without_a_reward_and_unlisted_runs_are_not_left_out_silently(c
     runs |= {("b", 1): [[0] * 5, [1, None, None, 0, 0]], ("b", 2): [[0] * 5, [1, 1, 1, None, 0]]}
     stored_study("eval/reward", [1, 2], runs)
     assert command("report", "study", "--save", "csv")[0] == 0
-    unlisted, gaps = summary()["caveats"]
+    gaps, unlisted = summary()["caveats"]
     assert unlisted.endswith(": a/seed-3.")
     assert "2 in b/seed-1, 1 in b/seed-2" in gaps
     assert summary()["arms"]["a"]["seeds"] == {"1": 0.5, "2": 0.5}
