@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -28,8 +27,8 @@ FALL_ERRORS, FALL_SPREAD = 4.5, 0.25
 """A fall exceeds so many standard errors, and this share of the deviation of responses' rewards."""
 GAPS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
 """The most by which rounding parts the sampler's log-probabilities from the learner's."""
-WHOLE = ""
-"""The name of a whole step, beside those of its tasks or data sources."""
+DEAD_GROUPS = 24
+"""A task of a mix is pointed out once it has had so many groups, and none has taught anything."""
 
 MESSAGES = {
     "truncated": "Most responses are truncated. Raise rollout.max_tokens.",
@@ -38,10 +37,6 @@ MESSAGES = {
         "is learned. Check the reward, or try other problems or a warm start."
     ),
     "destroyed": "The updates have probably destroyed the model. Try a lower optim.lr.",
-    "task fell": (
-        "The training reward has fallen from {0.peak:.3f} to {0.now:.3f}. Try a lower optim.lr, or "
-        "give it a larger share of the prompts."
-    ),
     "never correct": (
         f"No response has been correct, and for {PATIENCE} steps one reward has been 0, so only "
         "the others are learned. Run `ramet check` to see whether a right answer can earn it."
@@ -108,47 +103,13 @@ def _fall(steps: Sequence[Metrics], responses: int) -> Fall | None:
     return None
 
 
-class SampledSteps(defaultdict[str, list[Metrics]]):
-    """The `train/` figures of each step, for the WHOLE and for each task or data source.
-
-    A task has only some of a step's prompts, and a few prompts say little. So its steps are pooled
-    until they hold as many as a whole step, and then the same rules hold for it.
-    """
-
-    def __init__(self, history: Sequence[Metrics]) -> None:
-        super().__init__(list)
-        self._unpooled: dict[str, list[Metrics]] = defaultdict(list)
-        for row in history:
-            self.add(row)
-
-    def add(self, row: Metrics) -> None:
-        if "train/entropy" not in row:  # Nothing was sampled.
-            return
-        self[WHOLE].append(strip_prefix("train", row))
-        tasks = {task: strip_prefix(f"train/{task}", row) for task in trained_origins(row)}
-        for task, figures in tasks.items():
-            self._unpooled[task].append(figures)
-            if _count_prompts(self._unpooled[task]) >= _count_prompts([*tasks.values()]):
-                self[task].append(_pooled(self._unpooled.pop(task)))
-
-
-def _count_prompts(parts: Sequence[Metrics]) -> float:
-    return sum(part["problems"] for part in parts)
-
-
-def _pooled(parts: Sequence[Metrics]) -> Metrics:
-    """The figures that all the parts have, as if they were of one step."""
-    counts = [part["problems"] for part in parts]
-    names = (name for name in parts[0] if all(name in part for part in parts))
-    pooled = {name: fmean([part[name] for part in parts], counts) for name in names}
-    if "reward" in pooled:
-        squares = [p["reward_std"] ** 2 + (p["reward"] - pooled["reward"]) ** 2 for p in parts]
-        pooled["reward_std"] = round(math.sqrt(fmean(squares, counts)), 12)
-    return pooled
+def _sampled_steps(history: Iterable[Metrics]) -> list[Metrics]:
+    """The `train/` figures of each step that has sampled responses."""
+    return [strip_prefix("train", row) for row in history if "train/entropy" in row]
 
 
 class HealthWarnings(Callback):
-    """Watches each step's metrics and each task's, and gives each warning once.
+    """Watches each step's metrics, and gives each warning once.
 
     A reward can recover, and entropy also falls as a task is solved. So those wait for the end.
     """
@@ -158,30 +119,33 @@ class HealthWarnings(Callback):
         self._gap = GAPS[precision]
         self._responses = responses
         self._describe = describe
-        self._steps = SampledSteps([])
-        self._given: set[tuple[str, str]] = set()
+        self._steps: list[Metrics] = []
+        self._given: set[str] = set()
 
     def on_train_begin(self, event: Event) -> None:
-        self._steps = SampledSteps(event.history)
+        self._steps = _sampled_steps(event.history)
 
     def on_step_end(self, event: Event) -> None:
         metrics = event.metrics
         if metrics["train/skipped_updates"]:
             log.warning(f"Step {event.step}: a gradient was not finite, so its update was skipped.")
         if metrics.get("train/logprob_gap", 0) > self._gap and not metrics.get("train/staleness"):
-            self._warn("gap", WHOLE)
-        self._steps.add(metrics)
-        for task, steps in self._steps.items():
-            fall = _fall(steps[-RECENT:], self._responses)
-            if fall and task == WHOLE and ("fall", WHOLE) not in self._given:
-                self._given.add(("fall", WHOLE))
+            self._warn("gap")
+        if "train/entropy" not in metrics:
+            return
+        self._steps.append(strip_prefix("train", metrics))
+        if metrics["train/truncated"] > 0.5:
+            self._warn("truncated")
+        if fall := _fall(self._steps[-RECENT:], self._responses):
+            if "fall" not in self._given:
+                self._given.add("fall")
                 log.info(self._describe(fall))
-            if steps[-1]["truncated"] > 0.5:
-                self._warn("truncated", task)
-            if len(steps) >= PATIENCE and not fall:
-                self._check_signal(task, steps, has_critic="train/value" in metrics)
+        elif len(self._steps) >= PATIENCE:
+            self._check_signal(has_critic="train/value" in metrics)
+        for task in trained_origins(metrics):
+            self._check_task(task)
 
-    def _check_signal(self, task: str, steps: Sequence[Metrics], *, has_critic: bool) -> None:
+    def _check_signal(self, *, has_critic: bool) -> None:
         def is_dead(step: Metrics) -> bool:
             """A critic's errors give advantages even where all rewards are the same."""
             return step.get("dead_groups") == 1 or (has_critic and not step.get("reward_std"))
@@ -190,29 +154,33 @@ class HealthWarnings(Callback):
             named = strip_prefix("reward", step).values()
             return not is_dead(step) and 0 in named and any(named)
 
+        steps = self._steps
         last = steps[-PATIENCE:]
         if all(map(is_dead, last)) and (not _is_solved(steps) or all(map(is_dead, steps))):
-            self._warn("no signal", task)
+            self._warn("no signal")
         if all(map(lacks_a_reward, last)) and all(step.get("correct") == 0 for step in steps):
-            self._warn("never correct", task)
+            self._warn("never correct")
+
+    def _check_task(self, task: str) -> None:
+        key = f"{task}/dead_groups"
+        is_dead = all(step[key] == 1 for step in self._steps if key in step)
+        counts = (step[f"{task}/problems"] for step in self._steps if key in step)
+        if is_dead and sum(counts) >= DEAD_GROUPS:
+            self._warn("no signal", f"In {task}: ")
 
     def on_train_end(self, event: Event) -> None:
-        history = event.history
-        for task, steps in SampledSteps(history).items():
+        if fall := find_fall(event.history, self._responses):
+            log.warning("%s %s", MESSAGES["destroyed"], self._describe(fall))
+        elif steps := _sampled_steps(event.history):
             entropy = max(step["entropy"] for step in steps[-PATIENCE:])
-            can_fall = task != WHOLE and not _is_at_best(history, f"eval/{task}/reward")
-            if task == WHOLE and (fall := find_fall(history, self._responses)):
-                log.warning("%s %s", MESSAGES["destroyed"], self._describe(fall))
-            elif can_fall and (fall := _fall(steps, self._responses)):
-                self._warn("task fell", task, fall)
-            elif entropy < COLLAPSE * steps[0]["entropy"] and not _is_solved(steps):
-                self._warn("collapse", task)
+            if entropy < COLLAPSE * steps[0]["entropy"] and not _is_solved(steps):
+                self._warn("collapse")
 
-    def _warn(self, kind: str, task: str, *values: object) -> None:
+    def _warn(self, kind: str, where: str = "") -> None:
         """What has been said of the whole run is not repeated for each task."""
-        if self._given.isdisjoint({(kind, task), (kind, WHOLE)}):
-            self._given.add((kind, task))
-            log.warning((f"In {task}: " if task else "") + MESSAGES[kind].format(*values))
+        if self._given.isdisjoint({kind, where + kind}):
+            self._given.add(where + kind)
+            log.warning(where + MESSAGES[kind])
 
 
 def _is_solved(steps: Sequence[Metrics]) -> bool:

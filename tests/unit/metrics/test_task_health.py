@@ -1,4 +1,4 @@
-"""Trouble in one task of a mix is pointed out."""
+"""A task of a mix that teaches nothing is pointed out."""
 
 from pathlib import Path
 
@@ -11,23 +11,23 @@ from ramet.metrics.health import HealthWarnings
 PROMPTS, SAMPLES = {"large": 7, "small": 1}, 8
 
 
-def figures(rewards, entropy):
+def figures(rewards):
     dead = np.ptp(rewards, axis=1) == 0
     metrics = {"reward": rewards.mean(), "reward_std": rewards.std(), "dead_groups": dead.mean()}
-    return metrics | {"entropy": entropy, "truncated": 0.0}
+    return metrics | {"entropy": 1.0, "truncated": 0.0}
 
 
-def warnings(caplog, small_rate, *, small_entropy=lambda step: 1.0, seed=0, resumed_at=0):
+def warnings(caplog, small_rate, *, seed=0, resumed_at=0):
     """Of 100 steps, in which the large task's responses are right half of the time."""
     rng, history = np.random.default_rng(seed), []
     health = HealthWarnings("fp32", 64, str)
     caplog.clear()
     for step in range(1, 101):
-        rates = {"large": 0.5, "small": small_rate(step)}
+        rates = {"large": 0.5, "small": small_rate}
         rewards = {t: rng.binomial(1, rates[t], (n, SAMPLES)) for t, n in PROMPTS.items()}
-        row = figures(np.concatenate([*rewards.values()]), 1.0) | {"skipped_updates": 0}
-        for task, entropy in {"large": 1.0, "small": small_entropy(step)}.items():
-            metrics = figures(rewards[task], entropy)
+        row = figures(np.concatenate([*rewards.values()])) | {"skipped_updates": 0}
+        for task in PROMPTS:
+            metrics = figures(rewards[task])
             metrics |= {"problems": PROMPTS[task], "correct": metrics["reward"]}
             row |= {f"{task}/{name}": value for name, value in metrics.items()}
         row = {"step": step} | {f"train/{name}": value for name, value in row.items()}
@@ -43,19 +43,11 @@ def warnings(caplog, small_rate, *, small_entropy=lambda step: 1.0, seed=0, resu
 
 @pytest.mark.parametrize("resumed_at", [0, 95])
 def test_a_task_that_teaches_nothing_is_named_once(caplog, resumed_at):
-    [warning] = warnings(caplog, lambda step: 0.0, resumed_at=resumed_at)
+    [warning] = warnings(caplog, 0.0, resumed_at=resumed_at)
     assert warning.startswith("In small: ")
     assert "nothing is learned" in warning
 
 
 def test_a_small_task_is_not_blamed_for_the_bad_luck_of_its_few_groups(caplog):
     """Two of its three groups are dead, so three in a row are in every run."""
-    assert not [text for seed in range(10) for text in warnings(caplog, lambda _: 0.05, seed=seed)]
-
-
-def test_a_task_that_has_collapsed_is_named(caplog):
-    given = warnings(caplog, lambda step: 0.8 if step < 70 else 0.2)
-    [warning] = [text for text in given if text.startswith("In ")]
-    assert warning.startswith("In small: The training reward has fallen from 0.8")
-    [warning] = warnings(caplog, lambda step: 0.5, small_entropy=lambda step: 0.95**step)
-    assert warning.startswith("In small: Entropy has collapsed")
+    assert not [text for seed in range(10) for text in warnings(caplog, 0.05, seed=seed)]
