@@ -11,7 +11,7 @@ from torch import Tensor
 from ramet.config.task import MEAN, EvalConfig
 from ramet.data.splits import Datasets
 from ramet.metrics.console import Display, duration
-from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, strip_prefix, weighted_means
+from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, weighted_means
 from ramet.rewards.records import rollout_rows
 from ramet.rollout.mix import Mix
 from ramet.rollout.worker import RolloutWorker, collect
@@ -93,8 +93,6 @@ class Evaluator:
         what = name if label == MAIN_SET else f"{name} on {label}"
         taken = duration(time.monotonic() - start)
         log.info("Evaluated %s: %s  (%s)", what, self._describe(metrics), taken)
-        for source in self._by_source(groups):
-            log.info("  Of those, %s: %s", source, self._describe(strip_prefix(source, metrics)))
         responses = f"{label} responses".strip()
         if ungraded := metrics["ungraded"]:
             total = sum(len(group.rollouts) for group in groups)
@@ -117,10 +115,7 @@ class Evaluator:
     def _metrics(self, groups: Sequence[Group]) -> Metrics:
         measure = partial(eval_metrics, ks=self.config.ks(), first_k=self.config.subsets == "first")
         metrics = measure(groups)
-        for source, members in self._by_source(groups).items():
+        # A task of a mix is a set of its own already.
+        for source, members in () if self.task_weights else by_origin(groups).items():
             metrics |= add_prefix(source, measure(members))
         return metrics
-
-    def _by_source(self, groups: Sequence[Group]) -> dict[str, list[Group]]:
-        """A task of a mix is a set of its own already."""
-        return {} if self.task_weights else by_origin(groups)

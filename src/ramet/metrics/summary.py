@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from rich import box
@@ -12,7 +13,7 @@ from ramet.config.task import MEAN
 from ramet.metrics.console import escape_control
 from ramet.metrics.rollouts import DIVERSITY, group_by, interval_names, strip_prefix
 from ramet.rewards.records import shown_response
-from ramet.types import SAVED, Metrics, Row, Stage
+from ramet.types import SAVED, Metrics, Stage
 
 SHOWN_PROBLEMS = 4
 SHOWN_CATEGORIES = 40
@@ -39,8 +40,6 @@ def score_tables(stages: Sequence[Stage], metrics: Metrics) -> dict[str, list[li
     for key in (key for key in last.metrics if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
         what = "problems" if last.name == SAVED else f"{prefix.rstrip('/') or 'held-out'} problems"
-        if not prefix and len(sources := _by_origin(last)) > 1:
-            what += f" ({', '.join(sources)} together)"
         intervals = ", with 95% intervals" if f"{prefix}correct" in last.metrics else ""
         title = f"On {last.metrics[key]:.0f} {what}{intervals}:"
         tables[title] = _rows(stages, prefix, strip_prefix("change", metrics))
@@ -129,20 +128,10 @@ def _responses(stages: Sequence[Stage]) -> list[str]:
 
 def _first_questions(stage: Stage) -> Iterator[tuple[str, str]]:
     """A few problems' ids and questions, with at least one of each task or data source."""
-    origins = _by_origin(stage)
-    for name, rows in origins.items():
+    by_task = group_by(stage.rollouts, lambda row: row.get("task"))
+    for rows in by_task.values():
         questions = distinctive_lines({row["problem"]: row["prompt"] for row in rows})
-        for problem in list(questions)[: max(1, SHOWN_PROBLEMS // len(origins))]:
-            yield problem, f"{name}: {questions[problem]}" if name else questions[problem]
-
-
-def _by_origin(stage: Stage) -> dict[str, list[Row]]:
-    """The responses of each task or data source that has scores of its own, or else all as ""."""
-
-    def origin(row: Row) -> str:
-        return row["task"] if f"{row.get('task')}/problems" in stage.metrics else ""
-
-    return group_by(stage.rollouts, origin)
+        yield from islice(questions.items(), max(1, SHOWN_PROBLEMS // len(by_task)))
 
 
 def distinctive_lines(prompts: dict[str, str]) -> dict[str, str]:

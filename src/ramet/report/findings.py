@@ -23,9 +23,9 @@ def describe_results(arms: Arms) -> ReportSection:
     lead = []
     for label, (run, *_) in arms.items():
         paragraphs = []
-        for subset, metric in run.sets.items():
+        for metric in run.sets.values():
             paragraphs.append(_progress(run, metric))
-            if run is not baseline and not run.is_mean(subset):
+            if run is not baseline:
                 paragraphs[-1] += f" {_against(baseline, run, metric, first, label)}"
         name = f"{label}: " if len(arms) > 1 else ""
         lead += [name + text for text in paragraphs or ["There is no evaluation."]]
@@ -36,29 +36,18 @@ def _progress(run: StoredRun, metric: str) -> str:
     """The levels are the logged ones, as the curves' are. Only a paired change needs rollouts."""
     values = run.columns[metric]
     first, last = min(values), max(values)
-    text = f"{_subject(run, metric, last)} is {values[last]:.3f}"
+    subset, score = split_metric(metric)
+    count = run.columns[join_metric(subset, "problems")][last]
+    text = score.replace("reward", "The mean reward")
+    text += f" on {count:,.0f} {subset or 'held-out'} problems is {values[last]:.3f}"
     if ends := [run.columns[end][last] for end in interval_names(metric) if end in run.columns]:
         text += f" ({ends[0]:.2f} to {ends[1]:.2f})"
     if first < last:
         text += f" at step {last}, and was {values[first]:.3f} at step {first}"
-        if not run.is_mean(split_metric(metric)[0]):
-            change = _difference((run, first), (run, last), metric, "a rise", "a fall")
-            text += f". The change {change}"
+        text += f". The change {_difference((run, first), (run, last), metric, 'a rise', 'a fall')}"
     for base in run.columns.get(metric.replace("eval/", "base/", 1), {}).values():
         text += f". The base model's is {base:.3f}"
     return f"{text}."
-
-
-def _subject(run: StoredRun, metric: str, step: int) -> str:
-    subset, score = split_metric(metric)
-    if run.is_mean(subset):
-        weights = ", ".join(f"{task} {w:g}" for task, w in run.config.task_weights().items())
-        return f"The weighted mean of the tasks' {score} (weights: {weights})"
-    count = run.columns[join_metric(subset, "problems")][step]
-    sources = [name for name in run.origins if name in run.sets]
-    pooled = f" ({', '.join(sources)} together)" if not subset and len(sources) > 1 else ""
-    what = f"{count:,.0f} {subset or 'held-out'} problems{pooled}"
-    return f"{score.replace('reward', 'The mean reward')} on {what}"
 
 
 def _against(baseline: StoredRun, run: StoredRun, metric: str, first: str, label: str) -> str:

@@ -45,18 +45,15 @@ def write_report(
         for label, seeds in arms.items()
         for run in seeds
     }
-    states = [
-        [name, run.progress, str(run.info.get("hardware", {}).get("device", ""))]
-        for name, run in runs.items()
-    ]
+    states = [[name, run.progress] for name, run in runs.items()]
     pages = [run.folder.report.resolve() for run in runs.values()]
     links = [_link(path, page) if page.is_file() else "" for page in pages]
-    listed = Table("Runs", ["Run", "State", "Device"], states, links=links)
+    listed = Table("Runs", ["Run", "State"], states, links=links)
     # A seed's page is written before its study's, so this link cannot wait for its target.
-    is_seed = not comparison and len(runs) == 1 and next(iter(runs.values())).study_arms()
+    study = not comparison and len(runs) == 1 and next(iter(runs.values())).study
     page = _template().render(
         title=title,
-        study=_link(path, pages[0].parents[2] / "report.html") if is_seed else "",
+        study=_link(path, study / "report.html") if study else "",
         notices=[f"{name} {text}" for name, run in runs.items() for text in run.notices()],
         sections=[*shown, ReportSection("Runs", tables=[listed])],
         warnings=_warnings(runs),

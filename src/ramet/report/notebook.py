@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from ramet.metrics.callbacks import Callback, Event, Pacer
 from ramet.metrics.console import CellOutput
@@ -12,36 +12,28 @@ from ramet.report.plots import Chart, Line, draw_row
 from ramet.types import Metrics
 
 
-def curve(history: Sequence[Metrics], title: str, names: Mapping[str, str]) -> Chart:
-    """`names` has the metric of each line, by its label."""
+def curve(history: Sequence[Metrics], title: str, names: Iterable[str]) -> Chart:
+    """A chart with a line for each of these metrics."""
     lines = []
-    for colour, (label, name) in enumerate(names.items()):
+    for colour, name in enumerate(names):
         rows = [row for row in history if name in row]
         ends = interval_names(name)
         band = [(row[ends[0]], row[ends[1]]) for row in rows if ends and ends[0] in row]
         steps, values = [row["step"] for row in rows], [row[name] for row in rows]
-        lines.append(Line(label, steps, values, band, colour))
+        lines.append(Line(name, steps, values, band, colour))
     return Chart(title, lines)
 
 
 def usual_curves(history: Sequence[Metrics]) -> list[Chart]:
-    """The training reward, or else the loss, and the held-out pass@k, or else the reward.
-
-    Several tasks or data sources each have their own lines.
-    """
+    """Each task's training reward, or else the loss, and each set's pass@k, or else its reward."""
     known = dict.fromkeys(name for row in history for name in row)
-    if not (whole := next((name for name in ("train/reward", "train/loss") if name in known), "")):
+    if not (whole := [name for name in ("train/reward", "train/loss") if name in known]):
         return []
-    origins = trained_origins(known)
-    trained = {task: name for task in origins if (name := f"train/{task}/reward") in known}
+    trained = [f"train/{task}/reward" for task in trained_origins(known)]
+    trained = [name for name in trained if name in known] or whole[:1]
     passes = [name for name in known if re.fullmatch(r"eval/pass@\d+", name)]
-    leading = leading_scores(known)
-    shown = [*leading.values()] if origins else passes[:1] + passes[-1:] or [leading.get("", "")]
-    held_out = {name.removeprefix("eval/"): name for name in shown if name}
-    charts = [
-        curve(history, whole, trained or {whole.removeprefix("train/"): whole}),
-        curve(history, "Held-out problems", held_out),
-    ]
+    held_out = dict.fromkeys([*leading_scores(known).values(), *passes[-1:]])
+    charts = [curve(history, "Training", trained), curve(history, "Held-out problems", held_out)]
     return [chart for chart in charts if chart.lines]
 
 

@@ -177,15 +177,11 @@ def _height(chart: Chart | Effects, curves_inches: float) -> float:
 def _plot_curves(chart: Chart, axes: Any) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    for i, line in enumerate(chart.lines):
+    for line in chart.lines:
         marker = "o" if len(line.x) <= FEW_POINTS else ""
         style = marker + ("--" if line.dashed else "-")
-        # A line that later ones would hide is wider, and shows around them.
-        points = {*zip(line.x, line.y, strict=True)}
-        shared = (len(points & {*zip(o.x, o.y, strict=True)}) for o in chart.lines[i + 1 :])
-        width = 1.5 + 2 * min(3, sum(2 * count > len(points) for count in shared))
         label = escape_control(line.label)
-        axes.plot(line.x, line.y, style, color=colour(line), label=label, lw=width, ms=width + 1.5)
+        axes.plot(line.x, line.y, style, color=colour(line), label=label, markersize=3)
         if line.band:
             low, high = zip(*line.band, strict=True)
             axes.fill_between(line.x, low, high, color=colour(line), alpha=0.16, linewidth=0)

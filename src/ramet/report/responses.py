@@ -36,18 +36,13 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
     has_keys = all("key" in row for row in saved)
     by_problem = group_by(saved, lambda r: r["key"] if has_keys else (r["problem"], r["prompt"]))
     questions = distinctive_lines({row["prompt"]: row["prompt"] for row in saved})
-    origins = {name for run, *_ in arms.values() for name in run.origins}
+    prefix = f"{subset}/" if subset else ""  # The ids of a mix have it already.
     for number, copies in enumerate(by_problem.values()):
         rows = [row for row, *_ in group_by(copies, itemgetter("arm", "step")).values()]
         by_arm = group_by(rows, itemgetter("arm"))
         same = group_by(rows, lambda row: (row["step"], row["verdict"], response_with_turns(row)))
-        problem, task = rows[0]["problem"], rows[0].get("task")
-        label = subset or (task if task in origins else "")
         yield {
-            "id": problem
-            if not label or problem.startswith(f"{label}/")
-            else f"{label} · {problem}",
-            "task": label,
+            "id": prefix + rows[0]["problem"].removeprefix(prefix),
             "text": questions[rows[0]["prompt"]].strip() or rows[0]["prompt"],
             "prompt": "" if number else rows[0]["prompt"],
             "gold": "" if (gold := rows[0].get("ground_truth")) is None else str(gold),

@@ -45,7 +45,7 @@ class Result:
         for name in names:
             if name not in known:
                 raise UsageError(f"The run has no metric {name!r}.{suggestion(name, known)}")
-        charts = [curve(self.history, name, {name.rpartition("/")[2]: name}) for name in names]
+        charts = [curve(self.history, name, [name]) for name in names]
         if not (charts := charts or usual_curves(self.history)):
             raise UsageError("There are no steps to plot. The scores are in `metrics`.")
         return draw_row(charts)

@@ -3,17 +3,14 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
-from ramet.config.task import MEAN
 from ramet.metrics.console import duration
-from ramet.metrics.rollouts import group_by, interval_names
+from ramet.metrics.rollouts import interval_names, trained_origins
 from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
-from ramet.report.stored import Arms, StoredRun, arm_colours, has_seeds
-from ramet.runs.scores import join_metric, split_metric
-from ramet.types import ONLY_TASK
+from ramet.report.stored import Arms, StoredRun, has_seeds
+from ramet.runs.scores import join_metric
 
 MAX_POINTS = 300
 MAX_ROWS = 100
@@ -54,11 +51,8 @@ class Curves:
 
     def __init__(self, arms: Arms) -> None:
         self.arms = arms
-        self.firsts = [run for run, *_ in arms.values()]
-        self.names = [*dict.fromkeys(n for runs in arms.values() for r in runs for n in r.columns)]
-        self.tasks = [*dict.fromkeys(t for r in self.firsts for t in r.config.tasks or [ONLY_TASK])]
-        self.origins = [*dict.fromkeys(name for run in self.firsts for name in run.origins)]
-        self._colours = arm_colours(arms)
+        self.names = dict.fromkeys(n for runs in arms.values() for r in runs for n in r.columns)
+        self.sets = dict.fromkeys(subset for run, *_ in arms.values() for subset in run.sets)
 
     def matching(self, pattern: str) -> list[Chart]:
         return [self._chart(name) for name in self.names if re.fullmatch(pattern, name)]
@@ -69,33 +63,28 @@ class Curves:
         return sorted({int(match[2]) for match in matches if match})
 
     def _chart(self, name: str) -> Chart:
-        title = TRAINING.get(name, name)
-        if any(run.is_mean(split_metric(name)[0]) for run in self.firsts):
-            title += ", the weighted mean of the tasks"
         lines = (
-            _line(label, runs, name, self._colours[label], interval=not has_seeds(self.arms))
-            for label, runs in self.arms.items()
+            _line(label, runs, name, colour, interval=not has_seeds(self.arms))
+            for colour, (label, runs) in enumerate(self.arms.items())
         )
-        return Chart(title, [line for line in lines if line.x])
+        return Chart(TRAINING.get(name, name), [line for line in lines if line.x])
 
 
 def build_sections(started: Arms, metrics: Collection[str] = ()) -> list[ReportSection]:
     """`metrics` are those that a study is judged by."""
     arms = {label: _furthest(runs) for label, runs in started.items()}
     curves = Curves(arms)
-    learning = _learning(curves, metrics)
-    if any(len(arms[label]) < len(runs) for label, runs in started.items()):
-        behind = " From here on, a run that is behind the others of its arm is left out."
-        learning = replace(learning, note=learning.note + behind)
-    origins = "|".join(curves.origins)
-    by_task = {n.replace("/", f"/({origins})/"): f"{t}, by task" for n, t in TRAINING.items()}
-    pooled = f"These are of {', '.join(curves.origins)} together." if origins else ""
+    tasks = "|".join(trained_origins(curves.names))
+    by_task = {n.replace("/", f"/({tasks})/"): f"{t}, by task" for n, t in TRAINING.items()}
+    learning = [*_held_out(curves, metrics), *curves.matching(f"train/(({tasks})/)?reward")]
+    named_rewards = curves.matching(f"train/(({tasks})/)?reward/.+")
     sections = [
-        learning,
+        ReportSection("Learning", learning, note=_learning_note(curves, started)),
         _diversity(curves),
-        ReportSection("Rewards", _named_rewards(curves)),
+        # The only reward is drawn already, as the training reward.
+        ReportSection("Rewards", named_rewards if len(named_rewards) > 1 else []),
         ReportSection("By task", _charts_by_arm(arms, by_task)),
-        ReportSection("Training", curves.matching("|".join(TRAINING)), note=pooled),
+        ReportSection("Training", curves.matching("|".join(TRAINING))),
         ReportSection("Prompts and curriculum", _charts_by_arm(arms, SAMPLERS)),
         ReportSection("By category", [], _scores(curves, "category", ".+"), CATEGORIES),
         ReportSection("By prompt family", tables=_scores(curves, "family", "[^/]+")),
@@ -104,43 +93,32 @@ def build_sections(started: Arms, metrics: Collection[str] = ()) -> list[ReportS
     return [section for section in sections if section.charts or section.tables]
 
 
-def _learning(curves: Curves, metrics: Collection[str]) -> ReportSection:
-    """Each set's held-out scores, and each task's training reward."""
-    leading = {*metrics, *(name for run in curves.firsts for name in run.sets.values())}
-    ks = curves.ks("pass") if any("pass@" in name for name in leading) else []
-    patterns = [*map(re.escape, leading), *(f"eval/([^/]+/)?pass@{k}" for k in ks[:1] + ks[-1:])]
-    charts = curves.matching("|".join(patterns))
-    is_study = has_seeds(curves.arms)
-    band = "the range of the seeds" if is_study else "a 95% interval over the problems"
-    note = f"{PASS_AT_K if ks else ''} A band is {band}." if ks or is_study else ""
-    weights = [run.config.task_weights() for run in curves.firsts]
-    if any(each != weights[0] for each in weights):
-        charts = [chart for chart in charts if not chart.title.startswith(f"eval/{MEAN}/")]
-        note += " The runs weigh their tasks differently, so their weighted means are not drawn."
-    charts += [chart for task in curves.tasks for chart in _by_k(curves.arms, task, ks)]
-    ungraded = curves.matching("eval/([^/]+/)?ungraded")
-    charts += [chart for chart in ungraded if any(any(line.y) for line in chart.lines)]
-    charts += [] if all(weights) else curves.matching("train/reward")
-    charts += curves.matching(f"train/({'|'.join(curves.origins)})/reward")
-    return ReportSection("Learning", charts, note=note)
+def _held_out(curves: Curves, metrics: Collection[str]) -> list[Chart]:
+    """Each set's leading score and its pass@k at the largest k, by step, and pass@k against k."""
+    ks = curves.ks("pass")
+    leading = [name for run, *_ in curves.arms.values() for name in run.sets.values()]
+    largest = [join_metric(subset, f"pass@{k}") for subset in curves.sets for k in ks[-1:]]
+    charts = curves.matching("|".join(map(re.escape, [*metrics, *leading, *largest])))
+    return charts + [chart for subset in curves.sets for chart in _by_k(curves.arms, subset, ks)]
+
+
+def _learning_note(curves: Curves, started: Arms) -> str:
+    notes = [PASS_AT_K] if curves.ks("pass") else []
+    if has_seeds(curves.arms):
+        notes.append("A band is the range of the seeds.")
+    elif notes:
+        notes.append("A band is a 95% interval over the problems.")
+    if any(len(curves.arms[label]) < len(runs) for label, runs in started.items()):
+        notes.append("From here on, a run that is behind the others of its arm is left out.")
+    return " ".join(notes)
 
 
 def _diversity(curves: Curves) -> ReportSection:
-    """Charts with the same lines are drawn once, under all their titles."""
-    prefixes = "|".join(join_metric(task, "") for task in curves.tasks)
     most = max(curves.ks("clusters"), default=0)
-    by_kind = {kind: curves.matching(f"({prefixes}){kind}@{most}") for kind in DIVERSITY}
-    twins = group_by((c for charts in by_kind.values() for c in charts), lambda c: repr(c.lines))
-    charts = [replace(same[0], title=" = ".join(c.title for c in same)) for same in twins.values()]
-    note = " ".join(text for kind, text in DIVERSITY.items() if by_kind[kind])
-    return ReportSection("Diversity", charts, note=note)
-
-
-def _named_rewards(curves: Curves) -> list[Chart]:
-    """A task's only reward is drawn already, as its training reward."""
-    prefixes = [f"train/{task}".rstrip("/") for task in curves.tasks]
-    by_task = (curves.matching(f"{prefix}/reward/.+") for prefix in prefixes)
-    return [chart for charts in by_task if len(charts) > 1 for chart in charts]
+    kinds = [kind for kind in DIVERSITY if curves.ks(kind)]
+    scores = "|".join(join_metric(name, f"{kind}@{most}") for name in curves.sets for kind in kinds)
+    note = " ".join(DIVERSITY[kind] for kind in kinds)
+    return ReportSection("Diversity", curves.matching(scores), note=note)
 
 
 def _furthest(runs: Sequence[StoredRun]) -> list[StoredRun]:
@@ -179,20 +157,15 @@ def _before_and_after(runs: Sequence[StoredRun], name: str) -> list[float]:
     return [fmean(values[end(values)] for values in by_run) for end in ends if by_run]
 
 
-def _by_k(arms: Arms, task: str, ks: Sequence[int]) -> list[Chart]:
-    lines: list[Line] = []
-    for (label, runs), colour in zip(arms.items(), arm_colours(arms).values(), strict=True):
-        names = {k: join_metric(task, f"pass@{k}") for k in ks}
+def _by_k(arms: Arms, subset: str, ks: Sequence[int]) -> list[Chart]:
+    lines = []
+    for colour, (label, runs) in enumerate(arms.items()):
+        names = {k: join_metric(subset, f"pass@{k}") for k in ks}
         by_k = {k: means for k in ks if (means := _before_and_after(runs, names[k]))}
         for when, y in zip(("before", "after"), zip(*by_k.values(), strict=False), strict=False):
             name = f"{label}, {when}" if len(arms) > 1 else when
-            line = Line(name, [*by_k], [*y], [], colour, dashed=when == "before")
-            twins = [i for i, other in enumerate(lines) if other.dashed and other.y == line.y]
-            if twins and line.dashed:  # Arms that share a warm start share this line.
-                lines[twins[0]] = replace(line, label=when, colour=len(COLOURS) - 1)
-            else:
-                lines.append(line)
-    title = "pass@k against k, before and after RL" + (f": {task}" if task else "")
+            lines.append(Line(name, [*by_k], [*y], [], colour, dashed=when == "before"))
+    title = "pass@k against k, before and after RL" + (f": {subset}" if subset else "")
     return [Chart(title, lines, "k")] if len(ks) > 1 and lines else []
 
 
@@ -212,28 +185,25 @@ def _charts_by_arm(arms: Arms, kinds: Mapping[str, str]) -> list[Chart]:
 
 
 def _scores(curves: Curves, kind: str, pattern: str) -> list[Table]:
-    """A table for each task. Arms that had different numbers of problems each have their count."""
-    tables = []
-    for task in curves.tasks:
-        by_reward = any(run.sets.get(task, "").endswith("/reward") for run in curves.firsts)
-        score = "reward" if by_reward else "pass@1"
-        wanted = f"({join_metric(task, kind)}/({pattern}))/{score}"
-        matches = [match for name in curves.names if (match := re.fullmatch(wanted, name))]
-        rows = [_score_row(curves.arms, *match.group(0, 1, 2)) for match in matches[:MAX_ROWS]]
-        note = f"{score.replace('reward', 'The mean reward')}, in the first and latest evaluation."
-        if len(matches) > len(rows):
-            note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
-        where = f" in {task}" if task else ""
-        header = [kind.title() + where, "Problems", *curves.arms]
-        tables += [Table(f"By {kind}{where}", header, rows, note)] if rows else []
-    return tables
+    """A row for each category or family of each set."""
+    wanted = f"eval/([^/]+/)?{kind}/({pattern})/problems"
+    matches = [match for name in curves.names if (match := re.fullmatch(wanted, name))]
+    rows = [_score_row(curves, match) for match in matches[:MAX_ROWS]]
+    note = "In the first and the latest evaluation."
+    if len(matches) > len(rows):
+        note += f" These are the first {len(rows)} of {len(matches)}; metrics.jsonl has all."
+    header = [kind.title(), "Problems", "Score", *curves.arms]
+    return [Table(f"By {kind}", header, rows, note)] if rows else []
 
 
-def _score_row(arms: Arms, metric: str, prefix: str, label: str) -> list[str]:
-    counts = [max(_before_and_after(runs, f"{prefix}/problems") or [0]) for runs in arms.values()]
+def _score_row(curves: Curves, count: re.Match[str]) -> list[str]:
+    """Arms that had different numbers of problems each have their count."""
+    arms, prefix = curves.arms.values(), count[0].removesuffix("problems")
+    counts = [max(_before_and_after(runs, count[0]) or [0]) for runs in arms]
     problems = " / ".join(f"{n:.0f}" for n in (counts if len({*counts}) > 1 else counts[:1]))
-    scores = ([f"{v:.3f}" for v in _before_and_after(runs, metric)] for runs in arms.values())
-    return [label, problems, *map(" → ".join, scores)]
+    score = "pass@1" if f"{prefix}pass@1" in curves.names else "reward"
+    ends = ([f"{value:.3f}" for value in _before_and_after(runs, prefix + score)] for runs in arms)
+    return ["".join(count.groups("")), problems, score, *map(" → ".join, ends)]
 
 
 def _times(arms: Arms) -> list[Table]:

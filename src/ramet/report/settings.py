@@ -15,7 +15,6 @@ def describe_settings(arms: Arms) -> ReportSection:
     by_arm = [_settings(run) for run, *_ in arms.values()]
     ignored = ("out", "warmstart.reuse", *(["seed"] if has_seeds(arms) else []))
     differing, changed, lead = [], [], []
-    by_task: dict[str, dict[str, str]] = {}
     for key in dict.fromkeys(key for settings in by_arm for key in settings if key not in ignored):
         values = [settings.get(key, "") for settings in by_arm]
         shown = [hide_folders(str(value)) for value in values]
@@ -24,17 +23,11 @@ def describe_settings(arms: Arms) -> ReportSection:
             differing.append([key, *shown])
         elif key in MAIN_SETTINGS or field is None:
             lead.append(f"{MAIN_SETTINGS.get(key, key)}: {shown[0]}.")
-        elif key.startswith("tasks.") and (values[0] != field.default or key.endswith(".weight")):
-            _, task, name = key.split(".", 2)
-            by_task.setdefault(task, {})[name] = shown[0]
         elif values[0] != field.default:
             changed.append([key, shown[0]])
     lead += ["They have the same settings."] if len(arms) > 1 and not differing else []
-    names = dict.fromkeys(name for settings in by_task.values() for name in settings)
-    of_tasks = [[name, *(each.get(name, "") for each in by_task.values())] for name in names]
     tables = [
         Table("Settings that differ", ["Differs in", *arms], differing),
-        Table("Tasks", ["Setting", *by_task], of_tasks),
         Table("Settings", ["Setting", "Value"], changed, folded="Others that are not the default"),
     ]
     return ReportSection("Settings", tables=[t for t in tables if t.rows], lead=[" ".join(lead)])

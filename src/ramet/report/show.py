@@ -1,17 +1,16 @@
 """`ramet show`: one group of a run's responses, with their rewards and advantages."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterator
 
 from ramet.errors import UsageError, suggestion
-from ramet.metrics.rollouts import SavedGroup, group_by, is_graded, split_groups
+from ramet.metrics.rollouts import SavedGroup, is_graded, split_groups
 from ramet.rewards.records import message_text, shown_response
 from ramet.runs.folder import RunFolder
 from ramet.types import Row
 
 LISTED = 12
-"""The most other problems or tasks of the step that are named."""
+"""The most other problems of the step that are named."""
 
 
 def describe_group(
@@ -21,9 +20,8 @@ def describe_group(
     problems: set[str] = set()
     tasks: set[str] = set()
     for title, groups in _files(run, step):
-        by_task = group_by(groups, lambda group: str(group[0].get("task", "")))
-        tasks.update(by_task)
-        chosen = groups if task is None else by_task.get(task, [])
+        tasks.update(group[0].get("task", "") for group in groups)
+        chosen = [group for group in groups if task in (None, group[0].get("task"))]
         problems.update(group[0]["problem"] for group in chosen)
         fitting = [
             group
@@ -33,11 +31,11 @@ def describe_group(
         ]
         if fitting:
             shown = max(fitting, key=lambda group: any(row["advantage"] for row in group))
-            title += f", task {shown[0]['task']}" if len(by_task) > 1 else ""
-            others = {g[0]["problem"]: g for g in chosen if g is not shown}
-            rows = {name: [row for g in members for row in g] for name, members in by_task.items()}
-            lists = [_list("--problem", others), _list("--task", rows if len(rows) > 1 else {})]
-            return "\n\n".join([*_describe(title, shown, wrong=wrong), *filter(None, lists)])
+            title += f", task {shown[0].get('task')}" if len(tasks) > 1 else ""
+            blocks = [*_describe(title, shown, wrong=wrong)]
+            if others := [group[0]["problem"] for group in fitting if group is not shown]:
+                blocks.append(f"Others for --problem include: {', '.join(others[:LISTED])}.")
+            return "\n\n".join(blocks)
     where = f"{run.path}" if step is None else f"Step {step} of {run.path}"
     if not tasks:
         steps = run.rollout_steps("train")
@@ -99,23 +97,6 @@ def _describe(title: str, group: SavedGroup, *, wrong: bool) -> Iterator[str]:
             remark = row.get("failure") or row["feedback"]
             remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
             yield f"{number}. {verdict}\n{_quoted(response_with_turns(row))}{remark}"
-
-
-def _list(flag: str, choices: Mapping[str, Sequence[Row]]) -> str:
-    """What else the flag could name, each with its correct responses or else its mean reward."""
-    names, kinds = [], set()
-    for name, rows in list(choices.items())[:LISTED]:
-        graded = [row for row in rows if is_graded(row)]
-        if verdicts := [row["correct"] for row in graded if row["correct"] is not None]:
-            names.append(f"{name} ({sum(verdicts)}/{len(verdicts)})")
-            kinds.add("correct responses")
-        else:
-            rewards = [row["reward"] for row in graded]
-            names.append(f"{name} ({_number(fmean(rewards) if rewards else None)})")
-            kinds.add("mean rewards")
-    more = f" and {len(choices) - LISTED} more" if len(choices) > LISTED else ""
-    text = f"For {flag}, with their {' or '.join(sorted(kinds))}: {', '.join(names)}{more}."
-    return textwrap.fill(text, 100, break_on_hyphens=False) if choices else ""
 
 
 def _quoted(text: str) -> str:

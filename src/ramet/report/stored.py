@@ -1,23 +1,19 @@
 """Runs as a report reads them."""
 
-import json
 import math
 import os
 import re
-import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.task import MEAN
 from ramet.errors import UsageError
-from ramet.metrics.rollouts import leading_scores, trained_origins
-from ramet.report.plots import COLOURS
+from ramet.metrics.rollouts import leading_scores
 from ramet.runs.folder import STUDY_MANIFEST, RunFolder
+from ramet.runs.scores import join_metric
 
 
 @dataclass(frozen=True)
@@ -55,20 +51,13 @@ class StoredRun:
     def sets(self) -> dict[str, str]:
         """The metric that leads each set in the latest evaluation. The main set is named ""."""
         step = max(self.evaluations, default=0)
-        return leading_scores(name for name, values in self.columns.items() if step in values)
+        names = [name for name, values in self.columns.items() if step in values]
+        leading = leading_scores(names)  # With the mean of a mix, which is no set.
+        return {name: leading[name] for name in leading if join_metric(name, "problems") in names}
 
     @cached_property
     def config(self) -> Config:
         return self.folder.trained_config()
-
-    @cached_property
-    def origins(self) -> list[str]:
-        """The tasks of a mix, or the data sources that one task's problems are scored apart by."""
-        named = [name for name in self.sets if name and name not in self.config.eval.sets]
-        return [*self.config.tasks] or [*dict.fromkeys(named + trained_origins(self.columns))]
-
-    def is_mean(self, subset: str) -> bool:
-        return subset == MEAN and bool(self.config.tasks)
 
     @property
     def ended_early(self) -> bool:
@@ -87,23 +76,20 @@ class StoredRun:
     @property
     def name(self) -> str:
         path = self.folder.path.resolve()
-        return "/".join(path.parts[-3:]) if self.study_arms() else path.name
+        return "/".join(path.parts[-3:]) if self.study else path.name
 
-    def study_arms(self) -> list[str]:
-        """The arms of the study that it is a run of, if any."""
-        path = self.folder.path.resolve().parent
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            arms: list[str] = json.loads((path.parent / STUDY_MANIFEST).read_bytes())["arms"]
-            return arms if path.name in arms else []
-        return []
+    @property
+    def study(self) -> Path | None:
+        """The folder of the study that it is a run of."""
+        path = self.folder.path.resolve().parent.parent
+        return path if (path / STUDY_MANIFEST).is_file() else None
 
     def notices(self) -> list[str]:
         """What its figures lack, in words that follow its name."""
         texts = [] if self.info["finished"] else [f"is {self.progress}."]
-        for subset, metric in self.sets.items():
+        for subset in self.sets:
             step = self.evaluations[-1]
-            prefix = metric.rpartition("/")[0]
-            if count := self.columns.get(f"{prefix}/ungraded", {}).get(step):
+            if count := self.columns.get(join_metric(subset, "ungraded"), {}).get(step):
                 responses = f"{count:,.0f} of its {subset or 'held-out'} responses at step {step}"
                 texts.append(f"could not grade {responses}, and its figures leave them out.")
         return texts
@@ -125,23 +111,9 @@ def read_runs(folders: Sequence[Path]) -> Arms:
     arms = {}
     for path in paths:
         if (run := StoredRun.read(RunFolder(path))) is None:
-            alone = (path / STUDY_MANIFEST).is_file()
-            why = "a study, which has a report to itself" if alone else "not a run's folder"
-            raise UsageError(f"{path} is {why}. Give run folders, or the folder of one study.")
+            raise UsageError(f"{path} holds no run. Give run folders, or the folder of one study.")
         arms[path.relative_to(root).as_posix() if len(paths) > 1 else run.name] = [run]
     return arms
-
-
-def arm_colours(arms: Arms) -> dict[str, int]:
-    """An arm has one colour on every page: by its place in its study, or else by its name."""
-    colours: dict[str, int] = {}
-    for label, (run, *_) in arms.items():
-        path = run.folder.path.resolve()
-        listed = run.study_arms()
-        wanted = listed.index(path.parent.name) if listed else zlib.crc32(os.fsencode(path.name))
-        choices = [(wanted + i) % (len(COLOURS) - 1) for i in range(len(COLOURS))]
-        colours[label] = next((n for n in choices if n not in colours.values()), choices[0])
-    return colours
 
 
 def has_seeds(arms: Arms) -> bool:

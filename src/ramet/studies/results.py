@@ -15,10 +15,10 @@ import numpy as np
 from ramet.config.load import task_key
 from ramet.errors import UsageError
 from ramet.metrics.estimators import interval
-from ramet.metrics.rollouts import generated_tokens
+from ramet.metrics.rollouts import generated_tokens, trained_origins
 from ramet.report.html import write_report
 from ramet.report.plots import Effect, Effects, ReportSection, Table
-from ramet.report.stored import StoredRun, arm_colours
+from ramet.report.stored import StoredRun
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import FORMAT, STUDY_MANIFEST, RunFolder
 from ramet.runs.scores import (
@@ -264,11 +264,11 @@ def write_study_report(
     arms = {arm: started for arm, runs in stored.items() if (started := [r for r in runs if r])}
     summary = study.summarise(manifest)
     summaries = [*summary["tasks"].values()] if "tasks" in summary else [summary]
-    effects = [_effects(each, arm_colours(arms)) for each in summaries]
+    effects = [_effects(each, [*arms]) for each in summaries]
     charts = [chart for chart in effects if chart.rows]
     tables = [_table(each, len(manifest.seeds)) for each in summaries]
     general = NOTE.format("arms and tasks" if "tasks" in summary else "arms")
-    sources = next((run.origins for run, *_ in arms.values()), [])
+    sources = next((trained_origins(run.columns) for run, *_ in arms.values()), [])
     if sources and not split_metric(summaries[0]["metric"])[0]:
         general += f" It judges {', '.join(sources)} together. For one, use --metric NAME/pass@1."
     tables[-1] = replace(tables[-1], note=f"{tables[-1].note} {general}".strip())
@@ -285,7 +285,8 @@ def write_study_report(
     return comparison
 
 
-def _effects(summary: dict[str, Any], colours: Mapping[str, int]) -> Effects:
+def _effects(summary: dict[str, Any], drawn: Sequence[str]) -> Effects:
+    """An arm has the colour of its curves, by its place among those that are `drawn`."""
     first = summary["arms"][summary["baseline"]]["seeds"]
     rows = []
     for name, arm in summary["arms"].items():
@@ -293,7 +294,7 @@ def _effects(summary: dict[str, Any], colours: Mapping[str, int]) -> Effects:
             low, high = arm["difference_low"], arm["difference_high"]
             seeds = [value - first[seed] for seed, value in arm["seeds"].items() if seed in first]
             interval = None if low is None else (low, high)
-            rows.append(Effect(name, arm["difference"], interval, seeds, colours[name]))
+            rows.append(Effect(name, arm["difference"], interval, seeds, drawn.index(name)))
     return Effects(f"{summary['metric']}: difference from {summary['baseline']}", rows)
 
 

@@ -34,16 +34,15 @@ def test_a_mix_in_the_terminal_the_result_and_a_logger(command, llama, capsys):
     for task in WEIGHTS:
         assert f"On 3 {task} problems" in out
         assert f"On 3 {task} problems" in result._repr_html_()
-        assert len(re.findall(f"(?m)^{task}: ", out)) == 2
 
     trained, evaluated = (
         {o.get_label(): o.get_ydata() for o in a.lines} for a in result.plot().axes
     )
     rows = read_rows(RUN / "rollouts/train-2.jsonl")
-    for task, curve in trained.items():
-        assert curve[-1] == pytest.approx(mean_reward(r for r in rows if r["task"] == task))
-    assert trained.keys() == WEIGHTS.keys()
-    assert list(evaluated) == ["sums/pass@1", "turns/reward", "mean/reward"]
+    for task in WEIGHTS:
+        wanted = mean_reward(row for row in rows if row["task"] == task)
+        assert trained[f"train/{task}/reward"][-1] == pytest.approx(wanted)
+    assert list(evaluated) == ["eval/sums/pass@1", "eval/turns/reward", "eval/mean/reward"]
 
     assert "train/correct" not in result.metrics
     is_dead = len({row["reward"] for row in rows if row["task"] == "sums"}) == 1
@@ -65,9 +64,6 @@ def test_show_takes_a_task_and_gives_each_turn_its_reward_and_advantage(command,
     assert out.startswith(f"Step 1, task turns, problem {first['problem']}\n")
     turns = re.findall(r"\[assistant, (.*?)\]", out)[:2]
     assert turns == ["turn 1, reward 1, advantage +0.25", "turn 2, reward 2, advantage -0.50"]
-    right = sum(row["correct"] for row in rows if row["task"] == "sums")
-    assert f"sums ({right}/4)" in out
-    assert "turns (3)" in out
     out = command("show", RUN, "--task", "sums", "--step", 0)[1]
     assert out.startswith(
         f"The evaluation at step 0, task sums, problem {held_out('sums', 0)[0]['problem']}"
@@ -92,12 +88,9 @@ def test_one_tasks_data_sources_are_shown_apart(train, command):
     out, _ = train("--steps", 1)
     tasks = [row["task"] for row in read_rows(RUN / "rollouts/eval-1.jsonl")[::4]]
     page = html.unescape((RUN / "report.html").read_text())
-    assert re.search(r"On 12 held-out problems \([ab], [ab] together\)", out)
-    assert re.search(r"on 12 held-out problems \([ab], [ab] together\) is", page)
     for source, rate in {"a": "1.000", "b": "0.000"}.items():
         assert f"On {tasks.count(source)} {source} problems" in out
         assert re.search(
             rf"on {tasks.count(source)} {source} problems is {rate} .* change is \+0", page
         )
-        assert f"<option>{source}</option>" in page
         assert f", task {source}, " in command("show", RUN, "--task", source, "--step", 0)[1]

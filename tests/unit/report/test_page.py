@@ -163,10 +163,8 @@ def test_a_real_studys_page_and_its_seeds_link_to_each_other(train, command, rep
     assert settings.inner_text().split() == ["optim.lr", "0.0", "0.01"]
     assert "from each arm's seed-5" in page.inner_text("body")
     assert_nothing_is_cut(page)
-    colour = page.locator(".legend span", has_text=long).first.locator("i").get_attribute("style")
     page.click(f"a:text('{long}/seed-5')")
     assert page.inner_text("h1") == f"study/{long}/seed-5"
-    assert page.locator(".legend i").first.get_attribute("style") == colour
     page.click("text=The study that this run belongs to")
     assert page.inner_text("h1") == "study"
 
@@ -358,28 +356,18 @@ def test_every_problem_is_found_with_its_gold_answer_and_a_filter_outlasts_a_rel
 
 
 @pytest.mark.charts
-def test_a_mix_has_each_tasks_result_curves_settings_and_responses(command, llama, report):
+def test_a_mix_has_each_tasks_result_curves_and_responses(command, llama, report):
     train_mix(llama)
     page = report(RUN)
-    *results, mean, _ = leads(page)
-    rewards = {}
+    *results, _ = leads(page)
     for task, text in zip(WEIGHTS, results, strict=True):
         rows = read_rows(RUN / f"rollouts/{task}/eval-2.jsonl")
-        rewards[task] = fmean(row["reward"] for row in rows)
-        level = fmean(row["correct"] for row in rows) if task == "sums" else rewards[task]
+        level = fmean(row["correct" if task == "sums" else "reward"] for row in rows)
         assert f"on 3 {task} problems is {level:.3f} " in text
         trained = [row for row in read_rows(RUN / "rollouts/train-2.jsonl") if row["task"] == task]
         shown = values_at(page, chart(page, f"train/{task}/reward"), 0.98)
         assert shown == ["step 2", f"run: {fmean(row['reward'] for row in trained):.4g}"]
-        page.select_option("[name=task]", task)
+        page.fill("[name=words]", f"{task}/")
         assert page.locator(".id").all_inner_texts() == [row["problem"] for row in rows[::2]]
-    level = fmean(rewards.values(), WEIGHTS.values())
-    assert mean.startswith(
-        f"The weighted mean of the tasks' reward (weights: sums 1, turns 3) is {level:.3f}"
-    )
     assert "[assistant, turn 2, reward 2] " in page.locator("article").first.inner_text()
-    captions = page.locator("figcaption").all_inner_texts()
-    assert "eval/mean/reward, the weighted mean of the tasks" in captions
-    assert "train/reward" not in captions
-    assert page.locator("tr", has_text="weight").inner_text().split() == ["weight", "1.0", "3.0"]
     assert_nothing_is_cut(page)

@@ -80,8 +80,8 @@ def test_accuracy_is_tabled_by_category_and_by_family(train, command):
     command("report", RUN, "--save", "csv")
     tables = [(RUN / f"report/by-{kind}.csv").read_text() for kind in ("category", "family")]
     assert [table.splitlines()[1:] for table in tables] == [
-        ["a/b,7,0.000 → 0.100"],
-        ["verify,7,0.100 → 0.200"],
+        ["a/b,7,pass@1,0.000 → 0.100"],
+        ["verify,7,pass@1,0.100 → 0.200"],
     ]
 
 
@@ -138,7 +138,7 @@ def test_without_correctness_show_and_the_result_give_rewards(command):
     out = command("show", "a")[1]
     assert "1. reward 2.5, " in out
     assert "2. not graded, " in out
-    assert "with their mean rewards: rows:1 (1.5)." in out
+    assert "--problem include: rows:1." in out
     assert not re.search("right|wrong|correct", out)
     assert "no response that is marked wrong" in command("show", "a", "--wrong")[1]
     result = ramet.load_run("a")
@@ -151,4 +151,4 @@ def test_show_does_not_call_an_ungraded_response_wrong(command):
     store_run("a", {0: [[1, None], [0, None, 1], [None, 1]]})
     out = command("show", "a", "--wrong")[1]
     assert re.findall(r"(?m)^\d\. [a-z ]+", out) == ["1. wrong"]
-    assert "rows:0 (1/1), rows:2 (1/1)" in out
+    assert "rows:0" not in out
