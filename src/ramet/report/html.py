@@ -100,11 +100,9 @@ class LiveReport(Callback):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._pacer = Pacer(QUICK_SECONDS)
-        self._has_failed = False
 
     def on_log(self, event: Event) -> None:
-        is_midway = event.step < event.steps and strip_prefix("eval", event.metrics)
-        if is_midway and not self._has_failed:
+        if event.step < event.steps and strip_prefix("eval", event.metrics):
             self._pacer.call_if_due(self._write)
 
     def on_train_end(self, event: Event) -> None:
@@ -115,5 +113,5 @@ class LiveReport(Callback):
             if run := StoredRun.read(self._folder):
                 write_report(self._folder.report, run.name, {run.name: [run]})
         except Exception as error:  # The run matters more than its picture.
-            log.warning("%s could not be written (%s).", self._folder.report, first_line(error))
-            self._has_failed = True  # It is tried once more, when the run ends.
+            text = f"{self._folder.report} could not be written ({first_line(error)})."
+            log.warning(text, extra={"once": "report"})

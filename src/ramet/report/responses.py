@@ -26,7 +26,7 @@ def list_problems(arms: Arms) -> list[dict[str, Any]]:
 
 
 def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
-    """Arms that gave the same response share it. Only the first problem has its whole prompt."""
+    """Only the first problem has its whole prompt."""
     saved: list[Row] = [
         {**row, "arm": label, "step": step, "verdict": _verdict(row, run.sets.get(subset, ""))}
         for label, (run, *_) in arms.items()
@@ -40,7 +40,6 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
     for number, copies in enumerate(by_problem.values()):
         rows = [row for row, *_ in group_by(copies, itemgetter("arm", "step")).values()]
         by_arm = group_by(rows, itemgetter("arm"))
-        same = group_by(rows, lambda row: (row["step"], row["verdict"], response_with_turns(row)))
         yield {
             "id": prefix + rows[0]["problem"].removeprefix(prefix),
             "text": questions[rows[0]["prompt"]].strip() or rows[0]["prompt"],
@@ -48,13 +47,9 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
             "gold": "" if (gold := rows[0].get("ground_truth")) is None else str(gold),
             "outcomes": {arm: _outcome(*stages) for arm, stages in by_arm.items()},
             "responses": [
-                {
-                    "arms": [row["arm"] for row in authors],
-                    "step": step,
-                    "verdict": verdict,
-                    "text": text,
-                }
-                for (step, verdict, text), authors in sorted(same.items(), key=lambda a: a[0][0])
+                {key: row[key] for key in ("arm", "step", "verdict")}
+                | {"text": response_with_turns(row)}
+                for row in rows
             ],
         }
 

@@ -49,18 +49,8 @@ class RunFolder:
 
     def info(self) -> dict[str, Any] | None:
         """The contents of `run.json`, if the folder holds a run."""
-        if not self._info.is_file():
-            return None
-        try:
-            info: dict[str, Any] = json.loads(self._info.read_text(encoding="utf-8"))
-            newer = info["format"] > FORMAT
-            if not newer and not {"hashes", "resolved", "finished"} <= info.keys():
-                raise KeyError
-        except (ValueError, KeyError, TypeError):
-            raise UsageError(f"{self._info} is not ramet's. Choose another folder.") from None
-        if newer:
-            raise UsageError(f"{self.path} was written by a newer ramet. Upgrade ramet to open it.")
-        return upgrade_info(info)
+        info = read_versioned(self._info, ("hashes", "resolved", "finished"))
+        return info and upgrade_info(info)
 
     def grading_info(self) -> dict[str, Any]:
         """That of a run, or the like for a folder from `ramet eval --out`. It may be empty."""
@@ -86,7 +76,7 @@ class RunFolder:
         return info is not None and (info["finished"] or any(self.checkpoints.glob("[sw]*-*")))
 
     def write_info(self, info: Mapping[str, Any]) -> None:
-        write_atomic(self._info, json.dumps({"format": FORMAT, **info}, indent=2) + "\n")
+        write_versioned(self._info, info)
 
     def write_config(self, config: Config) -> None:
         write_atomic(self._config, to_toml(config))
@@ -230,6 +220,26 @@ def open_run_folder(path: str | os.PathLike[str]) -> RunFolder:
     if folder.info() is None:
         raise UsageError(f"{path} is not a run folder: it has no run.json. Give a run's --out.")
     return folder
+
+
+def write_versioned(path: Path, values: Mapping[str, Any]) -> None:
+    write_atomic(path, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
+
+
+def read_versioned(path: Path, keys: Iterable[str]) -> dict[str, Any] | None:
+    """A JSON file with a `format` and these keys, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = stored["format"] > FORMAT
+        if not is_newer and not stored.keys() >= {*keys}:
+            raise KeyError
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{path} is not ramet's. Choose another folder.") from None
+    if is_newer:
+        raise UsageError(f"{path} was written by a newer ramet. Upgrade ramet to open it.")
+    return stored
 
 
 def to_lines(rows: Iterable[Mapping[str, Any]]) -> str:

@@ -1,9 +1,8 @@
 """A study's folder, what its finished runs say, and its report."""
 
-import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,14 +12,12 @@ from typing import Any
 import numpy as np
 
 from ramet.config.load import task_key
-from ramet.errors import UsageError
 from ramet.metrics.estimators import interval
 from ramet.metrics.rollouts import generated_tokens, trained_origins
 from ramet.report.html import write_report
 from ramet.report.plots import Effect, Effects, ReportSection, Table
 from ramet.report.stored import StoredRun
-from ramet.runs.atomic import write_atomic
-from ramet.runs.folder import FORMAT, STUDY_MANIFEST, RunFolder
+from ramet.runs.folder import STUDY_MANIFEST, RunFolder, read_versioned, write_versioned
 from ramet.runs.scores import (
     Scores,
     grading_differences,
@@ -84,19 +81,12 @@ class StudyFolder:
         return RunFolder(self.path / arm / f"seed-{seed}")
 
     def manifest(self) -> StudyManifest | None:
-        if not self._manifest.is_file():
-            return None
-        try:
-            stored = json.loads(self._manifest.read_bytes())
-            if stored.pop("format") <= FORMAT:
-                return StudyManifest(**stored)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UsageError(f"{self._manifest} is not ramet's. Choose another folder.") from None
-        raise UsageError(f"{self.path} was written by a newer ramet. Upgrade ramet to open it.")
+        keys = [field.name for field in fields(StudyManifest)]
+        stored = read_versioned(self._manifest, keys)
+        return StudyManifest(*(stored[key] for key in keys)) if stored else None
 
     def write_manifest(self, manifest: StudyManifest) -> None:
-        stored = {"format": FORMAT, **asdict(manifest)}
-        write_atomic(self._manifest, json.dumps(stored, indent=2) + "\n")
+        write_versioned(self._manifest, asdict(manifest))
 
     def scores(self, manifest: StudyManifest) -> list[StudyScores]:
         """One for each metric that gets a verdict. In a mix that is each task's, by default."""
@@ -116,8 +106,7 @@ class StudyFolder:
         each = self.scores(manifest)
         by_set = {split_metric(s.metric)[0]: self._summary(manifest, s, len(each)) for s in each}
         summary = by_set.get(split_metric(manifest.metric)[0], {"tasks": by_set})
-        summary = {"format": FORMAT, **summary}
-        write_atomic(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_versioned(self.path / "summary.json", summary)
         return summary
 
     def _summary(
