@@ -27,10 +27,10 @@ def curve(history: Sequence[Metrics], title: str, names: Iterable[str]) -> Chart
 def usual_curves(history: Sequence[Metrics]) -> list[Chart]:
     """Each task's training reward, or else the loss, and each set's pass@k, or else its reward."""
     known = dict.fromkeys(name for row in history for name in row)
-    if not (whole := [name for name in ("train/reward", "train/loss") if name in known]):
+    if not (whole := next((name for name in ("train/reward", "train/loss") if name in known), "")):
         return []
-    trained = [f"train/{task}/reward" for task in trained_origins(known)]
-    trained = [name for name in trained if name in known] or whole[:1]
+    by_task = [f"train/{task}/reward" for task in trained_origins(known)]
+    trained = [name for name in by_task if name in known] or [whole]
     passes = [name for name in known if re.fullmatch(r"eval/pass@\d+", name)]
     held_out = dict.fromkeys([*leading_scores(known).values(), *passes[-1:]])
     charts = [curve(history, "Training", trained), curve(history, "Held-out problems", held_out)]

@@ -7,8 +7,8 @@ from typing import Any
 
 from ramet.metrics.rollouts import group_by, is_graded, split_groups
 from ramet.metrics.summary import distinctive_lines
-from ramet.report.show import response_with_turns
 from ramet.report.stored import Arms
+from ramet.rewards.records import shown_response
 from ramet.types import Row
 
 CHARACTERS = 3_000_000
@@ -48,7 +48,7 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
             "outcomes": {arm: _outcome(*stages) for arm, stages in by_arm.items()},
             "responses": [
                 {key: row[key] for key in ("arm", "step", "verdict")}
-                | {"text": response_with_turns(row)}
+                | {"text": shown_response(row)}
                 for row in rows
             ],
         }

@@ -108,6 +108,8 @@ def _learning_note(curves: Curves, started: Arms) -> str:
         notes.append("A band is the range of the seeds.")
     elif notes:
         notes.append("A band is a 95% interval over the problems.")
+    if tasks := ", ".join(trained_origins(curves.names)):
+        notes.append(f"A curve that names no task is of {tasks} together.")
     if any(len(curves.arms[label]) < len(runs) for label, runs in started.items()):
         notes.append("From here on, a run that is behind the others of its arm is left out.")
     return " ".join(notes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ramet.errors import UsageError, suggestion
 from ramet.metrics.rollouts import SavedGroup, is_graded, split_groups
-from ramet.rewards.records import message_text, shown_response
+from ramet.rewards.records import shown_response
 from ramet.runs.folder import RunFolder
 from ramet.types import Row
 
@@ -47,22 +47,6 @@ def describe_group(
     return f"{where} has no response{f' to {problem}' if problem else ''} that is marked wrong."
 
 
-def response_with_turns(row: Row) -> str:
-    """A response or, for an episode, its transcript with each turn's reward and advantage."""
-    if "messages" not in row or not (rewards := row.get("turn_rewards")):
-        return shown_response(row)
-    notes = [f"turn {n}, reward {_number(reward)}" for n, reward in enumerate(rewards, 1)]
-    for turn, advantage in enumerate(row["turn_advantages"] or ()):
-        notes[turn] += f", advantage {advantage:+z.2f}"
-    lines = []
-    for message in reversed(row["messages"]):  # From the end, as the prompt can hold replies too.
-        note = f", {notes.pop()}" if message["role"] == "assistant" else ""
-        lines.append(f"[{message['role']}{note}] {message_text(message)}")
-        if not notes:
-            break
-    return "\n".join(reversed(lines))
-
-
 def describe_verdict(row: Row) -> str:
     parts = {True: ["correct"], False: ["wrong"], None: []}[row["correct"]]
     parts = [*(parts if is_graded(row) else ["not graded"]), f"reward {_number(row['reward'])}"]
@@ -71,7 +55,11 @@ def describe_verdict(row: Row) -> str:
         parts[-1] += f" ({named})"
     if row["advantage"] is not None:
         parts.append(f"advantage {row['advantage']:+z.2f}")
-    parts += [f"{row['turns']} turns"] if "turns" in row else []
+    if "turns" in row:
+        parts.append(f"{row['turns']} turns")
+        for kind in ("rewards", "advantages"):
+            if values := row.get(f"turn_{kind}"):
+                parts.append(f"{kind} by turn ({', '.join(map(_number, values))})")
     parts.append(f"{row['tokens']} tokens")
     parts += [name.replace("_", " ") for name in ("truncated", "timed_out", "masked") if row[name]]
     return ", ".join(parts)
@@ -96,7 +84,7 @@ def _describe(title: str, group: SavedGroup, *, wrong: bool) -> Iterator[str]:
             verdict = describe_verdict(row) if graded else f"{row['tokens']} tokens"
             remark = row.get("failure") or row["feedback"]
             remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
-            yield f"{number}. {verdict}\n{_quoted(response_with_turns(row))}{remark}"
+            yield f"{number}. {verdict}\n{_quoted(shown_response(row))}{remark}"
 
 
 def _quoted(text: str) -> str:

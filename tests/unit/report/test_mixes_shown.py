@@ -58,12 +58,10 @@ def test_show_takes_a_task_and_gives_each_turn_its_reward_and_advantage(command,
     rows = read_rows(path)
     first = next(row for row in rows if row["task"] == "turns")
     first |= {"advantage": 1.0, "turn_advantages": [0.25, -0.5]}
-    first["messages"].insert(0, {"role": "assistant", "content": "An example in the prompt."})
     write_rows(path, rows)
     out = command("show", RUN, "--task", "turns")[1]
     assert out.startswith(f"Step 1, task turns, problem {first['problem']}\n")
-    turns = re.findall(r"\[assistant, (.*?)\]", out)[:2]
-    assert turns == ["turn 1, reward 1, advantage +0.25", "turn 2, reward 2, advantage -0.50"]
+    assert "rewards by turn (1, 2), advantages by turn (0.25, -0.5)" in out
     out = command("show", RUN, "--task", "sums", "--step", 0)[1]
     assert out.startswith(
         f"The evaluation at step 0, task sums, problem {held_out('sums', 0)[0]['problem']}"

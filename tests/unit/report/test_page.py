@@ -369,5 +369,6 @@ def test_a_mix_has_each_tasks_result_curves_and_responses(command, llama, report
         assert shown == ["step 2", f"run: {fmean(row['reward'] for row in trained):.4g}"]
         page.fill("[name=words]", f"{task}/")
         assert page.locator(".id").all_inner_texts() == [row["problem"] for row in rows[::2]]
-    assert "[assistant, turn 2, reward 2] " in page.locator("article").first.inner_text()
+    assert page.locator("article").first.inner_text().count("[assistant] ") == 4
+    assert re.search(r"names no task is of \w+, \w+ together", page.inner_text("body"))
     assert_nothing_is_cut(page)
