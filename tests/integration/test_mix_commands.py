@@ -156,7 +156,7 @@ def test_a_task_that_is_added_to_a_run_of_one_task_has_none_of_its_wording(train
     assert ("Mine:" in new["prompt"], "score" in new["rewards"]) == (False, False)
 
 
-def test_a_steps_rollouts_are_scored_by_task_and_graded_only_by_their_own(ok, command):
+def test_a_steps_rollouts_are_scored_by_task_and_not_given_to_one_grader(ok):
     ok("train", "mix.toml", "--out", "even", "--steps", 1, "--tasks.sums.weight", 1)
     file = Path("even/rollouts/train-1.jsonl")
     rows, metrics = read_rows(file), evaluated(ok, file)
@@ -165,23 +165,15 @@ def test_a_steps_rollouts_are_scored_by_task_and_graded_only_by_their_own(ok, co
         assert metrics[f"eval/{task}/pass@1"] == pytest.approx(fmean(correct))
     gold = ["--task.columns.answer", "ground_truth"]
     assert "several tasks: sums, words" in ok("grade", "math", file, *gold, expect=2)
-    _, _, err = command("grade", "math", "run/rollouts/sums/eval-2.jsonl", *gold)
-    assert "are of the task sums, and are graded by the task math" in err
-    out = ok("grade", "even/config.toml", file, *gold, "--tasks.words.reward", "rewards.py:never")
-    rewards = [json.loads(line)["reward"] for line in out.splitlines()]
-    assert rewards == [row["reward"] if row["task"] == "sums" else 0.25 for row in rows]
+    assert "graded by one task" in ok("grade", "even/config.toml", file, *gold, expect=2)
 
 
-def test_responses_from_elsewhere_go_to_the_task_that_their_row_names(ok):
+def test_responses_from_elsewhere_need_one_task_of_the_mix(ok):
     tasks = ["--tasks.a.name", "gsm8k", "--tasks.b.name", "choice"]
-    rows = [
-        {"task": "a", "id": 1, "question": "1+1?", "answer": 2, "responses": ["#### 2", "#### 3"]},
-        {"task": "b", "id": 1, "question": "?\nA: x\nB: y", "answer": "B", "responses": ["no", ""]},
-    ]
-    metrics = evaluated(ok, write_rows(Path("r.jsonl"), rows), *tasks)
-    assert [metrics[f"eval/{key}"] for key in ("a/pass@1", "b/pass@1", "problems")] == [0.5, 0, 2]
-    write_rows(Path("r.jsonl"), [rows[0], rows[1] | {"task": "c"}])
-    assert "line 2: nothing says which task" in ok("eval", "r.jsonl", *tasks, expect=2)
+    row = {"question": "1+1?", "answer": 2, "responses": ["#### 2", "#### 3"]}
+    file = write_rows(Path("r.jsonl"), [row])
+    assert "graded by one task" in ok("eval", file, *tasks, expect=2)
+    assert evaluated(ok, file, *tasks, "--task", "a")["eval/pass@1"] == 0.5
 
 
 @pytest.mark.parametrize(("flags", "task"), [([], "sums"), (["--task", "words"], "words")])

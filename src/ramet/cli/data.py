@@ -34,8 +34,7 @@ def grade(_: argparse.Namespace, arguments: list[str]) -> None:
     """Grade saved responses.
 
     It prints one JSON verdict a line, in order. Each row of FILE holds `response` and the task's
-    columns: `answer`, or `nums` and `target`. Only task settings apply. TASK may be a TOML file,
-    and if that is a mix, each row's column `task` says which task grades it.
+    columns: `answer`, or `nums` and `target`. Only task settings apply. TASK may be a TOML file.
     """
     positional, overrides = parse_flags(arguments)
     if len(positional) != 2:

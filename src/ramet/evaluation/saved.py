@@ -2,16 +2,14 @@
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 from ramet.config import Config
 from ramet.config.limits import RESPONSE_TOKENS, check_row
-from ramet.config.load import flatten
 from ramet.config.task import TaskConfig
 from ramet.data.columns import (
     Columns,
@@ -23,7 +21,7 @@ from ramet.data.columns import (
 from ramet.data.problems import Reader, check_response, is_saved_rollout
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, open_source
-from ramet.errors import UsageError, naming_task
+from ramet.errors import UsageError
 from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics
 from ramet.rewards.grader import Grader, GradeRequest
 from ramet.rewards.records import rollout_rows, verdict_row
@@ -36,7 +34,6 @@ from ramet.tasks.cells import as_structure
 from ramet.tasks.prompts import template_columns
 from ramet.tasks.registry import Tasks
 from ramet.types import (
-    ONLY_TASK,
     SAVED,
     Completion,
     Group,
@@ -53,7 +50,7 @@ from ramet.types import (
 
 log = logging.getLogger(__name__)
 
-_PLACE, _NUMBER = "place in the file", "number in the file"
+_PLACE = "place in the file"
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
@@ -62,10 +59,6 @@ LIST_ROW = "row of the file"
 """The column in which the responses of one list are given their row's place."""
 ID_COLUMNS = ("problem_id", "unique_id", "uid", "id", "problem", LIST_ROW)
 PER_RESPONSE = ("correct", "is_correct", "reward", "parsed", "tokens", "truncated")
-READ_SETTINGS = {
-    *("out", "curriculum.category", "rollout.max_tokens", "rollout.truncated"),
-    *("eval.responses", "eval.k", "eval.signature", "eval.subsets"),
-}
 
 
 def response_files(location: str, flag: str, task: TaskConfig) -> list[DataFile]:
@@ -98,48 +91,12 @@ def _spread(part: DataFile, parallel: Collection[str], known: Collection[str]) -
             yield place, {**row, **cells, "response": response, LIST_ROW: f"{part.name}, {place}"}
 
 
-def _by_task(config: Config, files: list[DataFile]) -> dict[str, list[DataFile]]:
-    """The rows of each task. In a mix, a row's `task` or `data_source` says whose it is."""
-    if not config.tasks:
-        return {ONLY_TASK: files}
-    tasks = {source: name for name, table in config.tasks.items() for source in table.data_source}
-    tasks |= {name: name for name in config.tasks}
-    parts, numbers = defaultdict(list), count()
-    for part in files:
-        rows = defaultdict(list)
-        for place, row in part.rows(known_names(config.task.columns)):
-            if (task := tasks.get(str(row.get("task", row.get("data_source"))))) is None:
-                raise UsageError(
-                    f"{part.where}, {place}: nothing says which task grades this row. Give it a "
-                    f"column `task` with one of: {', '.join(config.tasks)}."
-                )
-            rows[task].append((place, {**row, _NUMBER: next(numbers)}))
-        for task, listed in rows.items():
-            read = partial(lambda listed, _: iter(listed), listed)
-            parts[task].append(replace(part, name=f"{task}/{part.name}", rows=read))
-    return parts
-
-
 def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
     """A verdict for each saved response, in order. All rows are checked before the first."""
     files = response_files(location, "ramet grade TASK FILE", config.task)
-    graded: list[tuple[Problem, Rollout]] = []
-    for task, parts in _by_task(config, files).items():
-        with naming_task(task):
-            graded += _grade_rows(config.for_task(task), parts)
-    graded.sort(key=lambda pair: pair[0].row.get(_NUMBER, 0))
-    yield from ({"problem": problem.id, **verdict_row(rollout)} for problem, rollout in graded)
-    verdicts = [r.verdict.correct for _, r in graded if r.verdict.correct is not None]
-    late = sum(rollout.timed_out for _, rollout in graded)
-    correct = f"{sum(verdicts)} of {len(verdicts)} are correct"
-    outcome = correct if verdicts else f"{len(graded) - late} are scored"
-    log.info(f"{outcome}, and {late} ran out of time.")
-
-
-def _grade_rows(config: Config, files: Sequence[DataFile]) -> list[tuple[Problem, Rollout]]:
+    _check_one_task(config)
     with open_task(config, tolerant=False) as task:
         problems = _read_responses(config, task.kinds, files)
-        _check_origin(problems, task.grader.name(problems[0]))
         groups: dict[Hashable, list[Problem]] = {}
         for problem in problems:  # A function that compares responses gets those to one problem.
             key = _content(problem, task.kinds) if task.grader.needs_groups else None
@@ -150,28 +107,25 @@ def _grade_rows(config: Config, files: Sequence[DataFile]) -> list[tuple[Problem
         for members, group in graded
         for problem, rollout in zip(members, group.rollouts, strict=True)
     }
-    return [(problem, rollouts[id(problem)]) for problem in problems]
+    yield from ({"problem": p.id, **verdict_row(rollouts[id(p)])} for p in problems)
+    verdicts = [r.verdict.correct for r in rollouts.values() if r.verdict.correct is not None]
+    late = sum(rollout.timed_out for rollout in rollouts.values())
+    correct = f"{sum(verdicts)} of {len(verdicts)} are correct"
+    outcome = correct if verdicts else f"{len(problems) - late} are scored"
+    log.info(f"{outcome}, and {late} ran out of time.")
 
 
-def _check_origin(problems: Sequence[Problem], grader: str) -> None:
-    """A run's rollouts say which task they are of, and one grader is about to get them all."""
-    rows = (p.row for p in problems if is_saved_rollout(p.row) and _NUMBER not in p.row)
-    tasks = sorted({str(row["task"]) for row in rows if "task" in row})
-    if len(tasks) > 1:
+def _check_one_task(config: Config) -> None:
+    if config.tasks:
         raise UsageError(
-            f"These rollouts are of several tasks: {', '.join(tasks):.300}. Give settings with a "
-            "table [tasks.NAME] for each, such as the run's: ramet grade RUN/config.toml FILE."
+            "Saved responses are graded by one task, and these settings have several. Put each "
+            "task's responses in a file, and give it that task's settings."
         )
-    if tasks and tasks != [problems[0].kind]:
-        log.warning(f"These rollouts are of the task {tasks[0]}, and are graded by {grader}.")
 
 
 def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
     if config.eval.families:
         raise UsageError("Saved responses cannot be asked in other families. Drop eval.families.")
-    for key in flatten(config.model_dump(exclude_defaults=True)):
-        if key not in READ_SETTINGS and not key.startswith(("task.", "tasks.")):
-            log.warning("%s has no effect on saved responses.", key)
     files = response_files(config.eval.responses, "--eval.responses FILE", config.task)
     groups = _saved_groups(config, files)
     check_category_column(config.curriculum.category, [g.request.problem for g in groups])
@@ -188,7 +142,7 @@ def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
         )
     measure = partial(eval_metrics, ks=ks, first_k=config.eval.subsets == "first")
     metrics, origins = measure(groups), by_origin(groups)
-    for name, members in origins.items() if config.tasks or len(origins) > 1 else ():
+    for name, members in origins.items() if len(origins) > 1 else ():
         metrics |= add_prefix(name, measure(members))
     if ungraded := metrics["ungraded"]:
         first = next(r for group in groups for r in group.rollouts if not r.is_graded())
@@ -203,7 +157,14 @@ def evaluate_saved(config: Config, folder: RunFolder | None) -> Stage:
 
 def _read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> list[Problem]:
     reader = Reader(tasks, config.task.name, config.curriculum.category, responses=True)
-    return reader.load(parts).problems
+    problems = reader.load(parts).problems
+    origins = {str(p.row.get("task")) for p in problems if is_saved_rollout(p.row)}
+    if len(origins) > 1:
+        raise UsageError(
+            f"These rollouts are of several tasks: {', '.join(sorted(origins)):.300}. Put each "
+            "task's in a file, and grade them apart."
+        )
+    return problems
 
 
 def _grade(config: Config, grader: Grader, groups: Sequence[Sequence[Problem]]) -> list[Group]:
@@ -228,23 +189,11 @@ def _saved_groups(config: Config, files: list[DataFile]) -> list[Group]:
     if is_saved_rollout(first):
         _check_rollouts(config, files)
         return _with_verdicts(config, files, "problem")
-    groups = []
-    for name, parts in _by_task(config, files).items():
-        alone = config.for_task(name)
-        task = alone.task
-        has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
-        is_graded = has_verdicts and task.name == "auto" and not task.reward
-        with naming_task(name):
-            graded = _with_verdicts(alone, parts) if is_graded else _graded_anew(alone, parts)
-        groups += [_in_task(name, group) for group in graded] if name else graded
-    return groups
-
-
-def _in_task(name: str, group: Group) -> Group:
-    """Two tasks may give their problems the same ids."""
-    problem = group.request.problem
-    problem = replace(problem, task=name, id=f"{name}/{problem.id.removeprefix(f'{name}/')}")
-    return replace(group, request=replace(group.request, problem=problem))
+    _check_one_task(config)
+    task = config.task
+    has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
+    is_graded = has_verdicts and task.name == "auto" and not task.reward
+    return _with_verdicts(config, files) if is_graded else _graded_anew(config, files)
 
 
 def _with_verdicts(

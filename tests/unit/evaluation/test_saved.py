@@ -166,15 +166,14 @@ def test_one_text_with_two_answers_is_two_problems(command):
 def test_lists_of_responses_join_by_their_id(command):
     shard = {"uid": "a", "responses": ["x", "y"], "acc": [0, 0], "tokens": [12.0, "1,200"]}
     rows = [shard, shard | {"acc": [1, 0]}]
-    flags = ["--task.columns.correct", "acc", "--eval.samples", 2]
-    scores, out, err = saved_metrics(command, write_rows(Path("r.jsonl"), rows), *flags)
+    flags = ["--task.columns.correct", "acc"]
+    scores, out, _ = saved_metrics(command, write_rows(Path("r.jsonl"), rows), *flags)
     assert [scores[f"eval/{n}"] for n in ("problems", "skipped", "pass@4", "length")] == [
         1,
         0,
         1,
         606,
     ]
-    assert "eval.samples has no effect" in err
     assert "held-out" not in out
 
 
