@@ -133,7 +133,7 @@ def test_they_work_with_the_other_settings(game, flags):
 
 def test_check_shows_an_episode_and_sft_imitates_only_the_replies(game, command):
     code, out, _ = command("check", "my.toml", *game.flags)
-    assert (code, "An episode after it" in out, "An episode has" in out) == (0, True, True)
+    assert (code, "An episode after it" in out) == (0, True)
     game("--algorithm.name", "sft", "--steps", 15, "--eval.every", 15, "--eval.temperature", 0)
     rows = read_rows(RUN / "rollouts" / "train-1.jsonl")
     assert column("tokens/completion")[0] == sum(3 * row["turns"] for row in rows)

@@ -190,12 +190,12 @@ class Launch:
 
     def text(self) -> str:
         calls = [*self.preparation, *chain(*self.stages)]
-        trainings, container = [call for call in calls if not call.light], self.container()
-        each = f"{trainings[0].seconds / 3600:.2g} for each of {len(trainings)} calls"
+        container, count = self.container(), sum(not call.light for call in calls)
+        each = f", shared equally by {count} trainings" if count > 1 else ""
         rows = {
             "Memory": [*dict.fromkeys(self.memory)],
             "Work": self.notes,
-            "At most": [f"{self.hours:g} hours, {each}: {self.hours * self.num_gpus:g} GPU hours"],
+            "At most": [f"{self.hours:g} hours ({self.hours * self.num_gpus:g} GPU hours){each}"],
             "Container": [f"{container['gpu'] or 'no GPU'}, {container['cpu']} CPUs"],
             "Packages": textwrap.wrap(" ".join(self.packages()), 88, break_on_hyphens=False),
             "Secrets": self.secrets or ["none"],

@@ -258,3 +258,13 @@ def test_a_detached_study_is_checked_without_a_gpu_and_then_left_to_one_call(
     if not status:
         assert app.run_stages(*conductor.started[0]) == 0
         assert (len(heavy.started), light.started[-1][0].arguments[0]) == (12, "report")
+
+
+def test_the_memory_is_planned_again_where_the_model_can_be_read(planned, command):
+    sent = planned("my.toml", "--gpu", "L4:2")
+    _, planning = sent.preparation
+    [(name, settings)] = planning.files.items()
+    Path(name).parent.mkdir()
+    Path(name).write_text(settings.replace('"/files/', '"/'))
+    code, out, _ = command(*planning.arguments)
+    assert (planning.gpus, code, "2 x L4" in out) == (0, 0, True)
