@@ -184,6 +184,39 @@ def test_no_task_trains_on_what_another_is_evaluated_on(settings):
         assert not trained & (held[0] | held[1])
 
 
+def test_a_change_of_weights_is_no_gain_and_keeps_the_best(settings):
+    def table(name, reward, weight):
+        rows = [{"question": f"{name} {i}?"} for i in range(20)]
+        return {"train_dataset": rows, "reward_funcs": lambda response: reward, "weight": weight}
+
+    settings |= {"checkpoint.best": True, "eval.every": 1}
+    unevaluated = table("c", 50, 1) | {"holdout": 0}
+    tasks = {"a": table("a", 2, 3), "b": table("b", 6, 1), "c": unevaluated}
+    assert ramet.train(settings, tasks=tasks).metrics["eval/mean/reward"] == 3
+    tasks["b"]["weight"] = 9
+    history = ramet.train(settings | {"steps": 2}, tasks=tasks, accept_changes=True).history
+    assert [row["eval/mean/reward"] for row in history] == [5, 5, 5]
+    assert json.loads((RUN / "best" / "best.json").read_text())["step"] == 0
+
+
+def test_rows_that_go_to_no_task_are_never_lost_or_copied_in_silence(settings, capsys):
+    rows = [*verl_rows("a", range(5)), *verl_rows("typo", range(5))]
+    settings |= {"steps": 0, "task.reward": lambda response: 1}
+    ramet.train(settings, train_dataset=rows, tasks={"a": {"data_source": ["a", "tpyo"]}})
+    assert "data_source 'typo' go to none of a" in " ".join(capsys.readouterr().err.split())
+    rows = [*verl_rows("a", range(5)), *verl_rows("b", range(5)), *verl_rows(None, range(5))]
+    with pytest.raises(ramet.UsageError, match="data_source '' go to none of a, b"):
+        ramet.train(settings | {"out": "other"}, train_dataset=rows, tasks={"a": {}, "b": {}})
+
+
+def test_a_file_beside_a_data_set_with_a_test_split_is_not_left_unevaluated(settings):
+    Path("set").mkdir()
+    for path, rows in {"set/train": ROWS[:5], "set/test": ROWS[5:9], "more": ROWS[9:]}.items():
+        write_rows(Path(f"{path}.jsonl"), rows)
+    with pytest.raises(ramet.UsageError, match=r"more\.jsonl has no test split"):
+        ramet.train(settings | {"task": {"name": "gsm8k", "train": ["set", "more.jsonl"]}})
+
+
 def test_a_task_of_weight_0_is_only_evaluated(settings):
     probe = {"name": "gsm8k", "eval": write_rows(Path("rows.jsonl"), ROWS), "weight": 0}
     tasks = {"sums": {"name": "countdown", "puzzles.count": 10}, "probe": probe}
@@ -245,6 +278,18 @@ def test_one_tasks_data_sources_are_scored_apart(settings):
     assert {row["task"] for row in saved("eval-1")} == {"a_b", "source_reward"}
 
 
+def test_saved_responses_of_two_sources_are_scored_apart(command):
+    rows = [
+        {"question": f"{source} {i}?", "response": "r", "correct": right, "data_source": source}
+        for source, right in [("a/b", True), ("c", False)]
+        for i in range(2)
+    ]
+    out = command("eval", write_rows(Path("responses.jsonl"), rows))[1]
+    assert "On 2 a_b problems" in out
+    assert "On 2 c problems" in out
+    assert ramet.evaluate("responses.jsonl").metrics["eval/a_b/pass@1"] == 1
+
+
 def test_the_curriculum_starts_from_the_weights_and_turns_to_the_task_that_teaches(settings):
     flat = {"train_dataset": ROWS, "reward_funcs": lambda response, problem: 1, "weight": 3}
     rows = [{"question": f"Why {i}?"} for i in range(200)]
@@ -294,6 +339,9 @@ def test_a_grader_that_fails_in_one_small_task_stops_the_run(mix):
         (["--algorithm.name", "maxrl"], "In tasks.small-one: The advantage maxrl needs"),
         (["--eval.sets.hard", "small.jsonl"], "Make it [tasks.hard]"),
         (["--checkpoint.best", "true", "--checkpoint.best-by", "pass@1"], "mean/pass@1"),
+        (["--task.train", "other.jsonl", "--tasks.game.train", "big.jsonl"], "task.train is not"),
+        (["--epochs", 1], "has no epochs"),
+        (["--curriculum.objective", "advantage", "--curriculum.shares", "equal"], "overrule"),
         (["--tasks.game.agent", "single_turn"], "does not go with"),
     ],
 )

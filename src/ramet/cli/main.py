@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import os
+import re
 import shlex
 import signal
 import sys
@@ -82,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can write any character.
     keep_freed_memory()
     spelled = ["--help" if argument == "-h" else argument for argument in arguments or ["-h"]]
+    spelled = [re.sub(r"\A--\w+(?==|\Z)", lambda m: m[0].replace("_", "-"), a) for a in spelled]
     try:
         try:
             options, rest = build_parser().parse_known_args(spelled)

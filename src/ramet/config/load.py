@@ -27,6 +27,27 @@ log = logging.getLogger(__name__)
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 STUDIES = RECIPES / "studies"
+OTHER_NAMES = {
+    "model": "model_name model_name_or_path",
+    "out": "output_dir",
+    "steps": "max_steps total_training_steps",
+    "epochs": "num_train_epochs total_epochs",
+    "task.train": "dataset dataset_name train_files",
+    "rollout.prompts": "batch_size train_batch_size per_device_train_batch_size",
+    "rollout.samples": "num_generations n group_size",
+    "rollout.max_tokens": "max_completion_length max_response_length max_new_tokens",
+    "rollout.max_prompt_tokens": "max_prompt_length",
+    "algorithm.kl": "beta kl_coef kl_loss_coef",
+    "algorithm.entropy": "entropy_coeff entropy_coef",
+    "optim.lr": "learning_rate",
+    "optim.warmup": "warmup_steps lr_warmup_steps",
+    "optim.activation_checkpointing": "gradient_checkpointing",
+    "lora.rank": "r lora_r lora_rank",
+    "eval.every": "eval_steps test_freq",
+    "checkpoint.every": "save_steps save_freq",
+    "log.to": "report_to logger",
+}
+"""What TRL and verl call a setting, for the message that says there is none of that name."""
 Source = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
@@ -180,9 +201,11 @@ def split_key(text: str) -> tuple[str, str | None]:
         if isinstance(field.default, dict) and key.startswith(f"{table}."):
             return table, text[len(table) + 1 :]
     hint = suggestion(key, fields) or suggestion(key, sections)
-    namesakes = [field for field in fields | FIELDS if field.endswith("." + key.split(".")[-1])]
-    if namesakes and ("." not in key or not hint):  # As in --lr, which lacks its section.
-        hint = f" Did you mean {namesakes[0]!r}?"
+    name = key.rpartition(".")[2]
+    meant = [field for field, others in OTHER_NAMES.items() if name in others.split()]
+    if "." not in key or not hint:  # As in --lr, which lacks its section.
+        meant += [field for field in fields | FIELDS if field.endswith(f".{name}")]
+    hint = f" Did you mean {meant[0]!r}?" if meant else hint
     raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
 
 

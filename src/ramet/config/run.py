@@ -31,6 +31,7 @@ from ramet.config.fields import (
 from ramet.config.limits import STEP_ROLLOUTS
 from ramet.config.task import (
     MEAN,
+    MERGED_KEYS,
     RESERVED_TASK_NAMES,
     EvalConfig,
     MixedTaskConfig,
@@ -280,8 +281,8 @@ class Config(Section):
         """Each task's whole settings, by its name. In a mix, [task] itself serves eval.sets."""
         shared, configs = self.task.model_dump(), dict[str, TaskConfig]()
         for name, given in self._given_keys(self.tasks).items():
-            puzzles = shared["puzzles"] | given.get("puzzles", {})
-            configs[name] = MixedTaskConfig.model_validate(shared | given | {"puzzles": puzzles})
+            merged = {key: shared[key] | given.get(key, {}) for key in MERGED_KEYS}
+            configs[name] = MixedTaskConfig.model_validate(shared | given | merged)
         return configs | ({ONLY_TASK: self.task} if self.eval.sets or not configs else {})
 
     def task_weights(self) -> dict[str, float]:

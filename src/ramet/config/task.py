@@ -32,6 +32,8 @@ NO_TIME_LIMIT = 1e6
 RESERVED_NAMES = ("category", "family", "reward")
 MEAN = "mean"
 """In a mix, eval/mean/... are the means of the tasks' scores, with their weights."""
+MERGED_KEYS = ("puzzles", "template_args")
+"""A task of a mix adds its entries to these tables of [task], and replaces any other."""
 RESERVED_TASK_NAMES = (MEAN, "loss", "plugin", "dead_groups")
 
 

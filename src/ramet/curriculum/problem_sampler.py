@@ -126,9 +126,13 @@ def _build_row_sampler(
 ) -> tuple[str | None, Sampler]:
     """The sampler of problems, with the name of its state in a checkpoint if it has one."""
     arms, tasks = [_arm(config, problem) for problem in problems], [p.task for p in problems]
+    is_equal = config.shares == "equal" and config.objective != "off"
+    if (config.sampler or is_equal) and len(set(weights.values()) - {0}) > 1:
+        setting = SETTING if config.sampler else "curriculum.shares"
+        raise UsageError(
+            f"{setting} would overrule the tasks' weights. Leave out one or the other."
+        )
     if config.sampler:
-        if len(set(weights.values()) - {0}) > 1:
-            raise UsageError(f"{SETTING} draws the problems itself. Leave out the tasks' weights.")
         return "own", UserSampler(config.sampler, problems, arms, seed)
     if config.objective != "off":
         settings, counts = config.model_dump(exclude={"category", "sampler"}), Counter(tasks)

@@ -121,19 +121,24 @@ def _routed(
 
     @cache
     def is_taken(source: str) -> bool:
-        if (takers := _takers(rivals, source)) or all(t.data_source for t in rivals.values()):
+        if takers := _takers(rivals, source):
             return name in takers
-        if len(readers) < 2:
-            return not table.data_source
-        raise UsageError(
+        if len(readers) < 2 and not table.data_source:
+            return True
+        unclaimed = (
             f"The rows of {part.where} with the data_source {source!r} go to none of "
-            f"{', '.join(readers)}. Add data_source = {source!r} to each table that is to get them."
+            f"{', '.join(readers or [name])}. Add it to `data_source` in each table that is to get "
+            "them."
         )
+        if not all(reader.data_source for reader in readers.values()):
+            raise UsageError(unclaimed)
+        log.warning(f"{unclaimed} They are left out.", extra={"once": f"{part.where} {source}"})
+        return False
 
     def rows(names: Collection[str]) -> Rows:
         for place, row in part.rows(names):
-            source = row.get("data_source")
-            if not (source or table.data_source) or is_taken(str(source)):
+            is_routed = "data_source" in row or table.data_source
+            if not is_routed or is_taken(str(row.get("data_source") or "")):
                 yield place, row
 
     return replace(part, where=f"{part.where} (by data_source)", rows=rows)
@@ -141,12 +146,16 @@ def _routed(
 
 def _takers(tables: Mapping[str, MixedTaskConfig], source: str) -> list[str]:
     """The tasks that list a `data_source` or are named for it, or else have its usual grader."""
-    named = [n for n, t in tables.items() if _word(source) in map(_word, t.data_source or [n])]
+    named = [
+        n
+        for n, t in tables.items()
+        if source_word(source) in map(source_word, t.data_source or [n])
+    ]
     grader = GRADERS.get(source.lower())
     return named or [n for n, t in tables.items() if t.name == grader and not t.data_source]
 
 
-def _word(source: str) -> str:
+def source_word(source: str) -> str:
     """openai/gsm8k as openai_gsm8k."""
     return re.sub(r"[^a-z0-9]+", "_", source.casefold()).strip("_")
 
@@ -158,7 +167,10 @@ def _with_sources(data: Datasets, sets: Collection[str]) -> Datasets:
     if len(sources := {str(row["data_source"]) for row in rows if "data_source" in row}) < 2:
         return data
     taken = {"", *sets, *RESERVED_NAMES, *RESERVED_TASK_NAMES}
-    words = {s: f"source_{_word(s)}" if _word(s) in taken else _word(s) for s in sources}
+    words = {
+        s: f"source_{source_word(s)}" if source_word(s) in taken else source_word(s)
+        for s in sources
+    }
 
     def marked(problem: Problem) -> Problem:
         return replace(problem, source=words.get(str(problem.row.get("data_source")), "other"))

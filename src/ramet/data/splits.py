@@ -144,6 +144,14 @@ class Splitter:
     def _source(self, location: str | list[str], name: str, flag: str) -> Source:
         if isinstance(location, list):
             sources = [self._source(one, name, flag) for one in location]
+            untested = [
+                one for one, source in zip(location, sources, strict=True) if not source.test
+            ]
+            if 0 < len(untested) < len(sources) and self._config.eval == "auto":
+                raise UsageError(
+                    f"{untested[0]} has no test split and others of task.train do, so it would "
+                    "never be evaluated. Give task.eval, or give it a [tasks.NAME] of its own."
+                )
             parts = _named_apart([part for source in sources for part in source.parts])
             return Source(parts, _named_apart([part for s in sources for part in s.test]))
         task = self._tasks[self._default if name == "auto" else name]

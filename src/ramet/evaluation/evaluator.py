@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from ramet.config.task import MEAN, EvalConfig
 from ramet.data.splits import Datasets
 from ramet.metrics.console import Display, duration
-from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, weighted_means
+from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, weighted_means, with_means
 from ramet.rewards.records import rollout_rows
 from ramet.rollout.mix import Mix
 from ramet.rollout.worker import RolloutWorker, collect
@@ -31,7 +31,7 @@ class Evaluator:
     """The prompt families in which each task's held-out problems are asked too."""
     config: EvalConfig
     mix: Mix
-    task_weights: Mapping[str, float]
+    task_weights: dict[str, float]
     display: Display
     _latest: dict[str, list[Group]] = field(default_factory=dict)
 
@@ -47,7 +47,7 @@ class Evaluator:
         for name, groups in self._latest.items():
             if half := [g for g in groups if (g.request.problem.key in keys) == selection]:
                 metrics |= add_prefix(name, self._metrics(half))
-        return metrics | add_prefix(MEAN, weighted_means(metrics, self.task_weights))
+        return with_means(metrics, self.task_weights) if self.task_weights else metrics
 
     def __call__(
         self,

@@ -18,6 +18,7 @@ from ramet.data.columns import (
     named_category,
     plain_name,
 )
+from ramet.data.mix import source_word
 from ramet.data.problems import Reader, check_response, is_saved_rollout
 from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, open_source
@@ -176,11 +177,17 @@ def _grade(config: Config, grader: Grader, groups: Sequence[Sequence[Problem]]) 
 def _as_groups(
     groups: Sequence[Sequence[Problem]], rollouts: Sequence[tuple[Rollout, ...]]
 ) -> list[Group]:
-    firsts = (members[0] for members in groups)
+    firsts = (replace(members[0], source=_source(members[0].row)) for members in groups)
     return [
         Group(GroupRequest(p, Stream.EVAL, i), Prompt(_question(p.row) or p.id, ()), graded)
         for i, (p, graded) in enumerate(zip(firsts, rollouts, strict=True))
     ]
+
+
+def _source(row: Row) -> str:
+    """Responses of several tasks, or of several data sources, are also scored apart."""
+    task = _text(row, "task") if is_saved_rollout(row) else None
+    return task or source_word(_text(row, "data_source") or "")
 
 
 def _saved_groups(config: Config, files: list[DataFile]) -> list[Group]:
@@ -246,9 +253,7 @@ def _read_verdicts(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
                 category = named_category(row, "category" if column == "auto" else column)
             except ValueError as error:
                 raise UsageError(f"{where}: {error}.") from None
-            problem = Problem(f"{part.name}, {place}", {**row, _PLACE: where}, category)
-            source = _text(row, "task") if is_saved_rollout(row) else None
-            problems.append(replace(problem, source=source or ""))
+            problems.append(Problem(f"{part.name}, {place}", {**row, _PLACE: where}, category))
     return problems
 
 

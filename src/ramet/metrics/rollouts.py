@@ -8,6 +8,7 @@ from operator import itemgetter
 from statistics import fmean, pstdev
 from typing import TypeVar
 
+from ramet.config.task import MEAN
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, paired_interval, pass_at_k
 from ramet.types import MAIN_SET, UNCATEGORISED, Group, Metrics, Rollout, Row, Stage, Trajectory
 
@@ -148,6 +149,14 @@ def weighted_means(metrics: Metrics, weights: Mapping[str, float]) -> Metrics:
         for name in shared
         if name == "reward" or name.startswith(("pass@", "max@"))
     }
+
+
+def with_means(metrics: Metrics, weights: Mapping[str, float], stage: str = "") -> Metrics:
+    """With a stage's means over the tasks as these weights have them, in place of any others."""
+    prefix = f"{stage}/{MEAN}".removeprefix("/")
+    means = weighted_means(strip_prefix(stage, metrics) if stage else metrics, weights)
+    others = {name: value for name, value in metrics.items() if not name.startswith(f"{prefix}/")}
+    return others | add_prefix(prefix, means)
 
 
 def paired_changes(before: Stage, after: Stage, ks: Sequence[int], *, first_k: bool) -> Metrics:

@@ -39,7 +39,8 @@ def score_tables(stages: Sequence[Stage], metrics: Metrics) -> dict[str, list[li
     last = stages[-1]
     for key in (key for key in last.metrics if re.fullmatch("([^/]+/)?problems", key)):
         prefix = key.removesuffix("problems")
-        what = "problems" if last.name == SAVED else f"{prefix.rstrip('/') or 'held-out'} problems"
+        whose = prefix.rstrip("/") or ("" if last.name == SAVED else "held-out")
+        what = f"{whose} problems".lstrip()
         intervals = ", with 95% intervals" if f"{prefix}correct" in last.metrics else ""
         title = f"On {last.metrics[key]:.0f} {what}{intervals}:"
         tables[title] = _rows(stages, prefix, strip_prefix("change", metrics))

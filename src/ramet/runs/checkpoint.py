@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.metrics.health import reward_after
+from ramet.metrics.rollouts import with_means
 from ramet.runs.atomic import (
     CHECKSUMS,
     STATE,
@@ -169,7 +170,11 @@ def _damage(path: Path) -> str | None:
 class BestModel:
     """A run's `best/`. The score to beat is kept in it, so no resume can forget a peak."""
 
-    def __init__(self, folder: Path, metric: str, export: Callable[[Path], None]) -> None:
+    def __init__(
+        self, folder: Path, metric: str, export: Callable[[Path], None], weights: Metrics
+    ) -> None:
+        """`weights` are those of a mix's tasks, which a resume may have changed."""
+        self._weights = weights
         self._folder = folder
         self._export = export
         self._metric = metric.removeprefix("eval/")
@@ -191,12 +196,15 @@ class BestModel:
         with replace_folder(self._folder) as partial:
             self._export(partial)
             record = {"step": step, "metric": self._key, "value": score, "scores": rest}
+            record |= {"selection": selection} if self._weights else {}
             (partial / "best.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
         log.info("%s now holds step %d, with %s %.3f.", self._folder, step, self._metric, score)
 
     def _score_to_beat(self) -> float:
         try:
             record = json.loads((self._folder / "best.json").read_bytes())
+            if self._weights:
+                return with_means(record["selection"], self._weights)[self._metric]
             return float(record["value"]) if record["metric"] == self._key else -math.inf
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return -math.inf

@@ -15,7 +15,7 @@ from ramet.config import Config
 from ramet.config.load import load_config, to_toml
 from ramet.config.run import SCRATCH
 from ramet.errors import UsageError
-from ramet.metrics.rollouts import strip_prefix
+from ramet.metrics.rollouts import strip_prefix, with_means
 from ramet.runs.atomic import append, recover, remove, write_atomic
 from ramet.runs.migrate import as_begun, upgrade_info
 from ramet.types import BASE, WARM, Metrics, Stage
@@ -150,13 +150,16 @@ class RunFolder:
                 )
                 write_atomic(path, to_lines(saved))
 
-    def rewind(self, step: int | None, *, complete: bool) -> list[Metrics]:
+    def rewind(self, step: int | None, task_weights: Metrics, *, complete: bool) -> list[Metrics]:
         """Forgets what came after `step`, or all for None. Returns the metrics that are left.
 
-        If the step is not `complete`, its own line goes too, to be written again.
+        If the step is not `complete`, its own line goes too, to be written again. A mix's means
+        are taken with today's weights, or a change of those would look like a gain.
         """
         count = 0 if step is None else step + complete
         rows = {row["step"]: row for row in self.metrics() if row.get("step") in range(count)}
+        for stage in ("base", "eval") if task_weights else ():
+            rows = {number: with_means(row, task_weights, stage) for number, row in rows.items()}
         if len(rows) < count:
             log.warning("%s has lost %d of its steps.", self._metrics, count - len(rows))
         write_atomic(self._metrics, to_lines(rows.values()))

@@ -212,7 +212,7 @@ def _build_evaluator(
     resolved: ResolvedConfig, worker: RolloutWorker, display: Display
 ) -> Evaluator:
     config, families = resolved.config, resolved.eval_families
-    weights = config.task_weights()
+    weights = {n: weight for n, weight in config.task_weights().items() if n in resolved.data.sets}
     return Evaluator(worker, resolved.data, families, config.eval, resolved.mix, weights, display)
 
 

@@ -89,7 +89,8 @@ class Trainer:
             # A run that is now to end where it stands has yet to have its last evaluation.
             last = next((row for row in folder.metrics() if row.get("step") == step), None)
             state.row = None if last is None or strip_prefix("eval", last) else last
-        self._history = folder.rewind(step, complete=state.row is None)
+        weights = self.evaluator.task_weights
+        self._history = folder.rewind(step, weights, complete=state.row is None)
         loggers, status = Loggers(self.config.log, self.config.model_dump(), folder), 1
         precision = self.info["resolved"]["precision"]
         health = HealthWarnings(precision, self._responses(), self._describe)
@@ -264,14 +265,13 @@ class Trainer:
     def _best(self) -> BestModel | None:
         if not self.config.checkpoint.best:
             return None
-        metric = self.config.checkpoint.best_by
+        metric, weights = self.config.checkpoint.best_by, self.evaluator.task_weights
         if metric == "auto":
-            weights = self.config.task_weights()
             scored = [task for name, task in self.mix.items() if weights.get(name, not weights)]
             metric = "pass@1" if all(task.referee.rule() for task in scored) else "reward"
             metric = f"{MEAN}/{metric}" if weights else metric
         export = partial(self._export, chosen_on=self.evaluator.selection_keys())
-        return BestModel(self.folder.best, metric, export)
+        return BestModel(self.folder.best, metric, export, weights)
 
     def _responses(self) -> int:
         return self.config.rollout.prompts * self.config.rollout.samples

@@ -15,7 +15,7 @@ from ramet.config.engines import ENGINES
 from ramet.config.load import anchor_paths, flatten, load_config, stored_values
 from ramet.config.presets import Algorithm, resolve_algorithm, resolve_teacher
 from ramet.config.refusals import check_algorithm
-from ramet.config.task import MEAN, TaskConfig
+from ramet.config.task import MEAN, MERGED_KEYS, TaskConfig
 from ramet.curriculum.problem_sampler import warn_about_categories
 from ramet.data.columns import check_category_column
 from ramet.data.keys import History, all_keys
@@ -210,6 +210,8 @@ def _without_grader(config: Config, data: Datasets, *, training: bool) -> tuple[
 def check_training_settings(config: Config) -> None:
     if config.eval.responses:
         raise UsageError("eval.responses is for `ramet eval`. Training evaluates its own model.")
+    if config.tasks:
+        _check_mix(config)
     if config.checkpoint.best:
         _check_best_by(config)
     can_split = ENGINES[config.rollout.engine].is_external and config.cluster.mode == "async"
@@ -221,6 +223,20 @@ def check_training_settings(config: Config) -> None:
     if config.optim.states == "8bit" and rank_count(config.cluster) > 1:
         raise UsageError("8-bit moments cannot be sharded among ranks. Set optim.states to fp32.")
     check_algorithm(config)
+
+
+def _check_mix(config: Config) -> None:
+    if config.epochs:
+        raise UsageError("A mix is drawn by its weights, so it has no epochs. Give `steps`.")
+    tables = [table for name, table in config.task_configs().items() if name]
+    for key in config.task.model_dump(exclude_defaults=True):
+        shared = getattr(config.task, key)
+        if key in MERGED_KEYS or any(getattr(table, key) == shared for table in tables):
+            continue
+        unused = f"Every [tasks.NAME] has its own `{key}`, so task.{key} is not used."
+        if key == "train":
+            raise UsageError(f"{unused} Give those problems a table too, or leave them out.")
+        log.warning(unused, extra={"once": f"task.{key}"})
 
 
 def _check_best_by(config: Config) -> None:

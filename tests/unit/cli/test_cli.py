@@ -49,6 +49,7 @@ def test_flag_values(flags, key, value):
     [
         (["train", "--rollout.max-token", "5"], "Did you mean 'rollout.max_tokens'?"),
         (["train", "--lr", "5"], "Did you mean 'optim.lr'?"),
+        (["train", "--num_generations", "5"], "Did you mean 'rollout.samples'?"),
         (["train", "--learning-rate", "5"], "There is no setting 'learning-rate'"),
         (["train", "--steps", "1.5"], "steps cannot be 1.5"),
         (["train", "--checkpoint.best", "true", "--checkpoint.best-by", "pas@1"], "'pass@1'?"),
