@@ -170,7 +170,7 @@ def test_a_token_budget_ends_the_run_with_an_evaluation_and_holds_across_a_resum
     tokens = column("tokens/completion")
     assert sum(tokens[:-1]) < 250 <= sum(tokens)
     assert column("eval/reward")[-1] is not None
-    assert "Raise it, with --accept-changes" in train(*flags, "--steps", 50)[1]
+    assert "raise the budget with --accept-changes" in train(*flags, "--steps", 50)[1]
     train(*flags, "--steps", 60)
     assert column("tokens/completion") == tokens
     train(*flags, "--steps", 60, "--rollout.token-budget", 400, "--accept-changes")
