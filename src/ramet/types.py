@@ -66,9 +66,9 @@ class Problem:
     key: str = ""
     """A hash of all that it puts in its prompt, which is the same in any file and any run."""
     bare_key: str = ""
-    """The same without its system prompt and wording, if that tells it from the rest of its set."""
+    """The hash without its system prompt and wording, if that tells it from the rest of its set."""
     question_key: str = ""
-    """The same of its question alone, if task.prompt shows other columns too."""
+    """The hash of its question alone, if task.prompt shows other columns too."""
     task: str = ONLY_TASK
     """The NAME of its [tasks.NAME]."""
     source: str = ""
@@ -354,7 +354,7 @@ class Update:
     advantages: list[list[float]]
     """By group and rollout, the mean over its tokens."""
     abs_advantages: list[list[float]]
-    """The same of the advantages' absolute values."""
+    """By group and rollout, the mean of its tokens' absolute advantages."""
     metrics: Metrics
     teacher_gaps: list[list[float]] | None = None
     """The sum of `log p - log q` over each rollout's tokens, if there is a teacher."""
@@ -370,4 +370,4 @@ class Stage:
     metrics: Metrics
     """Without a prefix: `pass@1`, `max@4`, `SET/pass@1` and so on."""
     rollouts: list[dict[str, Any]] = field(repr=False)
-    """Those of the task's own evaluation set, as in the files under `rollouts/`."""
+    """The rollouts of the held-out problems, as in the files under `rollouts/`."""

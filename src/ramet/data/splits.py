@@ -92,8 +92,7 @@ class Splitter:
                     f"Every training problem is also in the evaluation set {name}. Train on other "
                     "problems or, if that is a task too, give both the same `holdout` and `seed`."
                 )
-        where = f" in {self._name}" if self._name else ""
-        log.info(f"There are {len(train)} training problems{where}.")
+        log.info(f"There are {len(train)} training problems.")
         if (limit := self._config.limit) and len(train) > limit:
             log.info("A seeded %d of them are kept (task.limit).", limit)
             train = _choice(train, limit, f"limit/{self._config.seed}")

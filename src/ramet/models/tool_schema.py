@@ -7,10 +7,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 from transformers.utils import chat_template_utils
+from transformers.utils.versions import require_version
+
+from ramet.errors import UsageError
 
 
 def tool_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     """transformers' own. Unlike that, it takes a function without type hints or a docstring."""
+    try:
+        require_version("transformers>=5.24")  # Earlier ones misread several formats of calls.
+    except ImportError:
+        raise UsageError("Tools need transformers 5.24 or later. Upgrade it.") from None
     with suppress(Exception):
         schema = chat_template_utils.get_json_schema(function)
         return {**schema, "function": {**schema["function"], "name": name}}

@@ -20,8 +20,10 @@ from ramet.config.run import RolloutConfig
 from ramet.data.keys import with_keys
 from ramet.environments.sessions import Environments
 from ramet.environments.tools import ToolCall
+from ramet.errors import UsageError
 from ramet.interop.verl import write_verl
 from ramet.models.loading import ModelInfo
+from ramet.models.tool_schema import tool_schema
 from ramet.rewards.records import transcript
 from ramet.rollout.conversation import Conversation
 from ramet.rollout.demonstrations import Demonstrations
@@ -515,3 +517,9 @@ def test_a_tools_records_of_type_text_are_shown_with_their_other_fields():
     conversation.add_reply(as_sampled(renderer, calling(call("find", {}), content="")))
     conversation.add_answers([{"role": "tool", "name": "find", "content": hits}])
     assert json.dumps(hits) in conversation.prompt.text
+
+
+def test_tools_are_refused_under_a_transformers_that_misreads_their_calls(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: "5.23.0")
+    with pytest.raises(UsageError, match=r"5\.24 or later"):
+        tool_schema("size", len)
