@@ -67,10 +67,13 @@ def describe_verdict(row: Row) -> str:
 
 def _files(run: RunFolder, step: int | None) -> Iterator[tuple[str, list[SavedGroup]]]:
     """Training steps from the newest, and then evaluations."""
-    for kind, title in (("train", "Step"), ("eval", "The evaluation at step")):
+    for kind, title, read in (
+        ("train", "Step", run.rollouts),
+        ("eval", "The evaluation at step", run.rollouts_of_tasks),
+    ):
         for number in reversed(run.rollout_steps(kind)):
             if step in (None, number):
-                yield f"{title} {number}", split_groups(run.rollouts_of_tasks(f"{kind}-{number}"))
+                yield f"{title} {number}", split_groups(read(f"{kind}-{number}"))
 
 
 def _describe(title: str, group: SavedGroup, *, wrong: bool) -> Iterator[str]:

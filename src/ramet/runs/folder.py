@@ -91,7 +91,7 @@ class RunFolder:
         return read_lines(self._rollouts / subset / f"{name}.jsonl")
 
     def rollouts_of_tasks(self, name: str) -> list[dict[str, Any]]:
-        """A step's responses, or an evaluation's without eval.sets. A mix has a file a task."""
+        """An evaluation's responses, without eval.sets. A mix has a file for each task."""
         tasks = self.trained_config().tasks
         return [row for task in ("", *tasks) for row in self.rollouts(name, task)]
 
