@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from helpers.runs import ROWS, RUN, column
+from helpers.runs import ROWS, RUN, column, contents
 from helpers.tiny import read_rows, write_rows
 
 import ramet
@@ -69,15 +69,6 @@ def saved(name, folder=RUN):
     return read_rows(folder / "rollouts" / f"{name}.jsonl")
 
 
-def state(folder):
-    rows = read_rows(folder / "metrics.jsonl")
-    return (
-        [{key: value for key, value in row.items() if "time/" not in key} for row in rows],
-        {str(p.relative_to(folder)): p.read_text() for p in folder.glob("rollouts/**/*.jsonl")},
-        (folder / "model" / "model.safetensors").read_bytes(),
-    )
-
-
 def verl_rows(source, answers):
     return [
         {
@@ -119,7 +110,8 @@ def test_each_task_has_its_weight_prompt_grader_and_scores_and_a_resume_is_exact
 
     mix("--out", "halves", "--steps", 2)
     assert "Resuming after step 2" in mix("--out", "halves")
-    assert state(Path("halves")) == state(RUN)
+    assert (RUN / "model" / "model.safetensors").is_file()
+    assert contents(Path("halves")) == contents(RUN)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +158,8 @@ def test_objects_by_keyword_and_by_setting_give_the_same_run(settings):
     assert (first.metrics["train/a/problems"], first.metrics["train/b/problems"]) == (1, 3)
     tables = {"a": {"train": ROWS}, "b": {"train": other, "weight": 3}}
     ramet.train(settings | {"out": "second", "task.reward": one, "tasks": tables})
-    assert state(RUN) == state(Path("second"))
+    assert (RUN / "model" / "model.safetensors").is_file()
+    assert contents(RUN) == contents(Path("second"))
     again = ramet.evaluate(RUN, tasks=tasks).metrics
     assert again["eval/b/reward"] == first.metrics["eval/b/reward"]
 
