@@ -2,12 +2,14 @@
 
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat, TypeVar
 
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 Row = Mapping[str, Any]
 Metrics = dict[str, float]
 Tokens = tuple[int, ...]
@@ -73,6 +75,11 @@ class Problem:
     """The NAME of its [tasks.NAME]."""
     source: str = ""
     """Its `data_source` as a plain word, if one task's rows have several."""
+
+    @property
+    def origin(self) -> str:
+        """The name under which it has figures of its own: its task in a mix, or else its source."""
+        return self.task or self.source
 
 
 def distinct(problems: Iterable[Problem]) -> list[Problem]:
@@ -317,11 +324,15 @@ class Group:
     """The name of the one that says what is correct, or of the run's only one."""
 
 
-def by_task(groups: Iterable[Group]) -> dict[str, list[Group]]:
-    members: dict[str, list[Group]] = {}
-    for group in groups:
-        members.setdefault(group.request.problem.task, []).append(group)
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    members: dict[Key, list[Item]] = {}
+    for item in items:
+        members.setdefault(key(item), []).append(item)
     return members
+
+
+def by_task(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    return group_by(groups, lambda group: group.request.problem.task)
 
 
 @dataclass(frozen=True, slots=True)

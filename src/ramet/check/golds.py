@@ -11,7 +11,7 @@ from ramet.tasks.prompts import build_messages, reply_prefix
 from ramet.tasks.registry import Tasks
 from ramet.trainer.correctness import NO_ANSWER, made_up
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import Group, GroupRequest, Problem, Prompt, Rollout, Stream, distinct
+from ramet.types import Group, GroupRequest, Problem, Prompt, Rollout, Stream, distinct, group_by
 
 GRADED, GRADED_BY_USERS_CODE = 2000, 64
 """The most gold answers to grade. A user's reward may be slow, or cost money."""
@@ -97,8 +97,7 @@ def _describe_grading(task: TaskSpec, problem: Problem) -> dict[str, str]:
 def _unreadable(tasks: Tasks, problems: Sequence[Problem]) -> list[Problem]:
     """A few at a time, since a task parses only a sample of many."""
     unread = []
-    for kind in dict.fromkeys(problem.kind for problem in problems):
-        members = [problem for problem in problems if problem.kind == kind]
+    for kind, members in group_by(problems, lambda problem: problem.kind).items():
         for some in (members[start : start + 50] for start in range(0, len(members), 50)):
             unread += [some[i] for i in tasks[kind].unreadable([problem.row for problem in some])]
     return unread

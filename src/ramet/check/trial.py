@@ -38,7 +38,7 @@ from ramet.trainer.build import (
 )
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.validate import ResolvedConfig
-from ramet.types import MAIN_SET, Group, GroupRequest, Metrics, Stream, Verdict, by_task
+from ramet.types import MAIN_SET, Group, GroupRequest, Metrics, Stream, Verdict, by_task, group_by
 from ramet.utils.signals import Interrupts
 
 T = TypeVar("T")
@@ -78,8 +78,9 @@ def run_trial(run: ResumeState, display: Display, findings: Findings) -> None:
             seconds = _time_updates(learner, setup, groups[:num_groups], generating, sft_batches)
     if metrics.get("train/logprob_gap", 0.0) > GAPS[setup.device_config.precision]:
         findings.add(MESSAGES["gap"])
-    signals = {name: _signal(name, members, metrics) for name, members in by_task(groups).items()}
-    for name, members in by_task(groups).items():
+    tasks = by_task(groups)
+    signals = {name: _signal(name, members, metrics) for name, members in tasks.items()}
+    for name, members in tasks.items():
         _judge_samples(resolved, members, signals, findings.of_task(name))
     _report_memory(setup, resolved.data, findings)
     _report_time(run, groups[:num_groups], seconds, findings)
@@ -92,8 +93,7 @@ def run_trial(run: ResumeState, display: Display, findings: Findings) -> None:
 def _top_up(resolved: ResolvedConfig, step: Sequence[GroupRequest]) -> list[GroupRequest]:
     """Each trained task of a mix is judged on as many groups as it would be alone."""
     problems, generator = [], random.Random(resolved.config.seed)
-    for name in dict.fromkeys(problem.task for problem in resolved.data.train):
-        members = [problem for problem in resolved.data.train if problem.task == name]
+    for name, members in group_by(resolved.data.train, lambda problem: problem.task).items():
         problems += generator.choices(members, k=sum(r.problem.task != name for r in step))
     numbered = enumerate(problems, len(step))
     return [GroupRequest(p, Stream.TRAIN, n, progress=step[0].progress) for n, p in numbered]

@@ -25,7 +25,7 @@ from ramet.runs.folder import check_free, to_lines
 from ramet.tasks.base import Task
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import Tasks
-from ramet.types import MAIN_SET, Problem
+from ramet.types import Problem
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def export_problems(config: Config) -> None:
     out = Path(config.out).expanduser()
     check_free(out)
     with _open_data(config) as (kinds, data):
-        held_out = [p for name in config.tasks or [MAIN_SET] for p in data.sets.get(name, [])]
+        held_out = data.eval_problems(config.tasks)
         if not held_out:
             raise UsageError("task.holdout is 0, which leaves nothing for test.parquet. Raise it.")
         further = {f"test-{name}": data.sets[name] for name in config.eval.sets}

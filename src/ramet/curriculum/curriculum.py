@@ -10,7 +10,7 @@ from typing import Any
 
 from ramet.config.algorithm import CurriculumConfig, Objective
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler, softmax
-from ramet.types import UNCATEGORISED
+from ramet.types import UNCATEGORISED, group_by
 
 RELATIVE_TEMPERATURE = 0.2
 RELATIVE_FLOOR = 0.1
@@ -66,9 +66,7 @@ class Curriculum(Sampler):
             raise ValueError("categories is empty, and should have an entry for each problem")
         self._config = CurriculumConfig(objective=objective, **settings)
         self._names = [UNCATEGORISED if name is None else str(name) for name in categories]
-        members: dict[str, list[int]] = {}
-        for index, name in enumerate(self._names):
-            members.setdefault(name, []).append(index)
+        members = group_by(range(len(self._names)), lambda index: self._names[index])
         self._arms = {
             name: _Arm(
                 indices,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ramet.curriculum.base import Sampler, ShuffledSampler
+from ramet.types import group_by
 
 
 class TaskMix(Sampler):
@@ -14,9 +15,7 @@ class TaskMix(Sampler):
 
     def __init__(self, tasks: Sequence[str], weights: Mapping[str, float], seed: int | str) -> None:
         """`tasks` has the task of each problem."""
-        self._members: dict[str, list[int]] = {}
-        for index, task in enumerate(tasks):
-            self._members.setdefault(task, []).append(index)
+        self._members = group_by(range(len(tasks)), lambda index: tasks[index])
         total = sum(weights[task] for task in self._members)
         self._shares = {task: weights[task] / total for task in self._members}
         self._queues = {

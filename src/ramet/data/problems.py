@@ -27,7 +27,7 @@ from ramet.tasks.base import Task
 from ramet.tasks.cells import as_messages, as_prompt, question_text
 from ramet.tasks.prompts import around_question, build_messages
 from ramet.tasks.registry import GRADED, GRADERS, STOCK, UNGRADED, Tasks, implied_task
-from ramet.types import Form, Message, Problem, Row, distinct
+from ramet.types import Form, Message, Problem, Row, distinct, group_by
 
 log = logging.getLogger(__name__)
 
@@ -226,10 +226,8 @@ class Reader:
     def _usable(self, part: DataFile, problems: list[Problem]) -> list[Problem]:
         """Leaves out what has no solution, and says what is unusual about the rest."""
         unsolvable: list[Problem] = []
-        each = distinct(problems)
-        for key in dict.fromkeys(problem.kind for problem in each):
-            task = self._tasks[key]
-            members = [problem for problem in each if problem.kind == key]
+        for kind, members in group_by(distinct(problems), lambda problem: problem.kind).items():
+            task = self._tasks[kind]
             rows = [problem.row for problem in members]
             # A task's own problems are made from their solutions.
             unsolvable += [] if part.name == OWN else [members[i] for i in task.unsolvable(rows)]

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from ramet.data.sources import DataFile, Source, open_source
 from ramet.errors import UsageError
 from ramet.interop.verl import check_sources
 from ramet.tasks.registry import GRADED, STOCK, Tasks
-from ramet.types import UNCATEGORISED, Problem, distinct
+from ramet.types import MAIN_SET, UNCATEGORISED, Problem, distinct
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,10 @@ class Datasets:
     """How many rows were left out, as unusable or too long."""
     held_out: frozenset[str] = frozenset()
     """The keys of those that were taken out of the training data, to be evaluated on."""
+
+    def eval_problems(self, tasks: Collection[str]) -> list[Problem]:
+        """The sets of a mix's `tasks` or, with none, the only task's set. Not eval.sets."""
+        return [problem for name in tasks or [MAIN_SET] for problem in self.sets.get(name, [])]
 
 
 class Splitter:
@@ -172,8 +176,9 @@ class Splitter:
         loaded = (reader or self.reader).load([self._select(part, key) for part in parts])
         self.hashes[task_key(self._name, setting)] = loaded.hashes
         problems = with_keys(loaded.problems, self._tasks)
-        check_sources(self._tasks, distinct(problems))
-        check_unseen(self._tasks[problems[0].kind], distinct(problems))
+        each = distinct(problems)
+        check_sources(self._tasks, each)
+        check_unseen(self._tasks[problems[0].kind], each)
         if not self._name:
             return problems
         return map_distinct(lambda p: replace(p, task=self._name, id=self._prefix + p.id), problems)

@@ -66,7 +66,7 @@ class Batch:
     def dead_groups(self) -> Metrics:
         """The share of the groups that teach nothing: of all, and of each task or data source."""
         is_dead = (~self.by_group(self.informative).any(1)).double()
-        origins = [g.request.problem.task or g.request.problem.source for g in self.groups]
+        origins = [group.request.problem.origin for group in self.groups]
         metrics = {"dead_groups": float(is_dead.mean())}
         for name in filter(None, dict.fromkeys(origins)):
             metrics[f"{name}/dead_groups"] = float(is_dead[[o == name for o in origins]].mean())

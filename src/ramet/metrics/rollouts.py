@@ -1,19 +1,26 @@
 """Figures from graded groups, and from their saved rollouts."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from statistics import fmean, pstdev
-from typing import TypeVar
 
 from ramet.config.task import MEAN
 from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, paired_interval, pass_at_k
-from ramet.types import MAIN_SET, UNCATEGORISED, Group, Metrics, Rollout, Row, Stage, Trajectory
+from ramet.types import (
+    MAIN_SET,
+    UNCATEGORISED,
+    Group,
+    Metrics,
+    Rollout,
+    Row,
+    Stage,
+    Trajectory,
+    group_by,
+)
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 SavedGroup = Sequence[Row]
 DIVERSITY: dict[str, Callable[[Row], str | None]] = {
     "clusters": lambda row: row["signature"] if row["parsed"] in (None, True) else None,
@@ -70,16 +77,9 @@ def _episodes(groups: Sequence[Group]) -> list[Trajectory]:
     return [trajectory for trajectory in played if trajectory.messages is not None]
 
 
-def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    members: dict[Key, list[Item]] = {}
-    for item in items:
-        members.setdefault(key(item), []).append(item)
-    return members
-
-
 def by_origin(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """The groups of each task of a mix, or of each data source of one task. Else it is empty."""
-    origins = group_by(groups, lambda g: g.request.problem.task or g.request.problem.source)
+    origins = group_by(groups, lambda group: group.request.problem.origin)
     return {name: members for name, members in origins.items() if name}
 
 

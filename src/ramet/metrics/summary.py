@@ -11,9 +11,9 @@ from rich.table import Table
 
 from ramet.config.task import MEAN
 from ramet.metrics.console import escape_control
-from ramet.metrics.rollouts import DIVERSITY, group_by, interval_names, strip_prefix
+from ramet.metrics.rollouts import DIVERSITY, interval_names, strip_prefix
 from ramet.rewards.records import shown_response
-from ramet.types import SAVED, Metrics, Stage
+from ramet.types import SAVED, Metrics, Stage, group_by
 
 SHOWN_PROBLEMS = 4
 SHOWN_CATEGORIES = 40

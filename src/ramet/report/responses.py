@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from ramet.metrics.rollouts import group_by, is_graded, split_groups
+from ramet.metrics.rollouts import is_graded, split_groups
 from ramet.metrics.summary import distinctive_lines
 from ramet.report.stored import Arms
 from ramet.rewards.records import shown_response
-from ramet.types import Row
+from ramet.types import Row, group_by
 
 CHARACTERS = 3_000_000
 """For all the questions together, and again for the gold answers and for the responses."""

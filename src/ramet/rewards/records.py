@@ -38,7 +38,7 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "problem": problem.id,
                 **({"key": key} if (key := problem.key) else {}),
                 "group": index,
-                "task": problem.task or problem.source or problem.kind.rpartition("/")[2],
+                "task": problem.origin or problem.kind.rpartition("/")[2],
                 "category": problem.category,
                 "family": group.request.family,
                 "prompt": group.prompt.text,

@@ -33,14 +33,11 @@ class TaskSpec:
 class Mix(dict[str, TaskSpec]):
     """The tasks by name. Each one's groups go to its own referee."""
 
-    def settle(
-        self, groups: Sequence[Group], *, training: bool = False, made_up: bool = False
-    ) -> list[Group]:
+    def settle(self, groups: Sequence[Group], *, training: bool = False) -> list[Group]:
         settled = {}
         for name, members in by_task(groups).items():
             with naming_task(name):
-                referee = self[name].referee
-                settled[name] = iter(referee.settle(members, training=training, made_up=made_up))
+                settled[name] = iter(self[name].referee.settle(members, training=training))
         return [next(settled[group.request.problem.task]) for group in groups]
 
     def families(

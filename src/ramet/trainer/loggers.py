@@ -10,11 +10,11 @@ from typing import Any
 from ramet.config.run import LogConfig
 from ramet.errors import first_line
 from ramet.metrics.callbacks import Callback, Event
-from ramet.metrics.rollouts import group_by, split_groups
+from ramet.metrics.rollouts import split_groups
 from ramet.rewards.records import shown_response
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
-from ramet.types import Metrics
+from ramet.types import Metrics, group_by
 
 log = logging.getLogger(__name__)
 

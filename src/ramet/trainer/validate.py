@@ -32,7 +32,7 @@ from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import implied_task
 from ramet.trainer.correctness import build_referee, try_grader
-from ramet.types import DEFAULT_FAMILY, MAIN_SET, Problem
+from ramet.types import DEFAULT_FAMILY, MAIN_SET, Problem, group_by
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +81,8 @@ class ResolvedConfig:
 
     def problems_by_task(self) -> dict[str, list[Problem]]:
         """Each task's training problems, and then those that it is evaluated on."""
-        members: dict[str, list[Problem]] = {}
-        for problem in chain(self.data.train, *self.data.sets.values()):
-            members.setdefault(problem.task, []).append(problem)
-        return members
+        problems = chain(self.data.train, *self.data.sets.values())
+        return group_by(problems, lambda problem: problem.task)
 
 
 @contextmanager
@@ -145,7 +143,7 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
         problems = data.train or next(iter(data.sets.values()))
         if training or run is None:  # A run's column may be in its training problems alone.
             check_category_column(category, problems)
-        held = [p for name in config.tasks or [MAIN_SET] for p in data.sets.get(name, [])]
+        held = data.eval_problems(config.tasks)
         asked = config.eval.families
         families = mix.families(held or problems, asked, "eval.families") if asked else []
         data = limit_eval_sets(data, config.eval.problems, config.task.seed, history.evaluated)
