@@ -90,8 +90,18 @@ class Generator(Protocol):
         """Does some of the work, and returns the completions that it has finished, by their ids."""
         ...
 
+    def abort_requests(self) -> dict[int, Completion]:
+        """Takes out all unfinished requests, and returns what each has written, as truncated.
+
+        A request that is added again with that as its `written` goes on as if it had not stopped.
+        """
+        ...
+
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Takes the trained weights, one tensor at a time. With LoRA, that is the adapter."""
+        """Takes the trained weights, one tensor at a time. With LoRA, that is the adapter.
+
+        Unfinished requests go on, and read nothing that the old weights computed.
+        """
 
     def sleep(self) -> None:
         """Gives back the memory that only generation needs. The next `step` takes it again."""

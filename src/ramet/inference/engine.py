@@ -65,6 +65,13 @@ class Engine:
         self._num_requests -= len(finished)
         return {sample.id: sample.completion() for sample in finished}
 
+    def abort_requests(self) -> dict[int, Completion]:
+        self.scheduler.preempt_all()
+        unfinished = {sample.id: sample.completion() for sample in self.scheduler.waiting}
+        self.scheduler.waiting.clear()
+        self._num_requests = 0
+        return unfinished
+
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Requests that are running are recomputed, so no key of the old weights is used."""
         self.scheduler.preempt_all()
@@ -86,9 +93,8 @@ class Engine:
 
     def abort(self) -> None:
         """Forgets all requests."""
+        self.abort_requests()
         self.free()
-        self.scheduler.waiting.clear()
-        self._num_requests = 0
 
     @torch.no_grad()
     def _refresh(self) -> None:

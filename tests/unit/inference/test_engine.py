@@ -165,6 +165,24 @@ def test_a_continued_request_ends_as_an_unbroken_one(tmp_path, kind):
     assert continued.entropy == pytest.approx(whole.entropy, abs=1e-3)
 
 
+def test_aborted_requests_go_on_where_they_stopped(llama):
+    """Some are running, and some have not started."""
+    engine = make_engine(load_policy(llama, CPU), rows=4)
+    requests = [(tuple(PROMPTS[i % 3]), SamplingParams(9, (i,))) for i in range(6)]
+    for id, request in enumerate(requests):
+        engine.add_request(id, *request)
+    [wanted] = drain(engine, 1, 6)
+    for id, request in enumerate(requests):
+        engine.add_request(id, *request)
+    assert not any(engine.step() for _ in range(4))
+    written = engine.abort_requests()
+    assert [len(written[id].token_ids) for id in range(6)] == [4, 4, 4, 4, 0, 0]
+    assert engine.step() == engine.abort_requests() == {}
+    for id, (prompt, params) in enumerate(requests):
+        engine.add_request(id, prompt, replace(params, written=written[id]))
+    assert token_ids(drain(engine, 1, 6)) == token_ids([wanted])
+
+
 def test_an_update_in_mid_generation_leaves_no_key_of_the_old_weights(llama, tmp_path):
     engine = make_engine(load_policy(llama, CPU))
     add_requests(engine, PROMPTS[1:2], GroupSampling(2, 8), ends=NEVER)
