@@ -64,17 +64,32 @@ FAST = {
     "cohere": {"logit_scale": 0.5},
     "gpt2": {},
 }
-STOCK = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    },
-    "bloom": {},
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
+HYBRID = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": {
+        **DELTA_NET,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 12,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+    },
+}
+STOCK = {"bloom": {}}
 
 
 def thorough(value):
@@ -113,8 +128,13 @@ def save_tiny(path, kind="llama", *, template=TEMPLATE, dtype=None, generation=(
     if kind not in ("gpt2", "bloom"):
         settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **settings | (FAST | STOCK).get(kind, {}) | changes)
+    config = AutoConfig.for_model(
+        kind, **settings | (FAST | HYBRID | STOCK).get(kind, {}) | changes
+    )
     model = AutoModelForCausalLM.from_config(config).to(dtype or torch.float32)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # A state would otherwise be forgotten within a token or two.
+            weight.data.uniform_(-5, -2)
     for name, value in dict(generation).items():
         setattr(model.generation_config, name, value)
     model.save_pretrained(path)
@@ -149,7 +169,7 @@ NEVER = frozenset()
 
 
 def make_engine(policy, *, rows=64, pack_tokens=64, cache_bytes=10**9):
-    kind = Engine if policy.fast else TransformersEngine
+    kind = Engine if policy.fast and not policy.mixers else TransformersEngine
     return kind(policy, Limits(rows, cache_bytes, pack_tokens), lambda tokens: "")
 
 

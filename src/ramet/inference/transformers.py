@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.sampler import read_sampled, sample
@@ -26,6 +27,7 @@ class TransformersEngine:
         self.generated = 0
         self._model = stock_copy(policy)
         self._pads = ignores_left_padding(self._model)
+        self._state_bytes, self._token_bytes = cache_bytes(self._model)
         self._stops = StopTexts(detokenize)
         self._waiting: deque[Sample] = deque()
 
@@ -46,6 +48,10 @@ class TransformersEngine:
         )
         return {request.id: request.completion() for request in batch}
 
+    def abort_requests(self) -> dict[int, Completion]:
+        aborted, self._waiting = self._waiting, deque()
+        return {request.id: request.completion() for request in aborted}
+
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.policy.update(weights)
 
@@ -54,11 +60,7 @@ class TransformersEngine:
 
     def _take_batch(self) -> list[Sample]:
         """The oldest request, and those that can run with it, as far as the cache allows."""
-        # As if every layer kept a key and a value of the model's full width.
-        num_layers = self._model.config.get_text_config().num_hidden_layers
-        hidden_size = self._model.get_input_embeddings().weight.shape[1]
-        token_bytes = 2 * num_layers * hidden_size * self.policy.dtype.itemsize
-        room_tokens = self._limits.cache_bytes_on(self.policy.device) // token_bytes
+        room_bytes = self._limits.cache_bytes_on(self.policy.device)
         key = self._batch_key(self._waiting[0])
         batch: list[Sample] = []
         others: deque[Sample] = deque()
@@ -66,7 +68,8 @@ class TransformersEngine:
         for request in self._waiting:
             params = request.params
             widened = max(longest, len(request.prompt) + len(params.history) + params.max_tokens)
-            fits = len(batch) < min(self._limits.max_rows, room_tokens // widened)
+            row_bytes = max(1, self._state_bytes + widened * self._token_bytes)
+            fits = len(batch) < min(self._limits.max_rows, room_bytes // row_bytes)
             if not batch or (fits and self._batch_key(request) == key):
                 batch.append(request)
                 longest = widened
@@ -131,6 +134,21 @@ def generate_stock(
         logits_processor=LogitsProcessorList([force]),
         stopping_criteria=StoppingCriteriaList([stop]),
     )
+
+
+@torch.inference_mode()
+def cache_bytes(model: Any) -> tuple[int, int]:
+    """What a row takes in the model's own cache, as measured: in any case, and for each token."""
+
+    def after(num_tokens: int) -> int:
+        token_ids = torch.zeros(1, num_tokens, dtype=torch.long, device=model.device)
+        output = model(input_ids=token_ids, use_cache=True)
+        caches = [value for value in output.values() if isinstance(value, Cache)]
+        held = tree_leaves([vars(layer) for cache in caches for layer in cache.layers])
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+
+    first, second = after(1), after(2)
+    return 2 * first - second, second - first
 
 
 @torch.inference_mode()

@@ -44,20 +44,41 @@ def compile_layers(model: nn.Module, enabled: bool) -> None:
         forward.compiled = enabled
 
 
+def note_calls(model: nn.Module, calls: list[tuple[int, int]]) -> None:
+    """Tells each layer of a hybrid how often it calls attention, and how often a mixer."""
+    for forward, (num_attention_calls, num_mixer_calls) in zip(
+        _forwards(model), calls, strict=True
+    ):
+        forward.attends, forward.num_mixer_calls = num_attention_calls > 0, num_mixer_calls
+
+
 class _Forward:
     """A layer's `forward`. It is no closure, so that a copy of the model calls its own layers."""
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
         self.compiled = self.recomputed = False
+        self.attends, self.num_mixer_calls = True, 0
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         forward = type(self._layer).forward
-        if self.compiled and (backend := keywords["ramet_backend"].for_compiled_layer()):
-            forward, keywords = compiled(forward), keywords | {"ramet_backend": backend}
+        if self.compiled:
+            own = self._own_backends(keywords)
+            keywords |= {name: backend for name, backend in own.items() if backend}
+            if all(own.values()):
+                forward = compiled(forward, fullgraph=not self.num_mixer_calls)
         if self.recomputed and torch.is_grad_enabled():
             return checkpoint(forward, self._layer, *arguments, use_reentrant=False, **keywords)
         return forward(self._layer, *arguments, **keywords)
+
+    def _own_backends(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """This layer's part of each backend that it calls, or None where that is not compiled."""
+        own = {}
+        if self.attends:
+            own["ramet_backend"] = keywords["ramet_backend"].for_compiled_layer()
+        if self.num_mixer_calls:
+            own["ramet_mixer"] = keywords["ramet_mixer"].for_compiled_layer(self.num_mixer_calls)
+        return own
 
 
 def _forwards(model: nn.Module) -> list[_Forward]:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ramet.models.attention import AttentionBackend, Tree, common_prefix, tree_backend
+from ramet.models.mixers import MixerBackend
+from ramet.models.recurrent import Mixers, TreeMixer
 from ramet.types import Example, Tokens
 
 
@@ -24,11 +26,19 @@ class Inputs:
     token_ids: Tensor
     positions: Tensor | None = None
     backend: AttentionBackend | None = None
+    mixer: MixerBackend | None = None
+    """For a flat row of a hybrid, what computes its convolutions and recurrences."""
 
     @classmethod
-    def of_tree(cls, tree: Tree, backend: AttentionBackend, device: torch.device) -> "Inputs":
+    def of_tree(
+        cls,
+        tree: Tree,
+        backend: AttentionBackend,
+        device: torch.device,
+        mixer: MixerBackend | None = None,
+    ) -> "Inputs":
         both = torch.tensor([tree.tokens, tree.positions], device=device)
-        return cls(both[:1], both[1:], backend)
+        return cls(both[:1], both[1:], backend, mixer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +63,11 @@ class Pack:
 
 
 def shared_packs(
-    examples: Sequence[Example], budget: int, device: torch.device, kernel: str
+    examples: Sequence[Example],
+    budget: int,
+    device: torch.device,
+    kernel: str,
+    mixers: Mixers | None = None,
 ) -> Iterator[Pack]:
     """Packs in which a common prefix appears once. A group over the budget spans several.
 
@@ -72,7 +86,8 @@ def shared_packs(
         paths = dict(zip(ordered, tree.paths, strict=True))
         pairs = ((paths[sequence.tokens], sequence.sources) for sequence in packed)
         sources = [path[position] for path, positions in pairs for position in positions]
-        inputs = Inputs.of_tree(tree, tree_backend(tree, device, kernel), device)
+        mixer = None if mixers is None else TreeMixer(tree.positions, mixers, device)
+        inputs = Inputs.of_tree(tree, tree_backend(tree, device, kernel), device, mixer)
         yield _pack(examples, members, inputs, sources)
 
 

@@ -17,6 +17,7 @@ from ramet.models.lm_head import (
     sliced_scores,
 )
 from ramet.models.packing import Inputs, Pack, padded_packs, shared_packs
+from ramet.models.recurrent import Mixers
 from ramet.models.selection import AttentionShape, Kernels
 from ramet.models.weights import BaseWeights
 from ramet.types import Example
@@ -39,6 +40,8 @@ class Policy(nn.Module):
         """Whether attention goes through our layouts."""
         self.attention: list[AttentionShape] = []
         """On the fast path, every call of attention in a forward pass, in order."""
+        self.mixers: Mixers | None = None
+        """On the fast path, a hybrid's convolutions and recurrences."""
         self.kernels = Kernels()
         self.compiled = False
         self.base: BaseWeights | None = None
@@ -70,7 +73,7 @@ class Policy(nn.Module):
 
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
         if self.fast:
-            return shared_packs(examples, budget, self.device, self.kernels.packs)
+            return shared_packs(examples, budget, self.device, self.kernels.packs, self.mixers)
         return padded_packs(examples, budget, self.device)
 
     def set_compiled(self, enabled: bool) -> None:
@@ -103,6 +106,10 @@ class Policy(nn.Module):
             arguments["attention_mask"] = torch.ones_like(inputs.token_ids)
         else:
             arguments |= {"position_ids": inputs.positions, "ramet_backend": inputs.backend}
+            if inputs.mixer is not None:
+                arguments["ramet_mixer"] = inputs.mixer
+            elif self.mixers is not None:
+                raise ValueError("without a mixer, a hybrid's sequences would run into one another")
         # A compiled layer chooses for itself what to keep for the backward pass.
         with selective_checkpointing(torch.is_grad_enabled() and not self.compiled):
             if self.separate_head:

@@ -1,26 +1,34 @@
 """Decides at load time whether the fast path computes what the stock model computes.
 
-A layer that mixes tokens outside attention, such as a convolution or a recurrence, would run under
-our hook without an error and give wrong numbers. So nothing is assumed from a model's name.
+A layer that mixes tokens in a way that our hooks do not reach would run without an error and give
+wrong numbers. So nothing is assumed from a model's name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from ramet.distributed.fsdp import to_local
 from ramet.errors import first_line
 from ramet.kernels.attention import Layer
+from ramet.kernels.recurrent import ScanInputs
 from ramet.models.attention import IMPLEMENTATION, TiledBackend, Tree
 from ramet.models.device import autocast
+from ramet.models.layers import decoder_layers, note_calls
+from ramet.models.mixers import install_hooks, reference_kernels
 from ramet.models.packing import Inputs
 from ramet.models.policy import Policy
+from ramet.models.recurrent import ConvShape, Mixers, ScanShape, TreeMixer
 from ramet.models.selection import AttentionShape, require_close
 from ramet.types import Example, Tokens
 
-SERVED_LAYERS = {"full_attention", "sliding_attention"}
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+MIXER_LAYERS = {"linear_attention", "conv"}
+SERVED_LAYERS = ATTENTION_LAYERS | MIXER_LAYERS | {"mlp", "moe"}
 TOLERANCE = 5e-4
 """The largest difference in a logit that counts as rounding, as a share of the largest logit."""
 
@@ -43,6 +51,28 @@ class _RecordingBackend(TiledBackend):
         return super().attend(layer, query, key, value)
 
 
+class _RecordingMixer:
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._depths, self._device = tree.positions, device
+        self.calls: list[ConvShape | ScanShape] = []
+
+    def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._record(ConvShape(*weight.shape)).convolve(input, weight, bias)
+
+    def scan(self, inputs: ScanInputs) -> Tensor:
+        _, num_heads, key_dim = inputs.key.shape
+        shape = ScanShape(num_heads, key_dim, inputs.value.shape[2], inputs.beta is not None)
+        result: Tensor = self._record(shape).scan(inputs)
+        return result
+
+    def for_compiled_layer(self, num_calls: int) -> None:
+        """The probe is not compiled."""
+
+    def _record(self, call: ConvShape | ScanShape) -> TreeMixer:
+        self.calls.append(call)
+        return TreeMixer(self._depths, Mixers((call,)), self._device)
+
+
 @torch.no_grad()
 def enable_fast_path(policy: Policy) -> str | None:
     """Turns on each part of the fast path that passes. Returns why the rest is off, if any is."""
@@ -51,21 +81,16 @@ def enable_fast_path(policy: Policy) -> str | None:
     tokens = random_tokens(policy.vocabulary, 20)
     # Two sequences that part after a common prefix, and a shorter one that shares nothing.
     sequences = [tokens[:8], tokens[:4] + tokens[8:12], tokens[14:]]
+    hooks = install_hooks(model)
     try:
         # Eager attention is the reference because SDPA leaves out soft-capping.
         model.set_attn_implementation("eager")
-        expected = [_row_logits(policy, sequence) for sequence in sequences]
-        policy.separate_head = True
-        try:
-            if type(model.get_output_embeddings()) is not nn.Linear:
-                raise _MismatchError("its output head is not one linear layer")
-            _compare("its output head", _row_logits(policy, sequences[0]), expected[0])
-        except Exception:
-            policy.separate_head = False
-            raise
-        _check_layer_types(model)
+        with reference_kernels(hooks):
+            expected = [_row_logits(policy, sequence) for sequence in sequences]
+            _separate_head(policy, sequences[0], expected[0])
+        _check_layer_types(model, bool(hooks))
         model.set_attn_implementation(IMPLEMENTATION)
-        policy.attention = _check_tree(policy, sequences, expected)
+        policy.attention, policy.mixers = _check_tree(policy, sequences, expected, bool(hooks))
     except Exception as error:  # An unknown architecture can fail under the hook in any way.
         model.set_attn_implementation(stock)
         return str(error) if isinstance(error, _MismatchError) else first_line(error)
@@ -77,30 +102,73 @@ def _row_logits(policy: Policy, sequence: Tokens) -> Tensor:
     return policy.logits(policy.hidden(Inputs(torch.tensor([sequence], device=policy.device))))
 
 
-def _check_layer_types(model: Any) -> None:
-    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    if others := set(types) - SERVED_LAYERS:
+def _separate_head(policy: Policy, sequence: Tokens, expected: Tensor) -> None:
+    if type(policy.model.get_output_embeddings()) is not nn.Linear:
+        raise _MismatchError("its output head is not one linear layer")
+    policy.separate_head = True
+    try:
+        _compare("its output head", _row_logits(policy, sequence), expected)
+    except Exception:
+        policy.separate_head = False
+        raise
+
+
+def _layer_types(model: Any) -> Sequence[str]:
+    return getattr(model.config.get_text_config(), "layer_types", None) or ()
+
+
+def _check_layer_types(model: Any, has_hooks: bool) -> None:
+    if others := set(_layer_types(model)) - SERVED_LAYERS:
         raise _MismatchError(f"it has layers of type {', '.join(sorted(others))}")
-    if not model.is_backend_compatible() and model.config.model_type != "gpt2":
+    # Some hybrids do not declare it, though they pass their arguments on as the hooks need.
+    if not (model.is_backend_compatible() or has_hooks or model.config.model_type == "gpt2"):
         raise _MismatchError("its attention cannot be replaced")
 
 
 def _check_tree(
-    policy: Policy, sequences: Sequence[Tokens], expected: list[Tensor]
-) -> list[AttentionShape]:
-    tree = Tree(sequences)
-    backend = _RecordingBackend(tree, policy.device)
-    logits = policy.logits(policy.hidden(Inputs.of_tree(tree, backend, policy.device)))
+    policy: Policy, sequences: Sequence[Tokens], expected: list[Tensor], has_hooks: bool
+) -> tuple[list[AttentionShape], Mixers | None]:
+    model, device, tree = policy.model, policy.device, Tree(sequences)
+    backend, mixer = _RecordingBackend(tree, device), _RecordingMixer(tree, device)
+    with _calls_by_layer(model, backend, mixer) as calls:
+        inputs = Inputs.of_tree(tree, backend, device, mixer if has_hooks else None)
+        logits = policy.logits(policy.hidden(inputs))
+    if not mixer.calls and (unserved := MIXER_LAYERS.intersection(_layer_types(model))):
+        raise _MismatchError(
+            f"transformers {transformers.__version__} has no hook for its layers of type "
+            f"{min(unserved)}, though upgrading transformers may bring one"
+        )
     for path, wanted in zip(tree.paths, expected, strict=True):
         _compare("a packed forward pass", logits[path], wanted)
+    if not backend.shapes:
+        raise _MismatchError("it has no attention")
     # These sequences are too short to show a missing window, so see that it was passed on.
-    config = policy.model.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or None
-    types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or None
+    types = ATTENTION_LAYERS.intersection(_layer_types(model) or ["sliding_attention"])
     windows = {window if kind == "sliding_attention" else None for kind in types}
     if {shape.window for shape in backend.shapes} != windows:
         raise _MismatchError("its sliding window does not reach the attention function")
-    return backend.shapes
+    if not mixer.calls:
+        return backend.shapes, None
+    note_calls(model, [calls[layer] for layer in decoder_layers(model)])
+    return backend.shapes, Mixers(tuple(mixer.calls))
+
+
+@contextmanager
+def _calls_by_layer(
+    model: nn.Module, backend: _RecordingBackend, mixer: _RecordingMixer
+) -> Iterator[dict[nn.Module, tuple[int, int]]]:
+    """Counts each layer's calls of attention, and of a mixer."""
+    calls: dict[nn.Module, tuple[int, int]] = {}
+
+    def count(layer: nn.Module, *_: Any) -> None:
+        before = [sum(earlier[kind] for earlier in calls.values()) for kind in (0, 1)]
+        calls[layer] = len(backend.shapes) - before[0], len(mixer.calls) - before[1]
+
+    with ExitStack() as handles:
+        for layer in decoder_layers(model):
+            handles.enter_context(layer.register_forward_hook(count))
+        yield calls
 
 
 def enable_compiling(policy: Policy, dtype: torch.dtype) -> str | None:

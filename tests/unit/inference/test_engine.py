@@ -32,6 +32,7 @@ from ramet.inference.base import Distribution, SamplingParams, StopTexts
 from ramet.inference.model_runner import DecodeBackend
 from ramet.inference.sampler import read_sampled, sample
 from ramet.inference.transformers import ignores_left_padding
+from ramet.models import verify
 from ramet.models.loading import load_policy
 from ramet.types import GroupSampling
 
@@ -215,7 +216,8 @@ def test_the_fall_back_generates_many_prompts_a_call(tmp_path, monkeypatch, kind
     assert [len(prompts) for prompts in calls] == [6]
 
 
-def test_a_model_that_reads_its_padding_is_never_padded(tmp_path):
+def test_a_model_that_reads_its_padding_is_never_padded(tmp_path, monkeypatch):
+    monkeypatch.setattr(verify, "SERVED_LAYERS", set())
     path = save_tiny(tmp_path, "lfm2")
     policy = load_policy(path, CPU)
     policy.model.base_model.register_forward_pre_hook(
@@ -236,8 +238,8 @@ def test_either_engine_can_be_chosen_and_samples_the_same(train, tmp_path):
         rows = contents(folder)[1]["train-1.jsonl"].splitlines()
         actual[engine] = [json.loads(row)["response"] for row in rows]
     assert actual["native"] == actual["transformers"]
-    hybrid = ["--model", save_tiny(tmp_path / "hybrid", "lfm2"), "--rollout.engine", "native"]
-    assert "Set it to auto" in train(*hybrid, expect=2)[1]
+    unserved = ["--model", save_tiny(tmp_path / "bloom", "bloom"), "--rollout.engine", "native"]
+    assert "Set it to auto" in train(*unserved, expect=2)[1]
 
 
 def test_the_logprob_gap_shows_a_faulty_sampler(train, monkeypatch):

@@ -54,7 +54,7 @@ def test_the_gradient_equals_that_of_pefts_own_model(tmp_path, kind):
     path = save_tiny(tmp_path, kind)
     settings = {"lora.rank": 4, "optim.activation_checkpointing": True, "rollout.temperature": 0.8}
     learner = make_learner(path, settings, pack_tokens=24)
-    assert learner.policy.fast == (kind != "lfm2")
+    assert learner.policy.fast
     stock = with_adapter(path, shaken(learner.policy)).base_model.model
     groups, plain = groups_for(learner.policy)
     _, [gradients] = step_gradients(learner, groups)

@@ -7,6 +7,7 @@ import torch
 from helpers.tiny import (
     CPU,
     FAST,
+    HYBRID,
     OVERLAPPING_PROMPTS,
     STOCK,
     VOCABULARY,
@@ -26,7 +27,6 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ramet.models import lm_head as head
-from ramet.models import verify as probe
 from ramet.models.lm_head import LogitTransform
 from ramet.models.loading import load_policy
 from ramet.models.packing import split_trees
@@ -36,14 +36,14 @@ REWARDS = [[1, 0, 0, 0.1], [0.3, 1, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0.5]]
 TEMPERATURE = 0.6
 
 
-@pytest.fixture(scope="module", params=[*FAST, *STOCK])
+@pytest.fixture(scope="module", params=[*FAST, *HYBRID, *STOCK])
 def model(request, tmp_path_factory):
     return request.param, save_tiny(tmp_path_factory.mktemp(request.param), request.param)
 
 
 def test_the_fast_path_is_taken_only_where_it_is_right(model, caplog):
     kind, path = model
-    assert load_policy(path, CPU).fast == (kind in FAST)
+    assert load_policy(path, CPU).fast == (kind not in STOCK)
     assert ("Falling back to stock generation" in caplog.text) == (kind in STOCK)
 
 
@@ -132,12 +132,6 @@ def test_random_trees_score_as_separate_rows(tmp_path):
         with torch.no_grad():
             wanted = naive_logprobs(stock, pairs)
         torch.testing.assert_close(actual, pad_sequence(wanted, True), atol=1e-4, rtol=0)
-
-
-def test_the_probe_catches_a_hybrid_that_the_layer_list_lets_through(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(probe, "SERVED_LAYERS", {"conv", "full_attention"})
-    assert not load_policy(save_tiny(tmp_path, "lfm2"), CPU).fast
-    assert "does not give the stock model's logits" in caplog.text
 
 
 def test_an_unknown_logit_transform_falls_back_to_the_models_own_logits(tmp_path, monkeypatch):
