@@ -10,7 +10,7 @@ HEADS, KEY_DIM, VALUE_DIM, CHANNELS, WIDTH = 2, 4, 6, 5, 4
 
 
 def make_mixers(is_delta_rule, **kernels):
-    calls = ConvShape(CHANNELS, WIDTH), ScanShape(HEADS, KEY_DIM, VALUE_DIM, is_delta_rule)
+    calls = ConvShape(CHANNELS, WIDTH), ScanShape(HEADS, HEADS, KEY_DIM, VALUE_DIM, is_delta_rule)
     return Mixers(calls, **kernels)
 
 

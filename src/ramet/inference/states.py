@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels import recurrent
+from ramet.kernels.convolution import convolve_windows
 from ramet.kernels.recurrent import ScanInputs
 from ramet.models.recurrent import Mixers, TreeMixer, gather_windows
 
@@ -28,6 +29,8 @@ class RecurrentStates:
     def __init__(self, mixers: Mixers, device: torch.device) -> None:
         self._mixers, self._device = mixers, device
         self.tensors: list[Tensor] = []
+        self._aliases: list[Tensor] = []
+        """Other tensors on the same memory, for `recurrent.step`."""
 
     @property
     def seat_bytes(self) -> int:
@@ -39,9 +42,10 @@ class RecurrentStates:
         for shape in self._mixers.state_shapes:
             self.tensors.append(torch.empty(FIRST_SEAT + num_seats, *shape, device=self._device))
             self.tensors[-1][:FIRST_SEAT] = 0
+        self._aliases = [x if x.is_meta else torch.from_dlpack(x) for x in self.tensors]
 
     def free(self) -> None:
-        self.tensors = []
+        self.tensors, self._aliases = [], []
 
     def copy(self, copies: Sequence[tuple[int, int]]) -> None:
         """Copies from the first seat of each pair to the second. All are read before any write."""
@@ -51,7 +55,7 @@ class RecurrentStates:
 
     def for_decode(self, seats: Tensor) -> "DecodeMixer":
         """For one pass of one token a row. It reads no value on the host."""
-        return DecodeMixer(list(self.tensors), seats)
+        return DecodeMixer(list(zip(self.tensors, self._aliases, strict=True)), seats)
 
     def for_prefill(
         self, depths: Sequence[int], saves: Mapping[int, int], starts: Sequence[int] | None = None
@@ -69,17 +73,18 @@ class RecurrentStates:
 class DecodeMixer:
     """Each call takes the next tensor of states, and moves those of `seats` on by one token."""
 
-    tensors: list[Tensor]
+    tensors: list[tuple[Tensor, Tensor]]
+    """The states, each with its alias."""
     seats: Tensor
 
     def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        states = self.tensors.pop(0)
+        states, _ = self.tensors.pop(0)
         window = [*states[self.seats].to(input.dtype).unbind(1), input]
         states[self.seats] = torch.stack(window, 1)[:, 1:].float()
-        return recurrent.convolve_windows(window, weight, bias)
+        return convolve_windows(window, weight, bias)
 
     def scan(self, inputs: ScanInputs) -> Tensor:
-        return recurrent.step(inputs, self.tensors.pop(0), self.seats)
+        return recurrent.step(inputs, *self.tensors.pop(0), self.seats)
 
     def for_compiled_layer(self, num_calls: int) -> "DecodeMixer":
         return DecodeMixer([self.tensors.pop(0) for _ in range(num_calls)], self.seats)
@@ -101,8 +106,8 @@ class PrefillMixer:
         self._seats = torch.tensor(list(saves), dtype=torch.long, device=device)
         self._windows = tree.windows(list(saves.values()))[1:].to(device)
         self._saves_by_level = []
-        for ends in tree.ends:
-            segments = {token: index for index, token in enumerate(ends)}
+        for level in tree.levels:
+            segments = {segment.tokens[-1]: index for index, segment in enumerate(level)}
             pairs = [(seat, segments[token]) for seat, token in saves.items() if token in segments]
             self._saves_by_level.append(torch.tensor(pairs, device=device).T if pairs else None)
 
@@ -116,14 +121,15 @@ class PrefillMixer:
 
     def scan(self, inputs: ScanInputs) -> Tensor:
         states, before = self._next()
-        levels = self._tree.scan_levels(inputs, before, keeps_last=True)
+        layout, kernel = self._tree.segments, self._tree.mixers.scan_kernel
+        levels = recurrent.scan_levels(inputs, layout, kernel, before, keeps_last=True)
         outputs = []
         for (output, last), saves in zip(levels, self._saves_by_level, strict=True):
             outputs.append(output)
             if saves is not None and last is not None:
                 seats, segments = saves
                 states[seats] = last[segments]
-        return self._tree.gather(outputs)
+        return torch.cat(outputs)[layout.places]
 
     def for_compiled_layer(self, num_calls: int) -> None:
         """Prefills are too few to repay compiling."""

@@ -12,13 +12,13 @@ RECOMPILATIONS = 256
 
 
 @cache
-def compiled(function: Callable[..., Any], fullgraph: bool = True) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function as one graph, for any number of rows. Torch caches its kernels on the disk."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
 
-    graph = torch.compile(function, fullgraph=fullgraph, dynamic=True)
+    graph = torch.compile(function, fullgraph=True, dynamic=True)
     patches: list[Any] = [
         dynamo.patch(recompile_limit=RECOMPILATIONS, specialize_float=True),
         shapes.patch(use_duck_shape=False),  # type: ignore  # Sizes that are equal only by chance.

@@ -1,4 +1,4 @@
-"""A linear recurrence and a short convolution, over packs and for one token a row.
+"""A linear recurrence, over the segments of a tree and for one token a row.
 
 Gated DeltaNet and Mamba-2 are one recurrence. Each head has a state S of [value_dim, key_dim]:
 
@@ -9,55 +9,187 @@ Gated DeltaNet and Mamba-2 are one recurrence. Each head has a state S of [value
 Mamba-2's update is the value. DeltaNet's is `beta * (value - S @ key)`.
 """
 
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from ramet.kernels.compiled import custom_op
+
+LARGE_STATE = 2**15
+"""From so many numbers in a row's state, a CPU loops over rows faster than it copies them."""
+LOG_NEGLIGIBLE = -30.0
+"""A smaller decay counts as 0. Its products would be denormal numbers, which a CPU is slow on."""
 
 
 class ScanInputs(NamedTuple):
-    """Each is [tokens, heads, ...]."""
+    """Each is [tokens, heads, ...]. Query and key may have fewer heads."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     log_decay: Tensor
-    beta: Tensor | None
+    beta: Tensor | None = None
     """None for Mamba-2."""
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self if tensor is not None]
 
-def step(inputs: ScanInputs, states: Tensor, seats: Tensor) -> Tensor:
-    """Reads one token for each of these seats, whose states change in place."""
-    query, key = inputs.query.float()[:, :, None], inputs.key.float()[:, :, None]
-    state = states[seats] * inputs.log_decay.exp()[..., None, None]
-    update = inputs.value.float()
-    if inputs.beta is not None:
-        update = inputs.beta[..., None] * (update - (state * key).sum(-1))
-    state = state + update[..., None] * key
-    states[seats] = state
-    return (state * query).sum(-1).to(inputs.value.dtype)
+    def ungrouped(self) -> "ScanInputs":
+        """With a query and a key for each head of the values."""
+        repeats = self.value.shape[1] // self.key.shape[1]
+        query, key = (x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in self[:2])
+        return self._replace(query=query, key=key)
 
 
-def scan_padded(
-    inputs: ScanInputs, is_real: Tensor, state: Tensor | None, *, keeps_state: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The outputs and last states of short sequences, by matmuls that are quadratic in the length.
+class Segments(NamedTuple):
+    """Runs of a tree's tokens, in levels. Each continues a segment of the level before."""
 
-    The tokens are rows, padded on the right as `is_real` says. No state stands for zeros.
+    tokens: Tensor
+    """Those of every segment. For torch's kernel, each is padded to its level's longest."""
+    places: Tensor
+    """Where in `tokens` each token of the tree is."""
+    sources: Tensor
+    """For each segment, its parent's index in the level before. In the first, its root's."""
+    lengths: Tensor
+    table: Tensor
+    """[segments, 2]: the level and the length of each. It stays on the host."""
+
+
+def step(inputs: ScanInputs, states: Tensor, alias: Tensor, seats: Tensor) -> Tensor:
+    """Reads one token for each of these seats, whose states change in place.
+
+    `alias` is another tensor on the memory of `states`. The compiler would copy what it both reads
+    and writes by index, and with two tensors it makes a single pass.
     """
+    query, key, value, log_decay, beta = inputs.ungrouped()
+    query, key, update = query.float(), key.float(), value.float()
+    decay = log_decay.exp()[..., None]
+    erased = None
+    if beta is not None:
+        update, erased = beta[..., None] * update, beta[..., None] * decay * key
+    if states.is_cpu and not torch.compiler.is_compiling() and states[0].numel() >= LARGE_STATE:
+        return _step_by_rows(query, key, update, decay, erased, states, seats).to(value.dtype)
+    state = alias[seats]
+    read = (state * query[:, :, None]).sum(-1)
+    if erased is not None:
+        update = update - (state * erased[:, :, None]).sum(-1)
+    # The write must depend on every read, for nothing else keeps the compiler to that order.
+    update = torch.where(read.isnan(), read, update)
+    states[seats] = decay[..., None] * state + update[..., None] * key[:, :, None]
+    return (decay * read + update * (query * key).sum(-1, keepdim=True)).to(value.dtype)
+
+
+def _step_by_rows(
+    query: Tensor,
+    key: Tensor,
+    update: Tensor,
+    decay: Tensor,
+    erased: Tensor | None,
+    states: Tensor,
+    seats: Tensor,
+) -> Tensor:
+    """Each row's state is changed where it lies, while it is in the processor's cache."""
+    outputs = []
+    for row, seat in enumerate(seats.tolist()):
+        state, new = states[seat], update[row, :, None]
+        if erased is not None:
+            new = new.baddbmm(erased[row, :, None], state.mT, alpha=-1)
+        state.mul_(decay[row, :, None]).addcmul_(new.mT, key[row, :, None])
+        outputs.append(query[row, :, None].bmm(state.mT))
+    return torch.stack(outputs).squeeze(2)
+
+
+def tree_scan(inputs: ScanInputs, segments: Segments, kernel: str) -> Tensor:
+    """The output at each token of a tree. `kernel` is torch or fla."""
+    apply: Any = _TreeScan.apply
+    output: Tensor = apply(list(segments), kernel, *inputs.tensors())
+    return output
+
+
+class _TreeScan(torch.autograd.Function):
+    """One operation to the compiler, since every tree has other levels.
+
+    It saves only its inputs, which are a fraction of what the levels would save, and runs again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, segments: list[Tensor], kernel: str, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.segments, ctx.kernel = segments, kernel
+        return _tree_scan([tensor.detach() for tensor in inputs], segments, kernel)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [tensor.detach() for tensor in ctx.saved_tensors]
+        return None, None, *_tree_scan_backward(gradient, inputs, ctx.segments, ctx.kernel)
+
+
+def _outputs(inputs: list[Tensor], segments: Segments, kernel: str) -> Tensor:
+    outputs = [output for output, _ in scan_levels(ScanInputs(*inputs), segments, kernel)]
+    return torch.cat(outputs).index_select(0, segments.places)
+
+
+@custom_op(lambda inputs, *_: inputs[2].new_empty(inputs[2].shape))
+def _tree_scan(inputs: list[Tensor], segments: list[Tensor], kernel: str) -> Tensor:
+    return _outputs(inputs, Segments(*segments), kernel)
+
+
+@custom_op(lambda _, inputs, *__: [tensor.new_empty(tensor.shape) for tensor in inputs])
+def _tree_scan_backward(
+    gradient: Tensor, inputs: list[Tensor], segments: list[Tensor], kernel: str
+) -> list[Tensor]:
+    # Inside an operation autograd is switched off, and `enable_grad` alone does not undo that.
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        outputs = _outputs(leaves, Segments(*segments), kernel)
+        return [part.contiguous() for part in torch.autograd.grad(outputs, leaves, gradient)]
+
+
+def scan_levels(
+    inputs: ScanInputs,
+    segments: Segments,
+    kernel: str,
+    state: Tensor | None = None,
+    *,
+    keeps_last: bool = False,
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Each level's outputs and last states. `state` has the one before each root, if not zeros."""
+    by_level = groupby(segments.table.tolist(), lambda row: row[0])
+    levels = [[length for _, length in rows] for _, rows in by_level]
+    counts = [len(level) for level in levels]
+    sizes = [sum(level) if kernel == "fla" else len(level) * max(level) for level in levels]
+    parts = [x.index_select(0, segments.tokens).split_with_sizes(sizes) for x in inputs.tensors()]
+    indices = [x.split_with_sizes(counts) for x in (segments.sources, segments.lengths)]
+    for level, sources, lengths, *tensors in zip(levels, *indices, *parts, strict=True):
+        part, keeps_state = ScanInputs(*tensors).ungrouped(), keeps_last or level is not levels[-1]
+        state = None if state is None else state.index_select(0, sources)
+        with torch.autocast(lengths.device.type, enabled=False):
+            if kernel == "fla":
+                output, state = _scan_varlen(part, level, state, keeps_state)
+            else:
+                is_real = torch.arange(max(level), device=lengths.device) < lengths[:, None]
+                output, state = _scan_padded(part, is_real, state, keeps_state)
+        yield output, state
+
+
+def _scan_padded(
+    inputs: ScanInputs, is_real: Tensor, state: Tensor | None, keeps_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Reads short rows, padded on the right, by matmuls that are quadratic in their length."""
 
     def by_head(tensor: Tensor) -> Tensor:
         rows = tensor.view(*is_real.shape, *tensor.shape[1:]).transpose(1, 2)
-        return rows.to(torch.float32).contiguous()
+        return rows.contiguous().float()
 
-    query, key, update = map(by_head, inputs[:3])
+    query, key, update = by_head(inputs.query), by_head(inputs.key), by_head(inputs.value)
     is_real_by_head = is_real[:, None]
     so_far = (by_head(inputs.log_decay) * is_real_by_head).cumsum(-1)
-    # Masked before `exp`, or what lies above the diagonal would overflow.
-    between = (so_far[..., :, None] - so_far[..., None, :]).tril().exp().tril()
-    since_start = so_far.exp()[..., None]
+    since_start = _decay(so_far)[..., None]
+    # Masked before `exp` too, or what lies above the diagonal would overflow.
+    between = _decay((so_far[..., :, None] - so_far[..., None, :]).tril()).tril()
     if inputs.beta is not None:
         # A token's update depends on those before it, which makes a triangular system.
         beta = by_head(inputs.beta)
@@ -65,26 +197,32 @@ def scan_padded(
         solved = torch.linalg.solve_triangular(
             system, torch.diag_embed(beta), upper=False, unitriangular=True
         )
-        update = solved @ (update if state is None else update - since_start * (key @ state.mT))
+        if state is not None:
+            update = update.addcmul(since_start, key @ state.mT, value=-1)
+        update = solved @ update
     output = (between * (query @ key.mT)) @ update
     if state is not None:
-        output = output + since_start * (query @ state.mT)
+        output = output.addcmul(since_start, query @ state.mT)
     output = output.transpose(1, 2).flatten(0, 1).to(inputs.value.dtype)
     if not keeps_state:
         return output, None
     added = (update * (between[..., -1, :] * is_real_by_head)[..., None]).mT @ key
-    return output, added if state is None else added + since_start[..., -1:, :] * state
+    return output, added if state is None else added.addcmul(since_start[..., -1:, :], state)
 
 
-def scan_varlen(
-    inputs: ScanInputs, lengths: list[int], state: Tensor | None, *, keeps_state: bool
+def _decay(log_decay: Tensor) -> Tensor:
+    return torch.threshold(log_decay, LOG_NEGLIGIBLE, -torch.inf).exp()
+
+
+def _scan_varlen(
+    inputs: ScanInputs, lengths: list[int], state: Tensor | None, keeps_state: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The same by flash-linear-attention, for sequences of any lengths that follow one another."""
+    """Reads sequences of any lengths, which follow one another, by flash-linear-attention."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.simple_gla import chunk_simple_gla
 
-    dtype, starts = inputs.value.dtype, torch.tensor([0, *accumulate(lengths)])
-    query, key, value = (tensor[None].to(dtype) for tensor in inputs[:3])
+    starts = torch.tensor([0, *accumulate(lengths)])
+    query, key, value = inputs.query[None], inputs.key[None], inputs.value[None]
     options = {
         "g": inputs.log_decay[None],
         "scale": 1.0,
@@ -98,24 +236,3 @@ def scan_varlen(
     else:
         output, last = chunk_gated_delta_rule(query, key, value, beta=inputs.beta[None], **options)
     return output[0], last.mT if keeps_state else None
-
-
-def convolve_row(input: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
-    """A causal convolution of [tokens, channels] by [channels, width], each channel by itself."""
-    if kernel == "causal_conv1d":
-        from causal_conv1d import causal_conv1d_fn
-
-        result: Tensor = causal_conv1d_fn(input.contiguous().T[None], weight, bias)
-        return result[0].T
-    padded = functional.pad(input, (0, 0, weight.shape[1] - 1, 0))
-    shifted = [padded[start : start + len(input)] for start in range(weight.shape[1])]
-    return convolve_windows(shifted, weight, bias)
-
-
-def convolve_windows(inputs: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The convolution at some tokens, from the inputs up to each of them, the oldest first."""
-    taps = weight.float().T.contiguous()
-    result = inputs[-1] * taps[-1]
-    for back in range(2, len(taps) + 1):
-        result = result.addcmul(inputs[-back], taps[-back])
-    return (result if bias is None else result + bias).to(inputs[-1].dtype)

@@ -66,7 +66,7 @@ class _Forward:
             own = self._own_backends(keywords)
             keywords |= {name: backend for name, backend in own.items() if backend}
             if all(own.values()):
-                forward = compiled(forward, fullgraph=not self.num_mixer_calls)
+                forward = compiled(forward)
         if self.recomputed and torch.is_grad_enabled():
             return checkpoint(forward, self._layer, *arguments, use_reentrant=False, **keywords)
         return forward(self._layer, *arguments, **keywords)

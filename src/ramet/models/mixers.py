@@ -62,8 +62,8 @@ def _gated_delta_rule(
 ) -> tuple[Tensor, None]:
     query, key, value, g, beta = (x.squeeze(0) for x in (query, key, value, g, beta))
     if use_qk_l2norm_in_kernel:
-        query, key = _normalized(query.float()), _normalized(key.float())
-    query, key = (_by_value_head(x, value) for x in (query * query.shape[-1] ** -0.5, key))
+        query, key = _normalized(query), _normalized(key)
+    query, key = (query * query.shape[-1] ** -0.5).to(value.dtype), key.to(value.dtype)
     return mixer.scan(ScanInputs(query, key, value, g.float(), beta.float()))[None], None
 
 
@@ -83,18 +83,14 @@ def _mamba2_scan(
     input, time_step, key, query = (x.squeeze(0) for x in (input, time_step, key, query))
     time_step = functional.softplus(time_step.float() + dt_bias).clamp(*dt_limit)
     value = (input * time_step[..., None]).to(input.dtype)
-    query, key = _by_value_head(query, value), _by_value_head(key, value)
-    output = mixer.scan(ScanInputs(query, key, value, rate * time_step, None))
+    output = mixer.scan(ScanInputs(query, key, value, rate * time_step))
     return (output.float() + D[:, None] * input)[None]
 
 
 def _normalized(vectors: Tensor) -> Tensor:
-    return vectors * (vectors.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt()
-
-
-def _by_value_head(grouped: Tensor, value: Tensor) -> Tensor:
-    repeats = value.shape[1] // grouped.shape[1]
-    return grouped[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2)
+    norms = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True, dtype=torch.float32)
+    scaled: Tensor = vectors * (norms.square() + L2_NORM_EPS).rsqrt()
+    return scaled
 
 
 SERVED: dict[str, Callable[..., Any]] = {

@@ -5,20 +5,15 @@ the level before, so a prompt is read once, and its responses' gradients meet in
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ramet.kernels.recurrent import (
-    ScanInputs,
-    convolve_row,
-    convolve_windows,
-    scan_padded,
-    scan_varlen,
-)
+from ramet.kernels.convolution import convolve_row, convolve_windows
+from ramet.kernels.recurrent import ScanInputs, Segments, tree_scan
 
 MIN_SHARED = 16
 """Fewer tokens before a fork are read again by each branch, which costs less than a level."""
@@ -35,6 +30,7 @@ class ConvShape:
 @dataclass(frozen=True, slots=True)
 class ScanShape:
     num_heads: int
+    num_key_heads: int
     key_dim: int
     value_dim: int
     is_delta_rule: bool
@@ -73,15 +69,6 @@ class Segment(NamedTuple):
     """The index of its parent in the level before. In the first level, its root's number."""
 
 
-class Level(NamedTuple):
-    """Segments that are read in one call."""
-
-    lengths: list[int]
-    sources: Tensor
-    is_real: Tensor
-    """[segments, longest]."""
-
-
 class TreeMixer:
     """A `MixerBackend` for tokens in depth-first order, given the depth of each.
 
@@ -95,43 +82,21 @@ class TreeMixer:
         device: torch.device,
         kept: Collection[int] = (),
     ) -> None:
-        self._mixers, self._parents = mixers, _parents(depths)
+        self.mixers, self._parents = mixers, _parents(depths)
         seams = _seams(self._parents, mixers.reach)
         self._seams = torch.tensor(seams, dtype=torch.long, device=device)
         self._windows = self.windows(seams).to(device)
-        self.ends: list[list[int]] = []
-        """The last token of each segment, by level."""
-        self._levels: list[Level] = []
-        if any(isinstance(call, ScanShape) for call in mixers.calls):
-            self._lay_out(device, kept)
-
-    def _lay_out(self, device: torch.device, kept: Collection[int]) -> None:
-        is_padded = self._mixers.scan_kernel == "torch"
-        limit = PADDED_SEGMENT.get(device.type, 64) if is_padded else len(self._parents)
-        order: list[int] = []
-        places = [0] * len(self._parents)
-        self._sizes = []
-        for segments in _levels(self._parents, set(kept), limit):
-            lengths, start = [len(segment.tokens) for segment in segments], len(order)
-            longest = max(lengths)
-            for tokens, _ in segments:
-                for place, token in enumerate(tokens, len(order)):
-                    places[token] = place
-                order += tokens + tokens[-1:] * (longest - len(tokens) if is_padded else 0)
-            sources = torch.tensor([segment.source for segment in segments], device=device)
-            is_real = torch.arange(longest) < torch.tensor(lengths)[:, None]
-            self._levels.append(Level(lengths, sources, is_real.to(device)))
-            self._sizes.append(len(order) - start)
-            self.ends.append([segment.tokens[-1] for segment in segments])
-        self._order = torch.tensor(order, device=device)
-        self._places = torch.tensor(places, device=device)
+        is_padded = mixers.scan_kernel == "torch"
+        limit = PADDED_SEGMENT.get(device.type, 64) if is_padded else len(depths)
+        self.levels = _levels(self._parents, set(kept), limit)
+        self.segments = _as_tensors(self.levels, len(depths), is_padded, device)
 
     def windows(self, tokens: Sequence[int]) -> Tensor:
         """[reach + 1, tokens]: these tokens, after their ancestors, the oldest first.
 
         What precedes the roots is counted down from -1, with `reach` places for each root.
         """
-        parents, reach = self._parents, self._mixers.reach
+        parents, reach = self._parents, self.mixers.reach
         roots = [token for token, parent in enumerate(parents) if parent < 0]
         before = {root: -1 - number * reach for number, root in enumerate(roots)}
         rows = [list(tokens)]
@@ -143,41 +108,16 @@ class TreeMixer:
         self, input: Tensor, weight: Tensor, bias: Tensor | None, before: Tensor | None = None
     ) -> Tensor:
         """Convolves the flat row, and then again the few tokens whose ancestors lie elsewhere."""
-        flat = convolve_row(input, weight, bias, self._mixers.conv_kernel)
+        flat = convolve_row(input, weight, bias, self.mixers.conv_kernel)
         windows = gather_windows(input, self._windows, before)
         return flat.index_copy(0, self._seams, convolve_windows([*windows], weight, bias))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scan(self, inputs: ScanInputs) -> Tensor:
-        """It is left out of a compiled layer, since every tree has other levels."""
-        return self.gather([output for output, _ in self.scan_levels(inputs)])
-
-    def scan_levels(
-        self, inputs: ScanInputs, state: Tensor | None = None, *, keeps_last: bool = False
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Each level's outputs and last states. `state` has the one before each root."""
-        parts = [
-            [None] * len(self._sizes)
-            if tensor is None
-            else tensor.index_select(0, self._order).split_with_sizes(self._sizes)
-            for tensor in inputs
-        ]
-        for level, *tensors in zip(self._levels, *parts, strict=True):
-            part, keeps = ScanInputs(*tensors), keeps_last or level is not self._levels[-1]
-            state = None if state is None else state.index_select(0, level.sources)
-            with torch.autocast(inputs.value.device.type, enabled=False):
-                if self._mixers.scan_kernel == "fla":
-                    output, state = scan_varlen(part, level.lengths, state, keeps_state=keeps)
-                else:
-                    output, state = scan_padded(part, level.is_real, state, keeps_state=keeps)
-            yield output, state
-
-    def gather(self, outputs: list[Tensor]) -> Tensor:
-        """The levels' outputs, in the order of the tree."""
-        return torch.cat(outputs).index_select(0, self._places)
+        return tree_scan(inputs, self.segments, self.mixers.scan_kernel)
 
     def for_compiled_layer(self, num_calls: int) -> "TreeMixer | None":
-        return self if len(self._seams) > 1 else None
+        """Torch would compile again for a size of 1, which is too little work to repay it."""
+        return self if min(len(self._seams), len(self.segments.table)) > 1 else None
 
 
 def gather_windows(input: Tensor, windows: Tensor, before: Tensor | None) -> Tensor:
@@ -229,3 +169,21 @@ def _levels(parents: list[int], kept: set[int], limit: int) -> list[list[Segment
             level, source, length = level + 1, len(levels[level]) - 1, 0
         open_segments.append((level, source, length))
     return levels
+
+
+def _as_tensors(
+    levels: list[list[Segment]], num_tokens: int, is_padded: bool, device: torch.device
+) -> Segments:
+    tokens: list[int] = []
+    places, sources, table = [0] * num_tokens, [], []
+    for level, segments in enumerate(levels):
+        longest = max(len(segment.tokens) for segment in segments)
+        for own, source in segments:
+            for place, token in enumerate(own, len(tokens)):
+                places[token] = place
+            tokens += own + own[-1:] * (longest - len(own) if is_padded else 0)
+            sources.append(source)
+            table.append((level, len(own)))
+    lengths = [length for _, length in table]
+    indices = [torch.tensor(values, device=device) for values in (tokens, places, sources, lengths)]
+    return Segments._make([*indices, torch.tensor(table, device="cpu")])

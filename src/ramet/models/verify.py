@@ -60,10 +60,10 @@ class _RecordingMixer:
         return self._record(ConvShape(*weight.shape)).convolve(input, weight, bias)
 
     def scan(self, inputs: ScanInputs) -> Tensor:
-        _, num_heads, key_dim = inputs.key.shape
-        shape = ScanShape(num_heads, key_dim, inputs.value.shape[2], inputs.beta is not None)
-        result: Tensor = self._record(shape).scan(inputs)
-        return result
+        _, num_heads, value_dim = inputs.value.shape
+        _, num_key_heads, key_dim = inputs.key.shape
+        shape = ScanShape(num_heads, num_key_heads, key_dim, value_dim, inputs.beta is not None)
+        return self._record(shape).scan(inputs)
 
     def for_compiled_layer(self, num_calls: int) -> None:
         """The probe is not compiled."""

@@ -14,10 +14,15 @@ from helpers.mixers import (
 from helpers.tiny import CPU
 
 from ramet.inference.states import EMPTY_SEAT, SPARE_SEAT, RecurrentStates
+from ramet.kernels import recurrent
 
 
+@pytest.mark.parametrize("large_state", [1, 10**9])
 @pytest.mark.parametrize("is_delta_rule", [True, False])
-def test_states_go_on_through_prefills_forks_decoding_and_observations(is_delta_rule):
+def test_states_go_on_through_prefills_forks_decoding_and_observations(
+    monkeypatch, is_delta_rule, large_state
+):
+    monkeypatch.setattr(recurrent, "LARGE_STATE", large_state)
     torch.manual_seed(0)
     states = RecurrentStates(make_mixers(is_delta_rule), CPU)
     states.allocate(5)
