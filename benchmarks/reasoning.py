@@ -21,6 +21,7 @@ import ramet
 from ramet.inference.base import SamplingParams
 from ramet.inference.engine import Engine
 from ramet.launch.gpus import Card
+from ramet.launch.memory import FP32_BYTES, OPTIMIZER_BYTES
 from ramet.launch.plan import MemoryPlan
 from ramet.models.loading import read_size
 from ramet.models.policy import Policy
@@ -66,7 +67,8 @@ class StubModel:
     ending: torch.Tensor = field(default_factory=chances_of_ending)
 
     def decode(self, inputs, distribution) -> torch.Tensor:
-        self.rows.append(int(inputs.slots.count_nonzero()))
+        if rows := int(inputs.seats.count_nonzero()):  # A graph is captured on padding alone.
+            self.rows.append(rows)
         ends = inputs.uniforms < self.ending[inputs.tables.suffix_lengths, None]
         tokens = (1 + 1000 * inputs.uniforms).floor().masked_fill(ends, END)
         return torch.cat([tokens, torch.full_like(tokens, -1.0), torch.ones(len(tokens), 1)], 1)
@@ -81,6 +83,23 @@ class StubModel:
             self.device_seconds += time.perf_counter() - start
 
         return replay
+
+
+@dataclass
+class StubLearner:
+    """Stands in for the `Offloader`: the fp32 weights and both moments can leave the card."""
+
+    nbytes: int
+    moved: bool = False
+
+    def movable_bytes(self) -> int:
+        return 0 if self.moved else self.nbytes
+
+    def offload(self) -> None:
+        self.moved = True
+
+    def restore(self) -> None:
+        self.moved = False
 
 
 def memory_plan() -> MemoryPlan:
@@ -103,11 +122,15 @@ def stubbed_engine() -> Iterator[tuple[Engine, StubModel]]:
     runner = engine.runner
     runner.decode, runner.prefill, runner.graphs = stub.decode, stub.prefill, lambda: stub.capture
     runner.copy_blocks = lambda copies: None
-    free_bytes = H100.gigabytes * 1e9 - plan.generation_bytes
+    engine.reads_late = True
+    learner = StubLearner(plan.size.parameters * (FP32_BYTES + OPTIMIZER_BYTES["fp32"]))
+    engine.offloader = learner
+
+    def free_bytes(device: torch.device) -> float:
+        return H100.gigabytes * 1e9 - plan.generation_bytes + learner.moved * learner.nbytes
+
     with (
-        patch("torch.cuda.mem_get_info", lambda device: (free_bytes, H100.gigabytes * 1e9)),
-        patch("torch.cuda.memory_reserved", lambda device: 0),
-        patch("torch.cuda.memory_allocated", lambda device: 0),
+        patch("ramet.models.device.free_bytes", free_bytes),
         patch("ramet.kernels.paged.new_cache", lambda *sizes: torch.empty(0)),
     ):
         yield engine, stub
@@ -119,8 +142,10 @@ def request(prompt: int, sample: int, seed: int = 0) -> tuple[tuple[int, ...], S
     return tokens, SamplingParams(MAX_TOKENS, (seed, prompt, sample), stop_token_ids={END})
 
 
-def count_steps(seed: int) -> None:
+def count_steps(seed: int, *, offloads: bool) -> None:
     with stubbed_engine() as (engine, stub):
+        if not offloads:
+            engine.offloader = None
         for id in range(PROMPTS * SAMPLES):
             engine.add_request(id, *request(*divmod(id, SAMPLES), seed))
         finished = {}
@@ -129,12 +154,12 @@ def count_steps(seed: int) -> None:
         cache_gb = engine.scheduler.blocks.num_blocks * engine.runner.block_bytes / 1e9
     steps, again = len(stub.rows), stub.prefilled_tokens - PROMPTS * (PROMPT_TOKENS - 1)
     print(
-        f"seed {seed}: {steps:,} decode steps of {sum(stub.rows) / steps:.0f} rows, with a cache "
+        f"Seed {seed}: {steps:,} decode steps of {sum(stub.rows) / steps:.0f} rows, with a cache "
         f"of {cache_gb:.1f} GB. {engine.generated:,} tokens generated, {again:,} recomputed."
     )
 
 
-def time_host(rows: int = 512, steps: int = 600) -> None:
+def time_host(rows: int = 512, steps: int = 500) -> None:
     """What the host spends on a step, apart from the graph's work."""
     seconds = []
     with stubbed_engine() as (engine, stub):
@@ -158,4 +183,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     time_host()
     for seed in range(options.seeds):
-        count_steps(seed)
+        count_steps(seed, offloads=True)
+    print("Where main memory has no room for the learner:")
+    count_steps(0, offloads=False)

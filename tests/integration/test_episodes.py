@@ -86,7 +86,7 @@ def test_no_turn_is_computed_twice(game, monkeypatch):
             if name == "prefill":
                 read.extend((name, len(part.tokens)) for part in parts)
             else:
-                by_row = Counter(id(row) for _, row, _, _ in parts)
+                by_row = Counter(id(row) for row, _, _ in parts)
                 read.extend((name, size) for size in by_row.values())
             method(runner, parts)
 

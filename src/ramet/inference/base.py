@@ -55,6 +55,8 @@ class Limits:
     cache_bytes: int | None
     """None takes most of a GPU's free memory."""
     pack_tokens: int
+    fp8_cache: bool = False
+    """Whether keys and values are stored in 8 bits."""
 
     def cache_bytes_on(self, device: torch.device) -> int:
         return free_cache_bytes(device) if self.cache_bytes is None else self.cache_bytes
@@ -133,7 +135,13 @@ class Sample:
         self.tokens, self._logprobs = list(written.token_ids), list(written.logprobs)
         self._entropy = written.entropy
         self._uniforms = np.random.default_rng(params.seed).random(params.max_tokens, np.float32)
+        self.max_suffix_length = len(params.history) + params.max_tokens
+        """The length of the suffix from which its last possible token is sampled."""
         self.finished = self._stopped = False
+
+    @property
+    def last_token(self) -> int:
+        return (self.tokens or self.params.history or self.prompt)[-1]
 
     def suffix(self) -> Tokens:
         """The prompt's last token and all that follows. Samples share only what comes before."""
@@ -142,15 +150,21 @@ class Sample:
     def next_uniform(self) -> float:
         return self._uniforms.item(len(self.tokens))
 
+    def uniform_after(self, suffix_length: int) -> float:
+        """For the token after a suffix of that length, whose last token may not be known yet."""
+        return self._uniforms.item(suffix_length - 1 - self.max_suffix_length)
+
     def append(self, token: int, logprob: float, entropy: float, stops: StopTexts) -> None:
         params = self.params
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._entropy += entropy
-        self._stopped = token in params.stop_token_ids
-        for text in params.stop:
-            self._stopped = self._stopped or stops.ends_with(self.tokens, text)
-        self.finished = self._stopped or len(self.tokens) == params.max_tokens
+        if token in params.stop_token_ids or (
+            params.stop and any(stops.ends_with(self.tokens, text) for text in params.stop)
+        ):
+            self.finished = self._stopped = True
+        elif len(self.tokens) == params.max_tokens:
+            self.finished = True
 
     def completion(self) -> Completion:
         tokens, logprobs = tuple(self.tokens), tuple(self._logprobs)

@@ -3,28 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.inference.base import Distribution
-from ramet.inference.block_manager import blocks_for, slot
+from ramet.inference.base import Distribution, Limits
 from ramet.inference.projections import generation_model
-from ramet.inference.sampler import SampledTokens, read_sampled, sample
-from ramet.inference.scheduler import ROW_SAMPLES, NewToken, Prefill, PromptGroup
+from ramet.inference.sampler import sample
+from ramet.inference.scheduler import ROW_SAMPLES, NewToken, Prefill, Row, Schedule
+from ramet.inference.tables import DecodeInputs, SeatTables, next_power_of_two, step_message
 from ramet.kernels import paged
 from ramet.kernels.attention import Layer
 from ramet.kernels.compiled import compiled
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables
 from ramet.models.attention import AttentionBackend, Tree, tree_backend
+from ramet.models.device import Download, pinned, upload
 from ramet.models.packing import Inputs, split_trees
 from ramet.models.policy import Policy
 
-MAX_SHARING_ROWS = 16
-"""The most rows that read a prompt's keys together. More would leave a GPU too few programs."""
 EXTENSION_ROWS = 256
 """The most tokens of observations that are read in one pass."""
 
@@ -33,31 +29,12 @@ Capture = Callable[[Work], Work]
 """Records work on fixed buffers, and returns what replays it."""
 
 
-class DecodeInputs(NamedTuple):
-    """One new token for each row of a bucket. A row of padding writes to block 0."""
-
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    uniforms: Tensor
-    """[rows, ROW_SAMPLES]: a uniform number for each sample of the row."""
-    tables: BlockTables
-
-    def tensors(self) -> list[Tensor]:
-        return [self.tokens, self.positions, self.slots, self.uniforms, *self.tables]
-
-    def copy_to(self, device: torch.device) -> "DecodeInputs":
-        tokens, positions, slots, uniforms, *tables = (
-            x.to(device, copy=True, memory_format=torch.contiguous_format) for x in self.tensors()
-        )
-        return DecodeInputs(tokens, positions, slots, uniforms, BlockTables(*tables))
-
-
 @dataclass(slots=True)
 class Bucket:
     """The buffers of one shape of the decode step, and its graph once that is captured."""
 
-    inputs: DecodeInputs
+    message: Tensor
+    """What `step_message` makes."""
     sampled: Tensor
     replay: Work | None = None
 
@@ -121,39 +98,65 @@ class CudaGraphs:
 class ModelRunner:
     """Owns the KV cache and the buckets. Weights change in place, so graphs outlive an update."""
 
-    def __init__(self, policy: Policy, pack_tokens: int) -> None:
+    def __init__(self, policy: Policy, limits: Limits) -> None:
         self.model, self.projections = generation_model(policy)
         self.model.set_compiled(False)
-        self.device, self.dtype, self._pack_tokens = policy.device, policy.dtype, pack_tokens
+        self.device, self.dtype, self._pack_tokens = policy.device, policy.dtype, limits.pack_tokens
+        self.tables = SeatTables(limits.max_rows, self.device)
         self.graphs: Callable[[], Capture] | None = None
         """Makes what captures the decode step, if it is captured."""
         self.caches: list[Tensor] = []
         self._buckets: dict[tuple[int, Distribution], Bucket] = {}
         self._capture: Capture | None = None
-        self._widths: tuple[int, ...] = (2, 2)
-        """How many blocks the tables have room for: those of the prompts, and of the suffixes."""
+        self._layout: list[tuple[int, torch.Size]] = []
+        """Where the cache was when the buckets were made."""
 
     @property
     def block_bytes(self) -> int:
         return BLOCK_SIZE * self.model.kv_elements_per_token * self.dtype.itemsize
 
-    def allocate(self, num_blocks: int) -> None:
+    @property
+    def seat_bytes(self) -> int:
+        """What a row takes beside its blocks."""
+        return 0
+
+    def allocate(self, num_blocks: int, num_seats: int) -> None:
+        """Graphs hold the cache's addresses, so they are kept only if it is where it was before."""
         self.free()
         for shape in self.model.attention:
             sizes = num_blocks + 1, shape.num_kv_heads, shape.head_dim
             self.caches.append(paged.new_cache(*sizes, self.dtype, self.device))
+        layout = [(cache.data_ptr(), cache.shape) for cache in self.caches]
+        if layout != self._layout:
+            self._layout = layout
+            self.drop_graphs()
 
     def free(self) -> None:
-        """Frees the cache, and with it the graphs, which hold its address."""
-        self._drop_buckets()
-        self.caches = []
+        """Frees the cache. Torch would keep its memory in pieces that only the cache can fill."""
+        had_cache, self.caches = bool(self.caches), []
+        if had_cache and self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def drop_graphs(self) -> None:
+        self._buckets.clear()
+        self._capture = None  # A pool cannot be used again once its last graph is gone.
 
     def fit_tables(self, prompt_tokens: int, suffix_tokens: int) -> None:
-        """Makes the block tables wide enough for such a request. They at least double."""
-        needed = [_next_power_of_two(blocks_for(n)) for n in (prompt_tokens, suffix_tokens)]
-        if (widths := tuple(map(max, needed, self._widths))) != self._widths:
-            self._widths = widths
-            self._drop_buckets()
+        if self.tables.widen(prompt_tokens, suffix_tokens):
+            self.drop_graphs()
+
+    @torch.inference_mode()
+    def run(self, schedule: Schedule) -> Download:
+        """Starts a step, and does not wait for it. Its result is that of `sample` for its rows."""
+        if schedule.copies:
+            self.copy_blocks(schedule.copies)
+        if schedule.prefills:
+            self.prefill(schedule.prefills)
+        if schedule.new_rows:
+            self.tables.seat(schedule.new_rows)
+        if schedule.extensions:
+            self.extend(schedule.extensions)
+        return Download(self.step(schedule.rows))
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
         for members in split_trees([prefill.tokens for prefill in prefills], self._pack_tokens):
@@ -161,7 +164,7 @@ class ModelRunner:
             slots, kept = [], []
             for member, path in zip(members, tree.paths, strict=True):
                 slots += prefills[member].slots
-                kept += path[-len(prefills[member].slots) :]
+                kept += path[len(path) - len(prefills[member].slots) :]
             indices = torch.tensor([slots, kept], device=self.device)
             within = tree_backend(tree, self.device, self.model.kernels.packs)
             backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
@@ -174,42 +177,28 @@ class ModelRunner:
         keys that come after its token.
         """
         for first in range(0, len(unread), EXTENSION_ROWS):
-            chunk = unread[first : first + EXTENSION_ROWS]
-            inputs = self._host_inputs(chunk, len(chunk)).copy_to(self.device)
+            inputs = self.tables.extension_inputs(unread[first : first + EXTENSION_ROWS])
             self._hidden(inputs, ExtensionBackend)
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(copies, device=self.device).T
+        sources, targets = upload(torch.tensor(copies), self.device).T
         for cache in self.caches:
             cache.index_copy_(0, targets, cache.index_select(0, sources))
 
-    def step(self, groups: Sequence[PromptGroup]) -> SampledTokens:
-        """The next tokens of the groups' rows, in their order."""
-        rows = ((group, row) for group in groups for row in group.rows)
-        newest = [(group, row, row.num_cached_tokens, row.last_token) for group, row in rows]
-        batch_size = bucket_size(len(newest), self.device)
-        distribution = groups[0].rows[0].samples[0].params.distribution
-        inputs = self._host_inputs(newest, batch_size)
-        uniforms = inputs.uniforms.numpy()
-        for index, (_, row, _, _) in enumerate(newest):
-            for column, request in enumerate(row.samples):
-                uniforms[index, column] = request.next_uniform()
-        if (key := (batch_size, distribution)) not in self._buckets:
-            sampled = torch.empty(batch_size, 2 * ROW_SAMPLES + 1, device=self.device)
-            self._buckets[key] = Bucket(inputs.copy_to(self.device), sampled)
+    def step(self, rows: Sequence[Row]) -> Tensor:
+        """Samples the rows' next tokens, into a buffer that the next step may write to."""
+        batch_size = bucket_size(len(rows), self.device)
+        key = batch_size, rows[0].samples[0].params.distribution
+        if key not in self._buckets:
+            self._buckets[key] = self._new_bucket(*key)
         bucket = self._buckets[key]
-        for buffer, values in zip(bucket.inputs.tensors(), inputs.tensors(), strict=True):
-            buffer.copy_(values)
-        if bucket.replay is not None:
-            bucket.replay()
+        message = pinned(step_message(rows, batch_size), self.device)
+        bucket.message.copy_(message, non_blocking=bucket.message.is_cuda)
+        if bucket.replay is None:
+            self._decode_into(bucket, key[1])
         else:
-            # A first run also compiles and loads the kernels, which cannot be done in a capture.
-            work = partial(self._decode_into, bucket, distribution)
-            work()
-            if self.graphs is not None:
-                self._capture = self._capture or self.graphs()
-                bucket.replay = self._capture(work)
-        return read_sampled(bucket.sampled[: len(newest)])
+            bucket.replay()
+        return bucket.sampled[: len(rows)]
 
     def decode(self, inputs: DecodeInputs, distribution: Distribution) -> Tensor:
         """The decode step, from tokens to sampled tokens. It reads no value on the host."""
@@ -221,47 +210,27 @@ class ModelRunner:
         backend = kind(list(self.caches), inputs.slots, inputs.tables, self.model.kernels.paged)
         return self.model.hidden(Inputs(inputs.tokens[None], inputs.positions[None], backend))
 
-    def _host_inputs(self, new: Sequence[NewToken], batch_size: int) -> DecodeInputs:
-        """A row for each token, and then padding. Neighbours with one prompt read it together.
-
-        They are written through numpy, which takes small pieces much faster than torch does.
-        """
-        prompt_blocks, suffix_blocks = (np.zeros((batch_size, n), np.int32) for n in self._widths)
-        table: list[tuple[int, int, int, int, int]] = []
-        for _, neighbours in groupby(new, lambda token: id(token[0])):
-            run = list(neighbours)
-            for index, (group, row, place, token) in enumerate(run):
-                sharing = 0 if index % MAX_SHARING_ROWS else min(MAX_SHARING_ROWS, len(run) - index)
-                if sharing:
-                    prompt_blocks[len(table), : len(group.blocks)] = group.blocks
-                suffix_blocks[len(table), : len(row.blocks)] = row.blocks
-                shared = len(group.prompt) - 1
-                table.append((token, slot(row.blocks, place), shared, sharing, place + 1))
-        table += [(table[0][0], 0, 0, 1, 1)] * (batch_size - len(table))
-        columns = torch.from_numpy(np.array(table, np.int32)).T
-        tokens, slots, prompt_lengths, num_sharing, suffix_lengths = columns
-        prompts, suffixes = torch.from_numpy(prompt_blocks), torch.from_numpy(suffix_blocks)
-        tables = BlockTables(prompts, prompt_lengths, num_sharing, suffixes, suffix_lengths)
-        positions = prompt_lengths + suffix_lengths - 1
-        uniforms = torch.zeros(batch_size, ROW_SAMPLES, dtype=torch.float32, device="cpu")
-        return DecodeInputs(tokens.long(), positions.long(), slots.long(), uniforms, tables)
+    def _new_bucket(self, batch_size: int, distribution: Distribution) -> Bucket:
+        """A graph is captured on a batch of padding alone, which changes no row however it runs."""
+        sampled = torch.empty(batch_size, 2 * ROW_SAMPLES + 1, device=self.device)
+        bucket = Bucket(step_message([], batch_size).to(self.device), sampled)
+        if self.graphs is not None:
+            work = partial(self._decode_into, bucket, distribution)
+            work()  # It compiles and loads the kernels, which cannot be done in a capture.
+            self._capture = self._capture or self.graphs()
+            bucket.replay = self._capture(work)
+        return bucket
 
     def _decode_into(self, bucket: Bucket, distribution: Distribution) -> None:
-        bucket.sampled.copy_(self.decode(bucket.inputs, distribution))
-
-    def _drop_buckets(self) -> None:
-        self._buckets.clear()
-        self._capture = None  # A pool cannot be used again once its last graph is gone.
+        inputs = self.tables.decode_inputs(bucket.message)
+        bucket.sampled.copy_(self.decode(inputs, distribution))
+        self.tables.tokens[inputs.seats] = bucket.sampled[:, 0].long()
 
 
 def bucket_size(rows: int, device: torch.device) -> int:
     """The rows of a step, with its padding. Never 1, for which torch would compile again."""
     if rows <= 8:
-        return max(2, _next_power_of_two(rows))
+        return max(2, next_power_of_two(rows))
     # A CPU pays for each row. A GPU pays for each graph, and little for rows up to a tile's worth.
     multiple = 8 if device.type == "cpu" else 16 if rows <= 64 else 64
     return rows + -rows % multiple
-
-
-def _next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()

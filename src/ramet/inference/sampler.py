@@ -1,5 +1,6 @@
 """Choosing the next token, with randomness that does not depend on the batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -41,13 +42,14 @@ def sample(logits: Tensor, uniforms: Tensor, distribution: Distribution) -> Tens
     return torch.cat([tokens.float(), logprobs.gather(1, tokens), entropy], 1)
 
 
-def read_sampled(sampled: Tensor) -> SampledTokens:
-    """The one transfer of a decode step, and the only time that the host waits for the device."""
-    sampled = sampled.cpu()
-    if sampled.isnan().any():
+def read_sampled(sampled: Tensor, columns: int | None = None) -> SampledTokens:
+    """The result of `sample` on the host, for so many of each row's uniforms."""
+    array = sampled.cpu().numpy()
+    if np.isnan(array).any():
         raise DivergedError(NOT_FINITE)
-    tokens, logprobs = sampled[:, :-1].chunk(2, 1)
-    return tokens.long().tolist(), logprobs.tolist(), sampled[:, -1].tolist()
+    width = array.shape[1] // 2
+    tokens, logprobs = array[:, :width][:, :columns], array[:, width:-1][:, :columns]
+    return tokens.astype(np.int64).tolist(), logprobs.tolist(), array[:, -1].tolist()
 
 
 def _pick_tokens(probs: Tensor, uniforms: Tensor) -> Tensor:

@@ -10,15 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.distributed.group import WorkerGroup
 from ramet.inference.build import Probe
+from ramet.inference.engine import Engine
+from ramet.inference.offload import Offloader
 from ramet.launch.captured import Captured, capturing
 from ramet.launch.device import CHECKPOINTING
 from ramet.launch.local import ModelSetup
+from ramet.launch.memory import available_memory
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import checkpoint_weights
@@ -33,6 +37,9 @@ log = logging.getLogger(__name__)
 
 COLLECTIVE = ("step", "sft_step", "full_weights", "save", "restore", "start_from")
 """The learner's methods in which every rank takes part."""
+
+OFFLOADED_SHARE = 0.7
+"""How much of the main memory the ranks may fill with what they move off their GPUs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +76,10 @@ class LearnerRank:
             # One that is to be sharded, or computes in half precision, generates through a copy.
             as_it_is = workers.size == 1 and fitted.precision == "fp32"
             generating = policy if as_it_is else policy.frozen_copy(fitted.dtype).materialize()
-            self.local = setup.build_rollouts(setup.build_engine(generating))
+            engine = setup.build_engine(generating)
+            if isinstance(engine, Engine):
+                engine.offloader = Offloader(self._learners_tensors, generating, self._host_bytes)
+            self.local = setup.build_rollouts(engine)
         if fitted.compile and policy.fast:
             self._compile(policy, runner)
         config = load_config(init.config, {CHECKPOINTING: fitted.memory.checkpointing})
@@ -97,6 +107,13 @@ class LearnerRank:
             policy = self._unsharded.trained_copy()
             assign(policy.model, self.learner.full_weights())
         save_model(policy.model, self._setup.info.tokenizer, usage, path)
+
+    def _learners_tensors(self) -> list[Tensor]:
+        """The trained weights and their moments, with any critic, reference and averaged teacher."""
+        return [tensor for part in self.learner.state_dict().values() for tensor in part.values()]
+
+    def _host_bytes(self) -> float:
+        return OFFLOADED_SHARE * available_memory(torch.device("cpu")) / self._workers.size
 
     def _compile(self, policy: Policy, runner: MicroBatchRunner) -> None:
         log.info("Compiling the update. Torch keeps the result for later runs.")

@@ -10,8 +10,10 @@ from ramet.models.loading import load_policy
 
 
 class TestEngines(GeneratorContract):
-    @pytest.fixture(params=["native", "transformers"])
+    @pytest.fixture(params=["native", "native, as on a GPU", "transformers"])
     def engine(self, request, path):
-        return build_engine(
-            load_policy(path, CPU), Limits(64, 10**8, 64), self.decode, request.param
-        )
+        name, _, as_on_a_gpu = request.param.partition(",")
+        engine = build_engine(load_policy(path, CPU), Limits(64, 10**8, 64), self.decode, name)
+        if as_on_a_gpu:
+            engine.reads_late = True
+        return engine

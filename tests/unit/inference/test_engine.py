@@ -137,7 +137,7 @@ def test_a_small_cache_is_allocated_once_within_its_budget_and_changes_no_token(
     budget = rows * 96 * policy.kv_elements_per_token * 4
     engine, allocations, recomputed = make_engine(policy, cache_bytes=budget), [], []
     allocate, prefill = engine.runner.allocate, engine.runner.prefill
-    engine.runner.allocate = lambda blocks: allocations.append(blocks) or allocate(blocks)
+    engine.runner.allocate = lambda *size: allocations.append(size) or allocate(*size)
     engine.runner.prefill = lambda prefills: (
         recomputed.extend(p for p in prefills if len(p.tokens) > 32) or prefill(prefills)
     )

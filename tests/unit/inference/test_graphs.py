@@ -13,9 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ramet.config.run import LoraConfig
 from ramet.inference import build
 from ramet.inference.base import Distribution, Limits
-from ramet.inference.model_runner import DecodeInputs, ModelRunner
+from ramet.inference.model_runner import ModelRunner
 from ramet.kernels import compiled, cpu
-from ramet.kernels.paged import BlockTables
 from ramet.models import verify as probe
 from ramet.models.loading import load_policy
 from ramet.types import Example, GroupSampling
@@ -41,17 +40,18 @@ def scaled(engine, factor):
     return [(name, weight * factor) for name, weight in engine.policy.weights().items()]
 
 
-def first_bucket(engine):
+def first_message(engine):
     add_requests(engine, PROMPTS, GroupSampling(2, 9))
     engine.step()
-    return next(iter(engine.runner._buckets.values()))
+    return next(iter(engine.runner._buckets.values())).message.clone()
 
 
 @pytest.mark.parametrize("kind", FAST)
 def test_the_decode_step_is_one_graph_and_reads_no_value(tmp_path, kind):
     policy = load_policy(save_tiny(tmp_path, kind), CPU)
     engine, distribution = make_engine(policy), Distribution(0.7, top_p=0.9)
-    inputs = first_bucket(engine).inputs
+    message = first_message(engine)
+    inputs = engine.runner.tables.decode_inputs(message)
     torch.compiler.reset()
     whole = torch.compile(engine.runner.decode, fullgraph=True, backend="eager")
     with torch.no_grad():
@@ -59,10 +59,9 @@ def test_the_decode_step_is_one_graph_and_reads_no_value(tmp_path, kind):
         torch.testing.assert_close(whole(inputs, distribution), wanted)
 
         # A meta tensor has no values, so asking for one raises.
-        runner = ModelRunner(policy.frozen_copy(torch.bfloat16).to("meta"), 64)
-        runner.allocate(9)
-        tensors = [tensor.to("meta") for tensor in inputs.tensors()]
-        on_meta = DecodeInputs(*tensors[:4], BlockTables(*tensors[4:]))
+        runner = ModelRunner(policy.frozen_copy(torch.bfloat16).to("meta"), Limits(9, 0, 64))
+        runner.allocate(9, 9)
+        on_meta = runner.tables.decode_inputs(message.to("meta"))
         assert runner.decode(on_meta, distribution).shape == wanted.shape
 
 
@@ -79,7 +78,7 @@ def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, c
             either.update_weights(scaled(either, 1.1))
 
 
-def test_replayed_traces_give_eagers_tokens(tmp_path):
+def test_replayed_traces_give_eagers_tokens(tmp_path, monkeypatch):
     """Like a CUDA graph, a trace holds its buffers and weights, and runs none of our Python."""
     path, captures, replays = save_tiny(tmp_path, "gemma2"), [], []
     graphed, eager = (make_engine(load_policy(path, CPU), rows=20) for _ in range(2))
@@ -89,10 +88,10 @@ def test_replayed_traces_give_eagers_tokens(tmp_path):
         captures.append(trace)
         return lambda: replays.append(trace) or trace()
 
-    graphed.runner.graphs = lambda: capture
+    graphed.runner.graphs, graphed.reads_late = lambda: capture, True
     sampling, ends = GroupSampling(8, 40, 0.5), frozenset(range(0, 261, 16))
     before = run_engine(graphed, PROMPTS, sampling, ends=ends)
-    assert before == run_engine(eager, PROMPTS, sampling, ends=ends)
+    assert token_ids(before) == token_ids(run_engine(eager, PROMPTS, sampling, ends=ends))
     assert len({len(c.token_ids) for group in before for c in group}) > 5
     assert len(replays) > 5 * len(captures) > 15
 
@@ -101,14 +100,21 @@ def test_replayed_traces_give_eagers_tokens(tmp_path):
         engine.update_weights(scaled(engine, 1.2))
     replays.clear()
     after = run_engine(graphed, PROMPTS, sampling, ends=ends)
-    assert after == run_engine(eager, PROMPTS, sampling, ends=ends) != before
+    wanted = token_ids(run_engine(eager, PROMPTS, sampling, ends=ends))
+    assert token_ids(after) == wanted != token_ids(before)
     assert sum(trace in captured for trace in replays) > len(replays) / 2
 
-    graphed.sleep()  # The cache is freed, so no old trace may run again.
+    graphed.sleep()  # The traces hold the old cache, so the next one is elsewhere.
     captured, replays[:] = list(captures), []
     assert run_engine(graphed, PROMPTS, sampling, ends=ends) == after
     assert replays
     assert not any(trace in captured for trace in replays)
+
+    caches, captured = graphed.runner.caches, len(captures)
+    graphed.sleep()
+    monkeypatch.setattr("ramet.kernels.paged.new_cache", lambda *_: caches.pop(0).zero_())
+    assert run_engine(graphed, PROMPTS, sampling, ends=ends) == after
+    assert (caches, len(captures)) == ([], captured)  # It is where it was, so the traces serve.
 
 
 def test_the_update_in_bf16_with_flash_attention_is_compiled_once(tmp_path, compilations):
