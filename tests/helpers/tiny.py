@@ -169,7 +169,7 @@ NEVER = frozenset()
 
 
 def make_engine(policy, *, rows=64, pack_tokens=64, cache_bytes=10**9):
-    kind = Engine if policy.fast and not policy.mixers else TransformersEngine
+    kind = Engine if policy.fast else TransformersEngine
     return kind(policy, Limits(rows, cache_bytes, pack_tokens), lambda tokens: "")
 
 

@@ -13,6 +13,7 @@ from ramet.inference.model_runner import ModelRunner
 from ramet.inference.offload import Offloader
 from ramet.inference.sampler import read_sampled
 from ramet.inference.scheduler import Row, Scheduler, max_blocks, max_suffix_tokens
+from ramet.inference.states import FIRST_SEAT
 from ramet.models.device import GIGABYTE, Download, is_out_of_memory
 from ramet.models.policy import Policy
 from ramet.types import Completion, Tokens
@@ -184,11 +185,11 @@ class Engine:
             max(needed.num_blocks, 2 * num_blocks, last.num_blocks),
             min(max(needed.num_seats, 2 * num_seats, last.num_seats), max_rows),
         )
-        budget_bytes = self._budget_bytes(self._bytes(needed))
+        budget_bytes = self._budget_bytes(self.runner.cache_bytes(*needed))
         self._size = self._affordable(wanted, budget_bytes)
         runner.allocate(*self._size)
         scheduler.resize(*self._size, has_states=bool(runner.seat_bytes))
-        self._at_budget = self._bytes(wanted) >= budget_bytes
+        self._at_budget = self.runner.cache_bytes(*wanted) >= budget_bytes
 
     def _budget_bytes(self, needed_bytes: int) -> int:
         """Moves the learner off the card first, if the cache would be short and gains enough."""
@@ -209,20 +210,15 @@ class Engine:
         longest, num_seats = self._max_request_blocks, self._limits.max_rows
         if seat_bytes:
             row_bytes = seat_bytes + USUAL_SHARE * longest * block_bytes
-            num_seats = max(1, min(wanted.num_seats, int(budget_bytes / row_bytes) - 1))
-        num_blocks = (budget_bytes - self._bytes(CacheSize(0, num_seats))) // block_bytes
+            num_seats = max(1, min(wanted.num_seats, int(budget_bytes / row_bytes) - FIRST_SEAT))
+        num_blocks = (budget_bytes - self.runner.cache_bytes(0, num_seats)) // block_bytes
         return CacheSize(max(longest, min(wanted.num_blocks, num_blocks)), num_seats)
-
-    def _bytes(self, size: CacheSize) -> int:
-        """One block and one seat more are the padding's."""
-        block_bytes, seat_bytes = self.runner.block_bytes, self.runner.seat_bytes
-        return (size.num_blocks + 1) * block_bytes + (size.num_seats + 1) * seat_bytes
 
     def _shrink_cache(self) -> bool:
         """Has the next step start again with a smaller cache, if there can be one."""
-        cache_bytes = self._bytes(self._size)
+        cache_bytes = self.runner.cache_bytes(*self._size)
         smaller = self._affordable(self._size, int(RETRIED_SHARE * cache_bytes))
-        if self._bytes(smaller) >= cache_bytes:
+        if self.runner.cache_bytes(*smaller) >= cache_bytes:
             return False
         self._max_cache_bytes = RETRIED_SHARE * cache_bytes
         log.warning(
@@ -241,4 +237,4 @@ class Engine:
         if runner.graphs is None or runner.device.type != "cuda":
             return False
         card_bytes: int = torch.cuda.get_device_properties(runner.device).total_memory
-        return self._bytes(self._size) <= KEPT_SHARE * card_bytes
+        return self.runner.cache_bytes(*self._size) <= KEPT_SHARE * card_bytes

@@ -11,6 +11,7 @@ from ramet.inference.base import Distribution, Limits
 from ramet.inference.projections import generation_model
 from ramet.inference.sampler import sample
 from ramet.inference.scheduler import ROW_SAMPLES, NewToken, Prefill, Row, Schedule
+from ramet.inference.states import EMPTY_SEAT, FIRST_SEAT, RecurrentStates
 from ramet.inference.tables import DecodeInputs, SeatTables, next_power_of_two, step_message
 from ramet.kernels import paged
 from ramet.kernels.attention import Layer
@@ -96,7 +97,7 @@ class CudaGraphs:
 
 
 class ModelRunner:
-    """Owns the KV cache and the buckets. Weights change in place, so graphs outlive an update."""
+    """Owns the cache and the buckets. Weights change in place, so graphs outlive an update."""
 
     def __init__(self, policy: Policy, limits: Limits) -> None:
         self.model, self.projections = generation_model(policy)
@@ -106,6 +107,7 @@ class ModelRunner:
         self.graphs: Callable[[], Capture] | None = None
         """Makes what captures the decode step, if it is captured."""
         self.caches: list[Tensor] = []
+        self.states = None if policy.mixers is None else RecurrentStates(policy.mixers, self.device)
         self._buckets: dict[tuple[int, Distribution], Bucket] = {}
         self._capture: Capture | None = None
         self._layout: list[tuple[int, torch.Size]] = []
@@ -118,7 +120,11 @@ class ModelRunner:
     @property
     def seat_bytes(self) -> int:
         """What a row takes beside its blocks."""
-        return 0
+        return 0 if self.states is None else self.states.seat_bytes
+
+    def cache_bytes(self, num_blocks: int, num_seats: int) -> int:
+        """With those that no request gets, such as the padding's."""
+        return (1 + num_blocks) * self.block_bytes + (FIRST_SEAT + num_seats) * self.seat_bytes
 
     def allocate(self, num_blocks: int, num_seats: int) -> None:
         """Graphs hold the cache's addresses, so they are kept only if it is where it was before."""
@@ -126,14 +132,18 @@ class ModelRunner:
         for shape in self.model.attention:
             sizes = num_blocks + 1, shape.num_kv_heads, shape.head_dim
             self.caches.append(paged.new_cache(*sizes, self.dtype, self.device))
-        layout = [(cache.data_ptr(), cache.shape) for cache in self.caches]
+        if self.states is not None:
+            self.states.allocate(num_seats)
+        layout = [(tensor.data_ptr(), tensor.shape) for tensor in self._tensors()]
         if layout != self._layout:
             self._layout = layout
             self.drop_graphs()
 
     def free(self) -> None:
         """Frees the cache. Torch would keep its memory in pieces that only the cache can fill."""
-        had_cache, self.caches = bool(self.caches), []
+        had_cache, self.caches = bool(self._tensors()), []
+        if self.states is not None:
+            self.states.free()
         if had_cache and self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -148,6 +158,8 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, schedule: Schedule) -> Download:
         """Starts a step, and does not wait for it. Its result is that of `sample` for its rows."""
+        if schedule.forks and self.states is not None:
+            self.states.copy(schedule.forks)
         if schedule.copies:
             self.copy_blocks(schedule.copies)
         if schedule.prefills:
@@ -159,16 +171,11 @@ class ModelRunner:
         return Download(self.step(schedule.rows))
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
+        if self.states is not None and (empty := [p.seat for p in prefills if not p.tokens]):
+            self.states.copy([(EMPTY_SEAT, seat) for seat in empty])
+        prefills = [prefill for prefill in prefills if prefill.tokens]
         for members in split_trees([prefill.tokens for prefill in prefills], self._pack_tokens):
-            tree = Tree([prefills[i].tokens for i in members])
-            slots, kept = [], []
-            for member, path in zip(members, tree.paths, strict=True):
-                slots += prefills[member].slots
-                kept += path[len(path) - len(prefills[member].slots) :]
-            indices = torch.tensor([slots, kept], device=self.device)
-            within = tree_backend(tree, self.device, self.model.kernels.packs)
-            backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
-            self.model.hidden(Inputs.of_tree(tree, backend, self.device))
+            self._prefill_tree([prefills[member] for member in members])
 
     def extend(self, unread: Sequence[NewToken]) -> None:
         """Reads tokens after keys that are in the cache, with the kernel of decoding.
@@ -208,7 +215,28 @@ class ModelRunner:
 
     def _hidden(self, inputs: DecodeInputs, kind: type[DecodeBackend]) -> Tensor:
         backend = kind(list(self.caches), inputs.slots, inputs.tables, self.model.kernels.paged)
-        return self.model.hidden(Inputs(inputs.tokens[None], inputs.positions[None], backend))
+        mixer = None if self.states is None else self.states.for_decode(inputs.seats)
+        return self.model.hidden(
+            Inputs(inputs.tokens[None], inputs.positions[None], backend, mixer)
+        )
+
+    def _prefill_tree(self, prefills: Sequence[Prefill]) -> None:
+        tree = Tree([prefill.tokens for prefill in prefills])
+        slots, kept, last_tokens = [], [], {}
+        for prefill, path in zip(prefills, tree.paths, strict=True):
+            slots += prefill.slots
+            kept += path[len(path) - len(prefill.slots) :]
+            last_tokens[prefill.seat] = path[-1]
+        indices = upload(torch.tensor([slots, kept], dtype=torch.long), self.device)
+        within = tree_backend(tree, self.device, self.model.kernels.packs)
+        backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
+        mixer = (
+            None if self.states is None else self.states.for_prefill(tree.positions, last_tokens)
+        )
+        self.model.hidden(Inputs.of_tree(tree, backend, self.device, mixer))
+
+    def _tensors(self) -> list[Tensor]:
+        return self.caches + ([] if self.states is None else self.states.tensors)
 
     def _new_bucket(self, batch_size: int, distribution: Distribution) -> Bucket:
         """A graph is captured on a batch of padding alone, which changes no row however it runs."""

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from ramet.inference.base import Sample, SamplingParams
 from ramet.inference.block_manager import BlockManager, blocks_for, slot
+from ramet.inference.states import FIRST_SEAT
 from ramet.kernels.paged import BLOCK_SIZE
 from ramet.models.attention import common_prefix
 from ramet.types import Tokens
@@ -108,6 +109,7 @@ class Scheduler:
         self.running: dict[Tokens, PromptGroup] = {}
         self.parked: dict[int, Parked] = {}
         """The turns that have ended, by their requests' ids and the oldest first."""
+        self._forks: list[tuple[int, int]] = []
         self.resize(0, 0)
 
     def resize(self, num_blocks: int, num_seats: int, *, has_states: bool = False) -> None:
@@ -119,7 +121,7 @@ class Scheduler:
         self.preempt_all()
         self.blocks, self.num_seats = BlockManager(num_blocks), num_seats
         self._has_states = has_states
-        self._free_seats = list(range(1, num_seats + 1))
+        self._free_seats = list(range(FIRST_SEAT, FIRST_SEAT + num_seats))
 
     def add(self, sample: Sample) -> None:
         """A later turn goes first, before its parked blocks are needed for others."""
@@ -172,7 +174,7 @@ class Scheduler:
             self._preempt()
         for id in list(self.parked):
             self._unpark(id)
-        self._forks: list[tuple[int, int]] = []
+        self._forks = []
 
     def _growing_rows(self) -> list[Row]:
         """Those whose next token takes a free block."""
@@ -186,7 +188,8 @@ class Scheduler:
 
     def _replace(self, row: Row, branches: list[list[Sample]]) -> None:
         """Ends a row, and forks it once for each of the branches. The first keeps its seat."""
-        group, forks = row.group, []
+        group = row.group
+        forks: list[Row] = []
         for samples in branches:
             seat = heapq.heappop(self._free_seats) if forks else row.seat
             forks.append(Row(group, samples, self.blocks.fork(row.blocks), seat, row.suffix_length))
@@ -294,4 +297,6 @@ class Scheduler:
 
 def _headroom(sample: Sample) -> int:
     """The blocks to leave free for it. A short one will probably write half of what it may."""
-    return blocks_for(min((sample.params.max_tokens - len(sample.tokens)) // 2, HEADROOM_TOKENS))
+    left = sample.params.max_tokens - len(sample.tokens)
+    length = sample.max_suffix_length - left + 1
+    return blocks_for(length + min(left // 2, HEADROOM_TOKENS)) - blocks_for(length)

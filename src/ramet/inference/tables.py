@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ramet.inference.block_manager import blocks_for
 from ramet.inference.scheduler import ROW_SAMPLES, NewToken, Row
+from ramet.inference.states import FIRST_SEAT
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables
 from ramet.models.device import upload
 
@@ -20,7 +21,7 @@ SEAT, SUFFIX_LENGTH, NUM_SHARING, LAST_BLOCK, UNIFORMS = range(5)
 
 
 class DecodeInputs(NamedTuple):
-    """One new token for each row of a bucket. A row of padding has seat 0, and writes to block 0."""
+    """One new token for each row of a bucket. Padding has seat 0, and writes to block 0."""
 
     tokens: Tensor
     positions: Tensor
@@ -55,11 +56,11 @@ class SeatTables:
     """Each row's blocks and next token. They are sent once, and the steps keep them up to date."""
 
     def __init__(self, num_seats: int, device: torch.device) -> None:
-        self.device = device
-        self.tokens = torch.zeros(num_seats + 1, dtype=torch.long, device=device)
-        self._prompt_lengths = torch.zeros(num_seats + 1, dtype=torch.int32, device=device)
-        self._prompt_blocks = self._prompt_lengths.new_zeros(num_seats + 1, 2)
-        self._suffix_blocks = self._prompt_lengths.new_zeros(num_seats + 1, 2)
+        self.device, size = device, FIRST_SEAT + num_seats
+        self.tokens = torch.zeros(size, dtype=torch.long, device=device)
+        self._prompt_lengths = torch.zeros(size, dtype=torch.int32, device=device)
+        self._prompt_blocks = self._prompt_lengths.new_zeros(size, 2)
+        self._suffix_blocks = self._prompt_lengths.new_zeros(size, 2)
 
     def widen(self, prompt_tokens: int, suffix_tokens: int) -> bool:
         """Makes room for such a request. Returns whether that has moved a table."""

@@ -109,7 +109,7 @@ class LearnerRank:
         save_model(policy.model, self._setup.info.tokenizer, usage, path)
 
     def _learners_tensors(self) -> list[Tensor]:
-        """The trained weights and their moments, with any critic, reference and averaged teacher."""
+        """The trained weights and their moments, and those of a critic or a reference."""
         return [tensor for part in self.learner.state_dict().values() for tensor in part.values()]
 
     def _host_bytes(self) -> float:

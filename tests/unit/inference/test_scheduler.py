@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ramet.inference.base import Sample, SamplingParams
 from ramet.inference.block_manager import slot
 from ramet.inference.scheduler import Scheduler, max_blocks
+from ramet.inference.states import FIRST_SEAT
 from ramet.kernels.paged import BLOCK_SIZE
 
 REQUESTS = st.lists(
@@ -29,7 +30,7 @@ def assert_every_block_is_free_or_counted(scheduler):
     assert sorted([*held, *blocks._free]) == list(range(1, blocks.num_blocks + 1))
     assert blocks._ref_counts == [held[block] for block in range(blocks.num_blocks + 1)]
     seats = [row.seat for row in scheduler.rows()] + scheduler._free_seats
-    assert sorted(seats) == list(range(1, scheduler.num_seats + 1))
+    assert sorted(seats) == list(range(FIRST_SEAT, FIRST_SEAT + scheduler.num_seats))
     return held
 
 
