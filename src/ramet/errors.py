@@ -27,6 +27,13 @@ class GradingError(UsageError):
     trace = ""
 
 
+class EngineError(UsageError):
+    """An external engine cannot serve the model. Its arguments are the cause and the fix."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
 class DivergedError(UsageError):
     """The weights are beyond use, and not worth saving."""
 

@@ -41,15 +41,16 @@ def plan_run(config: Config, gpu: str) -> Findings:
     if count is not None:
         config = load_config(config, {"cluster.workers": ranks_for(config, count)})
     check_training_settings(config)
-    size = read_size(config.model, trusted=config.trust_remote_code)
+    size = read_size(config.model, trusted=config.trust_remote_code, targets=config.lora.targets)
     precision, ranks = _precision(config, card), config.cluster.workers
     prompt_tokens = config.rollout.max_prompt_tokens or PROMPT_TOKENS
     teacher_parameters = count_teacher_parameters(config)
     plan = MemoryPlan(config, card, size, precision, ranks, teacher_parameters, prompt_tokens)
     findings = Findings()
     how = ", with activation checkpointing" if plan.checkpointing else ""
+    active = f", {size.active_parameters / 1e9:.2f} of them active" if size.active_share < 1 else ""
     findings.figures = {
-        "Model": f"{config.model}, {plan.size.parameters / 1e9:.2f} billion parameters",
+        "Model": f"{config.model}, {size.parameters / 1e9:.2f} billion parameters{active}",
         "GPUs": f"{plan.ranks + rollout_gpus(config)} x {card.name}, computing in {plan.precision}",
         "Memory": f"about {plan.peak_bytes / GIGABYTE:.1f} GB of {card.gigabytes} GB on each GPU",
         "Weights": f"{plan.weight_bytes / GIGABYTE:.1f} GB, with gradients and moments",

@@ -19,14 +19,14 @@ from ramet.launch.memory import total_memory
 from ramet.launch.plan import CPU, MemoryPlan, count_teacher_parameters
 from ramet.launch.process import local_rank_count
 from ramet.models.device import GIGABYTE
-from ramet.models.loading import ModelSize
+from ramet.models.size import ModelSize
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CHECKPOINTING = "optim.activation_checkpointing"
 WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e14}
-"""The parameters times the most tokens of a run, from which compiling wins back its start."""
+"""The active parameters times the most tokens of a run, from which compiling pays."""
 BF16_SPEEDUP = 1.5
 """How much faster a CPU's matmuls must be in bf16. The rest of a step gains less."""
 
@@ -90,7 +90,7 @@ def resolve_device_config(
     if compiles == "auto" and "rollout.compile" in earlier:
         compiles = bool(earlier["rollout.compile"])
     elif compiles == "auto":
-        compiles = size.parameters * tokens >= WORTH_COMPILING.get(device.type, math.inf)
+        compiles = size.active_parameters * tokens >= WORTH_COMPILING.get(device.type, math.inf)
     if compiles and device.type == "cpu" and not cpp.compiler():
         log.warning("There is no C++ compiler, so the model runs eagerly. Install g++ to compile.")
         compiles = False

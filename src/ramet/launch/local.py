@@ -64,7 +64,7 @@ class ModelSetup:
         trusted = config.trust_remote_code
         self.info = read_model_info(config.model, trusted=trusted, tokenizer_name=config.tokenizer)
         self.teacher_info = self.info
-        self.size = read_size(config.model, trusted=trusted)
+        self.size = read_size(config.model, trusted=trusted, targets=config.lora.targets)
         self.renderers: dict[str, Renderer] = {}
         for name, task in mix.items():
             with naming_task(name):

@@ -14,7 +14,7 @@ from ramet.config import Config
 from ramet.errors import UsageError
 from ramet.learner.learner import Learner
 from ramet.models.device import GIGABYTE, is_out_of_memory
-from ramet.models.loading import ModelSize
+from ramet.models.size import ModelSize
 
 FP32_BYTES = 4
 OPTIMIZER_BYTES = {"fp32": 8, "8bit": 2}

@@ -17,8 +17,9 @@ from ramet.inference.base import Limits
 from ramet.launch.gpus import WITHOUT_BF16, Card
 from ramet.launch.memory import FP32_BYTES, OPTIMIZER_BYTES, adapter_rank
 from ramet.models.device import CACHE_SHARE, GIGABYTE
-from ramet.models.loading import ModelSize, read_size
+from ramet.models.loading import read_size
 from ramet.models.nf4 import NF4_BYTES
+from ramet.models.size import ModelSize
 from ramet.types import GroupSampling
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class MemoryPlan:
     training: bool = True
 
     def __post_init__(self) -> None:
-        rollout, size = self.config.rollout, self.size
+        rollout = self.config.rollout
         self._engine = ENGINES[rollout.engine]
         self._is_cpu = self.card.name == CPU
         self._card_bytes = self.card.gigabytes * GIGABYTE
@@ -69,12 +70,16 @@ class MemoryPlan:
         self._overhead_bytes = (1 if self._is_cpu else 1.5) * GIGABYTE
         self._count_models()
         self._count_update()
-        kv_bytes = 2 * size.num_layers * size.kv_dim * self._dtype_bytes
-        self._kv_bytes_per_token = kv_bytes / rollout.tensor_parallel
-        cache_bytes = self._kv_bytes_per_token * self._sequence_tokens
+        cache_bytes = self._cache_bytes(self._sequence_tokens)
         if rollout.cache_gb != "auto" and self._engine.is_external:
             cache_bytes = max(cache_bytes, rollout.cache_gb * GIGABYTE)
         self.peak_bytes: float = max(self.update_bytes, self.generation_bytes + cache_bytes)
+
+    def _cache_bytes(self, num_tokens: int) -> float:
+        """What one sequence keeps: its keys and values, and a hybrid's recurrent state."""
+        kv_bytes = self.size.kv_elements(num_tokens) * self._dtype_bytes
+        state_bytes = self.size.state_elements * FP32_BYTES
+        return (kv_bytes + state_bytes) / self.config.rollout.tensor_parallel
 
     def _count_models(self) -> None:
         config, size, dtype_bytes = self.config, self.size, self._dtype_bytes
@@ -83,6 +88,8 @@ class MemoryPlan:
         num_trained = rank * size.adapter_parameters_per_rank if rank else size.parameters
         is_quantized = rank and (config.lora.quantize == "nf4" or size.in_4_bits)
         num_quantized = size.linear_parameters if is_quantized else 0
+        if rank and config.lora.quantize == "nf4":
+            num_quantized += size.expert_parameters
         num_frozen = size.parameters - num_quantized if rank else 0
 
         # The critic, the reference and an averaged teacher each copy what the policy trains.
@@ -95,10 +102,12 @@ class MemoryPlan:
         quantized_bytes = num_quantized * NF4_BYTES
         learner_bytes = (trained_bytes + optimizer_bytes + frozen_bytes) / self.ranks
         learner_bytes += quantized_bytes  # No rank shards those.
+        in_layers = size.linear_parameters + size.expert_parameters
         if self.ranks > 1:  # The embeddings, the head and two layers are whole during a pass.
-            layer_parameters = size.linear_parameters / size.num_layers
-            num_gathered = size.parameters - size.linear_parameters + 2 * layer_parameters
+            num_gathered = size.parameters - in_layers + 2 * in_layers / size.num_layers
             learner_bytes += num_gathered * dtype_bytes
+        else:  # A layer's experts are converted or expanded together.
+            learner_bytes += size.expert_parameters / size.num_layers * dtype_bytes
 
         # An engine has the policy whole. Beside the learner, it shares what the learner has whole.
         if self._engine.is_external:
@@ -126,7 +135,10 @@ class MemoryPlan:
         if optim.pack_tokens != "auto" and self.ranks > 1:
             num_tokens = max(num_tokens, optim.pack_tokens)
         held_bytes = self._overhead_bytes + self.weight_bytes
-        token_bytes = 1.5 * self._dtype_bytes * size.parameters / size.hidden_size
+        # Each expert that a token goes to also has its own input and output.
+        token_elements = 1.5 * size.active_parameters / size.hidden_size
+        token_elements += 2 * size.expert_calls * size.hidden_size
+        token_bytes = token_elements * self._dtype_bytes
         is_tight = held_bytes + num_tokens * token_bytes > FULLEST * self._card_bytes
         setting = optim.activation_checkpointing
         self.checkpointing: bool = is_tight if setting == "auto" else setting
@@ -165,7 +177,7 @@ class MemoryPlan:
     def num_cached_responses(self) -> int:
         """How many of the longest responses, each with its prompt, a GPU's cache has room for."""
         cache_bytes = CACHE_SHARE * max(0.0, self._card_bytes - self.generation_bytes)
-        return int(cache_bytes / (self._kv_bytes_per_token * self._sequence_tokens))
+        return int(cache_bytes / self._cache_bytes(self._sequence_tokens))
 
     def written_cache_bytes(self, prompts: int, sampling: GroupSampling) -> float:
         """How much of the cache a full batch of the longest responses writes to.
@@ -173,8 +185,8 @@ class MemoryPlan:
         A group shares its prompt. A cache without a budget takes what is free, and counts as 0.
         """
         num_responses = min(prompts * sampling.samples, self.limits.max_rows)
-        num_tokens = num_responses * (sampling.max_tokens + self.prompt_tokens / sampling.samples)
-        return min(num_tokens * self._kv_bytes_per_token, self.limits.cache_bytes or 0)
+        num_tokens = sampling.max_tokens + self.prompt_tokens // sampling.samples
+        return min(num_responses * self._cache_bytes(num_tokens), self.limits.cache_bytes or 0)
 
     def process_bytes(self) -> float:
         """About how much a process on a CPU takes with its full packs and batches."""

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,19 +22,28 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
 )
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file, cached_files
 
 from ramet.config.run import SCRATCH, LoraConfig
 from ramet.errors import UsageError, first_line
+from ramet.models.conversion import converted
+from ramet.models.experts import use_grouped_experts
 from ramet.models.linear import use_cpu_layers
-from ramet.models.lora import add_adapter, load_adapter, merged_weights, read_adapter
-from ramet.models.nf4 import keep_four_bit, quantizable_layers, quantize
+from ramet.models.lora import (
+    adapter_parameters_per_rank,
+    add_adapter,
+    load_adapter,
+    merged_weights,
+    read_adapter,
+)
+from ramet.models.nf4 import keep_four_bit, quantize, quantize_experts
 from ramet.models.policy import Policy
 from ramet.models.quantized import check_unscaled, dequantized, take_quantization
+from ramet.models.router import watch_routers
 from ramet.models.scratch import scratch_folder
 from ramet.models.selection import select_kernels
+from ramet.models.size import ModelSize, measure
 from ramet.models.verify import enable_fast_path, random_tokens, same_logits
 from ramet.models.weights import BaseWeights, FileTensor, StoredWeight, assign, stand_in_weights
 from ramet.types import ADAPTER_FILE
@@ -46,7 +55,7 @@ TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.(?:language|text)_model\.": 
 UNUSED_WEIGHTS = re.compile(
     r"^(model\.)?((high_res_)?(vision|visual|image|video|audio)\w*|\w*projector|connector|"
     r"aligner|merger|embed_vision|embed_audio)(\.|$)|(^|\.)(mtp\w*|v_head|pooler)\.|"
-    r"\.(inv_freq|masked_bias|position_ids)$|^lm_head\.weight$"
+    r"\.(inv_freq|masked_bias|position_ids)$"
 )
 """What files may hold beside a model: towers for other media, other heads and old buffers."""
 INDEX = "model.safetensors.index.json"
@@ -72,26 +81,6 @@ class ModelInfo:
         token = self.tokenizer.bos_token_id
         starts = token is not None and self.tokenizer.encode("a")[0] == token
         return str(self.tokenizer.bos_token) if starts else ""
-
-
-@dataclass(frozen=True, slots=True)
-class ModelSize:
-    """What a model's memory depends on."""
-
-    parameters: int
-    hidden_size: int
-    vocab_size: int
-    adapter_rank: int = 0
-    """The rank of the adapter that was named, if one was."""
-    num_layers: int = 1
-    num_heads: int = 1
-    kv_dim: int = 0
-    """num_kv_heads times head_dim."""
-    linear_parameters: int = 0
-    """How many of the parameters are in the decoder's linear layers."""
-    adapter_parameters_per_rank: int = 0
-    in_4_bits: bool = False
-    """Whether its files have the linear layers in 4 bits, in which they stay under an adapter."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,18 +139,13 @@ class Architecture:
         """Reads the model and any adapter through transformers, which converts the weights."""
         model, report = read_pretrained(self._from_pretrained, self.name, dtype=dtype)
         if self.is_wrapped:
-            log.info("%s also reads images. Only its language model is used, and saved.", self.name)
             model._weight_conversions = None  # Or it would be saved under the wrapper's names.
-        # Some files go on, after the last layer, with layers that predict further tokens.
-        text = model.config.get_text_config()
-        ahead = range(getattr(text, "num_nextn_predict_layers", None) or 0)
-        mtp_layers = tuple(f"model.layers.{text.num_hidden_layers + i}." for i in ahead)
-        unused = (key for key in report["unexpected_keys"] if not key.startswith(mtp_layers))
+        unused = (key for key in report["unexpected_keys"] if key != "lm_head.weight")
         faults = {
             "lacks {} of its weights": report["missing_keys"],
             "has {} weights of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
             "has {} tensors that its model would not use": [
-                key for key in unused if not UNUSED_WEIGHTS.search(key)
+                key for key in unused if not _is_extra(model, key)
             ],
         }
         for fault, keys in faults.items():
@@ -366,16 +350,22 @@ def build_policy(
     if has_options and not (architecture.adapter or adds_adapter):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
     if architecture.is_wrapped:
+        log.info("%s also reads images. Only its language model is used, and saved.", name)
         read_pretrained(lambda _: _check_wrapper(architecture, device), architecture.name)
     model, in_files = read_pretrained(lambda _: architecture.open(), architecture.name)
-    stored = in_files
-    if architecture.adapter or not fits_as_stored(model, in_files):
+    stored = None if architecture.adapter else match_stored(model, in_files)
+    if stored is not None:
+        for key, buffer in stored_buffers(model).items():
+            buffer.copy_(stored[key][...])
+    else:
         model = architecture.load(dtype if has_adapter else torch.float32, lora)
         stored = {key: weight.detach() for key, weight in model.named_parameters()}
     with stand_in_weights(model, device, dtype) as renamed:
         if adds_adapter:
             add_adapter(model, lora, seed)
         policy = Policy(model)
+        use_grouped_experts(model)
+        watch_routers(model)
         if reason := enable_fast_path(policy):
             log.warning(
                 "The fast path cannot serve this model: %s. Falling back to stock generation and "
@@ -388,46 +378,62 @@ def build_policy(
     has_four_bit = keep_four_bit(model, in_files, device, dtype)
     if lora.quantize == "nf4" and not has_four_bit:
         quantize(model, policy.base, dtype)
+    if lora.quantize == "nf4":
+        quantize_experts(model, policy.base, dtype)
     return policy
 
 
-def fits_as_stored(model: Any, stored: Mapping[str, StoredWeight]) -> bool:
-    """Whether the files hold the model's weights just as it needs them, and nothing else."""
-    converts = any(isinstance(s, WeightConverter) for s in get_model_conversion_mapping(model))
-    # This leaves out stored buffers, and a tied head that is stored too and so might differ.
-    needed = {key: weight.shape for key, weight in model.named_parameters()}
-    buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
-    return needed == {key: w.shape for key, w in stored.items()} and not (buffers or converts)
+def match_stored(model: Any, files: Mapping[str, StoredWeight]) -> dict[str, StoredWeight] | None:
+    """The model's weights and stored buffers by name, if the files hold those and no others.
+
+    It is None for a tied head that is stored too, since that might differ.
+    """
+    needed = {
+        key: w.shape for key, w in [*model.named_parameters(), *stored_buffers(model).items()]
+    }
+    every = (converted(model, files) or {}).items()
+    stored = {key: weight for key, weight in every if key in needed or not _is_extra(model, key)}
+    return stored if needed == {key: weight.shape for key, weight in stored.items()} else None
 
 
-def read_size(name: str, *, trusted: bool) -> ModelSize:
-    """Reads the configuration alone, and takes no memory for any weight."""
+def stored_buffers(model: Any) -> dict[str, Tensor]:
+    """Those that a model's files hold, such as the bias with which a router chooses."""
+    stored = model.state_dict()
+    return {key: buffer for key, buffer in model.named_buffers() if key in stored}
+
+
+def _is_extra(model: Any, key: str) -> bool:
+    # Some files go on, after the last layer, with layers that predict further tokens.
+    text = model.config.get_text_config()
+    ahead = range(getattr(text, "num_nextn_predict_layers", None) or 0)
+    mtp_layers = tuple(f"model.layers.{text.num_hidden_layers + i}." for i in ahead)
+    return bool(UNUSED_WEIGHTS.search(key)) or key.startswith(mtp_layers)
+
+
+def read_size(name: str, *, trusted: bool, targets: Sequence[str] = ()) -> ModelSize:
+    """Reads the configuration alone, and takes no memory for any weight.
+
+    `targets` are the layers that a new adapter would be on, if not all.
+    """
     architecture = read_architecture(name, trusted=trusted)
     with torch.device("meta"):
         model = architecture.empty_model()
-    text = model.config.get_text_config()
-    linears = quantizable_layers(model).values()
-    hidden_size = model.get_input_embeddings().weight.shape[1]
-    num_heads = getattr(text, "num_attention_heads", 1)
-    head_dim = getattr(text, "head_dim", None) or hidden_size // num_heads
-    return ModelSize(
-        parameters=model.num_parameters(),
-        hidden_size=hidden_size,
-        vocab_size=text.vocab_size,
-        adapter_rank=read_adapter(architecture.adapter).r if architecture.adapter else 0,
-        num_layers=text.num_hidden_layers,
-        num_heads=num_heads,
-        kv_dim=head_dim * (getattr(text, "num_key_value_heads", None) or num_heads),
-        linear_parameters=sum(layer.weight.numel() for layer in linears),
-        adapter_parameters_per_rank=sum(sum(layer.weight.shape) for layer in linears),
-        in_4_bits=bool(architecture.quantization.get("load_in_4bit")),
-    )
+    size = replace(measure(model), in_4_bits=bool(architecture.quantization.get("load_in_4bit")))
+    if architecture.adapter:
+        size = replace(size, adapter_rank=read_adapter(architecture.adapter).r)
+    if size.expert_parameters:  # Whether peft adapts the experts changes the count many times.
+        per_rank = adapter_parameters_per_rank(model, architecture.adapter, targets)
+        size = replace(size, adapter_parameters_per_rank=per_rank)
+    return size
 
 
 def checkpoint_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Every weight, whole, as a model's files have it. All the ranks must iterate together."""
-    for name, weight in merged_weights(policy.model):
-        yield from revert_weight_conversion(policy.model, {name: weight.to(dtype)}).items()
+    model = policy.model
+    for name, weight in merged_weights(model):
+        yield from revert_weight_conversion(model, {name: weight.to(dtype)}).items()
+    buffers = {key.replace(".base_layer", ""): b for key, b in stored_buffers(model).items()}
+    yield from revert_weight_conversion(model, buffers).items()
 
 
 def read_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:

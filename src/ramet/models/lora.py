@@ -6,7 +6,7 @@ An adapter in training is never merged into its base, so the base stays bit for 
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from ramet.config.run import LoraConfig
 from ramet.distributed.fsdp import full_tensor
-from ramet.errors import UsageError, first_line, suggestion
-from ramet.models.nf4 import Nf4Linear
+from ramet.errors import EngineError, UsageError, first_line, suggestion
+from ramet.models.conversion import separate_matrices
+from ramet.models.experts import Adapter, adapter_of, by_expert
+from ramet.models.nf4 import Nf4Linear, Nf4Weight
 from ramet.types import ADAPTER_FILE
 
 log = logging.getLogger(__name__)
@@ -33,12 +35,33 @@ def read_adapter(name: str) -> Any:
 
 def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
     """Freezes the model and adds an adapter that at first changes nothing."""
+    _inject(model, lora, seed)
+    experts = [name for name, _ in model.named_parameters() if ".experts." in name]
+    if experts and not lora.targets and not any("lora_" in name for name in experts):
+        log.warning("peft does not adapt this model's experts, so they stay frozen.")
+
+
+def adapter_parameters_per_rank(model: Any, adapter: str, targets: Sequence[str]) -> int:
+    """Adds to a model on the meta device the saved adapter, if one is named, or else a new one."""
+    with torch.device("meta"):
+        if adapter:
+            model.add_adapter(read_adapter(adapter))
+        else:
+            _inject(model, LoraConfig(rank=1, targets=list(targets)), seed=0)
+    total = sum(weight.numel() for name, weight in model.named_parameters() if ".lora_" in name)
+    return int(total // adapter_settings(model)["rank"])
+
+
+def _inject(model: Any, lora: LoraConfig, seed: int) -> None:
     import peft
 
-    names = [name for name, _ in model.named_modules()]
+    # peft also knows the experts' matrices by the names that each has in a model's files.
+    stored = separate_matrices(model)
+    names = [name for name, _ in model.named_modules()] + stored
     for target in lora.targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
-            known = {name.rpartition(".")[2] for name, m in model.named_modules() if _is_matrix(m)}
+            matrices = [name for name, m in model.named_modules() if _is_matrix(m)] + stored
+            known = {name.rpartition(".")[2] for name in matrices}
             raise UsageError(
                 f"lora.targets has {target!r}, which is no layer of the model."
                 f"{suggestion(target, known)} It has: {', '.join(sorted(known))}."
@@ -62,9 +85,6 @@ def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
         raise UsageError(
             f"peft cannot adapt these layers ({first_line(error)}). Name others in lora.targets."
         ) from error
-    experts = [name for name, _ in model.named_parameters() if ".experts." in name]
-    if experts and not lora.targets and not any("lora_" in name for name in experts):
-        log.warning("peft does not adapt this model's experts, so they stay frozen.")
 
 
 def load_adapter(model: Any, lora: LoraConfig, name: str) -> Any:
@@ -135,14 +155,13 @@ def adapter_settings(model: Any) -> dict[str, Any]:
     return {"rank": 0} if config is None else {"rank": config.r, "alpha": config.lora_alpha}
 
 
-def plain_adapter(module: Any) -> tuple[Tensor, Tensor, float] | None:
+def plain_adapter(module: Any) -> Adapter | None:
     """A, B and the scale, if the module computes `base_layer(x) + scale * x @ A.T @ B.T`."""
     if not (hasattr(module, "lora_A") and isinstance(module.base_layer, nn.Linear | Nf4Linear)):
         return None
-    lora_a, lora_b = module.lora_A["default"], module.lora_B["default"]
-    if module.lora_variant or lora_b.bias is not None:  # Such as DoRA.
+    if module.lora_variant or module.lora_B["default"].bias is not None:  # Such as DoRA.
         return None
-    return lora_a.weight, lora_b.weight, module.scaling["default"]
+    return adapter_of(module)
 
 
 def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -150,28 +169,43 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     seen: set[int] = set()
 
     def walk(prefix: str, module: Any) -> Iterator[tuple[str, Tensor]]:
-        adapter = plain_adapter(module)
-        if hasattr(module, "base_layer") and adapter is None:
-            raise UsageError(
-                f"vLLM cannot be given the adapter of {prefix[:-1]}, which is not a plain LoRA of "
-                "a linear layer. Name other layers in lora.targets, or set rollout.engine to auto."
-            )
-        layer = module.base_layer if adapter else module
+        layer, adapters = module, {}
+        while hasattr(layer, "base_layer"):  # Those of experts are nested.
+            if not (hasattr(layer, "parameter_name") or plain_adapter(layer)):
+                raise EngineError(
+                    f"vLLM cannot be given the adapter of {prefix[:-1]}, which is not a plain LoRA "
+                    "of a linear layer",
+                    "Name other layers in lora.targets, or set rollout.engine to auto.",
+                )
+            adapters[getattr(layer, "parameter_name", "weight")] = adapter_of(layer)
+            layer = layer.base_layer
         named = layer.named_parameters(recurse=False)
         weights = {name: weight for name, weight in named if id(weight) not in seen}
         seen.update(map(id, weights.values()))
-        if adapter or isinstance(layer, Nf4Linear):
-            weights["weight"] = layer.weight
-        for name, weight in weights.items():
-            whole = full_tensor(weight.detach())
-            if adapter and name == "weight":
-                lora_a, lora_b = (full_tensor(part.detach()).float() for part in adapter[:2])
-                whole = whole.float().addmm(lora_b, lora_a, alpha=adapter[2])
+        if isinstance(layer, Nf4Linear):
+            weights["weight"] = layer.quantized
+        else:
+            weights |= {name: w for name, w in vars(layer).items() if isinstance(w, Nf4Weight)}
+        for name, weight in (weights | {name: getattr(layer, name) for name in adapters}).items():
+            is_packed = isinstance(weight, Nf4Weight)
+            whole = weight.to(weight.state.dtype) if is_packed else full_tensor(weight.detach())
+            if name in adapters:
+                whole = _with_adapter(whole, adapters[name], layer)
             yield prefix + name, whole
         for name, child in layer.named_children():
             yield from walk(f"{prefix}{name}.", child)
 
     return walk("", model)
+
+
+def _with_adapter(weight: Tensor, adapter: Adapter, layer: Any) -> Tensor:
+    """In fp32. The weight is a matrix, or has one for each expert."""
+    lora_a, lora_b = (full_tensor(part.detach()).float() for part in adapter[:2])
+    if weight.ndim == 2:
+        return weight.float().addmm(lora_b, lora_a, alpha=adapter[2])
+    down, up = by_expert(lora_a, lora_b, len(weight))
+    factors = (down, up) if layer.is_transposed else (up.mT, down.mT)
+    return weight.float().baddbmm(*factors, alpha=adapter[2])
 
 
 def merge_adapter(model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4-bit NormalFloat, as in QLoRA, through bitsandbytes."""
+"""Frozen linear layers and experts in 4-bit NormalFloat, as in QLoRA, through bitsandbytes."""
 
 import logging
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.errors import UsageError
+from ramet.models.experts import expert_modules, has_grouped_experts, matrix_names
 from ramet.models.layers import decoder_layers
 from ramet.models.quantized import FourBit
 from ramet.models.weights import BaseWeights, StoredWeight
@@ -26,7 +27,7 @@ NF4_BYTES = 0.5 + 4 / BLOCK
 
 @dataclass(frozen=True, slots=True)
 class Nf4Weight:
-    """A quantised matrix. Every copy of the model shares it, and no rank shards it."""
+    """A quantised weight. Every copy of the model shares it, and no rank shards it."""
 
     packed: Tensor
     state: Any
@@ -34,6 +35,12 @@ class Nf4Weight:
 
     def __deepcopy__(self, memo: object) -> "Nf4Weight":
         return self
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight: Tensor = dequantize_4bit(self.packed, self.state)
+        return weight.to(dtype)
 
 
 class Nf4Linear(nn.Module):
@@ -51,10 +58,7 @@ class Nf4Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-
-        weight: Tensor = dequantize_4bit(self.quantized.packed, self.quantized.state)
-        return weight
+        return self.quantized.to(self.quantized.state.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         from bitsandbytes import matmul_4bit
@@ -87,8 +91,6 @@ def keep_four_bit(
 
 def quantize(model: nn.Module, base: BaseWeights, dtype: torch.dtype) -> None:
     """Reads and quantises one layer at a time, so the model is never whole in `dtype`."""
-    from bitsandbytes.functional import quantize_4bit
-
     layers = quantizable_layers(model)
     if not layers or any(layer.weight.requires_grad for layer in layers.values()):
         raise UsageError(
@@ -96,9 +98,23 @@ def quantize(model: nn.Module, base: BaseWeights, dtype: torch.dtype) -> None:
             "Set lora.rank, or set lora.quantize to off."
         )
     for name, layer in layers.items():
-        packed, state = quantize_4bit(
-            base.read(f"{name}.weight", dtype), blocksize=BLOCK, quant_type="nf4"
-        )
+        packed, state = _quantized(base.read(f"{name}.weight", dtype))
         model.set_submodule(name, Nf4Linear(packed, state, layer.bias))
+
+
+def quantize_experts(model: nn.Module, base: BaseWeights, dtype: torch.dtype) -> None:
+    """A layer's experts are expanded together, for the length of one grouped product."""
+    for path, experts in expert_modules(model).items():
+        for name in matrix_names(experts) if has_grouped_experts(experts) else ():
+            weight = Nf4Weight(*_quantized(base.read(f"{path}.{name}", dtype)))
+            delattr(experts, name)
+            setattr(experts, name, weight)
     if any(weight.ndim == 3 and ".experts." in name for name, weight in model.named_parameters()):
-        log.warning("This model's experts are not linear layers, so they are not quantised.")
+        log.warning("This model's experts run on their own code, so they are not quantised.")
+
+
+def _quantized(weight: Tensor) -> tuple[Tensor, Any]:
+    from bitsandbytes.functional import quantize_4bit
+
+    packed, state = quantize_4bit(weight, blocksize=BLOCK, quant_type="nf4")
+    return packed, state

@@ -20,7 +20,7 @@ from transformers import GenerationConfig
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError
-from ramet.models.loading import fits_as_stored, no_progress_bars, read_architecture
+from ramet.models.loading import match_stored, no_progress_bars, read_architecture
 from ramet.models.lora import add_adapter
 from ramet.models.policy import copy_into
 from ramet.models.quantized import take_quantization
@@ -157,10 +157,11 @@ def _base_weights(model: Any) -> dict[str, Tensor]:
 def _is_unchanged(model: Any, weights: Mapping[str, Tensor]) -> bool:
     try:
         architecture = read_architecture(model.name_or_path, trusted=False)
-        empty, stored = architecture.open()
+        empty, files = architecture.open()
     except (UsageError, OSError):
         return False
-    if architecture.adapter or not fits_as_stored(empty, stored) or stored.keys() != weights.keys():
+    stored = match_stored(empty, files)
+    if architecture.adapter or stored is None or stored.keys() != weights.keys():
         return False
     ours, theirs = (
         {key: value for key, value in config.to_diff_dict().items() if key not in _INCIDENTAL}

@@ -12,7 +12,7 @@ from ramet import UsageError, load_config
 from ramet.kernels import cpp, cpu
 from ramet.launch import device
 from ramet.launch.device import resolve_device_config
-from ramet.models.loading import ModelSize
+from ramet.models.size import ModelSize
 
 onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 

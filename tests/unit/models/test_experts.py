@@ -1,0 +1,163 @@
+"""Mixtures of experts: how they are read, what they compute in, and their adapters."""
+
+import peft
+import pytest
+import torch
+from helpers.experts import MIXTURES, save_mixture
+from helpers.quantized import rewrite
+from helpers.tiny import (
+    CPU,
+    PROMPTS,
+    assert_like_stock,
+    assert_same_gradients,
+    naive_logprobs,
+    shaken,
+    stock_model,
+    thorough,
+)
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ramet import UsageError
+from ramet.config.run import LoraConfig
+from ramet.models import loading
+from ramet.models.device import autocast
+from ramet.models.loading import build_policy, checkpoint_weights, load_policy, read_size
+from ramet.models.weights import FileTensor
+from ramet.types import Example, GroupSampling
+
+PAIRS = [((1, 2, 3), (4, 5, 6, 7, 8)), ((1, 2, 3), (9, 10))]
+KINDS = ["qwen3_moe", "nemotron_h", *map(thorough, MIXTURES.keys() - {"qwen3_moe", "nemotron_h"})]
+KINDS = KINDS[:2] + sorted(KINDS[2:])
+
+
+def logprobs(policy, dtype=torch.float32):
+    [pack] = policy.packs([Example(*pair) for pair in PAIRS], 64)
+    assert pack.members == [0, 1]
+    with autocast(CPU, dtype):
+        return policy(pack).logprobs[:, 0]
+
+
+def stock_logprobs(model):
+    model.set_experts_implementation("eager")
+    return torch.cat(naive_logprobs(model, PAIRS))
+
+
+def gradients(policy):
+    return {name: p.grad for name, p in policy.model.named_parameters() if p.grad is not None}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_read_in_parts_and_has_the_stock_logprobs_and_gradients(tmp_path, monkeypatch, kind):
+    path = save_mixture(tmp_path, kind)
+    monkeypatch.setattr(loading.Architecture, "load", pytest.fail)
+    policy, stock = load_policy(path, CPU), stock_model(path)
+    assert policy.model.config._experts_implementation == "ramet"
+    torch.testing.assert_close(policy.model.state_dict(), stock.state_dict(), atol=0, rtol=0)
+    actual, wanted = logprobs(policy), stock_logprobs(stock)
+    torch.testing.assert_close(actual, wanted, atol=1e-4, rtol=0)
+    (actual.sum() + wanted.sum()).backward()
+    assert_same_gradients(gradients(policy), stock)
+    sent = dict(checkpoint_weights(policy, torch.float32))
+    torch.testing.assert_close(sent, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
+
+
+def test_it_generates_as_the_stock_model(tmp_path):
+    path = save_mixture(tmp_path)
+    policy = load_policy(path, CPU)
+    assert_like_stock(policy, path, PROMPTS, GroupSampling(2, 6), pack_tokens=64, atol=1e-4)
+
+
+def test_a_rank_reads_only_its_own_experts(tmp_path, monkeypatch):
+    """With 12 experts, the order of their names is not that of their numbers."""
+    path, name = save_mixture(tmp_path, num_experts=12), "model.layers.1.mlp.experts.gate_up_proj"
+    base, read, getitem = build_policy(path, CPU).base, [], FileTensor.__getitem__
+    monkeypatch.setattr(
+        FileTensor, "__getitem__", lambda self, index: read.append(self.key) or getitem(self, index)
+    )
+    wanted = stock_model(path).get_parameter(name)
+    assert torch.equal(base.read(name, torch.float32, slice(9, 12)), wanted[9:])
+    assert {key.split(".")[5] for key in read} == {"9", "10", "11"}
+    assert base.read(name, torch.float32, slice(12, 12)).shape == wanted[12:].shape
+
+
+@pytest.mark.parametrize("lost", ["3.up_proj", "3.down_proj"])
+def test_files_that_lack_an_expert_are_refused(tmp_path, lost):
+    key = f"model.layers.0.mlp.experts.{lost}.weight"
+    path = rewrite(save_mixture(tmp_path / "whole"), tmp_path / "m", lambda t: t.pop(key))
+    with pytest.raises(UsageError):
+        load_policy(path, CPU)
+
+
+class GroupedProducts(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "grouped_mm" in function.__name__:
+            self.dtypes |= {args[0].dtype, args[1].dtype}
+        return function(*args, **kwargs or {})
+
+
+def test_fp32_experts_compute_in_bf16(tmp_path):
+    """Every token goes to every expert, so that rounding changes no choice."""
+    policy = load_policy(save_mixture(tmp_path, num_experts_per_tok=4), CPU, dtype=torch.bfloat16)
+    logprobs(policy).sum().backward()
+    wanted = gradients(policy)
+    policy.zero_grad()
+    with GroupedProducts() as products:
+        logprobs(policy, torch.bfloat16).sum().backward()
+    assert products.dtypes == {torch.bfloat16}
+    for name, gradient in gradients(policy).items():
+        assert gradient.dtype == torch.float32
+        assert (gradient - wanted[name]).norm() < 0.1 * wanted[name].norm(), name
+
+
+def test_experts_that_no_grouped_product_takes_run_on_their_own_code(tmp_path, caplog):
+    path = save_mixture(tmp_path, moe_intermediate_size=7)
+    actual = logprobs(load_policy(path, CPU))
+    torch.testing.assert_close(actual, stock_logprobs(stock_model(path)), atol=1e-4, rtol=0)
+    assert "experts run on transformers' slower code" in caplog.text
+
+
+@pytest.mark.parametrize("targets", [[], ["q_proj", "gate_proj", "up_proj", "down_proj"]])
+def test_an_adapter_on_experts_is_pefts_and_is_counted_and_sent_merged(tmp_path, targets):
+    path = save_mixture(tmp_path / "m")
+    policy = load_policy(path, CPU, LoraConfig(rank=3, targets=targets))
+    trained = shaken(policy)
+    assert any(".experts." in name for name in trained)
+    per_rank = read_size(path, trusted=False, targets=targets).adapter_parameters_per_rank
+    assert 3 * per_rank == sum(weight.numel() for weight in trained.values())
+    policy.model.save_pretrained(tmp_path / "adapter")
+    saved = read_size(str(tmp_path / "adapter"), trusted=False)
+    assert (saved.adapter_rank, saved.adapter_parameters_per_rank) == (3, per_rank)
+    theirs = peft.PeftModel.from_pretrained(
+        stock_model(path), tmp_path / "adapter", is_trainable=True
+    )
+    actual, wanted = logprobs(policy), stock_logprobs(theirs)
+    torch.testing.assert_close(actual, wanted, atol=1e-4, rtol=0)
+    (actual.sum() + wanted.sum()).backward()
+    assert_same_gradients(gradients(policy), theirs.get_base_model())
+    theirs.merge_and_unload().save_pretrained(tmp_path / "merged")
+    sent = dict(checkpoint_weights(policy, torch.float32))
+    torch.testing.assert_close(sent, load_file(tmp_path / "merged" / "model.safetensors"))
+
+
+def test_nf4_holds_the_experts_in_4_bits_and_no_expanded_copy_for_the_backward_pass(tmp_path):
+    path = save_mixture(tmp_path / "m")
+    policy = load_policy(path, CPU, LoraConfig(rank=2, quantize="nf4"))
+    assert not [weight for weight in policy.parameters() if weight.ndim == 3]
+    shaken(policy)
+    sent, key = dict(checkpoint_weights(policy, torch.float32)), "model.layers.0.mlp.experts.1."
+    stored = load_file(tmp_path / "m" / "model.safetensors")[f"{key}up_proj.weight"]
+    assert 0.02 < (sent[f"{key}up_proj.weight"] - stored).norm() / stored.norm() < 0.2
+    rounded = stock_model(rewrite(path, tmp_path / "rounded", lambda tensors: tensors.update(sent)))
+    actual = logprobs(policy)
+    torch.testing.assert_close(actual, stock_logprobs(rounded), atol=1e-4, rtol=0)
+    saved, experts = [], policy.model.model.layers[0].mlp.experts
+    hidden, choices = torch.randn(5, 32, requires_grad=True), torch.tensor([[0, 2]] * 5)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        experts(hidden, choices, torch.ones(5, 2)).sum().backward()
+    assert hidden.grad.any()
+    assert max(tensor.numel() for tensor in saved) < 4 * 16 * 32
