@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed
 
 from ramet.distributed.group import on_loopback
-from ramet.errors import DivergedError, UsageError, first_line
+from ramet.errors import DivergedError, EngineError, UsageError, first_line
 from ramet.inference.base import (
     Detokenize,
     ExternalModel,
@@ -53,17 +53,17 @@ def import_vllm(device: torch.device) -> Any:
         import vllm
 
         if vllm.__version_tuple__[:2] < OLDEST:
-            raise UsageError(f"vLLM {vllm.__version__} is too old. {fix}")
+            raise EngineError(f"vLLM {vllm.__version__} is too old", fix)
         from vllm.platforms import current_platform
 
         if current_platform.device_type != device.type:
             built = current_platform.device_type or "no device here"
-            raise UsageError(f"This run is on {device.type}, and vLLM is for {built}. {fix}")
+            raise EngineError(f"This run is on {device.type}, and vLLM is for {built}", fix)
         _ = vllm.LLM  # Only this loads its compiled code.
     except UsageError:
         raise
     except Exception as error:  # A build for another torch can fail in any way.
-        raise UsageError(f"vLLM cannot be imported ({first_line(error)}). {fix}") from error
+        raise EngineError(f"vLLM cannot be imported ({first_line(error)})", fix) from error
     return vllm
 
 
@@ -89,35 +89,31 @@ class VllmEngine:
         if model.device.type == "cpu":  # There vLLM fails on a seeded request that it has split.
             options["enable_chunked_prefill"] = False
         architecture = read_architecture(model.name, trusted=model.trusted)
-        if architecture.quantization or architecture.is_wrapped:  # It is sent the learner's form.
+        # It is sent the learner's form: not quantised, and if possible without a tower for images.
+        if architecture.quantization or architecture.has_other_media:
             self._config_folder = TemporaryDirectory()
-            architecture.config.save_pretrained(self._config_folder.name)
+            architecture.save_config(self._config_folder.name)
             options["hf_config_path"] = self._config_folder.name
-        try:
-            # Only an engine that joins the learner's ranks can have peers on other machines.
-            network = nullcontext() if distributed.is_initialized() else on_loopback()
-            with network, _undoing_global_changes():
-                self._llm = self._vllm.LLM(
-                    model.name,
-                    trust_remote_code=model.trusted,
-                    dtype=model.dtype,
-                    tensor_parallel_size=model.tensor_parallel,
-                    enforce_eager=not model.compiles,
-                    load_format="dummy",
-                    skip_tokenizer_init=True,
-                    generation_config="vllm",  # The model's saved sampling settings do not apply.
-                    logprobs_mode="raw_logprobs",
-                    max_model_len=-1,  # As long as the model and the cache allow.
-                    max_num_seqs=limits.max_rows,
-                    kv_cache_memory_bytes=limits.cache_bytes,
-                    gpu_memory_utilization=share,
-                    **options,
-                )
-        except Exception as error:  # An architecture, a kernel or the memory can fail in any way.
-            raise UsageError(
-                f"vLLM cannot run {model.name} ({first_line(error)}). Set rollout.engine to auto, "
-                "or VLLM_LOGGING_LEVEL=INFO to see more."
-            ) from error
+        # Only an engine that joins the learner's ranks can have peers on other machines.
+        network = nullcontext() if distributed.is_initialized() else on_loopback()
+        with explaining_failure(model.name), network, _undoing_global_changes():
+            self._llm = self._vllm.LLM(
+                model.name,
+                trust_remote_code=model.trusted,
+                dtype=model.dtype,
+                tensor_parallel_size=model.tensor_parallel,
+                enforce_eager=not model.compiles,
+                load_format="dummy",
+                skip_tokenizer_init=True,
+                language_model_only=True,
+                generation_config="vllm",  # The model's saved sampling settings do not apply.
+                logprobs_mode="raw_logprobs",
+                max_model_len=-1,  # As long as the model and the cache allow.
+                max_num_seqs=limits.max_rows,
+                kv_cache_memory_bytes=limits.cache_bytes,
+                gpu_memory_utilization=share,
+                **options,
+            )
         self._engine = self._llm.llm_engine
 
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
@@ -151,6 +147,12 @@ class VllmEngine:
                 raise RuntimeError(f"vLLM ended a request early: {new.finish_reason}")
         return finished
 
+    def abort_requests(self) -> dict[int, Completion]:
+        self._preempt_all()
+        written = {sample.id: sample.completion() for sample in self._waiting}
+        self._waiting.clear()
+        return written
+
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """With tensor parallelism, `weights` is sent to each of vLLM's processes and read there."""
         self._preempt_all()
@@ -171,6 +173,8 @@ class VllmEngine:
 
     def _admit(self) -> None:
         """Only requests of one temperature run together, since it is applied inside the model."""
+        from vllm.inputs import tokens_input
+
         if self._waiting and not self._running:
             temperature = _logit_temperature(self._waiting[0])
             if temperature != self._temperature:
@@ -178,7 +182,7 @@ class VllmEngine:
                 self._temperature = temperature
         while self._waiting and _logit_temperature(self._waiting[0]) == self._temperature:
             sample = self._waiting.popleft()
-            prompt = {"prompt_token_ids": [*sample.prompt[:-1], *sample.suffix()]}
+            prompt = tokens_input([*sample.prompt[:-1], *sample.suffix()])
             self._engine.add_request(str(sample.id), prompt, self._translate(sample))
             self._running[str(sample.id)] = sample
 
@@ -196,8 +200,8 @@ class VllmEngine:
             ignore_eos=True,
             detokenize=False,
             logprobs=0,
-            # Stop texts are found here, as for the other engines, which takes every token at once.
-            output_kind=RequestOutputKind.DELTA if params.stop else RequestOutputKind.FINAL_ONLY,
+            # Stop texts are found here, and an aborted request hands back what it has written.
+            output_kind=RequestOutputKind.DELTA,
         )
 
     def _preempt_all(self) -> None:
@@ -221,9 +225,9 @@ class ColocatedVllmEngine(VllmEngine):
         self._sleeps = model.device.type == "cuda"
         options: dict[str, Any] = {"enable_sleep_mode": self._sleeps}
         if model.device.index and not distributed.is_initialized():
-            raise UsageError(
-                f"vLLM cannot be put on {model.device}. Set device to cuda, and choose the GPU "
-                "with CUDA_VISIBLE_DEVICES."
+            raise EngineError(
+                f"vLLM cannot be put on {model.device}",
+                "Set device to cuda, and choose the GPU with CUDA_VISIBLE_DEVICES.",
             )
         if distributed.is_initialized():
             # vLLM then joins the learner's process group, and takes the GPU that it is told to.
@@ -288,6 +292,20 @@ def _repack_tied_head(model: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
             layer.quant_method.process_weights_after_loading(layer)
+
+
+@contextmanager
+def explaining_failure(model: str) -> Iterator[None]:
+    """For its start, and for its first weights and tokens."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # An architecture, a kernel or the memory can fail in any way.
+        raise EngineError(
+            f"vLLM cannot run {model} ({first_line(error)})",
+            "Choose another rollout.engine, or set VLLM_LOGGING_LEVEL=INFO to see more.",
+        ) from error
 
 
 @contextmanager

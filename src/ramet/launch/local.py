@@ -1,22 +1,26 @@
 """A run's model on this machine, and the policy, engine and rollout workers made from it."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from heapq import nlargest
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.engines import ENGINES
+from ramet.config.load import load_config
 from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.distributed.checkpoint import load_tensors
-from ramet.errors import UsageError, naming_task
+from ramet.errors import EngineError, naming_task
 from ramet.inference.base import ExternalModel, Generator
 from ramet.inference.build import (
     Probe,
@@ -26,8 +30,9 @@ from ramet.inference.build import (
     probe_mismatch,
     sample_probe,
 )
-from ramet.launch.device import resolve_device_config
-from ramet.launch.process import rank_count
+from ramet.inference.vllm import explaining_failure
+from ramet.launch.device import DeviceConfig, resolve_device_config
+from ramet.launch.process import rank_count, torchrun_env
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import use_device
 from ramet.models.loading import build_policy, read_model_info, read_size
@@ -42,6 +47,8 @@ from ramet.rollout.worker import LocalRolloutWorker
 from ramet.types import DEFAULT_FAMILY, Group, Problem, Prompt, Stream, distinct
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class ModelSetup:
@@ -60,7 +67,7 @@ class ModelSetup:
     ) -> None:
         """`local_rank` chooses a GPU. `earlier`, `tokens` and the lengths of the training
         `problems` are for `resolve_device_config`."""
-        self.config, self._mix = config, mix
+        self._mix, self._training = mix, training
         trusted = config.trust_remote_code
         self.info = read_model_info(config.model, trusted=trusted, tokenizer_name=config.tokenizer)
         self.teacher_info = self.info
@@ -80,25 +87,79 @@ class ModelSetup:
                 self.teacher_info = read_model_info(name, "teacher.model", trusted=trusted)
             teacher = resolve_teacher(config)
             self.add_hints = TeacherPrompts(self.renderers, teacher, self.teacher_info.context)
-        placed = config
+        self._device = config.device
         if local_rank is not None and config.device != "cpu" and torch.cuda.is_available():
-            placed = config.model_copy(update={"device": f"cuda:{local_rank}"})
+            self._device = f"cuda:{local_rank}"
         ranks = rank_count(config.cluster) if training else 1
         # Only the longest rows are tokenised, since there may be a million.
         longest = nlargest(8, distinct(problems), key=lambda problem: len(str(problem.row)))
         prompt = max((len(self.prompt(problem).token_ids) for problem in longest), default=0)
-        self.device_config = resolve_device_config(
+        self._resolve: Callable[[Config], DeviceConfig] = lambda placed: resolve_device_config(
             placed, self.size, tokens, ranks, earlier, training=training, prompt_tokens=prompt
         )
-        self.limits = self.device_config.memory.limits
+        self._earlier_engine = (earlier or {}).get("rollout.engine")
+        self._built: Policy | None = None
+        self._fit(config)
+        self.on_tokens: Callable[[int], None] = lambda count: None
+
+    def _fit(self, config: Config) -> None:
+        """Works out all that depends on the device or on the engine."""
+        self.config = config
+        fitted = self._resolve(config.model_copy(update={"device": self._device}))
+        self.device_config, self.limits = fitted, fitted.memory.limits
         self.has_external_engine = ENGINES[config.rollout.engine].is_external
         if self.has_external_engine:
-            fitted, split = self.device_config, config.rollout.tensor_parallel if training else 1
+            trusted = config.trust_remote_code
+            split = config.rollout.tensor_parallel if self._training else 1
             self._external_model = ExternalModel(
                 self.info.name, trusted, fitted.device, fitted.dtype, fitted.compile, split
             )
             check_external(self._external_model, self.size.num_heads)
-        self.on_tokens: Callable[[int], None] = lambda count: None
+
+    @contextmanager
+    def with_best_engine(
+        self, start: Callable[[], AbstractContextManager[T]], policy: Policy | None = None
+    ) -> Iterator[T]:
+        """Enters what `start` gives, with rollout.engine settled in `config`.
+
+        If `auto` comes to vLLM, and that cannot serve the model, it starts again without it.
+        """
+        with ExitStack() as stack:
+            is_trial = self.config.rollout.engine == "auto" and self._choose_engine(policy)
+            try:
+                started: T | None = stack.enter_context(start())
+            except EngineError as error:
+                if not is_trial:
+                    raise
+                if torchrun_env():  # Its other ranks have ended, and cannot be started again.
+                    fix = "Set rollout.engine to transformers."
+                    raise EngineError(error.args[0], fix) from error
+                self._fall_back(error.args[0])
+                started = None
+            if started is None:
+                gc.collect()  # Outside the handler, whose traceback keeps the first models alive.
+                started = stack.enter_context(start())
+            yield started
+
+    def _choose_engine(self, policy: Policy | None) -> bool:
+        """Returns whether it has chosen vLLM. A resumed run has the engine that it began with."""
+        name = self._earlier_engine
+        if name is None and find_spec(ENGINES["vllm"].package):
+            if policy is None:
+                policy = self._built = self.build_policy()
+            name = "native" if policy.fast else "vllm"
+        try:
+            if name in ("transformers", "vllm"):
+                self._fit(load_config(self.config, {"rollout.engine": name}))
+        except EngineError as error:
+            self._fall_back(error.args[0])
+        if self.has_external_engine and self._training and not self.device_config.memory.fits():
+            self._fall_back("There is no room for vLLM's own copy of the weights")
+        return self.has_external_engine
+
+    def _fall_back(self, reason: str) -> None:
+        log.warning("%s. Falling back to stock generation.", reason)
+        self._fit(load_config(self.config, {"rollout.engine": "transformers"}))
 
     def prompt(self, problem: Problem, family: str = DEFAULT_FAMILY) -> Prompt:
         return self.renderers[problem.task].prompt(problem, family)
@@ -110,6 +171,9 @@ class ModelSetup:
 
     def build_policy(self) -> Policy:
         """The policy on the meta device, without its weights."""
+        if self._built is not None:
+            policy, self._built = self._built, None
+            return policy
         config, fitted = self.config, self.device_config
         log.info("Loading %s on %s, in %s.", config.model, fitted.name, fitted.precision)
         use_device(fitted.device)
@@ -155,9 +219,12 @@ class ModelSetup:
     def open_external(self, policy: Policy | None) -> AbstractContextManager[Generator]:
         return open_external(policy, self._external_model, self.limits, self.decode)
 
-    @contextmanager
-    def open_engine(self, policy: Policy) -> Iterator[Generator]:
+    def open_engine(self, policy: Policy) -> AbstractContextManager[Generator]:
         """The engine that the settings choose, for a policy that is not being trained."""
+        return self.with_best_engine(partial(self._open_engine, policy), policy)
+
+    @contextmanager
+    def _open_engine(self, policy: Policy) -> Iterator[Generator]:
         if not self.has_external_engine:
             yield self.build_engine(policy)
             return
@@ -167,7 +234,8 @@ class ModelSetup:
             yield engine
 
     def probe(self, engine: Generator) -> Probe:
-        probe = sample_probe(engine, self.info.vocabulary, self.config.rollout.temperature)
+        with explaining_failure(self.info.name):
+            probe = sample_probe(engine, self.info.vocabulary, self.config.rollout.temperature)
         engine.sleep()
         return probe
 
@@ -176,9 +244,10 @@ class ModelSetup:
         examples, temperature = [example for example, _ in probe], self.config.rollout.temperature
         expected = runner.logprobs(policy, examples, temperature)
         if mismatch := probe_mismatch(probe, expected, runner.dtype):
-            raise UsageError(
+            raise EngineError(
                 f"{self.config.rollout.engine} cannot serve {self.info.name}: {mismatch}, so it "
-                "runs another model. Set rollout.engine to auto."
+                "runs another model",
+                "Choose another rollout.engine.",
             )
 
     def build_rollouts(self, engine: Generator) -> dict[Stream, LocalRolloutWorker]:

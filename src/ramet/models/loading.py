@@ -102,6 +102,10 @@ class Architecture:
     def is_wrapped(self) -> bool:
         return self.wrapper is not None
 
+    @property
+    def has_other_media(self) -> bool:
+        return self.is_wrapped or self.config.get_text_config() is not self.config
+
     def empty_model(self) -> Any:
         """Its weights are on the meta device. Its buffers, such as the rotary angles, are real."""
         with init_empty_weights(include_buffers=False):
@@ -110,6 +114,12 @@ class Architecture:
             )
         model.tie_weights()
         return model
+
+    def save_config(self, folder: str) -> None:
+        """That of the model as it is built, which may be only a part of what its files hold."""
+        model = self.empty_model()
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
 
     def open(self) -> tuple[Any, Mapping[str, StoredWeight]]:
         """The empty model, and all that its safetensors files hold, dequantised but not read."""
@@ -368,8 +378,8 @@ def build_policy(
         watch_routers(model)
         if reason := enable_fast_path(policy):
             log.warning(
-                "The fast path cannot serve this model: %s. Falling back to stock generation and "
-                "unshared rows, which is slower.",
+                "The fast path cannot serve this model: %s. Falling back to stock generation, or "
+                "vLLM where that is installed, and to unshared rows, which is slower.",
                 reason,
             )
         policy.kernels = select_kernels(kernels, policy.attention, device, dtype)
@@ -388,9 +398,8 @@ def match_stored(model: Any, files: Mapping[str, StoredWeight]) -> dict[str, Sto
 
     It is None for a tied head that is stored too, since that might differ.
     """
-    needed = {
-        key: w.shape for key, w in [*model.named_parameters(), *stored_buffers(model).items()]
-    }
+    tensors = dict(model.named_parameters()) | stored_buffers(model)
+    needed = {key: tensor.shape for key, tensor in tensors.items()}
     every = (converted(model, files) or {}).items()
     stored = {key: weight for key, weight in every if key in needed or not _is_extra(model, key)}
     return stored if needed == {key: weight.shape for key, weight in stored.items()} else None

@@ -27,7 +27,7 @@ _latest = _Latest()
 
 def routers(model: Any) -> list[nn.Module]:
     """The modules whose first output transformers reports as a layer's router logits."""
-    recorder = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
+    recorder: Any = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
     if not expert_modules(model) or getattr(recorder, "index", None) != 0:
         return []
     return [module for module in model.modules() if isinstance(module, recorder.target_class)]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import groupby, islice, product
 from pathlib import Path
 from typing import Any
@@ -159,12 +159,18 @@ def build_sft_batches(resolved: ResolvedConfig, setup: ModelSetup) -> list[list[
     return [groups[start : start + size] for start in range(0, len(groups), size)]
 
 
-@contextmanager
 def start_workers(
     resolved: ResolvedConfig, setup: ModelSetup, interrupts: Interrupts, actors: bool
-) -> Iterator[LearnerRank]:
+) -> AbstractContextManager[LearnerRank]:
     """Starts the other ranks and, with `actors`, Ray's. Gives this process's rank."""
-    config, cluster = resolved.config, resolved.config.cluster
+    return setup.with_best_engine(lambda: _start_workers(resolved, setup, interrupts, actors))
+
+
+@contextmanager
+def _start_workers(
+    resolved: ResolvedConfig, setup: ModelSetup, interrupts: Interrupts, actors: bool
+) -> Iterator[LearnerRank]:
+    config, cluster = setup.config, resolved.config.cluster
     size, private = rank_count(cluster), actors and not cluster.address
     specs = code_specs(config)
     for_ranks = {k: code for k, code in specs.items() if k != "curriculum.sampler" and size > 1}
@@ -236,7 +242,7 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         by_task[task_key(name, "task.frame")] = setup.renderers[name].chat.frame.name
         by_task[task_key(name, "task.reply_prefix")] = setup.prompt(problem).prefill
     local = rank.local.get(Stream.TRAIN)
-    engine = local.engine.name if local else engine_name(policy, config.rollout.engine)
+    engine = local.engine.name if local else engine_name(policy, setup.config.rollout.engine)
     settings = {
         "steps": resolved.steps,
         **fitted.choices(),
@@ -253,7 +259,7 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         "eval.max_tokens": config.eval_sampling().max_tokens,
     }
     return {
-        "versions": provenance.versions(config),
+        "versions": provenance.versions(setup.config),
         "hardware": provenance.hardware(fitted.name),
         "hashes": resolved.hashes,
         "fingerprints": _fingerprints(resolved, setup),

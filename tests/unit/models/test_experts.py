@@ -13,7 +13,6 @@ from helpers.tiny import (
     naive_logprobs,
     shaken,
     stock_model,
-    thorough,
 )
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,8 +26,6 @@ from ramet.models.weights import FileTensor
 from ramet.types import Example, GroupSampling
 
 PAIRS = [((1, 2, 3), (4, 5, 6, 7, 8)), ((1, 2, 3), (9, 10))]
-KINDS = ["qwen3_moe", "nemotron_h", *map(thorough, MIXTURES.keys() - {"qwen3_moe", "nemotron_h"})]
-KINDS = KINDS[:2] + sorted(KINDS[2:])
 
 
 def logprobs(policy, dtype=torch.float32):
@@ -47,7 +44,7 @@ def gradients(policy):
     return {name: p.grad for name, p in policy.model.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MIXTURES)
 def test_it_is_read_in_parts_and_has_the_stock_logprobs_and_gradients(tmp_path, monkeypatch, kind):
     path = save_mixture(tmp_path, kind)
     monkeypatch.setattr(loading.Architecture, "load", pytest.fail)
