@@ -2,7 +2,6 @@
 
 import random
 import sys
-from itertools import product
 
 import torch
 
@@ -40,7 +39,9 @@ def naive(layer, query, keys, values):
     return torch.stack(results)
 
 
-def problem(dtype, heads, num_kv_heads, head_dim, window=None, softcap=None, sinks=False):
+def problem(
+    dtype, heads, num_kv_heads, head_dim, window=None, softcap=None, sinks=False, fp8=False
+):
     """A layer, queries, a cache that is NaN wherever it is unwritten, tables, and the result."""
     torch.manual_seed(0)
     layer = Layer(head_dim**-0.5, window, softcap, torch.randn(heads).to(dtype) if sinks else None)
@@ -50,6 +51,8 @@ def problem(dtype, heads, num_kv_heads, head_dim, window=None, softcap=None, sin
 
     def written(length):
         states = torch.randn(length, 2, num_kv_heads, head_dim).to(dtype)
+        if fp8:
+            states = states.to(torch.float8_e4m3fn).to(dtype)
         blocks = [free.pop() for _ in range(0, length, BLOCK_SIZE)]
         for i, state in enumerate(states):
             cache[blocks[i // BLOCK_SIZE], :, :, i % BLOCK_SIZE] = state
@@ -68,11 +71,12 @@ def problem(dtype, heads, num_kv_heads, head_dim, window=None, softcap=None, sin
             seen = torch.cat([shared, suffix])[-(window or 999) :]
             wanted.append(naive(layer, queries[-1], seen[:, 0], seen[:, 1]))
     tables = BlockTables(*(torch.tensor(x, dtype=torch.int32) for x in zip(*rows, strict=True)))
+    cache = cache.to(torch.float8_e4m3fn) if fp8 else cache
     return layer, torch.stack(queries), cache, tables, torch.stack(wanted)
 
 
-def check(kernel, case, dtype, device):
-    layer, query, cache, tables, wanted = problem(dtype, **CASES[case])
+def check(kernel, case, dtype, device, *, fp8=False):
+    layer, query, cache, tables, wanted = problem(dtype, **CASES[case], fp8=fp8)
     if layer.sinks is not None:
         layer = Layer(layer.scale, layer.window, layer.softcap, layer.sinks.to(device))
     tables = BlockTables(*(x.to(device) for x in tables))
@@ -82,7 +86,7 @@ def check(kernel, case, dtype, device):
 
 
 def compile_for(capability, dtype, shape):
-    """Both launches, with the arguments that a real call gives them."""
+    """Each launch, with the arguments that a real call gives them."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -92,6 +96,7 @@ def compile_for(capability, dtype, shape):
         torch.float32: "fp32",
         torch.float16: "fp16",
         torch.bfloat16: "bf16",
+        torch.float8_e4m3fn: "fp8e4nv",
         torch.int32: "i32",
     }
     layer, query, cache, tables, _ = problem(dtype, **shape)
@@ -99,22 +104,31 @@ def compile_for(capability, dtype, shape):
         options = {name: arguments.pop(name) for name in ("num_warps", "num_stages")}
         constants = {p.name: arguments[p.name] for p in attend.params if p.is_constexpr}
         pointers = {n: f"*{types[x.dtype]}" for n, x in arguments.items() if torch.is_tensor(x)}
-        kinds = pointers | dict.fromkeys(constants, "constexpr") | {"width": "i32"}
+        kinds = dict.fromkeys(arguments, "i32") | pointers | dict.fromkeys(constants, "constexpr")
         aligned = {(attend.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
         source = triton.compiler.ASTSource(
             attend, {n: kinds[n] for n in attend.arg_names}, constants, aligned
         )
         kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= 99 * 1024  # The most that an sm_89 gives to a block.
+        # The most that a T4 and an L4 give to a block.
+        assert kernel.metadata.shared <= (64 if capability == 75 else 99) * 1024
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "interpret":  # The interpreter has no bfloat16.
-        for case, dtype in [*product(CASES, [torch.float32]), ("all", torch.float16)]:
-            check("triton", case, dtype, torch.device("cpu"))
+        from ramet.kernels import paged_triton
+
+        cpu, paged_triton.MAX_SPLITS = torch.device("cpu"), 1
+        for case in ("grouped", "window"):
+            check("triton", case, torch.float32, cpu)
+        check("triton", "all", torch.float16, cpu, fp8=True)
+        paged_triton.MAX_SPLITS = 2
+        for case in ("ungrouped", "all"):
+            check("triton", case, torch.float32, cpu)
     else:
-        for capability, case in product([80, 89, 90], ["grouped", "all"]):
-            compile_for(capability, torch.bfloat16, CASES[case])
-        compile_for(89, torch.float16, {"heads": 8, "num_kv_heads": 4, "head_dim": 256})
+        compile_for(75, torch.float16, CASES["grouped"])
+        compile_for(80, torch.bfloat16, CASES["all"])
+        compile_for(89, torch.float16, {"heads": 8, "num_kv_heads": 4, "head_dim": 512})
+        compile_for(90, torch.bfloat16, CASES["grouped"] | {"fp8": True})
         compile_for(90, torch.float32, CASES["window"])

@@ -1,13 +1,19 @@
 """Choosing the next token, with randomness that does not depend on the batch."""
 
+import logging
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ramet.errors import DivergedError
+from ramet.errors import DivergedError, first_line
 from ramet.inference.base import Distribution
 from ramet.kernels.compiled import custom_op
+
+log = logging.getLogger(__name__)
 
 CHUNK = 256
 """A chunk of the vocabulary is picked and then a token, which spares a running sum over all."""
@@ -79,6 +85,28 @@ def _pick(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 @custom_op(lambda probs, *_: torch.empty_like(probs))
 def truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     """Zeroes all but the top k tokens, then all but the fewest that hold top_p of what is left."""
+    if probs.is_cuda and not top_k and (kernel := top_p_kernel(probs.device)):
+        return kernel(probs, top_p)
+    return _truncate_by_sorting(probs, top_k, top_p)
+
+
+@cache
+def top_p_kernel(device: torch.device) -> Callable[[Tensor, float], Tensor] | None:
+    """Triton's top-p, if it keeps what a sort does here."""
+    try:
+        from ramet.kernels.top_p_triton import top_p
+
+        probs = torch.arange(5000, device=device).sin().mul(9).softmax(0)[None]
+        if (top_p(probs, 0.9) - _truncate_by_sorting(probs, 0, 0.9)).abs().sum() < 0.01:
+            return top_p
+        reason = "its results are wrong"
+    except Exception as error:  # Triton may be missing, or fail in any way.
+        reason = first_line(error)
+    log.warning("Triton's top-p cannot be used here (%s). Falling back to a sort.", reason)
+    return None
+
+
+def _truncate_by_sorting(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     vocab_size = probs.shape[1]
     count = min(top_k or (FIRST_CANDIDATES if probs.is_cpu else vocab_size), vocab_size)
     top, tokens = probs.topk(count)
