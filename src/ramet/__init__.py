@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from ramet.algorithms.losses import (
         cispo_loss,
         clipped_loss,
+        dppo_loss,
         gspo_loss,
         kl_estimate,
         reinforce_loss,
@@ -65,6 +66,7 @@ __all__ = [
     "cispo_loss",
     "clipped_loss",
     "clusters_at_k",
+    "dppo_loss",
     "dr_grpo_advantages",
     "evaluate",
     "export",

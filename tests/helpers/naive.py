@@ -80,6 +80,10 @@ def surrogate(recipe, logp, old, advantage):
         return -advantage * logp
     if recipe["loss"] == "cispo":
         return -ratio.detach().clamp(max=recipe["high"]) * advantage * logp
+    if recipe["loss"] == "dppo":
+        moves = zip(advantage.tolist(), (logp.exp() - old.exp()).tolist(), strict=True)
+        dropped = [d > recipe["high"] if a > 0 else -d > recipe["low"] for a, d in moves]
+        return -ratio.detach().clamp(max=20) * advantage * logp * ~torch.tensor(dropped)
     if recipe["loss"] == "gspo":
         ratio = (logp - old).mean().exp().expand_as(logp)
     return -torch.min(ratio * advantage, ratio.clamp(recipe["low"], recipe["high"]) * advantage)

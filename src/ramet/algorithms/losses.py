@@ -11,6 +11,7 @@ from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
 MAX_KL = 10.0
+MAX_DPPO_RATIO = 20.0
 
 
 def clipped_loss(
@@ -89,6 +90,36 @@ def cispo_loss(
     logprobs, old_logprobs, advantages = _masked(mask, logprobs, old_logprobs, advantages)
     ratio = ratio_of(logprobs.detach() - old_logprobs)
     return -ratio.clamp(max=1 + clip_high) * advantages * logprobs
+
+
+def dppo_loss(
+    logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor | None = None,
+    *,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+) -> Tensor:
+    """DPPO's loss: `-min(p / q, 20) A logp`, with the ratio detached, and q the sampler's.
+
+    A token is dropped once its probability has moved too far in the direction of its advantage.
+
+    Args:
+        logprobs: As for `clipped_loss`, as are `advantages` and `mask`.
+        sampler_logprobs: Under the weights that sampled each token.
+        clip_low: How far p may be below q, where the advantage is negative.
+        clip_high: How far p may be above q, where it is positive.
+
+    Examples:
+        >>> ramet.dppo_loss(torch.tensor([[-0.7]]), torch.tensor([[-1.0]]), torch.ones(1))
+        tensor([[0.9449]])
+    """
+    logprobs, sampler_logprobs, advantages = _masked(mask, logprobs, sampler_logprobs, advantages)
+    ratio = ratio_of(logprobs.detach() - sampler_logprobs).clamp(max=MAX_DPPO_RATIO)
+    rise = logprobs.detach().exp() - sampler_logprobs.exp()
+    is_kept = torch.where(advantages > 0, rise <= clip_high, -rise <= clip_low)
+    return -ratio * is_kept * advantages * logprobs
 
 
 def reinforce_loss(

@@ -60,10 +60,12 @@ class AlgorithmConfig(Section):
     (responses x rollout.max_tokens). auto: sequences for the gspo and sequence losses, constant
     for dr_grpo, else tokens."""
     clip_low: Share | Auto = "auto"
-    """The probability ratio is clipped at 1 - clip_low. auto: 3e-4 for the gspo loss, else 0.2."""
+    """The probability ratio is clipped at 1 - clip_low. For the dppo loss, it is how far a
+    token's probability may fall. auto: 3e-4 for the gspo loss, else 0.2."""
     clip_high: Positive | Auto = "auto"
-    """The probability ratio is clipped at 1 + clip_high. auto: 4e-4 for the gspo loss, 4 for the
-    cispo loss, 0.28 for dapo, else 0.2."""
+    """The probability ratio is clipped at 1 + clip_high. For the dppo loss, it is how far a
+    token's probability may rise. auto: 4e-4 for the gspo loss, 4 for the cispo loss, 0.28 for dapo,
+    else 0.2."""
     epsilon: Positive = 1e-6
     """Added to a deviation (grpo) or a variance (gdpo, gae) before dividing by it."""
     policy_weight: NonNegative | Auto = "auto"

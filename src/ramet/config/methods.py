@@ -18,6 +18,8 @@ class Method:
     """The keys of [algorithm] that the function is given by name. It can also ask for `steps`."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """What other settings come to with it, if they are left at auto."""
+    reads_sampler: bool = False
+    """Whether a loss is given the sampler's log-probabilities, and no importance weight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,9 @@ LOSSES = {
         "ramet.algorithms.losses:gspo_loss", ("clip_low", "clip_high"), {"average": "sequences"}
     ),
     "cispo": Method("ramet.algorithms.losses:cispo_loss", ("clip_high",), {"clip_high": 4.0}),
+    "dppo": Method(
+        "ramet.algorithms.losses:dppo_loss", ("clip_low", "clip_high"), reads_sampler=True
+    ),
     "reinforce": Method("ramet.algorithms.losses:reinforce_loss"),
 }
 USERS_FUNCTION = Advantage("", baseline="unknown")
@@ -83,6 +88,7 @@ PRESETS = {
     "dapo": Preset({"clip_high": 0.28, "resample": 3, "overlong": 0.2}),
     "gspo": Preset({"loss": "gspo"}),
     "cispo": Preset({"loss": "cispo"}),
+    "dppo": Preset({"loss": "dppo"}),
     "maxrl": Preset({"advantage": "maxrl"}),
     "passk": Preset({"advantage": "passk"}),
     "sft": Preset({"policy_weight": 0.0, "supervised": True}, needs_reward=False),

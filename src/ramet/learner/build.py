@@ -60,7 +60,8 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
         components.append(UserAdvantage(Plugin(algorithm.advantage, "algorithm.advantage"), steps))
     loss: Loss
     if loss_plugin is None:
-        loss = Loss(_function(algorithm.loss_row, settings))
+        row = algorithm.loss_row
+        loss = Loss(_function(row, settings), reads_sampler=row.reads_sampler)
     else:
         loss = UserLoss(loss_plugin, policy, runner, temperature, steps)
         components.append(loss)

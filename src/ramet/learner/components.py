@@ -27,6 +27,7 @@ class ForwardOutput:
     micro: MicroBatch
     logprobs: Tensor
     old_logprobs: Tensor
+    sampler_logprobs: Tensor
     correction: Tensor | float
     """The importance weight for a sampler that is not the learner."""
     entropy: Tensor
@@ -97,13 +98,16 @@ class Loss:
     """Whether it is 0 where the advantage is, so that rollouts without one can be skipped."""
     needs_entropy = False
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Tensor], *, reads_sampler: bool = False) -> None:
+        """One that `reads_sampler` is given the sampler's log-probabilities as the old ones."""
+        self._function, self._reads_sampler = function, reads_sampler
 
     def __call__(self, scored: ForwardOutput, advantages: Tensor) -> Tensor:
         """A loss for each token, with the importance weight."""
-        losses = self._function(scored.logprobs, scored.old_logprobs, advantages, scored.micro.mask)
-        return losses * scored.correction
+        logprobs, mask = scored.logprobs, scored.micro.mask
+        if self._reads_sampler:  # Its own ratio is that weight.
+            return self._function(logprobs, scored.sampler_logprobs, advantages, mask)
+        return self._function(logprobs, scored.old_logprobs, advantages, mask) * scored.correction
 
 
 class PolicyGradient(Component):

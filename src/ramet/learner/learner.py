@@ -219,15 +219,16 @@ class Learner:
         logprobs = every[..., 0]
         if not batch.is_updated:
             put(batch.old_logprobs, micro.rows, logprobs)
-        old = micro.take(batch.old_logprobs)
+        old, sampled = micro.take(batch.old_logprobs), micro.take(batch.sampler_logprobs)
         correction: Tensor | float = 1.0
         if batch.off_policy:
-            sampled, rollout = micro.take(batch.sampler_logprobs), self._rollout
+            rollout = self._rollout
             correction = importance_weights(
                 old, sampled, rollout.importance, *rollout.importance_bounds
             )
         entropy, tokens = pack.padded(scores.entropy), pack.padded(scores.tokens)
-        return ForwardOutput(micro, logprobs, old, correction, entropy, tokens, every[..., 1:])
+        top = every[..., 1:]
+        return ForwardOutput(micro, logprobs, old, sampled, correction, entropy, tokens, top)
 
 
 def _update_metrics(all_stats: Sequence[UpdateStats]) -> Metrics:

@@ -22,7 +22,13 @@ BY_GROUP = {
     "rloo": ramet.rloo_advantages,
     "gdpo": lambda rewards: ramet.gdpo_advantages(rewards[..., None]),
 }
-POLICY_LOSSES = [ramet.clipped_loss, ramet.gspo_loss, ramet.cispo_loss, ramet.reinforce_loss]
+POLICY_LOSSES = [
+    ramet.clipped_loss,
+    ramet.gspo_loss,
+    ramet.cispo_loss,
+    ramet.dppo_loss,
+    ramet.reinforce_loss,
+]
 REWARD = st.integers(-1000, 1000).map(lambda n: n / 100)
 
 
@@ -191,7 +197,7 @@ def test_nan_in_the_padding_and_a_log_ratio_of_100_leave_all_finite(loss):
     logprobs = torch.tensor([[0, -100, NAN], [0, NAN, math.inf]], requires_grad=True)
     old = torch.tensor([[-100, 0, NAN], [-100, -math.inf, NAN]])
     mask = logprobs.isfinite()
-    losses = loss(logprobs, old, torch.where(mask, -1, NAN), mask)
+    losses = loss(logprobs, old, torch.tensor([[-1, 1, NAN], [-1, NAN, NAN]]), mask)
     losses.sum().backward()
     for result in (losses, logprobs.grad):
         assert result.isfinite().all()

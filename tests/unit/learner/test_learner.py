@@ -234,10 +234,14 @@ def test_fp16_scales_the_loss_and_repeats_an_update_that_overflows(llama):
     assert optimizer.loss_scale == 512
 
 
-def test_stale_samples_are_weighted_by_a_capped_importance_ratio(llama):
-    learner, rewards = make_learner(llama), [0, 1, 0.3]
+@pytest.mark.parametrize(
+    ("settings", "cap", "first_shift"),
+    [({}, 2, -1.5), ({"algorithm.name": "dppo", "algorithm.clip_low": 1}, 20, -3.5)],
+)
+def test_stale_samples_are_weighted_by_a_capped_importance_ratio(llama, settings, cap, first_shift):
+    learner, rewards = make_learner(llama, settings), [0, 1, 0.3]
     [fresh] = generate(learner.policy, [[1, 5]], GroupSampling(3, 8))
-    shifts = [-1.5, 0.4, -0.2]  # The first ratio is above the cap of 2.
+    shifts = [first_shift, 0.4, -0.2]  # The first ratio is above the cap.
     stale = [
         replace(c, logprobs=tuple(p + s for p in c.logprobs))
         for c, s in zip(fresh, shifts, strict=True)
@@ -248,7 +252,7 @@ def test_stale_samples_are_weighted_by_a_capped_importance_ratio(llama):
     stock = stock_model(llama)
     logprobs = naive_logprobs(stock, [([1, 5], c.token_ids) for c in fresh])
     weights = [
-        a * min(2, torch.e**-s) for a, s in zip(naive_advantages(rewards), shifts, strict=True)
+        a * min(cap, torch.e**-s) for a, s in zip(naive_advantages(rewards), shifts, strict=True)
     ]
     torch.cat([-w * lp for w, lp in zip(weights, logprobs, strict=True)]).mean().backward()
     assert_same_gradients(gradients, stock)

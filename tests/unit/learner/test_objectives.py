@@ -53,6 +53,10 @@ CASES = {
     "sequence": ({"loss": "sequence"}, {"loss": "gspo", "average": "sequences"}),
     "cispo": ({"name": "cispo"}, {"loss": "cispo", "high": 5}),
     "cispo, narrow": ({"name": "cispo", "clip_high": 0.1}, {"loss": "cispo", "high": 1.1}),
+    "dppo": (
+        {"name": "dppo", "clip_low": 1e-3, "clip_high": 2e-3},
+        {"loss": "dppo", "low": 1e-3, "high": 2e-3},
+    ),
     "reinforce": ({"loss": "reinforce"}, {"loss": "reinforce"}),
     "kl, entropy": ({"kl": 0.3, "entropy": 0.2}, {"loss_kl": 0.3, "entropy": 0.2}),
     "kl, k2": ({"kl": 0.3, "kl_estimator": "k2"}, {"loss_kl": 0.3, "estimator": "k2"}),
@@ -217,6 +221,7 @@ def test_the_metrics_of_the_kl_the_critic_and_the_clip(llama):
     reported = [metrics[f"train/{name}"] for name in ("kl", "value", "explained_variance")]
     assert reported == pytest.approx(list(map(float, wanted)), abs=1e-4)
     assert 0 < metrics["train/clipped"] < 1
+    assert 0 < check(llama, "dppo", 24)[0]["train/clipped"] < 1
     assert check(llama, "cispo", 24)[0]["train/clipped"] == 0
 
 
