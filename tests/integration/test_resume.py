@@ -64,7 +64,7 @@ def test_runs_that_are_killed_end_bit_for_bit_as_an_unbroken_one():
         (Optimizer, "step", 2, signal.SIGTERM, "warm-2"),
         (Evaluator, "__call__", 2, signal.SIGTERM, "step-0"),
         (Checkpoints, "save", 1, signal.SIGTERM, "step-0"),
-        (ProblemSampler, "draw", 2, signal.SIGINT, "step-1"),
+        (ProblemSampler, "remove", 2, signal.SIGINT, "step-1"),
         (Teacher, "prepare", 2, signal.SIGTERM, "step-1"),
         (Optimizer, "step", 3, signal.SIGTERM, "step-1"),
         (Teacher, "finish", 2, signal.SIGINT, "step-2"),

@@ -29,6 +29,12 @@ def config_warnings(config: Config) -> list[str]:
         warnings.append(f"k must be below rollout.samples, so it starts at {algorithm.k}.")
     if config.rollout.token_budget and is_scheduled(config):
         warnings.append("Schedules follow `steps`, so rollout.token_budget may cut them short.")
+    least_staleness = 2 if config.cluster.mode == "async" else 1
+    if config.rollout.partial and config.cluster.staleness < least_staleness:
+        warnings.append(
+            "rollout.partial has no effect, since no group may wait for a later step. Raise "
+            f"cluster.staleness to {least_staleness} or more."
+        )
     return warnings + eval_warnings(config)
 
 
@@ -68,6 +74,7 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
     has_episodes = any(task.has_episodes() for task in tasks)
     only_reward_models = all(task.reward and all(map(is_model, task.reward)) for task in tasks)
     mode, objective = config.prompting.mode, config.curriculum.objective
+    is_async = config.cluster.mode == "async"
     has_loss = algorithm.policy_weight or teacher.loss == "sampled"
     reworded = config.eval.families or DEFAULT_FAMILY in config.prompting.families
     used = {
@@ -85,7 +92,10 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "task.timeout": has_episodes or not only_reward_models,
         "teacher.rate": teacher.model == "ema",
         "teacher.top_k teacher.alpha": teacher.loss == "top_k",
-        "cluster.rollout_workers cluster.staleness cluster.address": config.cluster.mode == "async",
+        "cluster.rollout_workers cluster.address": is_async,
+        "cluster.staleness": is_async or config.rollout.partial,
+        "rollout.partial": not algorithm.supervised,
+        "rollout.importance rollout.importance_bounds": not algorithm.loss_row.reads_sampler,
         "log.project log.entity log.mode": "wandb" in config.log.to,
         "checkpoint.best_by": config.checkpoint.best,
         "prompting.families": mode != "off" or reworded,

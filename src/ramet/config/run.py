@@ -55,7 +55,8 @@ class ClusterConfig(Section):
     rollout_workers: Annotated[Count, FREE, RL] = 1
     """async: how many actors generate, each on a GPU of its own if the learner has one."""
     staleness: Annotated[Whole, RL] = 1
-    """async: the most steps by which the weights that generate may be behind the learner's."""
+    """async, and rollout.partial: the most steps by which the weights that sampled a token may be
+    behind the learner's."""
     address: Annotated[str, FREE, RL] = ""
     """async: a Ray cluster to join, as HOST:PORT or auto. None given: a private one."""
 
@@ -86,6 +87,9 @@ class RolloutConfig(Section):
     token_budget: Annotated[Whole, RL] = 0
     """If above 0, the run ends early after the step in which training has generated so many tokens
     in all. Use it to compare methods at an equal cost."""
+    partial: Annotated[bool, RL] = False
+    """Whether a step ends as soon as enough groups are complete. The others go on under the new
+    weights, and are trained on within cluster.staleness steps."""
     max_turns: Count = 8
     """The most replies in an episode."""
     max_turn_tokens: Whole = 0

@@ -66,6 +66,10 @@ class ProblemSampler:
             self._ahead += self._new(count - len(self._ahead))
         return self._ahead[:count]
 
+    def remove(self, numbers: Collection[int]) -> None:
+        """Takes these draws out of those that are `ahead`, wherever they stand."""
+        self._ahead = [draw for draw in self._ahead if draw.number not in numbers]
+
     def _new(self, count: int) -> list[GroupRequest]:
         families = [DEFAULT_FAMILY] * count
         if self._bandit is not None:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from copy import copy
@@ -17,6 +17,7 @@ from ramet.environments.tools import ToolRecord
 from ramet.execution.awaiting import is_async
 from ramet.execution.executor import Executor, ProcessExecutor, check_can_interrupt, runs_in_workers
 from ramet.execution.user_code import is_code
+from ramet.types import Stream
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +61,15 @@ class Environments:
             check_can_interrupt("a plain tool")
 
     @contextmanager
-    def open(self) -> Iterator[Session]:
-        """An environment keeps its worker for the whole episode. Tools alone can use any."""
+    def open(self, stream: Stream) -> Iterator[Session]:
+        """An environment keeps its worker for the whole episode. Tools alone can use any.
+
+        An evaluation has workers of its own, since unfinished training episodes may hold theirs.
+        """
         if not self._workers:
             yield from self._open_here()
         elif self._config.environment:
-            with closing(self._workers.reserve()) as worker:
+            with closing(self._workers.reserve(stream)) as worker:
                 yield worker.submit
         else:
             yield self._workers.submit
@@ -95,10 +99,14 @@ class Environments:
         if host.is_reusable():
             self._finished.append(host.environment)
 
-    def end_batch(self) -> None:
-        """Call it when the episodes have been graded. It refuses a tool that cannot work."""
-        self._spare += self._finished
-        self._finished.clear()
+    def end_batch(self, ungraded: Iterable[Any]) -> None:
+        """Call it when episodes have been graded. It refuses a tool that cannot work.
+
+        `ungraded` are the instances of other episodes, which the rewards have yet to read.
+        """
+        held = {id(instance) for instance in ungraded}
+        self._spare += [each for each in self._finished if id(each.instance) not in held]
+        self._finished = [each for each in self._finished if id(each.instance) in held]
         self.record.end_batch(may_stop=self._config.max_failures < 1)
 
     def time_limit(self) -> float:

@@ -7,7 +7,7 @@ one event loop, and a thread waits for it. With no workers, every call is waited
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from queue import SimpleQueue
@@ -102,9 +102,9 @@ class ProcessExecutor(Executor):
         self.greeting = self._pool.call(None, WALL_CLOCK_ALLOWANCE)
         super().__init__(nullcontext(self._pool.call), count)
 
-    def reserve(self) -> Executor:
+    def reserve(self, use: Hashable) -> Executor:
         """An executor that keeps one of the workers until it is closed, for state between calls."""
-        return Executor(self._pool.one_worker(), 1)
+        return Executor(self._pool.one_worker(use), 1)
 
     def close(self) -> None:
         super().close()

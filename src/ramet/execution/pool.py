@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -53,7 +53,7 @@ class Pool:
         self._setup = (make_handler, seconds if processor_time else 0.0)
         self._seconds = seconds * (WALL_CLOCK_ALLOWANCE if processor_time else 1)
         self._processor_time = processor_time
-        self._places = threading.Semaphore(size)
+        self._places = defaultdict[Hashable, threading.Semaphore](lambda: threading.Semaphore(size))
         self._lock = threading.Lock()
         self._idle_by_pid: defaultdict[int, list[_Worker]] = defaultdict(list)
         self._parent: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -66,8 +66,11 @@ class Pool:
             return call(request, times)
 
     @contextmanager
-    def one_worker(self) -> Iterator[Callable[..., Any]]:
-        """Gives a `call` that always goes to the same worker, for a handler that keeps state."""
+    def one_worker(self, use: Hashable = None) -> Iterator[Callable[..., Any]]:
+        """Gives a `call` that always goes to the same worker, for a handler that keeps state.
+
+        Each `use` may have `size` workers, so none waits for those that another has left idle.
+        """
         held: list[_Worker] = []
 
         def call(request: Any, times: int = 1) -> Any:
@@ -75,7 +78,9 @@ class Pool:
                 held.append(self._borrow())
             return self._ask(held[0], request, times)
 
-        with self._places:
+        with self._lock:
+            places = self._places[use]
+        with places:
             try:
                 yield call
             finally:

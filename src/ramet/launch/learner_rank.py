@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +19,10 @@ from ramet.distributed.group import WorkerGroup
 from ramet.inference.build import Probe
 from ramet.inference.engine import Engine
 from ramet.inference.offload import Offloader
-from ramet.launch.captured import Captured, capturing
 from ramet.launch.device import CHECKPOINTING
 from ramet.launch.local import ModelSetup
 from ramet.launch.memory import available_memory
+from ramet.launch.rank_rollouts import RankRollouts
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import checkpoint_weights
@@ -30,8 +30,8 @@ from ramet.models.policy import Policy
 from ramet.models.saving import save_model
 from ramet.models.verify import enable_compiling
 from ramet.models.weights import assign
-from ramet.rollout.worker import FunctionWorker, LocalRolloutWorker, RolloutWorker, collect
-from ramet.types import Group, GroupRequest, Stream
+from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker
+from ramet.types import Stream
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +88,8 @@ class LearnerRank:
             engine = stack.enter_context(setup.open_external(policy))
             self._check_probe(workers.broadcast(setup.probe(engine)))
             self.local = setup.build_rollouts(engine)
+        for worker in self.local.values():
+            stack.callback(worker.close)
         self.rollouts: Mapping[Stream, RolloutWorker] = self.local
         self.sink: Callable[[Iterable[tuple[str, Tensor]]], object] = partial(deque, maxlen=0)
         """Where `send_weights` puts them. The other ranks only help to gather each."""
@@ -97,8 +99,10 @@ class LearnerRank:
         if workers.size > 1:
             for name in COLLECTIVE:
                 setattr(self.learner, name, workers.collective(getattr(self.learner, name)))
-            self._generate_shares = workers.collective(self._generate_share)
-            self.rollouts = dict.fromkeys(self.local, FunctionWorker(self._generate))
+            self.rollouts = {
+                stream: RankRollouts(worker, workers, self.learner.weights)
+                for stream, worker in self.local.items()
+            }
 
     def export(self, usage: Mapping[str, Any], path: Path) -> None:
         """Saves the policy as a model for stock transformers."""
@@ -131,14 +135,3 @@ class LearnerRank:
 
     def _send_weights(self) -> None:
         self.sink(checkpoint_weights(self.learner.policy, self.learner.runner.dtype))
-
-    def _generate(self, requests: Sequence[GroupRequest]) -> list[Group]:
-        return [group for share in self._generate_shares(requests) for group in share.release()]
-
-    def _generate_share(self, requests: Sequence[GroupRequest]) -> list[Captured]:
-        """Each rank generates and grades its share of the requests."""
-        workers, worker = self._workers, self.local[requests[0].stream]
-        worker.update_weights(self.learner.weights())
-        result = capturing(collect)(worker, requests[workers.rank :: workers.size])
-        worker.engine.sleep()  # It has not yet, if this rank had no request.
-        return workers.all_gather(result)

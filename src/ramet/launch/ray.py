@@ -1,45 +1,45 @@
 """Rollouts from Ray actors, which generate and grade while the learner trains."""
 
+import itertools
 import logging
 import os
 import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ramet.config import Config
 from ramet.distributed.group import on_loopback
 from ramet.distributed.weight_sync import WeightSender, WeightStream
-from ramet.errors import ClusterError, UsageError, first_line
+from ramet.errors import UsageError, first_line
 from ramet.execution.objects import providing, unpack_objects
 from ramet.inference.build import Probe
+from ramet.launch.actor_pool import RETRIES, ActorPool, Order, Report, VllmActorPool
 from ramet.launch.allocator import keep_freed_memory
 from ramet.launch.captured import capturing
-from ramet.launch.learner_rank import LearnerRank
 from ramet.launch.local import ModelSetup
 from ramet.launch.memory import trains_adapter
 from ramet.launch.process import local_rank_count
 from ramet.launch.shipping import code_files, path_under, real_specs, relocate
 from ramet.models.device import GIGABYTE
 from ramet.rollout.mix import open_mix
-from ramet.rollout.worker import LocalRolloutWorker, RolloutWorker, collect
-from ramet.types import Group, GroupRequest, Stream
+from ramet.rollout.worker import LocalRolloutWorker
+from ramet.types import GroupRequest, Stream
 from ramet.version import VERSION
 
 log = logging.getLogger(__name__)
 
 SHARED_MEMORY = Path("/dev/shm")
-RETRIES = 3
-"""How often a batch may outlive its worker. One that kills every worker must not do so for ever."""
+SLICE_SECONDS = 0.1
+"""How long an actor generates before it reports, and can take new weights and requests."""
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Whatever its name says, this means loopback only.
@@ -51,7 +51,7 @@ PRIVATE = {
 
 @dataclass
 class RolloutActor:
-    """A Ray actor that generates and grades, on any machine. Its first batch loads its model."""
+    """A Ray actor that generates and grades, on any machine. Its first order loads its model."""
 
     config: Config
     files: dict[str, bytes]
@@ -70,38 +70,53 @@ class RolloutActor:
         if self.gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
         self._workers: dict[Stream, LocalRolloutWorker] = {}
-        self._version: int | None = None
+        self._stream = Stream.TRAIN
+        self._weights_id: str | None = None
         self._open = ExitStack()
 
     @capturing
-    def generate(
-        self, requests: Sequence[GroupRequest], version: int, arrays: dict[str, Any]
-    ) -> list[Group]:
-        """`arrays` has the weights of `version`, unless they have come by `receive`."""
+    def advance(self, order: Order) -> Report:
+        """Grades the groups that are wanted, or else generates for a moment."""
         self._workers = self._workers or self._load()
-        worker = self._workers[requests[0].stream]
-        if version != self._version:
-            dtype = self._setup.device_config.dtype
-            weights = ((name, torch.tensor(data).view(dtype)) for name, data in arrays.items())
-            worker.engine.update_weights(weights)
-            self._version = version
-        groups = collect(worker, [self._here(request) for request in requests])
-        pairs = zip(groups, requests, strict=True)
-        return [replace(group, request=request) for group, request in pairs]
+        worker = self._workers[order.stream]
+        if order.stream != self._stream:  # The two share the engine.
+            self._workers[self._stream].pause()
+            self._stream = order.stream
+        worker.submit([self._here(request) for request in order.requests], {})
+        wanted = [number for number in order.wanted if number in worker.ended]
+        if not wanted:
+            self._take_weights(order.weights)
+            end = time.monotonic() + SLICE_SECONDS
+            # It takes a step even if environments have used up the time.
+            asked = itertools.count()
+            worker.play(until=lambda: next(asked) > 0 and time.monotonic() > end)
+        if len(worker.ended) == len(worker.open):  # Waiting for a grader then holds up nothing.
+            worker.pause()
+            wanted = wanted or sorted(worker.ended)
+        graded = worker.finish(wanted) if wanted else []
+        return Report(graded, set(worker.open), worker.ended)
 
     @capturing
     def ready(self) -> None:
-        """Returns once the model is loaded and the earlier batches are done."""
+        """Returns once the model is loaded."""
         self._workers = self._workers or self._load()
 
     @capturing
-    def receive(self, stream: WeightStream, version: int) -> None:
+    def receive(self, stream: WeightStream) -> None:
         self._workers[Stream.TRAIN].engine.update_weights(stream)
-        self._version = version
 
     @capturing
     def probe(self) -> Probe:
         return self._setup.probe(self._workers[Stream.TRAIN].engine)
+
+    def _take_weights(self, reference: Any) -> None:
+        import ray
+
+        if reference is not None and reference.hex() != self._weights_id:
+            dtype, arrays = self._setup.device_config.dtype, ray.get(reference)
+            weights = ((name, torch.tensor(data).view(dtype)) for name, data in arrays.items())
+            self._workers[Stream.TRAIN].engine.update_weights(weights)
+            self._weights_id = reference.hex()
 
     def _here(self, request: GroupRequest) -> GroupRequest:
         kind = self._places.get(request.problem.kind, request.problem.kind)
@@ -134,95 +149,14 @@ class RolloutActor:
         return setup.build_rollouts(setup.build_engine(setup.load_for_generation()))
 
 
-class ActorPool:
-    """The rollout actors. Each batch carries the weights that it is to be generated with.
-
-    So an actor has no state that matters: Ray replaces a dead one, and gives it its batches again.
-    """
-
-    def __init__(self, ray: Any, workers: Sequence[Any]) -> None:
-        self._ray, self._workers, self._turns = ray, workers, cycle(workers)
-        self._version, self._weights = 0, None
-
-    def rollouts(self, rank: LearnerRank) -> dict[Stream, RolloutWorker]:
-        return {stream: _ActorRollouts(self, rank) for stream in (Stream.TRAIN, Stream.EVAL)}
-
-    def publish(self, rank: LearnerRank) -> None:
-        """The batches that are started from now on have the learner's present weights."""
-        self._version += 1
-        weights, dtype = rank.learner.full_weights(), rank.learner.runner.dtype
-        # Ray shares arrays without copying them. numpy has no bfloat16, so they hold the bytes.
-        plain = {name: weight.to(dtype).contiguous().cpu() for name, weight in weights.items()}
-        self._weights = self._ray.put({n: w.view(torch.uint8).numpy() for n, w in plain.items()})
-
-    def start(self, requests: Sequence[GroupRequest]) -> list[Any]:
-        count = len(self._workers)
-        shares = filter(None, (requests[i::count] for i in range(count)))
-        return [next(self._turns).generate.remote(s, self._version, self._weights) for s in shares]
-
-    def finish(self, calls: list[Any]) -> list[Any]:
-        """What each of these calls of the actors returns."""
-        try:
-            return [captured.release() for captured in self._ray.get(calls)]
-        except self._ray.exceptions.RayTaskError as error:
-            raise ClusterError(f"A rollout worker failed: {error}") from None
-        except self._ray.exceptions.RayError as error:
-            raise ClusterError(
-                f"A rollout worker is lost, and Ray could not replace it ({first_line(error)}). If "
-                "it ran out of memory, lower rollout.max_rows or rollout.cache_gb."
-            ) from None
-
-
-class VllmActorPool(ActorPool):
-    """Actors that run vLLM, whose processes receive the weights by broadcast.
-
-    They are members of a process group, so a dead one cannot be replaced.
-    """
-
-    def __init__(self, ray: Any, workers: Sequence[Any], sender: WeightSender) -> None:
-        super().__init__(ray, workers)
-        self._sender = sender
-
-    def rollouts(self, rank: LearnerRank) -> dict[Stream, RolloutWorker]:
-        rank.sink = self._sender.send
-        self.publish(rank)
-        for probe in self.finish([worker.probe.remote() for worker in self._workers]):
-            rank.check_probe(probe)
-        return super().rollouts(rank)
-
-    def publish(self, rank: LearnerRank) -> None:
-        """A broadcast would wait for a worker that has failed, so each answers first."""
-        self._version += 1
-        self.finish([worker.ready.remote() for worker in self._workers])
-        stream, version = self._sender.stream, self._version
-        receiving = [worker.receive.remote(stream, version) for worker in self._workers]
-        rank.send_weights()
-        self.finish(receiving)
-
-
-class _ActorRollouts:
-    def __init__(self, actors: ActorPool, rank: LearnerRank) -> None:
-        self._actors, self._rank = actors, rank
-        self._batches: list[Any] = []
-
-    def update_weights(self, weights: dict[str, Tensor]) -> None:
-        self._actors.publish(self._rank)  # With several ranks, `weights` are only shards.
-
-    def submit(self, requests: Sequence[GroupRequest]) -> None:
-        self._batches += self._actors.start(requests)
-
-    def take(self) -> list[Group]:
-        return list(self._actors.finish([self._batches.pop(0)])[0])
-
-
 @contextmanager
 def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[ActorPool]:
     """Starts the rollout actors. On a private Ray, they have the GPUs after the learner's."""
     cluster, fitted = config.cluster, setup.device_config
     cuda, split = fitted.device.type == "cuda", config.rollout.tensor_parallel
     share = 0 if setup.has_external_engine else 0.05 if trains_adapter(config, setup.size) else 1
-    # The weights of the steps that are under way, of an evaluation, and those being sent.
-    sent = (cluster.staleness + 3) * share * setup.size.parameters * fitted.dtype.itemsize
+    # The weights that an actor may still be reading, the newest, and those being sent.
+    sent = 4 * share * setup.size.parameters * fitted.dtype.itemsize
     with ExitStack() as stack:
         if not cluster.address:
             stack.enter_context(on_loopback())
@@ -254,14 +188,15 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
             workers.append(actor.remote(*arguments, gpus, VERSION))
             stack.callback(ray.kill, workers[-1])
         if not setup.has_external_engine:
-            yield ActorPool(ray, workers)
+            yield stack.enter_context(closing(ActorPool(ray, workers)))
             return
         if private:
             place, port = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", None
         else:
             place, port = ray.util.get_node_ip_address(), 0
         stream = WeightStream(place, port, len(workers) * split, cuda, fitted.dtype)
-        yield VllmActorPool(ray, workers, WeightSender(stream, fitted.device))
+        sender = WeightSender(stream, fitted.device)
+        yield stack.enter_context(closing(VllmActorPool(ray, workers, sender)))
 
 
 def _visible_gpus(first: int, count: int) -> str:

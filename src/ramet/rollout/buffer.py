@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from statistics import fmean
+from typing import Any
 
 from ramet.config.presets import Algorithm
 from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.rollout.quota import NO_LOOKAHEAD, Lookahead, Quota
+from ramet.rollout.replies import CarriedGroup, GroupReplies
 from ramet.rollout.worker import RolloutWorker
-from ramet.types import Group, GroupRequest
+from ramet.types import Group, GroupRequest, Metrics
 
 
 def has_equal_rewards(group: Group) -> bool:
@@ -37,20 +41,21 @@ def dead_group_test(algorithm: Algorithm) -> Callable[[Group], bool]:
 
 @dataclass(slots=True)
 class RolloutBuffer:
-    """Gives each step its groups, in the order of their requests so that slow ones count too."""
+    """Gives each step its groups. No group is dropped, so slow problems count as much as any."""
 
     sampler: ProblemSampler
     worker: RolloutWorker
     prompts: int
     resample: int
-    staleness: int
     steps: int
+    lookahead: Lookahead = NO_LOOKAHEAD
     is_dead: Callable[[Group], bool] = has_equal_rewards
     settle: Callable[[list[Group]], list[Group]] = list
     """Says what the groups' verdicts come to, and adds any hints for a teacher."""
-    _submitted: dict[int, int] = field(default_factory=dict)
-    """For each draw that is under way, the step with whose weights it is generated."""
-    _ready: dict[int, Group] = field(default_factory=dict)
+    _first_steps: dict[int, int] = field(default_factory=dict)
+    """For each draw that is under way, the step with whose weights it began."""
+    _carried: dict[int, CarriedGroup] = field(default_factory=dict)
+    """Those draws as the last step has left them, or as a checkpoint has them."""
 
     def next_batch(self, step: int) -> list[Group]:
         """Up to `resample` times, new prompts replace those that are dead.
@@ -68,27 +73,62 @@ class RolloutBuffer:
                 break
         return groups
 
+    def metrics(self, groups: Sequence[Group]) -> Metrics:
+        """Of a step's groups, and of what it has left for later."""
+        if not self.lookahead.is_partial:
+            return {}
+        metrics = {"train/mean_staleness": fmean(group.staleness for group in groups)}
+        if self._carried:
+            metrics["tokens/carried"] = sum(group.num_tokens() for group in self._carried.values())
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        carried = {str(number): group.to_json() for number, group in self._carried.items()}
+        return {"sampler": self.sampler.state_dict(), "carried": carried}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sampler.load_state_dict(state["sampler"])
+        carried = state.get("carried", {}).items()
+        self._carried = {int(number): CarriedGroup.from_json(group) for number, group in carried}
+
     def _next(self, step: int, count: int) -> list[Group]:
-        requests = self.sampler.draw(count)
-        self._submit(step, requests)
-        for steps in range(1, min(self.staleness, self.steps - step) + 1):
-            self._submit(step, self.sampler.ahead(steps * self.prompts))
-        while any(request.number not in self._ready for request in requests):
-            self._ready |= {group.request.number: group for group in self.worker.take()}
+        ahead = min(self.lookahead.groups, (self.steps - step) * self.prompts)
+        requests = self.sampler.ahead(count + ahead)
+        self._submit(step, requests, count)
+        quota = Quota.all_of(requests[:count])
+        if self.lookahead.is_partial:
+            first_steps = ((r.number, self._first_steps[r.number]) for r in requests)
+            quota = Quota(count, {n: self._later_places(first, step) for n, first in first_steps})
+        groups = self.worker.take(quota)
+        self.sampler.remove({group.request.number for group in groups})
+        self._carried = {
+            number: CarriedGroup(self._first_steps[number], replies)
+            for number, replies in self.worker.replies().items()
+        }
         return [
-            replace(
-                self._ready.pop(request.number),
-                staleness=step - self._submitted.pop(request.number),
-            )
-            for request in requests
+            replace(g, staleness=step - self._first_steps.pop(g.request.number)) for g in groups
         ]
 
-    def _submit(self, step: int, requests: Sequence[GroupRequest]) -> None:
-        if new := [request for request in requests if request.number not in self._submitted]:
-            self._submitted |= {request.number: step for request in new}
-            self.worker.submit(
-                [replace(request, progress=(step - 1, self.steps)) for request in new]
-            )
+    def _submit(self, step: int, requests: Sequence[GroupRequest], count: int) -> None:
+        """Those that the worker does not have yet. The step is to take `count` of them all."""
+        new, saved = [], GroupReplies()
+        for place, request in enumerate(requests):
+            if request.number in self._first_steps:
+                continue
+            first_step, carried = step, self._carried.get(request.number)
+            # A resume with other settings starts a group afresh if it would be too stale.
+            if carried and self._is_in_time(carried.first_step, step, place - count):
+                first_step, saved[request.number] = carried.first_step, carried.replies
+            self._first_steps[request.number] = first_step
+            new.append(replace(request, progress=(first_step - 1, self.steps)))
+        if new:
+            self.worker.submit(new, saved)
+
+    def _later_places(self, first_step: int, step: int) -> int:
+        return (first_step + self.lookahead.staleness - step) * self.prompts
+
+    def _is_in_time(self, first_step: int, step: int, later_place: int) -> bool:
+        return max(later_place, -1) < self._later_places(first_step, step)
 
 
 def _masked(group: Group) -> Group:

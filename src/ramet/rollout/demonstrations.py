@@ -14,6 +14,7 @@ from ramet.rollout.conversation import Conversation
 from ramet.rollout.driver import Driver
 from ramet.rollout.mix import Mix
 from ramet.rollout.renderer import MESSAGE_TOKENS, Renderer, check_fit
+from ramet.rollout.replies import ReplyLog
 from ramet.tasks.cells import as_messages, cell_text
 from ramet.tasks.parsing import THINKING
 from ramet.types import (
@@ -48,7 +49,10 @@ class Demonstrations:
     def for_sft(self, requests: Sequence[GroupRequest]) -> list[Group]:
         """A group of one ungraded rollout for each."""
         agents, played = [*map(self._agent, requests)], dict[int, Trajectory]()
-        Driver(None, agents, played.__setitem__).run()
+        driver = Driver(None, played.__setitem__)
+        for number, agent in enumerate(agents):
+            driver.add(number, agent, ReplyLog())
+        driver.run()
         groups = []
         for number, (request, agent) in enumerate(zip(requests, agents, strict=True)):
             if played[number].is_broken():

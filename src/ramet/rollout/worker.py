@@ -1,6 +1,6 @@
 """Where the loop gets its graded groups from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,11 +12,13 @@ from ramet.inference.base import Distribution, Generator, SamplingParams
 from ramet.interop.verl import gold_of
 from ramet.rewards.grader import GradeRequest
 from ramet.rollout.agents import agent_class
-from ramet.rollout.agents.base import Agent, GroupState
+from ramet.rollout.agents.base import GroupState
 from ramet.rollout.client import ModelClient
 from ramet.rollout.driver import Driver
 from ramet.rollout.mix import Mix
+from ramet.rollout.quota import Quota
 from ramet.rollout.renderer import Renderer
+from ramet.rollout.replies import GroupReplies, ReplyLog
 from ramet.types import Group, GroupRequest, GroupSampling, Rollout, Trajectory
 
 
@@ -24,15 +26,32 @@ class RolloutWorker(Protocol):
     """Turns requests into graded groups: in this process, on all the ranks, or in Ray actors."""
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
-        """Generates with these weights from now on."""
+        """Generates with these weights from now on, in the groups that are under way too."""
 
-    def submit(self, requests: Sequence[GroupRequest]) -> None: ...
+    def submit(self, requests: Sequence[GroupRequest], saved: GroupReplies) -> None:
+        """Those that have `saved` replies go on from them."""
 
-    def take(self) -> list[Group]:
-        """Waits for at least one of the submitted groups."""
+    def take(self, quota: Quota) -> list[Group]:
+        """Waits for the groups that the quota chooses. The others stay under way."""
+
+    def replies(self) -> GroupReplies:
+        """What has been written for the groups that the last `take` has left, if that is known."""
 
 
 @dataclass(slots=True)
+class OpenGroup:
+    """A group that has been submitted and not yet taken."""
+
+    state: GroupState
+    first_id: int
+    """The number of its first rollout in the driver."""
+    logs: list[ReplyLog]
+    ended: dict[int, GradeRequest] = field(default_factory=dict)
+    gradings: dict[int, Callable[[], list[Rollout]]] = field(default_factory=dict)
+    """What waits for the rollouts' verdicts, by the index of the first that each grades."""
+
+
+@dataclass
 class LocalRolloutWorker:
     """Generates in this process, all that was submitted at once, and grades as it goes."""
 
@@ -45,26 +64,68 @@ class LocalRolloutWorker:
     limits: RolloutConfig = field(default_factory=RolloutConfig)
     on_tokens: Callable[[int], None] = lambda count: None
     """Told how many tokens were just generated."""
-    _waiting: tuple[GroupRequest, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.open: dict[int, OpenGroup] = {}
+        """By the number of each one's request."""
+        self.ended: set[int] = set()
+        """The open groups whose rollouts have all been played."""
+        self._group_of: dict[int, OpenGroup] = {}
+        self._driver = Driver(self.engine, self._start_grading)
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
         self.engine.update_weights(weights.items())
 
-    def submit(self, requests: Sequence[GroupRequest]) -> None:
-        self._waiting += tuple(requests)
+    def submit(self, requests: Sequence[GroupRequest], saved: GroupReplies) -> None:
+        size = self.sampling.samples
+        first_id = max(self._group_of, default=-1) + 1
+        for request in requests:
+            task, renderer = self.mix[request.problem.task], self.renderers[request.problem.task]
+            state = GroupState(request, renderer, task.environments, self.seed)
+            replies = dict(enumerate(saved.get(request.number, ())))
+            logs = [ReplyLog(replies.get(index, ())) for index in range(size)]
+            self.open[request.number] = group = OpenGroup(state, first_id, logs)
+            for index, log in enumerate(logs):
+                client = ModelClient(renderer, self.sampling_params(request, index), self.limits)
+                self._driver.add(first_id + index, agent_class(task.config)(state, client), log)
+                self._group_of[first_id + index] = group
+            first_id += size
+        self._driver.sends_oldest_first |= bool(saved)
 
-    def take(self) -> list[Group]:
-        requests, self._waiting, size = self._waiting, (), self.sampling.samples
-        agents = [agent for request in requests for agent in self._agents(request)]
-        waits = self._play(agents)
-        self.engine.sleep()
-        graded = [rollout for first in sorted(waits) for rollout in waits[first]()]
-        firsts = range(0, len(agents), size)
-        groups = [self._group(agents[i].group, graded[i : i + size]) for i in firsts]
+    def take(self, quota: Quota) -> list[Group]:
+        try:
+            self.play(until=lambda: quota.choose(self.ended) is not None)
+        finally:
+            self.pause()
+        return self.finish(quota.choose(self.ended) or ())
+
+    def replies(self) -> GroupReplies:
+        return {n: [list(log.replies) for log in group.logs] for n, group in self.open.items()}
+
+    def play(self, until: Callable[[], bool]) -> None:
+        """Until that is true, or every open group has ended."""
+        self._driver.run(until, self.on_tokens)
+
+    def pause(self) -> None:
+        """Leaves the engine to another worker, and its memory to the learner."""
+        try:
+            self._driver.pause()
+        finally:
+            self.engine.sleep()
+
+    def finish(self, numbers: Iterable[int]) -> list[Group]:
+        """Waits for the verdicts of these groups, which have ended, and gives them up."""
+        groups = [self._graded(number) for number in numbers]
+        # The same as after a resume, which has the open groups from their saved replies.
+        self._driver.sends_oldest_first = bool(self.open)
+        ungraded = [r.trajectory for group in self.open.values() for r in group.ended.values()]
         for name, task in self.mix.items():
             with naming_task(name):
-                task.environments.end_batch()
+                task.environments.end_batch([played.environment for played in ungraded])
         return groups
+
+    def close(self) -> None:
+        self._driver.close()
 
     def sampling_params(self, request: GroupRequest, index: int) -> SamplingParams:
         """For one of a group's samples."""
@@ -76,39 +137,30 @@ class LocalRolloutWorker:
             self.renderers[request.problem.task].chat.end_tokens,
         )
 
-    def _agents(self, request: GroupRequest) -> list[Agent]:
-        task, renderer = self.mix[request.problem.task], self.renderers[request.problem.task]
-        group = GroupState(request, renderer, task.environments, self.seed)
-        samples = (self.sampling_params(request, i) for i in range(self.sampling.samples))
-        kind = agent_class(task.config)
-        return [kind(group, ModelClient(renderer, params, self.limits)) for params in samples]
+    def _start_grading(self, id: int, trajectory: Trajectory) -> None:
+        """Of each response, or each group, while the others are still generated."""
+        group = self._group_of[id]
+        request, index = group.state.request, id - group.first_id
+        group.ended[index] = GradeRequest(request.problem, trajectory, request.progress)
+        grader, size = self.mix[request.problem.task].grader, self.sampling.samples
+        if len(group.ended) == size:
+            self.ended.add(request.number)
+        if not grader.needs_groups:
+            group.gradings[index] = grader.start([group.ended[index]])
+        elif request.number in self.ended:
+            group.gradings[0] = grader.start([group.ended[i] for i in range(size)])
 
-    def _play(self, agents: Sequence[Agent]) -> dict[int, Callable[[], list[Rollout]]]:
-        """Starts to grade each response, or each group, while the others are still generated.
-
-        The result is by the number of the first response that each grades.
-        """
-        ended: dict[int, GradeRequest] = {}
-        waits = {}
-
-        def grade(number: int, trajectory: Trajectory) -> None:
-            request = agents[number].group.request
-            ended[number] = GradeRequest(request.problem, trajectory, request.progress)
-            grader = self.mix[request.problem.task].grader
-            size = self.sampling.samples if grader.needs_groups else 1
-            first = number - number % size
-            if all(first + i in ended for i in range(size)):
-                waits[first] = grader.start([ended[first + i] for i in range(size)])
-
-        Driver(self.engine, agents, grade).run(self.on_tokens)
-        return waits
-
-    def _group(self, state: GroupState, graded: Sequence[Rollout]) -> Group:
-        problem = state.request.problem
+    def _graded(self, number: int) -> Group:
+        self.ended.remove(number)
+        group = self.open.pop(number)
+        for index in group.ended:
+            del self._group_of[group.first_id + index]
+        graded = [rollout for i in sorted(group.gradings) for rollout in group.gradings[i]()]
+        request, problem = group.state.request, group.state.request.problem
         task = self.mix[problem.task]
         rollouts = task.grader.finish(problem, graded, self.truncated)
         gold = gold_of(task.kinds[problem.kind], problem.row)
-        return Group(state.request, state.prompt, rollouts, task.grader.weights(problem), gold=gold)
+        return Group(request, group.state.prompt, rollouts, task.grader.weights(problem), gold=gold)
 
 
 @dataclass(slots=True)
@@ -119,20 +171,22 @@ class FunctionWorker:
     _waiting: tuple[GroupRequest, ...] = ()
 
     def update_weights(self, weights: dict[str, Tensor]) -> None:
-        """sft generates nothing, and the ranks gather the weights together as they generate."""
+        """sft generates nothing."""
 
-    def submit(self, requests: Sequence[GroupRequest]) -> None:
+    def submit(self, requests: Sequence[GroupRequest], saved: GroupReplies) -> None:
         self._waiting += tuple(requests)
 
-    def take(self) -> list[Group]:
+    def take(self, quota: Quota) -> list[Group]:
         requests, self._waiting = self._waiting, ()
         return self.generate(requests)
+
+    def replies(self) -> GroupReplies:
+        return {}
 
 
 def collect(worker: RolloutWorker, requests: Sequence[GroupRequest]) -> list[Group]:
     """The group of each draw, in the order of the draws."""
-    worker.submit(requests)
-    groups: list[Group] = []
-    while len(groups) < len(requests):
-        groups += worker.take()
-    return sorted(groups, key=lambda group: group.request.number)
+    if not requests:
+        return []
+    worker.submit(requests, {})
+    return worker.take(Quota.all_of(requests))

@@ -32,6 +32,7 @@ from ramet.models.device import GIGABYTE
 from ramet.models.loading import check_same_vocabulary
 from ramet.models.lora import adapter_settings
 from ramet.rollout.buffer import RolloutBuffer, dead_group_test
+from ramet.rollout.quota import Lookahead
 from ramet.rollout.worker import FunctionWorker, RolloutWorker
 from ramet.runs import provenance
 from ramet.runs.folder import RunFolder
@@ -79,7 +80,7 @@ def build_trainer(
         log.info("The run folder is %s.", folder.path)
         buffer = build_buffer(resolved, setup, rank, sampler)
         evaluator = _build_evaluator(resolved, rank.rollouts[Stream.EVAL], display)
-        state = TrainerState(rank.learner, sampler, run.checkpoints, run.start, interrupts)
+        state = TrainerState(rank.learner, buffer, run.checkpoints, run.start, interrupts)
         yield Trainer(run, rank, buffer, sft_batches, evaluator, state, display, info, [*callbacks])
 
 
@@ -98,8 +99,13 @@ def build_buffer(
         imitated if algorithm.supervised else rank.rollouts[Stream.TRAIN],
         config.rollout.prompts,
         algorithm.resample,
-        config.cluster.staleness if config.cluster.mode == "async" else 0,
         resolved.steps,
+        Lookahead.of(
+            config.rollout.prompts,
+            config.cluster.staleness,
+            is_async=config.cluster.mode == "async",
+            is_partial=config.rollout.partial and not algorithm.supervised,
+        ),
         dead_group_test(algorithm),
         settle,
     )

@@ -4,9 +4,9 @@ import logging
 import time
 from dataclasses import dataclass
 
-from ramet.curriculum.problem_sampler import ProblemSampler
 from ramet.errors import DivergedError, first_line
 from ramet.learner.learner import Learner
+from ramet.rollout.buffer import RolloutBuffer
 from ramet.runs.checkpoint import Checkpoints, Position
 from ramet.types import Metrics
 from ramet.utils.signals import Interrupts
@@ -18,11 +18,11 @@ log = logging.getLogger(__name__)
 class TrainerState:
     """The last point at which a run's state was whole, and so can be saved.
 
-    That holds until a step first changes a weight. The sampler changes sooner, so it is copied.
+    That holds until a step first changes a weight. The buffer changes sooner, so it is copied.
     """
 
     learner: Learner
-    sampler: ProblemSampler
+    buffer: RolloutBuffer
     checkpoints: Checkpoints
     saved: Position | None
     """The newest checkpoint, which at first is the one to resume from."""
@@ -37,16 +37,16 @@ class TrainerState:
     def restore(self) -> bool:
         if self.saved is not None:
             stored = self.checkpoints.restore(self.saved, self.learner)
-            self.sampler.load_state_dict(stored["sampler"])
+            self.buffer.load_state_dict(stored)
             self.learner.runner.load_state_dict(stored.get("passes", {}))
             self.position, self.row = self.saved, stored.get("metrics")
             self.checkpoints.prune(self.saved)
-        self._sampler_state = self.sampler.state_dict()
+        self._buffer_state = self.buffer.state_dict()
         return self.saved is not None
 
     def reach(self, position: Position, row: Metrics | None) -> None:
         self.interrupts.hold()
-        self.position, self.row, self._sampler_state = position, row, self.sampler.state_dict()
+        self.position, self.row, self._buffer_state = position, row, self.buffer.state_dict()
         self.interrupts.release()
 
     def save(self) -> None:
@@ -70,6 +70,6 @@ class TrainerState:
     def _write(self) -> None:
         self.interrupts.hold()
         runner = self.learner.runner.state_dict()
-        stored = {"sampler": self._sampler_state, "metrics": self.row, "passes": runner}
+        stored = {**self._buffer_state, "metrics": self.row, "passes": runner}
         self.checkpoints.save(self.position, self.learner, stored)
         self.saved, self.saved_at = self.position, time.monotonic()

@@ -154,7 +154,7 @@ class Trainer:
 
     def record(self, step: int, groups: Sequence[Group], update: Update) -> None:
         metrics = add_prefix("train", train_metrics(groups)) | update.metrics
-        metrics |= self.buffer.sampler.metrics()
+        metrics |= self.buffer.sampler.metrics() | self.buffer.metrics(groups)
         if replaced := len(groups) - self.config.rollout.prompts:
             metrics["train/replaced_groups"] = replaced
         metrics |= add_prefix("tokens", token_metrics(groups))

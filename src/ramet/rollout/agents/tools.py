@@ -36,7 +36,7 @@ class ToolAgent(Agent):
     def play(self) -> Play[Trajectory]:
         """A failure or a time-out of the user's code ends only this episode."""
         try:
-            with self.environments.open() as self._session:
+            with self.environments.open(self.group.request.stream) as self._session:
                 yield from self.converse()
         except TimeoutError:
             self.outcome = replace(self.outcome, timed_out=True)
