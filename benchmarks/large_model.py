@@ -95,7 +95,7 @@ def measure_base(quantize: str) -> None:
 
     size, lora = read_size(MODEL, trusted=False), LoraConfig(rank=16, quantize=quantize)
     before = resident()
-    policy = load_policy(MODEL, torch.device("cpu"), lora, kernels="cpp", dtype=torch.bfloat16)
+    policy = load_policy(MODEL, torch.device("cpu"), lora, kernels="onednn", dtype=torch.bfloat16)
     engine = build_engine(policy.frozen_copy(torch.bfloat16), Limits(8, 10**7, 64), str)
     engine.add_request(0, (1, 2, 3), SamplingParams(8, (0,)))
     for _ in range(4):

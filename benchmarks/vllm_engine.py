@@ -47,7 +47,7 @@ def main() -> None:
     chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]
     ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts, cpu, limits = [*map(tuple, ids)], torch.device("cpu"), Limits(256, 2 * 10**9, 768)
-    policy = load_policy(MODEL, cpu, kernels="cpp", dtype=dtype)
+    policy = load_policy(MODEL, cpu, kernels="onednn", dtype=dtype)
     model = ExternalModel(MODEL, trusted=False, device=cpu, dtype=dtype, compiles=False)
     engines = [
         build_engine(policy.frozen_copy(dtype), limits, tokenizer.decode),

@@ -18,7 +18,8 @@ from helpers.tiny import (
 
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine
-from ramet.kernels import attention
+from ramet.kernels import attention, tree
+from ramet.models.attention import TiledBackend, Tree
 from ramet.models.device import autocast, use_device
 from ramet.models.loading import load_policy
 from ramet.models.verify import enable_compiling
@@ -139,9 +140,9 @@ def test_two_gpus_take_the_step_that_one_does(train, name):
     assert column("train/grad_norm")[0] == pytest.approx(wanted, rel=1e-3)
 
 
-def test_a_fused_kernel_that_is_wrong_is_given_up_with_a_warning(train, monkeypatch):
-    fused = attention.masked_attention
-    monkeypatch.setattr(attention, "masked_attention", lambda *arguments: 1.1 * fused(*arguments))
+def test_a_kernel_that_is_wrong_is_given_up_with_a_warning(train, monkeypatch):
+    weights = tree.attention_weights
+    monkeypatch.setattr(tree, "attention_weights", lambda *arguments: 1.1 * weights(*arguments))
     _, err = train("--steps", 1, "--kernels", "blas", "--device", "cpu")
     assert "a packed forward pass does not give the stock model's logits" in err
     assert column("train/logprob_gap")[0] < 1e-5
@@ -150,11 +151,9 @@ def test_a_fused_kernel_that_is_wrong_is_given_up_with_a_warning(train, monkeypa
 @pytest.mark.parametrize("device", DEVICES)
 def test_large_keys_keep_their_attention_scores_in_bf16(device):
     torch.manual_seed(0)
-    query, key, value = (torch.randn(1, 2, size, 16).to(device) for size in (3, 9, 9))
+    query, key, value = torch.randn(3, 9, 1, 16).to(device)
     query, key, value = query.bfloat16(), (key + 100).bfloat16(), value.bfloat16()
-    layer = attention.Layer(0.25, None, 1e6, None)  # A cap takes the CPU off its fused kernel.
-    actual, _ = attention.attention_with_logsumexp(
-        layer, query, key, value, torch.zeros(9, device=device)
-    )
-    wanted = (0.25 * query.double() @ key.double().mT).softmax(-1) @ value.double()
+    backend = TiledBackend(Tree([tuple(range(9))]), torch.device(device))
+    actual = backend.attend(attention.Layer(0.25), query, key, value)[-1]
+    wanted = (0.25 * query[-1].double() @ key[:, 0].double().T).softmax(-1) @ value[:, 0].double()
     torch.testing.assert_close(actual.double(), wanted, atol=0.02, rtol=0)

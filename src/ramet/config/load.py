@@ -165,10 +165,12 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested or dotted settings by their full key. One that does not exist is an error."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        if prefix + name == "rollout.reuse_gb":  # A stored run's config.toml may hold these two.
+        if prefix + name == "rollout.reuse_gb":  # A stored run's config.toml may hold these.
             continue
         if prefix + name == "task.split" and value == "classic":
             value = "file_order"
+        if prefix + name == "kernels" and value == "cpp":
+            value = "auto"
         key, entry = split_key(prefix + name)
         if prefix == "tasks." and "." not in name and isinstance(value, Mapping):
             value = value or {"weight": 1.0}  # Or a table without keys would vanish.

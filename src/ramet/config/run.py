@@ -253,9 +253,9 @@ class Config(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """bf16 and fp16 compute in half precision on fp32 weights. auto: bf16 on a GPU that has it and
     on a CPU where it is timed to be faster, else fp32; on a resume, what the run began with."""
-    kernels: Annotated[Literal["auto", "cpp", "blas", "onednn"], FREE] = "auto"
-    """The kernels on a CPU: ramet's own in C++, torch's BLAS, or oneDNN. auto: cpp on x86-64 with a
-    C++ compiler, else the faster library; on a resume, what the run began with."""
+    kernels: Annotated[Literal["auto", "blas", "onednn"], FREE] = "auto"
+    """The library for a CPU's matmuls: torch's BLAS, or oneDNN. auto: the faster one for the
+    processor; on a resume, what the run began with."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with a model or its tokenizer."""
 

@@ -104,6 +104,7 @@ class ModelRunner:
         self.model.set_compiled(False)
         self.device, self.dtype, self._pack_tokens = policy.device, policy.dtype, limits.pack_tokens
         self.tables = SeatTables(limits.max_rows, self.device)
+        self.cache_dtype = torch.float32 if policy.kernels.paged == "sparse" else self.dtype
         self.graphs: Callable[[], Capture] | None = None
         """Makes what captures the decode step, if it is captured."""
         self.caches: list[Tensor] = []
@@ -115,7 +116,7 @@ class ModelRunner:
 
     @property
     def block_bytes(self) -> int:
-        return BLOCK_SIZE * self.model.kv_elements_per_token * self.dtype.itemsize
+        return BLOCK_SIZE * self.model.kv_elements_per_token * self.cache_dtype.itemsize
 
     @property
     def seat_bytes(self) -> int:
@@ -131,7 +132,7 @@ class ModelRunner:
         self.free()
         for shape in self.model.attention:
             sizes = num_blocks + 1, shape.num_kv_heads, shape.head_dim
-            self.caches.append(paged.new_cache(*sizes, self.dtype, self.device))
+            self.caches.append(paged.new_cache(*sizes, self.cache_dtype, self.device))
         if self.states is not None:
             self.states.allocate(num_seats)
         layout = [(tensor.data_ptr(), tensor.shape) for tensor in self._tensors()]

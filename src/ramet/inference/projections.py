@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.kernels import cpp, cpu
+from ramet.kernels import cpu
 from ramet.models.linear import CpuLinear
 from ramet.models.lora import plain_adapter
 from ramet.models.policy import Policy
-from ramet.models.selection import Kernels
 
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Layers that read the same input, by the names that most architectures give them."""
+LARGEST_PACKED_BASE = 10**9
+"""In bytes. A packed copy takes the place of gradients, but an adapter's base has none."""
 TRANSPOSED_ROWS = range(3, 129)
 """For this many rows, a CPU's BLAS runs `W @ x.T` at up to twice the speed of `x @ W.T`."""
 
@@ -26,9 +27,10 @@ class Projection(nn.Module):
     An adapter is not merged in: that would take a second copy of the base, and round small updates.
     """
 
-    def __init__(self, layers: Sequence[Any], kernels: Kernels) -> None:
+    def __init__(self, layers: Sequence[Any], packs: bool) -> None:
+        """`packs` says whether oneDNN computes it, from a copy of the weight in its own layout."""
         super().__init__()
-        self._kernels = kernels
+        self._packs = packs
         weights = [_base(layer).weight for layer in layers]
         biases = [_base(layer).bias for layer in layers]
         self.starts = [0, *accumulate(len(weight) for weight in weights)]
@@ -50,16 +52,12 @@ class Projection(nn.Module):
             self.down[offset : offset + len(lora_a)] = lora_a
             self.up[offset : offset + len(lora_a), start : start + len(lora_b)] = scale * lora_b.T
             offset += len(lora_a)
-        onednn = self._kernels.onednn and not self._kernels.thin_matmul
-        self.packed = cpu.pack(self.weight) if pack and onednn and not self._adapters else None
+        self.packed = cpu.pack(self.weight) if pack and self._packs else None
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
         if self.packed is not None:
             result = cpu.onednn_matmul(rows, self.packed, self.bias)
-        elif self._kernels.thin_matmul:
-            result = cpp.thin_matmul(rows, self.weight, self._kernels.onednn)
-            result = result if self.bias is None else result + self.bias
         elif rows.is_cpu and not torch.compiler.is_compiling() and len(rows) in TRANSPOSED_ROWS:
             # In three dimensions, because torch copies a transposed matrix on one thread.
             result = (self.weight @ rows.T).T[None].contiguous()
@@ -103,6 +101,10 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
     It moves the weights that it joins, so a policy serves only the newest copy made from it.
     """
     model = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters()})
+    frozen_bytes = sum(w.nbytes for w in policy.parameters()) - sum(
+        w.nbytes for w in policy.weights().values()
+    )
+    packs = policy.kernels.onednn and frozen_bytes <= LARGEST_PACKED_BASE
     projections = []
     for parent in list(model.modules()):
         if hasattr(parent, "base_layer") or isinstance(parent, nn.ModuleDict):
@@ -112,13 +114,13 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
         }
         for names in FUSED:
             if all(name in layers for name in names) and _fusable([layers[n] for n in names]):
-                projection = Projection([layers.pop(name) for name in names], policy.kernels)
+                projection = Projection([layers.pop(name) for name in names], packs)
                 shared = _Shared()
                 for index, name in enumerate(names):
                     setattr(parent, name, _FusedSlice(projection, index, shared))
                 projections.append(projection)
         for name, layer in layers.items():
-            projections.append(Projection([layer], policy.kernels))
+            projections.append(Projection([layer], packs))
             setattr(parent, name, projections[-1])
     return model, projections
 

@@ -1,12 +1,10 @@
-"""Attention over keys that are at hand: under a mask, or in sequences of variable length."""
+"""The formula of attention, which is the reference for every kernel, and FlashAttention's entry."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-
-from ramet.kernels import cpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,56 +15,29 @@ class Layer:
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
-
-    @property
-    def plain(self) -> bool:
-        """Whether torch's fused kernels can compute it."""
-        return self.softcap is None and self.sinks is None
+    """One more logit for each head, which takes its share of the softmax and has no value."""
 
 
-def additive_mask(
-    allowed: Tensor, distance: Tensor, window: int | None, dtype: torch.dtype
-) -> Tensor:
-    """0 where a key is allowed and fewer than `window` positions behind its query, else -inf."""
-    if window is not None:
-        allowed = allowed & (distance < window)
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
+def attention_logits(query: Tensor, key: Tensor, softcap: float | None) -> Tensor:
+    """In fp32, since Qwen's keys are too large for bfloat16. One of the two is already scaled.
 
-
-def masked_attention(
-    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
-) -> Tensor:
-    """softmax(softcap(scale * query @ key.T) + mask) @ value, the reference for the other kernels.
-
-    Each of query, key, value and the result is [batch, heads, tokens, head_dim]. A sink is one more
-    logit for each head, which takes its share of the softmax and has no value.
+    Each is [..., KV heads, rows, head_dim]. The query heads that share a KV head are all among its
+    rows, so that no key is repeated.
     """
-    if layer.plain:
-        # Of the fused kernels that take a mask, only the CPU's also takes grouped heads.
-        if not query.is_cpu:
-            repeats = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        return functional.scaled_dot_product_attention(
-            query, key, value, mask, scale=layer.scale, enable_gqa=query.is_cpu
-        )
-    logits = _logits(layer, query, key, mask)
-    if layer.sinks is not None:
-        sinks = layer.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
-        logits = torch.cat([logits, sinks], -1)
-    return _grouped_matmul(logits.softmax(-1)[..., : key.shape[2]].to(value.dtype), value)
+    with torch.autocast(query.device.type, enabled=False):
+        return soft_cap(query.float() @ key.float().mT, softcap)
 
 
-def attention_with_logsumexp(
-    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, and the logsumexp by which it is weighed against the rest.
+def soft_cap(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
-    Each is [batch, heads, tokens, head_dim], less the last for the logsumexp. Sinks are ignored.
-    """
-    if query.is_cpu and layer.softcap is None:
-        return cpu.flash_attention(query, key, value, mask, layer.scale)
-    logits = _logits(layer, query, key, mask)
-    return _grouped_matmul(logits.softmax(-1).to(value.dtype), value), logits.logsumexp(-1)
+
+def attention_weights(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax over the last dimension. `sinks` is broadcast over the others."""
+    weights = logits.softmax(-1)
+    if sinks is None:
+        return weights
+    return weights * (logits.logsumexp(-1) - sinks).sigmoid()[..., None]
 
 
 def varlen_attention(
@@ -78,41 +49,69 @@ def varlen_attention(
     cu_seqlens_k: Tensor,
     max_seqlen: int,
 ) -> Tensor:
-    """Causal attention by FlashAttention, for a plain layer in half precision on CUDA.
+    """Causal attention by FlashAttention, in half precision on CUDA. It has no soft-cap.
 
     Tensors are [tokens, heads, head_dim], and hold sequences one after another. `cu_seqlens` are
     their starts and then the total, in int32. A sequence's queries are those of its last keys.
     """
-    # `torch.nn.attention.varlen` calls this too, but takes grouped heads only from torch 2.12.
-    results = torch.ops.aten._flash_attention_forward.default(
-        query.contiguous(),
-        key,
-        value,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen,
-        max_seqlen,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=layer.scale,
-        window_size_left=None if layer.window is None else layer.window - 1,
-        window_size_right=None if layer.window is None else 0,
+    apply: Any = _FlashAttention.apply
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen
+    result: Tensor = apply(
+        query.contiguous(), key, value, layer.sinks, *sequences, layer.scale, layer.window
     )
-    result: Tensor = results[0]
     return result
 
 
-def _logits(layer: Layer, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
-    """The masked scores, in fp32: Qwen's keys are too large for bfloat16's three digits."""
-    with torch.autocast(query.device.type, enabled=False):
-        logits = _grouped_matmul(query.float(), key.float().mT) * layer.scale
-    if layer.softcap is not None:
-        logits = torch.tanh(logits / layer.softcap) * layer.softcap
-    return logits + mask
+class _FlashAttention(torch.autograd.Function):
+    """The operations behind `torch.nn.attention.varlen`, which has no sinks.
 
+    A sink only adds to the softmax's denominator. Given the result and the logsumexp with the sink
+    in them, FlashAttention's backward pass therefore gives the right gradients.
+    """
 
-def _grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """The heads of `left` that share one of `right` become its rows, so that none is repeated."""
-    grouped = left.reshape(*right.shape[:2], -1, left.shape[3])
-    return (grouped @ right).view(*left.shape[:3], -1)
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        max_seqlen: int,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        ctx.max_seqlen = max_seqlen
+        ctx.options = {
+            "scale": scale,
+            "window_size_left": None if window is None else window - 1,
+            "window_size_right": None if window is None else 0,
+        }
+        sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen, max_seqlen
+        result: Tensor
+        result, logsumexp, *rng_state, _ = torch.ops.aten._flash_attention_forward.default(
+            query, key, value, *sequences, 0.0, True, False, **ctx.options
+        )
+        if sinks is not None:  # The logsumexp is [heads, tokens].
+            share = (logsumexp - sinks[:, None]).sigmoid()
+            result = (result * share.T[..., None]).to(result.dtype).contiguous()
+            logsumexp = torch.logaddexp(logsumexp, sinks.float()[:, None])
+        ctx.save_for_backward(
+            query, key, value, result, logsumexp, cu_seqlens_q, cu_seqlens_k, *rng_state, sinks
+        )
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, seed, offset, sinks = ctx.saved_tensors
+        lengths = ctx.max_seqlen, ctx.max_seqlen
+        gradients = torch.ops.aten._flash_attention_backward.default(
+            d_result.contiguous(), *inputs, *lengths, 0.0, True, seed, offset, **ctx.options
+        )
+        d_sinks = None
+        if sinks is not None:
+            result, logsumexp = inputs[3:5]
+            d_scale = (d_result.float() * result).sum(-1).T
+            d_sinks = -((sinks[:, None] - logsumexp).exp() * d_scale).sum(1).to(sinks.dtype)
+        return *gradients, d_sinks, *[None] * 5

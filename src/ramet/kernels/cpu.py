@@ -1,6 +1,10 @@
-"""What a CPU can do, and torch's private entries to its fused attention and to oneDNN."""
+"""What a CPU can do, and torch's private entries to oneDNN."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +15,7 @@ from ramet.kernels.compiled import custom_op
 
 # oneDNN and torch each keep the plans of 1,024 shapes, and nearly every pack has new ones.
 for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_name, "96")
+    os.environ.setdefault(_name, "256")
 
 
 def features() -> dict[str, Any]:
@@ -21,6 +25,11 @@ def features() -> dict[str, Any]:
 
 def has_bfloat16() -> bool:
     return any(features().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def has_compiler() -> bool:
+    """Whether there is the C++ compiler that `torch.compile` needs on a CPU."""
+    return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 def has_onednn() -> bool:
@@ -38,17 +47,59 @@ def onednn_is_faster(dtype: torch.dtype, *, thin: bool) -> bool:
     return has_onednn() and bool(beats_mkl or (dtype == torch.bfloat16 and has_bfloat16()))
 
 
+@contextmanager
+def fastest_fp32() -> Iterator[None]:
+    """Sends torch's own fp32 matmuls, batched ones too, to oneDNN where that is twice as fast.
+
+    Torch does that if it may round their inputs to bfloat16. oneDNN rounds only with AMX, so
+    `_onednn_keeps_fp32` sees to it that nothing is.
+    """
+    with _allowing_bfloat16() if _onednn_keeps_fp32() else nullcontext():
+        yield
+
+
+@contextmanager
+def _allowing_bfloat16() -> Iterator[None]:
+    settings: Any = torch.backends.mkldnn
+    before, settings.matmul.fp32_precision = settings.matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.matmul.fp32_precision = before
+
+
+@cache
+def _onednn_keeps_fp32() -> bool:
+    if features().get("amx_bf16") or not onednn_is_faster(torch.float32, thin=False):
+        return False
+    values = torch.linspace(1, 2, 2**16, dtype=torch.float32, device="cpu").view(256, 256)
+    with _allowing_bfloat16(), torch.autocast("cpu", enabled=False):
+        return torch.equal(values @ torch.eye(256, out=torch.empty_like(values)), values)
+
+
 def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, *, onednn: bool) -> Tensor:
     """`input @ weight.T + bias`, for matrices. With oneDNN it has no gradient."""
     return onednn_matmul(input, weight, bias) if onednn else functional.linear(input, weight, bias)
 
 
-def empty_matmul(input: Tensor, weight: Tensor, *_: object) -> Tensor:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` may have a wider type."""
+    if total.dtype != left.dtype:
+        total += left @ right
+        return
+    with fastest_fp32():
+        total.addmm_(left, right)
+
+
+def _empty_matmul(input: Tensor, weight: Tensor, *_: object) -> Tensor:
     return input.new_empty(input.shape[0], weight.shape[0])
 
 
-@custom_op(empty_matmul)  # Torch's compiler takes oneDNN's operation only with constant weights.
+@custom_op(_empty_matmul)  # Torch's compiler takes oneDNN's operation only with constant weights.
 def onednn_matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not weight.is_mkldnn and not input.is_contiguous():  # That operation would first copy it.
+        with fastest_fp32():
+            return functional.linear(input, weight, bias)
     result: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
     return result
 
@@ -60,12 +111,3 @@ def pack(weight: Tensor) -> Tensor | None:
         return None
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
     return packed
-
-
-def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Torch's fused attention, with the logsumexp that its public function leaves out."""
-    fused: Any = torch._scaled_dot_product_flash_attention_for_cpu
-    result, logsumexp = fused(query, key, value, attn_mask=mask, scale=scale)
-    return result, logsumexp

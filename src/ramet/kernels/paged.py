@@ -10,12 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ramet.kernels import cpp
-from ramet.kernels.attention import Layer, additive_mask, attention_with_logsumexp
+from ramet.kernels.attention import Layer, attention_logits, attention_weights
 from ramet.kernels.compiled import custom_op
 
 BLOCK_SIZE = 16
-"""Tokens in a block of the cache. paged_attention.cpp has the same number."""
+"""Tokens in a block of the cache."""
 
 
 class BlockTables(NamedTuple):
@@ -48,13 +47,14 @@ def new_cache(
 
 def store(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """Writes [tokens, heads, head_dim] of each. A slot is `block * BLOCK_SIZE + offset`."""
-    cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = torch.stack([key, value], 1)
+    both = torch.stack([key, value], 1).to(cache.dtype)
+    cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = both
 
 
 def paged_attention(
     layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables, kernel: str
 ) -> Tensor:
-    """The query and the result are [rows, heads, head_dim]. `kernel` is torch, cpp or triton."""
+    """The query and the result are [rows, heads, head_dim]. `kernel` is torch, sparse or triton."""
     settings = layer.scale, layer.window, layer.softcap, layer.sinks
     return _paged_attention(query, cache, list(tables), *settings, kernel)
 
@@ -70,9 +70,11 @@ def _paged_attention(
     sinks: Tensor | None,
     kernel: str,
 ) -> Tensor:
-    if kernel == "cpp":
-        return cpp.paged_attention(query, cache, tables, sinks, scale, window or 0, softcap or 0.0)
     layer = Layer(scale, window or None, softcap or None, sinks)
+    if kernel == "sparse":
+        from ramet.kernels import paged_cpu
+
+        return paged_cpu.paged_attention(layer, query, cache, BlockTables(*tables))
     if kernel == "triton":
         from ramet.kernels import paged_triton
 
@@ -80,46 +82,35 @@ def _paged_attention(
     return _reference(layer, query, cache, BlockTables(*tables))
 
 
-def _reference(layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables) -> Tensor:
-    """Gathers the keys of each part. It reads the lengths on the host, so no graph can hold it."""
-    rows = torch.arange(len(query), device=query.device)
-    positions = tables.prompt_lengths + tables.suffix_lengths - 1
-    [leaders] = tables.num_sharing.nonzero(as_tuple=True)
-    members = (leaders[:, None] + rows[: int(tables.num_sharing.max())]).clamp(max=len(rows) - 1)
-    prompts = tables.prompt_blocks[leaders], tables.prompt_lengths[leaders]
-    prompt, prompt_lse = _attend_to(layer, query[members], positions[members], cache, *prompts)
-    group = (tables.num_sharing > 0).cumsum(0) - 1
-    index_in_group = rows - leaders[group]
-    prompt, prompt_lse = prompt[group, index_in_group], prompt_lse[group, index_in_group]
-    blocks, lengths = tables.suffix_blocks, tables.suffix_lengths
-    alone = _attend_to(layer, query[:, None], lengths[:, None] - 1, cache, blocks, lengths)
-    suffix, suffix_lse = (tensor[:, 0] for tensor in alone)
-    result = prompt.float().lerp(suffix.float(), (suffix_lse - prompt_lse).sigmoid()[..., None])
-    if layer.sinks is not None:
-        result *= (torch.logaddexp(prompt_lse, suffix_lse) - layer.sinks).sigmoid()[..., None]
-    return result.to(query.dtype).contiguous()
-
-
-def _attend_to(
-    layer: Layer, query: Tensor, positions: Tensor, cache: Tensor, blocks: Tensor, lengths: Tensor
+def visible_slots(
+    tables: BlockTables, window: int | None, multiple: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Attention and its logsumexp, for groups of queries that each have one table of blocks.
+    """[rows, width]: the slots of the keys that each row sees, then padding, and which is which.
 
-    Queries are [groups, queries, heads, head_dim]. Their positions count from that table's start.
+    It reads the lengths on the host, so no graph can hold it.
     """
-    num_kv_heads, head_dim = cache.shape[2], cache.shape[4]
-    tokens = torch.arange(max(1, int(lengths.max())), device=query.device)
-    written = tokens < lengths[:, None]
-    planes = torch.arange(2 * num_kv_heads, device=query.device)[:, None] * BLOCK_SIZE
-    starts = blocks[:, tokens // BLOCK_SIZE].long() * (2 * num_kv_heads * BLOCK_SIZE)
-    places = ((starts + tokens % BLOCK_SIZE) * written)[:, None] + planes
-    gathered = cache.view(-1, head_dim).index_select(0, places.flatten())
-    key, value = gathered.view(len(blocks), 2, num_kv_heads, -1, head_dim).unbind(1)
-    distance = positions[..., None] - tokens
-    mask = additive_mask(
-        written[:, None].expand_as(distance), distance, layer.window, torch.float32
-    )
-    # A window can hide a whole prompt, whose part must then weigh 0 and not be NaN.
-    mask = mask.clamp(min=-1e30)[:, None]
-    result, lse = attention_with_logsumexp(layer, query.transpose(1, 2), key, value, mask)
-    return result.transpose(1, 2), lse.transpose(1, 2)
+    rows = torch.arange(len(tables.num_sharing), device=tables.num_sharing.device)
+    leaders = rows[tables.num_sharing > 0][(tables.num_sharing > 0).cumsum(0) - 1]
+    blocks = torch.cat([tables.prompt_blocks[leaders], tables.suffix_blocks], 1).long()
+    prompt_lengths = tables.prompt_lengths[:, None]
+    lengths = prompt_lengths + tables.suffix_lengths[:, None]
+    counts = lengths.clamp(max=window) if window else lengths
+    width = -(-int(counts.max()) // multiple) * multiple
+    positions = lengths - counts + torch.arange(width, device=rows.device)
+    seen = positions < lengths
+    suffix_start = tables.prompt_blocks.shape[1] * BLOCK_SIZE
+    places = (positions + (positions >= prompt_lengths) * (suffix_start - prompt_lengths)) * seen
+    slots = blocks.gather(1, places // BLOCK_SIZE) * BLOCK_SIZE + places % BLOCK_SIZE
+    return slots * seen, seen
+
+
+def _reference(layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables) -> Tensor:
+    """Gathers each row's keys."""
+    slots, seen = visible_slots(tables, layer.window)
+    gathered = cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE].to(query.dtype)
+    key, value = gathered.permute(2, 0, 3, 1, 4)
+    queries = query.unflatten(1, (key.shape[1], -1)).float() * layer.scale
+    logits = attention_logits(queries, key, layer.softcap)
+    sinks = None if layer.sinks is None else layer.sinks.view(key.shape[1], -1)
+    weights = attention_weights(logits.masked_fill(~seen[:, None, None], -torch.inf), sinks)
+    return (weights.to(value.dtype) @ value).flatten(1, 2)

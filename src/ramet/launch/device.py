@@ -13,7 +13,7 @@ import torch
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.errors import UsageError
-from ramet.kernels import cpp, cpu
+from ramet.kernels import cpu
 from ramet.launch.gpus import Card
 from ramet.launch.memory import total_memory
 from ramet.launch.plan import CPU, MemoryPlan, count_teacher_parameters
@@ -85,13 +85,13 @@ def resolve_device_config(
     precision: str = config.precision
     if precision == "auto":
         precision = earlier.get("precision") or _fastest_precision(config, device, size.hidden_size)
-    kernels = _kernels(config, device, precision, earlier.get("kernels"))
+    kernels = _kernels(config, precision, earlier.get("kernels"))
     compiles = config.rollout.compile
     if compiles == "auto" and "rollout.compile" in earlier:
         compiles = bool(earlier["rollout.compile"])
     elif compiles == "auto":
         compiles = size.active_parameters * tokens >= WORTH_COMPILING.get(device.type, math.inf)
-    if compiles and device.type == "cpu" and not cpp.compiler():
+    if compiles and device.type == "cpu" and not cpu.has_compiler():
         log.warning("There is no C++ compiler, so the model runs eagerly. Install g++ to compile.")
         compiles = False
     teacher = count_teacher_parameters(config) if training else 0
@@ -143,18 +143,12 @@ def bf16_speedup(width: int) -> float:
     return fp32 / seconds(torch.bfloat16, onednn=False)
 
 
-def _kernels(config: Config, device: torch.device, precision: str, earlier: str | None) -> str:
+def _kernels(config: Config, precision: str, earlier: str | None) -> str:
     if config.kernels == "onednn" and not cpu.has_onednn():
         raise UsageError("This build of torch has no oneDNN. Set kernels to auto.")
-    if config.kernels == "cpp" and not cpp.compiler():
-        raise UsageError("kernels is cpp, which needs a C++ compiler. Install g++, or set auto.")
     if config.kernels != "auto":
         return config.kernels
-    if device.type == "cpu" and (earlier == "cpp" or (not earlier and cpu.features().get("avx2"))):
-        if cpp.compiler():
-            return "cpp"
-        log.info("There is no C++ compiler, so generation is slower. Install g++ to speed it up.")
-    elif earlier and cpu.has_onednn():
+    if earlier and earlier != "auto" and cpu.has_onednn():
         return earlier
     return "onednn" if cpu.onednn_is_faster(DTYPES[precision], thin=True) else "blas"
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from ramet.kernels import attention, cpp
-from ramet.kernels.attention import Layer, additive_mask
+from ramet.kernels import attention
+from ramet.kernels.attention import Layer
+from ramet.kernels.tree import tree_attention
 from ramet.types import Tokens
 
-MIN_TILE = 64
+FLASH_HEAD_DIM = 256
 IMPLEMENTATION = "ramet"
 
 
@@ -95,60 +96,30 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 
 
 class TiledBackend:
-    """Attention within a tree: each token attends to its ancestors.
-
-    One mask over the whole tree would be quadratic in the size of the group. So the queries are cut
-    into tiles, and a tile is given only its own keys and those of its first token's ancestors.
-    """
+    """Attention within a tree: each token attends to its ancestors."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        num_tokens = len(tree.tokens)
-        # Tiles grow with the longest sequence, which bounds how often a key is copied.
-        tile = min(num_tokens, max(MIN_TILE, max(tree.positions) // 4))
-        positions, ends = torch.tensor(tree.positions), torch.tensor(tree.ends)
-        starts = torch.arange(0, num_tokens, tile)[:, None]
-        queries = (starts + torch.arange(tile)).clamp(max=num_tokens - 1)
-        needed = (torch.arange(num_tokens) < starts + tile) & (ends > starts)
-        # Shorter key lists are filled up with unneeded keys, which `allowed` then rules out.
-        keys = (~needed).byte().argsort(dim=1, stable=True)[:, : int(needed.sum(1).max())]
-        self._queries, self._keys = queries.to(device), keys.to(device)
-        self._positions, self._ends = positions.to(device), ends.to(device)
-        self._masks: dict[int | None, Tensor] = {}
+        self._layout = torch.tensor([tree.positions, tree.ends], dtype=torch.int32, device="cpu")
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        num_tokens = query.shape[0]
-        mask = self._mask(layer.window, query.dtype)
-        query = _gather_tiles(query, self._queries)
-        key, value = _gather_tiles(key, self._keys), _gather_tiles(value, self._keys)
-        tiles = attention.masked_attention(layer, query, key, value, mask)
-        return tiles.transpose(1, 2).flatten(0, 1)[:num_tokens]
+        settings = self._layout, layer.scale, layer.window, layer.softcap
+        result: Tensor = tree_attention(query, key, value, layer.sinks, *settings)
+        return result
 
     def for_compiled_layer(self) -> "TiledBackend | None":
-        """Torch would compile again for a single tile, which is too little work to repay it."""
-        return self if len(self._queries) > 1 else None
-
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[tiles, 1, queries, keys]. Eager layers with the same window share one."""
-        if torch.compiler.is_compiling():
-            return self._new_mask(window, dtype)
-        if window not in self._masks:
-            self._masks[window] = self._new_mask(window, dtype)
-        return self._masks[window]
-
-    def _new_mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        queries, keys = self._queries[:, None, :, None], self._keys[:, None, None, :]
-        allowed = (keys <= queries) & (queries < self._ends[keys])
-        distance = self._positions[queries] - self._positions[keys]
-        return additive_mask(allowed, distance, window, dtype)
+        """Torch would compile again for a single token."""
+        return self if self._layout.shape[1] > 1 else None
 
 
-class VarlenBackend:
+class VarlenBackend(TiledBackend):
     """Attention within a tree by FlashAttention, which needs no mask.
 
     The tokens that a sequence adds to the tree are its queries, and its whole path gives its keys.
+    A layer that FlashAttention cannot compute goes by tiles.
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
+        super().__init__(tree, device)
         query_starts, paths = [0], []
         for path in tree.paths:
             if path and path[-1] >= query_starts[-1]:
@@ -162,6 +133,8 @@ class VarlenBackend:
         self._longest = torch.empty(max(map(len, paths)), device=device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.softcap is not None or query.shape[2] > FLASH_HEAD_DIM or query.shape[2] % 8:
+            return super().attend(layer, query, key, value)
         key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         return attention.varlen_attention(
             layer, query, key, value, self._query_starts, self._key_starts, self._longest.shape[0]
@@ -171,32 +144,6 @@ class VarlenBackend:
         return self if len(self._longest) > 1 else None
 
 
-class CppBackend:
-    """Attention within a tree by ramet's kernel for a CPU, which takes the tree as it is."""
-
-    def __init__(self, tree: Tree) -> None:
-        self._positions = torch.tensor(tree.positions, dtype=torch.int32)
-        self._ends = torch.tensor(tree.ends, dtype=torch.int32)
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        settings = self._positions, self._ends, layer.scale, layer.window or 0
-        result: Tensor = cpp.tree_attention(query, key, value, *settings)[0]
-        return result
-
-    def for_compiled_layer(self) -> "CppBackend | None":
-        return self if len(self._ends) > 1 else None
-
-
 def tree_backend(tree: Tree, device: torch.device, kernel: str) -> AttentionBackend:
     """`kernel` is that of `Kernels.packs`."""
-    if kernel == "cpp":
-        return CppBackend(tree)
-    if kernel == "varlen":
-        return VarlenBackend(tree, device)
-    return TiledBackend(tree, device)
-
-
-def _gather_tiles(states: Tensor, index: Tensor) -> Tensor:
-    """From [tokens, heads, head_dim], by [tiles, width], to [tiles, heads, width, head_dim]."""
-    gathered = states.index_select(0, index.flatten())
-    return gathered.view(*index.shape, *states.shape[1:]).transpose(1, 2)
+    return VarlenBackend(tree, device) if kernel == "varlen" else TiledBackend(tree, device)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.kernels.cpu import matmul
+from ramet.kernels.cpu import add_matmul, matmul
 
 
 class CpuLinear(nn.Linear):
@@ -29,7 +29,7 @@ class CpuLinear(nn.Linear):
 
 
 class _Matmul(torch.autograd.Function):
-    """A linear layer in its input's type. Eager in fp32, it adds to `weight.grad` in place."""
+    """A linear layer in its input's type. When eager, it adds to `weight.grad` in place."""
 
     @staticmethod
     def forward(
@@ -46,11 +46,11 @@ class _Matmul(torch.autograd.Function):
         d_input = d_weight = None
         if wanted[0]:
             d_input = matmul(gradient, weight.to(gradient.dtype).T, None, onednn=ctx.onednn)
-        in_place = gradient.dtype == torch.float32 and not torch.compiler.is_compiling()
+        in_place = not torch.compiler.is_compiling()
         if wanted[1] and not (in_place and weight.is_leaf):  # An adapter may have computed it.
-            d_weight = (gradient.T @ input).to(weight.dtype)
+            d_weight = matmul(gradient.T, input.T, None, onednn=ctx.onednn).to(weight.dtype)
         elif wanted[1]:
-            dense_gradient(weight).addmm_(gradient.T, input)
+            add_matmul(dense_gradient(weight), gradient.T, input)
         d_bias = gradient.sum(0, dtype=weight.dtype) if wanted[2] else None
         return d_input, d_weight, d_bias, None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.kernels.compiled import compiled
-from ramet.kernels.cpu import matmul
+from ramet.kernels.cpu import add_matmul, matmul
 from ramet.models.linear import CpuLinear, dense_gradient
 
 CPU_SLICE = 2**20
@@ -173,9 +173,9 @@ class _SlicedScores(torch.autograd.Function):
             places = (rows[:, None] * raw.shape[1] + columns).flatten()
             d_picked = (d_logprobs * inside).flatten()
             d_raw = differentiate(raw, ctx.transform, total, d_total, entropy, places, d_picked)
-            _add_matmul(d_hidden, d_raw, weight[vocab_slice].to(hidden.dtype))
+            add_matmul(d_hidden, d_raw, weight[vocab_slice].to(hidden.dtype))
             if d_weight is not None:
-                _add_matmul(d_weight[vocab_slice], d_raw.T, hidden)
+                add_matmul(d_weight[vocab_slice], d_raw.T, hidden)
             if d_bias is not None:
                 d_bias[vocab_slice] = d_raw.sum(0)
         return d_hidden.to(hidden.dtype), None, d_bias, *[None] * 7
@@ -207,13 +207,6 @@ def _differentiate(
     d_logits = (logits - total[:, None]).exp_().mul_(factor)
     d_logits.view(-1).index_add_(0, places, d_picked)
     return d_logits.mul_(transform.slope(logits)).to(raw.dtype)
-
-
-def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
 
 
 def _merge_top(

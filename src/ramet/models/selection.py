@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ramet.errors import first_line
-from ramet.kernels import cpp, cpu
 from ramet.kernels.attention import Layer
 from ramet.kernels.paged import BLOCK_SIZE, BlockTables, paged_attention
 from ramet.models.attention import Tree, tree_backend
@@ -25,12 +24,10 @@ class Kernels:
 
     onednn: bool = False
     """Whether oneDNN computes a CPU's matmuls, in place of torch's BLAS."""
-    thin_matmul: bool = False
-    """Whether `cpp.thin_matmul` computes those of decoding."""
     paged: str = "torch"
-    """Attention while decoding: torch, cpp or triton."""
+    """Attention while decoding: torch, sparse or triton."""
     packs: str = "torch"
-    """Attention in a pack: torch, cpp or varlen."""
+    """Attention in a pack: torch or varlen."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +53,10 @@ def select_kernels(
     """The fastest kernels that are right. `library` is what the setting `kernels` came to."""
     distinct = list(dict.fromkeys(shapes))
 
-    def passes(name: str, compare: Callable[..., None], among: Sequence[object] = distinct) -> bool:
+    def passes(name: str, compare: Callable[..., None]) -> bool:
         try:
             with torch.enable_grad():
-                for shape in among:
+                for shape in distinct:
                     compare(shape, device, dtype)
         except Exception as error:  # A compiler, a driver or a library can fail in any way.
             reason = first_line(error)
@@ -68,24 +65,17 @@ def select_kernels(
         return True
 
     onednn = device.type == "cpu" and library == "onednn"
-    thin = False
     paged = packs = "torch"
-    plain = all(shape.plain for shape in distinct)
-    if device.type == "cpu" and library == "cpp":
-        onednn = cpu.onednn_is_faster(dtype, thin=False)
-        thin = cpp.has_thin_matmul(dtype) and passes("The C++ matmul", _compare_thin, [None])
-        fits = dtype != torch.float16 and all(shape.head_dim % 8 == 0 for shape in distinct)
-        if fits and passes("C++ attention", partial(_compare_paged, "cpp")):
-            paged = "cpp"
-        if plain and passes("C++ attention in packs", partial(_compare_packs, "cpp")):
-            packs = "cpp"
+    if device.type == "cpu":
+        if passes("Sparse attention", partial(_compare_paged, "sparse")):
+            paged = "sparse"
     elif device.type == "cuda":
         if passes("Triton attention", partial(_compare_paged, "triton")):
             paged = "triton"
         flash = dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
-        if flash and plain and passes("FlashAttention", partial(_compare_packs, "varlen")):
+        if flash and passes("FlashAttention", partial(_compare_packs, "varlen")):
             packs = "varlen"
-    return Kernels(onednn, thin, paged, packs)
+    return Kernels(onednn, paged, packs)
 
 
 def _random(device: torch.device, dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
@@ -100,11 +90,6 @@ def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], toleranc
             raise ArithmeticError("its results are wrong")
 
 
-def _compare_thin(_: None, device: torch.device, dtype: torch.dtype) -> None:
-    input, weight = _random(device, dtype, (37, 50), (45, 50))
-    require_close([cpp.thin_matmul(input, weight, False)], [input @ weight.T], TOLERANCES[dtype])
-
-
 def _compare_paged(
     kernel: str, shape: AttentionShape, device: torch.device, dtype: torch.dtype
 ) -> None:
@@ -113,6 +98,7 @@ def _compare_paged(
     query, cache = _random(device, dtype, (5, shape.num_heads, shape.head_dim), cache_shape)
     [sinks] = _random(device, dtype, [shape.num_heads]) if shape.has_sinks else [None]
     layer = Layer(shape.scale, shape.window, shape.softcap, sinks)
+    cache = cache.float() if kernel == "sparse" else cache
     blocks = torch.randperm(60, generator=torch.Generator().manual_seed(0)).view(2, 5, 6)
     columns = blocks[0], [83, 83, 83, 16, 0], [3, 0, 0, 1, 1], blocks[1], [1, 17, 90, 5, 33]
     tables = BlockTables(*(torch.as_tensor(x).to(device, torch.int32) for x in columns))
@@ -125,13 +111,14 @@ def _compare_packs(
 ) -> None:
     """A prompt of 40 tokens with responses of 10 and 25, and the gradients."""
     tree = Tree([(0,) * 40 + (1,) * 10, (0,) * 40 + (2,) * 25])
-    layer = Layer(shape.scale, shape.window and min(shape.window, 20))
     heads = shape.num_heads, shape.num_kv_heads, shape.num_kv_heads
     sizes = [(75, count, shape.head_dim) for count in heads]
-    inputs = [tensor.requires_grad_() for tensor in _random(device, dtype, *sizes)]
+    sinks = _random(device, dtype, [shape.num_heads]) if shape.has_sinks else []
+    inputs = [tensor.requires_grad_() for tensor in _random(device, dtype, *sizes) + sinks]
+    layer = Layer(shape.scale, shape.window and min(shape.window, 20), shape.softcap, *sinks)
 
     def results(name: str) -> list[Tensor]:
-        output = tree_backend(tree, device, name).attend(layer, *inputs)
+        output = tree_backend(tree, device, name).attend(layer, *inputs[:3])
         return [output.detach(), *torch.autograd.grad(output.float().square().sum(), inputs)]
 
     require_close(results(kernel), results("torch"), TOLERANCES[dtype])

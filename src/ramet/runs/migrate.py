@@ -1,6 +1,6 @@
-"""All that runs of formats 1 and 2 need, to open and to resume as they began.
+"""All that runs of earlier releases need, to open and to resume as they began.
 
-Their config.toml is read like any other, so `config.load.flatten` knows its two former spellings.
+Their config.toml is read like any other, so `config.load.flatten` knows its three former spellings.
 """
 
 import logging
@@ -52,6 +52,8 @@ IGNORED_UNDER_TRL = ("lora.dropout", "rollout.importance", "rollout.importance_b
 
 
 def upgrade_info(info: dict[str, Any]) -> dict[str, Any]:
+    if info["resolved"].get("kernels") == "cpp":
+        info = {**info, "resolved": {**info["resolved"], "kernels": "auto"}}
     if info["format"] > 2:
         return info
     resolved = {"rollout.compile": False, **info["resolved"]}

@@ -67,7 +67,7 @@ def test_the_decode_step_is_one_graph_and_reads_no_value(tmp_path, kind):
 
 def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, compilations):
     path = save_tiny(tmp_path, num_hidden_layers=5)
-    engine, eager = (make_engine(load_policy(path, CPU, kernels="cpp")) for _ in range(2))
+    engine, eager = (make_engine(load_policy(path, CPU)) for _ in range(2))
     engine.runner.model.set_compiled(True)
     for sampling in [GroupSampling(8, 20), GroupSampling(3, 70), GroupSampling(1, 3)]:
         actual, wanted = (run_engine(either, PROMPTS, sampling) for either in (engine, eager))
@@ -141,9 +141,7 @@ def test_the_update_in_bf16_with_flash_attention_is_compiled_once(tmp_path, comp
     ],
 )
 def test_other_models_compile_for_both_passes(tmp_path, compilations, caplog, kind, lora, dtype):
-    policy = load_policy(
-        save_tiny(tmp_path, kind), CPU, LoraConfig(rank=lora), kernels="cpp", dtype=dtype
-    )
+    policy = load_policy(save_tiny(tmp_path, kind), CPU, LoraConfig(rank=lora), dtype=dtype)
     engine = build.build_engine(
         policy.frozen_copy(dtype), Limits(8, 10**8, 64), None, compiles=True
     )

@@ -18,9 +18,9 @@ from helpers.tiny import (
 )
 
 from ramet.inference.sampler import truncate
-from ramet.kernels import attention, cpp
+from ramet.kernels import attention, cpu, paged_cpu, tiles
 from ramet.models import selection
-from ramet.models.attention import CppBackend, Tree, VarlenBackend
+from ramet.models.attention import TiledBackend, Tree, VarlenBackend
 from ramet.models.loading import load_policy
 from ramet.types import GroupSampling
 
@@ -39,58 +39,71 @@ def test_onednn_gives_stock_logprobs_and_gradients(tmp_path, kind):
     assert half[0][0].logprobs[0] == pytest.approx(groups[0][0].logprobs[0], abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["thin_matmul", "paged_attention", "tree_attention"])
-def test_a_cpp_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, caplog, name):
-    original = getattr(cpp, name)
-    monkeypatch.setattr(cpp, name, lambda first, *others: original(1.1 * first, *others))
-    policy = load_policy(llama, CPU, kernels="cpp")
+def test_a_kernel_that_fails_is_given_up_with_a_warning(llama, monkeypatch, caplog):
+    original = paged_cpu.paged_attention
+    monkeypatch.setattr(paged_cpu, "paged_attention", lambda *given: 1.1 * original(*given))
+    policy = load_policy(llama, CPU)
     assert caplog.text.count("its results are wrong") == 1
     assert_like_stock(policy, llama, PROMPTS, GroupSampling(3, 9), pack_tokens=40, atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 33, 300])
-@pytest.mark.parametrize(("outputs", "inputs"), [(5, 3), (6, 1), (13, 70), (96, 64)])
-def test_the_thin_matmul_equals_a_plain_one(rows, outputs, inputs):
-    input, weight = torch.randn(inputs, rows).T, torch.randn(outputs, inputs)
-    wanted = (input.double() @ weight.double().T).float()
-    torch.testing.assert_close(cpp.thin_matmul(input, weight, False), wanted, atol=1e-4, rtol=0)
+def test_the_fastest_fp32_matmuls_round_nothing_and_leave_torchs_setting():
+    left, right = torch.randn(4, 90, 64), torch.randn(4, 64, 70)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with cpu.fastest_fp32():
+        product = left @ right
+    torch.testing.assert_close(product.double(), left.double() @ right.double(), atol=1e-4, rtol=0)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
-@pytest.mark.skipif(not cpp.has_thin_matmul(torch.bfloat16), reason="no bfloat16 instructions")
-@pytest.mark.parametrize(("rows", "inputs"), [(1, 2), (17, 70), (33, 64), (8, 7)])
-def test_the_thin_matmul_in_bfloat16_is_the_rounded_exact_one(rows, inputs):
-    """Sums of small integers are exact in fp32, so only the last rounding is left."""
-    input, weight = (torch.randint(-30, 30, (size, inputs)).bfloat16() for size in (rows, 13))
-    wanted = (input.double() @ weight.double().T).bfloat16()
-    assert torch.equal(cpp.thin_matmul(input, weight, False), wanted)
-
-
-@pytest.mark.parametrize(
-    ("heads", "num_kv_heads", "size", "window", "parts"),
-    [(6, 2, 64, None, 1), (2, 2, 10, None, 3), (4, 1, 40, 9, 2)],
-)
-def test_tree_attention_and_its_gradient_equal_naive_ones(
-    monkeypatch, heads, num_kv_heads, size, window, parts
-):
-    monkeypatch.setattr(cpp, "_tree_parts", lambda heads: parts)
-    prompt, layer = (1,) * 37, attention.Layer(0.3, window)
-    tree = Tree([prompt + (2,) * 50, (*prompt, 2, 2, 3), prompt + (4,) * 20, (1, 5), (6,)])
+def assert_like_naive(backend, heads, num_kv_heads, size, window=None, softcap=None, sinks=False):
+    """Attention within a tree, and its gradients."""
+    torch.manual_seed(0)
+    prompt = (1,) * 37
+    branches = [(2,) * 150, (2, 2, 3), (4,) * 20, *((token,) * 5 for token in range(5, 20))]
+    tree = Tree([*(prompt + branch for branch in branches), (1, 5), (6,)])
     shapes = [(len(tree.tokens), count, size) for count in (heads, num_kv_heads, num_kv_heads)]
-    query, key, value = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    seen = {i: path[: n + 1][-(window or 99) :] for path in tree.paths for n, i in enumerate(path)}
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes + [(heads,)] * sinks]
+    (query, key, value), layer = inputs[:3], attention.Layer(0.3, window, softcap, *inputs[3:])
+    seen = {i: path[: n + 1][-(window or 999) :] for path in tree.paths for n, i in enumerate(path)}
     wanted = [
         paged_cases.naive(layer, query[i], key[keys], value[keys]) for i, keys in seen.items()
     ]
-    results = CppBackend(tree).attend(layer, *inputs), torch.stack(wanted).float()
+    results = backend(tree, CPU).attend(layer, query, key, value), torch.stack(wanted).float()
     torch.testing.assert_close(*results)
     direction = torch.randn(query.shape)
     gradients = [torch.autograd.grad(result, inputs, direction) for result in results]
     torch.testing.assert_close(*gradients, atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "batch_pairs"),
+    [
+        ((6, 2, 64), 2**17),
+        ((2, 2, 10), 1),
+        ((4, 1, 40, 9), 2**13),
+        ((4, 2, 8, 70, 1.5, True), 2**17),
+    ],
+)
+def test_tree_attention_and_its_gradient_equal_naive_ones(monkeypatch, shape, batch_pairs):
+    monkeypatch.setattr(tiles, "CPU_BATCH_PAIRS", batch_pairs)
+    tiles._plan.cache_clear()
+    assert_like_naive(TiledBackend, *shape)
+
+
+def test_sinks_and_a_soft_cap_keep_no_scores_for_the_backward_pass():
+    query = torch.randn(1500, 2, 8, requires_grad=True)
+    layer, saved = attention.Layer(0.3, None, 30.0, torch.zeros(2, requires_grad=True)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        TiledBackend(Tree([tuple(range(1500))]), CPU).attend(layer, query, query, query)
+    assert max(tensor.numel() for tensor in saved) == query.numel()
+
+
 @pytest.mark.parametrize("case", paged_cases.CASES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kernel", ["torch", "cpp"])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("torch", torch.float32), ("torch", torch.bfloat16), ("sparse", torch.float32)],
+)
 def test_paged_attention_equals_a_naive_one(kernel, dtype, case):
     paged_cases.check(kernel, case, dtype, CPU)
 
@@ -103,22 +116,52 @@ def test_the_triton_kernel_is_right_and_compiles_for_each_gpu(mode):
     run_helper("paged_cases", mode, env=environment)
 
 
-def flash_stand_in(layer, query, key, value, query_starts, key_starts, longest):
-    """What FlashAttention documents: each sequence apart, its last query at its last key."""
-    results = []
-    for (a, b), (c, d) in zip(
-        pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True
-    ):
-        assert 0 < b - a <= d - c <= longest
-        for i in range(a, b):
-            end = d - (b - 1 - i)
-            seen = slice(max(c, end - (layer.window or end)), end)
-            results.append(paged_cases.naive(layer, query[i], key[seen], value[seen]))
-    return torch.stack(results).to(query.dtype)
+@pytest.fixture
+def flash_on_cpu():
+    """FlashAttention's two operations as its paper and its manual give them."""
+
+    def logits_of(query, key, query_starts, key_starts, longest, scale, window_size_left=None, **_):
+        seen = torch.zeros(len(query), len(key), dtype=torch.bool)
+        spans = pairwise(query_starts.tolist()), pairwise(key_starts.tolist())
+        for (a, b), (c, d) in zip(*spans, strict=True):
+            assert 0 < b - a <= d - c <= longest
+            for i in range(a, b):  # A sequence's last query is at its last key.
+                end = d - (b - 1 - i)
+                first = c if window_size_left is None else max(c, end - 1 - window_size_left)
+                seen[i, first:end] = True
+        return (scale * torch.einsum("qhd,khd->hqk", query, key)).masked_fill(~seen, -torch.inf)
+
+    def repeated(query, *states):
+        return (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in states)
+
+    def forward(query, key, value, query_starts, key_starts, longest, *_, **options):
+        key, value = repeated(query, key, value)
+        logits = logits_of(query, key, query_starts, key_starts, longest, **options)
+        result = torch.einsum("hqk,khd->qhd", logits.softmax(-1), value).contiguous()
+        return result, logits.logsumexp(-1), *(torch.zeros(2) for _ in range(3))
+
+    def backward(d_result, query, key, value, result, logsumexp, *sequences, **options):
+        keys, values = repeated(query, key, value)
+        weights = (logits_of(query, keys, *sequences[:3], **options) - logsumexp[..., None]).exp()
+        d_weights = torch.einsum("qhd,khd->hqk", d_result, values)
+        d_logits = weights * (d_weights - (d_result * result).sum(-1).T[..., None])
+        d_keys = torch.einsum("hqk,qhd->khd", d_logits, query) * options["scale"]
+        d_values = torch.einsum("hqk,qhd->khd", weights, d_result)
+        d_query = torch.einsum("hqk,khd->qhd", d_logits, keys) * options["scale"]
+        return d_query, *(d.unflatten(1, (key.shape[1], -1)).sum(2) for d in (d_keys, d_values))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield
 
 
-def test_a_pack_as_sequences_of_variable_length_gives_stock_gradients(tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attention", flash_stand_in)
+@pytest.mark.parametrize("shape", [(4, 2, 8, 20, None, True), (2, 1, 8, None, 1.5)])
+def test_flash_attention_takes_sinks_and_leaves_a_soft_cap_to_the_tiles(flash_on_cpu, shape):
+    assert_like_naive(VarlenBackend, *shape)
+
+
+def test_a_pack_as_sequences_of_variable_length_gives_stock_gradients(tmp_path, flash_on_cpu):
     path = save_tiny(tmp_path, "qwen2")
     policy = load_policy(path, CPU)
     selection._compare_packs("varlen", policy.attention[0], CPU, torch.float32)
@@ -132,12 +175,13 @@ def test_a_pack_as_sequences_of_variable_length_gives_stock_gradients(tmp_path, 
 def test_flash_attention_is_called_as_torch_declares_it():
     query, key = (torch.empty(9, n, 64, device="meta").half().requires_grad_() for n in (4, 2))
     backend = VarlenBackend(Tree([tuple(range(6)), (0, 1, 2, 7, 8, 9)]), query.device)
-    backend.attend(attention.Layer(0.1, window=4), query, key, key).sum().backward()
-    assert (query.grad.shape, key.grad.shape) == (query.shape, key.shape)
+    sinks = torch.empty(4, device="meta", requires_grad=True)
+    backend.attend(attention.Layer(0.1, 4, None, sinks), query, key, key).sum().backward()
+    assert all(x.grad.shape == x.shape for x in (query, key, sinks))
 
 
 def test_tree_attention_does_not_follow_torchs_default_type():
-    backend, layer = CppBackend(Tree([(1,) * 70])), attention.Layer(0.3)
+    backend, layer = TiledBackend(Tree([(1,) * 70]), CPU), attention.Layer(0.3)
     query = torch.randn(70, 2, 8, requires_grad=True)
 
     def gradient():

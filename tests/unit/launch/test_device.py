@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers.runs import RUN
+from helpers.runs import RUN, column
 
-from ramet import UsageError, load_config
-from ramet.kernels import cpp, cpu
+from ramet import load_config
+from ramet.kernels import cpu
 from ramet.launch import device
 from ramet.launch.device import resolve_device_config
 from ramet.models.size import ModelSize
@@ -23,9 +23,8 @@ SMALL = ModelSize(135_000_000, 576, 49_152)
 QWEN = ModelSize(1_540_000_000, 1536, 151_936)
 
 
-def placed(monkeypatch, features, *arguments, compiler="g++", **settings):
+def placed(monkeypatch, features, *arguments, **settings):
     monkeypatch.setattr(cpu, "features", lambda: features)
-    monkeypatch.setattr(cpp, "compiler", lambda: compiler)
     return resolve_device_config(
         load_config(None, {"device": "cpu", **settings}), SMALL, *arguments
     )
@@ -36,14 +35,11 @@ def test_kernels_follow_the_processor_unless_they_are_set(monkeypatch):
     def chosen(features, **settings):
         return placed(monkeypatch, features, **{"precision": "fp32"} | settings).kernels
 
-    assert chosen({"avx2": True}) == "cpp"
-    assert chosen({"avx2": True}, compiler=None) == "blas"
+    assert chosen({"avx2": True}) == "blas"
     assert chosen({"avx512_bf16": True}) == "blas"
     assert chosen({"avx512_bf16": True}, precision="bf16") == "onednn"
     assert chosen({"sse4a": True}) == "onednn"
     assert chosen({"sse4a": True}, kernels="blas") == "blas"
-    with pytest.raises(UsageError, match="needs a C"):
-        chosen({}, kernels="cpp", compiler=None)
 
 
 @onednn
@@ -63,11 +59,11 @@ def test_a_resume_keeps_its_choices_on_the_same_kind_of_device(monkeypatch):
     assert fresh == {
         "device": "cpu",
         "precision": "bf16",
-        "kernels": "cpp",
+        "kernels": "onednn",
         "rollout.compile": True,
         "optim.activation_checkpointing": False,
     }
-    earlier = {"device": "cpu", "precision": "fp32", "kernels": "onednn", "rollout.compile": False}
+    earlier = {"device": "cpu", "precision": "fp32", "kernels": "blas", "rollout.compile": False}
     earlier["optim.activation_checkpointing"] = True
     kept = placed(monkeypatch, features, tokens, 1, earlier).choices()
     assert kept == earlier
@@ -103,7 +99,15 @@ def test_without_a_compiler_a_run_is_eager_and_says_so(train, monkeypatch):
     assert "no C++ compiler, so the model runs eagerly" in train("--rollout.compile", "true")[1]
     resolved = json.loads((RUN / "run.json").read_text())["resolved"]
     assert resolved["rollout.compile"] is False
-    assert resolved["kernels"] != "cpp"
+
+
+def test_a_run_that_named_the_cpp_kernels_resumes_on_a_library(train):
+    train("--steps", 1, "--kernels", "blas")
+    for file in (RUN / "run.json", RUN / "config.toml"):
+        file.write_text(file.read_text().replace('"blas"', '"cpp"'))
+    train("--steps", 2, "--kernels", "cpp")
+    assert json.loads((RUN / "run.json").read_text())["resolved"]["kernels"] in ("blas", "onednn")
+    assert len(column("train/reward")) == 2
 
 
 @pytest.mark.parametrize("related", ["study", "donor"])

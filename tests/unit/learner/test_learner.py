@@ -22,6 +22,7 @@ from helpers.tiny import (
 )
 
 from ramet import load_config
+from ramet.kernels.tiles import plan_tiles
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.learner.optimizer import LRSchedule
@@ -209,7 +210,8 @@ def test_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
 def test_attention_grows_in_proportion_to_the_group():
     def scores(samples):
         tree = Tree([(*range(200), 1000 + i, *range(100)) for i in range(samples)])
-        return TiledBackend(tree, CPU)._mask(None, torch.float32).numel()
+        plan = plan_tiles(TiledBackend(tree, CPU)._layout, None, torch.empty(1, 1))
+        return sum(b.query_lines.numel() * b.key_lines.shape[2] for b in plan.batches)
 
     assert scores(64) < 4.2 * scores(16)
 

@@ -47,7 +47,7 @@ def test_the_fast_path_is_taken_only_where_it_is_right(model, caplog):
     assert ("Falling back to stock generation" in caplog.text) == (kind in STOCK)
 
 
-@pytest.mark.parametrize("kernels", ["blas", "cpp"])
+@pytest.mark.parametrize("kernels", ["blas", "onednn"])
 def test_sampled_logprobs_equal_stock(model, kernels):
     _, path = model
     # Six rows make the engine retire, admit and move rows; 40 tokens outgrow a block of the cache.
