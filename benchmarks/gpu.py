@@ -1,8 +1,8 @@
-"""`make gpu`: tests and measures ramet on one GPU, in under eight minutes and with no network.
+"""`make gpu`: tests and measures ramet on one GPU, with no network.
 
-Each item runs in a process of its own, within a time limit. Its log and its figures are written as
-it goes, so a failure costs only that item. With --toy it is rehearsed on the CPU, at tiny sizes.
-Where vLLM is installed, its tests take five minutes more.
+Each item runs in a process of its own, within a time limit that starts once it has compiled. Its
+log and its figures are written as it goes, so a failure costs only that item. With --toy it is
+rehearsed on the CPU, at tiny sizes. vLLM's tests run where it is installed.
 """
 
 import argparse
@@ -23,14 +23,19 @@ STAGES = [
     (("tests", "countdown"), 110),  # Neither is timed, so they share the card.
     (("generation",), 70),
     (("nano",), 60),
+    (("hybrid",), 90),
+    (("reasoning",), 300),
     (("step",), 110),
     (("trl",), 120),
     (("vllm",), 300),
 ]
-"""Items and their seconds. What a stage does not use goes to the next."""
+"""Items and their seconds."""
+COMPILING_SECONDS = 300
+"""How long an item may take to load and compile. Tests compile as they go, and get all of it."""
 FALLBACK = re.compile("cannot be|Falling back|Out of memory")
 TARGETS = {
-    "generation/tokens_per_second": 40_000,
+    "generation/tokens_per_second": 75_000,
+    "reasoning/tokens_per_second": 5_500,
     "nano/tokens_per_second": 30_000,
     "step/updated_tokens_per_second": 30_000,
     "step/times_trl": 8,
@@ -47,18 +52,22 @@ def start(item: str, out: Path, scratch: str, toy: bool) -> subprocess.Popen:
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if toy:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    (out / f"{item}.json").unlink(missing_ok=True)
+    for suffix in ("json", "compiled"):
+        (out / f"{item}.{suffix}").unlink(missing_ok=True)
     with (out / f"{item}.log").open("w") as log:
         return subprocess.Popen(
             command, stdout=log, stderr=log, env=environment, start_new_session=True
         )
 
 
-def finish(process: subprocess.Popen, deadline: float) -> str:
-    try:
-        return "failed" if process.wait(max(0, deadline - time.monotonic())) else "done"
-    except subprocess.TimeoutExpired:
-        return "out of time"
+def finish(process: subprocess.Popen, compiled: Path, latest_start: float, seconds: float) -> str:
+    """The seconds count from when the item makes the file `compiled`."""
+    while process.poll() is None:
+        start = compiled.stat().st_mtime if compiled.exists() else latest_start
+        if time.time() > start + seconds:
+            return "out of time"
+        time.sleep(0.2)
+    return "failed" if process.returncode else "done"
 
 
 def kill(process: subprocess.Popen) -> None:
@@ -100,19 +109,16 @@ def main() -> int:
         sys.exit("Torch finds no GPU. To rehearse on the CPU: make gpu FLAGS=--toy")
     out, results = options.out.resolve(), {}
     out.mkdir(parents=True, exist_ok=True)
-    stages = [([i for i in stage if i in options.items], seconds) for stage, seconds in STAGES]
-    # The items that are left out give their time to the others.
-    total = sum(seconds for stage, seconds in STAGES if "vllm" not in stage)
-    stretch = max(1, total / sum(seconds for stage, seconds in stages if stage))
-    stretch *= 3 if options.toy else 1
-    deadline = begun
+    stretch = 3 if options.toy else 1
     with tempfile.TemporaryDirectory() as scratch:
-        for stage, seconds in stages:
-            deadline += seconds * stretch * bool(stage)
-            processes = {item: start(item, out, scratch, options.toy) for item in stage}
+        for stage, seconds in STAGES:
+            chosen = [item for item in stage if item in options.items]
+            processes = {item: start(item, out, scratch, options.toy) for item in chosen}
+            limits = time.time() + stretch * COMPILING_SECONDS, stretch * seconds
             try:
                 for item, process in processes.items():
-                    report(item, finish(process, deadline), out, results, options.toy)
+                    outcome = finish(process, out / f"{item}.compiled", *limits)
+                    report(item, outcome, out, results, options.toy)
             finally:
                 for process in processes.values():
                     kill(process)

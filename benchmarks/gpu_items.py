@@ -2,25 +2,30 @@
 
 import argparse
 import json
+import math
 import random
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import reasoning as workload
 import torch
 from step_speed import HERE, read_lines
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import ramet
+from ramet.config import Config
 from ramet.inference.base import SamplingParams
 from ramet.inference.build import build_engine
+from ramet.inference.offload import Offloader
 from ramet.launch.device import resolve_device_config
-from ramet.launch.learner_rank import LearnerRank
-from ramet.launch.memory import peak_memory
+from ramet.launch.learner_rank import OFFLOADED_SHARE, LearnerRank
+from ramet.launch.memory import available_memory, peak_memory
 from ramet.models.device import GIGABYTE, use_device
 from ramet.models.loading import load_policy, read_size
 from ramet.trainer.trainer import TrainerState
@@ -32,14 +37,33 @@ FIELDS = [
     "num_hidden_layers",
     "num_attention_heads",
 ]
+
+
+def shape_of(kind: str, *sizes: int, **others: object) -> dict[str, object]:
+    usual = {"model_type": kind, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    return usual | dict(zip(FIELDS, sizes, strict=True)) | others
+
+
+def delta_net(heads: int, head_dim: int) -> dict[str, int]:
+    counts = dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], heads)
+    return counts | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], head_dim)
+
+
 SHAPES = {
-    "1.5B": (151_936, 1536, 8960, 28, 12),
-    "0.5B": (151_936, 896, 4864, 24, 14),
-    "toy": (1000, 64, 128, 2, 4),
+    "1.5B": shape_of("llama", 151_936, 1536, 8960, 28, 12),
+    "0.5B": shape_of("llama", 151_936, 896, 4864, 24, 14),
+    "4B": {"model_type": "qwen3", **workload.QWEN3_4B},
+    "hybrid": shape_of("qwen3_5_text", 248_320, 1024, 3584, 24, 8, **delta_net(16, 128)),
+    "toy": shape_of("llama", 1000, 64, 128, 2, 4),
+    "toy hybrid": shape_of("qwen3_5_text", 1000, 64, 128, 4, 4, head_dim=16, **delta_net(2, 16)),
 }
-"""Qwen2.5's two sizes, and a toy."""
+"""The first two have Qwen2.5's sizes in Llama's class, since transformers gives a Qwen2 its own
+tokenizer. The hybrid is a Qwen3.5 of 0.8B weights."""
 SAMPLES = 8
 END = "<end>"
+
+Requests = list[tuple[tuple[int, ...], int]]
+"""Each prompt, with the length of its response."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +89,20 @@ class Bench:
         rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
         self.file.write_text(json.dumps(earlier | rounded))
 
+    def start_clock(self, *_: object) -> None:
+        """Tells gpu.py that the compiling is done, so the item's time limit starts."""
+        self.file.with_suffix(".compiled").touch()
+
+    def train(self, config: Config) -> None:
+        ramet.train(config, callbacks=[SimpleNamespace(on_train_begin=self.start_clock)])
+
     def random_model(self, shape: str) -> str:
         """Its token i is the word `wi`, so that a prompt has as many tokens as words."""
-        shape = "toy" if self.toy else shape
+        if self.toy:
+            shape = "toy hybrid" if shape == "hybrid" else "toy"
         path = self.scratch / shape
         if not (path / "tokenizer.json").exists():
-            words = [END, *(f"w{i}" for i in range(1, SHAPES[shape][0]))]
+            words = [END, *(f"w{i}" for i in range(1, SHAPES[shape]["vocab_size"]))]
             core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, END))
             core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
             save_model(path, shape, core, self.device)
@@ -83,10 +115,7 @@ class Bench:
 
 
 def save_model(path: Path, shape: str, tokenizer: Tokenizer, device: str) -> None:
-    """Llama's class with Qwen2's sizes, since transformers gives a Qwen2 its own tokenizer."""
-    sizes = dict(zip(FIELDS, SHAPES[shape], strict=True))
-    sizes |= {"num_key_value_heads": 2, "tie_word_embeddings": True}
-    config = AutoConfig.for_model("llama", **sizes, bos_token_id=None, eos_token_id=0)
+    config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=None, eos_token_id=0)
     torch.manual_seed(0)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
@@ -98,37 +127,73 @@ def random_ids(draw: random.Random, length: int) -> tuple[int, ...]:
     return tuple(draw.choices(range(1, 1000), k=length))
 
 
-def time_generation(bench: Bench, shape: str, requests: list[tuple[tuple[int, ...], int]]) -> None:
-    """The requests run twice, with an update between. Only the first run captures graphs."""
+def time_generation(
+    bench: Bench, shape: str, requests: Requests, first_steps: float = math.inf
+) -> None:
+    """The requests run twice, with an update between, beside fp32 weights and their moments.
+
+    The first run captures graphs and pins memory, and is cut short after `first_steps`.
+    """
     path, config = bench.random_model(shape), ramet.load_config(None, bench.settings())
     placed = resolve_device_config(config, read_size(path, trusted=False))
     use_device(placed.device)
     policy = load_policy(path, placed.device, kernels=placed.kernels, dtype=placed.dtype)
-    limits = placed.memory.limits
+    limits, weights = placed.memory.limits, policy.weights()
     start = time.perf_counter()
     engine = build_engine(policy.frozen_copy(placed.dtype), limits, str, "native", compiles=True)
+    learner = [*weights.values(), *(torch.zeros_like(w) for w in 2 * [*weights.values()])]
+    host_bytes = OFFLOADED_SHARE * available_memory(torch.device("cpu"))
+    engine.offloader = Offloader(lambda: learner, engine.policy, lambda: host_bytes)
     bench.record(
         device=placed.name,
         attention=policy.kernels.paged,
         graphs=engine.runner.graphs is not None,
         start_seconds=time.perf_counter() - start,
     )
-    for version, name in enumerate(("first_tokens_per_second", "tokens_per_second")):
-        start, finished = time.perf_counter(), {}
-        engine.update_weights(policy.weights().items())
+    bench.start_clock()
+    for version, (prefix, most_steps) in enumerate([("first_", first_steps), ("", math.inf)]):
+        start, before, steps, finished = time.perf_counter(), engine.generated, 0, 0
+        engine.update_weights(weights.items())
         for number, (prompt, tokens) in enumerate(requests):
             engine.add_request(number, prompt, SamplingParams(tokens, (version, number)))
-        while len(finished) < len(requests):
-            finished |= engine.step()
+        while finished < len(requests) and steps < most_steps:
+            finished, steps = finished + len(engine.step()), steps + 1
+        cache_bytes = engine.scheduler.blocks.num_blocks * engine.runner.block_bytes
+        engine.abort_requests()
         engine.sleep()
-        tokens = sum(len(completion.token_ids) for completion in finished.values())
-        bench.record(**{name: round(tokens / (time.perf_counter() - start))})
+        speed = round((engine.generated - before) / (time.perf_counter() - start))
+        bench.record(**{f"{prefix}tokens_per_second": speed})
+    bench.record(steps=steps, cache_gb=cache_bytes / GIGABYTE)
+
+
+def short_requests(bench: Bench) -> Requests:
+    (count, length, tokens), draw = bench.workload, random.Random(0)
+    prompts = [random_ids(draw, length) for _ in range(count)]
+    return [(prompt, tokens) for prompt in prompts for _ in range(SAMPLES)]
 
 
 def generation(bench: Bench) -> None:
-    (count, length, tokens), draw = bench.workload, random.Random(0)
-    prompts = [random_ids(draw, length) for _ in range(count)]
-    time_generation(bench, "1.5B", [(prompt, tokens) for prompt in prompts for _ in range(SAMPLES)])
+    time_generation(bench, "1.5B", short_requests(bench))
+
+
+def hybrid(bench: Bench) -> None:
+    time_generation(bench, "hybrid", short_requests(bench))
+
+
+def reasoning(bench: Bench) -> None:
+    """The workload of reasoning.py. Random weights never stop, so each length is a limit."""
+    draw, scale = random.Random(0), 100 if bench.toy else 1
+    prompts = [
+        random_ids(draw, workload.PROMPT_TOKENS)
+        for _ in range(2 if bench.toy else workload.PROMPTS)
+    ]
+
+    def length() -> int:
+        drawn = draw.lognormvariate(math.log(workload.MEDIAN), workload.SIGMA)
+        return math.ceil(min(drawn, workload.MAX_TOKENS) / scale)
+
+    requests = [(prompt, length()) for prompt in prompts for _ in range(workload.SAMPLES)]
+    time_generation(bench, "4B", requests, first_steps=20)
 
 
 def nano(bench: Bench) -> None:
@@ -164,7 +229,7 @@ def step(bench: Bench) -> None:
     }
     # Saving would write 25 GB, and take longer than the steps.
     with patch.object(TrainerState, "_write"), patch.object(LearnerRank, "export"):
-        ramet.train(ramet.load_config(None, bench.settings() | settings))
+        bench.train(ramet.load_config(None, bench.settings() | settings))
     _, first, second = read_lines(out / "metrics.jsonl")
     bench.record(
         first_seconds=first["time/step"],
@@ -180,6 +245,7 @@ def trl(bench: Bench) -> None:
     """The second step of TRL's GRPOTrainer, with the model and the prompts of `step`."""
     import trl_grpo
 
+    bench.start_clock()
     use_device(
         torch.device("cpu" if bench.toy else "cuda:0")
     )  # It spares TRL cuDNN's planning too.
@@ -199,7 +265,7 @@ def countdown(bench: Bench) -> None:
     settings = {"out": str(out), "device": bench.device}
     if bench.toy:
         settings |= {"precision": "fp32"}
-    ramet.train(ramet.load_config(HERE / "gpu_countdown.toml", settings))
+    bench.train(ramet.load_config(HERE / "gpu_countdown.toml", settings))
     start, *steps = read_lines(out / "metrics.jsonl")
     early, late = (fmean(row["train/correct"] for row in part) for part in (steps[:5], steps[-5:]))
     bench.record(
@@ -214,7 +280,8 @@ def countdown(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    items = {item.__name__: item for item in (countdown, generation, nano, step, trl)}
+    functions = countdown, generation, hybrid, nano, reasoning, step, trl
+    items = {item.__name__: item for item in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("item", choices=items)
     parser.add_argument("out", type=Path)
