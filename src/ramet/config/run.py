@@ -129,6 +129,9 @@ class RolloutConfig(Section):
     """The most responses generated at a time. auto: 64 to 1,024 by a GPU's memory, else 256."""
     cache_gb: Annotated[Positive | Auto, FREE] = "auto"
     """Memory for keys and values while generating. auto: most of what is free on CUDA, else 2."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], FREE] = "auto"
+    """The type of keys and values while generating. auto: the run's precision. fp8 halves their
+    memory and rounds them coarsely. It needs bf16 or fp16, and a GPU as new as an L4 or H100."""
 
     def sampling(self) -> GroupSampling:
         return GroupSampling(

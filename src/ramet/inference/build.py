@@ -25,6 +25,8 @@ from ramet.types import Completion, Example
 
 log = logging.getLogger(__name__)
 
+NO_FP8 = "rollout.kv_cache_dtype is fp8, but {}. Set it to auto."
+
 Probe = list[tuple[Example, tuple[float, ...]]]
 
 
@@ -49,10 +51,18 @@ def build_engine(
 
     Each way to run is tried on a few requests, and is given up with a warning if it fails.
     """
-    if engine_name(policy, setting) == "transformers":
+    name = engine_name(policy, setting)
+    if limits.fp8_cache and name == "transformers":
+        raise UsageError(NO_FP8.format("generate of transformers has no such cache"))
+    if limits.fp8_cache and policy.dtype == torch.float32:
+        # In fp32 the learner has no importance weights to make up for the rounding.
+        raise UsageError(NO_FP8.format("that needs a precision of bf16 or fp16"))
+    if name == "transformers":
         return TransformersEngine(policy, limits, detokenize)
     engine = Engine(policy, limits, detokenize)
     if reason := _failure(engine):
+        if limits.fp8_cache:
+            raise UsageError(NO_FP8.format(f"the engine fails with it here ({reason})"))
         if setting == "native":
             raise UsageError(f"The native engine fails ({reason}). Set rollout.engine to auto.")
         log.warning("The native engine fails (%s). Falling back to stock generation.", reason)

@@ -64,7 +64,8 @@ class Engine:
         self._stops = StopTexts(detokenize)
         self._unread: Launched | None = None
         self._refreshed = False
-        self._num_requests = self._max_request_blocks = 0
+        self._num_requests = self._max_request_blocks = self._max_suffix_tokens = 0
+        self._has_later_turns = False
         self._size = CacheSize(0, 0)
         """That of the last cache, even if it has been freed."""
         self._max_cache_bytes = math.inf
@@ -73,8 +74,12 @@ class Engine:
     def add_request(self, id: int, prompt: Tokens, params: SamplingParams) -> None:
         sample = Sample(id, prompt, params)
         self.scheduler.add(sample)
-        others = self._max_request_blocks if self._num_requests else 0
-        self._max_request_blocks = max(others, max_blocks(sample))
+        if not self._num_requests:
+            self._max_request_blocks = self._max_suffix_tokens = 0
+            self._has_later_turns = False
+        self._max_request_blocks = max(self._max_request_blocks, max_blocks(sample))
+        self._max_suffix_tokens = max(self._max_suffix_tokens, max_suffix_tokens(params))
+        self._has_later_turns |= bool(params.later_tokens)
         self._num_requests += 1
         self.runner.fit_tables(len(prompt), max_suffix_tokens(params))
 
@@ -177,6 +182,8 @@ class Engine:
             return
         scheduler.resize(0, 0)
         runner.free()
+        # A ring cannot be parked, so each turn of an episode would be prefilled from the start.
+        runner.choose_rings(0 if self._has_later_turns else self._max_suffix_tokens)
         # Graphs can be kept only with a cache of the size that they were captured with.
         last = self._size if runner.graphs else CacheSize(0, 0)
         rows = min(max_rows, self._num_requests)
@@ -189,7 +196,8 @@ class Engine:
         self._size = self._affordable(wanted, budget_bytes)
         runner.allocate(*self._size)
         scheduler.resize(*self._size, has_states=bool(runner.seat_bytes))
-        self._at_budget = self.runner.cache_bytes(*wanted) >= budget_bytes
+        has_all_seats = self._size.num_seats >= wanted.num_seats
+        self._at_budget = runner.cache_bytes(*wanted) >= budget_bytes or not has_all_seats
 
     def _budget_bytes(self, needed_bytes: int) -> int:
         """Moves the learner off the card first, if the cache would be short and gains enough."""

@@ -13,6 +13,7 @@ from ramet.inference.sampler import sample
 from ramet.inference.scheduler import ROW_SAMPLES, NewToken, Prefill, Row, Schedule
 from ramet.inference.states import EMPTY_SEAT, FIRST_SEAT, RecurrentStates
 from ramet.inference.tables import DecodeInputs, SeatTables, next_power_of_two, step_message
+from ramet.inference.windows import Ring, ring_for
 from ramet.kernels import paged
 from ramet.kernels.attention import Layer
 from ramet.kernels.compiled import compiled
@@ -44,18 +45,17 @@ class Bucket:
 class DecodeBackend:
     """Each call of attention takes the next cache, stores the new keys in it and attends to it."""
 
-    caches: list[Tensor]
-    slots: Tensor
-    tables: BlockTables
+    layers: list[tuple[Tensor, Tensor, BlockTables]]
+    """Each one's cache, the slots of the new keys, and the tables."""
     kernel: str
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        cache = self.caches.pop(0)
-        paged.store(cache, self.slots, key, value)
-        return paged.paged_attention(layer, query, cache, self.tables, self.kernel)
+        cache, slots, tables = self.layers.pop(0)
+        paged.store(cache, slots, key, value)
+        return paged.paged_attention(layer, query, cache, tables, self.kernel)
 
     def for_compiled_layer(self) -> "DecodeBackend | None":
-        return DecodeBackend([self.caches.pop(0)], self.slots, self.tables, self.kernel)
+        return DecodeBackend([self.layers.pop(0)], self.kernel)
 
 
 class ExtensionBackend(DecodeBackend):
@@ -67,15 +67,15 @@ class ExtensionBackend(DecodeBackend):
 
 @dataclass(slots=True)
 class PrefillBackend:
-    """Attends within a tree of prompts, and stores the keys of its tokens `kept` in `slots`."""
+    """Attends within a tree of prompts, and stores the keys of some of its tokens."""
 
-    caches: list[Tensor]
-    slots: Tensor
-    kept: Tensor
+    layers: list[tuple[Tensor, Tensor]]
+    """Each one's cache, and [2, tokens]: slots, and the tokens whose keys go there."""
     tree: AttentionBackend
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        paged.store(self.caches.pop(0), self.slots, key[self.kept], value[self.kept])
+        cache, (slots, kept) = self.layers.pop(0)
+        paged.store(cache, slots, key[kept], value[kept])
         return self.tree.attend(layer, query, key, value)
 
     def for_compiled_layer(self) -> None:
@@ -104,10 +104,16 @@ class ModelRunner:
         self.model.set_compiled(False)
         self.device, self.dtype, self._pack_tokens = policy.device, policy.dtype, limits.pack_tokens
         self.tables = SeatTables(limits.max_rows, self.device)
-        self.cache_dtype = torch.float32 if policy.kernels.paged == "sparse" else self.dtype
+        self._kernel = policy.kernels.paged
+        self.cache_dtype = torch.float32 if self._kernel == "sparse" else self.dtype
+        if limits.fp8_cache:
+            self.cache_dtype = paged.FP8
+            self._kernel = "torch" if self._kernel == "sparse" else self._kernel
         self.graphs: Callable[[], Capture] | None = None
         """Makes what captures the decode step, if it is captured."""
         self.caches: list[Tensor] = []
+        self.rings: list[Ring | None] = [None] * len(policy.attention)
+        """For each cache, its ring, unless it has the scheduler's blocks."""
         self.states = None if policy.mixers is None else RecurrentStates(policy.mixers, self.device)
         self._buckets: dict[tuple[int, Distribution], Bucket] = {}
         self._capture: Capture | None = None
@@ -116,12 +122,17 @@ class ModelRunner:
 
     @property
     def block_bytes(self) -> int:
-        return BLOCK_SIZE * self.model.kv_elements_per_token * self.cache_dtype.itemsize
+        return sum(nbytes for ring, nbytes in self._layers_block_bytes() if ring is None)
 
     @property
     def seat_bytes(self) -> int:
-        """What a row takes beside its blocks."""
-        return 0 if self.states is None else self.states.seat_bytes
+        """What a row takes beside its blocks: its rings and its recurrent states."""
+        rings = sum(ring.num_blocks * nbytes for ring, nbytes in self._layers_block_bytes() if ring)
+        return rings + (0 if self.states is None else self.states.seat_bytes)
+
+    def choose_rings(self, suffix_tokens: int) -> None:
+        """For the next cache, which is for suffixes up to this length."""
+        self.rings = [ring_for(shape.window, suffix_tokens) for shape in self.model.attention]
 
     def cache_bytes(self, num_blocks: int, num_seats: int) -> int:
         """With those that no request gets, such as the padding's."""
@@ -130,8 +141,9 @@ class ModelRunner:
     def allocate(self, num_blocks: int, num_seats: int) -> None:
         """Graphs hold the cache's addresses, so they are kept only if it is where it was before."""
         self.free()
-        for shape in self.model.attention:
-            sizes = num_blocks + 1, shape.num_kv_heads, shape.head_dim
+        for shape, ring in zip(self.model.attention, self.rings, strict=True):
+            own_blocks = (FIRST_SEAT + num_seats) * ring.num_blocks if ring else 1 + num_blocks
+            sizes = own_blocks, shape.num_kv_heads, shape.head_dim
             self.caches.append(paged.new_cache(*sizes, self.cache_dtype, self.device))
         if self.states is not None:
             self.states.allocate(num_seats)
@@ -142,10 +154,12 @@ class ModelRunner:
 
     def free(self) -> None:
         """Frees the cache. Torch would keep its memory in pieces that only the cache can fill."""
-        had_cache, self.caches = bool(self._tensors()), []
+        tensors, self.caches = self._tensors(), []
         if self.states is not None:
             self.states.free()
-        if had_cache and self.device.type == "cuda":
+        if tensors and self.device.type == "cuda":
+            for tensor in tensors:  # An exception's frames may still hold them.
+                tensor.untyped_storage().resize_(0)
             torch.cuda.empty_cache()
 
     def drop_graphs(self) -> None:
@@ -159,8 +173,8 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, schedule: Schedule) -> Download:
         """Starts a step, and does not wait for it. Its result is that of `sample` for its rows."""
-        if schedule.forks and self.states is not None:
-            self.states.copy(schedule.forks)
+        if schedule.forks:
+            self.copy_seats(schedule.forks)
         if schedule.copies:
             self.copy_blocks(schedule.copies)
         if schedule.prefills:
@@ -188,10 +202,19 @@ class ModelRunner:
             inputs = self.tables.extension_inputs(unread[first : first + EXTENSION_ROWS])
             self._hidden(inputs, ExtensionBackend)
 
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+    def copy_blocks(self, copies: Sequence[tuple[int, int]], ring: Ring | None = None) -> None:
+        """In the caches that have this ring, or by default in those that have none."""
         sources, targets = upload(torch.tensor(copies), self.device).T
-        for cache in self.caches:
-            cache.index_copy_(0, targets, cache.index_select(0, sources))
+        for cache, its_ring in zip(self.caches, self.rings, strict=True):
+            if its_ring == ring:
+                raw = cache.view(torch.uint8) if cache.dtype == paged.FP8 else cache
+                raw.index_copy_(0, targets, raw.index_select(0, sources))
+
+    def copy_seats(self, forks: list[tuple[int, int]]) -> None:
+        for ring in filter(None, set(self.rings)):
+            self.copy_blocks(ring.copies(forks), ring)
+        if self.states is not None:
+            self.states.copy(forks)
 
     def step(self, rows: Sequence[Row]) -> Tensor:
         """Samples the rows' next tokens, into a buffer that the next step may write to."""
@@ -215,7 +238,15 @@ class ModelRunner:
         return choose(logits, inputs.uniforms, distribution)
 
     def _hidden(self, inputs: DecodeInputs, kind: type[DecodeBackend]) -> Tensor:
-        backend = kind(list(self.caches), inputs.slots, inputs.tables, self.model.kernels.paged)
+        places = {
+            ring: ring.for_decode(inputs.seats, inputs.positions)
+            for ring in filter(None, set(self.rings))
+        }
+        layers = [
+            (cache, *(places[ring] if ring else (inputs.slots, inputs.tables)))
+            for cache, ring in zip(self.caches, self.rings, strict=True)
+        ]
+        backend = kind(layers, self._kernel)
         mixer = None if self.states is None else self.states.for_decode(inputs.seats)
         return self.model.hidden(
             Inputs(inputs.tokens[None], inputs.positions[None], backend, mixer)
@@ -223,18 +254,27 @@ class ModelRunner:
 
     def _prefill_tree(self, prefills: Sequence[Prefill]) -> None:
         tree = Tree([prefill.tokens for prefill in prefills])
-        slots, kept, last_tokens = [], [], {}
-        for prefill, path in zip(prefills, tree.paths, strict=True):
-            slots += prefill.slots
-            kept += path[len(path) - len(prefill.slots) :]
-            last_tokens[prefill.seat] = path[-1]
-        indices = upload(torch.tensor([slots, kept], dtype=torch.long), self.device)
-        within = tree_backend(tree, self.device, self.model.kernels.packs)
-        backend = PrefillBackend(list(self.caches), indices[0], indices[1], within)
-        mixer = (
-            None if self.states is None else self.states.for_prefill(tree.positions, last_tokens)
-        )
+        pairs = list(zip(prefills, tree.paths, strict=True))
+
+        def places(ring: Ring | None) -> Tensor:
+            slots, kept = [], []
+            for prefill, path in pairs:
+                own = ring.prefill_slots(prefill.seat, len(path)) if ring else prefill.slots
+                slots += own
+                kept += path[len(path) - len(own) :]
+            return upload(torch.tensor([slots, kept], dtype=torch.long), self.device)
+
+        by_ring = {ring: places(ring) for ring in set(self.rings)}
+        layers = [(c, by_ring[ring]) for c, ring in zip(self.caches, self.rings, strict=True)]
+        backend = PrefillBackend(layers, tree_backend(tree, self.device, self.model.kernels.packs))
+        ends = {prefill.seat: path[-1] for prefill, path in pairs}
+        mixer = None if self.states is None else self.states.for_prefill(tree.positions, ends)
         self.model.hidden(Inputs.of_tree(tree, backend, self.device, mixer))
+
+    def _layers_block_bytes(self) -> list[tuple[Ring | None, int]]:
+        head_bytes = 2 * BLOCK_SIZE * self.cache_dtype.itemsize
+        sizes = (head_bytes * shape.num_kv_heads * shape.head_dim for shape in self.model.attention)
+        return list(zip(self.rings, sizes, strict=True))
 
     def _tensors(self) -> list[Tensor]:
         return self.caches + ([] if self.states is None else self.states.tensors)

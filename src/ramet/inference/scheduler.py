@@ -115,8 +115,8 @@ class Scheduler:
     def resize(self, num_blocks: int, num_seats: int, *, has_states: bool = False) -> None:
         """Starts on an empty cache, which must have `max_blocks` for each request by itself.
 
-        With `has_states`, a seat holds a state of all that its row has read. A new row is then
-        prefilled whatever keys there are, and no turn is parked.
+        With `has_states`, a seat holds recurrent states or rings, which each token overwrites. A
+        new row is then prefilled whatever keys there are, and no turn is parked.
         """
         self.preempt_all()
         self.blocks, self.num_seats = BlockManager(num_blocks), num_seats

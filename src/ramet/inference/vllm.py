@@ -111,6 +111,7 @@ class VllmEngine:
                 max_model_len=-1,  # As long as the model and the cache allow.
                 max_num_seqs=limits.max_rows,
                 kv_cache_memory_bytes=limits.cache_bytes,
+                kv_cache_dtype="fp8" if limits.fp8_cache else "auto",
                 gpu_memory_utilization=share,
                 **options,
             )

@@ -15,6 +15,8 @@ from ramet.kernels.compiled import custom_op
 
 BLOCK_SIZE = 16
 """Tokens in a block of the cache."""
+FP8 = torch.float8_e4m3fn
+"""The type of a cache in 8 bits. Keys and values are not scaled, as by default in vLLM."""
 
 
 class BlockTables(NamedTuple):
@@ -47,8 +49,10 @@ def new_cache(
 
 def store(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """Writes [tokens, heads, head_dim] of each. A slot is `block * BLOCK_SIZE + offset`."""
-    both = torch.stack([key, value], 1).to(cache.dtype)
-    cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = both
+    both = torch.stack([key, value], 1)
+    if cache.dtype == FP8:  # It has no infinity, so what is too large would become NaN.
+        both = both.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
+    cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE] = both.to(cache.dtype)
 
 
 def paged_attention(

@@ -77,7 +77,8 @@ class MemoryPlan:
 
     def _cache_bytes(self, num_tokens: int) -> float:
         """What one sequence keeps: its keys and values, and a hybrid's recurrent state."""
-        kv_bytes = self.size.kv_elements(num_tokens) * self._dtype_bytes
+        element_bytes = 1 if self.config.rollout.kv_cache_dtype == "fp8" else self._dtype_bytes
+        kv_bytes = self.size.kv_elements(num_tokens) * element_bytes
         state_bytes = self.size.state_elements * FP32_BYTES
         return (kv_bytes + state_bytes) / self.config.rollout.tensor_parallel
 
@@ -159,6 +160,7 @@ class MemoryPlan:
             auto.max_rows if rollout.max_rows == "auto" else rollout.max_rows,
             auto.cache_bytes if rollout.cache_gb == "auto" else int(rollout.cache_gb * GIGABYTE),
             auto.pack_tokens if pack_tokens == "auto" else pack_tokens,
+            rollout.kv_cache_dtype == "fp8",
         )
 
     def _gpu_limits(self) -> Limits:

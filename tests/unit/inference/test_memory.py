@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers.runs import RUN, contents
+from helpers import paged_cases
+from helpers.runs import RUN, column, contents
 from helpers.tiny import (
     CPU,
     NEVER,
@@ -10,11 +11,15 @@ from helpers.tiny import (
     drain,
     generate,
     make_engine,
+    naive_logprobs,
     run_engine,
+    save_tiny,
+    stock_model,
     token_ids,
 )
 
 from ramet.inference.base import Limits
+from ramet.inference.engine import Engine
 from ramet.inference.offload import Offloader
 from ramet.kernels import paged
 from ramet.launch.plan import MemoryPlan
@@ -113,6 +118,43 @@ def test_offloading_empties_each_storage_once_as_far_as_there_is_room(llama):
     assert torch.equal(small, wanted)
 
 
+@pytest.mark.parametrize(("kind", "window"), [("gpt_oss", 5), ("mistral", 17), ("gemma2", 18)])
+def test_sliding_layers_keep_only_their_window(tmp_path, kind, window):
+    """Through forks, a late read and preemption, and with prompts above and below the window."""
+    path = save_tiny(tmp_path, kind, sliding_window=window)
+    policy, prompts = load_policy(path, CPU), [(7,), (1, 2, 3), PROMPTS[0]]
+    engine = make_engine(policy)
+    engine.reads_late = True
+    add_requests(engine, prompts, GroupSampling(3, 100, top_k=2), ends=NEVER)
+    for _ in range(2):
+        assert not any(engine.step() for _ in range(40))
+        engine.scheduler.preempt_all()
+    groups = drain(engine, 3, 3)
+    assert len(engine.runner.caches[0]) <= 11 * 3 < engine.scheduler.blocks.num_blocks
+    for prompt, group in zip(prompts, groups, strict=True):
+        wanted = naive_logprobs(stock_model(path), [(prompt, c.token_ids) for c in group])
+        for completion, row in zip(group, wanted, strict=True):
+            assert completion.logprobs == pytest.approx(row.tolist(), abs=1e-4)
+
+
+def test_an_fp8_cache_holds_rounded_keys_and_no_nan():
+    cache, slots = paged.new_cache(2, 1, 3, paged.FP8, CPU), torch.tensor([17])
+    key = torch.tensor([[[1.07, -1e4, 500]]])
+    paged.store(cache, slots, key, -key)
+    assert cache[1, :, 0, 1].float().tolist() == [[1.125, -448, 448], [-1.125, 448, -448]]
+    paged_cases.check("torch", "all", torch.bfloat16, CPU, fp8=True)
+
+
+def test_a_run_with_an_fp8_cache_stays_near_the_learner(train):
+    flags = ["--precision", "bf16", "--steps", 1, "--rollout.max-tokens", 40, "--eval.every", 0]
+    train(*flags, "--out", "exact")
+    train(*flags, "--rollout.kv-cache-dtype", "fp8")
+    [exact], [gap] = (column("train/logprob_gap", run) for run in (RUN.with_name("exact"), RUN))
+    assert exact < gap < 0.2
+    refused = ["--rollout.kv-cache-dtype", "fp8", "--precision", "fp32", "--out", "refused"]
+    assert "needs a precision of bf16 or fp16" in train(*refused, expect=2)[1]
+
+
 @pytest.fixture
 def offloads(monkeypatch):
     """A device whose cache is short until the learner leaves. Lists how many bytes left."""
@@ -138,3 +180,21 @@ def test_a_run_is_the_same_whether_or_not_the_learner_leaves(train, offloads, mo
     assert contents(RUN) == contents(RUN.with_name("stays"))
     # The policy, the critic and the reference, and then two moments of the first two.
     assert offloads[-1] / offloads[0] == pytest.approx(7 / 3, rel=0.1)
+
+
+def test_the_learner_is_back_before_an_interrupted_run_is_saved(train, offloads, monkeypatch):
+    flags, step = ["--precision", "bf16", "--steps", 2, "--eval.every", 0], Engine.step
+    train(*flags, "--out", "whole")
+    monkeypatch.setattr("ramet.inference.engine.USUAL_SHARE", 1e9)
+    monkeypatch.setattr("ramet.inference.engine.WORTH_OFFLOADING", 0)
+
+    def interrupted(engine):
+        if len(offloads) == 2:
+            offloads.append(0)
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    assert "saved as it was after step 1" in train(*flags, expect=130)[1]
+    train(*flags)
+    assert contents(RUN) == contents(RUN.with_name("whole"))
