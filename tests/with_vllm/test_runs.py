@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from helpers.contract import WIDE_HEADS
+from helpers.experts import MIXTURES, save_mixture
 from helpers.quantized import save_fp8, save_wrapper
 from helpers.runs import RUN, assert_all_end, assert_loopback_only, column, gain, running, wait_for
-from helpers.tiny import read_rows, save_tiny
+from helpers.tiny import STOCK, VOCABULARY, make_tokenizer, read_rows, save_tiny
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 CPU = not torch.cuda.is_available()
 TINY = WIDE_HEADS | {"initializer_range": 0.1}
@@ -120,3 +122,55 @@ def test_it_is_sent_an_fp8_model_dequantised_and_without_a_wrapper(train, tmp_pa
     train(*usual, "--model", save_fp8(source, tmp_path)[0], "--steps", 2)
     assert column("train/grad_norm")[0] > 0
     assert max(column("train/logprob_gap")) < 1e-3
+
+
+LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+ALL_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
+"""Every token goes to every expert, so that rounding changes no choice."""
+
+
+def save_with_images(path, kind, text_kind, **changes):
+    text = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text |= {"num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0}
+    text |= {"model_type": text_kind, "max_position_embeddings": 512, **TINY, **changes}
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "depth": 1}
+    vision |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 128}
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(path)
+    make_tokenizer().save_pretrained(path)
+    return str(path)
+
+
+FAMILIES = {
+    "qwen3_moe": lambda path: save_mixture(path, **TINY | ALL_EXPERTS),
+    "lfm2": lambda path: save_tiny(path, "lfm2", **TINY),
+    "lfm2_moe": lambda path: save_mixture(path, "lfm2_moe", **TINY | ALL_EXPERTS),
+    "nemotron_h": lambda path: save_mixture(
+        path, "nemotron_h", **TINY | ALL_EXPERTS, mamba_head_dim=32, ssm_state_size=32
+    ),
+    "gpt_oss": lambda path: save_mixture(path, "gpt_oss", **TINY, num_experts_per_tok=4),
+    "qwen3_5": lambda path: save_with_images(
+        path, "qwen3_5", "qwen3_5_text", **STOCK["qwen3_5_text"] | LINEAR
+    ),
+    "qwen3_5_moe": lambda path: save_with_images(
+        path,
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        **MIXTURES["qwen3_5_moe_text"] | LINEAR | ALL_EXPERTS,
+    ),
+    "gemma3": lambda path: save_with_images(path, "gemma3", "gemma3_text"),
+    "gemma4": lambda path: save_with_images(
+        path, "gemma4", "gemma4_text", global_head_dim=32, vocab_size_per_layer_input=VOCABULARY
+    ),
+    "mistral3": lambda path: save_with_images(path, "mistral3", "ministral3"),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_serves_hybrids_experts_and_models_that_also_read_images(train, family):
+    model = FAMILIES[family](Path("family").absolute())
+    train(*flags(), "--model", model, "--precision", "bf16", "--steps", 3, "--eval.every", 0)
+    assert column("train/grad_norm")[0] > 0
+    print("GAP", column("train/logprob_gap"))
+    assert max(column("train/logprob_gap")) < 0.03

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor, distributed
 
 from ramet.distributed.group import on_loopback
@@ -24,7 +25,7 @@ from ramet.inference.base import (
     StopTexts,
 )
 from ramet.inference.sampler import NOT_FINITE
-from ramet.models.loading import checkpoint_weights, read_architecture
+from ramet.models.loading import checkpoint_weights, read_architecture, read_size
 from ramet.models.policy import Policy
 from ramet.types import Completion, Tokens
 
@@ -88,6 +89,8 @@ class VllmEngine:
         share = DEDICATED_SHARE if limits.cache_bytes is None else 0.01
         if model.device.type == "cpu":  # There vLLM fails on a seeded request that it has split.
             options["enable_chunked_prefill"] = False
+            if read_size(model.name, trusted=model.trusted).state_elements:
+                options["enable_prefix_caching"] = False  # A hybrid's needs requests to be split.
         architecture = read_architecture(model.name, trusted=model.trusted)
         # It is sent the learner's form: not quantised, and if possible without a tower for images.
         if architecture.quantization or architecture.has_other_media:
@@ -158,7 +161,7 @@ class VllmEngine:
         """With tensor parallelism, `weights` is sent to each of vLLM's processes and read there."""
         self._preempt_all()
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        self._llm.apply_model(_repack_tied_head)
+        self._llm.apply_model(_repack)
         self._llm.reset_prefix_cache()
 
     def sleep(self) -> None:
@@ -286,13 +289,15 @@ def _temper_logits(temperature: float, model: Any) -> None:
     model.compute_logits = compute_logits
 
 
-def _repack_tied_head(model: Any) -> None:
-    """On a CPU, vLLM multiplies by a packed copy of a head, and reloads only an untied one."""
+def _repack(model: Any) -> None:
+    """On a CPU, vLLM multiplies by packed weights, and packs no tied head or expert again."""
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
             layer.quant_method.process_weights_after_loading(layer)
+        if hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 @contextmanager
@@ -303,8 +308,11 @@ def explaining_failure(model: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # An architecture, a kernel or the memory can fail in any way.
+        reason = first_line(error)
+        if isinstance(error, ValidationError):  # Its first line only counts the errors.
+            reason = error.errors()[0]["msg"].partition("\n")[0]
         raise EngineError(
-            f"vLLM cannot run {model} ({first_line(error)})",
+            f"vLLM cannot run {model} ({reason})",
             "Choose another rollout.engine, or set VLLM_LOGGING_LEVEL=INFO to see more.",
         ) from error
 
