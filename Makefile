@@ -45,7 +45,7 @@ GPU_PIP = $(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --
 	--no-compile -c constraints.txt
 .gpu-deps:
 	$(GPU_PIP) charset-normalizer cloudpickle hypothesis psutil pydantic pytest pytest-xdist rich tomli-w
-	$(GPU_PIP) --no-deps accelerate bitsandbytes datasets dill multiprocess xxhash trl==1.20.0
+	$(GPU_PIP) --no-deps accelerate datasets dill multiprocess xxhash trl==1.20.0
 
 .venv/bin/pip .venv-plain/bin/pip .venv-trl/bin/pip .venv-vllm/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -9,6 +9,7 @@ from pathlib import Path
 import peft  # noqa: F401 (imported once, before the fork)
 import torch
 import torch.distributed.fsdp
+from helpers.experts import save_mixture
 from helpers.tiny import CPU, generate, make_group, save_tiny
 from torch import distributed
 
@@ -34,6 +35,7 @@ CASES = {
         {"lora.rank": 2, "algorithm.kl": 0.1, "optim.activation_checkpointing": True},
         [LIVE] * 3,
     ),
+    "experts": ({"algorithm.router_loss": 1.0}, [LIVE, DEAD, LIVE]),
 }
 
 
@@ -74,13 +76,17 @@ def two_steps(path, settings, groups, workers):
 def main(folder):
     torch.set_num_threads(1)
     path = save_tiny(folder / "model", tie_word_embeddings=True)
-    groups = {name: groups_of(path, rewards) for name, (_, rewards) in CASES.items()}
+    paths = dict.fromkeys(CASES, path) | {
+        "experts": save_mixture(folder / "experts", num_experts=5)
+    }
+    groups = {name: groups_of(paths[name], rewards) for name, (_, rewards) in CASES.items()}
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     rank = int(os.fork() == 0)
     store = (folder / "store").as_uri()
     distributed.init_process_group("gloo", store, world_size=2, rank=rank)
     found = {}
     for name, (settings, _) in CASES.items():
+        path = paths[name]
         split, metrics, held = two_steps(path, settings, groups[name], WorkerGroup(rank, 2))
         alone, wanted, all_held = two_steps(path, settings, groups[name], WorkerGroup())
         errors = [float((a - b).norm() / b.norm()) for a, b in zip(split, alone, strict=True)]

@@ -20,7 +20,7 @@ from ramet.config.engines import ENGINES
 from ramet.config.load import load_config
 from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.distributed.checkpoint import load_tensors
-from ramet.errors import EngineError, naming_task
+from ramet.errors import EngineError, UsageError, naming_task
 from ramet.inference.base import ExternalModel, Generator
 from ramet.inference.build import (
     Probe,
@@ -37,6 +37,7 @@ from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import use_device
 from ramet.models.loading import build_policy, read_model_info, read_size
 from ramet.models.policy import Policy
+from ramet.models.size import ModelSize
 from ramet.rollout.agents import agent_class
 from ramet.rollout.chat_format import choose_frame
 from ramet.rollout.demonstrations import Demonstrations
@@ -49,6 +50,7 @@ from ramet.types import DEFAULT_FAMILY, Group, Problem, Prompt, Stream, distinct
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ROUTER_LOSS = "algorithm.router_loss"
 
 
 class ModelSetup:
@@ -99,7 +101,7 @@ class ModelSetup:
         )
         self._earlier_engine = (earlier or {}).get("rollout.engine")
         self._built: Policy | None = None
-        self._fit(config)
+        self._fit(_with_router_loss(config, self.size, earlier or {}) if training else config)
         self.on_tokens: Callable[[int], None] = lambda count: None
 
     def _fit(self, config: Config) -> None:
@@ -260,3 +262,17 @@ class ModelSetup:
         truncated = "grade" if rollout.truncated == "grade" else "auto"
         held_out = replace(train, sampling=config.eval_sampling(), truncated=truncated)
         return {Stream.TRAIN: train, Stream.EVAL: held_out}
+
+
+def _with_router_loss(config: Config, size: ModelSize, earlier: Mapping[str, Any]) -> Config:
+    """A run that began before there was a router loss goes on without one."""
+    weight = config.algorithm.router_loss
+    if weight == "auto":
+        is_resumed = "steps" in earlier
+        weight = earlier.get(ROUTER_LOSS, 0.0) if is_resumed else size.router_loss or 0.0
+    if weight and size.router_loss is None:
+        raise UsageError(
+            f"{ROUTER_LOSS} is {weight:g}, and {config.model} has no routers that report their "
+            "logits. Leave it out, as well as router_aux_loss_coef under ramet.trl."
+        )
+    return load_config(config, {ROUTER_LOSS: weight})

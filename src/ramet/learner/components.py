@@ -35,6 +35,8 @@ class ForwardOutput:
     """[rows, tokens, 1 + k]: the sampled token, then the k likeliest."""
     top_logprobs: Tensor
     """[rows, tokens, k]."""
+    balance_losses: Tensor | None = None
+    """Those of a mixture's routers, if a term has asked for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,7 @@ class LossTerm:
     """The counted rows that have a gradient. The others need not be computed."""
     entropy: bool = False
     top_k: int = 0
+    routing: bool = False
     fills: Sequence[Tensor] = ()
     """Tensors of the batch's rows that `losses` writes into, for each rank its own rows."""
 
@@ -202,6 +205,25 @@ class AdaptiveEntropyBonus(EntropyBonus):
 
     def _load(self, state: dict[str, Tensor]) -> None:
         self._weight, self._engaged = float(state["weight"]), bool(state.get("engaged", False))
+
+
+@dataclass(frozen=True, slots=True)
+class RouterLoss(Component):
+    """The loss term that balances the load among a mixture's experts.
+
+    It is a mean over the rollouts that teach something, so it has no further one computed, and a
+    step that teaches nothing moves no weight.
+    """
+
+    weight: float
+
+    def prepare(self, batch: Batch) -> Sequence[LossTerm]:
+        rows = batch.informative & batch.counted
+        return [LossTerm("router", self.weight, self._losses, rows, rows, routing=True)]
+
+    def _losses(self, scored: ForwardOutput) -> Tensor:
+        assert scored.balance_losses is not None
+        return scored.balance_losses
 
 
 class Reference(Component):

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -24,6 +25,7 @@ from ramet.models.lm_head import LogprobOptions, TokenScores
 from ramet.models.lora import adapter_dropout, dropout_layers
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy
+from ramet.models.router import balance_losses, router_logits
 from ramet.types import Example, Group, Metrics, Update
 
 
@@ -183,11 +185,16 @@ class Learner:
         rows = indices(torch.stack([term.live for term in terms]).any(0) & minibatch)
         entropy, top_k = any(term.entropy for term in terms), max(term.top_k for term in terms)
         options = LogprobOptions(objective.temperature, entropy, top_k)
+        routing = any(term.routing for term in terms)
         forward = partial(self.runner.forward, self.policy)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
             micro = MicroBatch([rows[i] for i in pack.members], pack.mask())
-            scored = self._scored(batch, micro, pack, forward(pack, options))
+            with router_logits(self.policy) if routing else nullcontext() as routed:
+                scored = self._scored(batch, micro, pack, forward(pack, options))
+            if routed:
+                balance = balance_losses(self.policy.model, routed, pack)
+                scored = replace(scored, balance_losses=balance)
             return {
                 term.name: (term.losses(scored) * micro.take(factor))[micro.mask].sum()
                 for term, factor in factors

@@ -20,6 +20,7 @@ from ramet.models.layers import decoder_layers
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy, ValueModel
+from ramet.models.router import forget_routing
 from ramet.types import Example, Tokens
 
 log = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ class MicroBatchRunner:
             named = losses(replace(pack, members=[among[i] for i in pack.members]))
             total = torch.stack(list(named.values())).sum()
             torch.autograd.backward(weight * optimizer.loss_scale * total)
+            forget_routing()
             return {name: loss.detach() for name, loss in named.items()}
 
         def attempt() -> list[dict[str, float]]:

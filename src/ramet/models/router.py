@@ -39,6 +39,13 @@ def experts_per_token(model: Any) -> int | None:
     return next((value for value in values if isinstance(value, int)), None)
 
 
+def own_router_loss(model: Any) -> float | None:
+    """The weight that the model's config gives that loss. None if it cannot be computed."""
+    if not (routers(model) and experts_per_token(model)):
+        return None
+    return float(getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0)
+
+
 def watch_routers(model: Any) -> None:
     """It is done to every copy of a model, so that all share their compiled code."""
     for router in routers(model):
@@ -74,14 +81,15 @@ def router_logits(model: nn.Module) -> Iterator[list[Tensor]]:
         yield layers
 
 
-def balance_losses(logits: Sequence[Tensor], top_k: int, pack: Pack) -> Tensor:
+def balance_losses(model: Any, logits: Sequence[Tensor], pack: Pack) -> Tensor:
     """[members, tokens]. Each response's mean is transformers' load-balancing loss for it alone.
 
     That is the number of experts times the sum, over them, of how often an expert is chosen times
     its mean probability. Both are means over the layers, and the tokens that predict the response.
     """
     probabilities = torch.stack(list(logits)).index_select(1, pack.sources).float().softmax(-1)
-    chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(top_k).indices, 1.0)
+    likeliest = probabilities.topk(experts_per_token(model) or 0).indices
+    chosen = torch.zeros_like(probabilities).scatter_(-1, likeliest, 1.0)
     counts = pack.padded(chosen.mean(0)).sum(1, keepdim=True)
     frequencies = counts / pack.mask().sum(1).clamp(min=1)[:, None, None]
     return probabilities.shape[-1] * (pack.padded(probabilities.mean(0)) * frequencies).sum(-1)

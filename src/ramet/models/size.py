@@ -7,7 +7,7 @@ from torch import nn
 
 from ramet.models.experts import expert_modules, matrix_names
 from ramet.models.nf4 import quantizable_layers
-from ramet.models.router import experts_per_token, routers
+from ramet.models.router import experts_per_token, own_router_loss
 
 WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "recurrent", "mlp", "moe")
 """transformers' types of layer that keep no keys and values."""
@@ -66,7 +66,6 @@ def measure(model: Any) -> ModelSize:
     matrices = [getattr(experts, name) for experts in layers for name in matrix_names(experts)]
     num_experts = len(matrices[0]) if matrices else 1
     top_k = (experts_per_token(model) if matrices else None) or num_experts
-    router_loss = getattr(text, "router_aux_loss_coef", None) or 0.0
     return ModelSize(
         parameters=model.num_parameters(),
         hidden_size=hidden_size,
@@ -80,7 +79,7 @@ def measure(model: Any) -> ModelSize:
         expert_parameters=sum(weight.numel() for weight in matrices),
         active_share=top_k / num_experts,
         expert_calls=top_k * len(layers),
-        router_loss=router_loss if routers(model) and top_k < num_experts else None,
+        router_loss=own_router_loss(model),
         adapter_parameters_per_rank=sum(sum(layer.weight.shape) for layer in linears),
     )
 

@@ -67,6 +67,10 @@ def as_begun(config: Config, run: "RunFolder | None") -> Config:
     is_ppo = info["resolved"].get("algorithm.advantage") == "gae"
     if is_ppo and was_by_episode and config.task.environment and config.algorithm.credit == "auto":
         config = load_config(config, {"algorithm.credit": "episode"})
+    had_no_router_loss = info["resolved"] and not info["resolved"].get("algorithm.router_loss")
+    is_left_to_model = config.task.name == TRL_TASK and config.algorithm.router_loss == "auto"
+    if had_no_router_loss and is_left_to_model:  # router_aux_loss_coef=0.0 used to set nothing.
+        config = load_config(config, {"algorithm.router_loss": 0.0})
     if run is None or FORMER_HASHES not in info:
         return config
     values, stored = flatten(config.model_dump()), flatten(run.stored_config().model_dump())

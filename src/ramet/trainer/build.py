@@ -259,6 +259,7 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         "rollout.cache_gb": setup.limits.cache_bytes and setup.limits.cache_bytes / GIGABYTE,
         **resolved_settings(config, adapter=trains_adapter(config, setup.size)),
         **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
+        "algorithm.router_loss": setup.config.algorithm.router_loss,
         "optim.pack_tokens": setup.limits.pack_tokens,
         "prompting.use": list(resolved.families),
         "eval.k": config.eval.ks(),

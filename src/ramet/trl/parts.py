@@ -146,13 +146,6 @@ def model_settings(
     else:
         config = model.config
     text = config.get_text_config()
-    has_router = hasattr(text, "output_router_logits")
-    router_weight = getattr(text, "router_aux_loss_coef", 0.0)
-    if has_router and router_weight and args.router_aux_loss_coef is None:
-        raise UsageError(
-            f"TRL would add this model's router loss, times {router_weight}. That loss depends on "
-            "each micro-batch, and ramet does not have it. Set router_aux_loss_coef=0.0."
-        )
     settings = {} if peft_config is None else _lora_settings(peft_config, text.model_type)
     adapter = peft_config or getattr(model, "peft_config", {}).get("default")
     if not args.disable_dropout:

@@ -129,14 +129,13 @@ def test_vllms_importance_weights_are_trls(llama, arguments, weight):
     assert_same_gradients(gradients, stock)
 
 
-def test_a_router_loss_is_refused_until_it_is_turned_off(make):
+@pytest.mark.parametrize(("given", "wanted"), [(None, 0.02), (0.5, 0.5), (0.0, 0.0)])
+def test_the_router_loss_has_the_models_weight_unless_one_is_given(make, given, wanted):
     path = save_tiny(Path("experts"), "mixtral", num_local_experts=4, router_aux_loss_coef=0.02)
-    for model in (path, stock_model(path)):
-        with pytest.raises(ramet.UsageError, match=r"times 0\.02.*router_aux_loss_coef=0\.0"):
-            make(model=model)
-    with pytest.raises(ramet.UsageError, match=r"Set it to 0\.0"):
-        make({"router_aux_loss_coef": 0.01}, path)
-    make({"router_aux_loss_coef": 0.0}, path)
+    make({"router_aux_loss_coef": given, "max_steps": 1}, path).train()
+    metrics = json.loads(Path("out/run-1/metrics.jsonl").read_text().splitlines()[-1])
+    # The loss of an even load is the number of experts that a token goes to.
+    assert metrics.get("train/loss/router", 0.0) == pytest.approx(2 * wanted, rel=0.3)
 
 
 @pytest.mark.parametrize("name", ["cast_lm_head_to_fp32", "ignore_data_skip"])
