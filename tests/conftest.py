@@ -7,9 +7,11 @@ import torch
 from helpers.runs import REWARD, ROWS, SETTINGS, letters
 from helpers.tiny import save_tiny, write_rows
 from hypothesis import settings
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import ramet
 from ramet.cli.main import main
+from ramet.kernels import compiled
 from ramet.studies.workers import Workers
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -38,6 +40,20 @@ def real_data():
     if not os.environ.get("RAMET_TEST_DATA"):
         pytest.skip("RAMET_TEST_DATA does not name the folder of public data sets")
     return Path(os.environ["RAMET_TEST_DATA"])
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Has torch trace as ever, and run the trace in place of generating code. Counts the traces."""
+    counter, original = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: original(f, backend=counter, **options)
+    )
+    compiled.compiled.cache_clear()
+    torch.compiler.reset()
+    yield counter
+    compiled.compiled.cache_clear()
+    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ CASES = {
     "ppo": ({"algorithm.name": "ppo", "algorithm.kl": 0.1, "optim.minibatches": 2}, [LIVE] * 3),
     "sdpo": (SDPO | {"algorithm.policy_weight": 0.5}, [LIVE, DEAD, LIVE]),
     "live teacher": (SDPO | {"teacher.model": "live"}, [LIVE] * 3),
+    "hybrid": ({"algorithm.name": "ppo", "optim.activation_checkpointing": True}, [LIVE] * 3),
     "lora": (
         {"lora.rank": 2, "algorithm.kl": 0.1, "optim.activation_checkpointing": True},
         [LIVE] * 3,
@@ -79,6 +80,7 @@ def main(folder):
     paths = dict.fromkeys(CASES, path) | {
         "experts": save_mixture(folder / "experts", num_experts=5)
     }
+    paths["hybrid"] = save_tiny(folder / "hybrid", "qwen3_5_text")
     groups = {name: groups_of(paths[name], rewards) for name, (_, rewards) in CASES.items()}
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     rank = int(os.fork() == 0)

@@ -68,7 +68,7 @@ class TransformersEngine:
         for request in self._waiting:
             params = request.params
             widened = max(longest, len(request.prompt) + len(params.history) + params.max_tokens)
-            row_bytes = max(1, self._state_bytes + widened * self._token_bytes)
+            row_bytes = self._state_bytes + widened * self._token_bytes
             fits = len(batch) < min(self._limits.max_rows, room_bytes // row_bytes)
             if not batch or (fits and self._batch_key(request) == key):
                 batch.append(request)
@@ -144,10 +144,14 @@ def cache_bytes(model: Any) -> tuple[int, int]:
         token_ids = torch.zeros(1, num_tokens, dtype=torch.long, device=model.device)
         output = model(input_ids=token_ids, use_cache=True)
         caches = [value for value in output.values() if isinstance(value, Cache)]
-        held = tree_leaves([vars(layer) for cache in caches for layer in cache.layers])
+        layers = [layer for cache in caches for layer in getattr(cache, "layers", ())]
+        held = tree_leaves([vars(layer) for layer in layers])
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
     first, second = after(1), after(2)
+    if not first:  # Its cache is of a kind of its own. Take keys and values of its full width.
+        num_layers = model.config.get_text_config().num_hidden_layers
+        return 0, 2 * num_layers * model.get_input_embeddings().weight[0].nbytes
     return 2 * first - second, second - first
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels.compiled import custom_op
+from ramet.kernels.cpu import fastest_fp32
 
 LARGE_STATE = 2**15
 """From so many numbers in a row's state, a CPU loops over rows faster than it copies them."""
@@ -52,7 +53,7 @@ class Segments(NamedTuple):
     places: Tensor
     """Where in `tokens` each token of the tree is."""
     sources: Tensor
-    """For each segment, its parent's index in the level before. In the first, its root's."""
+    """For each segment, its parent's index in the level before."""
     lengths: Tensor
     table: Tensor
     """[segments, 2]: the level and the length of each. It stays on the host."""
@@ -142,31 +143,27 @@ def _tree_scan_backward(
     gradient: Tensor, inputs: list[Tensor], segments: list[Tensor], kernel: str
 ) -> list[Tensor]:
     # Inside an operation autograd is switched off, and `enable_grad` alone does not undo that.
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), fastest_fp32():
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         outputs = _outputs(leaves, Segments(*segments), kernel)
         return [part.contiguous() for part in torch.autograd.grad(outputs, leaves, gradient)]
 
 
 def scan_levels(
-    inputs: ScanInputs,
-    segments: Segments,
-    kernel: str,
-    state: Tensor | None = None,
-    *,
-    keeps_last: bool = False,
+    inputs: ScanInputs, segments: Segments, kernel: str, *, keeps_last: bool = False
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each level's outputs and last states. `state` has the one before each root, if not zeros."""
+    """Each level's outputs and last states. The last level has states only with `keeps_last`."""
     by_level = groupby(segments.table.tolist(), lambda row: row[0])
     levels = [[length for _, length in rows] for _, rows in by_level]
     counts = [len(level) for level in levels]
     sizes = [sum(level) if kernel == "fla" else len(level) * max(level) for level in levels]
     parts = [x.index_select(0, segments.tokens).split_with_sizes(sizes) for x in inputs.tensors()]
     indices = [x.split_with_sizes(counts) for x in (segments.sources, segments.lengths)]
+    state: Tensor | None = None
     for level, sources, lengths, *tensors in zip(levels, *indices, *parts, strict=True):
         part, keeps_state = ScanInputs(*tensors).ungrouped(), keeps_last or level is not levels[-1]
         state = None if state is None else state.index_select(0, sources)
-        with torch.autocast(lengths.device.type, enabled=False):
+        with torch.autocast(lengths.device.type, enabled=False), fastest_fp32():
             if kernel == "fla":
                 output, state = _scan_varlen(part, level, state, keeps_state)
             else:

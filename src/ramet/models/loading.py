@@ -37,6 +37,7 @@ from ramet.models.lora import (
     merged_weights,
     read_adapter,
 )
+from ramet.models.mixer_selection import select_mixer_kernels
 from ramet.models.nf4 import keep_four_bit, quantize, quantize_experts
 from ramet.models.policy import Policy
 from ramet.models.quantized import check_unscaled, dequantized, take_quantization
@@ -383,6 +384,7 @@ def build_policy(
                 reason,
             )
         policy.kernels = select_kernels(kernels, policy.attention, device, dtype)
+        policy.mixers = policy.mixers and select_mixer_kernels(policy.mixers, device, dtype)
         use_cpu_layers(model, onednn=policy.kernels.onednn)
     policy.base = BaseWeights({now: stored[before] for now, before in renamed.items()}, device)
     has_four_bit = keep_four_bit(model, in_files, device, dtype)

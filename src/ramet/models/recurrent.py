@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ramet.kernels.convolution import convolve_row, convolve_windows
 from ramet.kernels.recurrent import ScanInputs, Segments, tree_scan
+from ramet.models.device import upload
 
 MIN_SHARED = 16
 """Fewer tokens before a fork are read again by each branch, which costs less than a level."""
@@ -66,7 +67,7 @@ class Mixers:
 class Segment(NamedTuple):
     tokens: list[int]
     source: int
-    """The index of its parent in the level before. In the first level, its root's number."""
+    """The index of its parent in the level before."""
 
 
 class TreeMixer:
@@ -84,32 +85,24 @@ class TreeMixer:
     ) -> None:
         self.mixers, self._parents = mixers, _parents(depths)
         seams = _seams(self._parents, mixers.reach)
-        self._seams = torch.tensor(seams, dtype=torch.long, device=device)
-        self._windows = self.windows(seams).to(device)
+        self._seams = upload(torch.tensor(seams, dtype=torch.long), device)
+        self._windows = upload(self.windows(seams), device)
         is_padded = mixers.scan_kernel == "torch"
         limit = PADDED_SEGMENT.get(device.type, 64) if is_padded else len(depths)
         self.levels = _levels(self._parents, set(kept), limit)
         self.segments = _as_tensors(self.levels, len(depths), is_padded, device)
 
     def windows(self, tokens: Sequence[int]) -> Tensor:
-        """[reach + 1, tokens]: these tokens, after their ancestors, the oldest first.
-
-        What precedes the roots is counted down from -1, with `reach` places for each root.
-        """
-        parents, reach = self._parents, self.mixers.reach
-        roots = [token for token, parent in enumerate(parents) if parent < 0]
-        before = {root: -1 - number * reach for number, root in enumerate(roots)}
+        """[reach + 1, tokens]: these tokens after their ancestors, with -1 for none."""
         rows = [list(tokens)]
-        for _ in range(reach):
-            rows.append([t - 1 if t < 0 else before.get(t, parents[t]) for t in rows[-1]])
+        for _ in range(self.mixers.reach):
+            rows.append([-1 if token < 0 else self._parents[token] for token in rows[-1]])
         return torch.tensor(rows[::-1], dtype=torch.long)
 
-    def convolve(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None, before: Tensor | None = None
-    ) -> Tensor:
+    def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Convolves the flat row, and then again the few tokens whose ancestors lie elsewhere."""
         flat = convolve_row(input, weight, bias, self.mixers.conv_kernel)
-        windows = gather_windows(input, self._windows, before)
+        windows = gather_windows(input, self._windows)
         return flat.index_copy(0, self._seams, convolve_windows([*windows], weight, bias))
 
     def scan(self, inputs: ScanInputs) -> Tensor:
@@ -120,10 +113,8 @@ class TreeMixer:
         return self if min(len(self._seams), len(self.segments.table)) > 1 else None
 
 
-def gather_windows(input: Tensor, windows: Tensor, before: Tensor | None) -> Tensor:
-    """The inputs at `windows`. `before` is [roots, reach, channels], or None for zeros."""
-    if before is not None:
-        return torch.cat([input, before.flip(0).flatten(0, 1).to(input.dtype)])[windows]
+def gather_windows(input: Tensor, windows: Tensor) -> Tensor:
+    """The inputs at `windows`, and zeros at -1."""
     # Compiled for a CPU, the gradient of indexing adds in no fixed order. That of `gather` does.
     index = windows.clamp(min=0).view(-1, 1).expand(-1, input.shape[1])
     return input.gather(0, index).view(*windows.shape, -1) * (windows >= 0)[..., None]
@@ -151,13 +142,13 @@ def _seams(parents: list[int], reach: int) -> list[int]:
 
 def _levels(parents: list[int], kept: set[int], limit: int) -> list[list[Segment]]:
     """Cuts the tree into segments of at most `limit` tokens."""
-    num_children, num_roots = Counter(parents), 0
+    num_children = Counter(parents)
     levels: list[list[Segment]] = []
     # For each token, the segment that its children continue: its level, source and length so far.
     open_segments: list[tuple[int, int, int]] = []
     for token, parent in enumerate(parents):
-        level, source, length = (0, num_roots, 0) if parent < 0 else open_segments[parent]
-        num_roots, length = num_roots + (parent < 0), length + 1
+        level, source, length = (0, 0, 0) if parent < 0 else open_segments[parent]
+        length += 1
         is_shared = num_children[token] > 1 and length >= MIN_SHARED
         if is_shared or length == limit or token in kept or not num_children[token]:
             tokens = [token]
@@ -185,5 +176,7 @@ def _as_tensors(
             sources.append(source)
             table.append((level, len(own)))
     lengths = [length for _, length in table]
-    indices = [torch.tensor(values, device=device) for values in (tokens, places, sources, lengths)]
-    return Segments._make([*indices, torch.tensor(table, device="cpu")])
+    indices = [
+        upload(torch.tensor(values), device) for values in (tokens, places, sources, lengths)
+    ]
+    return Segments._make([*indices, torch.tensor(table)])

@@ -1,7 +1,7 @@
 """Which kernels a model runs on. Each is compared with plain torch, at the model's own shapes."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -52,18 +52,7 @@ def select_kernels(
 ) -> Kernels:
     """The fastest kernels that are right. `library` is what the setting `kernels` came to."""
     distinct = list(dict.fromkeys(shapes))
-
-    def passes(name: str, compare: Callable[..., None]) -> bool:
-        try:
-            with torch.enable_grad():
-                for shape in distinct:
-                    compare(shape, device, dtype)
-        except Exception as error:  # A compiler, a driver or a library can fail in any way.
-            reason = first_line(error)
-            log.warning(f"{name} cannot be used here ({reason}). Falling back to a slower kernel.")
-            return False
-        return True
-
+    passes = partial(kernel_passes, shapes=distinct, device=device, dtype=dtype)
     onednn = device.type == "cpu" and library == "onednn"
     paged = packs = "torch"
     if device.type == "cpu":
@@ -78,7 +67,28 @@ def select_kernels(
     return Kernels(onednn, paged, packs)
 
 
-def _random(device: torch.device, dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
+def kernel_passes(
+    name: str,
+    compare: Callable[..., None],
+    shapes: Iterable[object],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> bool:
+    """Whether `compare` accepts a kernel at all these shapes. If not, it warns."""
+    try:
+        with torch.enable_grad():
+            for shape in shapes:
+                compare(shape, device, dtype)
+    except Exception as error:  # A compiler, a driver or a library can fail in any way.
+        reason = first_line(error)
+        log.warning(f"{name} cannot be used here ({reason}). Falling back to a slower kernel.")
+        return False
+    return True
+
+
+def random_tensors(
+    device: torch.device, dtype: torch.dtype, *shapes: Sequence[int]
+) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
@@ -95,8 +105,8 @@ def _compare_paged(
 ) -> None:
     """Three rows of one prompt, one of another, and one of none."""
     cache_shape = 64, 2, shape.num_kv_heads, BLOCK_SIZE, shape.head_dim
-    query, cache = _random(device, dtype, (5, shape.num_heads, shape.head_dim), cache_shape)
-    [sinks] = _random(device, dtype, [shape.num_heads]) if shape.has_sinks else [None]
+    query, cache = random_tensors(device, dtype, (5, shape.num_heads, shape.head_dim), cache_shape)
+    [sinks] = random_tensors(device, dtype, [shape.num_heads]) if shape.has_sinks else [None]
     layer = Layer(shape.scale, shape.window, shape.softcap, sinks)
     cache = cache.float() if kernel == "sparse" else cache
     blocks = torch.randperm(60, generator=torch.Generator().manual_seed(0)).view(2, 5, 6)
@@ -113,8 +123,8 @@ def _compare_packs(
     tree = Tree([(0,) * 40 + (1,) * 10, (0,) * 40 + (2,) * 25])
     heads = shape.num_heads, shape.num_kv_heads, shape.num_kv_heads
     sizes = [(75, count, shape.head_dim) for count in heads]
-    sinks = _random(device, dtype, [shape.num_heads]) if shape.has_sinks else []
-    inputs = [tensor.requires_grad_() for tensor in _random(device, dtype, *sizes) + sinks]
+    sinks = random_tensors(device, dtype, [shape.num_heads]) if shape.has_sinks else []
+    inputs = [tensor.requires_grad_() for tensor in random_tensors(device, dtype, *sizes) + sinks]
     layer = Layer(shape.scale, shape.window and min(shape.window, 20), shape.softcap, *sinks)
 
     def results(name: str) -> list[Tensor]:

@@ -7,33 +7,18 @@ import pytest
 import torch
 from helpers.runs import RUN, column, contents
 from helpers.tiny import CPU, FAST, add_requests, make_engine, run_engine, save_tiny, token_ids
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ramet.config.run import LoraConfig
 from ramet.inference import build
 from ramet.inference.base import Distribution, Limits
 from ramet.inference.model_runner import ModelRunner
-from ramet.kernels import compiled, cpu
+from ramet.kernels import cpu
 from ramet.models import verify as probe
 from ramet.models.loading import load_policy
 from ramet.types import Example, GroupSampling
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9]]
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    """Has torch trace as ever, and run the trace in place of generating code. Counts the traces."""
-    counter, original = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: original(f, backend=counter, **options)
-    )
-    compiled.compiled.cache_clear()
-    torch.compiler.reset()
-    yield counter
-    compiled.compiled.cache_clear()
-    torch.compiler.reset()
 
 
 def scaled(engine, factor):

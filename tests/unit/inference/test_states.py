@@ -1,5 +1,7 @@
 """Recurrent states by seat, against whole sequences that are read one token at a time."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers.mixers import (
@@ -11,17 +13,25 @@ from helpers.mixers import (
     naive_scan,
     random_scan_inputs,
 )
-from helpers.tiny import CPU
+from helpers.tiny import (
+    CPU,
+    OVERLAPPING_PROMPTS,
+    make_engine,
+    naive_logprobs,
+    save_tiny,
+    stock_model,
+)
 
+from ramet.inference.base import Distribution, SamplingParams
 from ramet.inference.states import EMPTY_SEAT, SPARE_SEAT, RecurrentStates
+from ramet.inference.transformers import cache_bytes
 from ramet.kernels import recurrent
+from ramet.models.loading import load_policy
 
 
 @pytest.mark.parametrize("large_state", [1, 10**9])
 @pytest.mark.parametrize("is_delta_rule", [True, False])
-def test_states_go_on_through_prefills_forks_decoding_and_observations(
-    monkeypatch, is_delta_rule, large_state
-):
+def test_states_go_on_through_a_prefill_forks_and_decoding(monkeypatch, is_delta_rule, large_state):
     monkeypatch.setattr(recurrent, "LARGE_STATE", large_state)
     torch.manual_seed(0)
     states = RecurrentStates(make_mixers(is_delta_rule), CPU)
@@ -55,9 +65,56 @@ def test_states_go_on_through_prefills_forks_decoding_and_observations(
         seats = torch.tensor([*rows, SPARE_SEAT, SPARE_SEAT])
         read(states.for_decode(seats), tokens, rows.values())
 
-    # Observations of 1 and of 70 tokens, of which the second is saved in another seat.
-    rows = {4: [*rows[4], 120], 3: [*rows[2], *range(121, 191)], 2: rows[2]}
-    extension = states.for_prefill([0, *range(70)], {4: 0, 3: 70}, starts=[4, 2])
-    read(extension, list(range(120, 191)), [rows[4], rows[3]])
-    rows = {seat: [*row, 195 + seat] for seat, row in rows.items()}
-    read(states.for_decode(torch.tensor(list(rows))), [199, 198, 197], rows.values())
+
+@pytest.mark.parametrize("reads_late", [False, True])
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "nemotron_h"])
+def test_rows_keep_their_own_states_through_forks_preemption_and_turns(tmp_path, kind, reads_late):
+    path = save_tiny(tmp_path, kind)
+    policy = load_policy(path, CPU)
+    # Room for a few rows, and for the keys of fewer.
+    room = 8 * RecurrentStates(policy.mixers, CPU).seat_bytes + 30 * 2048
+    engine = make_engine(policy, rows=10, cache_bytes=room)
+    engine.reads_late = reads_late
+    prompts = [tuple(prompt) for prompt in OVERLAPPING_PROMPTS for _ in range(4)]
+    # At this temperature, a prompt's samples share a row for some tokens before they fork.
+    params = [
+        SamplingParams(70, (i,), Distribution(0.3), frozenset(range(0, 261, 64)), later_tokens=40)
+        for i in range(len(prompts))
+    ]
+
+    def turn():
+        for i, prompt in enumerate(prompts):
+            engine.add_request(i, prompt, params[i])
+        done = {}
+        for _ in range(9):
+            done |= engine.step()
+        engine.sleep()  # Every row is then recomputed, in whatever seat is free.
+        while len(done) < len(prompts):
+            done |= engine.step()
+        return [done[i] for i in range(len(prompts))]
+
+    for _ in range(2):
+        completions = turn()
+        contexts = [prompt + own.history for prompt, own in zip(prompts, params, strict=True)]
+        pairs = [(context, c.token_ids) for context, c in zip(contexts, completions, strict=True)]
+        with torch.no_grad():
+            wanted = torch.cat(naive_logprobs(stock_model(path), pairs, 0.3))
+        actual = torch.tensor([logprob for c in completions for logprob in c.logprobs])
+        torch.testing.assert_close(actual, wanted, atol=3e-4, rtol=0)
+        assert len({c.token_ids for c in completions}) > len({c.token_ids[0] for c in completions})
+        params = [
+            replace(own, history=(*c.token_ids, 7, 8, 9), max_tokens=12, later_tokens=0)
+            for own, c in zip(params, completions, strict=True)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "token_bytes", "state_bytes"),
+    [("llama", 256, 0), ("lfm2", 128, 32 * 3 * 4), ("qwen3_5_text", 128, (80 * 4 + 384) * 4)],
+)
+def test_generate_counts_keys_only_in_the_layers_that_have_them(
+    tmp_path, kind, token_bytes, state_bytes
+):
+    """A layer's keys and values are 2 heads of 8 numbers each."""
+    measured = cache_bytes(stock_model(save_tiny(tmp_path, kind)))
+    assert measured == (pytest.approx(state_bytes, abs=8), token_bytes)  # It also holds a count.
