@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import paged_cases
+from helpers import paged_cases, top_p_cases
 from helpers.runs import RUN, column, gain
 from helpers.tiny import (
     CPU,
@@ -18,6 +18,7 @@ from helpers.tiny import (
 
 from ramet.inference.base import Limits
 from ramet.inference.build import build_engine
+from ramet.inference.offload import Offloader
 from ramet.kernels import attention, tree
 from ramet.models.attention import TiledBackend, Tree
 from ramet.models.device import autocast, use_device
@@ -51,16 +52,43 @@ def test_triton_attention_equals_a_naive_one(dtype):
 
 
 @needs_gpu
-def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog):
-    path, limits = save_tiny(tmp_path, "qwen2"), Limits(24, 10**8, 64)
+def test_triton_attention_reads_an_fp8_cache():
+    if torch.cuda.get_device_capability(CUDA) < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    paged_cases.check("triton", "all", torch.bfloat16, CUDA, fp8=True)
+
+
+@needs_gpu
+def test_tritons_top_p_keeps_what_a_sort_keeps():
+    top_p_cases.check(CUDA)
+
+
+@needs_gpu
+def test_offloading_frees_the_card_and_changes_nothing(llama):
+    weights = torch.arange(2**24, device=CUDA)
+    offloader = Offloader(lambda: [weights], load_policy(llama, CUDA), lambda: 10**9)
+    before = torch.cuda.memory_allocated(CUDA)
+    offloader.offload()
+    assert before - torch.cuda.memory_allocated(CUDA) >= 8 * 2**24
+    offloader.restore()
+    assert torch.equal(weights, torch.arange(2**24, device=CUDA))
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
+def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog, kind):
+    """The first has a sliding layer, which keeps only its window in responses this long."""
+    path, limits = save_tiny(tmp_path, kind), Limits(24, 10**8, 64)
+    sampling = GroupSampling(8, 64, 0.6, top_p=0.9)
     policy = load_policy(path, CUDA)
     graphed = build_engine(policy.frozen_copy(), limits, None, compiles=True)
     eager = build_engine(policy.frozen_copy(), limits, None)
+    eager.reads_late = False
     assert graphed.runner.graphs is not None, caplog.text
     assert graphed.runner.model.compiled, caplog.text
     for version in range(3):
         actual, wanted = (
-            run_engine(e, OVERLAPPING_PROMPTS, GroupSampling(8, 40, 0.6)) for e in (graphed, eager)
+            run_engine(e, OVERLAPPING_PROMPTS, sampling) for e in (graphed, eager)
         )
         assert token_ids(actual) == token_ids(wanted)
         changed = [(name, weight * 1.1) for name, weight in eager.policy.weights().items()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.model_runner import ModelRunner
 from ramet.inference.offload import Offloader
-from ramet.inference.sampler import read_sampled
+from ramet.inference.sampler import split_sampled
 from ramet.inference.scheduler import Row, Scheduler, max_blocks, max_suffix_tokens
 from ramet.inference.states import FIRST_SEAT
 from ramet.models.device import GIGABYTE, Download, is_out_of_memory
@@ -154,10 +154,12 @@ class Engine:
         """
         if launched is None or not (running := [row for row in launched.rows if row.samples]):
             return []
-        choices, stops = read_sampled(launched.sampled.wait(), launched.max_samples), self._stops
-        for row, tokens, logprobs, entropy in zip(launched.rows, *choices, strict=True):
+        *by_row, entropies = split_sampled(launched.sampled.wait())
+        # A list for each row would be enough new objects to set off Python's garbage collector.
+        tokens, logprobs = (array.T[: launched.max_samples].tolist() for array in by_row)
+        for place, (row, entropy) in enumerate(zip(launched.rows, entropies.tolist(), strict=True)):
             for i, sample in enumerate(row.samples):
-                sample.append(tokens[i], logprobs[i], entropy, stops)
+                sample.append(tokens[i][place], logprobs[i][place], entropy, self._stops)
             self.generated += len(row.samples)
         return self.scheduler.advance(running)
 

@@ -48,14 +48,18 @@ def sample(logits: Tensor, uniforms: Tensor, distribution: Distribution) -> Tens
     return torch.cat([tokens.float(), logprobs.gather(1, tokens), entropy], 1)
 
 
-def read_sampled(sampled: Tensor, columns: int | None = None) -> SampledTokens:
-    """The result of `sample` on the host, for so many of each row's uniforms."""
+def split_sampled(sampled: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The result of `sample` on the host: the tokens, their log-probabilities and the entropies."""
     array = sampled.cpu().numpy()
     if np.isnan(array).any():
         raise DivergedError(NOT_FINITE)
     width = array.shape[1] // 2
-    tokens, logprobs = array[:, :width][:, :columns], array[:, width:-1][:, :columns]
-    return tokens.astype(np.int64).tolist(), logprobs.tolist(), array[:, -1].tolist()
+    return array[:, :width].astype(np.int64), array[:, width:-1], array[:, -1]
+
+
+def read_sampled(sampled: Tensor) -> SampledTokens:
+    tokens, logprobs, entropies = split_sampled(sampled)
+    return tokens.tolist(), logprobs.tolist(), entropies.tolist()
 
 
 def _pick_tokens(probs: Tensor, uniforms: Tensor) -> Tensor:
