@@ -9,7 +9,7 @@ from helpers.contract import WIDE_HEADS
 from helpers.experts import MIXTURES, save_mixture
 from helpers.quantized import save_fp8, save_wrapper
 from helpers.runs import RUN, assert_all_end, assert_loopback_only, column, gain, running, wait_for
-from helpers.tiny import STOCK, VOCABULARY, make_tokenizer, read_rows, save_tiny
+from helpers.tiny import VOCABULARY, make_tokenizer, read_rows, save_tiny
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -124,7 +124,15 @@ def test_it_is_sent_an_fp8_model_dequantised_and_without_a_wrapper(train, tmp_pa
     assert max(column("train/logprob_gap")) < 1e-3
 
 
-LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+CONV = {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 128}
+"""Published configs have these, which only vLLM reads."""
 ALL_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
 """Every token goes to every expert, so that rounding changes no choice."""
 
@@ -144,15 +152,13 @@ def save_with_images(path, kind, text_kind, **changes):
 
 FAMILIES = {
     "qwen3_moe": lambda path: save_mixture(path, **TINY | ALL_EXPERTS),
-    "lfm2": lambda path: save_tiny(path, "lfm2", **TINY),
-    "lfm2_moe": lambda path: save_mixture(path, "lfm2_moe", **TINY | ALL_EXPERTS),
+    "lfm2": lambda path: save_tiny(path, "lfm2", **TINY | CONV),
+    "lfm2_moe": lambda path: save_mixture(path, "lfm2_moe", **TINY | CONV | ALL_EXPERTS),
     "nemotron_h": lambda path: save_mixture(
         path, "nemotron_h", **TINY | ALL_EXPERTS, mamba_head_dim=32, ssm_state_size=32
     ),
     "gpt_oss": lambda path: save_mixture(path, "gpt_oss", **TINY, num_experts_per_tok=4),
-    "qwen3_5": lambda path: save_with_images(
-        path, "qwen3_5", "qwen3_5_text", **STOCK["qwen3_5_text"] | LINEAR
-    ),
+    "qwen3_5": lambda path: save_with_images(path, "qwen3_5", "qwen3_5_text", **LINEAR),
     "qwen3_5_moe": lambda path: save_with_images(
         path,
         "qwen3_5_moe",

@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 
 TIMEOUT = timedelta(minutes=30)
 HEADER_BYTES = 512
-"""A tensor's name and shape are sent ahead of it, as JSON that is padded to this length."""
+"""A tensor's name, shape and type are sent ahead of it, as JSON that is padded to this length."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +28,15 @@ class WeightStream:
     port: int | None
     receivers: int
     cuda: bool
-    dtype: torch.dtype
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         group = _join(self)
         device = "cuda" if self.cuda else "cpu"
         header = torch.empty(HEADER_BYTES, dtype=torch.uint8, device=device)
         while described := json.loads(bytes(_broadcast(group, header).tolist())):
-            name, shape = described
-            yield name, _broadcast(group, torch.empty(shape, dtype=self.dtype, device=device))
+            name, shape, dtype = described
+            weight = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            yield name, _broadcast(group, weight)
 
 
 class WeightSender:
@@ -50,7 +50,7 @@ class WeightSender:
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            self._send_header([name, list(weight.shape)])
+            self._send_header([name, list(weight.shape), str(weight.dtype).removeprefix("torch.")])
             _broadcast(self._group, weight.contiguous())
         self._send_header([])
 

@@ -319,12 +319,22 @@ def explaining_failure(model: str) -> Iterator[None]:
 
 @contextmanager
 def _undoing_global_changes() -> Iterator[None]:
-    """vLLM sets variables for its own workers, and on a CPU disables `torch.set_num_threads`."""
+    """vLLM sets variables for its own workers, and on a CPU disables `torch.set_num_threads`.
+
+    If it fails to start, it also leaves its process groups behind.
+    """
+    from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
+
+    has_ranks = distributed.is_initialized()
     environment = dict(os.environ)
     set_threads = torch.set_num_threads
     threads = torch.get_num_threads()
     try:
         yield
+    except Exception:
+        if not has_ranks:
+            cleanup_dist_env_and_memory()
+        raise
     finally:
         for name in ("LD_PRELOAD", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS"):
             os.environ.pop(name, None)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ramet.distributed.weight_sync import WeightSender
 from ramet.errors import ClusterError, first_line
 from ramet.launch.learner_rank import LearnerRank
+from ramet.models.device import Download
 from ramet.rollout.quota import Quota
 from ramet.rollout.replies import GroupReplies
 from ramet.rollout.worker import RolloutWorker
@@ -97,8 +98,10 @@ class ActorPool:
         """From their next orders on, the actors have the learner's present weights."""
         weights, dtype = rank.learner.full_weights(), rank.learner.runner.dtype
         # Ray shares arrays without copying them. numpy has no bfloat16, so they hold the bytes.
-        plain = {name: weight.to(dtype).contiguous().cpu() for name, weight in weights.items()}
-        self._weights = self._ray.put({n: w.view(torch.uint8).numpy() for n, w in plain.items()})
+        plain = {
+            n: Download(w.to(dtype).contiguous().view(torch.uint8)) for n, w in weights.items()
+        }
+        self._weights = self._ray.put({name: copy.wait().numpy() for name, copy in plain.items()})
 
     def submit(self, stream: Stream, requests: Sequence[GroupRequest]) -> None:
         with self._changed:

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import re
 import timeit
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -154,21 +156,43 @@ def _kernels(config: Config, precision: str, earlier: str | None) -> str:
 
 
 def _device(name: str) -> torch.device:
-    # Torch counts GPUs that it cannot use, if the driver is older than its build.
-    count, works = torch.cuda.device_count(), torch.cuda.is_available()
-    present = [f"cuda:{index}" for index in range(count)] if works else []
+    count = torch.cuda.device_count()
+    fault = _gpu_fault(name) if count and name.startswith(("auto", "cuda")) else None
+    usable = torch.cuda.is_available() and not fault
+    present = [f"cuda:{index}" for index in range(count)] if usable else []
     present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
-    if count and not works and name.startswith(("auto", "cuda")):
-        message = (
-            f"There is a GPU, but its driver does not run torch's build for CUDA "
-            f"{torch.version.cuda}. Update the driver, or install a torch for an older CUDA."
-        )
-        if name != "auto":
-            raise UsageError(message)
-        log.warning(f"{message} This run is on the CPU.")
+    if fault and name != "auto":
+        raise UsageError(fault)
+    if fault:
+        log.warning(f"{fault} This run is on the CPU.")
     name = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if name not in present:
         raise UsageError(
             f"torch finds no {name} device. Set device to one of: {', '.join(present)}."
         )
     return torch.device(name)
+
+
+def _gpu_fault(name: str) -> str | None:
+    """Why the GPU cannot be used, though torch counts it and may call it available."""
+    if not torch.cuda.is_available():
+        return (
+            f"There is a GPU, but its driver does not run torch's build for CUDA "
+            f"{torch.version.cuda}. Update the driver, or install a torch for an older CUDA."
+        )
+    index = int(name.partition(":")[2] or 0)
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not targets or index >= torch.cuda.device_count():
+        return None
+    with warnings.catch_warnings(action="ignore"):  # Torch has two long warnings of its own.
+        card = torch.cuda.get_device_capability(index)
+    built = [(kind, (int(major), int(minor))) for kind, major, minor in targets]
+    # Machine code runs on later cards of its generation, and PTX on all later cards.
+    if any(code <= card and (kind == "compute" or code[0] == card[0]) for kind, code in built):
+        return None
+    which = "an older" if card < min(code for _, code in built) else "a newer"
+    return (
+        f"This build of torch, for CUDA {torch.version.cuda}, has no code for the "
+        f"{torch.cuda.get_device_name(index)}, whose compute capability is {card[0]}.{card[1]}. "
+        f"Install a torch for {which} CUDA from pytorch.org, or choose another GPU."
+    )

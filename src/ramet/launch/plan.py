@@ -77,7 +77,8 @@ class MemoryPlan:
 
     def _cache_bytes(self, num_tokens: int) -> float:
         """What one sequence keeps: its keys and values, and a hybrid's recurrent state."""
-        element_bytes = 1 if self.config.rollout.kv_cache_dtype == "fp8" else self._dtype_bytes
+        element_bytes = FP32_BYTES if self._is_cpu else self._dtype_bytes
+        element_bytes = 1 if self.config.rollout.kv_cache_dtype == "fp8" else element_bytes
         kv_bytes = self.size.kv_elements(num_tokens) * element_bytes
         state_bytes = self.size.state_elements * FP32_BYTES
         return (kv_bytes + state_bytes) / self.config.rollout.tensor_parallel
@@ -125,6 +126,12 @@ class MemoryPlan:
         self.resident_bytes: float = learner_bytes + copy_bytes - self.external_engine_bytes
         self.gradient_bytes = num_trained * FP32_BYTES / self.ranks
         self.weight_bytes = self.resident_bytes + self.gradient_bytes
+        self._offloaded_bytes = 0.0
+        """What the native engine moves to main memory if its cache is short."""
+        if colocated and not self._engine.is_external and config.rollout.engine != "transformers":
+            shares_weights = self.precision == "fp32" and self.ranks == 1
+            staying_bytes = num_trained * FP32_BYTES if shares_weights else 0
+            self._offloaded_bytes = (trained_bytes + optimizer_bytes - staying_bytes) / self.ranks
         held_bytes = learner_bytes + copy_bytes if colocated else engine_bytes
         self.generation_bytes = self._overhead_bytes + held_bytes / config.rollout.tensor_parallel
 
@@ -178,7 +185,8 @@ class MemoryPlan:
 
     def num_cached_responses(self) -> int:
         """How many of the longest responses, each with its prompt, a GPU's cache has room for."""
-        cache_bytes = CACHE_SHARE * max(0.0, self._card_bytes - self.generation_bytes)
+        free_bytes = self._card_bytes - self.generation_bytes + self._offloaded_bytes
+        cache_bytes = CACHE_SHARE * max(0.0, free_bytes)
         return int(cache_bytes / self._cache_bytes(self._sequence_tokens))
 
     def written_cache_bytes(self, prompts: int, sampling: GroupSampling) -> float:

@@ -113,8 +113,11 @@ class RolloutActor:
         import ray
 
         if reference is not None and reference.hex() != self._weights_id:
-            dtype, arrays = self._setup.device_config.dtype, ray.get(reference)
-            weights = ((name, torch.tensor(data).view(dtype)) for name, data in arrays.items())
+            fitted, arrays = self._setup.device_config, ray.get(reference)
+            weights = (
+                (name, _upload(data, fitted.device).view(fitted.dtype))
+                for name, data in arrays.items()
+            )
             self._workers[Stream.TRAIN].engine.update_weights(weights)
             self._weights_id = reference.hex()
 
@@ -194,9 +197,16 @@ def start_actors(config: Config, setup: ModelSetup, objects: bytes) -> Iterator[
             place, port = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", None
         else:
             place, port = ray.util.get_node_ip_address(), 0
-        stream = WeightStream(place, port, len(workers) * split, cuda, fitted.dtype)
+        stream = WeightStream(place, port, len(workers) * split, cuda)
         sender = WeightSender(stream, fitted.device)
         yield stack.enter_context(closing(VllmActorPool(ray, workers, sender)))
+
+
+def _upload(data: Any, device: torch.device) -> torch.Tensor:
+    """Bytes from Ray's store. A GPU reads one pinned buffer while the next is filled."""
+    buffer = torch.empty(data.shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    buffer.numpy()[...] = data
+    return buffer.to(device, non_blocking=device.type == "cuda")
 
 
 def _visible_gpus(first: int, count: int) -> str:

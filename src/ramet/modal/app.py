@@ -18,19 +18,29 @@ from ramet.runs.atomic import writing_into
 RUNS_VOLUME, CACHE_VOLUME = "ramet-runs", "ramet-cache"
 RETRIES = 10
 """The most that Modal allows. Pre-emptions do not count against them."""
+CACHES = {
+    "HF_HOME": "huggingface",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "VLLM_CACHE_ROOT": "vllm",
+}
+"""The folders of the cache volume, by the variables that name them."""
+FLASHINFER_KERNELS = "python -m flashinfer download-kernels || echo 'vLLM will not use FlashInfer.'"
+"""Without nvcc, vLLM needs these. Its own command runs this one, but needs a GPU to start."""
 
 
 def build(launch: Launch) -> tuple[Any, Any, Any, Any]:
     """The app, and its functions: with GPUs, without, and for stages.
 
     Nothing is sent until the app runs."""
-    image = (
-        modal.Image.debian_slim()  # It has this Python, which the functions are pickled by.
-        .pip_install(*launch.packages())
-        .env({"HF_HOME": str(CACHE / "huggingface")})
-        # As a folder, since as Python source it would come without its recipes and templates.
-        .add_local_dir(Path(__file__).parents[1], "/root/ramet", ignore=["**/__pycache__"])
-    )
+    # It has this Python, which the functions are pickled by.
+    image = modal.Image.debian_slim().pip_install(*launch.packages())
+    if "vllm" in launch.extras:
+        image = image.run_commands(FLASHINFER_KERNELS)
+    # Only now, since a volume cannot be mounted on a folder that the build has written to.
+    image = image.env({name: str(CACHE / folder) for name, folder in CACHES.items()})
+    # As a folder, since as Python source it would come without its recipes and templates.
+    image = image.add_local_dir(Path(__file__).parents[1], "/root/ramet", ignore=["**/__pycache__"])
     for here, there in launch.uploads.items():
         image = (image.add_local_dir if Path(here).is_dir() else image.add_local_file)(here, there)
     volumes = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers.runs import RUN, column
 
-from ramet import load_config
+from ramet import UsageError, load_config
 from ramet.kernels import cpu
 from ramet.launch import device
 from ramet.launch.device import resolve_device_config
@@ -132,3 +132,27 @@ def test_a_gpu_whose_driver_is_too_old_and_mps_are_not_taken(train, monkeypatch,
     assert placed(monkeypatch, {}, device="auto").device.type == "cpu"
     assert "Update the driver" in caplog.text
     assert "Update the driver" in train("--device", "cuda", "--cluster.workers", 2, expect=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("capability", "ptx", "advice"),
+    [
+        ((7, 0), [], "an older"),
+        ((8, 9), [], ""),
+        ((12, 0), [], "a newer"),
+        ((12, 0), ["compute_90"], ""),
+    ],
+)
+def test_a_card_that_torch_has_no_code_for_is_named(monkeypatch, caplog, capability, ptx, advice):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_86", "sm_90a", *ptx])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla V100")
+    assert device._device("auto").type == ("cpu" if advice else "cuda")
+    if advice:
+        assert "This run is on the CPU" in caplog.text
+        with pytest.raises(
+            UsageError, match=f"no code for the Tesla V100.*torch for {advice} CUDA"
+        ):
+            device._device("cuda")

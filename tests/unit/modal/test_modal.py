@@ -95,6 +95,19 @@ def test_the_gpu_count_sets_the_ranks_and_the_container(planned):
     assert any(name.startswith("ray==") for name in sent.packages())
 
 
+def test_the_image_keeps_compiled_code_and_has_flashinfers_kernels_for_vllm(planned, monkeypatch):
+    steps = []
+    for name in ("run_commands", "env"):
+        record = lambda image, given: steps.append(given) or image  # noqa: E731
+        monkeypatch.setattr(app.modal.Image, name, record)
+    app.build(planned("my.toml", "--gpu", "L4"))
+    [variables] = steps
+    assert variables["TORCHINDUCTOR_CACHE_DIR"].startswith(f"{launch.CACHE}/")
+    app.build(planned("my.toml", "--gpu", "L4", "--rollout.engine", "vllm"))
+    assert "flashinfer download-kernels" in steps[1]
+    assert steps[2] == variables
+
+
 def test_each_of_several_training_files_is_uploaded(planned, command):
     shutil.copy("rows.jsonl", "more.jsonl")
     names = [str(Path(name).absolute()) for name in ("rows.jsonl", "more.jsonl")]
