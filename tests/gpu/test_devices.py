@@ -87,9 +87,7 @@ def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog, kind
     assert graphed.runner.graphs is not None, caplog.text
     assert graphed.runner.model.compiled, caplog.text
     for version in range(3):
-        actual, wanted = (
-            run_engine(e, OVERLAPPING_PROMPTS, sampling) for e in (graphed, eager)
-        )
+        actual, wanted = (run_engine(e, OVERLAPPING_PROMPTS, sampling) for e in (graphed, eager))
         assert token_ids(actual) == token_ids(wanted)
         changed = [(name, weight * 1.1) for name, weight in eager.policy.weights().items()]
         graphed.sleep() if version else graphed.free()

@@ -46,7 +46,7 @@ def partial(train, uneven):
     Path("game.py").write_text(GAME)
     Path("rare.py").write_text("def score(response, problem):\n    return float('a' in response)")
     flags = ["--model", uneven, "--rollout.partial=true", "--rollout.max-tokens", 24]
-    return lambda *more: train(*flags, "--cluster.staleness", 2, *more)
+    return lambda *more: train(*flags, *more)
 
 
 @pytest.fixture
@@ -121,4 +121,4 @@ def test_ray_workers_go_on_under_new_weights_and_evaluate_in_between(partial, tr
 
 
 def test_it_says_when_no_group_may_wait(partial):
-    assert "Raise cluster.staleness to 1" in partial("--cluster.staleness", 0, "--steps", 0)[1]
+    assert "rollout.partial has no effect" in partial("--cluster.staleness", 0, "--steps", 0)[1]

@@ -29,12 +29,6 @@ def config_warnings(config: Config) -> list[str]:
         warnings.append(f"k must be below rollout.samples, so it starts at {algorithm.k}.")
     if config.rollout.token_budget and is_scheduled(config):
         warnings.append("Schedules follow `steps`, so rollout.token_budget may cut them short.")
-    least_staleness = 2 if config.cluster.mode == "async" else 1
-    if config.rollout.partial and config.cluster.staleness < least_staleness:
-        warnings.append(
-            "rollout.partial has no effect, since no group may wait for a later step. Raise "
-            f"cluster.staleness to {least_staleness} or more."
-        )
     return warnings + eval_warnings(config)
 
 
@@ -94,7 +88,7 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "teacher.top_k teacher.alpha": teacher.loss == "top_k",
         "cluster.rollout_workers cluster.address": is_async,
         "cluster.staleness": is_async or config.rollout.partial,
-        "rollout.partial": not algorithm.supervised,
+        "rollout.partial": config.cluster.staleness and not algorithm.supervised,
         "rollout.importance rollout.importance_bounds": not algorithm.loss_row.reads_sampler,
         "log.project log.entity log.mode": "wandb" in config.log.to,
         "checkpoint.best_by": config.checkpoint.best,

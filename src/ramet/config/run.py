@@ -55,8 +55,8 @@ class ClusterConfig(Section):
     rollout_workers: Annotated[Count, FREE, RL] = 1
     """async: how many actors generate, each on a GPU of its own if the learner has one."""
     staleness: Annotated[Whole, RL] = 1
-    """async, and rollout.partial: the most steps by which the weights that sampled a token may be
-    behind the learner's."""
+    """async, and rollout.partial: by how many steps generation runs ahead of training. No token is
+    staler than that or, with rollout.partial, than one step more."""
     address: Annotated[str, FREE, RL] = ""
     """async: a Ray cluster to join, as HOST:PORT or auto. None given: a private one."""
 
@@ -89,7 +89,7 @@ class RolloutConfig(Section):
     in all. Use it to compare methods at an equal cost."""
     partial: Annotated[bool, RL] = False
     """Whether a step ends as soon as enough groups are complete. The others go on under the new
-    weights, and are trained on within cluster.staleness steps."""
+    weights, and are trained on at most cluster.staleness + 1 steps after they began."""
     max_turns: Count = 8
     """The most replies in an episode."""
     max_turn_tokens: Whole = 0

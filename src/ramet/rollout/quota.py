@@ -1,6 +1,5 @@
 """How many groups are under way, when enough have ended, and which of them are taken."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -20,11 +19,10 @@ class Lookahead:
 
     @classmethod
     def of(cls, prompts: int, staleness: int, *, is_async: bool, is_partial: bool) -> "Lookahead":
-        """Partial rollouts use half of the bound to run ahead, and half to let slow groups lag."""
-        if not is_partial:
-            return cls(staleness * prompts, staleness, False) if is_async else NO_LOOKAHEAD
-        during_update = prompts if is_async and staleness else 0
-        return cls(max(during_update, math.ceil(staleness * prompts / 2)), staleness, True)
+        """It runs `staleness` steps ahead, and partial rollouts let a group lag by one more."""
+        if not (is_async or is_partial):
+            return NO_LOOKAHEAD
+        return cls(staleness * prompts, staleness + 1 if is_partial else staleness, is_partial)
 
 
 NO_LOOKAHEAD = Lookahead(0, 0, is_partial=False)

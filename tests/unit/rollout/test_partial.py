@@ -1,10 +1,12 @@
 """The real buffer, worker and driver, with rollouts that go on under new weights."""
 
 import json
+import sys
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,12 +15,17 @@ from helpers.tiny import naive_logprobs, stock_model
 
 import ramet
 from ramet.curriculum.problem_sampler import ProblemSampler
+from ramet.errors import ClusterError
+from ramet.launch.actor_pool import ActorPool, Order, Report
+from ramet.launch.captured import Captured
 from ramet.launch.local import ModelSetup
+from ramet.launch.ray import RolloutActor
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.rollout.mix import open_mix
 from ramet.rollout.quota import Lookahead, Quota
 from ramet.trainer.objects import using_objects
 from ramet.types import Completion, GroupRequest, Problem, Stream
+from ramet.version import VERSION
 
 LENGTHS = {"quick": 3, "slow": 30}
 PROBLEMS = [
@@ -73,7 +80,7 @@ def model_setup(path, settings=(), **objects):
 def counting_buffer(setup, steps=12):
     config, engine = setup.config, Counting(setup.renderers[""].chat)
     sampler = ProblemSampler(PROBLEMS, ["default"], config.curriculum, config.prompting, seed=1)
-    lookahead = Lookahead.of(4, 2, is_async=False, is_partial=True)
+    lookahead = Lookahead.of(4, 1, is_async=False, is_partial=True)
     return RolloutBuffer(
         sampler, setup.build_rollouts(engine)[Stream.TRAIN], 4, 0, steps, lookahead
     )
@@ -207,3 +214,42 @@ def test_an_instance_is_not_used_again_before_the_reward_has_read_it(tmp_path):
     with model_setup(path, settings) as setup:
         batches = run(counting_buffer(setup), range(1, 13))
     assert {r.reward for batch in batches for group in batch for r in group.rollouts} == {1}
+
+
+def test_a_ray_actor_takes_weights_requests_and_an_evaluation_in_flight(llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get=lambda reference: {}))
+    monkeypatch.setattr("ramet.launch.ray.SLICE_SECONDS", 0)  # One decode step an order.
+    with model_setup(llama) as setup:
+        engine = Counting(setup.renderers[""].chat)
+        engine.update_weights = lambda weights: setattr(engine, "version", engine.version + 1)
+        actor = RolloutActor(setup.config, {}, {}, b"", {}, 1, None, VERSION)
+        actor._setup, actor._workers, actor._places = setup, setup.build_rollouts(engine), {}
+
+        def advance(orders, stream, weights, problem=None, number=0, wanted=()):
+            requests = [GroupRequest(problem, stream, number)] if problem else []
+            for _ in range(orders):
+                report = actor.advance(Order(stream, requests, wanted, weights)).release()
+                requests = []
+            return report, [group.rollouts[0].completion.logprobs for group in report.graded]
+
+        assert advance(10, Stream.TRAIN, b"first", PROBLEMS[-1])[0] == Report([], {0}, set())
+        assert advance(3, Stream.TRAIN, b"second", PROBLEMS[0], 1)[0] == Report([], {0, 1}, {1})
+        assert advance(1, Stream.TRAIN, b"second", wanted=[1])[1] == [(-2,) * 3]
+        assert advance(3, Stream.EVAL, b"third", PROBLEMS[0])[1] == [(-3,) * 3]
+        assert advance(17, Stream.TRAIN, b"third")[1] == [(-1,) * 10 + (-2,) * 3 + (-3,) * 17]
+
+
+def test_a_group_that_kills_every_actor_ends_the_run():
+    orders = []
+
+    def lose_all(order):
+        orders.append(order)
+        return Captured(Report([], set(), set()), {})
+
+    actor = SimpleNamespace(advance=SimpleNamespace(remote=lose_all))
+    request = GroupRequest(PROBLEMS[0], Stream.TRAIN, 0)
+    with closing(ActorPool(SimpleNamespace(get=list, kill=id), [actor])) as pool:
+        pool.submit(Stream.TRAIN, [request])
+        with pytest.raises(ClusterError, match="4 have died on the same prompts"):
+            pool.take(Stream.TRAIN, Quota.all_of([request]))
+    assert [order.requests for order in orders] == [[request]] * 4
