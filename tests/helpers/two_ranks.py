@@ -16,6 +16,7 @@ from torch import distributed
 from ramet import load_config
 from ramet.distributed.fsdp import full_tensor, to_local
 from ramet.distributed.group import WorkerGroup
+from ramet.inference.offload import Offloader
 from ramet.learner.build import build_learner
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.loading import build_policy, load_policy
@@ -69,7 +70,14 @@ def two_steps(path, settings, groups, workers):
             return step(lr)
 
         optimizer.step = watch
-    metrics = [learner.step(step, groups).metrics for step in (1, 2)]
+    metrics = [learner.step(1, groups).metrics]
+    if workers.size > 1:  # Its shards leave and come back, as they do for a large cache.
+        tensors = [tensor for part in learner.state_dict().values() for tensor in part.values()]
+        offloader = Offloader(lambda: tensors, load_policy(path, CPU), lambda: 10**9)
+        offloader.offload()
+        assert not any(to_local(tensor).untyped_storage().nbytes() for tensor in tensors)
+        offloader.restore()
+    metrics.append(learner.step(2, groups).metrics)
     held = sum(to_local(t).numel() for o in optimizers for t in o.state_dict().values())
     return gradients, metrics, held
 
