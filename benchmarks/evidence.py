@@ -10,6 +10,7 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -30,8 +31,11 @@ TITLES = {
     "distill": ("The teacher knows more", "Control: it does not"),
     "ppo": ("One token in 27 decides", "Control: one in 7 does"),
     "turns": ("Each of six turns is rewarded", "Control: the reward comes at the end"),
+    "partial": ("The short problems", "The long problems, one in eight"),
 }
-METRICS = {"eval/pass@1": "Held-out pass@1", "eval/reward": "Held-out reward"}
+MIXES = ("partial",)
+"""These have no control, and are judged on each of their two tasks."""
+METRICS = {"pass@1": "Held-out pass@1", "reward": "Held-out reward"}
 Settings = dict[str, float]
 
 
@@ -63,6 +67,10 @@ def summarise(study: Study) -> dict[str, Any]:
     return json.loads((study.out / "summary.json").read_text())
 
 
+def by_task(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*summary["tasks"].values()] if "tasks" in summary else [summary]
+
+
 def keep(name: str, value: dict[str, Any]) -> None:
     KEPT.mkdir(exist_ok=True)
     (KEPT / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
@@ -84,8 +92,9 @@ def tune(name: str, arm: str, stages: list[list[Settings]]) -> dict[str, float]:
         trials = {f"{arm}-{i}": best | change for i, change in enumerate(stage)}
         arms = {key: ramet.load_config(study.arms[arm], trial) for key, trial in trials.items()}
         out = Path("runs", "tuning", name, f"{arm}-{number}")
-        results = summarise(replace(study, arms=arms, out=out))["arms"]
-        scores |= {label(trial): round(results[key]["mean"], 4) for key, trial in trials.items()}
+        tasks = by_task(summarise(replace(study, arms=arms, out=out)))
+        for key, trial in trials.items():
+            scores[label(trial)] = round(fmean(task["arms"][key]["mean"] for task in tasks), 4)
         tried += trials.values()
     return scores
 
@@ -96,8 +105,8 @@ def tune_arms(method: str, name: str) -> dict[str, dict[str, float]]:
 
 
 def is_rival_first(summary: dict[str, Any]) -> bool:
-    """A study of one method has it first. One of several has their rival, GRPO, first."""
-    return summary["baseline"] == "grpo"
+    """A study of one method has it first. One of several has their rival first."""
+    return summary["baseline"] in ("grpo", "waiting")
 
 
 def draw_arms(axes: Axes, summary: dict[str, Any]) -> None:
@@ -110,14 +119,15 @@ def draw_arms(axes: Axes, summary: dict[str, Any]) -> None:
         axes.text(arm["mean"], row - 0.15, f"{arm['mean']:.2f}", ha="center", fontsize=9)
     axes.set_yticks(range(len(summary["arms"])), list(summary["arms"]))
     axes.set(xlim=(-0.05, 1.05), ylim=(len(summary["arms"]) - 0.5, -0.6))
-    axes.set_xlabel(METRICS[summary["metric"]])
+    axes.set_xlabel(METRICS[summary["metric"].rpartition("/")[2]])
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw(method: str, names: list[str]) -> None:
     figure = Figure(figsize=(9, 2.7), layout="constrained")
-    for axes, name, title in zip(figure.subplots(1, 2), names, TITLES[method], strict=True):
-        summary = json.loads((KEPT / f"{name}.json").read_text())
+    summaries = (json.loads((KEPT / f"{name}.json").read_text()) for name in names)
+    panels = [task for summary in summaries for task in by_task(summary)]
+    for axes, summary, title in zip(figure.subplots(1, 2), panels, TITLES[method], strict=True):
         draw_arms(axes, summary)
         axes.set_title(title, fontsize=11)
         for arm, result in list(summary["arms"].items())[1:]:
@@ -127,7 +137,7 @@ def draw(method: str, names: list[str]) -> None:
                 method_arm, rival = rival, method_arm
                 ends = [-ends[0], -ends[2], -ends[1]]
             change = "{:+.2f} ({:+.2f} to {:+.2f})".format(*ends)
-            print(f"{name:27} {method_arm:10} minus {rival:13} {change}")
+            print(f"{title:42} {method_arm:12} minus {rival:13} {change}")
     figure.savefig(IMAGES / f"{method}.png", dpi=110)
 
 
@@ -140,7 +150,7 @@ def main() -> None:
     parser.add_argument("--draw", action="store_true")
     options = parser.parse_args()
     for method in options.methods:
-        names = [f"testbed_{method}", f"testbed_{method}_control"]
+        names = [f"testbed_{method}", *([] if method in MIXES else [f"testbed_{method}_control"])]
         if options.tune:
             keep(f"tuning_{method}", {name: tune_arms(method, name) for name in names})
             continue
