@@ -13,7 +13,12 @@ from ramet.models.linear import CpuLinear
 from ramet.models.lora import plain_adapter
 from ramet.models.policy import Policy
 
-FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    ("w1", "w3"),
+)
 """Layers that read the same input, by the names that most architectures give them."""
 LARGEST_PACKED_BASE = 10**9
 """In bytes. A packed copy takes the place of gradients, but an adapter's base has none."""

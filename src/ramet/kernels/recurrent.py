@@ -20,7 +20,7 @@ from ramet.kernels.compiled import custom_op
 from ramet.kernels.cpu import fastest_fp32
 
 LARGE_STATE = 2**15
-"""From so many numbers in a row's state, a CPU loops over rows faster than it copies them."""
+"""From so many numbers in a row's state, a CPU loops over seats faster than it copies them."""
 LOG_NEGLIGIBLE = -30.0
 """A smaller decay counts as 0. Its products would be denormal numbers, which a CPU is slow on."""
 
@@ -65,42 +65,44 @@ def step(inputs: ScanInputs, states: Tensor, alias: Tensor, seats: Tensor) -> Te
     `alias` is another tensor on the memory of `states`. The compiler would copy what it both reads
     and writes by index, and with two tensors it makes a single pass.
     """
-    query, key, value, log_decay, beta = inputs.ungrouped()
-    query, key, update = query.float(), key.float(), value.float()
-    decay = log_decay.exp()[..., None]
-    erased = None
-    if beta is not None:
-        update, erased = beta[..., None] * update, beta[..., None] * decay * key
     if states.is_cpu and not torch.compiler.is_compiling() and states[0].numel() >= LARGE_STATE:
-        return _step_by_rows(query, key, update, decay, erased, states, seats).to(value.dtype)
-    state = alias[seats]
-    read = (state * query[:, :, None]).sum(-1)
-    if erased is not None:
-        update = update - (state * erased[:, :, None]).sum(-1)
+        return _step_by_runs(inputs, states, seats)
+    inputs = inputs.ungrouped()
+    state = alias[seats] * inputs.log_decay.exp()[..., None, None]
+    by_query, by_key = ((state * x.float()[:, :, None]).sum(-1) for x in inputs[:2])
+    update, output = _update_and_output(inputs, by_query, by_key)
     # The write must depend on every read, for nothing else keeps the compiler to that order.
-    update = torch.where(read.isnan(), read, update)
-    states[seats] = decay[..., None] * state + update[..., None] * key[:, :, None]
-    return (decay * read + update * (query * key).sum(-1, keepdim=True)).to(value.dtype)
+    update = torch.where(by_query.isnan(), by_query, update)
+    states[seats] = state + update[..., None] * inputs.key[:, :, None]
+    return output
 
 
-def _step_by_rows(
-    query: Tensor,
-    key: Tensor,
-    update: Tensor,
-    decay: Tensor,
-    erased: Tensor | None,
-    states: Tensor,
-    seats: Tensor,
-) -> Tensor:
-    """Each row's state is changed where it lies, while it is in the processor's cache."""
+def _step_by_runs(inputs: ScanInputs, states: Tensor, seats: Tensor) -> Tensor:
+    """Changes each run of neighbouring seats where it lies, with no copy."""
+    seats, order = seats.sort()
+    tensors = [tensor[order] for tensor in inputs.ungrouped().tensors()]
+    runs = [list(run) for _, run in groupby(enumerate(seats.tolist()), lambda x: x[1] - x[0])]
     outputs = []
-    for row, seat in enumerate(seats.tolist()):
-        state, new = states[seat], update[row, :, None]
-        if erased is not None:
-            new = new.baddbmm(erased[row, :, None], state.mT, alpha=-1)
-        state.mul_(decay[row, :, None]).addcmul_(new.mT, key[row, :, None])
-        outputs.append(query[row, :, None].bmm(state.mT))
-    return torch.stack(outputs).squeeze(2)
+    for run in runs:
+        row, seat = run[0]
+        part = ScanInputs(*(tensor[row : row + len(run)] for tensor in tensors))
+        state = states[seat : seat + len(run)].mul_(part.log_decay.exp()[..., None, None])
+        by_query, by_key = (torch.stack(part[:2], 2).float() @ state.mT).unbind(2)
+        update, output = _update_and_output(part, by_query, by_key)
+        state.addcmul_(update[..., None], part.key.float()[:, :, None])
+        outputs.append(output)
+    return torch.cat(outputs)[order.argsort()]
+
+
+def _update_and_output(
+    inputs: ScanInputs, by_query: Tensor, by_key: Tensor
+) -> tuple[Tensor, Tensor]:
+    """From the products of the decayed state with the query and with the key."""
+    update = inputs.value.float()
+    if inputs.beta is not None:
+        update = inputs.beta[..., None] * (update - by_key)
+    overlap = (inputs.query.float() * inputs.key).sum(-1, keepdim=True)
+    return update, (by_query + overlap * update).to(inputs.value.dtype)
 
 
 def tree_scan(inputs: ScanInputs, segments: Segments, kernel: str) -> Tensor:

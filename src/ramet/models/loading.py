@@ -38,6 +38,7 @@ from ramet.models.lora import (
     read_adapter,
 )
 from ramet.models.mixer_selection import select_mixer_kernels
+from ramet.models.mixers import reference_kernels
 from ramet.models.nf4 import keep_four_bit, quantize, quantize_experts
 from ramet.models.policy import Policy
 from ramet.models.quantized import check_unscaled, dequantized, take_quantization
@@ -297,6 +298,7 @@ def _check_wrapper(architecture: Architecture, device: torch.device) -> None:
     with (
         stand_in_weights(model, device, torch.float32),
         stand_in_weights(wrapper, device, torch.float32),
+        reference_kernels(model),
     ):
         weights = dict(model.named_parameters(remove_duplicate=False))
         names = {name: _unwrapped(name) for name, _ in wrapper.named_parameters()}
@@ -375,7 +377,8 @@ def build_policy(
         if adds_adapter:
             add_adapter(model, lora, seed)
         policy = Policy(model)
-        use_grouped_experts(model)
+        with reference_kernels(model):
+            use_grouped_experts(model)
         watch_routers(model)
         if reason := enable_fast_path(policy):
             log.warning(

@@ -125,8 +125,9 @@ def install_hooks(model: nn.Module) -> list[_Hook]:
 
 
 @contextmanager
-def reference_kernels(hooks: list[_Hook]) -> Iterator[None]:
+def reference_kernels(model: nn.Module) -> Iterator[None]:
     """Has the stock model use its plain torch functions. A library's round too much to compare."""
+    hooks = install_hooks(model)
     chosen = [hook.stock for hook in hooks]
     for hook in hooks:
         if isinstance(hook.stock, nn.Module):  # The package `kernels` has wrapped it once more.

@@ -81,16 +81,16 @@ def enable_fast_path(policy: Policy) -> str | None:
     tokens = random_tokens(policy.vocabulary, 20)
     # Two sequences that part after a common prefix, and a shorter one that shares nothing.
     sequences = [tokens[:8], tokens[:4] + tokens[8:12], tokens[14:]]
-    hooks = install_hooks(model)
+    has_hooks = bool(install_hooks(model))
     try:
         # Eager attention is the reference because SDPA leaves out soft-capping.
         model.set_attn_implementation("eager")
-        with reference_kernels(hooks):
+        with reference_kernels(model):
             expected = [_row_logits(policy, sequence) for sequence in sequences]
             _separate_head(policy, sequences[0], expected[0])
-        _check_layer_types(model, bool(hooks))
+        _check_layer_types(model, has_hooks)
         model.set_attn_implementation(IMPLEMENTATION)
-        policy.attention, policy.mixers = _check_tree(policy, sequences, expected, bool(hooks))
+        policy.attention, policy.mixers = _check_tree(policy, sequences, expected, has_hooks)
     except Exception as error:  # An unknown architecture can fail under the hook in any way.
         model.set_attn_implementation(stock)
         return str(error) if isinstance(error, _MismatchError) else first_line(error)
