@@ -16,7 +16,7 @@ from ramet.models.policy import Policy
 FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),
-    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    ("in_proj_qkv", "in_proj_b", "in_proj_a"),
     ("w1", "w3"),
 )
 """Layers that read the same input, by the names that most architectures give them."""

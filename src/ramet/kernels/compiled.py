@@ -34,15 +34,16 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return graph
 
 
-def custom_op(fake: Callable[..., Any]) -> Callable[[F], F]:
+def custom_op(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
     """Makes a function one operation, of which the compiler sees only `fake`'s empty result.
 
-    It has no gradient, and a call costs less than one of `torch.library.custom_op`.
+    It has no gradient, and a call costs less than one of `torch.library.custom_op`. `mutates` names
+    the arguments that it changes in place.
     """
 
     def register(function: F) -> F:
         name = f"ramet::{function.__name__}"
-        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=mutates))
         torch.library.impl(name, "default", function)
         torch.library.register_fake(name, fake)
         return cast(F, getattr(torch.ops.ramet, function.__name__).default)

@@ -28,7 +28,8 @@ def convolve_row(input: Tensor, weight: Tensor, bias: Tensor | None, kernel: str
 
 def convolve_windows(inputs: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
     """The convolution at some tokens, from the inputs up to each of them, the oldest first."""
-    taps = weight.float().T.contiguous()
+    # The compiler would see through a transposition, and then leave the loop unvectorised.
+    taps = torch.stack(weight.float().unbind(1))
     result = inputs[-1] * taps[-1]
     for back in range(2, len(taps) + 1):
         result = result.addcmul(inputs[-back], taps[-back])

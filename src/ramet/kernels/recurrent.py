@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ramet.kernels.compiled import custom_op
+from ramet.kernels.compiled import compiled, custom_op
 from ramet.kernels.cpu import fastest_fp32
 
 LARGE_STATE = 2**15
@@ -65,15 +65,36 @@ def step(inputs: ScanInputs, states: Tensor, alias: Tensor, seats: Tensor) -> Te
     `alias` is another tensor on the memory of `states`. The compiler would copy what it both reads
     and writes by index, and with two tensors it makes a single pass.
     """
-    if states.is_cpu and not torch.compiler.is_compiling() and states[0].numel() >= LARGE_STATE:
+    if torch.compiler.is_compiling():
+        return _compiled_step(inputs.tensors(), states, alias, seats)
+    if states.is_cpu and states[0].numel() >= LARGE_STATE:
         return _step_by_runs(inputs, states, seats)
+    return _step_by_index(inputs, states, alias, seats)
+
+
+@custom_op(lambda inputs, *_: inputs[2].new_empty(inputs[2].shape), mutates=("states",))
+def _compiled_step(inputs: list[Tensor], states: Tensor, alias: Tensor, seats: Tensor) -> Tensor:
+    """Compiled apart from its layer, in which the write would be put off to a second pass."""
+    output: Tensor = compiled(_step_of_fixed_size)(ScanInputs(*inputs), states, alias, seats)
+    return output.contiguous()
+
+
+def _step_of_fixed_size(inputs: ScanInputs, states: Tensor, alias: Tensor, seats: Tensor) -> Tensor:
+    """The compiler joins the loops over a state only if it knows their lengths."""
+    for tensor in (states, alias):
+        for dim in (1, 2, 3):
+            torch._dynamo.mark_static(tensor, dim)
+    return _step_by_index(inputs, states, alias, seats)
+
+
+def _step_by_index(inputs: ScanInputs, states: Tensor, alias: Tensor, seats: Tensor) -> Tensor:
     inputs = inputs.ungrouped()
-    state = alias[seats] * inputs.log_decay.exp()[..., None, None]
-    by_query, by_key = ((state * x.float()[:, :, None]).sum(-1) for x in inputs[:2])
+    state, decay = alias[seats], inputs.log_decay.exp()[..., None]
+    by_query, by_key = (decay * (state * x[:, :, None]).sum(-1) for x in inputs[:2])
     update, output = _update_and_output(inputs, by_query, by_key)
     # The write must depend on every read, for nothing else keeps the compiler to that order.
     update = torch.where(by_query.isnan(), by_query, update)
-    states[seats] = state + update[..., None] * inputs.key[:, :, None]
+    states[seats] = decay[..., None] * state + update[..., None] * inputs.key[:, :, None]
     return output
 
 
