@@ -32,7 +32,7 @@ needs_gpu = pytest.mark.skipif(not GPUS, reason="no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss", "nemotron_h"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_logprobs_and_gradients_equal_stock_on_the_cpu(tmp_path, device, kind):
     path = save_tiny(tmp_path, kind)
@@ -96,9 +96,10 @@ def test_cuda_graphs_give_eagers_tokens_through_an_update(tmp_path, caplog, kind
 
 
 @needs_gpu
-def test_the_compiled_update_in_bf16_follows_stock(tmp_path, caplog):
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
+def test_the_compiled_update_in_bf16_follows_stock(tmp_path, caplog, kind):
     use_device(CUDA)
-    path = save_tiny(tmp_path, "qwen2")
+    path = save_tiny(tmp_path, kind)
     policy = load_policy(path, CUDA, dtype=torch.bfloat16)
     assert policy.kernels.packs == "varlen", caplog.text
     assert enable_compiling(policy, torch.bfloat16) is None

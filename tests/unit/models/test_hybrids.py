@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers.mixers import at, naive_convolution, naive_scan
+from helpers.runs import RUN, column, contents
 from helpers.tiny import (
     CPU,
     HYBRID,
@@ -24,6 +25,7 @@ from helpers.tiny import (
     thorough,
     token_ids,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ramet.config.run import LoraConfig
 from ramet.inference.base import Limits
@@ -126,6 +128,17 @@ def test_compiled_layers_serve_every_tree_and_bucket(tmp_path, compilations, cap
     assert compilations.frame_count == frames
 
 
+def test_replayed_traces_move_each_state_once_a_step(tmp_path):
+    """Like a CUDA graph, a trace holds its buffers and runs none of our Python."""
+    path, sampling = save_tiny(tmp_path, "qwen3_5_text"), GroupSampling(2, 12)
+    graphed, eager = (make_engine(load_policy(path, CPU), rows=4) for _ in range(2))
+    graphed.runner.graphs = lambda: lambda work: make_fx(lambda: work())()
+    graphed.reads_late = True
+    actual, wanted = (run_engine(e, OVERLAPPING_PROMPTS, sampling) for e in (graphed, eager))
+    assert token_ids(actual) == token_ids(wanted)
+    assert all(bucket.replay for bucket in graphed.runner._buckets.values())
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_decoding_reads_no_value_on_the_host(tmp_path, kind):
     """A meta tensor has no values, so asking for one raises."""
@@ -163,6 +176,22 @@ def test_a_mixer_that_no_hook_reaches_falls_back(tmp_path, monkeypatch, caplog, 
     )
     assert reason in caplog.text
     assert_like_stock(policy, path, [[1, 2, 3], [4]], GroupSampling(2, 3), pack_tokens=9, atol=1e-4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h"])
+def test_a_compiled_run_takes_eagers_steps_and_resumes_exactly(train, kind):
+    """With the real compiler, which decides the order in which a state is read and written."""
+    flags = ["--model", save_tiny("hybrid", kind), "--rollout.max-tokens", 40, "--eval.every", 0]
+    _, err = train(*flags, "--rollout.compile", "true", "--steps", 2, "--out", "whole")
+    assert "cannot be" not in err
+    for steps in (1, 2):
+        train(*flags, "--rollout.compile", "true", "--steps", steps)
+    assert contents(RUN) == contents(RUN.with_name("whole"))
+    assert max(column("train/logprob_gap")) < 1e-5
+    train(*flags, "--steps", 1, "--out", "eager")
+    for name in ("train/reward", "train/grad_norm"):
+        assert column(name)[0] == pytest.approx(column(name, RUN.with_name("eager"))[0], rel=1e-4)
 
 
 def test_a_flat_row_is_refused_without_a_mixer(tmp_path):
