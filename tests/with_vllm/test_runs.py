@@ -180,3 +180,20 @@ def test_it_serves_hybrids_experts_and_models_that_also_read_images(train, famil
     assert column("train/grad_norm")[0] > 0
     print("GAP", column("train/logprob_gap"))
     assert max(column("train/logprob_gap")) < 0.03
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_partial_rollouts_go_on_under_new_weights(train, mode):
+    if not CPU and mode == "async" and torch.cuda.device_count() < 2:
+        pytest.skip("fewer than 2 GPUs")
+    uneven = flags(generation={"eos_token_id": [0, *range(200, 240)]})
+    train(*uneven, "--rollout.partial=true", "--rollout.max-tokens", 24, "--cluster.mode", mode)
+    assert 0 < max(column("train/staleness")) <= 2
+    assert min(column("train/grad_norm")) > 0
+    assert column("train/logprob_gap")[0] < 1e-3
+    if mode == "sync":
+        state = json.loads((RUN / "checkpoints" / "step-2" / "state.json").read_text())
+        replies = [
+            r for group in state["carried"].values() for log in group["replies"] for r in log
+        ]
+        assert any(reply["token_ids"] and not reply["is_finished"] for reply in replies)
