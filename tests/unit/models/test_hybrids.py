@@ -103,13 +103,16 @@ def test_bf16_with_checkpointing_follows_fp32(tmp_path, kind):
     assert (rounded - exact).norm() < 0.2 * exact.norm()
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", thorough("lfm2"), thorough("nemotron_h")])
-def test_compiled_layers_serve_every_tree_and_bucket(tmp_path, compilations, caplog, kind):
+@pytest.mark.parametrize(
+    ("kind", "rank"),
+    [("qwen3_5_text", 0), *(pytest.param(k, 2, marks=pytest.mark.thorough) for k in FAMILIES)],
+)
+def test_compiled_layers_serve_every_tree_and_bucket(tmp_path, compilations, caplog, kind, rank):
     types = HYBRID[kind].get("layer_types")
     path = save_tiny(
         tmp_path, kind, **({"layer_types": 2 * types, "num_hidden_layers": 4} if types else {})
     )
-    policy = load_policy(path, CPU, LoraConfig(rank=2))
+    policy = load_policy(path, CPU, LoraConfig(rank=rank))
     shaken(policy)
     eager = make_engine(policy.frozen_copy())
     engine = build_engine(policy.frozen_copy(), Limits(64, 10**8, 64), None, compiles=True)
