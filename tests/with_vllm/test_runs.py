@@ -13,6 +13,8 @@ from helpers.tiny import VOCABULARY, make_tokenizer, read_rows, save_tiny
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from ramet.metrics.health import GAPS
+
 CPU = not torch.cuda.is_available()
 TINY = WIDE_HEADS | {"initializer_range": 0.1}
 
@@ -157,6 +159,14 @@ FAMILIES = {
     "nemotron_h": lambda path: save_mixture(
         path, "nemotron_h", **TINY | ALL_EXPERTS, mamba_head_dim=32, ssm_state_size=32
     ),
+    "nemotron_h_dense": lambda path: save_mixture(
+        path,
+        "nemotron_h",
+        **TINY,
+        layers_block_type=["mamba", "attention", "mlp"],
+        mamba_head_dim=32,
+        ssm_state_size=32,
+    ),
     "gpt_oss": lambda path: save_mixture(path, "gpt_oss", **TINY, num_experts_per_tok=4),
     "qwen3_5": lambda path: save_with_images(path, "qwen3_5", "qwen3_5_text", **LINEAR),
     "qwen3_5_moe": lambda path: save_with_images(
@@ -173,13 +183,34 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_it_serves_hybrids_experts_and_models_that_also_read_images(train, family):
+NOT_ON_A_CPU = {
+    "lfm2": "even from the files, its CPU build gives other logits in the attention layers",
+    "lfm2_moe": "as for lfm2",
+    "nemotron_h": "its CPU build has only gated experts",
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "rank"), [*((family, 0) for family in FAMILIES), ("qwen3_moe", 4)]
+)
+def test_it_serves_hybrids_experts_and_models_that_also_read_images(train, family, rank):
+    if CPU and family in NOT_ON_A_CPU:
+        pytest.skip(NOT_ON_A_CPU[family])
     model = FAMILIES[family](Path("family").absolute())
-    train(*flags(), "--model", model, "--precision", "bf16", "--steps", 3, "--eval.every", 0)
+    more = ["--precision", "bf16", "--steps", 3, "--eval.every", 0, "--lora.rank", rank]
+    train(*flags(), "--model", model, *more)
     assert column("train/grad_norm")[0] > 0
-    print("GAP", column("train/logprob_gap"))
-    assert max(column("train/logprob_gap")) < 0.03
+    assert max(column("train/logprob_gap")) < GAPS["bf16"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "engine"),
+    [("bloom", {}, "vllm"), ("codegen", {"rotary_dim": 8}, "transformers")],
+)
+def test_auto_takes_it_where_it_can_stand_in_for_generate(train, kind, sizes, engine):
+    train(*flags(kind, **sizes), "--rollout.engine", "auto", "--steps", 2, "--eval.every", 0)
+    assert json.loads((RUN / "run.json").read_text())["resolved"]["rollout.engine"] == engine
+    assert max(column("train/logprob_gap")) < 1e-3
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import groupby
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -40,6 +41,8 @@ DEFAULTS = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 """Variables of vLLM's, for which the user's own values are kept."""
+COPIED_DIRECTLY = {"gpt_oss": (".experts.", ".sinks")}
+"""By the type of model, parts of the names of weights that vLLM copies without a loader."""
 
 
 def import_vllm(device: torch.device) -> Any:
@@ -160,7 +163,7 @@ class VllmEngine:
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """With tensor parallelism, `weights` is sent to each of vLLM's processes and read there."""
         self._preempt_all()
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self._llm.collective_rpc(_reload, args=(weights,))
         self._llm.apply_model(_repack)
         self._llm.reset_prefix_cache()
 
@@ -287,6 +290,17 @@ def _temper_logits(temperature: float, model: Any) -> None:
         return None if logits is None else logits.float() / temperature
 
     model.compute_logits = compute_logits
+
+
+def _reload(worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """vLLM's reloading sees only what goes through a weight's loader, and some weights do not."""
+    direct = COPIED_DIRECTLY.get(worker.model_config.hf_text_config.model_type, ())
+    for is_direct, run in groupby(weights, lambda pair: any(part in pair[0] for part in direct)):
+        if is_direct:
+            with torch.no_grad():
+                worker.get_model().load_weights(run)
+        else:
+            worker.reload_weights(weights_iterator=run)
 
 
 def _repack(model: Any) -> None:

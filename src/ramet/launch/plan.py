@@ -161,7 +161,10 @@ class MemoryPlan:
         """What rollout.max_rows, rollout.cache_gb and optim.pack_tokens come to."""
         rollout, pack_tokens = self.config.rollout, self.config.optim.pack_tokens
         # Every pack computes its prompt again, so it should hold several responses.
-        auto = Limits(256, 2 * GIGABYTE, min(max(768, 5 * rollout.max_tokens), 2048))
+        cpu_pack_tokens = min(max(768, 5 * rollout.max_tokens), 2048)
+        # It also reads all the experts' weights, of which each of its tokens uses only some.
+        cpu_pack_tokens *= min(self.size.parameters // self.size.active_parameters, 4)
+        auto = Limits(256, 2 * GIGABYTE, cpu_pack_tokens)
         auto = auto if self._is_cpu else self._gpu_limits()
         return Limits(
             auto.max_rows if rollout.max_rows == "auto" else rollout.max_rows,

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _grouped_mm
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ramet.errors import first_line
+from ramet.models.grouped import grouped_product
 from ramet.models.selection import require_close
 
 log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "ramet"
 RANK_MULTIPLE = 8
-"""A grouped product needs rows that are a multiple of 16 bytes long."""
+"""On a GPU, a grouped product needs rows that are a multiple of 16 bytes long."""
 
 Adapter = tuple[Tensor, Tensor, float]
 """A and B as peft stores them, and the scale."""
@@ -72,7 +72,8 @@ def _forward(
 ) -> Tensor:
     """No shape depends on the routing, so it can be compiled, and be part of a CUDA graph."""
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    is_mixed = not hidden.is_meta and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if is_mixed else hidden.dtype
     # There is a row for each token and each of its experts, and the rows are sorted by expert.
     num_tokens, top_k = top_k_index.shape
     chosen, order = top_k_index.flatten().sort(stable=True)
@@ -80,7 +81,8 @@ def _forward(
     ends = torch.searchsorted(chosen, every, right=True, out_int32=True)
 
     def project(name: str, rows: Tensor) -> Tensor:
-        result = _product(rows, getattr(experts, name), ends, experts.is_transposed)
+        weight = getattr(experts, name)
+        result = grouped_product(rows, weight, ends, is_transposed=experts.is_transposed)
         if experts.has_bias:
             result = result + getattr(experts, f"{name}_bias").to(dtype).index_select(0, chosen)
         if adapters and name in adapters:
@@ -97,21 +99,6 @@ def _forward(
     return (by_token * top_k_weights.to(by_token.dtype)[..., None]).sum(1).to(hidden.dtype)
 
 
-def _product(rows: Tensor, weight: Any, ends: Tensor, is_transposed: bool) -> Tensor:
-    """Each row times its expert's matrix. `weight` is a tensor or an `Nf4Weight`."""
-
-    def multiply(rows: Tensor) -> Tensor:
-        matrices = weight.to(rows.dtype)
-        return _grouped_mm(rows, matrices if is_transposed else matrices.mT, ends)
-
-    is_ready = isinstance(weight, Tensor) and weight.dtype == rows.dtype
-    if is_ready or not torch.is_grad_enabled():
-        return multiply(rows)
-    # The backward pass converts the weight again, or every layer's copy would be held until then.
-    result: Tensor = checkpoint(multiply, rows, use_reentrant=False, preserve_rng_state=False)
-    return result
-
-
 def _adapter_product(rows: Tensor, adapter: Adapter, ends: Tensor) -> Tensor:
     """Two thin products. peft would add the adapter into a copy of every expert at each call."""
     lora_a, lora_b, scale = adapter
@@ -119,7 +106,8 @@ def _adapter_product(rows: Tensor, adapter: Adapter, ends: Tensor) -> Tensor:
     missing = -up.shape[1] % RANK_MULTIPLE
     down = pad(down.to(rows.dtype), (0, missing)).contiguous()
     up = pad(up.to(rows.dtype), (0, 0, 0, missing)).contiguous()
-    return _grouped_mm(_grouped_mm(rows, down, ends), up, ends)
+    thin = grouped_product(rows, down, ends, is_transposed=True)
+    return grouped_product(thin, up, ends, is_transposed=True)
 
 
 def by_expert(lora_a: Tensor, lora_b: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:

@@ -9,13 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers.experts import save_mixture
 from helpers.runs import RUN, contents
-from helpers.tiny import write_rows
-from transformers import Qwen3Config
+from helpers.tiny import stock_model, write_rows
+from transformers import Qwen3Config, Qwen3MoeConfig
 
 from ramet import UsageError, load_config
 from ramet.launch import local
 from ramet.launch.device import resolve_device_config
+from ramet.launch.gpus import Card
+from ramet.launch.plan import MemoryPlan
 from ramet.models import layers
 from ramet.models.loading import read_size
 
@@ -126,3 +129,40 @@ def test_a_4_bit_checkpoint_under_an_adapter_is_planned_in_4_bits(four_b):
     config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     config.save_pretrained(four_b)
     assert resident({"lora.rank": 8}) == rounded < dense / 2
+
+
+def planned_on(path, gigabytes, settings):
+    config = load_config({"rollout.max_tokens": 8192}, settings)
+    size = read_size(str(path), trusted=False, targets=config.lora.targets)
+    return MemoryPlan(config, Card("GPU", gigabytes), size, "bf16", 1, 0, 0)
+
+
+def test_a_mixture_is_planned_by_its_active_size_and_its_experts_in_4_bits(tmp_path):
+    """Qwen3-30B-A3B, whose makers count 30.5 billion parameters, and 3.3 active."""
+    sizes = {"num_hidden_layers": 48, "head_dim": 128, "hidden_size": 2048, "num_experts": 128}
+    Qwen3MoeConfig(**sizes, moe_intermediate_size=768).save_pretrained(tmp_path)
+    attention = {"lora.rank": 16, "lora.targets": ["q_proj", "v_proj"]}
+    plan = planned_on(tmp_path, 80, attention)
+    assert (plan.size.parameters, plan.size.active_parameters) == pytest.approx(
+        (30.5e9, 3.3e9), rel=0.02
+    )
+    assert plan.weight_bytes == pytest.approx(2 * 30.5e9, rel=0.03)
+    rounded = planned_on(tmp_path, 80, attention | {"lora.quantize": "nf4"})
+    assert rounded.weight_bytes == pytest.approx(0.5625 * 29.9e9 + 2 * 0.62e9 + 1.3e9, rel=0.02)
+    on_experts = planned_on(tmp_path, 80, {"lora.rank": 16}).weight_bytes - plan.weight_bytes
+    adapted = 48 * 128 * 16 * (2 * (2048 + 1536) + 768 + 2048)  # Gate and up each have the rank.
+    assert on_experts == pytest.approx(18 * adapted, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "nemotron_h", "lfm2_moe", "gpt_oss"])
+def test_a_sequences_cache_is_what_transformers_keeps(tmp_path, kind):
+    """Its cache has a further position of each convolution, and one fewer of each window."""
+    path = save_mixture(tmp_path, kind)
+    size, held = read_size(path, trusted=False), {"keys": 0, "states": 0}
+    for layer in stock_model(path)(torch.arange(40)[None], use_cache=True).past_key_values.layers:
+        if (keys := getattr(layer, "keys", None)) is not None and keys.numel():
+            held["keys"] += 2 * keys[0, :, 0].numel() * (keys.shape[2] + layer.is_sliding)
+        for name, dropped in (("conv_states", 1), ("recurrent_states", 0)):
+            states = (s for s in getattr(layer, name, {}).values() if s is not None)
+            held["states"] += sum(state[..., dropped:].numel() for state in states)
+    assert {"keys": size.kv_elements(40), "states": size.state_elements} == held

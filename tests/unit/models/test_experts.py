@@ -1,5 +1,7 @@
 """Mixtures of experts: how they are read, what they compute in, and their adapters."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -8,20 +10,29 @@ from helpers.quantized import rewrite
 from helpers.tiny import (
     CPU,
     PROMPTS,
+    add_requests,
     assert_like_stock,
     assert_same_gradients,
+    make_engine,
     naive_logprobs,
     shaken,
     stock_model,
 )
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from ramet import UsageError
 from ramet.config.run import LoraConfig
+from ramet.inference.base import Distribution, Limits
+from ramet.inference.build import build_engine
+from ramet.inference.model_runner import ModelRunner
 from ramet.models import loading
 from ramet.models.device import autocast
+from ramet.models.grouped import grouped_product
 from ramet.models.loading import build_policy, checkpoint_weights, load_policy, read_size
+from ramet.models.selection import require_close
+from ramet.models.verify import enable_compiling
 from ramet.models.weights import FileTensor
 from ramet.types import Example, GroupSampling
 
@@ -92,8 +103,8 @@ class GroupedProducts(TorchDispatchMode):
         self.dtypes = set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if "grouped_mm" in function.__name__:
-            self.dtypes |= {args[0].dtype, args[1].dtype}
+        if re.match("_grouped_mm|multiply_groups", function.__name__):
+            self.dtypes.add(args[0].dtype)
         return function(*args, **kwargs or {})
 
 
@@ -111,8 +122,27 @@ def test_fp32_experts_compute_in_bf16(tmp_path):
         assert (gradient - wanted[name]).norm() < 0.1 * wanted[name].norm(), name
 
 
-def test_experts_that_no_grouped_product_takes_run_on_their_own_code(tmp_path, caplog):
-    path = save_mixture(tmp_path, moe_intermediate_size=7)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_gpus_product_is_each_rows_own_and_keeps_no_rounded_copy(monkeypatch, is_transposed):
+    """torch's kernel also runs on a CPU. The second expert has no row."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    rows, weight = torch.randn(7, 16).bfloat16(), torch.randn(3, 16, 16, requires_grad=True)
+    ends, saved = torch.tensor([3, 3, 7], dtype=torch.int32), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        actual = grouped_product(rows, weight, ends, is_transposed=is_transposed)
+    matrices = (weight if is_transposed else weight.mT)[[0, 0, 0, 2, 2, 2, 2]]
+    wanted = torch.einsum("ri,rio->ro", rows.float(), matrices)
+    assert actual.dtype == torch.bfloat16
+    assert all(tensor.ndim < 3 for tensor in saved)
+    results = [
+        (x.float(), *torch.autograd.grad(x.square().sum(), weight)) for x in (actual, wanted)
+    ]
+    require_close(*results, 0.02)
+
+
+def test_experts_whose_own_code_computes_something_else_keep_it(tmp_path, caplog, monkeypatch):
+    path = save_mixture(tmp_path)
+    monkeypatch.setattr(Qwen3MoeExperts, "_apply_gate", lambda self, rows: rows[:, :16])
     actual = logprobs(load_policy(path, CPU))
     torch.testing.assert_close(actual, stock_logprobs(stock_model(path)), atol=1e-4, rtol=0)
     assert "experts run on transformers' slower code" in caplog.text
@@ -158,3 +188,34 @@ def test_nf4_holds_the_experts_in_4_bits_and_no_expanded_copy_for_the_backward_p
         experts(hidden, choices, torch.ones(5, 2)).sum().backward()
     assert hidden.grad.any()
     assert max(tensor.numel() for tensor in saved) < 4 * 16 * 32
+
+
+@pytest.mark.parametrize(
+    ("lora", "dtype"),
+    [
+        (LoraConfig(), torch.bfloat16),
+        pytest.param(LoraConfig(rank=2), torch.bfloat16, marks=pytest.mark.thorough),
+        pytest.param(LoraConfig(rank=2, quantize="nf4"), torch.float32, marks=pytest.mark.thorough),
+    ],
+)
+def test_both_passes_are_compiled(tmp_path, compilations, caplog, lora, dtype):
+    policy = load_policy(save_mixture(tmp_path, num_experts_per_tok=4), CPU, lora, dtype=dtype)
+    shaken(policy)
+    engine = build_engine(policy.frozen_copy(dtype), Limits(8, 10**8, 64), None, compiles=True)
+    assert engine.runner.model.compiled, caplog.text
+    assert enable_compiling(policy, dtype) is None
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_the_decode_step_reads_no_value_as_a_cuda_graph_needs(tmp_path, rank):
+    """A meta tensor has no values, so asking for one raises."""
+    policy = load_policy(save_mixture(tmp_path), CPU, LoraConfig(rank=rank))
+    engine = make_engine(policy)
+    add_requests(engine, PROMPTS, GroupSampling(2, 9))
+    engine.step()
+    message = next(iter(engine.runner._buckets.values())).message.to("meta")
+    runner = ModelRunner(policy.frozen_copy(torch.bfloat16).to("meta"), Limits(9, 0, 64))
+    runner.allocate(9, 9)
+    with torch.no_grad(), GroupedProducts() as products:
+        runner.decode(runner.tables.decode_inputs(message), Distribution())
+    assert products.dtypes == {torch.bfloat16}
