@@ -86,7 +86,7 @@ def main(folder):
     torch.set_num_threads(1)
     path = save_tiny(folder / "model", tie_word_embeddings=True)
     paths = dict.fromkeys(CASES, path) | {
-        "experts": save_mixture(folder / "experts", num_experts=5)
+        "experts": save_mixture(folder / "experts", num_experts=6)
     }
     paths["hybrid"] = save_tiny(folder / "hybrid", "qwen3_5_text")
     groups = {name: groups_of(paths[name], rewards) for name, (_, rewards) in CASES.items()}
