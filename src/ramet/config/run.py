@@ -112,7 +112,8 @@ class RolloutConfig(Section):
     and mask leaves it out of the update."""
     engine: Annotated[Literal["auto", "native", "transformers", "vllm"], FREE] = "auto"
     """What generates: ramet's own engine, `generate` of transformers, or vLLM, which needs the
-    extra `vllm`. auto: native where the model allows it, else transformers."""
+    extra `vllm`. auto: native where the model allows it, else vLLM if that is installed and can
+    serve the model, else transformers; on a resume, what the run began with."""
     importance: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
         "token_truncate"
     )
@@ -170,8 +171,8 @@ class OptimConfig(Section):
     auto: where the longest response would otherwise leave less than a tenth of the memory free."""
     pack_tokens: Annotated[Count | Auto, FREE] = "auto"
     """Tokens in one forward pass. It trades memory for speed and leaves the gradient as it is.
-    auto: 512 to 16,384 by the memory that the weights leave on a GPU; else five
-    times rollout.max_tokens, from 768 to 2,048."""
+    auto: 512 to 16,384 by the memory that the weights leave on a GPU; else five times
+    rollout.max_tokens, from 768 to 2,048, and up to four times that for a mixture of experts."""
 
     def updates_a_step(self) -> int:
         return self.minibatches * self.epochs
@@ -190,8 +191,8 @@ class LoraConfig(Section):
     dropout: Beta = 0.0
     """The share of the adapter's inputs that each update drops. Sampling drops none."""
     quantize: Literal["off", "nf4"] = "off"
-    """nf4 stores the frozen linear layers in 4 bits, as QLoRA does. It needs the extra
-    `bitsandbytes`."""
+    """nf4 stores the frozen linear layers and experts in 4 bits, as QLoRA does. It needs the
+    extra `bitsandbytes`."""
 
 
 class WarmstartConfig(Section):

@@ -13,7 +13,7 @@ from ramet.launch.local import ModelSetup
 from ramet.metrics.console import quietly
 from ramet.models.loading import base_of, read_architecture, read_model_info
 from ramet.models.lora import merge_adapter
-from ramet.models.nf4 import BLOCK, quantizable_layers
+from ramet.models.nf4 import round_base
 from ramet.models.saving import load_stock_model, save_model
 from ramet.runs.atomic import MODEL_WEIGHTS, add_dependant, dependants, is_foreign, writing_into
 from ramet.runs.lineage import remember
@@ -79,8 +79,8 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
     is_rounded = config.lora.quantize != "off"
     if is_adapter and merge:
         files = read_architecture(info.name, trusted=config.trust_remote_code)
-        if is_rounded and not files.quantization.get("load_in_4bit"):
-            _round_base(model)
+        if is_rounded:
+            round_base(model, linear_layers=not files.quantization.get("load_in_4bit"))
         model = merge_adapter(model)
     elif is_adapter and is_rounded:
         log.warning("The adapter was trained on a 4-bit base. Load that in nf4, or merge it.")
@@ -96,15 +96,6 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
             log.info("%s is yours or has been edited, so it is kept as it is.", out / CARD)
     if is_adapter and not merge:
         add_dependant(Path(info.name), out)
-
-
-def _round_base(model: Any) -> None:
-    """Gives the layers under an adapter the 4-bit values that it was trained against."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    for layer in quantizable_layers(model).values():
-        packed, state = quantize_4bit(layer.weight.data, blocksize=BLOCK, quant_type="nf4")
-        layer.weight.data = dequantize_4bit(packed, state)
 
 
 def _usage(config: Config) -> dict[str, Any]:
