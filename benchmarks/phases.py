@@ -18,6 +18,7 @@ from ramet.inference.model_runner import ModelRunner, PrefillBackend
 from ramet.kernels.cpu import matmul
 from ramet.learner.learner import Learner
 from ramet.models.policy import Policy
+from ramet.rollout.buffer import RolloutBuffer
 
 
 def processor(dtype: torch.dtype) -> dict[str, float]:
@@ -41,7 +42,7 @@ def counted(file: Path, arguments: list[str]) -> int:
         ModelRunner.step,
         Learner.step,
     )
-    sizes = {}
+    sizes, starts, next_batch = {}, [], RolloutBuffer.next_batch
 
     def count_hidden(policy, inputs):
         if not sizes:  # The first call is the probe's, on the model as it was loaded.
@@ -59,10 +60,16 @@ def counted(file: Path, arguments: list[str]) -> int:
         prefill(runner, prefills)
         steps[-1]["prefill"]["seconds"] += time.perf_counter() - start
 
-    def count_decode(runner, groups):
-        rows = sum(len(group.rows) for group in groups)
-        steps[-1]["decode"].append((2 * sizes["all"] * rows, sizes["all"] * runner.dtype.itemsize))
-        return decode(runner, groups)
+    def count_decode(runner, rows):
+        weights = sizes["all"]
+        steps[-1]["decode"].append((2 * weights * len(rows), weights * runner.dtype.itemsize))
+        return decode(runner, rows)
+
+    def note_start(buffer, number):
+        if number == 1:  # What came before was the probes' work.
+            steps[0] = {"prefill": Counter(), "decode": [], "update": 0}
+        starts.append(time.time())
+        return next_batch(buffer, number)
 
     def end_step(learner, number, groups):
         update = step(learner, number, groups)
@@ -79,8 +86,9 @@ def counted(file: Path, arguments: list[str]) -> int:
 
     Policy.hidden, Learner.step = count_hidden, end_step
     ModelRunner.prefill, ModelRunner.step = time_prefill, count_decode
+    RolloutBuffer.next_batch = note_start
     code = main(arguments)
-    file.write_text(json.dumps(steps[:-1]))
+    file.write_text(json.dumps({"steps": steps[:-1], "first_step": starts[0]}))
     return code
 
 

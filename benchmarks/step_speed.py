@@ -34,8 +34,8 @@ class Measurement:
     seconds: list[float]
     tokens: list[float]
     peak_gb: float
-    other_seconds: float = 0.0
-    """Outside the steps: to start, to compile and to save."""
+    start_seconds: float = 0.0
+    """From the command to the first step."""
 
     @property
     def step(self) -> float:
@@ -53,10 +53,10 @@ WORKLOADS = {
 }
 
 
-def run(command: list[object], log: Path) -> float:
+def run(command: list[object], log: Path, env: dict[str, str] | None = None) -> float:
     """Runs a command to its end, and returns its peak resident memory in GB."""
     with log.open("w") as file:
-        process = subprocess.Popen([str(part) for part in command], stdout=file, stderr=file)
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=env)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command[0]} failed:\n{log.read_text()[-3000:]}")
@@ -86,37 +86,47 @@ def ramet_flags(data: Path, workload: Workload, steps: int, folder: Path) -> lis
 
 
 def measure_ramet(
-    data: Path, workload: Workload, steps: int, folder: Path, *flags: str
+    data: Path,
+    workload: Workload,
+    steps: int,
+    folder: Path,
+    *flags: str,
+    source: Path | None = None,
 ) -> Measurement:
-    command = [sys.executable, HERE / "phases.py", folder / "phases.json", "train", *flags]
+    """`source` is the src/ of another commit, whose phases are not counted."""
+    phases, env = folder / "phases.json", source and os.environ | {"PYTHONPATH": str(source)}
+    command = [sys.executable, *(("-m", "ramet") if source else (HERE / "phases.py", phases))]
+    command += ["train", *ramet_flags(data, workload, steps, folder), *flags]
     folder.mkdir(exist_ok=True)
-    start = time.perf_counter()
-    peak = run([*command, *ramet_flags(data, workload, steps, folder)], folder / "ramet.log")
-    whole = time.perf_counter() - start
+    start = time.time()
+    peak = run(command, folder / "ramet.log", env)
     rows = read_lines(folder / "ramet" / "metrics.jsonl")[1:]
-    if any(row["train/dead_groups"] for row in rows):
+    if any(row.get("train/dead_groups") for row in rows):
         sys.exit("A group had equal rewards and was skipped, which would flatter ramet.")
     seconds, tokens = ([row[key] for row in rows] for key in ("time/step", "tokens/completion"))
-    return Measurement(seconds, tokens, peak, whole - sum(seconds))
+    first_step = start if source else json.loads(phases.read_text())["first_step"]
+    return Measurement(seconds, tokens, peak, first_step - start)
 
 
 def measure_trl(
-    python: str, workload: Workload, steps: int, folder: Path, precision: str
+    python: str, workload: Workload, steps: int, folder: Path, precision: str, **job: object
 ) -> Measurement:
     """TRL gets the rendered prompts that ramet has just trained on, in the same order."""
     files = [folder / "ramet" / "rollouts" / f"train-{step}.jsonl" for step in range(1, steps + 1)]
-    texts = [row["prompt"] for file in files for row in read_lines(file)[:: workload.samples]]
-    job = {
-        "model": MODEL,
-        "steps": steps,
-        "texts": texts,
-        "cpu": True,
-        "bf16": precision == "bf16",
-        **asdict(workload),
-    }
-    (folder / "job.json").write_text(json.dumps(job))
+    rows = (row for file in filter(Path.exists, files) for row in read_lines(file))
+    texts = [row["prompt"] for row in rows][:: workload.samples]
+    job = {"model": MODEL, "steps": steps, "texts": texts, "cpu": True} | asdict(workload) | job
+    (folder / "job.json").write_text(json.dumps(job | {"bf16": precision == "bf16"}))
+    start = time.time()
     peak = run([python, HERE / "trl_grpo.py", folder], folder / "trl.log")
-    return Measurement(**json.loads((folder / "trl.json").read_text()), peak_gb=peak)
+    timed = json.loads((folder / "trl.json").read_text())
+    return Measurement(timed["seconds"], timed["tokens"], peak, timed["first_step"] - start)
+
+
+def source_of(commit: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=HERE.parent)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder / "src"
 
 
 def measure_llama(python: str, program: str, workload: Workload, folder: Path) -> float:
@@ -147,7 +157,7 @@ def report_against(ramet: Measurement, trl: Measurement) -> None:
     print(
         f"  {speed:.2f} times TRL's speed ({speed * ramet.generated / trl.generated:.2f} a "
         f"generated token), in {ramet.peak_gb / trl.peak_gb:.2f} of its peak memory\n"
-        f"  {ramet.other_seconds:.0f} s outside the steps"
+        f"  {ramet.start_seconds:.0f} s to the first step, against {trl.start_seconds:.0f}"
     )
 
 
@@ -161,7 +171,7 @@ def report_generation(folder: Path, llama: float) -> None:
 
 def report_shares(folder: Path, limits: dict[str, float]) -> None:
     """A decode step is bound by its products or by reading the weights, whichever is slower."""
-    steps = json.loads((folder / "phases.json").read_text())[UNTIMED_STEPS:]
+    steps = json.loads((folder / "phases.json").read_text())["steps"][UNTIMED_STEPS:]
     rows = timed_rows(folder)
     rate, bandwidth = limits["flops"], limits["bytes"]
     prefill = fmean(step["prefill"]["seconds"] for step in steps)
@@ -191,15 +201,17 @@ def report_check(flags: list[str], real: Measurement) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that the tests use")
-    parser.add_argument("--trl-python", required=True, help="the Python of an environment with TRL")
+    parser.add_argument("--trl-python", help="the Python of an environment with TRL")
+    parser.add_argument("--against", metavar="COMMIT", help="also time that commit of ramet")
+    parser.add_argument("--model", default=MODEL, help="such as a folder from random_models.py")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, choices=range(1, 21), default=3, metavar="TIMED")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--llama", metavar="PROGRAM", help="llama.cpp's llama-batched-bench")
     parser.add_argument("--check", action="store_true", help="compare what `ramet check` expects")
     options = parser.parse_args()
-    if options.llama and options.precision != "fp32":
-        parser.error("llama.cpp is compared in fp32 only")
+    if options.llama and (options.precision, options.model) != ("fp32", MODEL):
+        parser.error("llama.cpp is compared only in fp32, on the default model")
     data, steps, precision = options.data, UNTIMED_STEPS + options.steps, options.precision
     limits = json.loads(subprocess.check_output([sys.executable, HERE / "phases.py", precision]))
     print(f"This processor: {limits['flops'] / 1e9:.0f} GFLOP/s, {limits['bytes'] / 1e9:.1f} GB/s")
@@ -207,25 +219,33 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             workload, python = WORKLOADS[name], options.trl_python
             eager, compiled = Path(scratch, "eager"), Path(scratch, "compiled")
+            common = [f"--model={options.model}", f"--precision={precision}"]
             flags = {
-                folder: [f"--precision={precision}", f"--rollout.compile={setting}"]
-                for folder, setting in ((eager, "false"), (compiled, "true"))
+                f: [*common, f"--rollout.compile={str(f == compiled).lower()}"]
+                for f in (eager, compiled)
             }
             # An empty cache, so that the time of compiling is that of a first run.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "kernels"))
-            runs = {
-                f: measure_ramet(data, workload, steps, f, *extra) for f, extra in flags.items()
-            }
-            llama = options.llama and measure_llama(python, options.llama, workload, eager)
-            trl = measure_trl(python, workload, steps, eager, precision)
+            source = options.against and source_of(options.against, Path(scratch))
             print(f"\n{name}, in {precision}")
-            report("TRL", trl)
-            for folder, measured in runs.items():
-                report(f"ramet, {folder.name}", measured)
-                report_against(measured, trl)
-                if llama:
-                    report_generation(folder, llama)
+            runs = {}
+            for folder, extra in flags.items():
+                runs[folder] = measure_ramet(data, workload, steps, folder, *extra)
+                report(f"ramet, {folder.name}", runs[folder])
                 report_shares(folder, limits)
+                if source:
+                    other = folder.with_suffix(".other")
+                    before = measure_ramet(data, workload, steps, other, *extra, source=source)
+                    report(f"{options.against}, {folder.name}", before)
+            llama = options.llama and measure_llama(python, options.llama, workload, eager)
+            if python:
+                trl = measure_trl(python, workload, steps, eager, precision, model=options.model)
+                report("TRL", trl)
+                for folder, measured in runs.items():
+                    print(f"ramet, {folder.name}:")
+                    report_against(measured, trl)
+                    if llama:
+                        report_generation(folder, llama)
             if options.check:
                 new = ramet_flags(data, workload, steps, Path(scratch, "new"))
                 report_check([*new, *flags[eager]], runs[eager])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.model_runner import ModelRunner
-from ramet.inference.offload import Offloader
+from ramet.inference.offload import Offloader, WeightMirror
 from ramet.inference.sampler import split_sampled
 from ramet.inference.scheduler import Row, Scheduler, max_blocks, max_suffix_tokens
 from ramet.inference.states import FIRST_SEAT
@@ -61,6 +61,7 @@ class Engine:
         for the host. A row that has stopped is then computed once more."""
         self.offloader: Offloader | None = None
         """Makes room for the cache, if the engine has a learner beside it."""
+        self.mirror: WeightMirror | None = None
         self._stops = StopTexts(detokenize)
         self._unread: Launched | None = None
         self._refreshed = False
@@ -113,7 +114,10 @@ class Engine:
         if self._has_offloaded():  # The weights may be among what was moved.
             self.free()
         self.scheduler.preempt_all()
-        self.policy.update(weights)
+        if self.mirror is None:
+            self.policy.update(weights)
+        else:
+            self.mirror.source = list(weights)
         self._refreshed = False
 
     def sleep(self) -> None:
@@ -128,6 +132,8 @@ class Engine:
         self.scheduler.resize(0, 0)
         for projection in self.runner.projections:
             projection.packed = None
+        if self.mirror is not None:
+            self.mirror.empty()
         self._at_budget = self._refreshed = False
 
     def abort(self) -> None:
@@ -165,6 +171,8 @@ class Engine:
 
     @torch.no_grad()
     def _refresh(self) -> None:
+        if self.mirror is not None:
+            self.mirror.fill()
         decode_steps = max(sample.params.max_tokens for sample in self.scheduler.waiting)
         # Compiled code is for packed weights or for plain ones, so it always has the former.
         pack = self.runner.model.compiled or decode_steps >= WORTH_PACKING

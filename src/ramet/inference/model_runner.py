@@ -234,7 +234,8 @@ class ModelRunner:
     def decode(self, inputs: DecodeInputs, distribution: Distribution) -> Tensor:
         """The decode step, from tokens to sampled tokens. It reads no value on the host."""
         logits = self.model.logits(self._hidden(inputs, DecodeBackend))
-        choose = compiled(sample) if self.model.compiled else sample
+        # On a CPU, torch's own softmax is faster than the compiler's.
+        choose = compiled(sample) if self.model.compiled and not logits.is_cpu else sample
         return choose(logits, inputs.uniforms, distribution)
 
     def _hidden(self, inputs: DecodeInputs, kind: type[DecodeBackend]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Lends the learner's memory on a GPU to the cache, while the engine generates."""
+"""The engine and the learner take turns, so each can lend its memory to the other."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -62,3 +62,27 @@ class Offloader:
                 room_bytes -= pinned_bytes
                 movable.append(storage)
         return movable
+
+
+class WeightMirror:
+    """An engine's copy of the trained weights on a CPU, which takes no memory while it sleeps.
+
+    The copy may be used only between `fill` and `empty`.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.source: list[tuple[str, Tensor]] = []
+        """The learner's own tensors. They must not change before the engine's next update."""
+        storages = (weight.untyped_storage() for weight in policy.weights().values())
+        self._storages = [(storage, storage.nbytes()) for storage in storages]
+
+    def fill(self) -> None:
+        for storage, nbytes in self._storages:
+            if not storage.nbytes():
+                storage.resize_(nbytes)
+        self._policy.update(self.source)
+
+    def empty(self) -> None:
+        for storage, _ in self._storages if self.source else ():
+            storage.resize_(0)

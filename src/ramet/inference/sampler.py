@@ -36,9 +36,8 @@ def sample(logits: Tensor, uniforms: Tensor, distribution: Distribution) -> Tens
     """
     if distribution.temperature not in (0, 1):
         logits = logits / distribution.temperature
-    logprobs = logits.log_softmax(-1)
-    probs = logprobs.exp()
-    entropy = -(probs * logprobs.clamp(min=-1e4)).sum(-1, keepdim=True)
+    logprobs, probs = logits.log_softmax(-1), logits.softmax(-1)
+    entropy = -logprobs.clamp(min=-1e4).mul_(probs).sum(-1, keepdim=True)
     if distribution.temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True).expand_as(uniforms)
     else:

@@ -89,10 +89,10 @@ class _FlashAttention(torch.autograd.Function):
             "window_size_right": None if window is None else 0,
         }
         sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen, max_seqlen
-        result: Tensor
-        result, logsumexp, *rng_state, _ = torch.ops.aten._flash_attention_forward.default(
+        outputs: list[Tensor] = torch.ops.aten._flash_attention_forward.default(
             query, key, value, *sequences, 0.0, True, False, **ctx.options
         )
+        result, logsumexp, *rng_state, _ = outputs
         if sinks is not None:  # The logsumexp is [heads, tokens].
             share = (logsumexp - sinks[:, None]).sigmoid()
             result = (result * share.T[..., None]).to(result.dtype).contiguous()

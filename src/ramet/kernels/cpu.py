@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ramet.kernels.compiled import custom_op
+from ramet.kernels.compiled import custom_op, fixed_sizes
 
 # oneDNN and torch each keep the plans of 1,024 shapes, and nearly every pack has new ones.
 for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -110,4 +110,4 @@ def pack(weight: Tensor) -> Tensor | None:
     if weight.dtype != torch.float32 and not bfloat16:
         return None
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
-    return packed
+    return fixed_sizes(packed)

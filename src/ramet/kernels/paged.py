@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels.attention import Layer, attention_logits, attention_weights
-from ramet.kernels.compiled import custom_op
+from ramet.kernels.compiled import custom_op, fixed_sizes
 
 BLOCK_SIZE = 16
 """Tokens in a block of the cache."""
@@ -44,7 +44,7 @@ def new_cache(
         num_blocks, 2, num_kv_heads, BLOCK_SIZE, head_dim, dtype=dtype, device=device
     )
     cache[0] = 0
-    return cache
+    return fixed_sizes(cache, 1)
 
 
 def store(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
@@ -60,7 +60,8 @@ def paged_attention(
 ) -> Tensor:
     """The query and the result are [rows, heads, head_dim]. `kernel` is torch, sparse or triton."""
     settings = layer.scale, layer.window, layer.softcap, layer.sinks
-    return _paged_attention(query, cache, list(tables), *settings, kernel)
+    widened = query.float() if kernel == "sparse" else query
+    return _paged_attention(widened, cache, list(tables), *settings, kernel).to(query.dtype)
 
 
 @custom_op(lambda query, *_: query.new_empty(query.shape))
@@ -86,9 +87,7 @@ def _paged_attention(
     return _reference(layer, query, cache, BlockTables(*tables))
 
 
-def visible_slots(
-    tables: BlockTables, window: int | None, multiple: int = 1
-) -> tuple[Tensor, Tensor]:
+def visible_slots(tables: BlockTables, window: int | None) -> tuple[Tensor, Tensor]:
     """[rows, width]: the slots of the keys that each row sees, then padding, and which is which.
 
     It reads the lengths on the host, so no graph can hold it.
@@ -99,8 +98,7 @@ def visible_slots(
     prompt_lengths = tables.prompt_lengths[:, None]
     lengths = prompt_lengths + tables.suffix_lengths[:, None]
     counts = lengths.clamp(max=window) if window else lengths
-    width = -(-int(counts.max()) // multiple) * multiple
-    positions = lengths - counts + torch.arange(width, device=rows.device)
+    positions = lengths - counts + torch.arange(int(counts.max()), device=rows.device)
     seen = positions < lengths
     suffix_start = tables.prompt_blocks.shape[1] * BLOCK_SIZE
     places = (positions + (positions >= prompt_lengths) * (suffix_start - prompt_lengths)) * seen
@@ -113,8 +111,9 @@ def _reference(layer: Layer, query: Tensor, cache: Tensor, tables: BlockTables) 
     slots, seen = visible_slots(tables, layer.window)
     gathered = cache[slots // BLOCK_SIZE, :, :, slots % BLOCK_SIZE].to(query.dtype)
     key, value = gathered.permute(2, 0, 3, 1, 4)
-    queries = query.unflatten(1, (key.shape[1], -1)).float() * layer.scale
+    queries = query.reshape(*key.shape[:2], -1, query.shape[2]).float() * layer.scale
     logits = attention_logits(queries, key, layer.softcap)
     sinks = None if layer.sinks is None else layer.sinks.view(key.shape[1], -1)
     weights = attention_weights(logits.masked_fill(~seen[:, None, None], -torch.inf), sinks)
-    return (weights.to(value.dtype) @ value).flatten(1, 2)
+    result: Tensor = weights.to(value.dtype) @ value
+    return result.flatten(1, 2)

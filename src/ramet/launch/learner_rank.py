@@ -18,7 +18,7 @@ from ramet.config.load import load_config
 from ramet.distributed.group import WorkerGroup
 from ramet.inference.build import Probe
 from ramet.inference.engine import Engine
-from ramet.inference.offload import Offloader
+from ramet.inference.offload import Offloader, WeightMirror
 from ramet.launch.device import CHECKPOINTING
 from ramet.launch.local import ModelSetup
 from ramet.launch.memory import available_memory
@@ -79,6 +79,8 @@ class LearnerRank:
             engine = setup.build_engine(generating)
             if isinstance(engine, Engine):
                 engine.offloader = Offloader(self._learners_tensors, generating, self._host_bytes)
+                if workers.size == 1 and not as_it_is and fitted.device.type == "cpu":
+                    engine.mirror = WeightMirror(generating)
             self.local = setup.build_rollouts(engine)
         if fitted.compile and policy.fast:
             self._compile(policy, runner)

@@ -126,6 +126,8 @@ class MemoryPlan:
         self.resident_bytes: float = learner_bytes + copy_bytes - self.external_engine_bytes
         self.gradient_bytes = num_trained * FP32_BYTES / self.ranks
         self.weight_bytes = self.resident_bytes + self.gradient_bytes
+        if self._is_cpu and self.ranks == 1 and not self._engine.is_external:
+            self.weight_bytes -= copy_bytes  # It is freed during the update.
         self._offloaded_bytes = 0.0
         """What the native engine moves to main memory if its cache is short."""
         if colocated and not self._engine.is_external and config.rollout.engine != "transformers":

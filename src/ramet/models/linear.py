@@ -46,11 +46,12 @@ class _Matmul(torch.autograd.Function):
         d_input = d_weight = None
         if wanted[0]:
             d_input = matmul(gradient, weight.to(gradient.dtype).T, None, onednn=ctx.onednn)
-        in_place = not torch.compiler.is_compiling()
-        if wanted[1] and not (in_place and weight.is_leaf):  # An adapter may have computed it.
-            d_weight = matmul(gradient.T, input.T, None, onednn=ctx.onednn).to(weight.dtype)
+        # An adapter may have computed the weight.
+        in_place = not torch.compiler.is_compiling() and weight.is_leaf and weight.grad is not None
+        if wanted[1] and in_place:
+            add_matmul(weight.grad, gradient.T, input)
         elif wanted[1]:
-            add_matmul(dense_gradient(weight), gradient.T, input)
+            d_weight = matmul(gradient.T, input.T, None, onednn=ctx.onednn).to(weight.dtype)
         d_bias = gradient.sum(0, dtype=weight.dtype) if wanted[2] else None
         return d_input, d_weight, d_bias, None
 

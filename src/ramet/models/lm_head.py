@@ -206,7 +206,9 @@ def _differentiate(
         factor = factor - entropy[1][:, None] * (logits - entropy[0][:, None])
     d_logits = (logits - total[:, None]).exp_().mul_(factor)
     d_logits.view(-1).index_add_(0, places, d_picked)
-    return d_logits.mul_(transform.slope(logits)).to(raw.dtype)
+    if transform != LogitTransform():
+        d_logits *= transform.slope(logits)
+    return d_logits.to(raw.dtype)
 
 
 def _merge_top(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.distributed.fsdp import distribute_like, to_local
+from ramet.kernels.compiled import compiler_settings
 from ramet.models.layers import compile_layers, selective_checkpointing
 from ramet.models.lm_head import (
     LogitTransform,
@@ -111,7 +112,8 @@ class Policy(nn.Module):
             elif self.mixers is not None:
                 raise ValueError("without a mixer, a hybrid's sequences would run into one another")
         # A compiled layer chooses for itself what to keep for the backward pass.
-        with selective_checkpointing(torch.is_grad_enabled() and not self.compiled):
+        is_training = torch.is_grad_enabled()
+        with compiler_settings() if self.compiled else selective_checkpointing(is_training):
             if self.separate_head:
                 states: Tensor = self.model.base_model(**arguments).last_hidden_state
             else:

@@ -30,6 +30,7 @@ from ramet.inference import build
 from ramet.inference import transformers as stock_engine
 from ramet.inference.base import Distribution, SamplingParams, StopTexts
 from ramet.inference.model_runner import DecodeBackend
+from ramet.inference.offload import WeightMirror
 from ramet.inference.sampler import read_sampled, sample
 from ramet.inference.transformers import ignores_left_padding
 from ramet.models import verify
@@ -248,3 +249,16 @@ def test_the_logprob_gap_shows_a_faulty_sampler(train, monkeypatch):
     monkeypatch.setattr(DecodeBackend, "attend", lambda *arguments: 2 * attend(*arguments))
     train("--rollout.max-tokens", 40, "--steps", 1)
     assert column("train/logprob_gap")[0] > 0.1
+
+
+def test_a_mirror_takes_no_memory_in_sleep_and_wakes_with_the_learners_weights(llama):
+    learner, sampling = load_policy(llama, CPU), GroupSampling(3, 9)
+    mirrored, plain = (make_engine(learner.frozen_copy(torch.bfloat16)) for _ in range(2))
+    mirrored.mirror = WeightMirror(mirrored.policy)
+    for factor in (1.0, 1.5):
+        for engine in (mirrored, plain):
+            engine.update_weights((n, w * factor) for n, w in learner.weights().items())
+        for _ in range(2):  # A step that resamples wakes it again without an update.
+            assert run_engine(mirrored, PROMPTS, sampling) == run_engine(plain, PROMPTS, sampling)
+            mirrored.sleep()
+            assert not any(w.untyped_storage().nbytes() for w in mirrored.policy.parameters())

@@ -57,7 +57,7 @@ def test_a_layer_is_compiled_once_for_all_layers_buckets_and_weights(tmp_path, c
     for sampling in [GroupSampling(8, 20), GroupSampling(3, 70), GroupSampling(1, 3)]:
         actual, wanted = (run_engine(either, PROMPTS, sampling) for either in (engine, eager))
         assert token_ids(actual) == token_ids(wanted)
-        assert compilations.frame_count == 2  # The layer, and the sampler.
+        assert compilations.frame_count == 1
         for either in (engine, eager):
             either.sleep()
             either.update_weights(scaled(either, 1.1))
