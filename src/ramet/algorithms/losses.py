@@ -222,7 +222,7 @@ def top_k_divergence(
     p, q = map(_with_rest, _masked(wide, logprobs, teacher_logprobs))
     if alpha in (0, 1):
         return _kl(p, q) if alpha else _kl(q, p)
-    shares = p.new_tensor([1 - alpha, alpha]).log()
+    shares = torch.tensor([1 - alpha, alpha], dtype=p.dtype).log()
     mixture = torch.logaddexp(p + shares[0], q + shares[1])
     [divergence] = _masked(mask, (1 - alpha) * _kl(p, mixture) + alpha * _kl(q, mixture))
     return divergence

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ramet.models.device import upload
 from ramet.types import Example, Group, Metrics, Rollout
 
 MAX_TARGET = 1e9
@@ -157,9 +158,8 @@ class MicroBatch:
 
     def take(self, values: Tensor) -> Tensor:
         """From the batch's [rows, tokens] or [rows] to this window's shape, or [rows, 1]."""
-        chosen = values[self.rows]
-        narrow = chosen[:, None] if chosen.dim() == 1 else chosen[:, : self.mask.shape[1]]
-        return narrow.to(self.mask.device)
+        narrow = values[:, None] if values.dim() == 1 else values[:, : self.mask.shape[1]]
+        return upload(narrow[self.rows], self.mask.device)
 
 
 def _example(rollout: Rollout) -> Example:
@@ -174,4 +174,4 @@ def indices(wanted: Tensor) -> list[int]:
 
 def put(whole: Tensor, rows: Sequence[int], values: Tensor) -> None:
     """Writes padded rows into a tensor whose rows may be longer."""
-    whole[list(rows), : values.shape[1]] = values.detach().to(whole.device)
+    whole[list(rows), : values.shape[1]] = values

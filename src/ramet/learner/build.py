@@ -70,7 +70,7 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
     if algorithm.supervised:
         components.append(Imitation())
     if weight := algorithm.policy_weight:
-        components.append(PolicyGradient(loss, weight))
+        components.append(PolicyGradient(runner, loss, weight))
     if target := config.algorithm.entropy_target:
         rate = config.algorithm.entropy_rate
         components.append(AdaptiveEntropyBonus(config.algorithm.entropy, target, rate))

@@ -53,7 +53,7 @@ class LossTerm:
     top_k: int = 0
     routing: bool = False
     fills: Sequence[Tensor] = ()
-    """Tensors of the batch's rows that `losses` writes into, for each rank its own rows."""
+    """Tensors of the batch's rows that `losses` gives to the runner's `fill`."""
 
 
 class Saved(NamedTuple):
@@ -116,8 +116,8 @@ class Loss:
 class PolicyGradient(Component):
     """The loss term that follows the advantages."""
 
-    def __init__(self, loss: Loss, weight: float) -> None:
-        self._loss, self._weight = loss, weight
+    def __init__(self, runner: MicroBatchRunner, loss: Loss, weight: float) -> None:
+        self._runner, self._loss, self._weight = runner, loss, weight
         self._clipped = self._advantaged = torch.empty(0)
 
     def prepare(self, batch: Batch) -> Sequence[LossTerm]:
@@ -139,7 +139,7 @@ class PolicyGradient(Component):
         [slopes] = torch.autograd.grad(
             losses.sum(), scored.logprobs, retain_graph=True, materialize_grads=True
         )
-        put(self._clipped, scored.micro.rows, slopes == 0)
+        self._runner.fill(self._clipped, scored.micro.rows, slopes == 0)
         return losses
 
 

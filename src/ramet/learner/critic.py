@@ -83,7 +83,7 @@ class Critic(Component):
         tokens = int(batch.lengths[rows].sum())
 
         def losses(pack: Pack) -> dict[str, Tensor]:
-            micro = MicroBatch([rows[i] for i in pack.members], pack.mask())
+            micro = MicroBatch([rows[i] for i in pack.members], pack.mask)
             values = pack.padded(self._runner.forward(self.model, pack))
             old, returns = micro.take(self._values), micro.take(self._returns)
             each = value_loss(values, old, returns, micro.mask, clip=self._config.clip)

@@ -189,14 +189,14 @@ class Learner:
         forward = partial(self.runner.forward, self.policy)
 
         def losses(pack: Pack) -> dict[str, Tensor]:
-            micro = MicroBatch([rows[i] for i in pack.members], pack.mask())
+            micro = MicroBatch([rows[i] for i in pack.members], pack.mask)
             with router_logits(self.policy) if routing else nullcontext() as routed:
                 scored = self._scored(batch, micro, pack, forward(pack, options))
             if routed:
                 balance = balance_losses(self.policy.model, routed, pack)
                 scored = replace(scored, balance_losses=balance)
             return {
-                term.name: (term.losses(scored) * micro.take(factor))[micro.mask].sum()
+                term.name: pack.unpadded(term.losses(scored) * micro.take(factor)).sum()
                 for term, factor in factors
             }
 
@@ -225,8 +225,9 @@ class Learner:
         every = pack.padded(scores.logprobs)
         logprobs = every[..., 0]
         if not batch.is_updated:
-            put(batch.old_logprobs, micro.rows, logprobs)
-        old, sampled = micro.take(batch.old_logprobs), micro.take(batch.sampler_logprobs)
+            self.runner.fill(batch.old_logprobs, micro.rows, logprobs)
+        old = micro.take(batch.old_logprobs) if batch.is_updated else logprobs.detach().clone()
+        sampled = micro.take(batch.sampler_logprobs)
         correction: Tensor | float = 1.0
         if batch.off_policy:
             rollout = self._rollout

@@ -15,7 +15,7 @@ from ramet.distributed.fsdp import shard
 from ramet.distributed.group import WorkerGroup
 from ramet.learner.batch import put
 from ramet.learner.optimizer import Optimizer
-from ramet.models.device import autocast, is_out_of_memory
+from ramet.models.device import Download, autocast, is_out_of_memory
 from ramet.models.layers import decoder_layers
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.packing import Pack
@@ -46,6 +46,8 @@ class MicroBatchRunner:
     """Runs a model over examples one pack at a time, each rank on its own share of them.
 
     A sharded model runs on all the ranks at once, so those with fewer packs run dummy batches.
+    Nothing is read from the device until the last pack is under way, so that the host builds the
+    next pack while a GPU works.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class MicroBatchRunner:
         self.before_change: Callable[[], None] = lambda: None
         """Called before any weight is changed."""
         self._configured = pack_tokens
+        self._fills: list[tuple[Tensor, list[int], Download]] = []
 
     def sharded(self, model: M) -> M:
         """Splits a model among the ranks, and reads this rank's share if it has no weights yet.
@@ -86,7 +89,7 @@ class MicroBatchRunner:
         share = self._share(examples)
 
         def keep(pack: Pack) -> None:
-            put(scores, [share[i] for i in pack.members], pack.padded(of_pack(pack)))
+            self.fill(scores, [share[i] for i in pack.members], pack.padded(of_pack(pack)))
 
         self.visit(model, [examples[i] for i in share], keep)
         self.merge(scores, share)
@@ -105,8 +108,15 @@ class MicroBatchRunner:
 
         self._within_memory(attempt, share)
 
+    def fill(self, whole: Tensor, rows: list[int], values: Tensor) -> None:
+        """Sends a pack's padded rows to a tensor on the host. They are there after `merge`."""
+        self._fills.append((whole, rows, Download(values.detach())))
+
     def merge(self, whole: Tensor, local_rows: list[int]) -> None:
         """Gives every rank the rows that each has filled in."""
+        for filled, rows, download in self._fills:
+            put(filled, rows, download.wait())
+        self._fills.clear()
         for rows, values in self.workers.all_gather((local_rows, whole[local_rows])):
             whole[rows] = values
 
@@ -137,7 +147,6 @@ class MicroBatchRunner:
             parts = [add(pack, share, self.workers.size) for pack in packs]
             for _ in range(dummies):
                 add(next(model.packs([examples[shortest]], 1)), [shortest], 0)
-            # Read only now, so that the next pack is built while a GPU still works on the last.
             return [{name: loss.item() for name, loss in part.items()} for part in parts]
 
         pack_losses = self._within_memory(attempt, examples)

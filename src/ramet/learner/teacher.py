@@ -17,6 +17,7 @@ from ramet.learner.batch import Batch, indices, put
 from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, Saved
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.attention import common_prefix
+from ramet.models.device import upload
 from ramet.models.lm_head import LogprobOptions
 from ramet.models.loading import build_policy
 from ramet.models.packing import Pack
@@ -163,10 +164,11 @@ class Teacher(Component):
 
         def score(pack: Pack) -> None:
             members = [places[i] for i in pack.members]
-            tokens = scored.tokens[members][micro.mask[members]]
+            on_device = upload(torch.tensor(members), teacher.device)
+            tokens = pack.unpadded(scored.tokens[on_device])
             logprobs = pack.padded(self._runner.forward(self.model, pack, options, tokens).logprobs)
-            put(self._logprobs, [micro.rows[i] for i in members], logprobs[..., 0])
-            put(teacher, members, logprobs[..., 1:])
+            self._runner.fill(self._logprobs, [micro.rows[i] for i in members], logprobs[..., 0])
+            teacher[on_device, : logprobs.shape[1]] = logprobs[..., 1:]
 
         self._runner.visit(self.model, [self._examples[micro.rows[i]] for i in places], score)
         mask = micro.mask & micro.take(self._live)

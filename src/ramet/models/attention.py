@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from ramet.kernels import attention
 from ramet.kernels.attention import Layer
 from ramet.kernels.tree import tree_attention
+from ramet.models.device import upload
 from ramet.types import Tokens
 
 FLASH_HEAD_DIM = 256
@@ -126,9 +127,9 @@ class VarlenBackend(TiledBackend):
                 query_starts.append(path[-1] + 1)
                 paths.append(path)
         key_starts = [0, *accumulate(map(len, paths))]
-        self._query_starts = torch.tensor(query_starts, dtype=torch.int32, device=device)
-        self._key_starts = torch.tensor(key_starts, dtype=torch.int32, device=device)
-        self._keys = torch.tensor([index for path in paths for index in path], device=device)
+        self._query_starts = upload(torch.tensor(query_starts, dtype=torch.int32), device)
+        self._key_starts = upload(torch.tensor(key_starts, dtype=torch.int32), device)
+        self._keys = upload(torch.tensor([index for path in paths for index in path]), device)
         # Kept as a tensor's size, which a compiled layer lets vary.
         self._longest = torch.empty(max(map(len, paths)), device=device)
 

@@ -11,9 +11,9 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ramet.models.attention import AttentionBackend, Tree, common_prefix, tree_backend
+from ramet.models.device import upload
 from ramet.models.mixers import MixerBackend
 from ramet.models.recurrent import Mixers, TreeMixer
 from ramet.types import Example, Tokens
@@ -37,13 +37,13 @@ class Inputs:
         device: torch.device,
         mixer: MixerBackend | None = None,
     ) -> "Inputs":
-        both = torch.tensor([tree.tokens, tree.positions], device=device)
+        both = upload(torch.tensor([tree.tokens, tree.positions]), device)
         return cls(both[:1], both[1:], backend, mixer)
 
 
 @dataclass(frozen=True, slots=True)
 class Pack:
-    """The examples of one forward pass."""
+    """The examples of one forward pass. The host finds every index, so none waits for a GPU."""
 
     members: list[int]
     """Which examples these are. `targets` holds their completions, in this order."""
@@ -51,15 +51,22 @@ class Pack:
     targets: Tensor
     sources: Tensor
     """For each target, the input token that predicts it. Many targets can have one source."""
-    lengths: list[int]
-    """The tokens in each member's completion."""
+    distinct_sources: Tensor
+    source_rows: Tensor
+    """For each target, which of the distinct sources is its own."""
+    mask: Tensor
+    """[members, longest]: true where a member's completion has a token."""
+    places: Tensor
+    """For each target, where it is in the flattened mask."""
 
     def padded(self, values: Tensor) -> Tensor:
         """Splits [targets, ...] into [members, longest, ...], padded with 0."""
-        return pad_sequence(list(torch.split(values, self.lengths)), batch_first=True)
+        zeros = values.new_zeros(self.mask.numel(), *values.shape[1:])
+        return torch.unflatten(zeros.index_copy(0, self.places, values), 0, self.mask.shape)
 
-    def mask(self) -> Tensor:
-        return self.padded(torch.ones_like(self.targets, dtype=torch.bool))
+    def unpadded(self, values: Tensor) -> Tensor:
+        """The inverse of `padded`. The rows may be longer."""
+        return values[:, : self.mask.shape[1]].flatten(0, 1).index_select(0, self.places)
 
 
 def shared_packs(
@@ -104,7 +111,7 @@ def padded_packs(examples: Sequence[Example], budget: int, device: torch.device)
             rows += by_example[members[-1]]
         ids = [row.tokens + (0,) * (width - len(row.tokens)) for row in rows]
         sources = [n * width + place for n, row in enumerate(rows) for place in row.sources]
-        yield _pack(examples, members, Inputs(torch.tensor(ids, device=device)), sources)
+        yield _pack(examples, members, Inputs(upload(torch.tensor(ids), device)), sources)
 
 
 def _pack(
@@ -112,9 +119,12 @@ def _pack(
 ) -> Pack:
     """Only the completions' tokens are targets, so an observation reaches no head and no loss."""
     targets = [token for index in members for token in examples[index].completion]
-    both = torch.tensor([targets, sources], device=inputs.token_ids.device)
-    lengths = [len(examples[index].completion) for index in members]
-    return Pack(members, inputs, targets=both[0], sources=both[1], lengths=lengths)
+    both = torch.tensor([targets, sources])
+    distinct, rows = torch.unique(both[1], return_inverse=True)
+    lengths = torch.tensor([len(examples[index].completion) for index in members])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    tensors = *both, distinct, rows, mask, mask.flatten().nonzero().flatten()
+    return Pack(members, inputs, *(upload(tensor, inputs.token_ids.device) for tensor in tensors))
 
 
 def split_trees(

@@ -90,8 +90,8 @@ class Policy(nn.Module):
         Backbone and head both run in here, since sharded weights are whole only during `forward`.
         """
         # Many targets can have one source, which goes through the head once.
-        distinct, rows = torch.unique(pack.sources, return_inverse=True)
-        hidden = self.hidden(pack.inputs).index_select(0, distinct)
+        hidden = self.hidden(pack.inputs).index_select(0, pack.distinct_sources)
+        rows = pack.source_rows
         tokens = pack.targets[:, None] if tokens is None else tokens
         if not self.separate_head:
             return full_scores(hidden.float(), rows, tokens, options)

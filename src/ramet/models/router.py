@@ -91,5 +91,5 @@ def balance_losses(model: Any, logits: Sequence[Tensor], pack: Pack) -> Tensor:
     likeliest = probabilities.topk(experts_per_token(model) or 0).indices
     chosen = torch.zeros_like(probabilities).scatter_(-1, likeliest, 1.0)
     counts = pack.padded(chosen.mean(0)).sum(1, keepdim=True)
-    frequencies = counts / pack.mask().sum(1).clamp(min=1)[:, None, None]
+    frequencies = counts / pack.mask.sum(1).clamp(min=1)[:, None, None]
     return probabilities.shape[-1] * (pack.padded(probabilities.mean(0)) * frequencies).sum(-1)

@@ -61,7 +61,8 @@ def gradients(policy, pairs, pack_tokens, dtype=torch.float32):
         with autocast(CPU, dtype):
             logprobs = policy(pack).logprobs[:, 0]
         logprobs.sum().backward()
-        rows |= dict(zip(pack.members, logprobs.detach().split(pack.lengths), strict=True))
+        lengths = pack.mask.sum(1).tolist()
+        rows |= dict(zip(pack.members, logprobs.detach().split(lengths), strict=True))
     named = policy.model.named_parameters()
     found = {name: weight.grad for name, weight in named if weight.grad is not None}
     policy.zero_grad()
