@@ -72,7 +72,8 @@ def test_sampled_logprobs_equal_stock(model, kernels):
 @pytest.mark.parametrize("pack_tokens", [thorough(1), 100, thorough(4096)])
 def test_loss_and_gradients_equal_stock(model, pack_tokens):
     _, path = model
-    learner = make_learner(path, {"rollout.temperature": TEMPERATURE}, pack_tokens=pack_tokens)
+    settings = {"rollout.temperature": TEMPERATURE, "algorithm.router_loss": 0}
+    learner = make_learner(path, settings, pack_tokens=pack_tokens)
     completions = generate(learner.policy, OVERLAPPING_PROMPTS, GroupSampling(4, 20, TEMPERATURE))
     completions[0][1] = completions[0][0]  # equal completions with different rewards
     groups = [
