@@ -74,7 +74,8 @@ def _plan(layout: bytes, window: int | None, num_kv_heads: int, device: torch.de
     real_queries = [np.where(b.is_query[..., 0], b.query_lines, -1) for b in batches]
     by_query = _line_sums(real_queries, device)
     by_key = _line_sums([batch.key_lines.numpy() for batch in batches], device)
-    return TilePlan([TileBatch(*(x.to(device) for x in b)) for b in batches], by_query, by_key)
+    sent = [TileBatch(*(_send(tensor, device) for tensor in batch)) for batch in batches]
+    return TilePlan(sent, by_query, by_key)
 
 
 _Tile = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -124,4 +125,8 @@ def _line_sums(lines_by_batch: list[np.ndarray], device: torch.device) -> LineSu
     lines = np.concatenate([lines.ravel() for lines in lines_by_batch])
     order = lines.argsort(kind="stable")[(lines < 0).sum() :]
     starts = np.flatnonzero(np.diff(lines[order], prepend=-1))
-    return LineSums(torch.from_numpy(order).to(device), torch.from_numpy(starts).to(device))
+    return LineSums(*(_send(torch.from_numpy(array), device) for array in (order, starts)))
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type == "cuda")
