@@ -183,19 +183,12 @@ FAMILIES = {
 }
 
 
-NOT_ON_A_CPU = {
-    "lfm2": "even from the files, its CPU build gives other logits in the attention layers",
-    "lfm2_moe": "as for lfm2",
-    "nemotron_h": "its CPU build has only gated experts",
-}
-
-
 @pytest.mark.parametrize(
     ("family", "rank"), [*((family, 0) for family in FAMILIES), ("qwen3_moe", 4)]
 )
 def test_it_serves_hybrids_experts_and_models_that_also_read_images(train, family, rank):
-    if CPU and family in NOT_ON_A_CPU:
-        pytest.skip(NOT_ON_A_CPU[family])
+    if CPU and family == "nemotron_h":
+        pytest.skip("vLLM's CPU build has only gated experts")
     model = FAMILIES[family](Path("family").absolute())
     more = ["--precision", "bf16", "--steps", 3, "--eval.every", 0, "--lora.rank", rank]
     train(*flags(), "--model", model, *more)

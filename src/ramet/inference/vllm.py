@@ -92,6 +92,8 @@ class VllmEngine:
         share = DEDICATED_SHARE if limits.cache_bytes is None else 0.01
         if model.device.type == "cpu":  # There vLLM fails on a seeded request that it has split.
             options["enable_chunked_prefill"] = False
+            # Its rotary kernel misreads queries that are split by head, as LFM2's are.
+            options["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
             if read_size(model.name, trusted=model.trusted).state_elements:
                 options["enable_prefix_caching"] = False  # A hybrid's needs requests to be split.
         architecture = read_architecture(model.name, trusted=model.trusted)
@@ -304,7 +306,7 @@ def _reload(worker: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def _repack(model: Any) -> None:
-    """On a CPU, vLLM multiplies by packed weights, and packs no tied head or expert again."""
+    """On a CPU, vLLM's reloading misses its copies of a tied head, experts and convolutions."""
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     for layer in model.modules():
@@ -312,6 +314,8 @@ def _repack(model: Any) -> None:
             layer.quant_method.process_weights_after_loading(layer)
         if hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+        if hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):
+            layer.conv_weights = layer.conv1d._cpu_unpacked_conv_weight
 
 
 @contextmanager
