@@ -115,6 +115,7 @@ class Architecture:
                 self.config, dtype=torch.float32, trust_remote_code=self.trusted
             )
         model.tie_weights()
+        model.name_or_path = model.config.name_or_path = self.name  # An adapter saves it.
         return model
 
     def save_config(self, folder: str) -> None:
