@@ -91,7 +91,7 @@ class AlgorithmConfig(Section):
     weight follows how far the entropy is from its target, on either side."""
     router_loss: NonNegative | Auto = "auto"
     """The weight of the loss that balances the load among a mixture's experts. auto: the
-    router_aux_loss_coef of the model's config, as in TRL, or 0 if it has none."""
+    router_aux_loss_coef of the model's config, up to 0.02, or 0 if it has none."""
     k: Count = DEFAULT_K
     """passk: the k of pass@k in the first steps. It must be below rollout.samples, and the
     default is lowered to suit, with a warning."""

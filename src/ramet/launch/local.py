@@ -160,8 +160,9 @@ class ModelSetup:
         return self.has_external_engine
 
     def _fall_back(self, reason: str) -> None:
-        log.warning("%s. Falling back to stock generation.", reason)
-        self._fit(load_config(self.config, {"rollout.engine": "transformers"}))
+        """To the native engine if that can serve the model, as in a run that began with vLLM."""
+        log.warning("%s. Going on without vLLM.", reason)
+        self._fit(load_config(self.config, {"rollout.engine": "auto"}))
 
     def prompt(self, problem: Problem, family: str = DEFAULT_FAMILY) -> Prompt:
         return self.renderers[problem.task].prompt(problem, family)

@@ -14,6 +14,8 @@ from ramet.models.packing import Pack
 
 TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")
 """What transformers' configs and routers call the number of experts that a token goes to."""
+MAX_OWN_ROUTER_LOSS = 0.02
+"""Mixtral's weight. Most configs have 0.001, and GPT-OSS's has 0.9."""
 
 
 class _Latest:
@@ -27,8 +29,9 @@ _latest = _Latest()
 
 def routers(model: Any) -> list[nn.Module]:
     """The modules whose first output transformers reports as a layer's router logits."""
-    recorder: Any = (model.get_decoder()._can_record_outputs or {}).get("router_logits")
-    if not expert_modules(model) or getattr(recorder, "index", None) != 0:
+    recorders = expert_modules(model) and model.get_decoder()._can_record_outputs
+    recorder: Any = (recorders or {}).get("router_logits")
+    if getattr(recorder, "index", None) != 0:
         return []
     return [module for module in model.modules() if isinstance(module, recorder.target_class)]
 
@@ -40,10 +43,11 @@ def experts_per_token(model: Any) -> int | None:
 
 
 def own_router_loss(model: Any) -> float | None:
-    """The weight that the model's config gives that loss. None if it cannot be computed."""
+    """That loss's weight in the model's config, up to a limit. None if it cannot be computed."""
     if not (routers(model) and experts_per_token(model)):
         return None
-    return float(getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0)
+    weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", None) or 0
+    return min(float(weight), MAX_OWN_ROUTER_LOSS)
 
 
 def watch_routers(model: Any) -> None:

@@ -1,5 +1,6 @@
 """What a model's memory and time depend on, counted on one that has no weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +25,8 @@ class ModelSize:
     """The rank of the adapter that was named, if one was."""
     num_layers: int = 1
     num_heads: int = 1
-    kv_dim: int = 0
-    """num_kv_heads times head_dim."""
-    windows: tuple[int | None, ...] = (None,)
-    """For each layer with attention, its sliding window, if it has one."""
+    attention: tuple[tuple[int, int | None], ...] = ()
+    """For each layer with attention, num_kv_heads times head_dim, and any sliding window."""
     state_elements: int = 0
     """How many numbers a sequence carries through a hybrid's convolutions and recurrences."""
     linear_parameters: int = 0
@@ -51,8 +50,7 @@ class ModelSize:
 
     def kv_elements(self, num_tokens: int) -> int:
         """How many numbers the keys and values of one sequence take."""
-        kept = (min(num_tokens, window or num_tokens) for window in self.windows)
-        return 2 * self.kv_dim * sum(kept)
+        return 2 * sum(dim * min(num_tokens, kept or num_tokens) for dim, kept in self.attention)
 
 
 def measure(model: Any) -> ModelSize:
@@ -60,8 +58,6 @@ def measure(model: Any) -> ModelSize:
     text = model.config.get_text_config()
     linears = quantizable_layers(model).values()
     hidden_size = model.get_input_embeddings().weight.shape[1]
-    num_heads = getattr(text, "num_attention_heads", 1)
-    head_dim = getattr(text, "head_dim", None) or hidden_size // num_heads
     layers = expert_modules(model).values()
     matrices = [getattr(experts, name) for experts in layers for name in matrix_names(experts)]
     num_experts = len(matrices[0]) if matrices else 1
@@ -71,9 +67,8 @@ def measure(model: Any) -> ModelSize:
         hidden_size=hidden_size,
         vocab_size=text.vocab_size,
         num_layers=text.num_hidden_layers,
-        num_heads=num_heads,
-        kv_dim=head_dim * (getattr(text, "num_key_value_heads", None) or num_heads),
-        windows=_windows(text),
+        num_heads=getattr(_layer_config(text, 0), "num_attention_heads", 1),
+        attention=tuple(_attention_layers(text, hidden_size)),
         state_elements=sum(map(_state_elements, model.get_decoder().modules())),
         linear_parameters=sum(layer.weight.numel() for layer in linears),
         expert_parameters=sum(weight.numel() for weight in matrices),
@@ -84,14 +79,21 @@ def measure(model: Any) -> ModelSize:
     )
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None) or None
+def _layer_config(config: Any, index: int) -> Any:
+    """Where the layers differ, as Gemma 4's heads do, the model's config refuses to answer."""
+    return config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+
+
+def _attention_layers(config: Any, hidden_size: int) -> Iterator[tuple[int, int | None]]:
     types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
-    return tuple(
-        window if kind == "sliding_attention" else None
-        for kind in types or ["sliding_attention"] * config.num_hidden_layers
-        if kind not in WITHOUT_KEYS
-    )
+    for index, kind in enumerate(types or ["sliding_attention"] * config.num_hidden_layers):
+        if kind not in WITHOUT_KEYS:
+            layer = _layer_config(config, index)
+            num_heads = getattr(layer, "num_attention_heads", 1)
+            head_dim = getattr(layer, "head_dim", None) or hidden_size // num_heads
+            kv_dim = head_dim * (getattr(layer, "num_key_value_heads", None) or num_heads)
+            window = getattr(layer, "sliding_window", None) if kind == "sliding_attention" else None
+            yield kv_dim, window
 
 
 def _state_elements(module: Any) -> int:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 from helpers.runs import RUN
 from helpers.tiny import save_tiny, shaken
 
+from ramet.config.engines import ENGINES
 from ramet.errors import EngineError
 from ramet.inference.transformers import TransformersEngine
 from ramet.launch import local
@@ -84,6 +86,14 @@ def test_auto_takes_it_only_in_place_of_generate(train, installed, tmp_path):
     assert (engine_of(RUN), installed.started, err.count("Loading")) == ("vllm", 1, 1)
     train(*flags, "--model", tmp_path / "bloom", "--steps", 2)
     assert (engine_of(RUN), installed.started) == ("vllm", 2)
+
+
+def test_a_run_that_has_lost_it_resumes_on_the_native_engine(train, installed, monkeypatch):
+    monkeypatch.setitem(ENGINES, "vllm", replace(ENGINES["vllm"], package="torch"))
+    train("--steps", 1, "--eval.every", 0, "--rollout.engine", "vllm")
+    installed.faults.append("start")
+    train("--steps", 2, "--eval.every", 0, "--rollout.engine", "auto")
+    assert engine_of(RUN) == "native"
 
 
 @pytest.mark.parametrize("fault", ["start", "weights"])

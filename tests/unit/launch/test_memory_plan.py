@@ -12,7 +12,7 @@ import torch
 from helpers.experts import save_mixture
 from helpers.runs import RUN, contents
 from helpers.tiny import stock_model, write_rows
-from transformers import Qwen3Config, Qwen3MoeConfig
+from transformers import AutoConfig, Qwen3Config, Qwen3MoeConfig
 
 from ramet import UsageError, load_config
 from ramet.launch import local
@@ -152,6 +152,18 @@ def test_a_mixture_is_planned_by_its_active_size_and_its_experts_in_4_bits(tmp_p
     on_experts = planned_on(tmp_path, 80, {"lora.rank": 16}).weight_bytes - plan.weight_bytes
     adapted = 48 * 128 * 16 * (2 * (2048 + 1536) + 768 + 2048)  # Gate and up each have the rank.
     assert on_experts == pytest.approx(18 * adapted, rel=0.02)
+
+
+def test_each_layers_heads_have_their_own_size(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    heads = {"head_dim": 8, "global_head_dim": 16, "num_key_value_heads": 2, "sliding_window": 5}
+    AutoConfig.for_model("gemma4_text", **layers, **heads).save_pretrained(tmp_path)
+    assert read_size(str(tmp_path), trusted=False).kv_elements(40) == 2 * 2 * (5 * 8 + 40 * 16)
+
+
+def test_a_model_whose_decoder_is_its_head_has_no_routers(tmp_path):
+    AutoConfig.for_model("modernbert-decoder").save_pretrained(tmp_path)
+    assert read_size(str(tmp_path), trusted=False).router_loss is None
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "nemotron_h", "lfm2_moe", "gpt_oss"])

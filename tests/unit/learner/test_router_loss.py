@@ -54,8 +54,9 @@ def naive_losses(model, groups):
     ],
 )
 def test_it_is_transformers_loss_for_each_response_in_any_packs(tmp_path, kind, pack_tokens, how):
-    path = save_mixture(tmp_path, kind, router_aux_loss_coef=WEIGHT)
+    path = save_mixture(tmp_path, kind)
     settings = {"optim.activation_checkpointing": "recomputed" in how}
+    settings["algorithm.router_loss"] = WEIGHT
     learner, stock = make_learner(path, settings, pack_tokens=pack_tokens), stock_model(path)
     generated = generate(learner.policy, PROMPTS[:3], GroupSampling(4, 10))
     if "compiled" in how:
@@ -71,6 +72,12 @@ def test_it_is_transformers_loss_for_each_response_in_any_packs(tmp_path, kind, 
 def test_a_step_that_teaches_nothing_has_no_update(tmp_path):
     learner = make_learner(save_mixture(tmp_path, router_aux_loss_coef=WEIGHT))
     assert step_gradients(learner, [make_group(PROMPTS[0], [[3], [4]], [1, 1])])[1] == []
+
+
+@pytest.mark.parametrize(("in_config", "weight"), [(0.001, 0.001), (0.9, 0.02)])
+def test_the_weight_in_a_models_config_has_a_limit(tmp_path, in_config, weight):
+    path = save_mixture(tmp_path, "gpt_oss", router_aux_loss_coef=in_config)
+    assert make_learner(path).components[-1].weight == weight
 
 
 def test_a_run_from_before_it_resumes_without_it(train):
