@@ -26,6 +26,9 @@ from ramet.types import Completion, Example
 log = logging.getLogger(__name__)
 
 NO_FP8 = "rollout.kv_cache_dtype is fp8, but {}. Set it to auto."
+FP32_GAP, STOCK_FP32_GAP, HALF_GAP = 1e-3, 0.02, 0.2
+"""The mean gaps in a log-probability that count as rounding. A stock model may call a library's
+kernels, which round to tf32."""
 
 Probe = list[tuple[Example, tuple[float, ...]]]
 
@@ -58,7 +61,7 @@ def build_engine(
         # In fp32 the learner has no importance weights to make up for the rounding.
         raise UsageError(NO_FP8.format("that needs a precision of bf16 or fp16"))
     if name == "transformers":
-        return TransformersEngine(policy, limits, detokenize)
+        return _stock_engine(policy, limits, detokenize)
     engine = Engine(policy, limits, detokenize)
     if reason := _failure(engine):
         if limits.fp8_cache:
@@ -66,7 +69,7 @@ def build_engine(
         if setting == "native":
             raise UsageError(f"The native engine fails ({reason}). Set rollout.engine to auto.")
         log.warning("The native engine fails (%s). Falling back to stock generation.", reason)
-        return TransformersEngine(policy, limits, detokenize)
+        return _stock_engine(policy, limits, detokenize)
     if compiles:
         engine.runner.model.set_compiled(True)
         if reason := _failure(engine):
@@ -113,28 +116,42 @@ def sample_probe(engine: Generator, vocabulary: int, temperature: float = 1.0) -
     return [(Example(prompts[i], done[i].token_ids), done[i].logprobs) for i in sorted(done)]
 
 
-def probe_mismatch(probe: Probe, expected: Tensor, dtype: torch.dtype) -> str | None:
+def probe_mismatch(
+    probe: Probe, expected: Tensor, dtype: torch.dtype, fp32_gap: float = FP32_GAP
+) -> str | None:
     """What is wrong, if more than rounding parts a probe from the learner's padded rows."""
     pairs = zip(probe, expected, strict=True)
     gaps = [torch.tensor(sampled) - scored[: len(sampled)].cpu() for (_, sampled), scored in pairs]
     gap = float(torch.cat(gaps).abs().mean())
-    if gap <= (1e-3 if dtype == torch.float32 else 0.2):
+    if gap <= (fp32_gap if dtype == torch.float32 else HALF_GAP):
         return None
     return f"its log-probabilities differ from the learner's by {gap:.2g} a token"
 
 
-def _failure(engine: Engine) -> str | None:
-    """Compares a probe with the policy's pass over it.
+def _stock_engine(policy: Policy, limits: Limits, detokenize: Detokenize) -> TransformersEngine:
+    engine = TransformersEngine(policy, limits, detokenize)
+    if mismatch := _mismatch(engine, STOCK_FP32_GAP):
+        raise UsageError(
+            f"generate of transformers cannot serve this model: {mismatch}. Upgrade transformers, "
+            "or set rollout.engine to vllm."
+        )
+    return engine
 
-    These are also the first sizes that the compiler sees, as in `enable_compiling`.
-    """
+
+def _mismatch(engine: Engine | TransformersEngine, fp32_gap: float) -> str | None:
+    """Compares a probe with the policy's pass over it."""
     policy = engine.policy
+    probe = sample_probe(engine, policy.vocabulary)
+    with torch.no_grad():
+        [pack] = policy.packs([example for example, _ in probe], 1000)
+        expected = pack.padded(policy(pack).logprobs[:, 0])
+    return probe_mismatch([probe[i] for i in pack.members], expected, policy.dtype, fp32_gap)
+
+
+def _failure(engine: Engine) -> str | None:
+    """The probe's are also the first sizes that the compiler sees, as in `enable_compiling`."""
     try:
-        probe = sample_probe(engine, policy.vocabulary)
-        with torch.no_grad():
-            [pack] = policy.packs([example for example, _ in probe], 1000)
-            expected = pack.padded(policy(pack).logprobs[:, 0])
-        return probe_mismatch([probe[i] for i in pack.members], expected, policy.dtype)
+        return _mismatch(engine, FP32_GAP)
     except UsageError:
         raise
     except Exception as error:  # An architecture, the compiler or a capture can fail in any way.

@@ -31,6 +31,8 @@ MIXER_LAYERS = {"linear_attention", "conv"}
 SERVED_LAYERS = ATTENTION_LAYERS | MIXER_LAYERS | {"mlp", "moe"}
 TOLERANCE = 5e-4
 """The largest difference in a logit that counts as rounding, as a share of the largest logit."""
+HEAD_GAIN = 100
+"""Random weights give logits so small that a soft-cap would leave them nearly as they are."""
 
 
 class _MismatchError(Exception):
@@ -87,7 +89,7 @@ def enable_fast_path(policy: Policy) -> str | None:
         model.set_attn_implementation("eager")
         with reference_kernels(model):
             expected = [_row_logits(policy, sequence) for sequence in sequences]
-            _separate_head(policy, sequences[0], expected[0])
+            _separate_head(policy, sequences[0])
         _check_layer_types(model, has_hooks)
         model.set_attn_implementation(IMPLEMENTATION)
         policy.attention, policy.mixers = _check_tree(policy, sequences, expected, has_hooks)
@@ -102,15 +104,18 @@ def _row_logits(policy: Policy, sequence: Tokens) -> Tensor:
     return policy.logits(policy.hidden(Inputs(torch.tensor([sequence], device=policy.device))))
 
 
-def _separate_head(policy: Policy, sequence: Tokens, expected: Tensor) -> None:
-    if type(policy.model.get_output_embeddings()) is not nn.Linear:
+def _separate_head(policy: Policy, sequence: Tokens) -> None:
+    head = policy.model.get_output_embeddings()
+    if type(head) is not nn.Linear:
         raise _MismatchError("its output head is not one linear layer")
-    policy.separate_head = True
-    try:
-        _compare("its output head", _row_logits(policy, sequence), expected)
-    except Exception:
-        policy.separate_head = False
-        raise
+    with head.register_forward_hook(lambda _, __, logits: HEAD_GAIN * logits):
+        expected = _row_logits(policy, sequence)
+        policy.separate_head = True
+        try:
+            _compare("its output head", _row_logits(policy, sequence), expected)
+        except Exception:
+            policy.separate_head = False
+            raise
 
 
 def _layer_types(model: Any) -> Sequence[str]:

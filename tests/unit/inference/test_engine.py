@@ -26,16 +26,17 @@ from helpers.tiny import (
     token_ids,
 )
 
+from ramet.errors import UsageError
 from ramet.inference import build
 from ramet.inference import transformers as stock_engine
-from ramet.inference.base import Distribution, SamplingParams, StopTexts
+from ramet.inference.base import Distribution, Limits, SamplingParams, StopTexts
 from ramet.inference.model_runner import DecodeBackend
 from ramet.inference.offload import WeightMirror
 from ramet.inference.sampler import read_sampled, sample
 from ramet.inference.transformers import ignores_left_padding
 from ramet.models import verify
 from ramet.models.loading import load_policy
-from ramet.types import GroupSampling
+from ramet.types import Example, GroupSampling
 
 PROMPTS = [[1, 5, 6, 7], [1, *range(50, 80)], [9, 9]]
 
@@ -215,6 +216,28 @@ def test_the_fall_back_generates_many_prompts_a_call(tmp_path, monkeypatch, kind
     )
     run_engine(engine, PROMPTS, GroupSampling(2, 4))
     assert [len(prompts) for prompts in calls] == [6]
+
+
+def test_a_soft_cap_that_small_logits_hide_is_in_the_learners_scores(tmp_path):
+    settings = {"num_hidden_layers": 3, "lru_width": 32, "logits_soft_cap": 500.0}
+    path = save_tiny(tmp_path, "recurrent_gemma", **settings)
+    policy = load_policy(path, CPU)
+    policy.weights()["model.final_norm.weight"].fill_(300)
+    [pack] = policy.packs([Example((1, 5, 6), (7, 8, 9))], 100)
+    logits = policy.model(torch.tensor([[1, 5, 6, 7, 8]]), use_cache=False).logits[0, 2:]
+    wanted = logits.log_softmax(-1)[[0, 1, 2], [7, 8, 9]]
+    assert policy(pack).logprobs[:, 0].tolist() == pytest.approx(wanted.tolist(), abs=1e-2)
+
+
+def test_a_generate_that_parts_from_the_forward_pass_is_refused(tmp_path):
+    def wrong_with_a_cache(_, args, kwargs, output):
+        output.logits *= 2 if kwargs.get("use_cache") else 1
+
+    policy, limits = load_policy(save_tiny(tmp_path, "bloom"), CPU), Limits(64, 10**8, 64)
+    assert build.build_engine(policy, limits, str).name == "transformers"
+    policy.model.register_forward_hook(wrong_with_a_cache, with_kwargs=True)
+    with pytest.raises(UsageError, match="cannot serve this model: its log-probabilities differ"):
+        build.build_engine(policy, limits, str)
 
 
 def test_a_model_that_reads_its_padding_is_never_padded(tmp_path, monkeypatch):
