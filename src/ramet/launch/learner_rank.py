@@ -16,6 +16,7 @@ from torch import Tensor
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.distributed.group import WorkerGroup
+from ramet.inference.base import Generator
 from ramet.inference.build import Probe
 from ramet.inference.engine import Engine
 from ramet.inference.offload import Offloader, WeightMirror
@@ -72,6 +73,7 @@ class LearnerRank:
             self._unsharded = policy.trained_copy()
             self._unsharded.base = None
         self.local: dict[Stream, LocalRolloutWorker] = {}
+        engine: Generator | None = None
         if init.generates and not setup.has_external_engine:
             # One that is to be sharded, or computes in half precision, generates through a copy.
             as_it_is = workers.size == 1 and fitted.precision == "fp32"
@@ -86,6 +88,8 @@ class LearnerRank:
             self._compile(policy, runner)
         config = load_config(init.config, {CHECKPOINTING: fitted.memory.checkpointing})
         self.learner = build_learner(config, policy, runner, init.steps)
+        if isinstance(engine, Engine):
+            self._restore_before_saving(engine)
         if init.generates and setup.has_external_engine:
             engine = stack.enter_context(setup.open_external(policy))
             self._check_probe(workers.broadcast(setup.probe(engine)))
@@ -113,6 +117,16 @@ class LearnerRank:
             policy = self._unsharded.trained_copy()
             assign(policy.model, self.learner.full_weights())
         save_model(policy.model, self._setup.info.tokenizer, usage, path)
+
+    def _restore_before_saving(self, engine: Engine) -> None:
+        """Ctrl-C can come while the learner's tensors are on their way back from main memory."""
+        save = self.learner.save
+
+        def restore_and_save(folder: Path) -> None:
+            engine.sleep()
+            save(folder)
+
+        self.learner.save = restore_and_save  # type: ignore[method-assign]
 
     def _learners_tensors(self) -> list[Tensor]:
         """The trained weights and their moments, and those of a critic or a reference."""

@@ -182,19 +182,22 @@ def test_a_run_is_the_same_whether_or_not_the_learner_leaves(train, offloads, mo
     assert offloads[-1] / offloads[0] == pytest.approx(7 / 3, rel=0.1)
 
 
-def test_the_learner_is_back_before_an_interrupted_run_is_saved(train, offloads, monkeypatch):
-    flags, step = ["--precision", "bf16", "--steps", 2, "--eval.every", 0], Engine.step
+@pytest.mark.parametrize(("owner", "method"), [(Engine, "step"), (Offloader, "restore")])
+def test_the_learner_is_back_before_an_interrupted_run_is_saved(
+    train, offloads, monkeypatch, owner, method
+):
+    flags, original = ["--precision", "bf16", "--steps", 2, "--eval.every", 0], vars(owner)[method]
     train(*flags, "--out", "whole")
     monkeypatch.setattr("ramet.inference.engine.USUAL_SHARE", 1e9)
     monkeypatch.setattr("ramet.inference.engine.WORTH_OFFLOADING", 0)
 
-    def interrupted(engine):
+    def interrupted(self):
         if len(offloads) == 2:
             offloads.append(0)
             raise KeyboardInterrupt
-        return step(engine)
+        return original(self)
 
-    monkeypatch.setattr(Engine, "step", interrupted)
+    monkeypatch.setattr(owner, method, interrupted)
     assert "saved as it was after step 1" in train(*flags, expect=130)[1]
     train(*flags)
     assert contents(RUN) == contents(RUN.with_name("whole"))
