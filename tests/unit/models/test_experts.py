@@ -1,6 +1,7 @@
 """Mixtures of experts: how they are read, what they compute in, and their adapters."""
 
 import re
+from dataclasses import replace
 
 import peft
 import pytest
@@ -29,6 +30,7 @@ from ramet.inference.build import build_engine
 from ramet.inference.model_runner import ModelRunner
 from ramet.models import loading
 from ramet.models.device import autocast
+from ramet.models.experts import expert_modules
 from ramet.models.grouped import grouped_product
 from ramet.models.loading import build_policy, checkpoint_weights, load_policy, read_size
 from ramet.models.selection import require_close
@@ -219,3 +221,19 @@ def test_the_decode_step_reads_no_value_as_a_cuda_graph_needs(tmp_path, rank):
     with torch.no_grad(), GroupedProducts() as products:
         runner.decode(runner.tables.decode_inputs(message), Distribution())
     assert products.dtypes == {torch.bfloat16}
+
+
+@pytest.mark.thorough
+def test_a_gpus_update_is_compiled_once(tmp_path, compilations):
+    """On meta tensors, with fp32 experts under an adapter that compute in bf16."""
+    policy = load_policy(save_mixture(tmp_path), CPU, LoraConfig(rank=2)).to("meta", torch.bfloat16)
+    for experts in expert_modules(policy).values():
+        experts.float()
+    policy.kernels = replace(policy.kernels, packs="varlen")
+    policy.set_compiled(True)
+    for samples, length in [(3, 20), (5, 77)]:
+        examples = [Example((1, 2, 3), (i, *range(length))) for i in range(samples)]
+        [pack] = policy.packs(examples, 999)
+        policy.hidden(pack.inputs).sum().backward()
+    assert compilations.frame_count <= 2  # The first layer's input has no gradient.
+    assert gradients(policy).keys() == policy.weights().keys()
