@@ -122,3 +122,10 @@ def test_ray_workers_go_on_under_new_weights_and_evaluate_in_between(partial, tr
 
 def test_it_says_when_no_group_may_wait(partial):
     assert "rollout.partial has no effect" in partial("--cluster.staleness", 0, "--steps", 0)[1]
+
+
+def test_a_token_budget_counts_what_is_carried(partial):
+    partial("--rollout.token-budget", 300, "--steps", 50, "--eval.every", 0)
+    trained, carried = column("tokens/completion"), column("tokens/carried")
+    assert sum(trained[:-1]) + carried[-2] < 300 <= sum(trained) + carried[-1]
+    assert sum(trained) < 300

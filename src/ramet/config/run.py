@@ -191,8 +191,10 @@ class LoraConfig(Section):
     dropout: Beta = 0.0
     """The share of the adapter's inputs that each update drops. Sampling drops none."""
     quantize: Literal["off", "nf4"] = "off"
-    """nf4 stores the frozen linear layers and experts in 4 bits, as QLoRA does. It needs the
+    """nf4 stores the frozen linear layers in 4 bits, as QLoRA does. It needs the
     extra `bitsandbytes`."""
+    quantize_experts: bool | Auto = "auto"
+    """Whether that takes in a mixture's experts. auto: yes, unless the run began without."""
 
 
 class WarmstartConfig(Section):

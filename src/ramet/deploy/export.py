@@ -80,7 +80,11 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
     if is_adapter and merge:
         files = read_architecture(info.name, trusted=config.trust_remote_code)
         if is_rounded:
-            round_base(model, linear_layers=not files.quantization.get("load_in_4bit"))
+            in_4_bits, experts = (
+                files.quantization.get("load_in_4bit"),
+                config.lora.quantize_experts,
+            )
+            round_base(model, linear_layers=not in_4_bits, experts=bool(experts))
         model = merge_adapter(model)
     elif is_adapter and is_rounded:
         log.warning("The adapter was trained on a 4-bit base. Load that in nf4, or merge it.")

@@ -90,7 +90,7 @@ class MemoryPlan:
         num_trained = rank * size.adapter_parameters_per_rank if rank else size.parameters
         is_quantized = rank and (config.lora.quantize == "nf4" or size.in_4_bits)
         num_quantized = size.linear_parameters if is_quantized else 0
-        if rank and config.lora.quantize == "nf4":
+        if rank and config.lora.quantize == "nf4" and config.lora.quantize_experts:
             num_quantized += size.expert_parameters
         num_frozen = size.parameters - num_quantized if rank else 0
 

@@ -263,8 +263,10 @@ def token_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def generated_tokens(history: Iterable[Metrics]) -> float:
-    """How many tokens these training steps have sampled."""
-    return sum(row.get("tokens/completion", 0) for row in history)
+    """How many tokens these training steps have sampled, with those left to later steps."""
+    steps = [row for row in history if "tokens/completion" in row]
+    carried = steps[-1].get("tokens/carried", 0) if steps else 0
+    return carried + sum(row["tokens/completion"] for row in steps)
 
 
 def leading_scores(names: Iterable[str]) -> dict[str, str]:

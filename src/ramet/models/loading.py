@@ -394,7 +394,7 @@ def build_policy(
     has_four_bit = keep_four_bit(model, in_files, device, dtype)
     if lora.quantize == "nf4" and not has_four_bit:
         quantize(model, policy.base, dtype)
-    if lora.quantize == "nf4":
+    if lora.quantize == "nf4" and lora.quantize_experts:
         quantize_experts(model, policy.base, dtype)
     return policy
 

@@ -113,11 +113,11 @@ def quantize_experts(model: nn.Module, base: BaseWeights, dtype: torch.dtype) ->
         log.warning("This model's experts run on their own code, so they are not quantised.")
 
 
-def round_base(model: nn.Module, *, linear_layers: bool) -> None:
+def round_base(model: nn.Module, *, linear_layers: bool, experts: bool) -> None:
     """Gives a whole model's weights the 4-bit values that its adapter was trained against."""
     weights = [layer.weight for layer in quantizable_layers(model).values() if linear_layers]
-    for experts in expert_modules(model).values():
-        weights += [getattr(experts, name) for name in matrix_names(experts)]
+    for module in expert_modules(model).values() if experts else ():
+        weights += [getattr(module, name) for name in matrix_names(module)]
     for weight in weights:
         weight.data = Nf4Weight(*_quantized(weight.data)).to(weight.dtype)
 

@@ -71,6 +71,10 @@ def as_begun(config: Config, run: "RunFolder | None") -> Config:
     is_left_to_model = config.task.name == TRL_TASK and config.algorithm.router_loss == "auto"
     if had_no_router_loss and is_left_to_model:  # router_aux_loss_coef=0.0 used to set nothing.
         config = load_config(config, {"algorithm.router_loss": 0.0})
+    began_with = info.get("settings", {}).get("lora", {}).get("quantize_experts", False)
+    is_open = config.lora.quantize == "nf4" and config.lora.quantize_experts == "auto"
+    if info["resolved"] and is_open and not began_with:
+        config = load_config(config, {"lora.quantize_experts": False})
     if run is None or FORMER_HASHES not in info:
         return config
     values, stored = flatten(config.model_dump()), flatten(run.stored_config().model_dump())

@@ -18,6 +18,7 @@ from helpers.tiny import (
     step_gradients,
     stock_model,
 )
+from safetensors.torch import load_file
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ramet.models import router
@@ -98,3 +99,23 @@ def test_a_model_without_routers_is_refused_before_it_loads(train):
     _, err = train("--algorithm.router-loss", 0.01, expect=2)
     assert "has no routers" in err
     assert "Loading" not in err
+
+
+def test_a_run_from_before_experts_were_rounded_keeps_them_whole(train, command):
+    path = save_mixture(Path("m").absolute())
+    flags = ["--model", path, "--eval.every", 0, "--lora.rank", 2, "--lora.quantize", "nf4"]
+    flags += ["--lora.targets", "q_proj"]
+    train(*flags, "--steps", 3, "--lora.quantize-experts", "false", "--out", "whole")
+    train(*flags, "--steps", 1, "--lora.quantize-experts", "false")
+    info = json.loads((RUN / "run.json").read_text())
+    del info["settings"]["lora"]["quantize_experts"]
+    (RUN / "run.json").write_text(json.dumps(info))
+    for steps in (2, 3):
+        train(*flags, "--steps", steps)
+    assert column("train/grad_norm") == column("train/grad_norm", RUN.with_name("whole"))
+    assert command("export", RUN, "--out", "merged", "--merge")[0] == 0
+    key = "model.layers.0.mlp.experts.1.up_proj.weight"
+    before, after = (
+        load_file(Path(folder, "model.safetensors"))[key] for folder in ("m", "merged")
+    )
+    assert torch.equal(before.to(after.dtype), after)
