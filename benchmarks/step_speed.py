@@ -53,10 +53,10 @@ WORKLOADS = {
 }
 
 
-def run(command: list[object], log: Path, env: dict[str, str] | None = None) -> float:
+def run(command: list[object], log: Path) -> float:
     """Runs a command to its end, and returns its peak resident memory in GB."""
     with log.open("w") as file:
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=env)
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command[0]} failed:\n{log.read_text()[-3000:]}")
@@ -86,25 +86,19 @@ def ramet_flags(data: Path, workload: Workload, steps: int, folder: Path) -> lis
 
 
 def measure_ramet(
-    data: Path,
-    workload: Workload,
-    steps: int,
-    folder: Path,
-    *flags: str,
-    source: Path | None = None,
+    data: Path, workload: Workload, steps: int, folder: Path, *flags: str
 ) -> Measurement:
-    """`source` is the src/ of another commit, whose phases are not counted."""
-    phases, env = folder / "phases.json", source and os.environ | {"PYTHONPATH": str(source)}
-    command = [sys.executable, *(("-m", "ramet") if source else (HERE / "phases.py", phases))]
-    command += ["train", *ramet_flags(data, workload, steps, folder), *flags]
+    phases = folder / "phases.json"
+    command = [sys.executable, HERE / "phases.py", phases, "train"]
+    command += [*ramet_flags(data, workload, steps, folder), *flags]
     folder.mkdir(exist_ok=True)
     start = time.time()
-    peak = run(command, folder / "ramet.log", env)
+    peak = run(command, folder / "ramet.log")
     rows = read_lines(folder / "ramet" / "metrics.jsonl")[1:]
     if any(row.get("train/dead_groups") for row in rows):
         sys.exit("A group had equal rewards and was skipped, which would flatter ramet.")
     seconds, tokens = ([row[key] for row in rows] for key in ("time/step", "tokens/completion"))
-    first_step = start if source else json.loads(phases.read_text())["first_step"]
+    first_step = json.loads(phases.read_text())["first_step"]
     return Measurement(seconds, tokens, peak, first_step - start)
 
 
@@ -121,12 +115,6 @@ def measure_trl(
     peak = run([python, HERE / "trl_grpo.py", folder], folder / "trl.log")
     timed = json.loads((folder / "trl.json").read_text())
     return Measurement(timed["seconds"], timed["tokens"], peak, timed["first_step"] - start)
-
-
-def source_of(commit: str, folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=HERE.parent)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder / "src"
 
 
 def measure_llama(python: str, program: str, workload: Workload, folder: Path) -> float:
@@ -202,7 +190,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that the tests use")
     parser.add_argument("--trl-python", help="the Python of an environment with TRL")
-    parser.add_argument("--against", metavar="COMMIT", help="also time that commit of ramet")
     parser.add_argument("--model", default=MODEL, help="such as a folder from random_models.py")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, choices=range(1, 21), default=3, metavar="TIMED")
@@ -226,17 +213,12 @@ def main() -> None:
             }
             # An empty cache, so that the time of compiling is that of a first run.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "kernels"))
-            source = options.against and source_of(options.against, Path(scratch))
             print(f"\n{name}, in {precision}")
             runs = {}
             for folder, extra in flags.items():
                 runs[folder] = measure_ramet(data, workload, steps, folder, *extra)
                 report(f"ramet, {folder.name}", runs[folder])
                 report_shares(folder, limits)
-                if source:
-                    other = folder.with_suffix(".other")
-                    before = measure_ramet(data, workload, steps, other, *extra, source=source)
-                    report(f"{options.against}, {folder.name}", before)
             llama = options.llama and measure_llama(python, options.llama, workload, eager)
             if python:
                 trl = measure_trl(python, workload, steps, eager, precision, model=options.model)

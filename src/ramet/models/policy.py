@@ -53,11 +53,6 @@ class Policy(nn.Module):
         return len(self.model.get_input_embeddings().weight)
 
     @property
-    def kv_elements_per_token(self) -> int:
-        """How many numbers a token's keys and values take in all the layers."""
-        return sum(2 * shape.num_kv_heads * shape.head_dim for shape in self.attention)
-
-    @property
     def device(self) -> torch.device:
         return self.base.device if self.base else next(self.parameters()).device
 

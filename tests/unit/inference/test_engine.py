@@ -136,7 +136,7 @@ def test_shared_and_finished_tokens_are_not_computed(llama, monkeypatch):
 def test_a_small_cache_is_allocated_once_within_its_budget_and_changes_no_token(llama, rows):
     policy, sampling = load_policy(llama, CPU), GroupSampling(4, 64)
     prompts = [(1, i, *range(30)) for i in range(5)]
-    budget = rows * 96 * policy.kv_elements_per_token * 4
+    budget = rows * 6 * make_engine(policy).runner.block_bytes
     engine, allocations, recomputed = make_engine(policy, cache_bytes=budget), [], []
     allocate, prefill = engine.runner.allocate, engine.runner.prefill
     engine.runner.allocate = lambda *size: allocations.append(size) or allocate(*size)

@@ -36,7 +36,7 @@ def test_reading_late_changes_no_token_and_counts_none_twice(llama, blocks):
     """Rows stop, reach their limit and, in the small cache, are preempted with a token unread."""
     policy, sampling, ends = load_policy(llama, CPU), GroupSampling(4, 48), frozenset(range(6))
     wanted = token_ids(generate(policy, PROMPTS, sampling, ends=ends))
-    engine = make_engine(policy, cache_bytes=blocks * 16 * policy.kv_elements_per_token * 4)
+    engine = make_engine(policy, cache_bytes=blocks * make_engine(policy).runner.block_bytes)
     engine.reads_late = True
     assert token_ids(run_engine(engine, PROMPTS, sampling, ends=ends)) == wanted
     lengths = [len(tokens) for group in wanted for tokens in group]
