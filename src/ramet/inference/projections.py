@@ -48,6 +48,7 @@ class Projection(nn.Module):
         self.up = self.weight.new_zeros(rank, len(self.weight))
         """The adapters' A, stacked, and their scaled B, transposed and on the diagonal."""
         self.packed: Tensor | None = None
+        """The weight and then `down`, in oneDNN's layout."""
         self.requires_grad_(False)
 
     def refresh(self, *, pack: bool) -> None:
@@ -57,21 +58,31 @@ class Projection(nn.Module):
             self.down[offset : offset + len(lora_a)] = lora_a
             self.up[offset : offset + len(lora_a), start : start + len(lora_b)] = scale * lora_b.T
             offset += len(lora_a)
-        self.packed = cpu.pack(self.weight) if pack and self._packs else None
+        self.packed = None
+        if pack and self._packs:
+            self.packed = cpu.pack(torch.cat([self.weight, self.down]) if offset else self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
-        if self.packed is not None:
-            result = cpu.onednn_matmul(rows, self.packed, self.bias)
-        elif rows.is_cpu and not torch.compiler.is_compiling() and len(rows) in TRANSPOSED_ROWS:
-            # In three dimensions, because torch copies a transposed matrix on one thread.
-            result = (self.weight @ rows.T).T[None].contiguous()
+        if self.packed is None:
+            result = self._plain_matmul(rows)
+            thin = rows @ self.down.T if self._adapters else None
+        elif self._adapters:
+            both = cpu.onednn_matmul(rows, self.packed, None)
+            result, thin = both.tensor_split([len(self.weight)], 1)
             result = result if self.bias is None else result + self.bias
         else:
-            result = nn.functional.linear(rows, self.weight, self.bias)
-        if self._adapters:
-            result = result.view(len(rows), -1).addmm(rows @ self.down.T, self.up)
+            result, thin = cpu.onednn_matmul(rows, self.packed, self.bias), None
+        if thin is not None:
+            result = result.addmm(thin, self.up)
         return result.view(*input.shape[:-1], -1)
+
+    def _plain_matmul(self, rows: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not (rows.is_cpu and len(rows) in TRANSPOSED_ROWS):
+            return nn.functional.linear(rows, self.weight, self.bias)
+        # In three dimensions, because torch copies a transposed matrix on one thread.
+        result = (self.weight @ rows.T).T[None].contiguous()[0]
+        return result if self.bias is None else result + self.bias
 
 
 class _Shared:

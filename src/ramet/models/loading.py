@@ -33,6 +33,7 @@ from ramet.models.linear import use_cpu_layers
 from ramet.models.lora import (
     adapter_parameters_per_rank,
     add_adapter,
+    fuse_adapters,
     load_adapter,
     merged_weights,
     read_adapter,
@@ -377,6 +378,7 @@ def build_policy(
     with stand_in_weights(model, device, dtype) as renamed:
         if adds_adapter:
             add_adapter(model, lora, seed)
+        fuse_adapters(model)
         policy = Policy(model)
         with reference_kernels(model):
             use_grouped_experts(model)

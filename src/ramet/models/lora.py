@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -162,6 +163,23 @@ def plain_adapter(module: Any) -> Adapter | None:
     if module.lora_variant or module.lora_B["default"].bias is not None:  # Such as DoRA.
         return None
     return adapter_of(module)
+
+
+def fuse_adapters(model: nn.Module) -> None:
+    """peft makes a wide input fp32, and scales and adds a wide result in passes of their own."""
+    for module in model.modules():
+        if plain_adapter(module):
+            module.forward = partial(_adapted, module)
+
+
+def _adapted(layer: Any, input: Tensor) -> Tensor:
+    result: Tensor = layer.base_layer(input)
+    if layer.disable_adapters or layer.merged:
+        return result
+    lora_a, lora_b, scale = adapter_of(layer)
+    rows = layer.lora_dropout["default"](input).flatten(0, -2).to(result.dtype)
+    thin = rows @ lora_a.to(rows.dtype).T
+    return result.flatten(0, -2).addmm(scale * thin, lora_b.to(rows.dtype).T).view_as(result)
 
 
 def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -30,10 +30,10 @@ def gigabytes(text, name):
 def test_the_size_is_read_from_the_config(seven_b):
     size = read_size(str(seven_b[1]), trusted=False)
     layer = 2 * 3584 * (3584 + 512) + 3 * 3584 * 18944
-    assert (size.parameters, size.linear_parameters, size.kv_dim) == (
+    assert (size.parameters, size.linear_parameters, size.attention) == (
         7_615_616_512,
         28 * layer,
-        512,
+        ((512, None),) * 28,
     )
 
 
@@ -83,8 +83,8 @@ def test_modal_refuses_a_run_that_cannot_fit_and_opens_its_plan_with_the_cost(co
 
 
 def test_the_modal_image_has_vllm_when_it_is_asked_for(train, command):
-    assert "vllm>=" not in command("modal", "my.toml", "--dry-run")[1]
-    assert "vllm>=" in command("modal", "my.toml", "--dry-run", "--rollout.engine", "vllm")[1]
+    assert "vllm<" not in command("modal", "my.toml", "--dry-run")[1]
+    assert "vllm<" in command("modal", "my.toml", "--dry-run", "--rollout.engine", "vllm")[1]
 
 
 @pytest.mark.parametrize("gpu", ["L5", "L4:0", "0GB", "L4:two"])

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ramet.kernels import attention
 from ramet.learner.microbatch import MicroBatchRunner
-from ramet.models import device
+from ramet.models import device, grouped
 
 aten = torch.ops.aten
 READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -137,7 +137,12 @@ def test_no_pack_of_a_step_waits_for_the_device(pretend, llama, algorithm):
     assert_never_waits(pretend, llama, settings)
 
 
-def test_nor_does_a_mixture_with_its_router_loss(pretend, tmp_path):
+def test_nor_does_a_mixture_with_its_router_loss(pretend, tmp_path, monkeypatch):
+    def as_on_a_gpu(rows, weight, ends, is_transposed):
+        matrices = weight.to(rows.dtype)
+        return grouped._grouped_mm(rows, matrices if is_transposed else matrices.mT, ends)
+
+    monkeypatch.setattr(grouped._CpuProduct, "apply", as_on_a_gpu)
     assert_never_waits(pretend, save_mixture(tmp_path, "qwen3_moe"), {"algorithm.router_loss": 0.1})
 
 
