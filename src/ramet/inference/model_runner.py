@@ -142,8 +142,8 @@ class ModelRunner:
         """Graphs hold the cache's addresses, so they are kept only if it is where it was before."""
         self.free()
         for shape, ring in zip(self.model.attention, self.rings, strict=True):
-            own_blocks = (FIRST_SEAT + num_seats) * ring.num_blocks if ring else 1 + num_blocks
-            sizes = own_blocks, shape.num_kv_heads, shape.head_dim
+            cache_blocks = (FIRST_SEAT + num_seats) * ring.num_blocks if ring else 1 + num_blocks
+            sizes = cache_blocks, shape.num_kv_heads, shape.head_dim
             self.caches.append(paged.new_cache(*sizes, self.cache_dtype, self.device))
         if self.states is not None:
             self.states.allocate(num_seats)
@@ -260,9 +260,9 @@ class ModelRunner:
         def places(ring: Ring | None) -> Tensor:
             slots, kept = [], []
             for prefill, path in pairs:
-                own = ring.prefill_slots(prefill.seat, len(path)) if ring else prefill.slots
-                slots += own
-                kept += path[len(path) - len(own) :]
+                written = ring.prefill_slots(prefill.seat, len(path)) if ring else prefill.slots
+                slots += written
+                kept += path[len(path) - len(written) :]
             return upload(torch.tensor([slots, kept], dtype=torch.long), self.device)
 
         by_ring = {ring: places(ring) for ring in set(self.rings)}

@@ -32,7 +32,7 @@ from ramet.learner.teacher import Teacher, load_teacher
 from ramet.models.layers import enable_full_checkpointing
 from ramet.models.lora import adapter_settings
 from ramet.models.policy import Policy
-from ramet.models.router import own_router_loss
+from ramet.models.router import config_router_loss
 
 
 def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, steps: int) -> Learner:
@@ -81,7 +81,7 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
         teacher = Teacher(model, policy, runner, config.teacher, temperature, loss, weight)
         components.append(teacher)
     setting = config.algorithm.router_loss
-    if router_weight := own_router_loss(policy.model) if setting == "auto" else setting:
+    if router_weight := config_router_loss(policy.model) if setting == "auto" else setting:
         components.append(RouterLoss(router_weight))  # It follows what the others find to teach.
     warm_steps = config.warmstart.steps
     warm = LRSchedule(rates["warmstart.lr"], warm_steps, warm_steps // 10, "linear")

@@ -50,13 +50,13 @@ def converted(model: Any, stored: Mapping[str, StoredWeight]) -> dict[str, Store
         if operations not in STACKING:
             return None
     patterns = [pattern for converter in converters for pattern in converter.source_patterns]
-    own_names = model.state_dict().keys()
+    model_names = model.state_dict().keys()
     weights: dict[str, StoredWeight] = {}
     pieces: dict[str, dict[str, list[StoredWeight]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters)
-        if key in own_names or pattern is None:
-            weights[key if key in own_names else name] = stored[key]
+        if key in model_names or pattern is None:
+            weights[key if key in model_names else name] = stored[key]
         else:
             pieces[name][pattern].append(stored[key])
     for name, by_pattern in pieces.items():

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ramet.errors import first_line
-from ramet.models.grouped import grouped_product
+from ramet.models.grouped import grouped_matmul
 from ramet.models.selection import require_close
 
 log = logging.getLogger(__name__)
@@ -82,11 +82,11 @@ def _forward(
 
     def project(name: str, rows: Tensor) -> Tensor:
         weight = getattr(experts, name)
-        result = grouped_product(rows, weight, ends, is_transposed=experts.is_transposed)
+        result = grouped_matmul(rows, weight, ends, is_transposed=experts.is_transposed)
         if experts.has_bias:
             result = result + getattr(experts, f"{name}_bias").to(dtype).index_select(0, chosen)
         if adapters and name in adapters:
-            result = result + _adapter_product(rows, adapters[name], ends)
+            result = result + _adapter_matmul(rows, adapters[name], ends)
         return result
 
     up, down = matrix_names(experts)
@@ -99,15 +99,15 @@ def _forward(
     return (by_token * top_k_weights.to(by_token.dtype)[..., None]).sum(1).to(hidden.dtype)
 
 
-def _adapter_product(rows: Tensor, adapter: Adapter, ends: Tensor) -> Tensor:
+def _adapter_matmul(rows: Tensor, adapter: Adapter, ends: Tensor) -> Tensor:
     """Two thin products. peft would add the adapter into a copy of every expert at each call."""
     lora_a, lora_b, scale = adapter
     down, up = by_expert(lora_a, scale * lora_b, len(ends))
     missing = -up.shape[1] % RANK_MULTIPLE
     down = pad(down.to(rows.dtype), (0, missing)).contiguous()
     up = pad(up.to(rows.dtype), (0, 0, 0, missing)).contiguous()
-    thin = grouped_product(rows, down, ends, is_transposed=True)
-    return grouped_product(thin, up, ends, is_transposed=True)
+    thin = grouped_matmul(rows, down, ends, is_transposed=True)
+    return grouped_matmul(thin, up, ends, is_transposed=True)
 
 
 def by_expert(lora_a: Tensor, lora_b: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from ramet.kernels.cpu import add_matmul, fastest_fp32
 from ramet.models.linear import dense_gradient
 
 
-def grouped_product(rows: Tensor, weight: Any, ends: Tensor, *, is_transposed: bool) -> Tensor:
+def grouped_matmul(rows: Tensor, weight: Any, ends: Tensor, *, is_transposed: bool) -> Tensor:
     """`ends` has the row after each expert's last.
 
     `weight` is a tensor or an `Nf4Weight`: [experts, outputs, inputs], or else transposed.
@@ -23,7 +23,7 @@ def grouped_product(rows: Tensor, weight: Any, ends: Tensor, *, is_transposed: b
 
     def multiply(rows: Tensor) -> Tensor:
         if rows.is_cpu:
-            apply: Any = _CpuProduct.apply
+            apply: Any = _CpuMatmul.apply
             matrices = weight if is_tensor else weight.to(rows.dtype)
             result: Tensor = apply(rows, matrices, ends, is_transposed)
             return result
@@ -39,7 +39,7 @@ def grouped_product(rows: Tensor, weight: Any, ends: Tensor, *, is_transposed: b
     return result
 
 
-class _CpuProduct(torch.autograd.Function):
+class _CpuMatmul(torch.autograd.Function):
     """Like torch's, a loop over the experts. This one makes no tensor of the size of them all.
 
     It converts one matrix at a time and, when eager, adds to `weight.grad` in place.
@@ -72,20 +72,20 @@ def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
 
 
 def _add_gradients(total: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    for expert, own in _groups(ends):
-        add_matmul(total[expert], left[own].T, right[own])
+    for expert, span in _groups(ends):
+        add_matmul(total[expert], left[span].T, right[span])
 
 
-def _empty_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def _empty_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], matrices.shape[2])
 
 
-@custom_op(_empty_product)
+@custom_op(_empty_matmul)
 def multiply_groups(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    result = _empty_product(rows, matrices, ends)
+    result = _empty_matmul(rows, matrices, ends)
     with fastest_fp32():
-        for expert, own in _groups(ends):
-            torch.mm(rows[own], matrices[expert].to(rows.dtype), out=result[own])
+        for expert, span in _groups(ends):
+            torch.mm(rows[span], matrices[expert].to(rows.dtype), out=result[span])
     return result
 
 

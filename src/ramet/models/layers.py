@@ -63,22 +63,24 @@ class _Forward:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         forward = type(self._layer).forward
         if self.compiled:
-            own = self._own_backends(keywords)
-            keywords |= {name: backend for name, backend in own.items() if backend}
-            if all(own.values()):
+            backends = self._layer_backends(keywords)
+            keywords |= {name: backend for name, backend in backends.items() if backend}
+            if all(backends.values()):
                 forward = compiled(forward)
         if self.recomputed and torch.is_grad_enabled():
             return checkpoint(forward, self._layer, *arguments, use_reentrant=False, **keywords)
         return forward(self._layer, *arguments, **keywords)
 
-    def _own_backends(self, keywords: dict[str, Any]) -> dict[str, Any]:
+    def _layer_backends(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """This layer's part of each backend that it calls, or None where that is not compiled."""
-        own = {}
+        backends = {}
         if self.attends:
-            own["ramet_backend"] = keywords["ramet_backend"].for_compiled_layer()
+            backends["ramet_backend"] = keywords["ramet_backend"].for_compiled_layer()
         if self.num_mixer_calls:
-            own["ramet_mixer"] = keywords["ramet_mixer"].for_compiled_layer(self.num_mixer_calls)
-        return own
+            backends["ramet_mixer"] = keywords["ramet_mixer"].for_compiled_layer(
+                self.num_mixer_calls
+            )
+        return backends
 
 
 def _forwards(model: nn.Module) -> list[_Forward]:

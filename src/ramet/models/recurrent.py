@@ -169,12 +169,12 @@ def _as_tensors(
     places, sources, table = [0] * num_tokens, [], []
     for level, segments in enumerate(levels):
         longest = max(len(segment.tokens) for segment in segments)
-        for own, source in segments:
-            for place, token in enumerate(own, len(tokens)):
+        for segment, source in segments:
+            for place, token in enumerate(segment, len(tokens)):
                 places[token] = place
-            tokens += own + own[-1:] * (longest - len(own) if is_padded else 0)
+            tokens += segment + segment[-1:] * (longest - len(segment) if is_padded else 0)
             sources.append(source)
-            table.append((level, len(own)))
+            table.append((level, len(segment)))
     lengths = [length for _, length in table]
     indices = [
         upload(torch.tensor(values), device) for values in (tokens, places, sources, lengths)

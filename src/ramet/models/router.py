@@ -42,7 +42,7 @@ def experts_per_token(model: Any) -> int | None:
     return next((value for value in values if isinstance(value, int)), None)
 
 
-def own_router_loss(model: Any) -> float | None:
+def config_router_loss(model: Any) -> float | None:
     """That loss's weight in the model's config, up to a limit. None if it cannot be computed."""
     if not (routers(model) and experts_per_token(model)):
         return None

@@ -8,7 +8,7 @@ from torch import nn
 
 from ramet.models.experts import expert_modules, matrix_names
 from ramet.models.nf4 import quantizable_layers
-from ramet.models.router import experts_per_token, own_router_loss
+from ramet.models.router import config_router_loss, experts_per_token
 
 WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "recurrent", "mlp", "moe")
 """transformers' types of layer that keep no keys and values."""
@@ -74,7 +74,7 @@ def measure(model: Any) -> ModelSize:
         expert_parameters=sum(weight.numel() for weight in matrices),
         active_share=top_k / num_experts,
         expert_calls=top_k * len(layers),
-        router_loss=own_router_loss(model),
+        router_loss=config_router_loss(model),
         adapter_parameters_per_rank=sum(sum(layer.weight.shape) for layer in linears),
     )
 

@@ -142,7 +142,7 @@ def test_nor_does_a_mixture_with_its_router_loss(pretend, tmp_path, monkeypatch)
         matrices = weight.to(rows.dtype)
         return grouped._grouped_mm(rows, matrices if is_transposed else matrices.mT, ends)
 
-    monkeypatch.setattr(grouped._CpuProduct, "apply", as_on_a_gpu)
+    monkeypatch.setattr(grouped._CpuMatmul, "apply", as_on_a_gpu)
     assert_never_waits(pretend, save_mixture(tmp_path, "qwen3_moe"), {"algorithm.router_loss": 0.1})
 
 

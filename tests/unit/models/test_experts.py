@@ -31,7 +31,7 @@ from ramet.inference.model_runner import ModelRunner
 from ramet.models import loading
 from ramet.models.device import autocast
 from ramet.models.experts import expert_modules
-from ramet.models.grouped import grouped_product
+from ramet.models.grouped import grouped_matmul
 from ramet.models.loading import build_policy, checkpoint_weights, load_policy, read_size
 from ramet.models.selection import require_close
 from ramet.models.verify import enable_compiling
@@ -131,7 +131,7 @@ def test_a_gpus_product_is_each_rows_own_and_keeps_no_rounded_copy(monkeypatch, 
     rows, weight = torch.randn(7, 16).bfloat16(), torch.randn(3, 16, 16, requires_grad=True)
     ends, saved = torch.tensor([3, 3, 7], dtype=torch.int32), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        actual = grouped_product(rows, weight, ends, is_transposed=is_transposed)
+        actual = grouped_matmul(rows, weight, ends, is_transposed=is_transposed)
     matrices = (weight if is_transposed else weight.mT)[[0, 0, 0, 2, 2, 2, 2]]
     wanted = torch.einsum("ri,rio->ro", rows.float(), matrices)
     assert actual.dtype == torch.bfloat16
