@@ -7,6 +7,7 @@ step, and compares the gradient that each hands to AdamW, and the change in the 
 import argparse
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -91,6 +92,7 @@ def run(python: str, mode: str, script: Path, data: Path, folder: Path) -> float
     copy.write_text(
         text.replace("from ramet.trl import", "from trl import") if mode == "trl" else text
     )
+    shutil.rmtree(folder / "runs", ignore_errors=True)  # ramet would not replace TRL's files.
     start = time.perf_counter()
     command = [python, __file__, mode, copy, data / "gsm8k" / "train.jsonl"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
