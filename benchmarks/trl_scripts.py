@@ -75,7 +75,7 @@ def replay_in_ramet() -> None:
             )
             return dict(enumerate(completions))
 
-    def sampler(config, problems, seed):
+    def sampler(config, problems, *_):
         order = problem_sampler.ShuffledSampler(len(problems), "")
         prompts = [problem.row["prompt"] for problem in problems]
         order.draw = lambda _: [*dict.fromkeys(map(prompts.index, recorded["prompts"]))]
