@@ -20,6 +20,8 @@ from ramet.metrics.estimators import clusters_at_k, max_at_k, pass_at_k
 from ramet.modal.api import train_on_modal
 from ramet.report.result import Result
 from ramet.rewards.grade import Grade
+from ramet.sandbox.program import CodeResult
+from ramet.sandbox.run import run_python
 from ramet.tasks.base import Task
 from ramet.types import Verdict
 from ramet.version import VERSION
@@ -51,6 +53,7 @@ __version__ = VERSION
 
 __all__ = [
     "Callback",
+    "CodeResult",
     "Config",
     "Curriculum",
     "Environment",
@@ -85,6 +88,7 @@ __all__ = [
     "passk_advantages",
     "reinforce_loss",
     "rloo_advantages",
+    "run_python",
     "top_k_divergence",
     "train",
     "train_on_modal",

@@ -84,7 +84,7 @@ def check_unseen(task: Task, problems: Sequence[Problem]) -> None:
     if not (is_worded and config.strict and "question" in task.traits.columns):
         return
     prompt = "\n".join(message["content"] for message in build_messages(task, first))
-    row, hidden = first.row, [plain_name(name) for name in config.hidden]
+    row, hidden = first.row, [*map(plain_name, config.hidden), *task.traits.unshown]
     answers = row.get("answer"), row.get("solution")
     unseen = [
         name

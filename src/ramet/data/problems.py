@@ -241,8 +241,9 @@ class Reader:
             log.info(f"{part.where}: {rendered} prompts are already rendered, and used as is.")
         if not unsolvable:
             return problems
-        count, name = len(unsolvable), unsolvable[0].id
-        log.warning(f"{part.where}: left out {count} with no solution, such as {name}.")
+        first = unsolvable[0]
+        which = self._tasks[first.kind].traits.left_out
+        log.warning(f"{part.where}: left out {len(unsolvable)} {which}, such as {first.id}.")
         dropped = {problem.id for problem in unsolvable}
         return [problem for problem in problems if problem.id not in dropped]
 

@@ -5,14 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import regex
+from pydantic import ValidationError
 
+from ramet.config.fields import Section
 from ramet.config.task import TaskConfig
+from ramet.errors import UsageError
 from ramet.tasks.parsing import before_answer
 from ramet.types import DEFAULT_FAMILY, Message, Row, Verdict
 
+Options = TypeVar("Options", bound=Section)
 WORDS = 64
 # Marks are parts of letters, in scripts such as Devanagari.
 _WORD = regex.compile(r"[\p{L}\p{M}]+|[-+*/=<>^()\[\]{}\u00d7\u00f7\u22120]")
@@ -27,6 +31,8 @@ class Traits:
     built_in: bool = False
     columns: tuple[str, ...] = ()
     """The columns to look for under their usual names."""
+    unshown: tuple[str, ...] = ()
+    """The columns that are for its grader, as if they were in task.hidden."""
     known_by: tuple[str, ...] = ()
     """A row that has these columns and no question is this task's, unless another is named."""
     settings: tuple[str, ...] = ()
@@ -45,6 +51,8 @@ class Traits:
     """Whether `grade` may wait for a worker process. It is then called from many threads."""
     solution: Callable[[str, Row], str | None] | None = None
     """Where several answers are right: a response's, in a form that is the same for equal ones."""
+    left_out: str = "with no solution"
+    """What the rows are that `unsolvable` names."""
     graded: bool = True
     verbatim: bool = False
     """Whether, as in TRL, a prompt is only what `prompt` returns, and a response only the text
@@ -140,6 +148,17 @@ class Task(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Called when the run is over."""
+
+
+def read_options(kind: type[Options], config: TaskConfig, task: str) -> Options:
+    try:
+        return kind.model_validate(config.options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(
+            f"task.options.{first['loc'][0]} does not suit the task {task}: {first['msg']}. "
+            f"Its options are: {', '.join(kind.model_fields)}."
+        ) from None
 
 
 def text_signature(response: str) -> str | None:

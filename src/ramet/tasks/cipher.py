@@ -6,12 +6,11 @@ from string import ascii_lowercase, ascii_uppercase, digits
 from types import MappingProxyType
 from typing import Annotated
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from ramet.config.fields import NonNegative, OneOrMore, Section
 from ramet.config.task import TaskConfig
-from ramet.errors import UsageError
-from ramet.tasks.base import Task, Traits
+from ramet.tasks.base import Task, Traits, read_options
 from ramet.types import Row, Verdict
 
 LETTERS = 6
@@ -49,7 +48,7 @@ class Cipher(Task):
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
-        self._options = _read_options(config)
+        self._options = read_options(CipherOptions, config, "cipher")
         self._code = make_code(self._options.digits)
 
     def problems(self) -> Iterable[Row]:
@@ -119,14 +118,3 @@ def _lesson(rng: random.Random, word: str, *, hints: bool) -> Row:
         prompt = f"{RAMBLE}\n{prompt}"
         guess = "".join(rng.choices(FILLER, k=RAMBLE_LETTERS)) + guess
     return {"lesson": prompt, "guess": guess}
-
-
-def _read_options(config: TaskConfig) -> CipherOptions:
-    try:
-        return CipherOptions.model_validate(config.options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UsageError(
-            f"task.options.{first['loc'][0]} does not suit the task cipher: {first['msg']}. "
-            f"Its options are: {', '.join(CipherOptions.model_fields)}."
-        ) from None

@@ -10,6 +10,7 @@ from ramet.tasks import gym
 from ramet.tasks.base import Task
 from ramet.tasks.choice import Choice
 from ramet.tasks.cipher import Cipher
+from ramet.tasks.code.task import Code
 from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
@@ -25,6 +26,7 @@ TASKS: dict[str, type[Task]] = {
     "aime24": AIME24,
     "math": Math,
     "choice": Choice,
+    "code": Code,
     "cipher": Cipher,
     "custom": Custom,
     "environment": Episodes,

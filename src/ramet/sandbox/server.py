@@ -1,0 +1,144 @@
+"""The warm, confined Python that is forked for each program. It imports nothing of ramet.
+
+It is sent only file descriptors. No program or input passes through its memory, so a child
+inherits nothing of an earlier one.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import linecache
+import marshal
+import os
+import resource
+import signal
+import site
+import socket
+import struct
+import sys
+import traceback
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+START, END = b"start", b"end"
+JOB_FD, LIFELINE_FD, PEER_FD = 3, 4, 5
+"""After the three standard streams. The lifeline closes when the program ends."""
+MEMORY_ERROR_STATUS = 112
+PRELOADED = (
+    *("ast", "bisect", "cmath", "collections", "copy", "dataclasses", "datetime", "decimal"),
+    *("fractions", "functools", "heapq", "itertools", "math", "operator", "random", "re"),
+    *("statistics", "string", "typing"),
+)
+RECURSION_LIMIT = 120_000
+PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 1, 22, 38, 2
+CAPABILITY_VERSION = 0x20080522
+BPF_INSTRUCTION_BYTES = 8
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class KnownModules:
+    """Finds top-level modules from a table, since the folders that hold them cannot be listed."""
+
+    def __init__(self, packages: dict[str, str]) -> None:
+        self._specs = {name: PathFinder.find_spec(name) for name in sys.stdlib_module_names}
+        for name, folder in packages.items():
+            self._specs[name] = PathFinder.find_spec(name, [folder])
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return self._specs.get(name)
+
+
+def prepare(settings: dict[str, Any]) -> None:
+    for name in PRELOADED:
+        importlib.import_module(name)
+    site.setquit()
+    sys.set_int_max_str_digits(0)
+    sys.meta_path.append(KnownModules(settings["packages"]))
+    if "sandlock" in settings:
+        sys.path.append(settings["sandlock"])
+        sandlock = importlib.import_module("sandlock")
+        sys.path.pop()
+        sandlock.confine(sandlock.Sandbox(fs_readable=settings["readable"]))
+    # Root gives up its capabilities: the three sets, of 64 bits each, are all zero.
+    _check(libc.capset(struct.pack("Ii", CAPABILITY_VERSION, 0), bytes(24)))
+    _prctl(PR_SET_NO_NEW_PRIVS, 1)
+    sys.argv = [""]
+    gc.freeze()  # A collection in a child would copy every page of these objects.
+
+
+def serve(control: socket.socket) -> list[int]:
+    """Returns only in a child, with its file descriptors."""
+    while True:
+        message, fds, _, _ = socket.recv_fds(control, 64, PEER_FD + 1)
+        if message == START:
+            if (pid := os.fork()) == 0:
+                control.detach()
+                return fds
+            for fd in fds:
+                os.close(fd)
+            control.send(b"%d" % pid)
+        elif message.startswith(END):
+            pid = int(message.removeprefix(END))
+            os.kill(pid, signal.SIGKILL)
+            control.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        else:
+            os._exit(0)
+
+
+def confine(fds: list[int]) -> dict[str, Any]:
+    """Leaves a child with only its own descriptors, under its limits. Returns its job."""
+    for place, fd in enumerate(fds):  # They are in rising order, and above the standard streams.
+        os.dup2(fd, place)
+    os.closerange(len(fds), max(fds) + 1)
+    with open(JOB_FD, "rb") as file:
+        job: dict[str, Any] = marshal.loads(file.read())
+    for kind, limit in job["limits"].items():
+        hard = resource.getrlimit(kind)[1]
+        allowed = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        resource.setrlimit(kind, (allowed, allowed))
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    instructions = ctypes.create_string_buffer(job["filter"], len(job["filter"]))
+    count = len(instructions) // BPF_INSTRUCTION_BYTES
+    program = ctypes.create_string_buffer(struct.pack("HP", count, ctypes.addressof(instructions)))
+    _prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, ctypes.addressof(program))
+    os.write(LIFELINE_FD, START)
+    return job
+
+
+def run(job: dict[str, Any]) -> None:
+    """As `python FILE` would, but that a traceback leaves out this file."""
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.setrecursionlimit(RECURSION_LIMIT)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    code = job["code"]
+    try:
+        if isinstance(code, str):
+            linecache.cache["main.py"] = (0, None, code.splitlines(keepends=True), "main.py")
+            code = compile(code, "main.py", "exec")
+        exec(code, vars(main))
+    except MemoryError:
+        vars(main).clear()
+        print("MemoryError", file=sys.stderr)
+        sys.exit(MEMORY_ERROR_STATUS)
+    except Exception as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        traceback.print_exception(error.with_traceback(frames), limit=-20)
+        sys.exit(1)
+
+
+def _prctl(option: int, *arguments: int) -> None:
+    padded = (*arguments, 0, 0, 0)[:4]
+    _check(libc.prctl(option, *map(ctypes.c_ulong, padded)))
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+if __name__ == "__main__":
+    prepare(json.loads(sys.argv[1]))
+    run(confine(serve(socket.socket(fileno=0))))

@@ -1,0 +1,1 @@
+"""Programming problems, graded by their tests in the sandbox."""
