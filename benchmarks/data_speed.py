@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from step_speed import WORKLOADS, measure_ramet, read_lines, run
 
 import ramet
-from ramet.rewards.grader import Grader, GradeRequest
+from ramet.rewards.grader import Grader
+from ramet.rewards.inputs import GradeRequest
 from ramet.tasks.registry import Tasks
 from ramet.types import Completion, Problem, Trajectory
 

@@ -13,7 +13,7 @@ from ramet.trainer.correctness import NO_ANSWER, made_up
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import Group, GroupRequest, Problem, Prompt, Rollout, Stream, distinct, group_by
 
-GRADED, GRADED_BY_USERS_CODE = 2000, 64
+GRADED, GRADED_BY_USERS_CODE, JUDGED = 2000, 64, 8
 """The most gold answers to grade. A user's reward may be slow, or cost money."""
 
 Replies = Sequence[tuple[Problem, list[str]]]
@@ -41,7 +41,8 @@ def _check_task(task: TaskSpec, grade: Grade, every: Sequence[Problem], findings
         findings.figures["Graded by"] = ", ".join(names)
         return
     is_users = reward or not tasks[every[0].kind].traits.built_in
-    count = min(len(every), GRADED_BY_USERS_CODE if is_users else GRADED)
+    most = JUDGED if task.config.is_judged() else GRADED_BY_USERS_CODE if is_users else GRADED
+    count = min(len(every), most)
     spread = [every[i * len(every) // count] for i in range(count)]
     unread = _unreadable(tasks, spread)
     replies = [(p, tasks[p.kind].solution(p.row)) for p in spread]
@@ -89,7 +90,8 @@ def _check_task(task: TaskSpec, grade: Grade, every: Sequence[Problem], findings
 def _describe_grading(task: TaskSpec, problem: Problem) -> dict[str, str]:
     if (reward := task.grader.reward) is None:
         return {"Graded by": task.grader.name(problem)}
-    forms = (f"{short_name(spec)}, given {form.description}" for spec, form in reward.forms.items())
+    forms = [f"{short_name(spec)}, given {form.description}" for spec, form in reward.forms.items()]
+    forms += [f"the judge {reward.judge.config.model}"] if reward.judge else []
     rule = task.referee.rule() or "nothing says, so there is no pass@k (see task.correct)"
     return {"Graded by": "; ".join(forms), "Correct if": rule}
 

@@ -3,6 +3,7 @@
 import math
 
 from ramet.config import Config
+from ramet.config.judge import JUDGE
 from ramet.config.load import flatten
 from ramet.config.methods import ADVANTAGES, LOSSES, PRESETS
 from ramet.config.presets import Algorithm, is_scheduled, resolve_algorithm
@@ -66,7 +67,10 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
     teacher, gate = config.teacher, algorithm.gate
     tasks = config.task_configs().values()
     has_episodes = any(task.has_episodes() for task in tasks)
-    only_reward_models = all(task.reward and all(map(is_model, task.reward)) for task in tasks)
+    only_reward_models = all(
+        task.reward and all(spec == JUDGE or is_model(spec) for spec in task.reward)
+        for task in tasks
+    )
     mode, objective = config.prompting.mode, config.curriculum.objective
     is_async = config.cluster.mode == "async"
     has_loss = algorithm.policy_weight or teacher.loss == "sampled"
@@ -79,6 +83,9 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "algorithm.gate_threshold": gate == "fixed",
         "algorithm.gate_quantile": gate == "percentile",
         "critic": algorithm.advantage_row.baseline == "critic",
+        "judge": any(task.is_judged() for task in tasks),
+        "judge.key_variable judge.temperature judge.request": not config.judge.is_local(),
+        "judge.requests_per_minute judge.timeout judge.retries": not config.judge.is_local(),
         "teacher": algorithm.distill_weight,
         "teacher.demonstration teacher.feedback": PRESETS[config.algorithm.name].hints,
         "rollout.max_turns rollout.max_turn_tokens rollout.max_observation_tokens": has_episodes,

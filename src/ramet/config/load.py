@@ -16,6 +16,7 @@ from pydantic.fields import FieldInfo
 from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.fields import Role, Section
+from ramet.config.judge import JUDGE, LOCAL
 from ramet.config.run import SCRATCH
 from ramet.config.task import MixedTaskConfig, as_sets
 from ramet.errors import UsageError, suggestion
@@ -211,6 +212,12 @@ def split_key(text: str) -> tuple[str, str | None]:
     raise UsageError(f"There is no setting {text!r}.{hint} `ramet train --help` lists them all.")
 
 
+def is_location(key: str, values: Mapping[str, Any]) -> bool:
+    """Whether the setting can name a file here. An endpoint's model is only a name."""
+    is_remote = key == "judge.model" and values.get("judge.base_url", "") not in ("", LOCAL)
+    return general_key(key) in LOCATIONS and not is_remote
+
+
 def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Makes absolute each location that exists in `folder`. A Hub name stays as it is."""
 
@@ -220,6 +227,8 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(value, dict):
             return {name: anchor(key, item) for name, item in value.items()}
         if not isinstance(value, str) or value in ("", "auto"):
+            return value
+        if key == "task.reward" and value == JUDGE:
             return value
         if key in ("model", "teacher.model") and value.startswith(SCRATCH):
             return value
@@ -239,7 +248,7 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return os.path.abspath(target) + colon + name if path and os.path.exists(target) else value
 
     return {
-        key: anchor(general_key(key), value) if general_key(key) in LOCATIONS else value
+        key: anchor(general_key(key), value) if is_location(key, values) else value
         for key, value in values.items()
     }
 

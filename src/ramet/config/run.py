@@ -28,6 +28,7 @@ from ramet.config.fields import (
     Whole,
     path_as_text,
 )
+from ramet.config.judge import JudgeConfig
 from ramet.config.limits import STEP_ROLLOUTS
 from ramet.config.task import (
     MEAN,
@@ -268,6 +269,7 @@ class Config(Section):
     task: TaskConfig = TaskConfig()
     tasks: dict[str, MixedTaskConfig] = {}
     """Several tasks in one run, each as [tasks.NAME] with any keys of [task] and a weight."""
+    judge: JudgeConfig = JudgeConfig()
     rollout: RolloutConfig = RolloutConfig()
     algorithm: Annotated[AlgorithmConfig, RL] = AlgorithmConfig()
     optim: OptimConfig = OptimConfig()

@@ -24,6 +24,7 @@ from ramet.config.fields import (
     is_plain_word,
     path_as_text,
 )
+from ramet.config.judge import JUDGE
 from ramet.config.limits import STEP_ROLLOUTS
 
 MAX_PUZZLE_NUMBERS = 6
@@ -65,10 +66,10 @@ class TaskConfig(Section):
     """The problems, their prompt and their reward."""
 
     name: Annotated[Location, CODE] = "auto"
-    """countdown, gsm8k, math500, aime24, math, choice, cipher, custom (graded by task.reward
-    alone), environment, ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto:
-    environment if there is one, countdown for no data or for nums and target, custom if there is a
-    task.reward, and else ungraded for sft and distill."""
+    """countdown, gsm8k, math500, aime24, math, choice, code, cipher, custom (graded by
+    task.reward alone), environment, ungraded, gym:NAME, or a Task class of your own as
+    file.py:MyTask. auto: environment if there is one, countdown for no data or for nums and target,
+    custom if there is a task.reward, and else ungraded for sft and distill."""
     train: Annotated[Location | list[Location], BeforeValidator(_alone), PATH] = "auto"
     """Training problems: one or more JSON Lines, JSON, CSV, TSV, xlsx or parquet files, folders,
     or Hub data sets as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
@@ -97,13 +98,13 @@ class TaskConfig(Section):
     reward: Annotated[list[str], OneOrMore, CODE] = []
     """One or more functions, or classes with `__call__`, as file.py:score or module:score. They
     replace the task's grader. They may be async, and may be written for verl or TRL. A Hub name or
-    a folder is a reward model."""
+    a folder is a reward model, and `judge` is the model in [judge]."""
     environment: Annotated[str, CODE] = ""
     """What answers each reply, for episodes of several turns: a ramet.Environment or a class
     written for TRL, as file.py:Name; textarena:GAME; guess; or digits. It replaces the task's
     grader."""
     tools: Annotated[list[str], OneOrMore, CODE, ANY_TASK] = []
-    """Functions that the model may call, as file.py:name, or calculator."""
+    """Functions that the model may call, as file.py:name, or calculator or python."""
     agent: str = "auto"
     """What plays each rollout: single_turn, tools or environment. auto: the last of those that the
     task has the settings for."""
@@ -122,7 +123,8 @@ class TaskConfig(Section):
     timeout: Annotated[Positive | Auto, ANY_TASK] = "auto"
     """Seconds that grading one response, or one call of an environment or its tools, may take; it
     has then failed. auto: 60 for your code, none for a plain reward in the training process, and
-    5 of processor time for symbolic mathematics and gym:NAME."""
+    5 of processor time for symbolic mathematics and gym:NAME. For the task code, it is what the
+    model's code may use (auto: 10), and a response that runs out is wrong."""
     max_failures: Annotated[Proportion, FREE] = 0.5
     """The run stops when, for more than this share of a step or of an evaluation, grading raises,
     runs out of time or gives no reward at all. With 0, three quarters may have no reward. With 1,
@@ -147,11 +149,14 @@ class TaskConfig(Section):
     style: Annotated[Literal["think", "direct"], ANY_TASK] = "think"
     """Countdown only: reason in <think> tags before the answer, or answer directly."""
     options: dict[str, Plain] = {}
-    """Arguments for cipher, a reasoning-gym generator, an environment, or your own Task class."""
+    """Arguments for code, cipher, a reasoning-gym generator, an environment or your Task class."""
     puzzles: Annotated[PuzzlesConfig, ANY_TASK] = PuzzlesConfig()
 
     def has_episodes(self) -> bool:
         return self.agent_name() != "single_turn"
+
+    def is_judged(self) -> bool:
+        return JUDGE in self.reward
 
     def agent_name(self) -> str:
         if self.agent != "auto":

@@ -85,6 +85,7 @@ def check_unseen(task: Task, problems: Sequence[Problem]) -> None:
         return
     prompt = "\n".join(message["content"] for message in build_messages(task, first))
     row, hidden = first.row, [*map(plain_name, config.hidden), *task.traits.unshown]
+    hidden += ["rubric"] if config.is_judged() else []
     answers = row.get("answer"), row.get("solution")
     unseen = [
         name

@@ -1,4 +1,4 @@
-"""A guessing game, the test bed's episode and a calculator, which need no download."""
+"""A guessing game, the test bed's episode, a calculator and Python, which need no download."""
 
 import ast
 import operator
@@ -9,11 +9,14 @@ from fractions import Fraction
 from typing import Any
 
 from ramet.environments.base import Environment, Step
+from ramet.sandbox.program import LIMITS_PASSED
+from ramet.sandbox.run import run_python
 from ramet.tasks.cipher import LETTERS, SECRET, make_code
 from ramet.tasks.parsing import after_thinking
 
 MAX_CHARACTERS = 1000
 MAX_BITS = 4096
+MAX_PRINTED = 20_000
 _OPERATIONS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -87,8 +90,22 @@ def calculator(expression: str) -> str:
     return str(value) if value.denominator == 1 else f"{float(value):.12g}"
 
 
+def python(code: str) -> str:
+    """Runs a Python program and returns what it prints. Nothing is kept between calls.
+
+    Args:
+        code: The program. It can import the standard library, numpy, scipy and sympy.
+    """
+    result = run_python(str(code))
+    printed = result.stdout[:MAX_PRINTED].rstrip()
+    if result.status == "ok":
+        return printed or "The program printed nothing. Use print() to see a value."
+    fault = LIMITS_PASSED.get(result.status) or result.stderr[-MAX_PRINTED:].strip()
+    return "\n".join(filter(None, [printed, fault or "The program failed."]))
+
+
 ENVIRONMENTS = {"guess": Guess, "digits": Digits}
-TOOLS = {"calculator": calculator}
+TOOLS = {"calculator": calculator, "python": python}
 
 
 def _value(node: ast.expr) -> Fraction:

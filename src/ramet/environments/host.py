@@ -12,7 +12,7 @@ from typing import Any
 from ramet.config.task import TaskConfig
 from ramet.environments import textarena
 from ramet.environments.base import Environment, Step
-from ramet.environments.built_in import ENVIRONMENTS, TOOLS
+from ramet.environments.built_in import ENVIRONMENTS, TOOLS, python
 from ramet.environments.tools import ToolCall, ToolResult, call_tool
 from ramet.errors import UsageError, first_line, grading_error, suggestion
 from ramet.execution.awaiting import asyncio_advice, awaited, call_in_loop, is_async
@@ -112,13 +112,14 @@ class Host:
     def may_overlap(self, request: Request) -> bool:
         """Whether it can leave the caller's thread, as async code and the user's `Environment` can.
 
-        Each `Environment` is then made in its episode's thread, and runs there.
+        So can the tool `python`, which only waits for the sandbox. Each `Environment` is
+        then made in its episode's thread, and runs there.
         """
         method, *arguments = request
         if method == "call":
             tools = self.tools()
             called = [tools[c.name] for c in arguments[0] if getattr(c, "name", "") in tools]
-            return bool(called) and all(map(is_async, called))
+            return bool(called) and all(is_async(tool) or tool is python for tool in called)
         if isinstance(self.environment, Environment):
             return is_code(self._config.environment)
         return method == "close" and is_async(self.environment.get_reward)

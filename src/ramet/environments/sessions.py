@@ -17,6 +17,7 @@ from ramet.environments.tools import ToolRecord
 from ramet.execution.awaiting import is_async
 from ramet.execution.executor import Executor, ProcessExecutor, check_can_interrupt, runs_in_workers
 from ramet.execution.user_code import is_code
+from ramet.sandbox.run import sandbox
 from ramet.types import Stream
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,10 @@ class Environments:
         """The instances that can be used again, once the rewards have read them."""
         self._workers = None
         specs = [*filter(is_code, (config.environment, *config.tools))]
-        self._threads_an_episode = int(bool(specs and config.workers))
+        self._has_users_code = bool(specs)
+        if has_sandbox := "python" in config.tools:
+            sandbox()  # A machine without one is refused now, and not at the first call.
+        self._threads_an_episode = int(bool((specs or has_sandbox) and config.workers))
         is_default_limit = self._threads_an_episode and config.timeout == "auto"
         self._inline_seconds = self.seconds if is_default_limit else config.asked_seconds()
         if runs_in_workers(specs, config.workers) and not self.is_read_by_rewards:
@@ -110,8 +114,8 @@ class Environments:
         self.record.end_batch(may_stop=self._config.max_failures < 1)
 
     def time_limit(self) -> float:
-        """The seconds until a call is given up. A pool times its own, once they have a worker."""
-        return math.inf if self._workers else self.seconds
+        """The seconds until a call is given up. A pool and the sandbox time their own."""
+        return self.seconds if self._has_users_code and not self._workers else math.inf
 
     def close(self) -> None:
         if self._workers:

@@ -24,12 +24,13 @@ from ramet.data.readers import Rows
 from ramet.data.sources import DataFile, open_source
 from ramet.errors import UsageError
 from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics
-from ramet.rewards.grader import Grader, GradeRequest
+from ramet.rewards.grader import Grader
+from ramet.rewards.inputs import GradeRequest
 from ramet.rewards.records import rollout_rows, verdict_row
 from ramet.rewards.referee import Referee, why_ungraded
 from ramet.rewards.signatures import Signatures
 from ramet.rewards.totals import finite
-from ramet.rollout.mix import open_task
+from ramet.rollout.mix import open_judge, open_task
 from ramet.runs.folder import RunFolder
 from ramet.tasks.cells import as_structure
 from ramet.tasks.prompts import template_columns
@@ -96,7 +97,7 @@ def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None
     """A verdict for each saved response, in order. All rows are checked before the first."""
     files = response_files(location, "ramet grade TASK FILE", config.task)
     _check_one_task(config)
-    with open_task(config, tolerant=False) as task:
+    with open_judge(config) as judge, open_task(config, judge, tolerant=False) as task:
         problems = _read_responses(config, task.kinds, files)
         groups: dict[Hashable, list[Problem]] = {}
         for problem in problems:  # A function that compares responses gets those to one problem.
@@ -169,7 +170,8 @@ def _read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> 
 
 
 def _grade(config: Config, grader: Grader, groups: Sequence[Sequence[Problem]]) -> list[Group]:
-    requests = [[*map(_grade_request, members)] for members in groups]
+    request = partial(_grade_request, is_evaluation=bool(config.eval.responses))
+    requests = [[*map(request, members)] for members in groups]
     rollouts = grader.grade_all(requests, config.rollout.truncated)
     return Referee(config.task).settle(_as_groups(groups, rollouts))
 
@@ -213,7 +215,7 @@ def _with_verdicts(
 
 
 def _graded_anew(config: Config, files: Sequence[DataFile]) -> list[Group]:
-    with open_task(config) as task:
+    with open_judge(config) as judge, open_task(config, judge) as task:
         problems = _read_responses(config, task.kinds, files)
         groups = _by_problem(config, problems, [_content(p, task.kinds) for p in problems])
         graded = _grade(config, task.grader, groups)
@@ -257,13 +259,14 @@ def _read_verdicts(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
     return problems
 
 
-def _grade_request(problem: Problem) -> GradeRequest:
+def _grade_request(problem: Problem, *, is_evaluation: bool = True) -> GradeRequest:
     """With no tokenizer, `tokens` and `truncated` are the row's, as in a run's own files."""
     row = problem.row
     number = re.fullmatch(r"(\d{1,9})(\.0*)?", str(row.get("tokens")).strip().replace(",", ""))
     tokens = (0,) * min(int(number[1]) if number else 0, RESPONSE_TOKENS)
     completion = Completion(tokens, (), 0.0, _TRUTH.get(str(row.get("truncated")).lower(), False))
-    return GradeRequest(problem, Trajectory.of_reply(_text(row, "response") or "", completion))
+    played = Trajectory.of_reply(_text(row, "response") or "", completion)
+    return GradeRequest(problem, played, is_evaluation=is_evaluation)
 
 
 def _rollout(problem: Problem, signatures: Signatures) -> Rollout:

@@ -76,7 +76,8 @@ def serve(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> 
             for number in (signal.SIGINT, signal.SIGTERM):  # The first rank needs this one to save.
                 signal.signal(number, signal.SIG_IGN)
         logging.getLogger("ramet").addHandler(logging.NullHandler())
-        with providing(unpack_objects(init.objects)), open_mix(init.config) as mix:
+        run = Path(init.config.out)
+        with providing(unpack_objects(init.objects)), open_mix(init.config, run) as mix:
             setup = ModelSetup(init.config, mix, init.choices, local_rank)
             LearnerRank(setup, init, workers, engines)
             workers.serve()

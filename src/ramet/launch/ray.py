@@ -145,7 +145,7 @@ class RolloutActor:
         self._places = {spec: path_under(root, real) for spec, real in self.specs.items()}
         self._open.enter_context(providing(unpack_objects(self.objects)))
         config = relocate(self.config, self._places)
-        mix = self._open.enter_context(open_mix(config))
+        mix = self._open.enter_context(open_mix(config, Path(config.out)))
         setup = self._setup = ModelSetup(config, mix, self.choices)
         if setup.has_external_engine:
             return setup.build_rollouts(self._open.enter_context(setup.open_external(None)))

@@ -6,15 +6,15 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ramet.config import Config
-from ramet.config.load import CODE, LOCATIONS, flatten, general_key, load_config
+from ramet.config.load import CODE, LOCATIONS, flatten, general_key, is_location, load_config
 from ramet.execution.user_code import package_files, source_files
 
 
 def locations(config: Config, settings: tuple[str, ...] = LOCATIONS) -> dict[str, list[str]]:
     """What each of these settings names, in [task] and in every task of a mix, by its full key."""
-    named = {}
-    for key, value in flatten(config.model_dump()).items():
-        if general_key(key) in settings:
+    named, values = {}, flatten(config.model_dump())
+    for key, value in values.items():
+        if general_key(key) in settings and is_location(key, values):
             listed = [*value.values()] if isinstance(value, dict) else value
             named[key] = listed if isinstance(listed, list) else [listed]
     return named

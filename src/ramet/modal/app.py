@@ -25,6 +25,8 @@ CACHES = {
     "VLLM_CACHE_ROOT": "vllm",
 }
 """The folders of the cache volume, by the variables that name them."""
+SANDBOX_PACKAGES = ("bubblewrap", "libseccomp2")
+"""Modal runs containers under gVisor, which has no Landlock."""
 FLASHINFER_KERNELS = "python -m flashinfer download-kernels || echo 'vLLM will not use FlashInfer.'"
 """Without nvcc, vLLM needs these. Its own command runs this one, but needs a GPU to start."""
 
@@ -34,7 +36,7 @@ def build(launch: Launch) -> tuple[Any, Any, Any, Any]:
 
     Nothing is sent until the app runs."""
     # It has this Python, which the functions are pickled by.
-    image = modal.Image.debian_slim().pip_install(*launch.packages())
+    image = modal.Image.debian_slim().apt_install(*SANDBOX_PACKAGES).pip_install(*launch.packages())
     if "vllm" in launch.extras:
         image = image.run_commands(FLASHINFER_KERNELS)
     # Only now, since a volume cannot be mounted on a folder that the build has written to.

@@ -14,10 +14,12 @@ from importlib import metadata
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import urlsplit
 
 from ramet.config import Config
 from ramet.config.advice import config_warnings, cost_warning, count_responses
 from ramet.config.engines import ENGINES
+from ramet.config.judge import LOOPBACK
 from ramet.config.load import CODE, flatten, general_key, load_config, to_toml
 from ramet.data.readers import is_data_file
 from ramet.errors import UsageError
@@ -184,7 +186,7 @@ class Launch:
         for requirement in metadata.requires("ramet") or []:
             wanted, _, marker = map(str.strip, requirement.partition(";"))
             extra = re.search(r"extra == .(\w+)", marker)
-            if not marker or (extra and extra[1] in self.extras):
+            if not extra or extra[1] in self.extras:  # Any other marker asks for Linux.
                 packages.append(wanted if "vllm" in self.extras else _pinned(wanted))
         return [*packages, *self.pip]
 
@@ -260,6 +262,11 @@ class Launch:
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
+        if urlsplit(config.judge.base_url).hostname in LOOPBACK:
+            raise UsageError(
+                "A container on Modal cannot reach a judge on this machine. Give judge.base_url an "
+                "address that it can, with the key in a --secret, or set it to local."
+            )
         named = locations(config)
         self.objects = pack_objects(named, "Modal")
         places = {spec: path_under(FILES, real) for spec, real in real_specs(config).items()}

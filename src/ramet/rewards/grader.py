@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from ramet.errors import GradingError, UsageError, grading_error
 from ramet.execution.executor import Executor
 from ramet.execution.objects import PREFIX
 from ramet.execution.user_code import describe_failure
-from ramet.rewards.inputs import graded_row, reward_input
+from ramet.judge.judge import Judge
+from ramet.rewards.inputs import GradeRequest, graded_row
 from ramet.rewards.records import message_text
 from ramet.rewards.signatures import Signatures
 from ramet.rewards.totals import finite, weighted_sums
@@ -25,15 +26,6 @@ NO_VERDICT = Verdict({}, correct=None)
 TIMED_OUT = Verdict({}, correct=None, feedback="Grading ran out of time.")
 
 
-@dataclass(frozen=True, slots=True)
-class GradeRequest:
-    """A trajectory to grade."""
-
-    problem: Problem
-    trajectory: Trajectory
-    progress: tuple[int, int] = (0, 0)
-
-
 class Grader:
     """Turns responses into rollouts with rewards, by their task or the user's functions."""
 
@@ -46,15 +38,17 @@ class Grader:
         tolerant: bool = False,
         device: str = "auto",
         in_process: bool = False,
+        judge: Judge | None = None,
     ) -> None:
         """If it is `tolerant`, an error in grading is a response's failure, and is not raised."""
         config = tasks.config
         self.tasks = tasks
         self._max_tokens = max_tokens
         self._signatures = signatures or Signatures()
-        self.reward = UserReward(config, device, in_process=in_process) if config.reward else None
-        forms = self.reward.forms.values() if self.reward else ()
-        self.needs_groups = any(form.takes_group for form in forms)
+        self.reward = None
+        if config.reward:
+            self.reward = UserReward(config, device, judge, in_process=in_process)
+        self.needs_groups = bool(self.reward and self.reward.takes_group)
         """Whether a reward function takes a whole group at once."""
         self._threads = Executor.in_this_process(self._by_task, None, max(config.workers, 1))
         self._tolerant = tolerant
@@ -127,8 +121,7 @@ class Grader:
 
     def _start(self, task: Task, batch: Sequence[GradeRequest]) -> Callable[[], list[Verdict]]:
         if self.reward and task.config.reward:
-            inputs = [reward_input(task, r.problem, r.trajectory, r.progress) for r in batch]
-            return self.reward.start(inputs)
+            return self.reward.start(task, batch)
         [request] = batch
         return self._threads.start(request) if task.traits.slow else partial(self._by_task, request)
 

@@ -1,9 +1,21 @@
 """What a task's grader and the user's functions are told of a trajectory."""
 
+from dataclasses import dataclass
+
 from ramet.execution.forms import RewardInput
 from ramet.interop.verl import gold_of
 from ramet.tasks.base import Task
 from ramet.types import Problem, Row, Trajectory
+
+
+@dataclass(frozen=True, slots=True)
+class GradeRequest:
+    """A trajectory to grade."""
+
+    problem: Problem
+    trajectory: Trajectory
+    progress: tuple[int, int] = (0, 0)
+    is_evaluation: bool = False
 
 
 def graded_row(problem: Problem, played: Trajectory) -> Row:
@@ -14,9 +26,8 @@ def graded_row(problem: Problem, played: Trajectory) -> Row:
     return row | {"messages": list(played.messages), "turns": len(played.turns)}
 
 
-def reward_input(
-    task: Task, problem: Problem, played: Trajectory, progress: tuple[int, int]
-) -> RewardInput:
+def reward_input(task: Task, request: GradeRequest) -> RewardInput:
+    problem, played = request.problem, request.trajectory
     row = graded_row(problem, played)
     settings = task.config.system, task.config.prompt
     if wording := [text for text in settings if text not in ("", "auto")]:
@@ -31,7 +42,7 @@ def reward_input(
         prompt=list(opening or problem.messages) or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,
         gold=gold_of(task, row),
-        progress=progress,
+        progress=request.progress,
         replies=played.replies(),
         environment=played.environment,
     )

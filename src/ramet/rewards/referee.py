@@ -80,7 +80,8 @@ class Referee:
         if self.evidence.former_deciding:
             return self.evidence.former_deciding
         is_lone = len(names) == 1 and self.config.weights.get(names[0], 1) > 0  # And is no cost.
-        if is_lone and (self.evidence.is_binary or self.config.threshold != "auto"):
+        is_binary = self.evidence.is_binary and not self.config.is_judged()  # A score is a degree.
+        if is_lone and (is_binary or self.config.threshold != "auto"):
             return names[0]
         marks, has_threshold = self.evidence.full_marks, self.config.threshold != "auto"
         named = (name for name in CORRECT_NAMES if name in names)

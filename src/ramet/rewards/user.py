@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ramet.config.judge import JUDGE
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError
 from ramet.execution.executor import (
@@ -13,22 +14,31 @@ from ramet.execution.executor import (
     check_can_interrupt,
     runs_in_workers,
 )
-from ramet.execution.forms import RewardForm, RewardInput
+from ramet.execution.forms import RewardForm
 from ramet.execution.user_code import is_model, load_object, short_name
+from ramet.judge.judge import Judge
 from ramet.rewards.functions import Abstention, RewardFunction, Weighted
+from ramet.rewards.inputs import GradeRequest, reward_input
+from ramet.rewards.judged import start_judging
+from ramet.tasks.base import Task
 from ramet.types import Verdict
 
 
 class UserReward:
-    """Grades with the user's functions and reward models. A model stays in this process."""
+    """Grades with the user's functions, reward models and judge. A model stays in this process."""
 
-    def __init__(self, config: TaskConfig, device: str, *, in_process: bool = False) -> None:
+    def __init__(
+        self, config: TaskConfig, device: str, judge: Judge | None, *, in_process: bool = False
+    ) -> None:
         """`device` is for reward models. With `in_process`, even files get no worker processes."""
         if len(set(config.reward)) < len(config.reward):
             raise UsageError("task.reward names one function twice. Give it a weight instead.")
         self._executors: list[Executor] = []
+        self._specs = config.reward
+        self.judge = judge if config.is_judged() else None
+        specs = [spec for spec in config.reward if spec != JUDGE]
         forms, in_workers = {}, []
-        for spec in config.reward:
+        for spec in specs:
             if runs_in_workers([spec], config.workers) and not in_process:
                 in_workers.append(spec)
             else:
@@ -40,19 +50,24 @@ class UserReward:
             workers = ProcessExecutor(load, config.seconds(), config.workers)
             forms |= workers.greeting
             self._executors.append(workers)
-        self.forms: dict[str, RewardForm] = {spec: forms[spec] for spec in config.reward}
+        self.forms: dict[str, RewardForm] = {spec: forms[spec] for spec in specs}
+        ranks = bool(self.judge and self.judge.config.mode == "rank")
+        self.takes_group = ranks or any(form.takes_group for form in forms.values())
         self.weights: dict[str, float] = {}
         """The weights that have come with the verdicts of built-in graders."""
 
-    def start(self, inputs: Sequence[RewardInput]) -> Callable[[], list[Verdict]]:
+    def start(self, task: Task, requests: Sequence[GradeRequest]) -> Callable[[], list[Verdict]]:
         """Starts what can run beside generation. The result runs the rest, and waits for all."""
+        inputs = [reward_input(task, request) for request in requests]
+        judging = self.judge and start_judging(self.judge, task, requests)
         waits = [executor.start(inputs, len(inputs)) for executor in self._executors]
 
         def finish() -> list[Verdict]:
-            by_spec = {spec: verdicts for wait in waits for spec, verdicts in wait().items()}
+            by_spec = {JUDGE: judging()} if judging else {}
+            by_spec |= {spec: verdicts for wait in waits for spec, verdicts in wait().items()}
             for verdicts in by_spec.values():
                 self.weights |= next((v.weights for v in verdicts if isinstance(v, Weighted)), {})
-            return [*map(_join, zip(*(by_spec[spec] for spec in self.forms), strict=True))]
+            return [*map(_join, zip(*(by_spec[spec] for spec in self._specs), strict=True))]
 
         return finish
 

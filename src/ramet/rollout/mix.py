@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from ramet.config import Config
 from ramet.config.methods import PRESETS
@@ -10,6 +11,7 @@ from ramet.config.task import TaskConfig
 from ramet.environments.sessions import Environments
 from ramet.errors import UsageError, naming_task, suggestion
 from ramet.execution.user_code import user_errors
+from ramet.judge.judge import Judge
 from ramet.rewards.grader import Grader
 from ramet.rewards.referee import Referee
 from ramet.rewards.signatures import Signatures
@@ -32,6 +34,8 @@ class TaskSpec:
 
 class Mix(dict[str, TaskSpec]):
     """The tasks by name. Each one's groups go to its own referee."""
+
+    judge: Judge | None = None
 
     def settle(self, groups: Sequence[Group], *, training: bool = False) -> list[Group]:
         settled = {}
@@ -73,7 +77,22 @@ def open_tasks(config: Config) -> Iterator[Tasks]:
 
 
 @contextmanager
-def open_task(config: Config, *, tolerant: bool = True) -> Iterator[TaskSpec]:
+def open_judge(config: Config, run: Path | None = None) -> Iterator[Judge | None]:
+    """The judge, if a task has one. It keeps its verdicts in the folder of that `run`."""
+    if not any(task.is_judged() for task in config.task_configs().values()):
+        yield None
+        return
+    cluster, trusted = config.cluster, config.trust_remote_code
+    processes = cluster.rollout_workers if cluster.mode == "async" else cluster.workers
+    judge = Judge(config.judge, config.device, trusted=trusted, num_processes=processes)
+    if run:
+        judge.rulings.keep_in(run)
+    with closing(judge):
+        yield judge
+
+
+@contextmanager
+def open_task(config: Config, judge: Judge | None, *, tolerant: bool = True) -> Iterator[TaskSpec]:
     """[task] alone. Its processes end with the context."""
     signatures = Signatures(config.eval.signature)
     with open_tasks(config) as kinds, closing(Environments(config.task)) as environments:
@@ -84,16 +103,18 @@ def open_task(config: Config, *, tolerant: bool = True) -> Iterator[TaskSpec]:
             tolerant=tolerant,
             device=config.device,
             in_process=environments.is_read_by_rewards,
+            judge=judge,
         )
         with closing(grader):
             yield TaskSpec(config.task, kinds, environments, grader, Referee(config.task))
 
 
 @contextmanager
-def open_mix(config: Config) -> Iterator[Mix]:
+def open_mix(config: Config, run: Path | None = None) -> Iterator[Mix]:
     with ExitStack() as stack:
         mix = Mix()
+        mix.judge = stack.enter_context(open_judge(config, run))
         for name in config.task_configs():
             with naming_task(name):
-                mix[name] = stack.enter_context(open_task(config.for_task(name)))
+                mix[name] = stack.enter_context(open_task(config.for_task(name), mix.judge))
         yield mix

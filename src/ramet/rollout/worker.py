@@ -10,7 +10,7 @@ from ramet.config.run import RolloutConfig
 from ramet.errors import naming_task
 from ramet.inference.base import Distribution, Generator, SamplingParams
 from ramet.interop.verl import gold_of
-from ramet.rewards.grader import GradeRequest
+from ramet.rewards.inputs import GradeRequest
 from ramet.rollout.agents import agent_class
 from ramet.rollout.agents.base import GroupState
 from ramet.rollout.client import ModelClient
@@ -19,7 +19,7 @@ from ramet.rollout.mix import Mix
 from ramet.rollout.quota import Quota
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.replies import GroupReplies, ReplyLog
-from ramet.types import Group, GroupRequest, GroupSampling, Rollout, Trajectory
+from ramet.types import Group, GroupRequest, GroupSampling, Rollout, Stream, Trajectory
 
 
 class RolloutWorker(Protocol):
@@ -141,7 +141,10 @@ class LocalRolloutWorker:
         """Of each response, or each group, while the others are still generated."""
         group = self._group_of[id]
         request, index = group.state.request, id - group.first_id
-        group.ended[index] = GradeRequest(request.problem, trajectory, request.progress)
+        is_evaluation = request.stream is Stream.EVAL
+        group.ended[index] = GradeRequest(
+            request.problem, trajectory, request.progress, is_evaluation
+        )
         grader, size = self.mix[request.problem.task].grader, self.sampling.samples
         if len(group.ended) == size:
             self.ended.add(request.number)

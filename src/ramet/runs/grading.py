@@ -8,12 +8,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ramet.rewards.grader import Grader, GradeRequest
+from ramet.rewards.grader import Grader
+from ramet.rewards.inputs import GradeRequest
 from ramet.rewards.referee import Evidence
 from ramet.runs import migrate
 from ramet.runs.atomic import write_atomic
 from ramet.runs.folder import RunFolder
-from ramet.types import ONLY_TASK, Completion, Group, Problem, Rollout, Trajectory, Turn
+from ramet.types import ONLY_TASK, Completion, Group, Problem, Rollout, Stream, Trajectory, Turn
 
 SAMPLES = 32
 """About how many responses are kept. A reward may be slow, or cost money."""
@@ -28,6 +29,7 @@ def write_grading(run: RunFolder, task: str, evidence: Evidence, groups: Sequenc
             "problem": [group.request.problem.id, group.request.problem.key],
             "prefill": group.prompt.prefill,
             "progress": group.request.progress,
+            "is_evaluation": group.request.stream is Stream.EVAL,
             "responses": [*map(_response, group.rollouts)],
             "scores": _scores(group.rollouts),
         }
@@ -108,7 +110,8 @@ def _requests(sample: Mapping[str, Any], problem: Problem) -> list[GradeRequest]
                 reward=episode["reward"],
                 correct=episode["correct"],
             )
-        requests.append(GradeRequest(problem, played, tuple(sample["progress"])))
+        progress, is_evaluation = tuple(sample["progress"]), sample.get("is_evaluation", False)
+        requests.append(GradeRequest(problem, played, progress, is_evaluation))
     return requests
 
 

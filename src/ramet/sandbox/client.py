@@ -69,7 +69,7 @@ class Sandbox:
         with theirs:
             self._server = subprocess.Popen(
                 command,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
                 cwd="/",
@@ -133,7 +133,14 @@ class Sandbox:
         lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         with theirs, ExitStack() as files:
             stdin = _file(files, program.stdin.encode(errors="replace"))
-            given = [stdin, stdout, stderr, _file(files, job), theirs, *links]
+            given: list[IO[bytes] | socket.socket] = [
+                stdin,
+                stdout,
+                stderr,
+                _file(files, job),
+                theirs,
+                *links,
+            ]
             child = Child(self, self.ask(START, [each.fileno() for each in given]), lifeline)
         stack.callback(child.end)
         if not child.has_confined_itself():

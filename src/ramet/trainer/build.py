@@ -35,7 +35,7 @@ from ramet.rollout.buffer import RolloutBuffer, dead_group_test
 from ramet.rollout.quota import Lookahead
 from ramet.rollout.worker import FunctionWorker, RolloutWorker
 from ramet.runs import provenance
-from ramet.runs.folder import RunFolder
+from ramet.runs.folder import RunFolder, run_path
 from ramet.runs.migrate import FORMER_HASHES
 from ramet.runs.provenance import MODEL_FILES, base_fingerprint, model_fingerprint
 from ramet.trainer.correctness import GRADING_CODE
@@ -176,7 +176,8 @@ def start_workers(
 def _start_workers(
     resolved: ResolvedConfig, setup: ModelSetup, interrupts: Interrupts, actors: bool
 ) -> Iterator[LearnerRank]:
-    config, cluster = setup.config, resolved.config.cluster
+    folder = run_path(resolved.config, resolved.task_name).absolute()
+    config, cluster = setup.config.model_copy(update={"out": str(folder)}), resolved.config.cluster
     size, private = rank_count(cluster), actors and not cluster.address
     specs = code_specs(config)
     for_ranks = {k: code for k, code in specs.items() if k != "curriculum.sampler" and size > 1}

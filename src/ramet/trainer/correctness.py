@@ -9,7 +9,7 @@ from ramet.config.presets import resolve_algorithm, resolve_teacher
 from ramet.config.task import MEAN
 from ramet.errors import UsageError
 from ramet.metrics.console import quietly
-from ramet.rewards.grader import GradeRequest
+from ramet.rewards.inputs import GradeRequest
 from ramet.rewards.referee import Evidence, Referee
 from ramet.rollout.mix import TaskSpec
 from ramet.runs.folder import RunFolder

@@ -211,6 +211,8 @@ class Trainer:
             name, start = f"step {step}" if step else WARM if warmed else BASE, time.perf_counter()
             row = row | add_prefix("eval", self._evaluate(name, f"eval-{step}"))
             row["time/eval"] = time.perf_counter() - start
+        if self.mix.judge:
+            row = row | self.mix.judge.metrics()
         rollouts = self.folder.rollouts_of_tasks(f"eval-{step}") if evaluates else []
         if evaluates:
             row = row | self._notify("on_evaluate", row, rollouts)

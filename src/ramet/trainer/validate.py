@@ -22,8 +22,10 @@ from ramet.data.keys import History, all_keys
 from ramet.data.mix import load_mix
 from ramet.data.splits import Datasets, limit_eval_sets
 from ramet.errors import UsageError, lost_backslash, naming_task, require, suggestion
+from ramet.judge.judge import Judge
 from ramet.launch.process import rank_count
 from ramet.metrics.console import quietly
+from ramet.rewards.judged import read_case
 from ramet.rollout.mix import Mix, open_mix
 from ramet.runs.folder import RunFolder, run_path, runs_of_study
 from ramet.runs.lineage import check_adapter_base, model_history, run_history, run_of
@@ -32,7 +34,7 @@ from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
 from ramet.tasks.registry import implied_task
 from ramet.trainer.correctness import build_referee, try_grader
-from ramet.types import DEFAULT_FAMILY, MAIN_SET, Problem, group_by
+from ramet.types import DEFAULT_FAMILY, MAIN_SET, Problem, Trajectory, distinct, group_by
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +128,7 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
     if training:
         history = as_study_began(history, runs_of_study(Path(config.out).expanduser()))
     is_migrated = bool(history.former_hashes)
-    with open_mix(config) as mix:
+    with open_mix(config, run.path if run else None) as mix:
         kinds, category = {n: task.kinds for n, task in mix.items()}, config.curriculum.category
         data = load_mix(config.task, kinds, config.eval.sets, category, history, training=training)
         if not all(problem.graded for problem in chain(data.train, *data.sets.values())):
@@ -155,6 +157,10 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
         resolved = ResolvedConfig(config, mix, data, history, families)
         for name, graded_by in resolved.graders.items():
             log.info("The %s problems are graded by %s.", name or "held-out", graded_by)
+        if mix.judge:
+            if training:
+                mix.judge.rulings.keep_in(run_path(config, resolved.task_name))
+            _check_judge(resolved, mix.judge)
         for name, members in resolved.problems_by_task().items():
             with naming_task(name):
                 _check_episodes(config, mix[name].config, members)
@@ -167,6 +173,15 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
             for warning in eval_warnings(config):
                 log.warning(warning)
         yield _without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
+
+
+def _check_judge(resolved: ResolvedConfig, judge: Judge) -> None:
+    for name, problems in resolved.problems_by_task().items():
+        with naming_task(name):
+            for problem in distinct(problems):
+                if (task := resolved.mix[name].kinds[problem.kind]).config.is_judged():
+                    read_case(judge, task, problem, Trajectory())
+    judge.try_out()
 
 
 def _check_backslashes(config: Config) -> None:

@@ -16,7 +16,8 @@ from helpers.runs import RUN, column
 from helpers.tiny import read_rows, write_rows
 
 from ramet import UsageError, load_config
-from ramet.rewards.grader import Grader, GradeRequest
+from ramet.rewards.grader import Grader
+from ramet.rewards.inputs import GradeRequest
 from ramet.rewards.referee import Referee
 from ramet.rewards.totals import LARGEST
 from ramet.tasks.registry import Tasks

@@ -189,7 +189,8 @@ def _exception(name: str, text: str) -> Exception:
     kind = getattr(builtins, name)
     if not issubclass(kind, Exception) or issubclass(kind, StopIteration):
         return RuntimeError(text)
-    return kind.__new__(kind, text)
+    error: Exception = kind.__new__(kind, text)  # Some kinds would ask for other arguments.
+    return error
 
 
 class Remote:

@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import dataclass
 from functools import cache
-from itertools import zip_longest
 from pathlib import Path
 from types import CodeType
 from typing import Literal
@@ -53,9 +52,10 @@ def _call_functions(suite: FunctionSuite, code: str, seconds: float) -> list[Out
     loading, *outcomes = [Outcome(*line) for line in lines[1:]] or [unfinished]
     if loading.kind != "passed":
         return [Outcome("error", loading.report)] * len(suite.tests)
+    outcomes += [unfinished] * (len(suite.tests) - len(outcomes))
     return [
         Outcome(outcome.kind, f"{_cut(test)}\n{outcome.report}")
-        for test, outcome in zip_longest(suite.tests, outcomes, fillvalue=unfinished)
+        for test, outcome in zip(suite.tests, outcomes, strict=True)
     ]
 
 
