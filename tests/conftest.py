@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers.judge import serving_judge
 from helpers.runs import REWARD, ROWS, SETTINGS, letters
 from helpers.tiny import save_tiny, write_rows
 from hypothesis import settings
@@ -40,6 +41,12 @@ def real_data():
     if not os.environ.get("RAMET_TEST_DATA"):
         pytest.skip("RAMET_TEST_DATA does not name the folder of public data sets")
     return Path(os.environ["RAMET_TEST_DATA"])
+
+
+@pytest.fixture
+def judge_server():
+    with serving_judge() as server:
+        yield server
 
 
 @pytest.fixture

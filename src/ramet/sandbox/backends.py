@@ -1,10 +1,12 @@
 """The two ways to start the fork server so that it can read Python's own files and no others."""
 
 import json
+import shutil
 import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,9 +27,15 @@ def sandlock() -> list[str]:
     return _server(sandlock=_parent_folder("sandlock"), readable=[*map(str, readable)])
 
 
-def bubblewrap() -> list[str]:
-    """Namespaces. That of the network is left to seccomp, since gVisor fails to set one up."""
-    command = ["bwrap", "--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL"]
+def bubblewrap(*options: str) -> list[str]:
+    """A mount namespace that holds only those files.
+
+    The network and other processes are left to seccomp. Under gVisor, bubblewrap cannot set up a
+    network namespace, and a process in a pid namespace cannot be found from outside it.
+    """
+    if (program := shutil.which("bwrap")) is None:
+        raise OSError("it is not installed")
+    command = [program, *options, "--unshare-ipc", "--cap-drop", "ALL"]
     for path in [*_libraries(), PYTHON, SERVER]:
         command += ["--ro-bind", str(path), str(path)]
     for library in _libraries():  # /lib is often a link to /usr/lib, and is then mounted twice.
@@ -39,7 +47,11 @@ def bubblewrap() -> list[str]:
     return [*command, "--remount-ro", "/", "--chdir", "/", *_server()]
 
 
-BACKENDS: dict[str, Callable[[], list[str]]] = {"sandlock": sandlock, "bubblewrap": bubblewrap}
+BACKENDS: dict[str, Callable[[], list[str]]] = {
+    "sandlock": sandlock,
+    "bubblewrap": partial(bubblewrap, "--unshare-user"),
+    "bubblewrap as root": bubblewrap,  # Under gVisor, it cannot mount inside a user namespace.
+}
 """Each gives the server's command. The first that proves to confine is used."""
 
 

@@ -6,12 +6,13 @@ import os
 import resource
 import select
 import socket
-import struct
 import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 import psutil
@@ -41,13 +42,13 @@ ENVIRONMENT = {
 LIMITS = {
     resource.RLIMIT_AS: MEMORY_BYTES,
     resource.RLIMIT_FSIZE: OUTPUT_BYTES,
-    resource.RLIMIT_STACK: 120 * 2**20,
     resource.RLIMIT_NOFILE: 64,
     resource.RLIMIT_CORE: 0,
 }
 TICK_SECONDS = 0.05
 """How often a program's time and threads are looked at."""
-CREDENTIALS = struct.Struct("iII")
+AWAKE = frozenset("RD")
+"""The states of a thread that runs, or waits for a core or a disk."""
 
 
 class SandboxError(GradingError):
@@ -130,7 +131,6 @@ class Sandbox:
         job = marshal.dumps({"code": program.code, "limits": limits, "filter": self._filter})
         lifeline, theirs = socket.socketpair()
         stack.enter_context(lifeline)
-        lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         with theirs, ExitStack() as files:
             stdin = _file(files, program.stdin.encode(errors="replace"))
             given: list[IO[bytes] | socket.socket] = [
@@ -143,41 +143,36 @@ class Sandbox:
             ]
             child = Child(self, self.ask(START, [each.fileno() for each in given]), lifeline)
         stack.callback(child.end)
-        if not child.has_confined_itself():
+        if lifeline.recv(len(START)) != START:
             raise SandboxError(f"A process could not confine itself. {_last_line(stderr)}")
         return child
 
 
+@dataclass(slots=True)
 class Child:
     """A process that the server has forked."""
 
-    def __init__(self, sandbox: Sandbox, inner_pid: int, lifeline: socket.socket) -> None:
-        self.lifeline = lifeline
-        self._sandbox, self._inner_pid = sandbox, inner_pid
-        self._pid = 0
-        self._returncode: int | None = None
-
-    def has_confined_itself(self) -> bool:
-        """Waits for its word. The kernel adds its pid as it is outside any namespace."""
-        word, extras, _, _ = self.lifeline.recvmsg(len(START), socket.CMSG_SPACE(CREDENTIALS.size))
-        if word == START:
-            self._pid, _, _ = CREDENTIALS.unpack(extras[0][2])
-        return word == START
+    sandbox: Sandbox
+    pid: int
+    lifeline: socket.socket
+    returncode: int | None = None
 
     def usage(self) -> tuple[float, list[str]]:
         """Its processor time in seconds, and the state of each of its threads."""
-        process, states = psutil.Process(self._pid), []
-        for thread in os.listdir(f"/proc/{self._pid}/task")[: THREADS + 1]:
-            with suppress(psutil.NoSuchProcess):
-                states.append(psutil.Process(int(thread)).status())
-        times = process.cpu_times()
-        return times.user + times.system, states
+        seconds, states = 0.0, []
+        with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):  # It has ended.
+            times = psutil.Process(self.pid).cpu_times()
+            seconds = times.user + times.system
+            for thread in os.listdir(f"/proc/{self.pid}/task")[: THREADS + 1]:
+                stat = Path(f"/proc/{self.pid}/task/{thread}/stat").read_text()
+                states.append(stat.rpartition(")")[2].split()[0])
+        return seconds, states
 
     def end(self) -> int:
         """Kills it, unless it has exited, and gives its return code."""
-        if self._returncode is None:
-            self._returncode = self._sandbox.ask(END + b"%d" % self._inner_pid)
-        return self._returncode
+        if self.returncode is None:
+            self.returncode = self.sandbox.ask(END + b"%d" % self.pid)
+        return self.returncode
 
 
 def _watch(children: Sequence[Child], seconds: float) -> Status | None:
@@ -187,13 +182,12 @@ def _watch(children: Sequence[Child], seconds: float) -> Status | None:
     machine changes no verdict.
     """
     ending, asleep_seconds = select.poll(), 0.0
-    ending.register(children[0].lifeline, select.POLLHUP)
+    ending.register(children[0].lifeline, select.POLLIN)
     while not ending.poll(1000 * TICK_SECONDS):
         times, states = zip(*(child.usage() for child in children), strict=True)
         if max(map(len, states)) > THREADS:
             return "threads"
-        awake = {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP}
-        asleep_seconds += TICK_SECONDS if all(map(awake.isdisjoint, states)) else 0
+        asleep_seconds += TICK_SECONDS if all(map(AWAKE.isdisjoint, states)) else 0
         if sum(times) + asleep_seconds > seconds:
             return "timeout"
     return None

@@ -17,6 +17,7 @@ import site
 import socket
 import struct
 import sys
+import threading
 import traceback
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -32,6 +33,7 @@ PRELOADED = (
     *("statistics", "string", "typing"),
 )
 RECURSION_LIMIT = 120_000
+STACK_BYTES, THREAD_STACK_BYTES = 120 * 2**20, 8 * 2**20
 PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 1, 22, 38, 2
 CAPABILITY_VERSION = 0x20080522
 BPF_INSTRUCTION_BYTES = 8
@@ -49,6 +51,15 @@ class KnownModules:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return self._specs.get(name)
+
+
+def enlarge_stack() -> None:
+    """For deep recursion through C, as in a cached function. It takes a new start of Python."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft != (allowed := _within(STACK_BYTES, hard)):
+        resource.setrlimit(resource.RLIMIT_STACK, (allowed, hard))
+        os.execv(sys.orig_argv[0], sys.orig_argv)
+    threading.stack_size(THREAD_STACK_BYTES)
 
 
 def prepare(settings: dict[str, Any]) -> None:
@@ -96,8 +107,7 @@ def confine(fds: list[int]) -> dict[str, Any]:
     with open(JOB_FD, "rb") as file:
         job: dict[str, Any] = marshal.loads(file.read())
     for kind, limit in job["limits"].items():
-        hard = resource.getrlimit(kind)[1]
-        allowed = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        allowed = _within(limit, resource.getrlimit(kind)[1])
         resource.setrlimit(kind, (allowed, allowed))
     _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     instructions = ctypes.create_string_buffer(job["filter"], len(job["filter"]))
@@ -129,6 +139,10 @@ def run(job: dict[str, Any]) -> None:
         sys.exit(1)
 
 
+def _within(limit: int, hard: int) -> int:
+    return limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+
+
 def _prctl(option: int, *arguments: int) -> None:
     padded = (*arguments, 0, 0, 0)[:4]
     _check(libc.prctl(option, *map(ctypes.c_ulong, padded)))
@@ -140,5 +154,6 @@ def _check(result: int) -> None:
 
 
 if __name__ == "__main__":
+    enlarge_stack()
     prepare(json.loads(sys.argv[1]))
     run(confine(serve(socket.socket(fileno=0))))

@@ -109,6 +109,8 @@ def _check_function(source: str, entry_point: str, prompt: str) -> FunctionSuite
             tests.append("\n".join(pending))
             pending = []
     rest = "\n".join(pending)
+    for test in [*tests, rest]:
+        _parse(test, "test")  # Outside its function, a `return` is an error.
     if {candidate, entry_point} & {*_free_names(rest)}:  # It asserts through a helper.
         tests.append(rest)
     elif rest and tests:
@@ -163,6 +165,7 @@ def _texts(row: Row, column: str) -> tuple[str, ...]:
 def _parse(source: str, column: str) -> ast.Module:
     try:
         with _parsing, warnings.catch_warnings(action="ignore"):  # Such as of "\d" in a string.
+            compile(source, column, "exec", dont_inherit=True)  # It finds more than the parser.
             return ast.parse(source)
     except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(f"`{column}` is not valid Python ({error}): {source!r:.80}") from None

@@ -25,7 +25,8 @@ TEST_COLUMNS = (
     *("test_list", "test_imports", "test_setup_code", "code"),
     *("test", "entry_point", "canonical_solution", "input_output", "solutions"),
 )
-_FENCE = re.compile(r"( *)```+ *([\w+#-]*)[^`]*")
+_FENCE = re.compile(r"( *)(?:```+ *([\w+#-]*)[^`]*|[^`]*```([\w+#-]+) *)")
+"""A line that opens a block. After other words, it does so only with a language."""
 _PYTHON = ("python", "python3", "py")
 
 
@@ -173,11 +174,12 @@ def extract_code(response: str, names: Sequence[str]) -> str:
         fence = _FENCE.fullmatch(line)
         if indent is None and fence:
             indent = fence[1]
-            blocks.append((fence[2].lower(), []))
+            blocks.append(((fence[2] or fence[3] or "").lower(), []))
         elif indent is not None and line.lstrip().startswith("```"):
             indent = None
         elif indent is not None:
-            blocks[-1][1].append(line.removeprefix(indent))
+            blocks[-1][1].append(line.removeprefix(indent).removesuffix("```"))
+            indent = None if line.endswith("```") else indent
     if not blocks:
         return text if text.strip() else ""
     labelled = ["\n".join(lines) for language, lines in blocks if language in _PYTHON]
