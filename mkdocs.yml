@@ -15,6 +15,8 @@ nav:
   - Guides:
       - data.md
       - rewards.md
+      - code.md
+      - judge.md
       - mixes.md
       - episodes.md
       - algorithms.md

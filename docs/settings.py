@@ -41,6 +41,7 @@ RECIPES = {
     "quickstart": ("[Countdown with three numbers](quickstart.md)", CPU),
     "countdown_small": ("Countdown with two to four numbers, for the small studies", CPU),
     "guess": ("[Guessing a number in four turns](episodes.md)", CPU),
+    "mbpp_small": ("[MBPP's programming problems](results.md#code-on-a-real-model)", CPU),
     "mix": ("[A mix of two tasks](mixes.md), one of them in turns", ONE_CORE),
     "testbed": ("The task `cipher` of the [test bed](results.md#the-test-bed)", ONE_CORE),
     "testbed_model": ("Supervised lessons that make the test bed's model", ONE_CORE),
@@ -54,6 +55,7 @@ RECIPES = {
     "math": ("MATH, with evaluation on MATH-500 and AIME24 too", LARGE_GPU),
     "lora_7b_24gb": ("MATH, with LoRA on a [4-bit base](scaling.md#a-4-bit-base)", SMALL_GPU),
     "lora_7b_80gb": ("MATH, with LoRA", LARGE_GPU),
+    "mbpp": ("The full MBPP, [graded by its tests](code.md)", SMALL_GPU),
     "gdpo": ("GSM8K, with rewards for accuracy, format and length", SMALL_GPU),
     "sdpo": ("SciKnowEval's multiple-choice questions", LARGE_GPU),
     "sdpo_trinity": ("The same, with the Trinity variant of SDPO", LARGE_GPU),
@@ -78,6 +80,8 @@ TinyZero's split. If you give a recipe another `--task.name`, it uses that task'
 | `prompting_small`, `prompting_countdown` | The modes of prompting | {SMALL_OR_LARGE} |
 | `prompting_gsm8k` | The modes of prompting | {SMALL_GPU} |
 | `prompting_math500`, `prompting_aime24` | The modes of prompting | {LARGE_GPU} |
+| `sdpo_mbpp_small`, `sdpo_mbpp` | GRPO and SDPO on code | {CPU} for the first, and one 24 GB GPU \
+for the second |
 | `sdpo_sciknoweval` | GRPO and SDPO | Four 80 GB GPUs |"""
 
 MIX = "One task of a [mix](mixes.md). It takes the keys of `[task]`, and these."

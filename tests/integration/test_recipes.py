@@ -12,6 +12,7 @@ ROWS = {
     "countdown": lambda i: {"nums": [i, 2, 30], "target": 32 + i},
     "gsm8k": lambda i: {"question": f"Ann has {i} and gets 2.", "answer": f"Add.\n#### {i + 2}"},
     "math": lambda i: {"problem": f"Halve ${i}$.", "answer": rf"\frac{{{i}}}{{2}}", "level": i % 2},
+    "code": lambda i: {"text": f"Add {i}.", "test_list": [f"assert f(1) == {i + 1}"] * 2},
     "choice": lambda i: {"prompt": f"Is {i} even?\n\nA: yes\nB: no", "answer": "AB"[i % 2]},
 }
 """In the columns of each task's public data."""
@@ -20,6 +21,8 @@ TASKS = {
     "tinyzero_3b": "countdown",
     "lora_7b_24gb": "math",
     "lora_7b_80gb": "math",
+    "mbpp": "code",
+    "mbpp_small": "code",
     "gdpo": "gsm8k",
     "gsm8k_ppo": "gsm8k",
     "sdpo": "choice",
@@ -39,6 +42,7 @@ def small(command, tmp_path):
         sizes = ["--steps", 2, "--rollout.prompts", 4, "--rollout.max-tokens", 4]
         sizes += ["--cluster.workers", 1, "--rollout.max-prompt-tokens", 0]
         sizes += ["--eval.problems", 1, "--task.train", "rows.jsonl", "--task.split", "seeded"]
+        sizes += ["--task.eval", "auto"]
         code, _, err = command("train", *flags, "--model", model, "--out", "run", *sizes)
         assert code == 0, err
         assert "has no effect" not in err

@@ -60,6 +60,11 @@ def shown_task(columns: Iterable[str]) -> str | None:
     return None
 
 
+def could_be_for(task: str, row: Row) -> bool:
+    needed = TASKS[task].traits.needs_one_of
+    return not needed or any(plain_name(name) in needed for name in row if row[name] is not None)
+
+
 def _tiers(column: str) -> tuple[tuple[str, ...], ...]:
     return USUAL_NAMES.get(column, ((column,),))
 

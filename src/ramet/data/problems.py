@@ -13,6 +13,7 @@ from ramet.config.task import MixedTaskConfig
 from ramet.data.columns import (
     Columns,
     complexity_class,
+    could_be_for,
     is_rendered,
     known_names,
     named_category,
@@ -196,6 +197,8 @@ class Reader:
 
     def _verl_task(self, row: Row) -> str:
         shown = GRADERS.get(str(row.get("data_source")).lower())
+        if shown and not could_be_for(shown, from_verl(row, needs_gold=False)):
+            shown = None
         is_routed = isinstance(self._tasks.config, MixedTaskConfig)
         if self._name != "auto" and (is_routed or shown is None or self._name not in GRADED):
             return self._name

@@ -5,17 +5,19 @@ import random
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TypeVar
 
 from ramet.config.load import task_key
+from ramet.data.columns import could_be_for, known_names
 from ramet.data.content import check_unseen
 from ramet.data.keys import History, all_keys, keys_of, with_keys
 from ramet.data.problems import OWN, Reader, map_distinct
 from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile, Source, open_source
 from ramet.errors import UsageError
-from ramet.interop.verl import check_sources
-from ramet.tasks.registry import GRADED, STOCK, Tasks
+from ramet.interop.verl import check_sources, from_verl, is_verl
+from ramet.tasks.registry import GRADED, STOCK, TASKS, Tasks
 from ramet.types import MAIN_SET, UNCATEGORISED, Problem, distinct
 
 log = logging.getLogger(__name__)
@@ -124,7 +126,7 @@ class Splitter:
 
     def further_set(self, name: str, location: str) -> list[Problem]:
         """One of eval.sets."""
-        stock = name in GRADED
+        stock = name in GRADED and (location == "auto" or self._could_be_for(name, location))
         if location == "auto" and not stock:
             raise UsageError(
                 f"eval.sets has {name!r}, which is no task. Name one of {', '.join(GRADED)}, "
@@ -139,6 +141,14 @@ class Splitter:
         source = self._source(location, task, f"--eval.sets.{name} FILE")
         reader = Reader(self._tasks, name, stock=True) if stock else self.reader
         return self._load(f"eval.sets.{name}", source.test or source.parts, reader)
+
+    def _could_be_for(self, task: str, location: str) -> bool:
+        if not TASKS[task].traits.needs_one_of:
+            return True
+        source = open_source(location, None, f"--eval.sets.{task} FILE", self._config)
+        rows = (source.test or source.parts)[0].rows(known_names({}))
+        first = (from_verl(r, needs_gold=False) if is_verl(r) else r for _, r in islice(rows, 1))
+        return any(could_be_for(task, row) for row in first)
 
     def _given(self) -> list[DataFile]:
         source = self._source(self._config.eval, self._config.name, "--task.eval FILE")

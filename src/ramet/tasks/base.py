@@ -33,6 +33,8 @@ class Traits:
     """The columns to look for under their usual names."""
     unshown: tuple[str, ...] = ()
     """The columns that are for its grader, as if they were in task.hidden."""
+    needs_one_of: tuple[str, ...] = ()
+    """A `data_source` or a set that has the task's name is its own only with such a column."""
     known_by: tuple[str, ...] = ()
     """A row that has these columns and no question is this task's, unless another is named."""
     settings: tuple[str, ...] = ()

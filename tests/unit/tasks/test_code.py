@@ -327,3 +327,25 @@ def test_damaged_tests_are_refused_by_their_row(row, message):
 def test_a_reply_that_starts_in_a_block_stops_at_its_end():
     assert read([MBPP], reply_prefix="```python\n")[0].stop == "\n```"
     assert read([MBPP])[0].stop is None
+
+
+@pytest.mark.parametrize("row", [MBPP, HUMANEVAL, APPS], ids=["mbpp", "humaneval", "apps"])
+def test_an_export_is_read_as_the_same_problems(row, command):
+    write_rows(Path("rows.jsonl"), [row])
+    flags = ["--task.name", "code", "--task.train", "rows.jsonl", "--task.holdout", 0]
+    code, _, err = command("data", *flags, "--out", "verl")
+    assert code == 0, err
+    tasks = Tasks(ramet.Config().task)
+    [problem] = Reader(tasks, "auto").load([file_part(Path("verl/train.parquet"), "auto")]).problems
+    task = tasks[problem.kind]
+    assert build_messages(task, problem)[-1]["content"] == prompt(row)
+    assert task.grade(task.solution(problem.row), problem.row).correct
+
+
+def test_a_source_or_a_set_named_code_is_the_users_if_it_has_no_tests(train):
+    verl = {"data_source": "code", "reward_model": {"ground_truth": "1"}}
+    rows = [{**verl, "prompt": [{"role": "user", "content": f"{i}?"}]} for i in range(9)]
+    write_rows(Path("rows.jsonl"), rows[:6])
+    write_rows(Path("other.jsonl"), rows[6:])
+    _, err = train("--task.name", "auto", "--eval.sets.code", "other.jsonl", "--steps", 0)
+    assert "The code problems are graded by reward.py:score" in err

@@ -53,7 +53,7 @@ def read_suite(row: Row) -> Suite:
         setup = "\n".join([*_texts(row, "test_imports"), _text(row, "test_setup_code")])
         return _assertions(_texts(row, "test_list"), setup, _text(row, "code"), entry_point)
     if row.get("test") is not None and entry_point:
-        return _check_function(_text(row, "test"), entry_point, _text(row, "prompt"))
+        return _check_function(_text(row, "test"), entry_point, function_header(row))
     if "input_output" in row:
         cell = row["input_output"] or ""
         return _inputs_and_outputs(cell if isinstance(cell, str) else json.dumps(cell))
@@ -63,10 +63,15 @@ def read_suite(row: Row) -> Suite:
     )
 
 
+def function_header(row: Row) -> str:
+    """HumanEval's `prompt`. An export has messages in that column, so a read row has a copy."""
+    return _text(row, "function_header") or _text(row, "prompt")
+
+
 def reference_code(row: Row) -> str:
     """The published solution, or the first of several. It is empty if there is none."""
     if body := _text(row, "canonical_solution"):
-        return _text(row, "prompt") + body
+        return function_header(row) + body
     return _text(row, "code") or next(iter(_texts(row, "solutions")), "")
 
 

@@ -13,7 +13,13 @@ from ramet.sandbox.run import sandbox
 from ramet.tasks.base import Traits, read_options
 from ramet.tasks.cells import question_text
 from ramet.tasks.code.outcomes import Outcome, run_suite
-from ramet.tasks.code.suites import FunctionSuite, StdinSuite, read_suite, reference_code
+from ramet.tasks.code.suites import (
+    FunctionSuite,
+    StdinSuite,
+    function_header,
+    read_suite,
+    reference_code,
+)
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.qa import QATask
 from ramet.types import Row, Verdict
@@ -50,7 +56,8 @@ class Code(QATask):
     traits = Traits(
         built_in=True,
         columns=("question", "text", "prompt", "starter_code", "system", "category", *TEST_COLUMNS),
-        unshown=(*TEST_COLUMNS, "challenge_test_list", "source_file"),
+        unshown=(*TEST_COLUMNS, "challenge_test_list", "source_file", "function_header"),
+        needs_one_of=("test_list", "entry_point", "input_output"),
         settings=("options",),
         hub="google-research-datasets/mbpp:sanitized",
         slow=True,
@@ -70,8 +77,10 @@ class Code(QATask):
         suite = read_suite(row)
         if "question" not in row and "text" in row:
             row = {**row, "question": str(row["text"] or "").strip()}
-        if row.get("test_list") is None or not isinstance(suite, FunctionSuite):
+        if isinstance(suite, StdinSuite):
             return row
+        if row.get("test_list") is None:
+            return {**row, "function_header": function_header(row)}
         return {**row, "examples": "\n".join(suite.tests[i] for i in self._shown(row))}
 
     def prompt(self, problem: Row) -> str:
