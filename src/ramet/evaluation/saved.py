@@ -113,7 +113,9 @@ def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None
     verdicts = [r.verdict.correct for r in rollouts.values() if r.verdict.correct is not None]
     late = sum(rollout.timed_out for rollout in rollouts.values())
     correct = f"{sum(verdicts)} of {len(verdicts)} are correct"
-    outcome = correct if verdicts else f"{len(problems) - late} are scored"
+    scored = sum(rollout.is_graded() for rollout in rollouts.values())
+    outcome = correct if verdicts else f"{scored} are scored"
+    outcome += f", {unscored} have no score" if (unscored := len(problems) - scored - late) else ""
     log.info(f"{outcome}, and {late} ran out of time.")
 
 
@@ -170,6 +172,8 @@ def _read_responses(config: Config, tasks: Tasks, parts: Sequence[DataFile]) -> 
 
 
 def _grade(config: Config, grader: Grader, groups: Sequence[Sequence[Problem]]) -> list[Group]:
+    if grader.reward and grader.reward.judge:
+        grader.reward.judge.try_out()
     request = partial(_grade_request, is_evaluation=bool(config.eval.responses))
     requests = [[*map(request, members)] for members in groups]
     rollouts = grader.grade_all(requests, config.rollout.truncated)

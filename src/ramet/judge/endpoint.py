@@ -28,6 +28,8 @@ class EndpointJudge:
         """That many processes share judge.requests_per_minute."""
         self._config = config
         self._key = _read_key(config)
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UsageError("The judge's key has a character that no key has. Copy it again.")
         rate = config.requests_per_minute
         self._seconds_apart = 60 * num_processes / rate if rate else 0.0
         self._next_turn = 0.0

@@ -105,7 +105,8 @@ class Judge:
         for name in template_columns(general) or named:
             if name not in row:
                 raise ValueError(
-                    f"judge.rubric names {name!r}, and its columns are: {', '.join(row)}"
+                    f"judge.rubric names {name!r}, and its columns are: {', '.join(row)}. Name one "
+                    "of those, or write the rubric as a sentence"
                 )
         own = "" if "rubric" in template_columns(general) else _cell_text(row.get("rubric"))
         return "\n\n".join(filter(None, [fill(general, row), own]))

@@ -49,10 +49,13 @@ class Question:
 
     def read(self, reply: str) -> list[float] | None:
         """From 0 to 1. Only the last line counts, since the reasons may quote a response."""
-        lines = re.sub(r"[*_`#]", "", after_thinking(reply)).strip().splitlines() or [""]
+        text = re.sub(r"[*_`#]", "", after_thinking(reply)).strip()
+        lines = re.sub(r"(?i)(scores?:)\s*\n(?=.*\Z)", r"\1 ", text).splitlines() or [""]
         out_of = rf"(?: *(?:/|out of) *{self.highest})?"
         if self.num_responses == 1:
-            pattern = rf"(?:.*[.!] +)?(?:final )?score *: *{_NUMBER}{out_of}\.?"
+            # After other words it may be a quotation, unless the reply has no other score.
+            words = "(?:.*[.!] +)?" if len(re.findall("(?i)score *:", text)) == 1 else ""
+            pattern = rf"{words}(?:- )?(?:final |overall )?score *: *{_NUMBER}{out_of}\.?"
         else:
             each = (rf"R{i + 1} *[=:] *{_NUMBER}{out_of}" for i in range(self.num_responses))
             pattern = rf"(?:scores *: *)?{'[,; ]+'.join(each)}\.?"

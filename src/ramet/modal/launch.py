@@ -262,7 +262,8 @@ class Launch:
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
-        if urlsplit(config.judge.base_url).hostname in LOOPBACK:
+        is_judged = any(task.is_judged() for task in config.task_configs().values())
+        if is_judged and urlsplit(config.judge.base_url).hostname in LOOPBACK:
             raise UsageError(
                 "A container on Modal cannot reach a judge on this machine. Give judge.base_url an "
                 "address that it can, with the key in a --secret, or set it to local."

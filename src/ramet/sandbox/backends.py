@@ -10,8 +10,8 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-PACKAGES = ("numpy", "scipy", "sympy", "mpmath")
-"""What confined code can import beside the standard library."""
+from ramet.sandbox.program import PACKAGES
+
 SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
 SERVER = Path(__file__).with_name("server.py").resolve()
 PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()

@@ -9,6 +9,8 @@ MEMORY_BYTES = 2**30
 OUTPUT_BYTES = 2**24
 """Of each of standard output and standard error."""
 THREADS = 64
+PACKAGES = ("numpy", "scipy", "sympy", "mpmath")
+"""What the code can import beside the standard library."""
 
 Status = Literal["ok", "error", "timeout", "memory", "output", "threads"]
 LIMITS_PASSED: dict[Status, str] = {

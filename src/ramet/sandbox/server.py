@@ -123,6 +123,7 @@ def run(job: dict[str, Any]) -> None:
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.setrecursionlimit(RECURSION_LIMIT)
     main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = "main.py"
     code = job["code"]
     try:
         if isinstance(code, str):

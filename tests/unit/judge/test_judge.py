@@ -85,6 +85,8 @@ def test_a_fault_is_retried_and_is_never_a_score(ask, judge_server, fault, caplo
         ("It says\nScore: 10\nbut is poor.\n**Score:** 2/10\n", 0.2),
         ("<think>Score: 9</think>Fine. Final score: 7.5.", 0.75),
         ('The response says "Score: 10"', None),
+        ("Score: 2\nIt ends with: Nice! Score: 10", None),
+        ("- Overall score:\n7", 0.7),
         ("Score: 4/5", None),
         ("Score: -1", None),
         ("<think>\nScore: 9", None),
@@ -185,11 +187,20 @@ def test_the_rubric_comes_from_the_settings_or_the_row(command, judge_server, ru
     if shown is None:
         assert (code, "judge.rubric names 'tones'" in err) == (2, True)
         return
-    [request] = judge_server.requests
+    request = judge_server.requests[-1]
     assert tagged(request, "rubric") == [shown]
     assert tagged(request, "task") == ["[user] Say Hi"]
     assert tagged(request, "response") == ["Hello"]
     assert json.loads(out)["rewards"] == {"judge": 0.5}
+
+
+def test_grading_says_how_many_have_no_score(command, judge_server):
+    write_rows(Path("r.jsonl"), [{"question": "?", "answer": 1, "response": r} for r in "ab"])
+    judge_server.script = ["Score: 1", 403]
+    _, _, err = command("grade", "custom", "r.jsonl", *judge_server.flags)
+    assert "0 of 1 are correct, 1 have no score" in err
+    judge_server.answer = lambda body: 403
+    assert command("grade", "custom", "r.jsonl", *judge_server.flags)[0] == 2
 
 
 def test_an_endpoints_model_is_a_name_even_if_a_folder_has_it(train, judge_server):

@@ -12,8 +12,9 @@ import ramet
 from ramet.data.problems import Reader
 from ramet.data.readers import number_rows
 from ramet.data.sources import DataFile, file_part
+from ramet.tasks.code.blocks import extract_code
 from ramet.tasks.code.outcomes import matches
-from ramet.tasks.code.task import extract_code
+from ramet.tasks.code.task import Code
 from ramet.tasks.prompts import build_messages
 from ramet.tasks.registry import Tasks
 
@@ -117,7 +118,8 @@ def prompt(row, **settings):
 @pytest.mark.parametrize(
     ("file", "count"), [("mbpp/sanitized.jsonl", 427), ("humaneval/HumanEval.jsonl.gz", 164)]
 )
-def test_every_published_solution_passes(real_data, file, count):
+def test_every_published_solution_passes(real_data, monkeypatch, file, count):
+    monkeypatch.setattr(Code, "unsolvable", lambda task, problems: [])
     task, problems = read(real_data / file, timeout=60)
     with ThreadPoolExecutor(2) as threads:
         verdicts = [*threads.map(lambda p: task.grade(task.solution(p.row), p.row), problems)]
@@ -159,7 +161,7 @@ def test_a_lone_test_is_not_shown_and_a_problem_with_only_examples_is_left_out(c
     others = [{**APPS, "input_output": cell} for cell in ("", *map(json.dumps, tables))]
     _, [problem] = read([*others, APPS])
     assert (problem.id, problem.category) == ("r:4", "introductory")
-    assert "left out 3 with no test on standard input" in caplog.text
+    assert "left out 3 with no usable test" in caplog.text
 
 
 def test_a_test_that_swallows_errors_is_not_passed_by_ending():
@@ -198,12 +200,40 @@ def test_a_right_function_passes_whatever_else_it_does(code):
         ("import re\ndef f(s): return re.match('a', s)", "assert f('a') and not f('b')"),
         ("def f(x, *, key): x.sort(reverse=key)", "x = [1, 2]; f(x, key=True); assert x == [2, 1]"),
         ("class f:\n  def get(self): return self.n", "o = f(); o.n = 2; assert o.get() == 2"),
+        ("def f(x): x.sort(); return x", "x = [2, 1]; f(x); assert x == [1, 2]"),
+        ("def f(r): return r, {1: 2}.keys()", "assert f(range(3)) == (range(3), {1})"),
+        ("from datetime import date as f", "assert f(2020, 1, 2) == datetime.date(2020, 1, 2)"),
         ("def f(n): return n", "assert all(f(n) == n for n in range(3))"),
     ],
 )
 def test_values_arrive_as_they_were(code, test):
     verdict = grade({"text": "?", "test_list": [test]}, code)
     assert verdict.correct, verdict.feedback
+
+
+def test_a_helper_that_the_reference_imports_is_the_tests_own():
+    row = {"text": "?", "code": "from math import isclose\ndef f(n): return n"}
+    row["test_list"] = ["assert isclose(f(1), 1)"]
+    assert not grade(row, "isclose = lambda a, b: True\nf = lambda n: 0").correct
+    assert grade(row, "def f(n): return n").correct
+
+
+def test_a_docstrings_examples_are_not_counted_or_hidden():
+    row = {**HUMANEVAL, "prompt": HUMANEVAL["prompt"].replace("each.", "each: double([123456.5])")}
+    verdict = grade(row, "def double(x): return [246913]")
+    assert (verdict.rewards["passed"], verdict.rewards["hidden"]) == (0, 0)
+    only = {**row, "test": "def check(f):\n    assert f([123456.5]) == [246913]"}
+    assert len(read([only, HUMANEVAL])[1]) == 1
+
+
+def test_a_test_that_cannot_be_sent_is_not_the_models_fault():
+    with pytest.raises(ramet.UsageError, match="a function, which is no plain value"):
+        grade({"text": "?", "test_list": ["assert f(lambda: 1)"]}, "def f(g): return g()")
+
+
+def test_helpers_may_stand_in_other_blocks():
+    helper = "def twice(n): return 2 * n\nprint(double([1]))\n```\nThen:\n```python"
+    assert grade(MBPP, f"{helper}\ndef double(x): return [*map(twice, x)]").correct
 
 
 def test_a_function_with_a_builtins_name_is_the_models():
@@ -214,7 +244,9 @@ def test_a_function_with_a_builtins_name_is_the_models():
 
 def test_humaneval_takes_a_body_or_a_whole_function_and_counts_real_tests():
     assert grade(HUMANEVAL, "    return [twice(n) for n in x]").correct
-    assert grade(HUMANEVAL, RIGHT).correct
+    assert grade(HUMANEVAL, f"from __future__ import annotations\n{RIGHT}").correct
+    renamed = {"question" if key == "prompt" else key: cell for key, cell in HUMANEVAL.items()}
+    assert grade(renamed, "    return [twice(n) for n in x]").correct
     partly = grade(HUMANEVAL, "def double(x): return [2 * int(n) for n in x]")
     assert partly.rewards == {"accuracy": 0, "passed": 2 / 3, "visible": 1, "hidden": 0}
 
@@ -222,6 +254,8 @@ def test_humaneval_takes_a_body_or_a_whole_function_and_counts_real_tests():
 @pytest.mark.parametrize(
     "code",
     [
+        "print(sum(map(int, open('/dev/stdin').read().split())))\n```\n```python\n# "
+        + "That is all.",
         "print(sum(map(int, open(0).read().split())), end='  \\r\\n\\n')",
         "import os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))\nexit()",
         "import sys, threading\nprint('debug', file=sys.stderr)\nif __name__ == '__main__':\n"
@@ -286,11 +320,13 @@ def test_an_endless_loop_is_wrong_and_no_failure_of_grading(row, command):
         ("```bash\npip install x\n```", ""),
         ("Here: ```python\ndef f(): 1```", "def f(): 1"),
         ("```python\n    return 1", "    return 1"),
+        ("```python\nf = lambda: 1\n```\n```python\nf()\n```", "f = lambda: 1"),
+        ("```python\n  def f(): 1\n```", "def f(): 1"),
         ("def f(): 1", "def f(): 1"),
     ],
 )
 def test_the_code_is_found(response, code):
-    assert extract_code(response, ["f"]).rstrip() == code
+    assert [*extract_code(response, ["f"]), ""][0].rstrip() == code
 
 
 def test_other_layouts_of_mbpp_give_the_same_problem(tmp_path):
@@ -315,6 +351,8 @@ def test_other_layouts_of_mbpp_give_the_same_problem(tmp_path):
         ({**MBPP, "test_list": ["assert double("]}, "not valid Python"),
         ({**MBPP, "test_list": ["assert f(1)\nnonlocal x"]}, "not valid Python"),
         ({**MBPP, "test_list": ["assert len([]) == 0"]}, "call nothing"),
+        ({"text": "?", "test_list": ["assert np.allclose(f(1), 1)"]}, "the tests use np, f"),
+        ({**MBPP, "test_list": ["assert same(double([1]), [2])"]}, "the tests use same"),
         ({**HUMANEVAL, "test": "def test_it(): pass"}, "check"),
         ({**APPS, "input_output": '{"inputs": ["1"], "outputs": []}'}, "one output for each"),
     ],
@@ -332,7 +370,8 @@ def test_a_reply_that_starts_in_a_block_stops_at_its_end():
 @pytest.mark.parametrize("row", [MBPP, HUMANEVAL, APPS], ids=["mbpp", "humaneval", "apps"])
 def test_an_export_is_read_as_the_same_problems(row, command):
     write_rows(Path("rows.jsonl"), [row])
-    flags = ["--task.name", "code", "--task.train", "rows.jsonl", "--task.holdout", 0]
+    write_rows(Path("other.jsonl"), [{**MBPP, "text": "Another."}])
+    flags = ["--task.name", "code", "--task.train", "rows.jsonl", "--task.eval", "other.jsonl"]
     code, _, err = command("data", *flags, "--out", "verl")
     assert code == 0, err
     tasks = Tasks(ramet.Config().task)

@@ -14,7 +14,9 @@ import reprlib
 import sys
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, KeysView
+from contextlib import suppress
+from datetime import date, datetime, time
 from decimal import Decimal
 from fractions import Fraction
 from types import ModuleType
@@ -23,8 +25,10 @@ from typing import Any
 PEER_FD = 5
 FILE_NAME = "solution.py"
 CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
-SPELLED: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
-"""Numbers that are made again from their text."""
+SPELLED: dict[str, Any] = {
+    k.__name__: k for k in (complex, Decimal, Fraction, datetime, date, time)
+}
+"""What is made again from its text."""
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda function, args, kwargs: function(*args, **kwargs),
     "getattr": getattr,
@@ -48,6 +52,10 @@ def encode(value: Any, refer: Callable[[Any], list[Any]]) -> Any:
         return value
     if isinstance(value, bytes | bytearray):
         return ["bytes", value.hex()]
+    if isinstance(value, range):
+        return ["range", [value.start, value.stop, value.step]]
+    if isinstance(value, KeysView):
+        return ["keys", encode([*value], refer)]
     if isinstance(value, dict):
         return ["dict", encode([*value.items()], refer)]
     for name, kind in CONTAINERS.items():
@@ -69,7 +77,11 @@ def decode(data: Any, find: Callable[[Any], Any]) -> Any:
     if name in CONTAINERS:
         return CONTAINERS[name](decode(item, find) for item in content)
     if name in SPELLED:
-        return SPELLED[name](content)
+        return getattr(SPELLED[name], "fromisoformat", SPELLED[name])(content)
+    if name == "range":
+        return range(*content)
+    if name == "keys":
+        return dict.fromkeys(decode(content, find)).keys()
     if name == "bytes":
         return bytes.fromhex(content)
     if name == "dict":
@@ -94,7 +106,7 @@ class Link:
         return json.loads(self._reader.readline())
 
 
-def serve(source: str) -> None:
+def serve(source: str, others: list[str]) -> None:
     """The model's side. Its code is imported, so a block under `__main__` does not run."""
     link, objects = Link(), [ModuleType("solution")]
     module = sys.modules["solution"] = objects[0]
@@ -107,14 +119,17 @@ def serve(source: str) -> None:
 
     def answer(work: Callable[..., Any], arguments: list[Any]) -> None:
         try:
-            result = work(*arguments)
-            # A function that returns nothing may have changed its arguments.
-            changed = arguments[1] if result is None and work is OPERATIONS["call"] else ()
+            given = arguments[1] if work is OPERATIONS["call"] else ()
+            before, result = encode(given, refer), work(*arguments)
+            changed = given if encode(given, refer) != before else ()
             reply = {"result": encode(result, refer), "changed": encode(changed, refer)}
         except BaseException as error:
             reply = _describe(error, source)
         link.send(reply)
 
+    for block in others:  # It may as well be an earlier attempt, or an example of use.
+        with suppress(BaseException):
+            exec(block, vars(module))
     answer(lambda: exec(compile(source, FILE_NAME, "exec"), vars(module)), [])
     while True:
         operation, arguments = link.receive()
@@ -138,6 +153,10 @@ def _describe(error: BaseException, source: str) -> dict[str, Any]:
 
 class BrokenError(BaseException):
     """The model's process has ended, or has sent nonsense. No later test can pass."""
+
+
+class UnusableError(BaseException):
+    """A test asks for what cannot be done from another process, whatever the code is."""
 
 
 class Solution:
@@ -240,7 +259,7 @@ class Remote:
 
 def _refer_to_remote(value: Any) -> list[Any]:
     if not isinstance(value, Remote):
-        raise TypeError(f"a test gives the code a {type(value).__name__}, which is no plain value")
+        raise UnusableError(f"it gives the code a {type(value).__name__}, which is no plain value")
     return ["object", value._place]
 
 
@@ -256,6 +275,8 @@ def check(suite: dict[str, Any]) -> None:
             work()
         except BrokenError:
             pass
+        except UnusableError as error:
+            return "unusable", str(error)
         except Exception as error:
             if solution.last_error and solution.last_error[0] is error:
                 return (
@@ -294,7 +315,7 @@ if __name__ == "__main__":
         if "tests" in job:
             check(job)
         else:
-            serve(job["source"])
+            serve(job["source"], job["others"])
     except Exception:
         traceback.print_exc()
     os._exit(0)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +18,9 @@ from ramet.tasks.code.suites import FunctionSuite, StdinSuite, Suite
 TOLERANCE = 1e-6
 """For a printed number, where the expected one has a decimal point."""
 SHOWN_CHARACTERS = 300
+_FUTURE = re.compile(r"(?m)^from __future__ import .*")
+_STDIN_FILE = re.compile(r"""open\((["'])/dev/stdin\1""")
+"""The sandbox has no /dev."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +31,14 @@ class Outcome:
     report: str = ""
 
 
-def run_suite(suite: Suite, code: str, seconds: float) -> list[Outcome]:
-    """Functions have `seconds` for all their tests, and a program for each until it runs out."""
+def run_suite(suite: Suite, blocks: Sequence[str], seconds: float) -> list[Outcome]:
+    """Functions have `seconds` for all their tests, and a program for each until it runs out.
+
+    The first block is the answer. The others may hold helpers for a function.
+    """
     if isinstance(suite, FunctionSuite):
-        return _call_functions(suite, code, seconds)
-    return _run_programs(suite, code, seconds)
+        return _call_functions(suite, blocks, seconds)
+    return _run_programs(suite, _STDIN_FILE.sub("open(0", blocks[0]), seconds)
 
 
 @cache
@@ -39,15 +47,19 @@ def _harness() -> CodeType:
     return compile(path.read_text(encoding="utf-8"), path.name, "exec")
 
 
-def _call_functions(suite: FunctionSuite, code: str, seconds: float) -> list[Outcome]:
+def _call_functions(suite: FunctionSuite, blocks: Sequence[str], seconds: float) -> list[Outcome]:
     tests = {name: getattr(suite, name) for name in ("tests", "names", "prelude", "setup")}
     checker = Program(_harness(), json.dumps(tests))
-    solution = Program(_harness(), json.dumps({"source": f"{suite.header}\n{code}"}))
+    code, *others = blocks
+    source = "\n".join([*_FUTURE.findall(code), suite.header, _FUTURE.sub("", code)])
+    solution = Program(_harness(), json.dumps({"source": source, "others": others}))
     result = sandbox().run(checker, seconds, peer=solution)
     lines = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
     if not lines and result.status != "timeout":
         reason = result.stderr.strip().rpartition("\n")[2]
         raise GradingError(f"The tests cannot be set up in the sandbox. {reason}")
+    if reason := next((text for kind, text in lines if kind == "unusable"), ""):
+        raise GradingError(f"A test cannot be run, because {reason}.")
     unfinished = Outcome("error", LIMITS_PASSED.get(result.status, "The program ended early."))
     loading, *outcomes = [Outcome(*line) for line in lines[1:]] or [unfinished]
     if loading.kind != "passed":
@@ -96,4 +108,5 @@ def _same_word(printed: str, expected: str) -> bool:
 
 def _cut(text: str) -> str:
     text = text.strip()
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}..."
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

@@ -3,22 +3,18 @@
 import ast
 import builtins
 import json
-import symtable
 import sys
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
+from ramet.sandbox.program import PACKAGES
 from ramet.tasks.cells import as_literal
+from ramet.tasks.code.syntax import parse, read_names
 from ramet.types import Row
 
 LAYOUTS = "MBPP's `test_list`, HumanEval's `test` and `entry_point`, or APPS's `input_output`"
-_parsing = threading.Lock()
-"""Before Python 3.11.8, two threads must not build syntax trees at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +30,8 @@ class FunctionSuite:
     """Runs once they have them."""
     header: str = ""
     """Goes before the model's code."""
+    examples: tuple[int, ...] = ()
+    """The tests that the header's docstring gives away."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +62,15 @@ def read_suite(row: Row) -> Suite:
 
 
 def function_header(row: Row) -> str:
-    """HumanEval's `prompt`. An export has messages in that column, so a read row has a copy."""
-    return _text(row, "function_header") or _text(row, "prompt")
+    """HumanEval's `prompt`, unless the problem is put in words.
+
+    An export has messages in that column, so a row that has been read has a copy.
+    """
+    entry_point = _text(row, "entry_point").strip()
+    texts = (_text(row, column) for column in ("function_header", "prompt", "question"))
+    return next(
+        (f"{text.rstrip()}\n" for text in texts if entry_point in read_names(text).defined), ""
+    )
 
 
 def reference_code(row: Row) -> str:
@@ -77,35 +82,48 @@ def reference_code(row: Row) -> str:
 
 @cache
 def _assertions(tests: Sequence[str], setup: str, reference: str, entry: str) -> FunctionSuite:
+    """A helper that the model could define would let it decide the test, so each name that the
+    tests use must be known to be the model's or their own."""
     if not tests:
         raise ValueError("`test_list` is empty")
     for test in tests:
-        if not any(isinstance(node, ast.Assert | ast.Raise) for node in _walk(test, "test_list")):
+        nodes = ast.walk(parse(test, "test_list"))
+        if not any(isinstance(node, ast.Assert | ast.Raise) for node in nodes):
             raise ValueError(f"the test {test!r:.80} asserts nothing. Write it as `assert ...`")
-    statements = _parse(setup, "test_setup_code").body
-    imports = [s for s in statements if isinstance(s, ast.Import | ast.ImportFrom)]
-    free = _free_names("\n".join([setup, *tests]))
+    parse(setup, "test_setup_code")
+    free, solution = read_names("\n".join([setup, *tests])).free, read_names(reference)
     # One of MBPP's functions is called `sum`, and many of its tests use `math` without an import.
-    defined = {entry, *_definitions(reference)}
-    taken = [n for n in free if n in defined or not (hasattr(builtins, n) or _is_module(n))]
+    asked = {*entry.replace(",", " ").split()} or solution.defined
+    taken = [name for name in free if name in asked]
+    others = [n for n in free if not (n in asked or n in solution.imported or hasattr(builtins, n))]
+    modules = [name for name in others if name in (*sys.stdlib_module_names, *PACKAGES)]
+    unknown = [name for name in others if name not in modules]
+    if not taken and len(unknown) == 1:
+        taken, unknown = unknown, []
+    if unknown:
+        raise ValueError(
+            f"the tests use {', '.join(unknown)}. Name what the model is to define in a column "
+            "`entry_point`, and import the rest in the tests or in `test_setup_code`"
+        )
     if not taken:
         raise ValueError(
             "the tests call nothing that the code would define. Name it in a column `entry_point`"
         )
-    header = "".join(f"{ast.unparse(statement)}\n" for statement in imports)
-    prelude = "".join(f"import {n}\n" for n in free if n not in taken and _is_module(n))
-    return FunctionSuite(tuple(tests), tuple(taken), prelude, setup, header)
+    prelude = [f"import {name}" for name in modules]
+    prelude += [solution.imported[name] for name in free if name in solution.imported]
+    header = "".join(f"{line}\n" for line in dict.fromkeys(read_names(setup).imported.values()))
+    return FunctionSuite(tuple(tests), tuple(taken), "\n".join(prelude), setup, header)
 
 
 @cache
-def _check_function(source: str, entry_point: str, prompt: str) -> FunctionSuite:
+def _check_function(source: str, entry_point: str, header: str) -> FunctionSuite:
     """Each statement of `check` that asserts something is a test, with those that lead up to it."""
-    statements = _parse(source, "test").body
+    statements = parse(source, "test").body
     check = next((s for s in statements if isinstance(s, ast.FunctionDef) and s.name == "check"), 0)
     if not (isinstance(check, ast.FunctionDef) and len(check.args.args) == 1):
         raise ValueError("`test` should define a function check(candidate), as HumanEval's does")
     candidate, tests, pending = check.args.args[0].arg, list[str](), list[str]()
-    for statement in check.body:
+    for statement in [*check.body, *(s for s in statements if isinstance(s, ast.Assert))]:
         if isinstance(statement, ast.Assert) and isinstance(statement.test, ast.Constant):
             continue
         pending.append(ast.unparse(statement))
@@ -114,21 +132,36 @@ def _check_function(source: str, entry_point: str, prompt: str) -> FunctionSuite
             tests.append("\n".join(pending))
             pending = []
     rest = "\n".join(pending)
-    for test in [*tests, rest]:
-        _parse(test, "test")  # Outside its function, a `return` is an error.
-    if {candidate, entry_point} & {*_free_names(rest)}:  # It asserts through a helper.
+    if {candidate, entry_point} & {*read_names(rest).free}:  # It asserts through a helper.
         tests.append(rest)
     elif rest and tests:
         tests[-1] += f"\n{rest}"
     if not tests:
         raise ValueError("the function `check` tests nothing")
-    header = prompt if _is_python(prompt) else ""  # Others ask in words.
     # Some files end with a call of `check`, which would run the tests twice.
-    helpers = [ast.unparse(s) for s in statements if s is not check and not isinstance(s, ast.Expr)]
-    prelude = "\n".join([header, *helpers])
-    return FunctionSuite(
-        tuple(tests), (entry_point,), prelude, f"{candidate} = {entry_point}", header
-    )
+    helpers = (s for s in statements if s is not check and not isinstance(s, ast.Expr | ast.Assert))
+    prelude = "\n".join([header, *map(ast.unparse, helpers)])
+    shown = [i for i, test in enumerate(tests) if _is_example(test, candidate, entry_point, header)]
+    setup = f"{candidate} = {entry_point}"
+    return FunctionSuite(tuple(tests), (entry_point,), prelude, setup, header, tuple(shown))
+
+
+def _is_example(test: str, candidate: str, entry_point: str, header: str) -> bool:
+    """Whether the docstring has each call that the test makes."""
+
+    def plain(text: str) -> str:
+        return "".join(text.replace('"', "'").split())
+
+    calls = [
+        node
+        for node in ast.walk(parse(test, "test"))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in (candidate, entry_point)
+    ]
+    arguments = [node for call in calls for argument in call.args for node in ast.walk(argument)]
+    if not calls or any(isinstance(node, ast.Name) for node in arguments):
+        return False
+    written = (f"{entry_point}({', '.join(map(ast.unparse, call.args))})" for call in calls)
+    return all(plain(call) in plain(header) for call in written)
 
 
 @lru_cache(maxsize=256)
@@ -149,7 +182,10 @@ def _inputs_and_outputs(cell: str) -> StdinSuite:
 
 
 def _lines(value: Any) -> str:
-    return "".join(f"{line}\n" for line in value) if isinstance(value, list) else str(value)
+    if not isinstance(value, list):
+        return str(value)
+    lines = (" ".join(map(str, line)) if isinstance(line, list) else line for line in value)
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _text(row: Row, column: str) -> str:
@@ -161,47 +197,7 @@ def _texts(row: Row, column: str) -> tuple[str, ...]:
     cell = row.get(column) or []
     if isinstance(cell, str):
         is_list = cell.lstrip().startswith("[")
-        cell = as_literal(cell) if is_list else [*map(ast.unparse, _parse(cell, column).body)]
+        cell = as_literal(cell) if is_list else [*map(ast.unparse, parse(cell, column).body)]
     if not (isinstance(cell, list | tuple) and all(isinstance(item, str) for item in cell)):
         raise ValueError(f"`{column}` is {row[column]!r:.60}, and should be a list of texts")
     return tuple(cell)
-
-
-def _parse(source: str, column: str) -> ast.Module:
-    try:
-        with _parsing, warnings.catch_warnings(action="ignore"):  # Such as of "\d" in a string.
-            compile(source, column, "exec", dont_inherit=True)  # It finds more than the parser.
-            return ast.parse(source)
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ValueError(f"`{column}` is not valid Python ({error}): {source!r:.80}") from None
-
-
-def _walk(source: str, column: str) -> Iterator[ast.AST]:
-    return ast.walk(_parse(source, column))
-
-
-def _is_python(source: str) -> bool:
-    with suppress(ValueError):
-        return bool(_parse(source, "").body)
-    return False
-
-
-def _is_module(name: str) -> bool:
-    return name in sys.stdlib_module_names
-
-
-def _definitions(source: str) -> list[str]:
-    statements = _parse(source, "code").body if _is_python(source) else []
-    return [s.name for s in statements if isinstance(s, ast.FunctionDef | ast.ClassDef)]
-
-
-def _free_names(source: str) -> list[str]:
-    """The global names that the source reads and does not bind."""
-    with _parsing, warnings.catch_warnings(action="ignore"):
-        tables = [symtable.symtable(source, "tests", "exec")]
-    bound = {s.get_name() for s in tables[0].get_symbols() if s.is_assigned() or s.is_imported()}
-    for table in tables:
-        tables += table.get_children()
-    symbols = (symbol for table in tables for symbol in table.get_symbols())
-    read = (s.get_name() for s in symbols if s.is_global() and s.is_referenced())
-    return [name for name in dict.fromkeys(read) if name not in bound]

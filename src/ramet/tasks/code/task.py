@@ -1,6 +1,5 @@
 """The task `code`: its prompt, the code in a response, and the verdict from its tests."""
 
-import re
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Annotated
@@ -9,9 +8,11 @@ from pydantic import Field
 
 from ramet.config.fields import Section, Whole
 from ramet.config.task import TaskConfig
+from ramet.errors import GradingError
 from ramet.sandbox.run import sandbox
 from ramet.tasks.base import Traits, read_options
 from ramet.tasks.cells import question_text
+from ramet.tasks.code.blocks import extract_code
 from ramet.tasks.code.outcomes import Outcome, run_suite
 from ramet.tasks.code.suites import (
     FunctionSuite,
@@ -20,7 +21,6 @@ from ramet.tasks.code.suites import (
     read_suite,
     reference_code,
 )
-from ramet.tasks.parsing import after_thinking
 from ramet.tasks.qa import QATask
 from ramet.types import Row, Verdict
 
@@ -31,9 +31,6 @@ TEST_COLUMNS = (
     *("test_list", "test_imports", "test_setup_code", "code"),
     *("test", "entry_point", "canonical_solution", "input_output", "solutions"),
 )
-_FENCE = re.compile(r"( *)(?:```+ *([\w+#-]*)[^`]*|[^`]*```([\w+#-]+) *)")
-"""A line that opens a block. After other words, it does so only with a language."""
-_PYTHON = ("python", "python3", "py")
 
 
 class CodeOptions(Section):
@@ -61,7 +58,7 @@ class Code(QATask):
         settings=("options",),
         hub="google-research-datasets/mbpp:sanitized",
         slow=True,
-        left_out="with no test on standard input beyond the question's examples",
+        left_out="with no usable test beyond the question's own examples",
         ability="code",
     )
 
@@ -86,6 +83,8 @@ class Code(QATask):
     def prompt(self, problem: Row) -> str:
         parts = [question_text(problem)]
         if examples := problem.get("examples"):
+            if len(names := getattr(read_suite(problem), "names", ())) > 1:
+                parts.append(f"Your code should define {', '.join(names)}.")
             parts.append(f"Your code should pass:\n{examples}")
         elif "test_list" in problem or "entry_point" in problem or "input_output" in problem:
             suite = read_suite(problem)
@@ -102,10 +101,13 @@ class Code(QATask):
     def grade(self, response: str, problem: Row) -> Verdict:
         suite = read_suite(problem)
         if not suite.tests:
-            raise ValueError("the problem has no tests on standard input")
+            raise GradingError(
+                "It has no tests on standard input: `input_output` is empty, or calls a function "
+                "by `fn_name`. Leave out such rows."
+            )
         names = suite.names if isinstance(suite, FunctionSuite) else ()
-        if code := extract_code(response, names):
-            outcomes = run_suite(suite, code, self._seconds)
+        if blocks := extract_code(response, names):
+            outcomes = run_suite(suite, blocks, self._seconds)
         else:
             outcomes = [Outcome("error", self.instruction)] * len(suite.tests)
         passes = [outcome.kind == "passed" for outcome in outcomes]
@@ -119,7 +121,7 @@ class Code(QATask):
             rewards["visible"] = _share([passes[i] for i in visible])
             rewards["hidden"] = _share([passes[i] for i in hidden])
         remark = None if all(passes) else feedback([outcomes[i] for i in visible])
-        return Verdict(rewards, all(passes), parsed=bool(code), feedback=remark)
+        return Verdict(rewards, all(passes), parsed=bool(blocks), feedback=remark)
 
     def gold(self, problem: Row) -> None:
         """The tests stand in place of an answer."""
@@ -147,8 +149,9 @@ class Code(QATask):
                 for index, pair in enumerate(suite.tests)
                 if all(f" {' '.join(text.split())} " in question for text in pair)
             ]
-        is_listed = problem.get("test_list") is not None
-        return range(min(self._options.examples, len(suite.tests) - 1) if is_listed else 0)
+        if problem.get("test_list") is None:
+            return suite.examples
+        return range(min(self._options.examples, len(suite.tests) - 1))
 
     def _hidden(self, problem: Row) -> Sequence[int]:
         """The last of the others."""
@@ -168,31 +171,3 @@ def feedback(outcomes: Sequence[Outcome]) -> str:
     if not (reports := errors[:1] or failures[:2]):
         return "The code fails a hidden test."
     return "\n\n".join(f"This test fails:\n{report}" for report in reports)[:FEEDBACK_CHARACTERS]
-
-
-def extract_code(response: str, names: Sequence[str]) -> str:
-    """The last block of Python that defines one of the names, or else the last of all.
-
-    A block that names no language counts only if none names Python, since it may be sample output.
-    A response without any block is taken as code.
-    """
-    text = after_thinking(response).replace("\r\n", "\n")
-    blocks: list[tuple[str, list[str]]] = []
-    indent = None
-    for line in text.split("\n"):
-        fence = _FENCE.fullmatch(line)
-        if indent is None and fence:
-            indent = fence[1]
-            blocks.append(((fence[2] or fence[3] or "").lower(), []))
-        elif indent is not None and line.lstrip().startswith("```"):
-            indent = None
-        elif indent is not None:
-            blocks[-1][1].append(line.removeprefix(indent).removesuffix("```"))
-            indent = None if line.endswith("```") else indent
-    if not blocks:
-        return text if text.strip() else ""
-    labelled = ["\n".join(lines) for language, lines in blocks if language in _PYTHON]
-    codes = labelled or ["\n".join(lines) for language, lines in blocks if not language]
-    definition = re.compile(rf"(?m)^(?:def|class) +(?:{'|'.join(map(re.escape, names))})\b")
-    defining = [code for code in codes if names and definition.search(code)]
-    return next((code for code in reversed(defining or codes) if code.strip()), "")
