@@ -80,10 +80,8 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
     if is_adapter and merge:
         files = read_architecture(info.name, trusted=config.trust_remote_code)
         if is_rounded:
-            in_4_bits, experts = (
-                files.quantization.get("load_in_4bit"),
-                config.lora.quantize_experts,
-            )
+            in_4_bits = files.quantization.get("load_in_4bit")
+            experts = config.lora.quantize_experts
             round_base(model, linear_layers=not in_4_bits, experts=bool(experts))
         model = merge_adapter(model)
     elif is_adapter and is_rounded:

@@ -117,9 +117,8 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
     It moves the weights that it joins, so a policy serves only the newest copy made from it.
     """
     model = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters()})
-    frozen_bytes = sum(w.nbytes for w in policy.parameters()) - sum(
-        w.nbytes for w in policy.weights().values()
-    )
+    trained_bytes = sum(weight.nbytes for weight in policy.weights().values())
+    frozen_bytes = sum(weight.nbytes for weight in policy.parameters()) - trained_bytes
     packs = policy.kernels.onednn and frozen_bytes <= LARGEST_PACKED_BASE
     projections = []
     for parent in list(model.modules()):

@@ -58,10 +58,8 @@ def _backward(
     d_sinks = scaled_key.new_zeros(query.shape[1])
     with cpu.fastest_fp32():
         for batch in plan.batches:
-            queries, d_rows = (
-                _gather(query, batch.query_lines),
-                _gather(d_result, batch.query_lines),
-            )
+            queries = _gather(query, batch.query_lines)
+            d_rows = _gather(d_result, batch.query_lines)
             d_rows.view(*batch.query_lines.shape, -1).mul_(batch.is_query)
             logits = attention_logits(queries, _gather(scaled_key, batch.key_lines), softcap)
             slopes = None if softcap is None else 1 - (logits / softcap).square()

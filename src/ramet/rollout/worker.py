@@ -85,9 +85,10 @@ class LocalRolloutWorker:
             replies = dict(enumerate(saved.get(request.number, ())))
             logs = [ReplyLog(replies.get(index, ())) for index in range(size)]
             self.open[request.number] = group = OpenGroup(state, first_id, logs)
+            make_agent = agent_class(task.config)
             for index, log in enumerate(logs):
                 client = ModelClient(renderer, self.sampling_params(request, index), self.limits)
-                self._driver.add(first_id + index, agent_class(task.config)(state, client), log)
+                self._driver.add(first_id + index, make_agent(state, client), log)
                 self._group_of[first_id + index] = group
             first_id += size
         self._driver.sends_oldest_first |= bool(saved)

@@ -89,6 +89,7 @@ def test_the_gpu_count_sets_the_ranks_and_the_container(planned):
     assert config.cluster.workers == 2
     assert config.task.train == f"/files{Path('rows.jsonl').absolute()}"
     assert {"sympy>1"} < set(sent.packages())
+    assert {"openai", "pyseccomp", "sandlock"} < {name.split("==")[0] for name in sent.packages()}
     assert not [name for name in sent.packages() if "+" in name or name.startswith(("ray", "ruff"))]
     sent = planned("my.toml", "--gpu", "h100:4", "--cluster.mode", "async")
     assert "\nworkers = 3" in next(iter(sent.stages[0][0].files.values()))
@@ -169,6 +170,7 @@ def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatc
         (["--task.reward", "lost.py:score"], "does not exist"),
         (["--out", "/elsewhere"], "relative path"),
         (["--log.to", "wandb"], "WANDB_API_KEY"),
+        (["--task.reward", "judge", "--judge.base-url", "http://localhost:1/v1"], "cannot reach"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_sent(train, command, flags, message):

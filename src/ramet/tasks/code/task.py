@@ -147,7 +147,8 @@ class Code(QATask):
             return [
                 index
                 for index, pair in enumerate(suite.tests)
-                if all(f" {' '.join(text.split())} " in question for text in pair)
+                if sum(map(len, pair)) < 2 * len(question)  # A test can have megabytes.
+                and all(f" {' '.join(text.split())} " in question for text in pair)
             ]
         if problem.get("test_list") is None:
             return suite.examples
