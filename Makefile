@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CHOSEN := -m "not thorough"
 
-.PHONY: quickstart test test-all test-vllm docs format benchmark gpu
+.PHONY: quickstart test test-all test-vllm test-frameworks docs format benchmark gpu
 
 quickstart: .venv/.installed
 	$(BIN)/ramet train quickstart
@@ -19,6 +19,9 @@ test-all:
 
 test-vllm: .venv-vllm/.installed
 	VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 .venv-vllm/bin/pytest tests/with_vllm
+
+test-frameworks: .venv/.installed-dev .venv-agents/.installed
+	$(BIN)/pytest tests/with_frameworks
 
 docs: .venv/.installed-dev
 	$(BIN)/mkdocs build --strict
@@ -47,7 +50,7 @@ GPU_PIP = $(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --
 	$(GPU_PIP) charset-normalizer cloudpickle hypothesis psutil pydantic pytest pytest-xdist rich tomli-w
 	$(GPU_PIP) --no-deps accelerate datasets dill multiprocess xxhash trl==1.20.0
 
-.venv/bin/pip .venv-plain/bin/pip .venv-trl/bin/pip .venv-vllm/bin/pip:
+.venv/bin/pip .venv-plain/bin/pip .venv-trl/bin/pip .venv-vllm/bin/pip .venv-agents/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"ramet needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
@@ -62,6 +65,10 @@ GPU_PIP = $(PYTHON) -m pip install --target $@ --python-version $(GPU_PYTHON) --
 
 .venv-trl/.installed: benchmarks/requirements-trl.txt | .venv-trl/bin/pip
 	.venv-trl/bin/pip install -r $<
+	touch $@
+
+.venv-agents/.installed: tests/with_frameworks/requirements.txt | .venv-agents/bin/pip
+	.venv-agents/bin/pip install -r $<
 	touch $@
 
 # vLLM publishes no CPU wheel, so its tests use an outsider's build, in an environment of their own.

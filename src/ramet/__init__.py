@@ -12,7 +12,7 @@ from ramet.config.load import load_config
 from ramet.curriculum.bandit import PromptBandit
 from ramet.curriculum.base import Outcome, Sampler
 from ramet.curriculum.curriculum import Curriculum
-from ramet.environments.base import Environment, Step
+from ramet.environments.base import Endpoint, Environment, Step
 from ramet.errors import UsageError
 from ramet.evaluation.built_in_grader import grader
 from ramet.metrics.callbacks import Callback
@@ -56,6 +56,7 @@ __all__ = [
     "CodeResult",
     "Config",
     "Curriculum",
+    "Endpoint",
     "Environment",
     "Grade",
     "Outcome",

@@ -48,6 +48,7 @@ def train(
     task: Any = None,
     tasks: Mapping[str, Mapping[str, Any]] | None = None,
     environment: Any = None,
+    agent: Any = None,
     tools: Any = None,
     model: Any = None,
     tokenizer: Any = None,
@@ -69,8 +70,10 @@ def train(
         reward_funcs: A reward function or a reward model, or a list of them.
         task: A subclass of `Task`, or an instance of one.
         tasks: Several tasks by name. Each is a dict with any keys of [task] and a `weight`, or with
-            `train_dataset`, `eval_dataset`, `reward_funcs`, `task`, `environment` and `tools`.
+            `train_dataset`, `eval_dataset`, `reward_funcs`, `task`, `environment`, `agent`
+            and `tools`.
         environment: A subclass of `Environment` or a class written for TRL, or what makes one.
+        agent: A plain or async function `(problem, endpoint)` that calls the model itself.
         tools: Functions that the model may call.
         model: A model from transformers or peft. A copy is trained, and this one stays as it is.
         tokenizer: A tokenizer from transformers, in place of the model's own.

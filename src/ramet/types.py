@@ -31,6 +31,8 @@ DEFAULT_FAMILY = "default"
 UNCATEGORISED = "(none)"
 """What the problems without a category are called, where others have one."""
 BASE, WARM = "base model", "warm start"
+NEW_SEQUENCE = "new_sequence"
+"""Marks the message with which an agent has begun anew, without the messages before it."""
 SAVED = "saved responses"
 """The name of the stage that is evaluated from a file."""
 
@@ -212,6 +214,10 @@ class Trajectory:
     reward: float | None = None
     """The sum of the environment's rewards."""
     correct: bool | None = None
+    verdict: Verdict | None = None
+    """What the user's own agent has returned. It has no rewards if that gave up at a limit."""
+    tools: tuple[Mapping[str, Any], ...] = ()
+    """The schemas that such an agent offered in its first call."""
     failure: str | None = None
     timed_out: bool = False
     environment: Any = None

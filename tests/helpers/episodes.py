@@ -78,7 +78,7 @@ def play(path, replies, settings=(), *, row=(), groups=1):
                 return reply
             return (*chat.encode(reply), chat.frame.turn_end or 0)
 
-        engine, task = Scripted(say), "environment" if config.task.environment else "custom"
+        engine, task = Scripted(say), "environment" if config.task.opener() else "custom"
         problem = Problem("p", {"question": "Well?", **dict(row)}, kind=task)
         requests = [GroupRequest(problem, Stream.TRAIN, n) for n in range(groups)]
         graded = collect(setup.build_rollouts(engine)[Stream.TRAIN], requests)

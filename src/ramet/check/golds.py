@@ -36,7 +36,7 @@ def _check_task(task: TaskSpec, grade: Grade, every: Sequence[Problem], findings
     if not every[0].graded:
         findings.figures["Graded by"] = "nothing, as this algorithm needs no reward"
         return
-    if environment := task.config.environment:  # Only an episode can be graded.
+    if environment := task.config.opener():  # Only an episode can be graded.
         names = [environment, *map(short_name, task.config.reward)]
         findings.figures["Graded by"] = ", ".join(names)
         return

@@ -44,6 +44,7 @@ COMMANDS = {
     "eval": Command(use.evaluate, f"{EVALUATED} [--out DIR] {SETTINGS}", use.EVAL_OPTIONS),
     "show": Command(use.show, "RUN_DIR [OPTION ...]", use.SHOW_OPTIONS),
     "chat": Command(use.chat, f"RUN_DIR | MODEL {SETTINGS}", use.CHAT_OPTIONS),
+    "serve": Command(use.serve, f"RUN_DIR | MODEL [--port N] {SETTINGS}", use.SERVE_OPTIONS),
     "export": Command(use.export, "RUN_DIR --out DIR [OPTION ...]", use.EXPORT_OPTIONS),
     "grade": Command(data.grade, f"TASK FILE {SETTINGS}"),
     "data": Command(data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]"),
@@ -118,7 +119,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ramet {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     settings = f"Recipes: {', '.join(recipe_names())}.\n{flags_help()}"
-    epilogs = dict.fromkeys(("train", "check", "eval", "chat", "grade", "data"), settings)
+    epilogs = dict.fromkeys(("train", "check", "eval", "chat", "serve", "grade", "data"), settings)
     epilogs["study"] = f"Recipes: {', '.join(recipe_names(STUDIES))}."
     for name, (run, usage, options) in COMMANDS.items():
         text = inspect.getdoc(run) or ""

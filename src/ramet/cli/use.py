@@ -1,10 +1,12 @@
-"""The commands that use what a run has made: `ramet eval`, `export`, `chat` and `show`."""
+"""The commands that use what a run has made: `ramet eval`, `export`, `chat`, `serve`, `show`."""
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ramet import api
 from ramet.cli.overrides import at_most_one, parse_flags
+from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
@@ -13,6 +15,7 @@ from ramet.metrics.console import show as print_text
 from ramet.metrics.summary import print_summary
 from ramet.report.show import describe_group
 from ramet.runs.folder import open_run_folder
+from ramet.runs.policies import SavedPolicy
 
 POLICY_OPTIONS = {
     "--step N": "A checkpoint's step. By default: the final model, or else the newest checkpoint.",
@@ -23,6 +26,11 @@ EVAL_OPTIONS = POLICY_OPTIONS | {
     "--task NAME": "Only this task of a mix.",
 }
 CHAT_OPTIONS = POLICY_OPTIONS | {"--task NAME": "Which task of a mix to ask."}
+SERVE_OPTIONS = POLICY_OPTIONS | {
+    "--port N": "By default 8000.",
+    "--host ADDRESS": "By default 127.0.0.1. Any other needs a key in the variable RAMET_API_KEY.",
+    "--task NAME": "Which task of a mix has the frame and system prompt to use.",
+}
 EXPORT_OPTIONS = POLICY_OPTIONS | {
     "--out DIR": "A new folder for the model.",
     "--merge": "Add a LoRA adapter into its base.",
@@ -74,18 +82,40 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
     any other MODEL, a Hub name or a folder, add the task settings that you want. It samples as an
     evaluation does, so --eval.temperature 0 is greedy.
     """
-    positional, overrides = parse_flags(arguments)
-    if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
-        raise UsageError("Give a run folder or a model: ramet chat RUN.")
     with Display().showing():
-        settings, saved = load_config({"model": source}), None
-        if Path(source, "run.json").is_file() or options.best or options.step is not None:
-            settings, saved = settings_of_run(source, overrides, options.step, best=options.best)
-        config = load_config(settings, overrides)
-        check_chosen(config, options.task, overrides)
+        _, config, saved = _run_or_model("chat", options, arguments, {})
         from ramet.deploy.chat import chat as talk
 
         talk(config, options.task or "", saved)
+
+
+def serve(options: argparse.Namespace, arguments: list[str]) -> None:
+    """Serve a model through OpenAI's chat completions.
+
+    An agent runs against it with the code that it was trained with, and it can be a judge. What a
+    request leaves open is as in the run's evaluations.
+    """
+    with Display().showing():
+        name, config, saved = _run_or_model("serve", options, arguments, {"eval.max_tokens": 2048})
+        from ramet.deploy.serve import serve as listen
+
+        port = 8000 if options.port is None else options.port
+        listen(config, options.task or "", saved, name, options.host or "127.0.0.1", port)
+
+
+def _run_or_model(
+    command: str, options: argparse.Namespace, arguments: list[str], for_model: dict[str, Any]
+) -> tuple[str, Config, SavedPolicy | None]:
+    """Its name, settings and saved policy. `for_model` are defaults where there is no run."""
+    positional, overrides = parse_flags(arguments)
+    if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
+        raise UsageError(f"Give a run folder or a model: ramet {command} RUN.")
+    settings, saved = load_config({"model": source, **for_model}), None
+    if Path(source, "run.json").is_file() or options.best or options.step is not None:
+        settings, saved = settings_of_run(source, overrides, options.step, best=options.best)
+    config = load_config(settings, overrides)
+    check_chosen(config, options.task, overrides)
+    return Path(source).resolve().name, config, saved
 
 
 def show(options: argparse.Namespace, arguments: list[str]) -> None:

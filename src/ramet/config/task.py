@@ -31,6 +31,10 @@ MAX_PUZZLE_NUMBERS = 6
 DEFAULT_SECONDS = 60.0
 NO_TIME_LIMIT = 1e6
 RESERVED_NAMES = ("category", "family", "reward")
+COMMAND = "command:"
+"""Before the command line of an agent that is a program."""
+USERS_AGENT = "file.py:name"
+"""The name of any agent of the user's."""
 MEAN = "mean"
 """In a mix, eval/mean/... are the means of the tasks' scores, with their weights."""
 MERGED_KEYS = ("puzzles", "template_args")
@@ -66,10 +70,10 @@ class TaskConfig(Section):
     """The problems, their prompt and their reward."""
 
     name: Annotated[Location, CODE] = "auto"
-    """countdown, gsm8k, math500, aime24, math, choice, code, cipher, custom (graded by
-    task.reward alone), environment, ungraded, gym:NAME, or a Task class of your own as
-    file.py:MyTask. auto: environment if there is one, countdown for no data or for nums and target,
-    custom if there is a task.reward, and else ungraded for sft and distill."""
+    """countdown, gsm8k, math500, aime24, math, choice, code, cipher, custom (graded by task.reward
+    alone), environment, ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto:
+    environment if there is one or an agent, countdown for no data or for nums and target, custom if
+    there is a task.reward, and else ungraded for sft and distill."""
     train: Annotated[Location | list[Location], BeforeValidator(_alone), PATH] = "auto"
     """Training problems: one or more JSON Lines, JSON, CSV, TSV, xlsx or parquet files, folders,
     or Hub data sets as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
@@ -101,13 +105,14 @@ class TaskConfig(Section):
     a folder is a reward model, and `judge` is the model in [judge]."""
     environment: Annotated[str, CODE] = ""
     """What answers each reply, for episodes of several turns: a ramet.Environment or a class
-    written for TRL, as file.py:Name; textarena:GAME; guess; or digits. It replaces the task's
-    grader."""
+    written for TRL, as file.py:Name; textarena:GAME; openenv:URL; guess; or digits. It replaces the
+    task's grader."""
     tools: Annotated[list[str], OneOrMore, CODE, ANY_TASK] = []
     """Functions that the model may call, as file.py:name, or calculator or python."""
-    agent: str = "auto"
-    """What plays each rollout: single_turn, tools or environment. auto: the last of those that the
-    task has the settings for."""
+    agent: Annotated[str, CODE] = "auto"
+    """Your own agent, which calls the model through an OpenAI-compatible endpoint: a function
+    (problem, endpoint) as file.py:name, or command:PROGRAM ARGUMENTS. Or one of ramet's:
+    single_turn, tools or environment. auto: the last of those that the task has settings for."""
     completions: Literal["auto", "text", "messages"] = "auto"
     """What a function written for TRL is given. auto: what its annotation of `completions` says or
     else, as in TRL, messages for prompts that are messages."""
@@ -119,10 +124,11 @@ class TaskConfig(Section):
     """How many responses task.reward grades at a time, each in a process. 0 grades in the training
     process, one by one. Python objects and reward models are always in the
     training process, where this is the number of async calls at a time. It is also the number of
-    episodes at a time of an environment from a file."""
+    episodes at a time of an environment or an agent from a file, or of a command."""
     timeout: Annotated[Positive | Auto, ANY_TASK] = "auto"
-    """Seconds that grading one response, or one call of an environment or its tools, may take; it
-    has then failed. auto: 60 for your code, none for a plain reward in the training process, and
+    """Seconds that grading one response, one call of an environment or its tools, or an agent
+    between two calls may take; it has then failed.
+    auto: 60 for your code, none for a plain reward in the training process, and
     5 of processor time for symbolic mathematics and gym:NAME. For the task code, it is what the
     model's code may use (auto: 10), and a response that runs out is wrong."""
     max_failures: Annotated[Proportion, FREE] = 0.5
@@ -158,7 +164,13 @@ class TaskConfig(Section):
     def is_judged(self) -> bool:
         return JUDGE in self.reward
 
+    def opener(self) -> str:
+        """The environment or the user's agent, which writes the prompts and may give the reward."""
+        return self.agent if self.agent_name() == USERS_AGENT else self.environment
+
     def agent_name(self) -> str:
+        if ":" in self.agent:
+            return USERS_AGENT
         if self.agent != "auto":
             return self.agent
         return "environment" if self.environment else "tools" if self.tools else "single_turn"

@@ -80,7 +80,7 @@ def check_unseen(task: Task, problems: Sequence[Problem]) -> None:
     Any other that the prompt leaves out may be the reward's, so it is only pointed out.
     """
     config, first = task.config, problems[0]
-    is_worded = task.traits.built_in and first.form == "question" and not config.environment
+    is_worded = task.traits.built_in and first.form == "question" and not config.opener()
     if not (is_worded and config.strict and "question" in task.traits.columns):
         return
     prompt = "\n".join(message["content"] for message in build_messages(task, first))

@@ -68,7 +68,7 @@ def with_keys(problems: Sequence[Problem], tasks: Tasks) -> list[Problem]:
     """One set's problems with their keys. A lesser key that others share is left out."""
     each = distinct(problems)
     # Rows that are all alike say nothing of what an environment will ask.
-    is_placeholder = len(each) == 1 and bool(tasks.config.environment)
+    is_placeholder = len(each) == 1 and bool(tasks.config.opener())
     keys = [_keys(tasks[p.kind], p, is_placeholder=is_placeholder) for p in each]
     sharing = Counter(lesser for key, *others in set(keys) for lesser in {key, *others})
     keyed = {}
@@ -91,11 +91,11 @@ def _keys(task: Task, problem: Problem, *, is_placeholder: bool) -> tuple[str, s
     row, config = problem.row, task.config
     if is_saved_rollout(row) and "key" in row:  # Its prompt is that problem's, rendered.
         return (row["key"],) * 3
-    if config.environment and (isinstance(task, Episodes) or task.traits.verbatim):
+    if config.opener() and (isinstance(task, Episodes) or task.traits.verbatim):
         # Rows with one question can differ in what is hidden from the model.
         content: list[object] = [sorted(row.items())]
         if is_placeholder or row.keys() == {"index"}:
-            content += [problem.id, config.environment.rpartition(":")[2], config.seed]
+            content += [problem.id, config.opener().rpartition(":")[2], config.seed]
             return (_digest(content),) * 3
         key, question = _digest(content), _question(task, problem)
         return key, _digest([question]) if question else key, key

@@ -28,7 +28,7 @@ from ramet.tasks.base import Task
 from ramet.tasks.cells import as_messages, as_prompt, question_text
 from ramet.tasks.prompts import around_question, build_messages
 from ramet.tasks.registry import GRADED, GRADERS, STOCK, UNGRADED, Tasks, implied_task
-from ramet.types import Form, Message, Problem, Row, distinct, group_by
+from ramet.types import NEW_SEQUENCE, Form, Message, Problem, Row, distinct, group_by
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +132,8 @@ class Reader:
                 raise ValueError("this is a run's rollout, for --algorithm.name sft to imitate")
             if str(raw["correct"]).lower() != "true":
                 return None
+            if any(NEW_SEQUENCE in message for message in raw.get("messages") or ()):
+                raise ValueError("this episode has several sequences, which sft cannot imitate")
             raw = _from_rollout(raw)
         verl = is_verl(raw)
         key = self._prefix + (self._verl_task(raw) if verl else self._task(raw))
@@ -144,7 +146,7 @@ class Reader:
             )
         if task.traits.belongs and not task.traits.belongs(raw):
             return None
-        needs_gold = task.traits.graded and not (task.config.reward or task.config.environment)
+        needs_gold = task.traits.graded and not (task.config.reward or task.config.opener())
         stored = from_verl(raw, needs_gold=needs_gold) if verl else raw
         row = mapped = self._columns(key, verl)(stored, null)
         if strict:
@@ -170,7 +172,7 @@ class Reader:
         prompt = "\n".join(message["content"] for message in build_messages(task, problem))
         check_text("prompt", len(prompt))
         if strict:
-            is_worded = "question" in task.traits.columns and not (verl or task.config.environment)
+            is_worded = "question" in task.traits.columns and not (verl or task.config.opener())
             check_shown(task, mapped, prompt, is_worded=is_worded)
         return problem
 
@@ -207,7 +209,7 @@ class Reader:
     def _implied_task(self, shown: str | None, rows: str) -> str:
         """The task that follows from the settings, and from the one that `rows` show, if any."""
         config = self._tasks.config
-        name = shown if shown and not config.environment else implied_task(config)
+        name = shown if shown and not config.opener() else implied_task(config)
         if name is None and self._tasks.needs_grader:
             raise ValueError(
                 f"no grader is known for {rows}. Add --task.name with one of {', '.join(GRADED)}, "
@@ -219,7 +221,7 @@ class Reader:
         task = self._tasks[key]
         wanted = [] if verl else [*task.traits.columns]
         unneeded = ["answer"] if task.config.reward or not task.traits.graded else []
-        if task.config.environment:
+        if task.config.opener():
             unneeded = ["question", "answer", "solution"]
         if self._responses:
             wanted.append("response")

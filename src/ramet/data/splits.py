@@ -65,9 +65,9 @@ class Splitter:
         self._config = config = tasks.config
         self._prefix = f"{name}/" if name else ""
         """Before the ids of its problems, and the keys of those that it holds out."""
-        self._default = "environment" if config.environment else "countdown"
+        self._default = "environment" if config.opener() else "countdown"
         no_data = config.name == config.train == config.eval == "auto"
-        if name and no_data and not config.environment:
+        if name and no_data and not config.opener():
             raise UsageError(f"tasks.{name} names no task and no data. Give it `name` or `train`.")
         self.reader = Reader(tasks, self._default if no_data else config.name, category)
         self.hashes: dict[str, list[str]] = {}
@@ -132,9 +132,9 @@ class Splitter:
                 f"eval.sets has {name!r}, which is no task. Name one of {', '.join(GRADED)}, "
                 f"or give its problems: --eval.sets.{name} FILE."
             )
-        if stock and self._config.environment:
+        if stock and self._config.opener():
             raise UsageError(
-                f"eval.sets has the task {name}, which cannot be played in task.environment. "
+                f"eval.sets has the task {name}, which no environment or agent can play. "
                 f"After the run, use: ramet eval RUN --task.name {name}"
             )
         task = STOCK + name if stock else self._config.name

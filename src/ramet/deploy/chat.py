@@ -66,7 +66,7 @@ def chat(config: Config, task: str, saved: SavedPolicy | None) -> None:
                 problem = replace(problem, id=f"{problem.id}/{number}") if line else problem
                 groups = collect(worker, [GroupRequest(problem, Stream.EVAL, number)])
                 [group] = referee.settle(groups, made_up=True)
-                if not line or alone.task.environment:
+                if not line or alone.task.opener():
                     asked = group.request.problem
                     show(build_messages(tasks[asked.kind], asked)[-1]["content"].rstrip() + "\n")
                 _show_reply(group)
@@ -104,7 +104,7 @@ class Questions:
             names = columns.get("question", "question"), columns.get("answer", "answer")
             return self._read(dict(zip(names, (question, answer), strict=True)))
         row = {"question": line, columns.get("question", "question"): line}
-        has_environment = bool(self._tasks.config.environment)
+        has_environment = bool(self._tasks.config.opener())
         problem = Problem("typed", row, kind=self._kind, graded=has_environment)
         try:
             build_messages(self._tasks[self._kind], problem)
@@ -122,7 +122,7 @@ class Questions:
 def _held_out(config: Config, task: str, saved: SavedPolicy | None) -> list[Problem]:
     """The task's held-out problems, as far as they are here."""
     table = config.task_configs()[task]
-    if not (saved or table.environment or table.train != "auto" or table.eval != "auto"):
+    if not (saved or table.opener() or table.train != "auto" or table.eval != "auto"):
         return []
     run = saved.run if saved else None
     try:
@@ -140,8 +140,8 @@ def _without_objects(config: Config, name: str, saved: SavedPolicy | None) -> tu
     task, kind = config.task, config.task.name
     if kind == "auto":
         kind = resolved.get(task_key(name, "task.name"), implied_task(task) or UNGRADED)
-    for spec in filter(is_object, [task.environment, *task.tools]):
-        get_object(spec, "An environment or a tool")
+    for spec in filter(is_object, [task.opener(), *task.tools]):
+        get_object(spec, "An environment, an agent or a tool")
     if not any(map(is_object, [kind, *task.reward])):
         return config, kind
     log.warning("The run's task or reward was a Python object, so replies are not graded.")

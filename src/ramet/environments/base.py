@@ -1,7 +1,7 @@
-"""The interface of an environment."""
+"""The interface of an environment, and what an agent is given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from ramet.types import Message
@@ -35,6 +35,27 @@ class Step:
             raise TypeError(f"reward is {self.reward!r:.60}, and should be a number")
         if self.done not in (True, False) or self.correct not in (True, False, None):
             raise TypeError("done and correct should be True or False")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Where an agent reaches the model during one episode.
+
+    Args:
+        base_url: The OpenAI-compatible URL, on this machine.
+        api_key: The episode's own key, which ends with it.
+        model: The name to give as `model`. Any other is taken to mean the same.
+        seed: The same for all the episodes of a group, which should start alike.
+
+    Examples:
+        >>> endpoint = ramet.Endpoint("http://127.0.0.1:8000/v1", "none", "my-model")
+        >>> run({"question": "Why?"}, endpoint)  # doctest: +SKIP
+    """
+
+    base_url: str
+    api_key: str = field(repr=False)
+    model: str
+    seed: int = 0
 
 
 class Environment(ABC):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ramet.config.task import TaskConfig
-from ramet.environments import textarena
+from ramet.environments import openenv, textarena
 from ramet.environments.base import Environment, Step
 from ramet.environments.built_in import ENVIRONMENTS, TOOLS, python
 from ramet.environments.tools import ToolCall, ToolResult, call_tool
@@ -67,6 +67,8 @@ def _load(spec: str, setting: str, built_in: Mapping[str, Any], what: str) -> Ca
 def _load_environment(config: TaskConfig) -> Callable[..., Any]:
     if config.environment.startswith(textarena.PREFIX):
         return textarena.load_game(config.environment, config.options)
+    if config.environment.startswith(openenv.PREFIX):
+        return openenv.load_server(config.environment)
     what = "its class, as each episode has one"
     return _load(config.environment, "task.environment", ENVIRONMENTS, what)
 
@@ -121,7 +123,9 @@ class Host:
             called = [tools[c.name] for c in arguments[0] if getattr(c, "name", "") in tools]
             return bool(called) and all(is_async(tool) or tool is python for tool in called)
         if isinstance(self.environment, Environment):
-            return is_code(self._config.environment)
+            return is_code(self._config.environment) or isinstance(
+                self.environment, openenv.OpenEnv
+            )
         return method == "close" and is_async(self.environment.get_reward)
 
     def __call__(self, request: Request | None) -> Any:

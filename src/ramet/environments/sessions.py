@@ -8,17 +8,23 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ramet.config.task import TaskConfig
-from ramet.environments.base import Environment
+from ramet.config.task import USERS_AGENT, TaskConfig
+from ramet.endpoint.inbox import Inbox
+from ramet.environments import openenv
+from ramet.environments.agent_runner import AgentRunner
+from ramet.environments.base import Endpoint, Environment
 from ramet.environments.host import Host, Request
 from ramet.environments.tools import ToolRecord
 from ramet.execution.awaiting import is_async
 from ramet.execution.executor import Executor, ProcessExecutor, check_can_interrupt, runs_in_workers
 from ramet.execution.user_code import is_code
 from ramet.sandbox.run import sandbox
-from ramet.types import Stream
+from ramet.types import GroupRequest, Stream
+
+if TYPE_CHECKING:
+    from ramet.endpoint.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +33,12 @@ Session = Callable[[Request], Future[Any]]
 MOST_THREADS = 1024
 """The most episodes at a time, unless each needs a process."""
 SLOW_CALL_SECONDS = 1.0
+CALL_SECONDS, AGENT_CALL_SECONDS = 0.002, 0.01
+MODEL_NAME = "policy"
 
 
 class Environments:
-    """A task's environment and tools, if it has any, from which each episode gets a `Session`."""
+    """A task's environment and tools, from which each episode gets a `Session`, or its agent."""
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
@@ -52,10 +60,18 @@ class Environments:
         """The instances that can be used again, once the rewards have read them."""
         self._workers = None
         specs = [*filter(is_code, (config.environment, *config.tools))]
-        self._has_users_code = bool(specs)
+        self._agent = AgentRunner(config) if config.agent_name() == USERS_AGENT else None
+        self._server: Server | None = None
+        self.seconds_a_call = AGENT_CALL_SECONDS if self._agent else CALL_SECONDS
+        """How long generation may wait for each call, to keep its batches whole."""
+        if self._agent and self._agent.takes_processes:
+            self.limit = max(config.workers, 1)
+        if is_remote := config.environment.startswith(openenv.PREFIX):
+            self.limit = openenv.count_sessions(config.environment, max(config.workers, 1))
+        self._may_hang = bool(specs or self._agent or is_remote)
         if has_sandbox := "python" in config.tools:
             sandbox()  # A machine without one is refused now, and not at the first call.
-        self._threads_an_episode = int(bool((specs or has_sandbox) and config.workers))
+        self._threads_an_episode = int(bool((specs or has_sandbox or is_remote) and config.workers))
         is_default_limit = self._threads_an_episode and config.timeout == "auto"
         self._inline_seconds = self.seconds if is_default_limit else config.asked_seconds()
         if runs_in_workers(specs, config.workers) and not self.is_read_by_rewards:
@@ -77,6 +93,18 @@ class Environments:
                 yield worker.submit
         else:
             yield self._workers.submit
+
+    @contextmanager
+    def open_agent(self, request: GroupRequest, seed: int, inbox: Inbox) -> Iterator[Future[Any]]:
+        """Starts the user's agent, whose calls come to the inbox. Gives what it will return."""
+        from ramet.endpoint.server import Server
+
+        assert self._agent is not None
+        server = self._server = self._server or Server(MODEL_NAME)
+        with server.admitting(inbox) as key:
+            endpoint = Endpoint(server.base_url, key, MODEL_NAME, seed)
+            with self._agent.start(request.problem.row, endpoint, request.stream) as result:
+                yield result
 
     def _open_here(self) -> Iterator[Session]:
         host = copy(self._host)
@@ -115,8 +143,9 @@ class Environments:
 
     def time_limit(self) -> float:
         """The seconds until a call is given up. A pool and the sandbox time their own."""
-        return self.seconds if self._has_users_code and not self._workers else math.inf
+        return self.seconds if self._may_hang and not self._workers else math.inf
 
     def close(self) -> None:
-        if self._workers:
-            self._workers.close()
+        for part in (self._workers, self._agent, self._server):
+            if part:
+                part.close()

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from functools import cache
 from types import FrameType
@@ -43,7 +43,16 @@ def awaited(result: Any) -> Any:
 
 def call_in_loop(function: Callable[[], Any]) -> Any:
     """Calls a plain or async function in the thread of the event loop, and waits for its result."""
+    future = start_in_loop(function)
+    try:
+        if not wait([future], _await_seconds.get()).done:
+            raise _OverdueError
+        return future.result()
+    finally:
+        future.cancel()
 
+
+def start_in_loop(function: Callable[[], Any]) -> Future[Any]:
     async def call() -> Any:
         try:
             result = function()
@@ -52,13 +61,7 @@ def call_in_loop(function: Callable[[], Any]) -> Any:
             raise RuntimeError(f"it called exit({error})") from error
 
     with _starting:
-        future = asyncio.run_coroutine_threadsafe(call(), _event_loop())
-    try:
-        if not wait([future], _await_seconds.get()).done:
-            raise _OverdueError
-        return future.result()
-    finally:
-        future.cancel()
+        return asyncio.run_coroutine_threadsafe(call(), _event_loop())
 
 
 def asyncio_advice(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from ramet.execution.objects import get_object, is_object
 
 
 def is_code(spec: str) -> bool:
-    return ":" in spec and not spec.startswith(("gym:", "textarena:"))
+    return ":" in spec and not spec.startswith(("gym:", "textarena:", "openenv:", "command:"))
 
 
 def is_model(spec: str) -> bool:

@@ -36,7 +36,7 @@ def gold_of(task: Task, row: Row) -> Any:
 def check_sources(tasks: Tasks, problems: Sequence[Problem]) -> None:
     """Refuses to give a built-in grader the rows of an unknown source among others."""
     config = tasks.config
-    is_chosen = config.reward or config.environment or getattr(config, "data_source", None)
+    is_chosen = config.reward or config.opener() or getattr(config, "data_source", None)
     if is_chosen or config.name not in GRADED or not config.strict:
         return
     sources = {str(p.row.get("data_source")) for p in problems if is_verl(p.row)}

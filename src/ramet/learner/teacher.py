@@ -12,7 +12,6 @@ from ramet.algorithms.losses import top_k_divergence
 from ramet.config.algorithm import SELF_TEACHERS, TeacherConfig
 from ramet.config.presets import max_dissent, teacher_temperature
 from ramet.distributed.fsdp import to_local
-from ramet.errors import UsageError
 from ramet.learner.batch import Batch, indices, put
 from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, Saved
 from ramet.learner.microbatch import MicroBatchRunner
@@ -38,17 +37,18 @@ def load_teacher(policy: Policy, runner: MicroBatchRunner, name: str, trusted: b
 
 
 def with_prompt(example: Example, prompt: Tokens) -> Example:
-    """The same turns after another prompt, which ends as the example's own does."""
+    """The same turns after another prompt, which ends as the example's own does.
+
+    A sequence that does not start with the question, as after an agent's summary, stays as it is.
+    """
     spans = []
     for span in example.spans:
         # A template that strips thinking also rewrites the end of the prompt in later turns.
         kept = common_prefix(example.prompt, span.tokens)
         tail, shift = example.prompt[kept:], len(prompt) - len(example.prompt)
         if prompt[kept + shift :] != tail:
-            raise UsageError(
-                "An episode's later turns do not start with the group's question, so a hint cannot "
-                "be added to it. Set teacher.demonstration and teacher.feedback to none."
-            )
+            spans.append(span)
+            continue
         sources = [place + shift for place in span.sources]
         spans.append(Span(prompt[: kept + shift] + span.tokens[kept:], tuple(sources)))
     return Example(prompt, example.completion, tuple(spans))

@@ -285,7 +285,7 @@ class Launch:
                 elif path.startswith((".", "/", "~")) or is_data_file(Path(path)):
                     raise UsageError(f"{key} is {location}, which does not exist on this machine.")
         prefixes = {location.partition(":")[0] for location in chain(*named.values())}
-        self.extras |= prefixes & {"gym", "textarena"}
+        self.extras |= prefixes & {"gym", "openenv", "textarena"}
         if config.lora.quantize != "off" or config.optim.states == "8bit":
             self.extras.add("bitsandbytes")
         if package := ENGINES[config.rollout.engine].package:

@@ -12,12 +12,16 @@ from transformers.utils.versions import require_version
 from ramet.errors import UsageError
 
 
-def tool_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """transformers' own. Unlike that, it takes a function without type hints or a docstring."""
+def require_response_parsing() -> None:
     try:
         require_version("transformers>=5.24")  # Earlier ones misread several formats of calls.
     except ImportError:
         raise UsageError("Tools need transformers 5.24 or later. Upgrade it.") from None
+
+
+def tool_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers' own. Unlike that, it takes a function without type hints or a docstring."""
+    require_response_parsing()
     with suppress(Exception):
         schema = chat_template_utils.get_json_schema(function)
         return {**schema, "function": {**schema["function"], "name": name}}

@@ -135,25 +135,30 @@ class RewardFunction:
 
     def _verdict(self, result: Any) -> Verdict:
         result = self.form.read(result)
-        if isinstance(result, Grade) and isinstance(self.form, ResponseForm):
-            return Weighted(**vars(result))
-        if isinstance(result, Grade):  # In the other forms, a function gives one reward.
+        # In the other forms, a function gives one reward.
+        if isinstance(result, Grade) and not isinstance(self.form, ResponseForm):
             result = {None: result, "correct": result.correct, "feedback": result.feedback}
-        named = dict(result) if isinstance(result, Mapping) else {None: result}
-        kind = Abstention if named.get("correct", False) is None else Verdict
-        said, feedback = named.pop("correct", None), named.pop("feedback", None)
-        if said is not None and as_float(said) not in (0, 1):
-            raise GradingError(f"{self.spec} returned {said!r} as `correct`. {CONTRACT}")
-        if not named and said is not None:
-            named = {None: said}
-        rewards = {}
-        for key, value in named.items():
-            name = self._name if key is None else str(key)
-            rewards[name] = as_float(value)
-            if rewards[name] is None and value is not None:
-                raise GradingError(
-                    f"{self.spec} returned {value!r:.100} as {name!r}, which is no number. "
-                    + CONTRACT
-                )
-        correct = None if said is None else bool(said)
-        return kind(rewards, correct, feedback=str(feedback) if feedback else None)
+        return read_verdict(result, self.spec, self._name)
+
+
+def read_verdict(result: Any, spec: str, bare_name: str) -> Verdict:
+    """What the code `spec` has returned. `bare_name` is for a number that comes without a name."""
+    if isinstance(result, Grade):
+        return Weighted(**vars(result))
+    named = dict(result) if isinstance(result, Mapping) else {None: result}
+    kind = Abstention if named.get("correct", False) is None else Verdict
+    said, feedback = named.pop("correct", None), named.pop("feedback", None)
+    if said is not None and as_float(said) not in (0, 1):
+        raise GradingError(f"{spec} returned {said!r} as `correct`. {CONTRACT}")
+    if not named and said is not None:
+        named = {None: said}
+    rewards = {}
+    for key, value in named.items():
+        name = bare_name if key is None else str(key)
+        rewards[name] = as_float(value)
+        if rewards[name] is None and value is not None:
+            raise GradingError(
+                f"{spec} returned {value!r:.100} as {name!r}, which is no number. " + CONTRACT
+            )
+    correct = None if said is None else bool(said)
+    return kind(rewards, correct, feedback=str(feedback) if feedback else None)

@@ -1,7 +1,7 @@
 """Grades responses as they are finished, and makes a group's rollouts from their verdicts."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,13 @@ from ramet.rewards.records import message_text
 from ramet.rewards.signatures import Signatures
 from ramet.rewards.totals import finite, weighted_sums
 from ramet.rewards.user import UserReward
-from ramet.rewards.verdicts import step_rewards, unfinished, with_environment, with_same_names
+from ramet.rewards.verdicts import (
+    AGENT,
+    step_rewards,
+    unfinished,
+    with_environment,
+    with_same_names,
+)
 from ramet.tasks.base import Task
 from ramet.tasks.registry import Tasks
 from ramet.types import Problem, Rollout, Trajectory, Verdict
@@ -52,18 +58,20 @@ class Grader:
         """Whether a reward function takes a whole group at once."""
         self._threads = Executor.in_this_process(self._by_task, None, max(config.workers, 1))
         self._tolerant = tolerant
+        self._reward_names: dict[str, float | None] = {}
+        self._agents_weights: Mapping[str, float] | None = None
 
     def name(self, problem: Problem) -> str:
         """What grades the problem, in words."""
         config = self.tasks[problem.kind].config
-        specs = [*filter(None, [config.environment]), *config.reward]
+        specs = [*filter(None, [config.opener()]), *config.reward]
         names = [spec.removeprefix(PREFIX).rpartition("/")[2] for spec in specs or [config.name]]
         return ", ".join(names) if specs else f"the task {names[0]}"
 
     def weights(self, problem: Problem) -> dict[str, float]:
         task = self.tasks[problem.kind]
         usual = self.reward.weights if self.reward and task.config.reward else task.weights
-        return {**usual, **task.config.weights}
+        return {**usual, **(self._agents_weights or {}), **task.config.weights}
 
     def start(self, requests: Sequence[GradeRequest]) -> Callable[[], list[Rollout]]:
         """Begins to grade responses to one problem: with `needs_groups`, all of them, in order.
@@ -72,6 +80,9 @@ class Grader:
         called. That gives rollouts with only their own verdicts, for `finish`.
         """
         task = self.tasks[requests[0].problem.kind]
+        for returned in filter(None, (request.trajectory.verdict for request in requests)):
+            self._reward_names |= returned.rewards
+            self._agents_weights = getattr(returned, "weights", self._agents_weights)
         graded = [request for request in requests if _needs_grading(task, request)]
         together = graded and self.needs_groups and task.config.reward
         batches = [graded] if together else [[request] for request in graded]
@@ -93,8 +104,13 @@ class Grader:
         task, weights = self.tasks[problem.kind], self.weights(problem)
         is_built_in = task.traits.built_in and not (task.config.reward or task.config.environment)
         zeroes = truncated == "zero" or (truncated != "grade" and is_built_in)
-        is_zero = [zeroes and rollout.trajectory.truncated for rollout in group]
-        verdicts = with_same_names([rollout.verdict for rollout in group])
+        is_zero = [
+            zeroes and played.truncated and (played.verdict is None or truncated == "zero")
+            for played in (rollout.trajectory for rollout in group)
+        ]
+        for rollout in group:
+            self._reward_names |= rollout.verdict.rewards
+        verdicts = with_same_names([*map(self._with_nothing_earned, group)])
         verdicts = [unfinished(v) if is_zero[i] else v for i, v in enumerate(verdicts)]
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
         rollouts = []
@@ -118,6 +134,12 @@ class Grader:
         self._threads.close()
         if self.reward:
             self.reward.close()
+
+    def _with_nothing_earned(self, rollout: Rollout) -> Verdict:
+        """An agent that gave up at a limit has 0 of each reward that has come up so far."""
+        if not _gave_up(rollout.trajectory):
+            return rollout.verdict
+        return Verdict(dict.fromkeys(self._reward_names or [AGENT], 0.0), None)
 
     def _start(self, task: Task, batch: Sequence[GradeRequest]) -> Callable[[], list[Verdict]]:
         if self.reward and task.config.reward:
@@ -186,9 +208,14 @@ class Grader:
 
 
 def _needs_grading(task: Task, request: GradeRequest) -> bool:
-    """An environment's reward replaces the task's grader, but not the user's functions."""
-    replaced = request.trajectory.reward is not None and not task.config.reward
-    return request.problem.graded and not (request.trajectory.is_broken() or replaced)
+    """A reward from an environment or an agent replaces the task's grader, but not task.reward."""
+    played = request.trajectory
+    replaced = (played.reward, played.verdict) != (None, None) and not task.config.reward
+    return request.problem.graded and not (played.is_broken() or replaced or _gave_up(played))
+
+
+def _gave_up(trajectory: Trajectory) -> bool:
+    return trajectory.verdict is not None and not trajectory.verdict.rewards
 
 
 def _written(trajectory: Trajectory) -> str:

@@ -28,7 +28,7 @@ def read_case(judge: Judge, task: Task, problem: Problem, played: Trajectory) ->
     """The judge reads the prompt as the model was given it, but for a prompt family's line."""
     try:
         messages = (played.messages or ())[: played.num_prompt_messages]
-        if not messages and not task.config.environment:
+        if not messages and not task.config.opener():
             messages = tuple(build_messages(task, problem))
         asked = "\n".join(f"[{message['role']}] {message_text(message)}" for message in messages)
         return judge.case(asked, problem.row, gold_of(task, problem.row))

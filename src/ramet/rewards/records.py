@@ -5,7 +5,7 @@ from itertools import dropwhile
 from typing import Any
 
 from ramet.tasks.cells import content_text, thinking_of
-from ramet.types import Group, Message, Rollout, Row, Update
+from ramet.types import NEW_SEQUENCE, Group, Message, Rollout, Row, Update
 from ramet.utils.redact import hide_credentials
 
 
@@ -75,7 +75,11 @@ def message_text(message: Message, shown: Callable[[str], str] = str) -> str:
 def transcript(messages: Sequence[Message], shown: Callable[[str], str] = str) -> str:
     """A conversation from the model's first reply on."""
     replies = dropwhile(lambda message: message["role"] != "assistant", messages)
-    return "\n".join(f"[{m['role']}] {message_text(m, shown)}" for m in replies)
+    lines = (
+        "[new sequence]\n" * (NEW_SEQUENCE in m) + f"[{m['role']}] {message_text(m, shown)}"
+        for m in replies
+    )
+    return "\n".join(lines)
 
 
 def shown_response(row: Row) -> str:

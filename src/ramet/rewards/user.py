@@ -17,9 +17,10 @@ from ramet.execution.executor import (
 from ramet.execution.forms import RewardForm
 from ramet.execution.user_code import is_model, load_object, short_name
 from ramet.judge.judge import Judge
-from ramet.rewards.functions import Abstention, RewardFunction, Weighted
+from ramet.rewards.functions import RewardFunction, Weighted
 from ramet.rewards.inputs import GradeRequest, reward_input
 from ramet.rewards.judged import start_judging
+from ramet.rewards.verdicts import join
 from ramet.tasks.base import Task
 from ramet.types import Verdict
 
@@ -67,7 +68,7 @@ class UserReward:
             by_spec |= {spec: verdicts for wait in waits for spec, verdicts in wait().items()}
             for verdicts in by_spec.values():
                 self.weights |= next((v.weights for v in verdicts if isinstance(v, Weighted)), {})
-            return [*map(_join, zip(*(by_spec[spec] for spec in self._specs), strict=True))]
+            return [*map(join, zip(*(by_spec[spec] for spec in self._specs), strict=True))]
 
         return finish
 
@@ -106,19 +107,3 @@ def _load_in_worker(specs: Sequence[str], config: TaskConfig) -> Handler:
 def _handler(functions: Sequence[RewardFunction]) -> Handler:
     """It gives each function's verdicts by its spec or, for None, its form."""
     return lambda inputs: {f.spec: f.form if inputs is None else f(inputs) for f in functions}
-
-
-def _join(outputs: Sequence[Verdict]) -> Verdict:
-    """What the functions have said of one response. All that say so must find it correct."""
-    rewards: dict[str, float | None] = {}
-    for output in outputs:
-        if name := next((name for name in output.rewards if name in rewards), None):
-            raise UsageError(f"Two reward functions return {name!r}. Rename one of them.")
-        rewards |= output.rewards
-    said = [output.correct for output in outputs if output.correct is not None]
-    correct = all(said) if said else None
-    feedback = " ".join(output.feedback for output in outputs if output.feedback)
-    abstains = correct is None and any(isinstance(output, Abstention) for output in outputs)
-    reader = next((output for output in outputs if output.parsed is not None), outputs[0])
-    kind = Abstention if abstains else Verdict
-    return kind(rewards, correct, reader.parsed, reader.answer, feedback or None)

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ramet.errors import UsageError
+from ramet.rewards.functions import Abstention
 from ramet.rewards.totals import finite
 from ramet.types import Trajectory, Verdict, reward_names
 
@@ -11,6 +13,24 @@ log = logging.getLogger(__name__)
 
 ENVIRONMENT = "environment"
 """The name of the sum of an episode's rewards."""
+AGENT = "agent"
+"""The name of a bare number that the user's agent returns."""
+
+
+def join(outputs: Sequence[Verdict]) -> Verdict:
+    """What several have said of one response. All that say so must find it correct."""
+    rewards: dict[str, float | None] = {}
+    for output in outputs:
+        if name := next((name for name in output.rewards if name in rewards), None):
+            raise UsageError(f"Two reward functions return {name!r}. Rename one of them.")
+        rewards |= output.rewards
+    said = [output.correct for output in outputs if output.correct is not None]
+    correct = all(said) if said else None
+    feedback = " ".join(output.feedback for output in outputs if output.feedback)
+    abstains = correct is None and any(isinstance(output, Abstention) for output in outputs)
+    reader = next((output for output in outputs if output.parsed is not None), outputs[0])
+    kind = Abstention if abstains else Verdict
+    return kind(rewards, correct, reader.parsed, reader.answer, feedback or None)
 
 
 def with_same_names(verdicts: Sequence[Verdict]) -> list[Verdict]:
@@ -33,6 +53,9 @@ def with_same_names(verdicts: Sequence[Verdict]) -> list[Verdict]:
 
 def with_environment(verdict: Verdict, trajectory: Trajectory) -> Verdict:
     """What an environment says is correct goes before what the reward functions say."""
+    if (returned := trajectory.verdict) is not None:
+        rewards = {name: finite(reward) for name, reward in returned.rewards.items()}
+        return join([replace(returned, rewards=rewards), verdict])
     if trajectory.reward is None:
         return verdict
     rewards = {ENVIRONMENT: finite(trajectory.reward), **verdict.rewards}

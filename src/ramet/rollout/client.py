@@ -1,6 +1,6 @@
 """An agent's access to the model. It records each call as a turn, with the very tokens of it."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -31,17 +31,23 @@ class ModelClient:
         """A reply that may use all the tokens, as the only turn does."""
         return self._sample(problem, prompt, self._params)
 
-    def take_turn(self, problem: Problem, prompt: Prompt) -> Play[Completion]:
-        """One of several replies. Call it only while there are `tokens_left`."""
+    def take_turn(
+        self, problem: Problem, prompt: Prompt, limit: int = 0, stop: Sequence[str] = ()
+    ) -> Play[Completion]:
+        """One of several replies. Call it only while there are `tokens_left`.
+
+        The caller may add a `limit` on its tokens, and texts at which it stops.
+        """
         tokens, tokens_left = prompt.token_ids, self.tokens_left(prompt)
         # A group's turns share as much of their first prompt as the template has left alone.
         shared = max(1, common_prefix(tokens, self.turns[0].input if self.turns else tokens))
         turns_left = self.limits.max_turns - len(self.turns) - 1
-        max_tokens = min(tokens_left, self.limits.max_turn_tokens or tokens_left)
+        max_tokens = min(filter(None, [tokens_left, self.limits.max_turn_tokens, limit]))
         later_sampled = min(tokens_left - max_tokens, turns_left * max_tokens)
         params = replace(
             self._params,
             max_tokens=max_tokens,
+            stop=tuple(stop),
             seed=(*self._params.seed, len(self.turns)),
             history=tokens[shared:],
             later_tokens=later_sampled + min(turns_left, 8) * OBSERVATION_TOKENS,
@@ -67,10 +73,10 @@ class ModelClient:
     def _sample(self, problem: Problem, prompt: Prompt, params: SamplingParams) -> Play[Completion]:
         """The engine also stops at a stop text inside thinking, and is then told to go on."""
         shared = prompt.token_ids[: len(prompt.token_ids) - len(params.history)]
-        stop, reply = self._renderer.stop_texts(problem, prompt), NOTHING_WRITTEN
+        stop, reply = self._renderer.stop_texts(problem, prompt) + params.stop, NOTHING_WRITTEN
         while reply.truncated and len(reply.token_ids) < params.max_tokens:
             reply = yield shared, replace(params, stop=stop, written=reply)
-            ended = self._renderer.ends(problem, prompt, reply.token_ids)
+            ended = self._renderer.ends(problem, prompt, reply.token_ids, params.stop)
             reply = replace(reply, truncated=not ended)
         self.record(prompt, reply)
         return reply

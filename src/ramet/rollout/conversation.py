@@ -21,10 +21,13 @@ from ramet.types import Message, Problem, Tokens, Trajectory
 
 
 class Conversation:
-    """Give it a reply with `add_reply`, and then what answers it with `add_answers`."""
+    """Give it a reply with `add_reply`, and then what answers it with `add_answers`.
+
+    Its lists are replaced and never changed, so a shallow copy can go on in another way.
+    """
 
     def __init__(self, renderer: Renderer, problem: Problem, family: str) -> None:
-        self._renderer, self._chat, self._problem = renderer, renderer.chat, problem
+        self._renderer, self._chat, self.problem = renderer, renderer.chat, problem
         self._messages = build_messages(renderer.tasks[problem.kind], problem, family)
         self._opening = len(self._messages)
         self._shown = renderer.for_template(self._messages)
@@ -47,6 +50,9 @@ class Conversation:
             num_observation_tokens=self._observation_tokens,
         )
 
+    def last_message(self) -> Message:
+        return self._messages[-1]
+
     def add_reply(self, sampled: Tokens, message: Message | None = None) -> list[ToolCall | str]:
         """Returns the reply's calls of tools, or why they cannot be read.
 
@@ -62,17 +68,18 @@ class Conversation:
                 message = message_format.parse(self.reply)
             except MalformedCallError as error:
                 errors.append(str(error))
-        self._messages.append(message or {"role": "assistant", "content": self.reply})
+        self._messages = [*self._messages, message or {"role": "assistant", "content": self.reply}]
         functions = (call["function"] for call in self._messages[-1].get("tool_calls", ()))
         calls = [ToolCall(**deepcopy(function)) for function in functions]
         return [*calls, *errors] if message_format.schemas else []
 
     def add_answers(self, answers: Sequence[Message]) -> None:
         """The results of the reply's calls, or one user message. Their text stays text."""
-        chat, appended = self._chat, self._renderer.appended(self._problem)
+        chat, appended = self._chat, self._renderer.appended(self.problem)
         safe = [{**m, "content": chat.as_text(content_text(m["content"]))} for m in answers]
-        self._shown += self._renderer.messages.turn(self.reply, self._messages[-1], safe)
-        self._messages += with_texts(chat.as_text, [*answers])
+        turn = self._renderer.messages.turn(self.reply, self._messages[-1], safe)
+        self._shown = [*self._shown, *turn]
+        self._messages = [*self._messages, *with_texts(chat.as_text, [*answers])]
         self._observation_tokens += sum(len(chat.encode(m["content"])) for m in safe)
         before, self._text = self._text, self._render()
         kept = chat.without_end(self._sampled)  # The template closes the turn.
@@ -86,7 +93,7 @@ class Conversation:
     def _render(self) -> str:
         chat = self._chat
         text = chat.frame.render(chat.info.tokenizer, self._shown)
-        return text + self._renderer.appended(self._problem)
+        return text + self._renderer.appended(self.problem)
 
     def _after_reply(self, before: str, sampled: Tokens) -> str | None:
         """The template's text after the last reply. None if it has rewritten what came before."""

@@ -14,8 +14,8 @@ from ramet.rollout.client import Play
 from ramet.rollout.replies import ReplyLog
 from ramet.types import Completion, Tokens, Trajectory
 
-PATIENCE, PATIENCE_A_CALL = 0.5, 0.002
-"""The seconds that generation waits for environments in one batch, and what each call adds.
+PATIENCE = 0.5
+"""The seconds that generation waits for environments in one batch. Each call adds a little.
 
 Quick environments then always answer before the next token, so the batches, and with them the
 rounding, are the same in every run. Once the time is used up, generation no longer waits.
@@ -156,4 +156,4 @@ class Driver:
             self._on_end(number, end.value)
             return
         self._asking[number] = need, time.monotonic() + player.environments.time_limit()
-        self._patience += PATIENCE_A_CALL if self._patience > 0 else 0
+        self._patience += player.environments.seconds_a_call if self._patience > 0 else 0

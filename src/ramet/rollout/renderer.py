@@ -1,19 +1,23 @@
 """Problems in one model's tokens: their prompts, their reference replies, the end of a response."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
-from ramet.models.tool_schema import tool_schema
+from ramet.models.tool_schema import require_response_parsing, tool_schema
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
 from ramet.rollout.message_format import MalformedCallError, MessageFormat
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import around_question, build_messages, in_family, reply_prefix, with_hint
-from ramet.tasks.registry import Tasks
+from ramet.tasks.registry import UNGRADED, Tasks
 from ramet.types import DEFAULT_FAMILY, Example, Message, Problem, Prompt, Tokens, distinct
 
 log = logging.getLogger(__name__)
@@ -38,10 +42,31 @@ class Renderer:
         schemas = [tool_schema(name, function) for name, function in (tools or {}).items()]
         self.messages = MessageFormat(ChatFormat(info, frame), schemas)
         self.chat = self.messages.chat
+        self._with_tools = lru_cache(maxsize=64)(self._offering)
         log.info("Prompts use %s (task.frame = %s).", FRAME_NOTES[frame.name], frame.name)
         if tools:
             whose = "ramet's own" if self.messages.instructions else "the chat template's"
             log.info("The tools (%s) are called in %s format.", ", ".join(tools), whose)
+
+    def with_tools(self, schemas: Sequence[Mapping[str, Any]]) -> "Renderer":
+        """The same for the tools that a call of the endpoint offers."""
+        return self._with_tools(json.dumps(schemas)) if schemas else self
+
+    def _offering(self, schemas: str) -> "Renderer":
+        require_response_parsing()
+        renderer = copy(self)
+        renderer.messages = MessageFormat(self.chat, json.loads(schemas))
+        renderer.chat = renderer.messages.chat
+        return renderer
+
+    def opened(self, problem: Problem, messages: Sequence[Message]) -> Problem:
+        """The problem as the user's agent puts it, without the task's wording, prefix and stop."""
+        safe = []
+        for message in messages:
+            is_reply = message["role"] == "assistant"
+            escape = self.chat.in_history if is_reply else self.chat.as_text
+            safe.append({**message, "content": escape(message["content"])})
+        return replace(problem, kind=UNGRADED, messages=tuple(safe), form="opened", variants=None)
 
     def prompt(
         self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
@@ -118,14 +143,18 @@ class Renderer:
         texts = [self.tasks[problem.kind].stop, NEXT_TURN if prompt.plain else None]
         return tuple(filter(None, texts))
 
-    def ends(self, problem: Problem, prompt: Prompt, tokens: Tokens) -> bool:
-        """Whether a response ends here: with its turn, or at the stop text outside thinking."""
+    def ends(
+        self, problem: Problem, prompt: Prompt, tokens: Tokens, stop: Sequence[str] = ()
+    ) -> bool:
+        """Whether a response ends here: with its turn, or at a stop text outside thinking."""
         chat, task = self.chat, self.tasks[problem.kind]
         if tokens[-1] in chat.end_tokens or (prompt.plain and chat.just_wrote(tokens, NEXT_TURN)):
             return True
-        if not task.stop or not chat.just_wrote(tokens, task.stop):
-            return False
-        return task.stop in after_thinking(chat.response(prompt, tokens), task.traits.thinking)
+        return any(
+            text in after_thinking(chat.response(prompt, tokens), task.traits.thinking)
+            for text in filter(None, [task.stop, *stop])
+            if chat.just_wrote(tokens, text)
+        )
 
     def check_lengths(
         self,

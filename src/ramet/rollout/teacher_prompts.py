@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from ramet.config.algorithm import TeacherConfig
+from ramet.config.task import USERS_AGENT
 from ramet.rewards.records import transcript
 from ramet.rollout.renderer import Renderer
 from ramet.tasks.cells import cell_at
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import fill
-from ramet.types import Group, Prompt, Rollout
+from ramet.types import Group, Problem, Prompt, Rollout, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +29,33 @@ class TeacherPrompts:
     def __call__(self, group: Group) -> Group:
         """The group, with a teacher's prompt for each rollout that is to be taught."""
         request, config = group.request, self._config
-        unhinted = None if config.demonstration == "sibling" else group.prompt
+        renderer = self._renderers[request.problem.task]
 
         @cache
-        def hinted(hint: str) -> Prompt:
-            return self._renderers[request.problem.task].prompt(
-                request.problem, request.family, hint, lone=config.lone_turn
-            )
+        def shared(hint: str) -> Prompt:
+            if not hint:
+                return group.prompt
+            return renderer.prompt(request.problem, request.family, hint, lone=config.lone_turn)
 
         rollouts = []
         for index, rollout in enumerate(group.rollouts):
-            hint = self._hint(group, index)
-            prompt = hinted(hint) if hint and self._fits(hinted(hint), rollout) else unhinted
+            hinted: Callable[[str], Prompt] = shared
+            if renderer.tasks.config.agent_name() == USERS_AGENT and rollout.trajectory.turns:
+                hinted = partial(self._first_call, renderer, request.problem, rollout.trajectory)
+            hint = self._hint(group, index) if rollout.trajectory.turns else ""
+            prompt: Prompt | None = hinted(hint)
+            if not (hint and prompt and self._fits(prompt, rollout)):
+                prompt = None if config.demonstration == "sibling" else hinted("")
             rollouts.append(replace(rollout, teacher_prompt=prompt))
         return replace(group, rollouts=tuple(rollouts))
+
+    def _first_call(
+        self, renderer: Renderer, problem: Problem, played: Trajectory, hint: str
+    ) -> Prompt:
+        """The user's agent writes each episode's prompt itself."""
+        offering = renderer.with_tools(played.tools)
+        opened = offering.opened(problem, (played.messages or ())[: played.num_prompt_messages])
+        return offering.prompt(opened, hint=hint, lone=bool(hint) and self._config.lone_turn)
 
     def _hint(self, group: Group, index: int) -> str:
         config, rollout = self._config, group.rollouts[index]

@@ -82,7 +82,7 @@ def _by_content(rows: Sequence[Row], column: str, score: str, *, first_k: bool) 
 def grading_keys(settings: Mapping[str, Any], metric: str, *more: str) -> list[str]:
     """Which of a run's `every_value` decide a response's score, with `more` of its task's."""
     subset, score = split_metric(metric)
-    keys = ["task.name", "task.options", "task.reward", "task.environment"]
+    keys = ["task.name", "task.options", "task.reward", "task.environment", "task.agent"]
     is_reward = score.startswith(("max@", "reward"))
     keys += ["task.weights"] if is_reward else ["task.correct", "task.threshold"]
     if subset in settings["eval.sets"] and subset in GRADED:  # It has its own grader.

@@ -56,6 +56,8 @@ class Traits:
     left_out: str = "with no solution"
     """What the rows are that `unsolvable` names."""
     graded: bool = True
+    is_played: bool = False
+    """Whether only an environment or an agent can give its rewards."""
     verbatim: bool = False
     """Whether, as in TRL, a prompt is only what `prompt` returns, and a response only the text
     that the model wrote, without special tokens."""

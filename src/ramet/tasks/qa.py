@@ -115,15 +115,15 @@ class Custom(Ungraded):
 
 
 class Episodes(Ungraded):
-    """Rows for task.environment, with any columns. Without data, they are only numbered."""
+    """Rows for an environment or an agent, with any columns. Without data, they are numbered."""
 
     families = Task.families
-    traits = replace(Ungraded.traits, graded=True)
+    traits = replace(Ungraded.traits, graded=True, is_played=True)
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
-        if not config.environment:
-            raise UsageError("The task environment needs one. Name it in task.environment.")
+        if not config.opener():
+            raise UsageError("The task environment needs task.environment or task.agent.")
 
     def problems(self) -> Iterable[Row]:
         return [{"index": index} for index in range(NUMBERED_EPISODES)]

@@ -46,7 +46,7 @@ _shared: dict[str, Task] = {}
 
 def implied_task(config: TaskConfig) -> str | None:
     """The task that an environment or a reward of the user's stands for, where none is named."""
-    return "environment" if config.environment else "custom" if config.reward else None
+    return "environment" if config.opener() else "custom" if config.reward else None
 
 
 class Tasks:

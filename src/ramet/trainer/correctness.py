@@ -18,7 +18,7 @@ from ramet.runs.provenance import code_hashes
 from ramet.types import Completion, Problem, Trajectory
 
 NO_ANSWER = "I do not know."
-GRADING_CODE = ("task.name", "task.reward", "task.environment", "task.tools")
+GRADING_CODE = ("task.name", "task.reward", "task.environment", "task.tools", "task.agent")
 
 
 def build_referee(config: Config, task: str, run: RunFolder | None, *, training: bool) -> Referee:

@@ -22,6 +22,7 @@ SETTINGS = {
     "reward_funcs": "task.reward",
     "task": "task.name",
     "environment": "task.environment",
+    "agent": "task.agent",
     "tools": "task.tools",
     "sampler": "curriculum.sampler",
     "advantage": "algorithm.advantage",

@@ -10,6 +10,7 @@ from ramet.config import Config
 from ramet.config.fields import Role
 from ramet.config.load import flatten, load_config, settings_with
 from ramet.config.presets import is_scheduled
+from ramet.config.task import USERS_AGENT
 from ramet.errors import UsageError
 from ramet.runs.checkpoint import Checkpoints, Position
 from ramet.runs.folder import RunFolder, check_free, lock_folder, run_path, runs_of_study
@@ -157,8 +158,9 @@ def _changes(resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any
     for name, problems in resolved.problems_by_task().items():
         task = resolved.mix[name]
         is_users = task.config.reward or not task.kinds[problems[0].kind].traits.built_in
+        is_agents = task.config.agent_name() == USERS_AGENT  # It would have to play again.
         # The episodes' instances, which some rewards read, are gone.
-        can_regrade = is_users and not task.environments.is_read_by_rewards
+        can_regrade = is_users and not (task.environments.is_read_by_rewards or is_agents)
         if can_regrade and grades_otherwise(folder, name, task.grader, problems):
             changes.append(
                 f"the reward {f'of {name} ' if name else ''}now gives saved responses other "

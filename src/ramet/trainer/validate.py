@@ -200,9 +200,9 @@ def _check_episodes(config: Config, task: TaskConfig, problems: Sequence[Problem
             f"The prompt of {rendered.id} has been through a chat template already, so no turn can "
             "be added to it. Give the question as text or as messages."
         )
-    if task.environment and config.rollout.max_prompt_tokens:
+    if task.opener() and config.rollout.max_prompt_tokens:
         raise UsageError(
-            "An environment's prompt is known only once it has been reset, so "
+            "The prompt of an environment or an agent is known only once it plays, so "
             "rollout.max_prompt_tokens cannot leave out long ones. Set it to 0."
         )
 

@@ -1,5 +1,6 @@
 """What an agent is: a coroutine that calls a model client, and returns a trajectory."""
 
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from ramet.environments.host import Start
 from ramet.environments.sessions import Environments
 from ramet.rollout.client import ModelClient, Play
 from ramet.rollout.renderer import Renderer
-from ramet.types import GroupRequest, Prompt, Trajectory
+from ramet.types import GroupRequest, Prompt, Stream, Trajectory
 
 NO_PROMPT = Prompt("", (0,))
 
@@ -42,3 +43,11 @@ class Agent(ABC):
     @abstractmethod
     def play(self) -> Play[Trajectory]:
         """Sets the group's prompt, and takes turns with `yield from` on the client's methods."""
+
+    def seed(self) -> int:
+        """The same for a whole group. A held-out or a numbered row has the same every time."""
+        request = self.group.request
+        if request.stream == Stream.EVAL or request.problem.row.keys() == {"index"}:
+            row_id = request.problem.id.removeprefix(f"{request.problem.task}/")
+            return zlib.crc32(f"{self.renderer.tasks.config.seed}/{row_id}".encode())
+        return zlib.crc32(f"{self.group.run_seed}/{request.stream.value}/{request.number}".encode())

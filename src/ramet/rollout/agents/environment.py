@@ -1,6 +1,5 @@
 """The agent of an environment, which opens the conversation and answers each reply."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from ramet.environments.host import Start
 from ramet.environments.tools import ToolCall
 from ramet.rollout.agents.tools import ToolAgent
 from ramet.rollout.client import Play
-from ramet.types import Message, Stream
+from ramet.types import Message
 
 
 class EnvironmentAgent(ToolAgent):
@@ -40,7 +39,7 @@ class EnvironmentAgent(ToolAgent):
     def _reset(self) -> Play[None]:
         group, as_text = self.group, self.renderer.chat.as_text
         problem = group.request.problem
-        start: Start = yield from self.ask("reset", problem.row, self._seed())
+        start: Start = yield from self.ask("reset", problem.row, self.seed())
         group.starts.append(start)
         start.check_like(group.starts[0], problem.id)
         if isinstance(start.opening, str):
@@ -50,11 +49,3 @@ class EnvironmentAgent(ToolAgent):
             problem = replace(problem, messages=messages, form="opened", variants=None)
             self.outcome = replace(self.outcome, reward=0.0)
         group.request = replace(group.request, problem=problem)
-
-    def _seed(self) -> int:
-        """The same for a whole group. A held-out or a numbered row has the same every time."""
-        request = self.group.request
-        if request.stream == Stream.EVAL or request.problem.row.keys() == {"index"}:
-            row_id = request.problem.id.removeprefix(f"{request.problem.task}/")
-            return zlib.crc32(f"{self.renderer.tasks.config.seed}/{row_id}".encode())
-        return zlib.crc32(f"{self.group.run_seed}/{request.stream.value}/{request.number}".encode())
