@@ -19,6 +19,7 @@ nav:
       - judge.md
       - mixes.md
       - episodes.md
+      - agents.md
       - algorithms.md
       - curriculum.md
       - evaluation.md

@@ -1,7 +1,7 @@
 """An agent that must write a short note on a record, and then answer from the note alone.
 
-A record is four labelled digits, such as `b7 d1 a4 c9`, and a note has room for one of them. The
-question is always for c, which the writer is never told. benchmarks/notes.py trains it.
+A record is four labelled digits, such as `a4 b7 c9 d1`, and a note has room for one of them. The
+question is always for c, which the writer is never told. benchmarks/note_taking.py trains it.
 """
 
 import openai

@@ -13,6 +13,7 @@ from helpers.runs import RUN, column, letters
 from helpers.tiny import read_rows
 
 import ramet
+from ramet.tasks.parsing import after_thinking
 
 PYTHON = ROOT / ".venv-agents" / "bin" / "python"
 CALL = '<tool_call>\n{"name": "multiply", "arguments": {"b": 7, "a": %d}}\n</tool_call>'
@@ -69,4 +70,5 @@ def test_a_real_openenv_server_is_played(train):
     for row in read_rows(RUN / "rollouts/train-1.jsonl"):
         opening, first, observation, second = (m["content"] for m in row["messages"])
         assert (opening[:-1], observation) == ("Game ", "1 left")
-        assert row["reward"] == sum(c.isascii() and c.isalpha() for c in first + second)
+        sent = after_thinking(first) + after_thinking(second)
+        assert row["reward"] == sum(c.isascii() and c.isalpha() for c in sent)

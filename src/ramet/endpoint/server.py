@@ -54,8 +54,7 @@ class Server:
             ws="none",
             backlog=4096,
             timeout_graceful_shutdown=1,
-            # Agents seldom close their clients, and each open connection takes a file descriptor.
-            headers=[("connection", "close")],
+            timeout_keep_alive=15,  # Longer than clients keep one, so that none closes under them.
         )
         self._uvicorn = uvicorn.Server(config)
         self._thread = threading.Thread(

@@ -27,7 +27,9 @@ class Session:
         from websockets.sync.client import connect
 
         address = f"ws{url.removeprefix('http')}/ws"
-        self._socket = connect(address, open_timeout=CONNECT_SECONDS, max_size=2**26, proxy=None)
+        self._open = ExitStack()
+        link = connect(address, open_timeout=CONNECT_SECONDS, max_size=2**26, proxy=None)
+        self._socket = self._open.enter_context(link)
 
     def ask(self, kind: str, **data: Any) -> tuple[str, dict[str, Any]]:
         """The type of the answer, which may be `error`, and its data."""
@@ -42,7 +44,7 @@ class Session:
         return answer["type"], answer["data"]
 
     def close(self) -> None:
-        self._socket.close()
+        self._open.close()
 
 
 def load_server(spec: str) -> Callable[..., Environment]:

@@ -1,11 +1,12 @@
 """Gives each episode its environment and tools, and sends each call to where its code runs."""
 
+import gc
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,7 @@ class Environments:
         specs = [*filter(is_code, (config.environment, *config.tools))]
         self._agent = AgentRunner(config) if config.agent_name() == USERS_AGENT else None
         self._server: Server | None = None
+        self._serving = ExitStack()
         self.seconds_a_call = AGENT_CALL_SECONDS if self._agent else CALL_SECONDS
         """How long generation may wait for each call, to keep its batches whole."""
         if self._agent and self._agent.takes_processes:
@@ -100,7 +102,13 @@ class Environments:
         from ramet.endpoint.server import Server
 
         assert self._agent is not None
-        server = self._server = self._server or Server(MODEL_NAME)
+        if self._server is None:
+            self._server = self._serving.enter_context(closing(Server(MODEL_NAME)))
+            if not gc.get_freeze_count():
+                # HTTP leaves much garbage, and each full collection would walk all of torch.
+                gc.freeze()
+                self._serving.callback(gc.unfreeze)
+        server = self._server
         with server.admitting(inbox) as key:
             endpoint = Endpoint(server.base_url, key, MODEL_NAME, seed)
             with self._agent.start(request.problem.row, endpoint, request.stream) as result:
@@ -146,6 +154,6 @@ class Environments:
         return self.seconds if self._may_hang and not self._workers else math.inf
 
     def close(self) -> None:
-        for part in (self._workers, self._agent, self._server):
+        for part in (self._workers, self._agent, self._serving):
             if part:
                 part.close()

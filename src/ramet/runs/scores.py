@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ramet.config.judge import JUDGE
 from ramet.config.load import every_value, task_key
 from ramet.metrics.rollouts import is_graded, problem_scores, split_groups
 from ramet.runs.folder import RunFolder
@@ -89,7 +90,9 @@ def grading_keys(settings: Mapping[str, Any], metric: str, *more: str) -> list[s
         keys = []
     keys += ["eval.signature"] if "clusters@" in score else []
     task = subset if f"tasks.{subset}.weight" in settings else ONLY_TASK
-    return [task_key(task, key) for key in (*keys, *more)]
+    is_judged = keys and JUDGE in settings.get(task_key(task, "task.reward"), ())
+    judged_by = [f"judge.{key}" for key in ("model", "mode", "rubric", "scale") if is_judged]
+    return [task_key(task, key) for key in (*keys, *more)] + judged_by
 
 
 def grading_differences(folders: Sequence[RunFolder], metric: str) -> list[str]:

@@ -1,12 +1,14 @@
 """The agent of an environment, which opens the conversation and answers each reply."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from ramet.config.task import TaskConfig
 from ramet.environments.base import Step
 from ramet.environments.host import Start
 from ramet.environments.tools import ToolCall
+from ramet.errors import GradingError
 from ramet.rollout.agents.tools import ToolAgent
 from ramet.rollout.client import Play
 from ramet.types import Message
@@ -20,8 +22,14 @@ class EnvironmentAgent(ToolAgent):
         return bool(config.environment)
 
     def converse(self) -> Play[None]:
-        yield from self._reset()
-        yield from super().converse()
+        try:
+            yield from self._reset()
+            yield from super().converse()
+        except GradingError:
+            if self.environments.has_steps:  # It may hold something that the next episode needs.
+                with suppress(Exception):
+                    yield from self.ask("close")
+            raise
         reward, instance = yield from self.ask("close")
         if not self.environments.has_steps:
             self.outcome = replace(self.outcome, reward=reward, environment=instance)

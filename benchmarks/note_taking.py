@@ -1,7 +1,7 @@
 """Does an agent that rewrites its context learn? Trains examples/agents/notes.py and its control.
 
-python benchmarks/notes.py               # seeds 1, 2 and 3, in a few minutes; it resumes
-python benchmarks/notes.py --seeds 101   # the seed that the settings were tried on
+python benchmarks/note_taking.py               # seeds 1, 2 and 3, in a few minutes; it resumes
+python benchmarks/note_taking.py --seeds 101   # the seed that the settings were tried on
 """
 
 import argparse
@@ -21,20 +21,21 @@ from notes import control, run
 OUT = Path("runs", "notes")
 LABELS = "abcd"
 SHARED = {"task.frame": "raw", "precision": "fp32", "rollout.compile": False, "checkpoint.keep": 0}
-LESSONS = {"model": "scratch:2x256", "algorithm.name": "sft", "steps": 600, "optim.lr": 1e-3}
+LESSONS = {"model": "scratch:2x256", "algorithm.name": "sft", "steps": 300, "optim.lr": 5e-4}
 LESSONS |= {"rollout.prompts": 32, "optim.warmup": 20, "optim.schedule": "linear", "eval.every": 0}
 RL = {"steps": 15, "rollout.prompts": 8, "rollout.samples": 8, "optim.lr": 1e-4}
 RL |= {"eval.every": 15, "eval.samples": 1, "task.holdout": 256}
 
 
 def record(rng: random.Random) -> list[str]:
-    return [f"{label}{rng.randrange(10)}" for label in rng.sample(LABELS, len(LABELS))]
+    return [f"{label}{rng.randrange(10)}" for label in LABELS]
 
 
 def lesson(rng: random.Random) -> dict[str, str]:
     """A note on any one field, or the answer for any label from such a note or from none."""
     fields = record(rng)
-    note, asked = rng.choice(fields), rng.choice(fields)
+    note = rng.choice(fields)
+    asked = note if rng.random() < 0.7 else rng.choice(fields)
     if rng.random() < 0.6:
         return {"question": f"{' '.join(fields)} note:", "answer": note}
     return {"question": f"({note if rng.random() < 0.9 else '--'}) {asked[0]}=", "answer": asked[1]}
@@ -50,7 +51,7 @@ def main(seeds: list[int]) -> dict:
     rng = random.Random(0)
     lessons = [lesson(rng) for _ in range(20_000)]
     model = ramet.train(SHARED | LESSONS | {"out": OUT / "lessons"}, train_dataset=lessons).out
-    rows = [{"record": " ".join(record(rng))} for _ in range(2000)]
+    rows = [{"record": text} for text in sorted({" ".join(record(rng)) for _ in range(2000)})]
     results: dict = {}
     for name, agent in (("note", run), ("control", control)):
         for seed in seeds:
