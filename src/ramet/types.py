@@ -215,7 +215,9 @@ class Trajectory:
     """The sum of the environment's rewards."""
     correct: bool | None = None
     verdict: Verdict | None = None
-    """What the user's own agent has returned. It has no rewards if that gave up at a limit."""
+    """What the user's own agent has returned."""
+    gave_up: bool = False
+    """Whether it has returned nothing, because it has run into a limit."""
     tools: tuple[Mapping[str, Any], ...] = ()
     """The schemas that such an agent offered in its first call."""
     failure: str | None = None

@@ -155,6 +155,9 @@ def test_a_command_is_given_the_url_and_the_key(agent):
     rows = read_rows(RUN / "rollouts/train-1.jsonl")
     assert sum("it went wrong" in row.get("failure", "") for row in rows) == 2
     assert all(row["rewards"].keys() == {"letters"} for row in rows)
+    Path("agent.py").write_text(AGENT.replace("/ 9", "/ -9"))
+    _, err = agent(*flags, "--steps", 2, "--rollout.samples", 2, expect=2)
+    assert "the contents of task.agent have changed" in err
 
 
 @pytest.mark.parametrize(
@@ -206,7 +209,8 @@ def test_a_served_run_answers_its_agent(agent, command, monkeypatch):
             completion = client.chat.completions.create(model="run", messages=messages, **options)
             return completion.choices[0].message.content
 
-        assert ask(temperature=0) == ask(temperature=0)
+        assert ask(temperature=0) == ask(temperature=1e-40) == ask(top_p=0)
+        assert ask(seed=1) == ask(seed=1, extra_body={"top_k": 10**30})
         assert ask(seed=1) == ask(seed=1) != ask(seed=2)
         for headers in ({"Origin": "http://page.test"}, {"Host": "page.test"}):
             with pytest.raises(openai.AuthenticationError):

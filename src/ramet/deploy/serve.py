@@ -10,12 +10,12 @@ from itertools import count
 
 from ramet.config import Config
 from ramet.config.judge import LOOPBACK
-from ramet.config.load import load_config
-from ramet.config.task import ANY_TASK_KEYS
+from ramet.config.load import load_config, task_key
+from ramet.config.task import ANY_TASK_KEYS, USERS_AGENT
 from ramet.endpoint.inbox import Call, Inbox
 from ramet.endpoint.protocol import ApiError, ChatRequest
 from ramet.endpoint.server import ANY_KEY, Server
-from ramet.errors import UsageError
+from ramet.errors import UsageError, first_line
 from ramet.inference.base import Distribution, SamplingParams
 from ramet.launch.local import ModelSetup
 from ramet.rollout.agents.base import Agent, GroupState
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 KEY_VARIABLE = "RAMET_API_KEY"
 MOST_TOKENS = 2**15
 """Of one reply, whatever the request asks for."""
+LEAST_TEMPERATURE = 1e-4
 NO_PROBLEM = GroupRequest(Problem("served", {}, kind=UNGRADED, graded=False), Stream.EVAL, 0)
 
 
@@ -49,6 +50,9 @@ class ServingAgent(Agent):
             self._call.answer.set_result((yield from dialogue.answer(self._call.request)))
         except ApiError as error:
             self._call.answer.set_exception(error)
+        except Exception as error:  # A template or a tool's schema can fail in any way.
+            log.exception("A request has failed.")
+            self._call.answer.set_exception(ApiError(first_line(error), "internal", status=500))
         return dialogue.played
 
 
@@ -62,12 +66,17 @@ def serve(
             f"On {host}, other machines could use the model. Put a key of your choice in the "
             f"variable {KEY_VARIABLE}, or leave out --host."
         )
+    task = task or next(iter(config.tasks), ONLY_TASK)
+    resolved = ((saved and saved.run.info()) or {}).get("resolved", {})
+    is_agents = config.task_configs()[task].agent_name() == USERS_AGENT
+    reply_prefix = "" if is_agents else resolved.get(task_key(task, "task.reply_prefix"), "")
     config, inbox = _without_task(config, task), Inbox(remembers=False)
     with (
         closing(Server(name, host, port)) as server,
         server.admitting(inbox, key),
         open_mix(config) as mix,
     ):
+        mix[ONLY_TASK].kinds[UNGRADED].reply_prefix = reply_prefix
         setup = ModelSetup(config, mix, training=False)
         policy = setup.load_for_generation(saved.weights if saved else None)
         renderer, numbers = setup.renderers[ONLY_TASK], count()
@@ -80,7 +89,8 @@ def serve(
             while True:
                 while call := inbox.take():
                     params = replace(
-                        _sampling(config, call.request), stop_token_ids=renderer.chat.end_tokens
+                        _sampling(config, call.request, setup.info.vocabulary),
+                        stop_token_ids=renderer.chat.end_tokens,
                     )
                     agent = ServingAgent(group, ModelClient(renderer, params, limits), call)
                     driver.add(next(numbers), agent, ReplyLog())
@@ -89,22 +99,23 @@ def serve(
                 wait([arrival], timeout=1)
 
 
-def _sampling(config: Config, request: ChatRequest) -> SamplingParams:
+def _sampling(config: Config, request: ChatRequest, vocabulary: int) -> SamplingParams:
     """What the request leaves open is as in the run's evaluations."""
     usual = config.eval_sampling()
     asked = request.max_completion_tokens or request.max_tokens
     max_tokens = min(asked or config.rollout.max_turn_tokens or usual.max_tokens, MOST_TOKENS)
     temperature = usual.temperature if request.temperature is None else request.temperature
-    distribution = Distribution(
-        temperature, request.top_p or usual.top_p, max(request.top_k or 0, 0)
-    )
+    top_p = usual.top_p if request.top_p is None else request.top_p
+    top_k = request.top_k if request.top_k and 0 < request.top_k < vocabulary else 0
+    is_greedy = temperature < LEAST_TEMPERATURE or top_p < LEAST_TEMPERATURE
+    distribution = Distribution(0.0) if is_greedy else Distribution(temperature, top_p, top_k)
     seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
     return SamplingParams(max_tokens, (seed,), distribution)
 
 
 def _without_task(config: Config, name: str) -> Config:
     """Keeps only what frames a conversation. The caller brings its own prompts and tools."""
-    table = config.for_task(name or next(iter(config.tasks), ONLY_TASK)).task
+    table = config.for_task(name).task
     framing = table.model_dump(include={*ANY_TASK_KEYS, "reply_prefix"} - {"tools"})
     values = config.model_dump() | {"task": {"name": UNGRADED, **framing}, "tasks": {}}
     values["eval"] |= {"sets": {}, "signature": "auto"}

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -57,7 +58,18 @@ def _messages(value: Any) -> list[Message]:
     messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
     if other := {m["role"] for m in messages} - {"system", "user", "assistant", "tool"}:
         raise ValueError(f"there is no role {other.pop()!r:.40}")
-    return messages
+    return _with_results_in_order(messages)
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place says which call a result answers."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        members = list(run)
+        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        ordered += sorted(members, key=lambda m: places.get(m.get("tool_call_id", ""), len(places)))
+    return ordered
 
 
 def _with_content(value: Any) -> Any:
@@ -90,8 +102,8 @@ class ChatRequest(BaseModel):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=16), OneOrMore] = []
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: int | None = None
     seed: int | None = None
     stream: bool = False

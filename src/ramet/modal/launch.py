@@ -21,6 +21,7 @@ from ramet.config.advice import config_warnings, cost_warning, count_responses
 from ramet.config.engines import ENGINES
 from ramet.config.judge import LOOPBACK
 from ramet.config.load import CODE, flatten, general_key, load_config, to_toml
+from ramet.config.task import COMMAND
 from ramet.data.readers import is_data_file
 from ramet.errors import UsageError
 from ramet.execution.objects import pack_objects
@@ -262,6 +263,11 @@ class Launch:
 
     def _shipped(self, config: Config) -> Config:
         """The settings, with each local file's place in the container."""
+        if any(task.agent.startswith(COMMAND) for task in config.task_configs().values()):
+            raise UsageError(
+                "Modal's image would not have a command's program and files. Give task.agent as "
+                "my.py:name, with its packages in --pip."
+            )
         is_judged = any(task.is_judged() for task in config.task_configs().values())
         if is_judged and urlsplit(config.judge.base_url).hostname in LOOPBACK:
             raise UsageError(

@@ -13,7 +13,7 @@ from ramet.judge.judge import Judge
 from ramet.rewards.inputs import GradeRequest, graded_row
 from ramet.rewards.records import message_text
 from ramet.rewards.signatures import Signatures
-from ramet.rewards.totals import finite, weighted_sums
+from ramet.rewards.totals import finite, weighted_sums, worst_rewards
 from ramet.rewards.user import UserReward
 from ramet.rewards.verdicts import (
     AGENT,
@@ -105,12 +105,13 @@ class Grader:
         is_built_in = task.traits.built_in and not (task.config.reward or task.config.environment)
         zeroes = truncated == "zero" or (truncated != "grade" and is_built_in)
         is_zero = [
-            zeroes and played.truncated and (played.verdict is None or truncated == "zero")
+            zeroes
+            and played.truncated
+            and not played.gave_up
+            and (truncated == "zero" or not played.verdict)
             for played in (rollout.trajectory for rollout in group)
         ]
-        for rollout in group:
-            self._reward_names |= rollout.verdict.rewards
-        verdicts = with_same_names([*map(self._with_nothing_earned, group)])
+        verdicts = self._verdicts(group, weights)
         verdicts = [unfinished(v) if is_zero[i] else v for i, v in enumerate(verdicts)]
         totals = weighted_sums([verdict.rewards for verdict in verdicts], weights)
         rollouts = []
@@ -135,11 +136,13 @@ class Grader:
         if self.reward:
             self.reward.close()
 
-    def _with_nothing_earned(self, rollout: Rollout) -> Verdict:
-        """An agent that gave up at a limit has 0 of each reward that has come up so far."""
-        if not _gave_up(rollout.trajectory):
-            return rollout.verdict
-        return Verdict(dict.fromkeys(self._reward_names or [AGENT], 0.0), None)
+    def _verdicts(self, group: Sequence[Rollout], weights: Mapping[str, float]) -> list[Verdict]:
+        """An agent that has given up gets 0 of each reward so far, or the group's worst."""
+        for rollout in group:
+            self._reward_names |= rollout.verdict.rewards
+        worst = worst_rewards([rollout.verdict.rewards for rollout in group], weights)
+        nothing = Verdict(dict.fromkeys(self._reward_names or [AGENT], 0.0) | worst, None)
+        return with_same_names([nothing if r.trajectory.gave_up else r.verdict for r in group])
 
     def _start(self, task: Task, batch: Sequence[GradeRequest]) -> Callable[[], list[Verdict]]:
         if self.reward and task.config.reward:
@@ -210,12 +213,9 @@ class Grader:
 def _needs_grading(task: Task, request: GradeRequest) -> bool:
     """A reward from an environment or an agent replaces the task's grader, but not task.reward."""
     played = request.trajectory
-    replaced = (played.reward, played.verdict) != (None, None) and not task.config.reward
-    return request.problem.graded and not (played.is_broken() or replaced or _gave_up(played))
-
-
-def _gave_up(trajectory: Trajectory) -> bool:
-    return trajectory.verdict is not None and not trajectory.verdict.rewards
+    has_reward = played.reward is not None or bool(played.verdict and played.verdict.rewards)
+    replaced = has_reward and not task.config.reward
+    return request.problem.graded and not (played.is_broken() or replaced or played.gave_up)
 
 
 def _written(trajectory: Trajectory) -> str:

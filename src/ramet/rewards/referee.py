@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError, suggestion
 from ramet.rewards.functions import Abstention
+from ramet.rewards.totals import worst_rewards
 from ramet.tasks.registry import STOCK
 from ramet.types import Group, Rollout, Verdict, reward_names
 
@@ -214,7 +215,7 @@ class Referee:
         """By the whole step's worst, since PPO compares a response with more than its group."""
         if not any(rollout.has_failed() for rollout in group.rollouts):
             return group
-        rewards = _worst(whole_step, group.weights)
+        rewards = worst_rewards([r.verdict.rewards for r in whole_step], group.weights)
         total = math.fsum(group.weights.get(name, 1.0) * value for name, value in rewards.items())
         correct = False if self.rule() else None
         rollouts = (
@@ -246,14 +247,3 @@ def _check_share(groups: Sequence[Group], counts: Callable[[Rollout], bool], lim
         f"task.max_failures allows ({limit:g}). {reason} Fix that and resume with "
         "--accept-changes (in Python, accept_changes=True), or raise task.max_failures."
     )
-
-
-def _worst(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> dict[str, float]:
-    """Each reward's worst value among these, or 0 if that is worse. A cost's is its highest."""
-    worst: dict[str, float] = {}
-    for rollout in rollouts:
-        for name, value in rollout.verdict.rewards.items():
-            if value is not None:
-                worse = max if weights.get(name, 1.0) < 0 else min
-                worst[name] = worse(worst.get(name, 0.0), value)
-    return worst

@@ -29,6 +29,19 @@ def weighted_sums(
     ]
 
 
+def worst_rewards(
+    rewards: Sequence[Mapping[str, float | None]], weights: Mapping[str, float]
+) -> dict[str, float]:
+    """Each reward's worst value among these, or 0 if that is worse. A cost's is its highest."""
+    worst: dict[str, float] = {}
+    for named in rewards:
+        for name, value in named.items():
+            if value is not None:
+                worse = max if weights.get(name, 1.0) < 0 else min
+                worst[name] = worse(worst.get(name, 0.0), value)
+    return worst
+
+
 def _mean(values: list[float]) -> float:
     """Exact for equal values, so that filling a gap cannot wake a dead group."""
     return values[0] if min(values) == max(values) else fmean(values)

@@ -65,6 +65,8 @@ class Dialogue:
         # Where a stop text was cut off, a history without it is another context.
         self._exchanges.append(Exchange([*gist, _gist(whole)], request.tools, conversation))
         self._log(conversation, added, request)
+        if message["content"] != whole["content"]:
+            self.played = replace(self.played, response=message["content"])
         return Answer(message, reply.truncated, len(prompt.token_ids), len(reply.token_ids))
 
     def _conversation(self, request: ChatRequest, gist: list[Any]) -> tuple[Conversation, int]:

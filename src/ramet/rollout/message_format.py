@@ -129,8 +129,7 @@ class MessageFormat:
         tools = {schema["function"]["name"]: schema["function"] for schema in self.schemas}
         parameters = tools[name]["parameters"].get("properties", {}) if name in tools else {}
         for key, value in arguments.items():
-            choices = parameters.get(key, {}).get("anyOf", [parameters.get(key, {})])
-            types = "".join(str(choice.get("type", "")) for choice in choices)
+            types = _json_types(parameters.get(key))
             if isinstance(value, str) and "string" not in types and (types or is_text):
                 arguments[key] = json.loads(json.dumps(as_literal(value)))
         return call
@@ -246,6 +245,18 @@ class MessageFormat:
         with suppress(UsageError):
             return self.chat.frame.render(self.chat.info.tokenizer, messages, ask=ask)
         return ""
+
+
+def _json_types(schema: Any) -> str:
+    """A schema may also be a bare true or false."""
+    if not isinstance(schema, dict):
+        return ""
+    choices = schema.get("anyOf")
+    return (
+        "".join(map(_json_types, choices))
+        if isinstance(choices, list)
+        else str(schema.get("type", ""))
+    )
 
 
 def _with_ids(message: Message, results: list[Message]) -> list[Message]:

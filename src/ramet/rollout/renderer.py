@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from ramet.config.task import USERS_AGENT
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
 from ramet.models.tool_schema import require_response_parsing, tool_schema
@@ -66,7 +67,9 @@ class Renderer:
             is_reply = message["role"] == "assistant"
             escape = self.chat.in_history if is_reply else self.chat.as_text
             safe.append({**message, "content": escape(message["content"])})
-        return replace(problem, kind=UNGRADED, messages=tuple(safe), form="opened", variants=None)
+        row = {**problem.row, "system": ""}  # The agent has the row, and shows what it chooses.
+        opened = replace(problem, row=row, kind=UNGRADED, form="opened", variants=None)
+        return replace(opened, messages=tuple(safe))
 
     def prompt(
         self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
@@ -97,6 +100,8 @@ class Renderer:
     def standalone_template(self, problem: Problem) -> str:
         """A chat template that makes this problem's prompt from the user's message alone."""
         frame, tokenizer = self.chat.frame, self.chat.info.tokenizer
+        if self.tasks.config.agent_name() == USERS_AGENT:
+            problem = self.opened(problem, [])
         if self.tasks[problem.kind].traits.verbatim and frame.name == "raw":
             return str(tokenizer.get_chat_template()) if tokenizer.chat_template else ""
         if problem.form == "rendered":

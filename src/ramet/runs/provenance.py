@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from importlib import metadata
@@ -13,7 +14,8 @@ from typing import Any
 from ramet.config import Config
 from ramet.config.engines import ENGINES
 from ramet.config.fields import Role
-from ramet.config.load import CODE, code_specs, every_value, general_key, settings_with
+from ramet.config.load import CODE, code_specs, every_value, general_key, settings_with, task_key
+from ramet.config.task import COMMAND
 from ramet.data.sources import sha256
 from ramet.errors import UsageError, first_line
 from ramet.execution.objects import is_object, object_fingerprint
@@ -50,11 +52,25 @@ def code_hashes(config: Config, settings: Collection[str] = CODE) -> dict[str, l
             return [object_fingerprint(spec, setting)]
         return [sha256(file) for file in source_files(spec)]
 
-    return {
+    by_key = {
         key: [digest for spec in specs for digest in hashes(spec, key)]
         for key, specs in code_specs(config).items()
         if general_key(key) in settings
     }
+    for name, task in config.task_configs().items():
+        if task.agent.startswith(COMMAND) and "task.agent" in settings:
+            by_key[task_key(name, "task.agent")] = [*map(sha256, _scripts(task.agent))]
+    return by_key
+
+
+def _scripts(command: str) -> list[Path]:
+    """Its arguments that are files, and a program that is a script. Not an interpreter."""
+    program, *arguments = map(Path, shlex.split(command.removeprefix(COMMAND)) or [""])
+    files = [path for path in arguments if os.path.isfile(path)]
+    if os.path.isfile(program):
+        with program.open("rb") as file:
+            files += [program] if file.read(2) == b"#!" else []
+    return files
 
 
 def base_fingerprint(model: str, *, weights: bool = True) -> str:

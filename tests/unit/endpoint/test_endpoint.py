@@ -5,6 +5,8 @@ import json
 import socket
 import threading
 import time
+from contextlib import suppress
+from functools import partial
 from urllib.parse import urlsplit
 
 import openai
@@ -135,7 +137,7 @@ def test_a_limit_and_a_stop_text_cut_a_reply(episode):
         assert (stopped.message.content, stopped.finish_reason) == ("ab", "stop")
 
     rollout, _ = episode(agent, ["abcdef"])
-    assert not rollout.trajectory.truncated
+    assert (rollout.trajectory.truncated, rollout.response) == (False, "ab")
 
 
 @pytest.mark.parametrize(
@@ -196,6 +198,59 @@ def test_an_agent_that_raises_at_a_limit_earns_nothing_and_has_not_failed(
     rollout, turns = episode(lambda create: [create() for _ in range(9)], **limit)
     assert (len(turns), rollout.reward, rollout.trajectory.truncated) == (2, 0, truncated)
     assert rollout.is_graded()
+
+
+def test_giving_up_never_pays_and_hides_no_other_error(qwen):
+    def agent(problem, endpoint):
+        client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        create = partial(client.chat.completions.create, model="", messages=[USER])
+        plan = create().choices[0].message.content
+        while plan == "loop":
+            with suppress(openai.BadRequestError):
+                create()
+        if plan == "typo":
+            with suppress(openai.BadRequestError):
+                create()
+            return {}["typo"]
+        return -0.5
+
+    plans = ["stop", "loop", "typo"]
+    settings = {"task.agent": agent, "rollout.samples": 3, "rollout.max_turns": 1}
+    [group], _, _ = play(qwen, lambda episode, _: plans[episode], settings)
+    stopped, looped, broken = group.rollouts
+    assert (stopped.reward, looped.reward, looped.failure) == (-0.5, -0.5, None)
+    assert "KeyError" in broken.failure
+
+
+def test_feedback_alone_goes_beside_the_tasks_reward(episode):
+    rollout, _ = episode(lambda create: create() and {"feedback": "Hm."}, task__reward=lambda r: 2)
+    assert (rollout.reward, rollout.verdict.feedback) == (2, "Hm.")
+
+
+def test_results_are_put_in_the_order_of_their_calls_and_any_schema_is_read(episode):
+    tool = {**ADD, "function": {"name": "add", "parameters": {"properties": {"a": True}}}}
+
+    def agent(create):
+        message = create(tools=[tool]).choices[0].message
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": f"result {place}"}
+            for place, call in enumerate(message.tool_calls)
+        ]
+        create(USER, message, *reversed(results), tools=[tool])
+
+    _, turns = episode(agent, [f"{CALL}\n{CALL}", "Done."])
+    read = episode.chat.decode(turns[1][0])
+    assert read.index("result 0") < read.index("result 1")
+
+
+def test_a_rows_system_column_is_not_added(qwen):
+    def agent(problem, endpoint):
+        client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        return len(client.chat.completions.create(model="", messages=[USER]).choices)
+
+    [group], _, _ = play(qwen, lambda *_: "Yes.", {"task.agent": agent}, row={"system": "Linux"})
+    assert "Well?" in group.prompt.text
+    assert "Linux" not in group.prompt.text
 
 
 def test_a_key_serves_only_its_own_episode(qwen):

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 OUT_OF_TURNS, OUT_OF_TOKENS, FULL_CONTEXT = "max_turns", "max_tokens", "context_length_exceeded"
 """The codes of the errors that tell an agent of a limit."""
+MOST_REFUSALS = 32
+"""So many in a row end an episode, whose agent would otherwise try again for ever."""
 SAMPLING = ("temperature", "top_p", "top_k", "seed")
 
 
@@ -30,8 +32,8 @@ class UsersAgent(Agent):
         """A failure or a time-out of the user's code ends only this episode."""
         request, inbox = self.group.request, Inbox(remembers=True)
         self._dialogue = Dialogue(self.renderer, self.client, request.problem, request.family)
-        self._limit = ""
-        """The one that the latest call has run into, if any."""
+        self._refusals: list[ApiError] = []
+        """Since the last call that was answered."""
         with self.environments.open_agent(request, self.seed(), inbox) as result:
             result.add_done_callback(lambda _: inbox.close())
             while not inbox.is_closed:
@@ -40,16 +42,16 @@ class UsersAgent(Agent):
                     return replace(self._trajectory(), timed_out=True)
                 if call := inbox.take():
                     yield from self._serve(call)
+                if len(self._refusals) >= MOST_REFUSALS:
+                    return self._ended_by(f"The agent goes on calling. {self._refusals[-1]}")
             return self._finish(result)
 
     def _serve(self, call: Call) -> Play[None]:
         try:
             call.answer.set_result((yield from self._answer(call.request)))
-            self._limit = ""
+            self._refusals.clear()
         except ApiError as error:
-            self._limit = (
-                error.code if error.code in (OUT_OF_TURNS, OUT_OF_TOKENS, FULL_CONTEXT) else ""
-            )
+            self._refusals.append(error)
             call.answer.set_exception(error)
         finally:
             if not call.answer.done():
@@ -72,29 +74,40 @@ class UsersAgent(Agent):
         return answer
 
     def _finish(self, result: Future[Any]) -> Trajectory:
-        """An agent that raises at a limit has earned nothing, and has not failed."""
         played, tasks = self._trajectory(), self.renderer.tasks
         try:
             value = result.result(timeout=0)
             if not played.turns:
                 raise GradingError("The agent made no call of the model that could be answered.")
-            if value is not None:
-                return replace(played, verdict=read_verdict(value, tasks.config.agent, AGENT))
+            verdict = None if value is None else read_verdict(value, tasks.config.agent, AGENT)
         except GradingError as error:
-            if self._limit and played.turns:
-                return replace(played, verdict=Verdict({}, None))
-            return replace(played, failure=hide_credentials(f"{error}\n{error.trace}".rstrip()))
-        if tasks.config.reward or not tasks[self.group.request.problem.kind].traits.is_played:
-            return played
-        return replace(played, verdict=Verdict({AGENT: None}, None))  # Nothing else can grade it.
+            return self._ended_by(f"{error}\n{error.trace}".rstrip())
+        is_alone = (
+            tasks[self.group.request.problem.kind].traits.is_played and not tasks.config.reward
+        )
+        if is_alone and not (verdict and verdict.rewards):  # Nothing else can grade it.
+            verdict = Verdict({AGENT: None}, None)
+        return replace(played, verdict=verdict)
+
+    def _ended_by(self, error: str) -> Trajectory:
+        """An agent that lets the error for a limit through has given up, and has not failed."""
+        played = self._trajectory()
+        if played.turns and self._limit() and str(self._refusals[-1]) in error:
+            return replace(played, gave_up=True)
+        return replace(played, failure=hide_credentials(error))
+
+    def _limit(self) -> str:
+        """The one that the latest call has run into, if any."""
+        code = self._refusals[-1].code if self._refusals else ""
+        return code if code in (OUT_OF_TURNS, OUT_OF_TOKENS, FULL_CONTEXT) else ""
 
     def _trajectory(self) -> Trajectory:
         turns, dialogue = tuple(self.client.turns), self._dialogue
         counts = {
             "sequences": sum(not turn.extends for turn in turns),
-            "out_of_turns": int(self._limit == OUT_OF_TURNS),
+            "out_of_turns": int(self._limit() == OUT_OF_TURNS),
         }
         counts |= {"tool_calls": dialogue.num_tool_calls} if dialogue.played.tools else {}
         is_spent = self.client.tokens_left(NO_PROMPT) <= 0 and turns[-1].completion.truncated
-        truncated = is_spent or self._limit in (OUT_OF_TOKENS, FULL_CONTEXT)
+        truncated = is_spent or self._limit() in (OUT_OF_TOKENS, FULL_CONTEXT)
         return replace(dialogue.played, turns=turns, counts=counts, truncated=truncated)
