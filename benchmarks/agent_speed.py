@@ -1,6 +1,6 @@
 """What it costs to play through the endpoint. docs/benchmarks.md gives the figures.
 
-`guess` times steps of the recipe guess, as the built-in environment and as an agent, in turns, and
+`guess` times steps of the recipe guess, as the built-in environment and as an agent, and
 compares their tokens. `growth` plays more and more episodes at once on a tiny model.
 """
 
@@ -18,6 +18,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "tests"), str(ROOT / "examples" / "agents")]
 FILE = f"{ROOT}/examples/agents/guess.py:run"
+BARE = f"{ROOT}/benchmarks/bare_agent.py:run"
 USUAL = {"eval.every": 0, "checkpoint.keep": 0, "warmstart.steps": 0, "rollout.compile": False}
 
 
@@ -27,7 +28,7 @@ def train(player: str, settings: dict) -> None:
     import ramet
 
     settings = USUAL | settings | ({} if player == "environment" else {"task.environment": ""})
-    agent = {"environment": None, "object": run, "file": FILE}[player]
+    agent = {"environment": None, "object": run, "file": FILE, "bare": BARE}[player]
     ramet.train(ramet.load_config("guess", settings), agent=agent)
 
 
@@ -64,7 +65,7 @@ def guess(scratch: Path, steps: int) -> None:
 
     warm = ramet.load_config("guess", {"steps": 0, "eval.every": 0, "out": "runs/guess-warm"})
     model, built_in = str(ramet.train(warm).out / "model"), 0.0
-    for player in ("environment", "object", "file"):
+    for player in ("environment", "object", "file", "bare"):
         out = scratch / player
         settings = {"model": model, "steps": steps, "task.workers": 128, "out": str(out)}
         seconds = [row["time/step"] for row in measure(player, settings)[0]]

@@ -4,6 +4,7 @@ It is sent only file descriptors. No program or input passes through its memory,
 inherits nothing of an earlier one.
 """
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -19,9 +20,10 @@ import struct
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 START, END = b"start", b"end"
 JOB_FD, LIFELINE_FD, PEER_FD = 3, 4, 5
@@ -118,8 +120,8 @@ def confine(fds: list[int]) -> dict[str, Any]:
     return job
 
 
-def run(job: dict[str, Any]) -> None:
-    """As `python FILE` would, but that a traceback leaves out this file."""
+def run(job: dict[str, Any]) -> int:
+    """As `python FILE` would, but that a traceback leaves out this file. Gives the exit status."""
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.setrecursionlimit(RECURSION_LIMIT)
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -133,11 +135,32 @@ def run(job: dict[str, Any]) -> None:
     except MemoryError:
         vars(main).clear()
         print("MemoryError", file=sys.stderr)
-        sys.exit(MEMORY_ERROR_STATUS)
-    except Exception as error:
+        return MEMORY_ERROR_STATUS
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            return (ending.code or 0) % 256
+        print(ending.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
         traceback.print_exception(error.with_traceback(frames), limit=-20)
-        sys.exit(1)
+        return 1
+    return 0
+
+
+def finish(status: int) -> NoReturn:
+    """What of Python's own ending a program can count on. All of it would triple a run's cost."""
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            with suppress(AttributeError, ValueError):  # It may be closed, or anything at all.
+                stream.flush()  # type: ignore[union-attr]
+        vars(sys.modules["__main__"]).clear()  # A file of its own is flushed as it is freed.
+        gc.collect()
+    except BaseException:
+        status = status or 1
+    os._exit(status)
 
 
 def _within(limit: int, hard: int) -> int:
@@ -157,4 +180,4 @@ def _check(result: int) -> None:
 if __name__ == "__main__":
     enlarge_stack()
     prepare(json.loads(sys.argv[1]))
-    run(confine(serve(socket.socket(fileno=0))))
+    finish(run(confine(serve(socket.socket(fileno=0)))))

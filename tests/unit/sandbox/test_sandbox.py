@@ -43,6 +43,8 @@ def test_a_program_runs_as_under_python(python):
     result = python(f"{code}\nsys.stderr.write('\u00e9')", "\u4e00\n")
     assert result == ramet.CodeResult("__main__ \u4e00 bye\n", "\u00e9", "ok")
     assert python("exit(3)").status == "error"
+    assert python("exit('No.')") == ramet.CodeResult("", "No.\n", "error")
+    assert python("out = open(1, 'w')\nout.write('x')\nexit()") == ramet.CodeResult("x", "", "ok")
     failed = python("def f():\n    return 1 / 0\nf()")
     assert failed.status == "error"
     assert "return 1 / 0" in failed.stderr
