@@ -70,21 +70,20 @@ def summing_problem(number: int, tests: int) -> Row:
     return {"question": f"Add ({number}).", "input_output": table, "response": response}
 
 
-def overlap(mbpp: Sequence[Row]) -> None:
-    """A random model writes responses of many lengths, each of whose code sleeps for 0.2 s."""
+def overlap() -> None:
+    """A random model writes the responses, and each one's tests begin with a sleep."""
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
         model = save_tiny(Path(folder, "model"), max_position_embeddings=4096, **sizes)
-        settings = {"model": model, "task.name": "code", "eval.samples": 4, "eval.problems": 32}
+        settings = {"model": model, "task.name": "code", "eval.samples": 4}
         settings |= {"rollout.max_tokens": 256, "rollout.max_rows": 16, "rollout.compile": False}
-        for sleep in (0, 0, 0.2):  # The first warms up.
-            rows = [{**r, "test_setup_code": f"import time; time.sleep({sleep})"} for r in mbpp]
-            settings["task.prompt"] = "{task_id}"
-            settings["task.hidden"] = ["text"]
-            seconds, result = timed(partial(ramet.evaluate, settings, eval_dataset=rows))
-            count = len(result.stages[0].rollouts)
+        for sleep in (0, 0, 0.5):  # The first warms up.
+            test = f"import time\nslept = time.sleep({sleep})\ndef check(f): assert f()"
+            rows = [{"question": f"{n}?", "test": test, "entry_point": "f"} for n in range(32)]
+            both, _ = timed(partial(ramet.evaluate, settings, eval_dataset=rows))
+            alone, _ = evaluate([row | {"response": "x"} for row in rows] * 4)
             print(
-                f"Generating and grading {count}, with tests that sleep {sleep} s: {seconds:.1f} s"
+                f"128 tests that sleep {sleep} s: {alone:.1f} s alone, {both:.1f} s with generating"
             )
 
 
@@ -113,7 +112,7 @@ def main(data: Path) -> None:
         rows = [{**row, "response": LOOP} for row in mbpp[:loops]] + mbpp[loops:]
         seconds, _ = evaluate(rows, **{"task.timeout": 1})
         print(f"MBPP with {loops} endless loops, at a limit of 1 s: {seconds:.1f} s")
-    overlap(mbpp)
+    overlap()
     with serving_judge() as server:
         rows = [{"question": "?", "answer": n, "response": str(n)} for n in range(2000)]
         judge = {"task.name": "custom", "task.reward": "judge", "judge.model": "stand-in"}
