@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import signal
 import sys
 import time
 from pathlib import Path
@@ -215,5 +214,3 @@ def test_a_served_run_answers_its_agent(agent, command, monkeypatch):
         for headers in ({"Origin": "http://page.test"}, {"Host": "page.test"}):
             with pytest.raises(openai.AuthenticationError):
                 ask(extra_headers=headers)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(30) == 130

@@ -253,9 +253,9 @@ def test_a_class_written_for_trl_works_unchanged(llama, tmp_path):
         (["--task.environment", "textarena:TicTacToe-v0"], "cannot be started for one player"),
         (["--task.environment", "textarena:GuessTheNumbr-v0"], "GuessTheNumbr-v0 not found"),
         (["--task.options", "level=3"], "unexpected keyword argument 'level'"),
-        (["--rollout.max-prompt-tokens", 50], "known only once it has been reset"),
+        (["--rollout.max-prompt-tokens", 50], "known only once it plays"),
         (["--task.prompt", "Say {question}"], "writes the prompt"),
-        (["--eval.sets", "gsm8k=rows.jsonl"], "cannot be played"),
+        (["--eval.sets", "gsm8k=rows.jsonl"], "no environment or agent can play"),
         (
             ["--task.environment", "textarena:GuessTheNumber-v0", "--warmstart.steps", 1],
             "demonstra",

@@ -189,7 +189,7 @@ def files_limited_to(size):
 
 @pytest.mark.parametrize(
     ("size", "file"),
-    [(150_000, "checkpoints/step-4"), (8000, "rollouts/train-3.jsonl"), (100, "lineage.json")],
+    [(150_000, "checkpoints/step-4"), (9000, "rollouts/train-3.jsonl"), (100, "lineage.json")],
 )
 def test_a_full_disk_stops_the_run_with_its_last_checkpoint_intact(train, size, file):
     train = partial(train, "--rollout.samples", 8)  # A step's rollouts then outweigh run.json.

@@ -228,8 +228,9 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return {name: anchor(key, item) for name, item in value.items()}
         if not isinstance(value, str) or value in ("", "auto"):
             return value
-        if key == "task.reward" and value == JUDGE:
-            return value
+        if key == "task.reward" and value == JUDGE:  # Unless it can only mean a reward model.
+            is_model = (folder / value / "config.json").is_file() and not values.get("judge.model")
+            return os.path.abspath(folder / value) if is_model else value
         if key in ("model", "teacher.model") and value.startswith(SCRATCH):
             return value
         if key == "teacher.model" and value in SELF_TEACHERS:

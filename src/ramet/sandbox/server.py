@@ -72,7 +72,8 @@ def prepare(settings: dict[str, Any]) -> None:
     sys.meta_path.append(KnownModules(settings["packages"]))
     if "sandlock" in settings:
         sys.path.append(settings["sandlock"])
-        sandlock = importlib.import_module("sandlock")
+        import sandlock
+
         sys.path.pop()
         sandlock.confine(sandlock.Sandbox(fs_readable=settings["readable"]))
     # Root gives up its capabilities: the three sets, of 64 bits each, are all zero.
