@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -40,19 +41,13 @@ def measure(player: str, settings: dict) -> tuple[list[dict], float]:
     ) as process:
         while process.poll() is None:
             if settings.get("model", "").endswith("tiny"):  # Looking takes time.
-                members = [process, *process.children(recursive=True)]
-                sizes = (
-                    member.as_dict(["memory_full_info"]) for member in filter(is_alive, members)
-                )
-                peak = max(peak, sum(getattr(s["memory_full_info"], "pss", 0) for s in sizes))
+                with suppress(psutil.NoSuchProcess):
+                    members = [process, *process.children(recursive=True)]
+                    peak = max(peak, sum(member.memory_full_info().pss for member in members))
             time.sleep(1)
     assert process.returncode == 0
     lines = Path(settings["out"], "metrics.jsonl").read_text().splitlines()
     return [*map(json.loads, lines[2:])], peak / 1e9
-
-
-def is_alive(process: psutil.Process) -> bool:
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def replies(run: Path) -> list[list[str]]:
