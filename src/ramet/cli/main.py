@@ -14,12 +14,12 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from ramet.cli import data, modal, study, train, use
+from ramet.cli import data, export, modal, show, study, train, use
 from ramet.cli.overrides import flags_help
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import ClusterError, StorageError, UsageError
 from ramet.launch.allocator import keep_freed_memory
-from ramet.metrics.console import show
+from ramet.metrics.console import show as print_text
 from ramet.version import VERSION
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -42,10 +42,10 @@ COMMANDS = {
     "train": Command(train.train, f"{SOURCE} [--out DIR] {SETTINGS}", train.TRAIN_OPTIONS),
     "check": Command(train.check, f"{SOURCE} {SETTINGS}", train.CHECK_OPTIONS),
     "eval": Command(use.evaluate, f"{EVALUATED} [--out DIR] {SETTINGS}", use.EVAL_OPTIONS),
-    "show": Command(use.show, "RUN_DIR [OPTION ...]", use.SHOW_OPTIONS),
+    "show": Command(show.show, "RUN_DIR [OPTION ...]", show.OPTIONS),
     "chat": Command(use.chat, f"RUN_DIR | MODEL {SETTINGS}", use.CHAT_OPTIONS),
     "serve": Command(use.serve, f"RUN_DIR | MODEL [--port N] {SETTINGS}", use.SERVE_OPTIONS),
-    "export": Command(use.export, "RUN_DIR --out DIR [OPTION ...]", use.EXPORT_OPTIONS),
+    "export": Command(export.export, "RUN_DIR --out DIR [OPTION ...]", export.OPTIONS),
     "grade": Command(data.grade, f"TASK FILE {SETTINGS}"),
     "data": Command(data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]"),
     "study": Command(study.run, f"RECIPE | FILE.toml {SETTINGS}", study.OPTIONS),
@@ -105,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if getattr(error, "errno", None) in FULL_DISK:
             _explain(f"ramet: {error}. Make room, and run the same command again.", error)
         else:
-            show("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+            print_text("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
         return 1
 
 
@@ -140,4 +140,4 @@ def _parsing(value: str = "", repeated: str = "") -> dict[str, Any]:
 
 
 def _explain(message: str, error: BaseException) -> None:
-    show("\n".join([message, *getattr(error, "__notes__", [])]), sys.stderr)
+    print_text("\n".join([message, *getattr(error, "__notes__", [])]), sys.stderr)

@@ -152,3 +152,9 @@ def flags_help() -> str:
 def _flag_help(key: str, field: FieldInfo) -> str:
     text = textwrap.indent(textwrap.fill(describe(field), WIDTH - 6), " " * 6)
     return f"  --{key.replace('_', '-')} (default: {format_value(field.default)})\n{text}\n"
+
+
+def one_run(arguments: list[str]) -> str:
+    if len(arguments) != 1 or arguments[0].startswith("--"):
+        raise UsageError(f"Give one run folder, and not {arguments}. --help lists the options.")
+    return arguments[0]

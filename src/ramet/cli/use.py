@@ -1,4 +1,4 @@
-"""The commands that use what a run has made: `ramet eval`, `export`, `chat`, `serve`, `show`."""
+"""The commands that use what a run has made: `ramet eval`, `chat` and `serve`."""
 
 import argparse
 from pathlib import Path
@@ -11,10 +11,7 @@ from ramet.config.load import load_config
 from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
 from ramet.metrics.console import Display
-from ramet.metrics.console import show as print_text
 from ramet.metrics.summary import print_summary
-from ramet.report.show import describe_group
-from ramet.runs.folder import open_run_folder
 from ramet.runs.policies import SavedPolicy
 
 POLICY_OPTIONS = {
@@ -30,17 +27,6 @@ SERVE_OPTIONS = POLICY_OPTIONS | {
     "--port N": "By default 8000.",
     "--host ADDRESS": "By default 127.0.0.1. Any other needs a key in the variable RAMET_API_KEY.",
     "--task NAME": "Which task of a mix has the frame and system prompt to use.",
-}
-EXPORT_OPTIONS = POLICY_OPTIONS | {
-    "--out DIR": "A new folder for the model.",
-    "--merge": "Add a LoRA adapter into its base.",
-    "--dtype TYPE": "The stored weights' type: fp32 (the default, as trained), bf16 or fp16.",
-}
-SHOW_OPTIONS = {
-    "--step N": "By default the newest. Step 0 is the evaluation before training.",
-    "--problem ID": "The newest group of this problem.",
-    "--task NAME": "Only this task or data source.",
-    "--wrong": "Only responses that are not correct.",
 }
 
 
@@ -63,18 +49,6 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
     print_summary(result.stages, result.metrics, result.out)
 
 
-def export(options: argparse.Namespace, arguments: list[str]) -> None:
-    """Export a run's model for stock transformers.
-
-    The folder has the weights, the tokenizer, the chat template and generation config of training,
-    and a model card. The run may be stopped, or still going.
-    """
-    if not options.out:
-        raise UsageError("Give a new folder for the model: ramet export RUN_DIR --out DIR.")
-    chosen = {name: getattr(options, name) for name in ("step", "best", "merge")}
-    api.export(_one_run(arguments), options.out, dtype=options.dtype or "fp32", **chosen)
-
-
 def chat(options: argparse.Namespace, arguments: list[str]) -> None:
     """Ask a model questions, and see its replies.
 
@@ -83,7 +57,7 @@ def chat(options: argparse.Namespace, arguments: list[str]) -> None:
     evaluation does, so --eval.temperature 0 is greedy.
     """
     with Display().showing():
-        _, config, saved = _run_or_model("chat", options, arguments, {})
+        _, config, saved = run_or_model("chat", options, arguments, {})
         from ramet.deploy.chat import chat as talk
 
         talk(config, options.task or "", saved)
@@ -96,14 +70,14 @@ def serve(options: argparse.Namespace, arguments: list[str]) -> None:
     request leaves open is as in the run's evaluations.
     """
     with Display().showing():
-        name, config, saved = _run_or_model("serve", options, arguments, {"eval.max_tokens": 2048})
+        name, config, saved = run_or_model("serve", options, arguments, {"eval.max_tokens": 2048})
         from ramet.deploy.serve import serve as listen
 
         port = 8000 if options.port is None else options.port
         listen(config, options.task or "", saved, name, options.host or "127.0.0.1", port)
 
 
-def _run_or_model(
+def run_or_model(
     command: str, options: argparse.Namespace, arguments: list[str], for_model: dict[str, Any]
 ) -> tuple[str, Config, SavedPolicy | None]:
     """Its name, settings and saved policy. `for_model` are defaults where there is no run."""
@@ -116,20 +90,3 @@ def _run_or_model(
     config = load_config(settings, overrides)
     check_chosen(config, options.task, overrides)
     return Path(source).resolve().name, config, saved
-
-
-def show(options: argparse.Namespace, arguments: list[str]) -> None:
-    """Show a group's responses, rewards and advantages.
-
-    It needs no model, and works while the run is going.
-    """
-    run = open_run_folder(_one_run(arguments))
-    print_text(
-        describe_group(run, options.step, options.problem, wrong=options.wrong, task=options.task)
-    )
-
-
-def _one_run(arguments: list[str]) -> str:
-    if len(arguments) != 1 or arguments[0].startswith("--"):
-        raise UsageError(f"Give one run folder, and not {arguments}. --help lists the options.")
-    return arguments[0]
