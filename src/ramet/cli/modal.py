@@ -35,8 +35,10 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     verb, *rest = arguments if arguments and arguments[0] in VERBS else ["train", *arguments]
     if verb == "fetch":
         return _fetch(rest, checkpoints=options.checkpoints)
-    if verb != "study" and (options.seeds or options.metric):
-        raise UsageError(f"--seeds and --metric are for a study, and not for `ramet modal {verb}`.")
+    if verb != "study" and (options.seeds or options.metric or options.grid):
+        raise UsageError(
+            f"--grid, --seeds and --metric are for a study, and not for `ramet modal {verb}`."
+        )
     hours = DEFAULT_HOURS if options.max_hours is None else options.max_hours
     launch = Launch(options.gpu, hours, options.secret, options.pip, options.detach)
     launch.add_files(options.file)

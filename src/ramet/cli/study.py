@@ -1,7 +1,9 @@
 """`ramet study` and `ramet report`."""
 
 import argparse
+import re
 from pathlib import Path
+from typing import Any
 
 from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config.load import STUDIES, recipe_names
@@ -18,6 +20,7 @@ from ramet.studies.spec import Study, read_study
 from ramet.studies.workers import parse_jobs
 
 COMPARISON_OPTIONS = {
+    "--grid KEY=A,B ...": "An arm for each value. With several grids, for each combination.",
     "--seeds 1,2,3 ...": "A study's, in place of its file's.",
     "--metric NAME": "What a study compares: by default pass@1 or else reward, for each task.",
 }
@@ -30,6 +33,7 @@ REPORT_OPTIONS = {
     "--out FILE.html": "By default report.html in DIR, or for several runs in the current folder.",
     "--save png,svg,csv ...": "Also save each plot and table, in a folder named as the report.",
 }
+GRID_VALUE = re.compile(r"""(?:"[^"]*"|\[[^\]]*\]|\{[^}]*\}|[^,])+""")
 
 
 def run(options: argparse.Namespace, arguments: list[str]) -> int:
@@ -64,7 +68,21 @@ def parse_study(options: argparse.Namespace, arguments: list[str]) -> Study:
         raise UsageError(f"Give a study's file, or a recipe: {', '.join(recipe_names(STUDIES))}.")
     parts = [part.strip(" []") for text in options.seeds for part in text.split(",")]
     seeds = [int(part) if part.isdecimal() else part for part in parts] or None
-    return read_study(source, overrides, seeds, options.metric)
+    return read_study(source, overrides, seeds, options.metric, parse_grid(options.grid))
+
+
+def parse_grid(texts: list[str]) -> dict[str, list[Any]]:
+    """Each value is read as its setting's flag would be. Commas in brackets or quotes are kept."""
+    grid: dict[str, list[Any]] = {}
+    for text in texts:
+        name, _, listed = text.partition("=")
+        if not name or not listed:
+            raise UsageError(f"--grid is {text!r}. Give a setting's values: optim.lr=1e-6,3e-6.")
+        for item in GRID_VALUE.findall(listed):
+            unquoted = item.strip().removeprefix('"').removesuffix('"')
+            [(key, value)] = parse_flags([f"--{name}={unquoted}"])[1].items()
+            grid.setdefault(key, []).append(value)
+    return grid
 
 
 def report(options: argparse.Namespace, arguments: list[str]) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import tomli_w
 
 from ramet.config import Config
-from ramet.config.fields import is_plain_word
 from ramet.config.load import (
     STUDIES,
     every_value,
@@ -19,15 +18,20 @@ from ramet.config.load import (
     flatten,
     load_config,
     read_toml,
+    recipe_names,
     stored_values,
 )
 from ramet.errors import UsageError
 from ramet.runs.scores import grading_keys, join_metric, split_metric
+from ramet.studies.grid import Grid, combinations, merged, read_grid
 from ramet.trainer.resume import warm_config
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
 from ramet.types import MAIN_SET
 
 STUDY_KEYS = ("base", "seeds", "metric", "arms", "requires")
+SWEEP_SEEDS = [1, 2, 3]
+ARM_NAME = re.compile(r"[A-Za-z0-9](?:[\w-]*|[\w.,-]*=[\w.,=+-]+)")
+"""A plain word, or a name that a grid made."""
 METRIC = re.compile(r"eval/(?:[\w-]+/)?(?:(?:pass|max|(?:correct_)?clusters)@([1-9]\d*)|reward)")
 """The metrics that have a value for each problem. Its group is k."""
 
@@ -106,32 +110,54 @@ def judged_sets(metric: str, tasks: Iterable[str]) -> list[str]:
 
 
 def read_study(
-    source: str, flags: Mapping[str, Any], seeds: Any = None, metric: Any = None
+    source: str,
+    flags: Mapping[str, Any],
+    seeds: Any = None,
+    metric: Any = None,
+    grid: Mapping[str, Any] | None = None,
 ) -> Study:
-    """An arm is the `base`, then the file's settings, then its own, then the flags."""
-    values, folder = read_toml(source, STUDIES)
+    """An arm is the `base`, then the file's settings, its own, and the flags with the grid's.
+
+    `grid` is from the command line. With one, `source` can also be the settings of a run.
+    """
+    is_run = bool(grid) and _is_run(source)
+    values, folder = ({}, None) if is_run else read_toml(source, STUDIES)
     base, file_seeds, file_metric, arms, requires = (values.pop(key, None) for key in STUDY_KEYS)
-    if not isinstance(arms, dict) or len(arms) < 2:
-        raise UsageError(f"{source} needs two arms or more, each a table [arms.NAME] of settings.")
+    axes = read_grid(values.pop("grid", {}), folder) | read_grid(grid or {}, None)
     flags = flatten(flags)
     shared = file_settings(values, folder, source)
-    out = flags.pop("out", shared.pop("out", "auto"))
+    out = shared.pop("out", "auto")
+    if out == "auto" or grid:  # The file's own folder is for what the file describes.
+        out = Path("runs", Path(source).stem + ("-sweep" if grid else ""))
+    if (named_out := flags.pop("out", "auto")) != "auto":
+        out = named_out
     if not isinstance(base, str | None):
         raise UsageError(f"base is {base!r}. Name a recipe or a TOML file.")
     if "seed" in flags or "seed" in shared:
         raise UsageError("A study has no seed of its own. List them as seeds, or --seeds 1,2,3.")
-    start = load_config(load_config(base and _beside(base, folder)), shared)
-    configs = {name: _arm(name, table, start, flags, folder) for name, table in arms.items()}
-    if len({name.casefold() for name in configs}) < len(configs):
-        raise UsageError("Two arms differ only in case, and would share a folder on some disks.")
-    metric = metric or file_metric or "auto"
+    start = source if is_run else load_config(load_config(base and _beside(base, folder)), shared)
+    configs = _arms({} if arms is None else arms, axes, start, flags, folder)
+    if len(configs) < 2:
+        raise UsageError(
+            f"{source} needs two arms or more, each a table [arms.NAME] of settings, or a grid "
+            "such as --grid optim.lr=1e-6,3e-6."
+        )
+    if seeds is None:
+        seeds = SWEEP_SEEDS if axes and file_seeds is None else file_seeds
     return Study(
         configs,
-        _seeds(file_seeds if seeds is None else seeds),
-        _metric(metric, configs),
-        Path("runs", Path(source).stem) if out == "auto" else Path(str(out)).expanduser(),
+        _seeds(seeds),
+        _metric(metric or file_metric or "auto", configs),
+        Path(str(out)).expanduser(),
         _requirements(requires or [], folder),
     )
+
+
+def _is_run(source: str) -> bool:
+    """Whether it is a recipe or a file for `ramet train`."""
+    if source in recipe_names(STUDIES):
+        return False
+    return not read_toml(source)[0].keys() & {*STUDY_KEYS, "grid"}
 
 
 def _beside(name: str, folder: Path | None) -> str:
@@ -152,20 +178,45 @@ def _requirements(names: Any, folder: Path | None) -> dict[str, Config]:
     return configs
 
 
-def _arm(
-    name: str, table: Any, start: Config, flags: dict[str, Any], folder: Path | None
-) -> Config:
-    if not is_plain_word(name) or not isinstance(table, dict):
+def _arms(
+    tables: Any, grid: Grid, start: Config | str, flags: dict[str, Any], folder: Path | None
+) -> dict[str, Config]:
+    """Each table of [arms] with each combination of the grid."""
+    if not isinstance(tables, dict):
+        raise UsageError("arms must hold a table [arms.NAME] of settings for each arm.")
+    if not tables and not grid:
+        return {}
+    points = combinations(grid, len(tables) or 1)
+    varied = {entry for point in points.values() for entry in _entries(point)}
+    if key := min(varied & _entries(flags), default=None):
+        raise UsageError(f"--{key} would undo what the grid varies. Leave out one of them.")
+    arms = {name: _arm_settings(name, table, folder) for name, table in tables.items()}
+    configs = {}
+    for arm, values in (arms or {"": {}}).items():
+        if key := min(_entries(values) & _entries(flags), default=None):
+            raise UsageError(
+                f"--{key} would undo what arm {arm} sets. Change it in the study's file."
+            )
+        if key := min(_entries(values) & varied, default=None):
+            raise UsageError(f"The grid would undo the {key} that arm {arm} sets. Keep only one.")
+        for point, settings in points.items():
+            name = ",".join(filter(None, [arm, point]))
+            with naming_arm(name):
+                config = load_config(start, values) if values else start
+                configs[name] = with_absolute_paths(load_config(config, merged(flags, settings)))
+                check_training_settings(configs[name])
+    if len({name.casefold() for name in configs}) < len(configs):
+        raise UsageError("Two arms differ only in case, and would share a folder on some disks.")
+    return configs
+
+
+def _arm_settings(name: str, table: Any, folder: Path | None) -> dict[str, Any]:
+    if not ARM_NAME.fullmatch(name) or not isinstance(table, dict):
         raise UsageError(f"arms.{name} must be a table of settings, with a plain word as its name.")
     values = file_settings(table, folder, f"Arm {name}")
     if key := min(values.keys() & {"seed", "out"}, default=None):
         raise UsageError(f"Arm {name} sets {key}, which the study does for each run. Remove it.")
-    if key := min(_entries(values) & _entries(flags), default=None):
-        raise UsageError(f"--{key} would undo what arm {name} sets. Change it in the study's file.")
-    with naming_arm(name):
-        config = with_absolute_paths(load_config(load_config(start, values), flags))
-        check_training_settings(config)
-    return config
+    return values
 
 
 @contextmanager
