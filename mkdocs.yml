@@ -23,6 +23,7 @@ nav:
       - algorithms.md
       - curriculum.md
       - evaluation.md
+      - studies.md
       - using.md
       - scaling.md
       - troubleshooting.md

@@ -69,7 +69,7 @@ TinyZero's split. If you give a recipe another `--task.name`, it uses that task'
 
 `sdpo` and `sdpo_trinity` have the same default run folder, so give the second one an `--out`.
 
-`ramet study NAME` runs one of these [studies](evaluation.md#studies):
+`ramet study NAME` runs one of these [studies](studies.md):
 
 | Study | What it compares | Intended hardware for each run |
 |---|---|---|
