@@ -119,9 +119,7 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
     if training:
         config = as_begun(config, run)
         check_training_settings(config)
-    _check_extras(config, training=training)
-    _check_backslashes(config)
-    check_adapter_base(config.model)
+    check_requirements(config, training=training)
     history = run_history(run) if run else model_history(config.model)
     if run and not training and Path(config.model) == run.best.absolute():
         history = replace(history, trained_on=model_history(config.model).trained_on)
@@ -157,22 +155,35 @@ def _resolve(config: Config, run: RunFolder | None, *, training: bool) -> Iterat
         resolved = ResolvedConfig(config, mix, data, history, families)
         for name, graded_by in resolved.graders.items():
             log.info("The %s problems are graded by %s.", name or "held-out", graded_by)
-        if mix.judge:
-            if training:
-                mix.judge.rulings.keep_in(run_path(config, resolved.task_name))
-            _check_judge(resolved, mix.judge)
-        for name, members in resolved.problems_by_task().items():
-            with naming_task(name):
-                _check_episodes(config, mix[name].config, members)
-                mix[name].kinds.warn_of_unused_settings()
-                mix[name].referee = build_referee(config, name, run, training=training)
-                try_grader(config, mix[name], members[0], resolved.steps)
+        if mix.judge and training:
+            mix.judge.rulings.keep_in(run_path(config, resolved.task_name))
+        prepare_grading(resolved, run, training=training)
         if training:
             resolved = _resolve_training(resolved, is_migrated=is_migrated)
         else:
             for warning in eval_warnings(config):
                 log.warning(warning)
-        yield _without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
+        yield without_long_prompts(resolved) if config.rollout.max_prompt_tokens else resolved
+
+
+def check_requirements(config: Config, *, training: bool) -> None:
+    """What can be refused before any data is read."""
+    _check_extras(config, training=training)
+    _check_backslashes(config)
+    check_adapter_base(config.model)
+
+
+def prepare_grading(resolved: ResolvedConfig, run: RunFolder | None, *, training: bool) -> None:
+    """Gives each task its referee, and refuses problems that it cannot play or grade."""
+    config, mix = resolved.config, resolved.mix
+    if mix.judge:
+        _check_judge(resolved, mix.judge)
+    for name, members in resolved.problems_by_task().items():
+        with naming_task(name):
+            _check_episodes(config, mix[name].config, members)
+            mix[name].kinds.warn_of_unused_settings()
+            mix[name].referee = build_referee(config, name, run, training=training)
+            try_grader(config, mix[name], members[0], resolved.steps)
 
 
 def _check_judge(resolved: ResolvedConfig, judge: Judge) -> None:
@@ -270,7 +281,7 @@ def _check_best_by(config: Config) -> None:
         )
 
 
-def _without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
+def without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
     from ramet.models.loading import read_model_info
     from ramet.rollout.renderer import Renderer
 
