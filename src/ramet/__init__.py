@@ -12,6 +12,7 @@ from ramet.config.load import load_config
 from ramet.curriculum.bandit import PromptBandit
 from ramet.curriculum.base import Outcome, Sampler
 from ramet.curriculum.curriculum import Curriculum
+from ramet.deploy.sample import sample
 from ramet.environments.base import Endpoint, Environment, Step
 from ramet.errors import UsageError
 from ramet.evaluation.built_in_grader import grader
@@ -90,6 +91,7 @@ __all__ = [
     "reinforce_loss",
     "rloo_advantages",
     "run_python",
+    "sample",
     "top_k_divergence",
     "train",
     "train_on_modal",

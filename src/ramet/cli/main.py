@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from ramet.cli import data, export, modal, show, study, train, use
+from ramet.cli import data, export, modal, sample, show, study, train, use
 from ramet.cli.overrides import flags_help
 from ramet.config.load import STUDIES, recipe_names
 from ramet.errors import ClusterError, StorageError, UsageError
@@ -35,7 +35,7 @@ class Command(NamedTuple):
     usage: str
     options: Mapping[str, str] = {}
     """Help by usage: `--switch`, `--option VALUE`, or `--option VALUE ...` if it can be repeated.
-    A VALUE that is a key of NUMBERS has that type."""
+    A VALUE that is a key of NUMBERS has that type, and `--option LOW HIGH` takes two numbers."""
 
 
 COMMANDS = {
@@ -45,6 +45,7 @@ COMMANDS = {
     "show": Command(show.show, "RUN_DIR [OPTION ...]", show.OPTIONS),
     "chat": Command(use.chat, f"RUN_DIR | MODEL {SETTINGS}", use.CHAT_OPTIONS),
     "serve": Command(use.serve, f"RUN_DIR | MODEL [--port N] {SETTINGS}", use.SERVE_OPTIONS),
+    "sample": Command(sample.sample, f"RUN_DIR | MODEL FILE --out FILE {SETTINGS}", sample.OPTIONS),
     "export": Command(export.export, "RUN_DIR --out DIR [OPTION ...]", export.OPTIONS),
     "grade": Command(data.grade, f"TASK FILE {SETTINGS}"),
     "data": Command(data.print_problems, f"{SOURCE} [--out DIR] [--task.key VALUE ...]"),
@@ -95,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _explain(f"ramet: {error}", error)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as error:
-        if arguments[:1] in (["train"], ["study"]):
+        if arguments[:1] in (["train"], ["study"], ["sample"]):
             error.add_note(f"To resume: {shlex.join(['ramet', *arguments])}")
         _explain("\nramet: interrupted.", error)
         return 128 + getattr(error, "number", signal.SIGINT)
@@ -119,7 +120,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ramet {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     settings = f"Recipes: {', '.join(recipe_names())}.\n{flags_help()}"
-    epilogs = dict.fromkeys(("train", "check", "eval", "chat", "serve", "grade", "data"), settings)
+    with_settings = ("train", "check", "eval", "chat", "serve", "sample", "grade", "data")
+    epilogs = dict.fromkeys(with_settings, settings)
     epilogs["study"] = f"Recipes: {', '.join(recipe_names(STUDIES))}."
     for name, (run, usage, options) in COMMANDS.items():
         text = inspect.getdoc(run) or ""
@@ -131,11 +133,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parsing(value: str = "", repeated: str = "") -> dict[str, Any]:
+def _parsing(value: str = "", second: str = "") -> dict[str, Any]:
     if not value:
         return {"action": "store_true"}
-    if repeated:
+    if second == "...":
         return {"metavar": value, "action": "append", "default": []}
+    if second:
+        return {"metavar": (value, second), "nargs": 2, "type": float}
     return {"metavar": value, "type": NUMBERS.get(value, str)}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from ramet.data.columns import plain_name
+from ramet.data.samples import without_samples
 from ramet.errors import UsageError, lost_backslash
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_structure, cell_at
@@ -84,7 +85,8 @@ def check_unseen(task: Task, problems: Sequence[Problem]) -> None:
     if not (is_worded and config.strict and "question" in task.traits.columns):
         return
     prompt = "\n".join(message["content"] for message in build_messages(task, first))
-    row, hidden = first.row, [*map(plain_name, config.hidden), *task.traits.unshown]
+    row = without_samples(first.row)
+    hidden = [*map(plain_name, config.hidden), *task.traits.unshown]
     hidden += ["rubric"] if config.is_judged() else []
     answers = row.get("answer"), row.get("solution")
     unseen = [

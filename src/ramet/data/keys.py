@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from ramet.data.problems import is_saved_rollout
+from ramet.data.samples import without_samples
 from ramet.tasks.base import Task
 from ramet.tasks.prompts import around_question, build_messages, template_columns
 from ramet.tasks.qa import VERL_INSTRUCTION, Episodes, QATask
@@ -88,7 +89,7 @@ def plain_text(text: str) -> str:
 
 def _keys(task: Task, problem: Problem, *, is_placeholder: bool) -> tuple[str, str, str]:
     """The key, the bare key and the question's key."""
-    row, config = problem.row, task.config
+    row, config = without_samples(problem.row), task.config
     if is_saved_rollout(row) and "key" in row:  # Its prompt is that problem's, rendered.
         return (row["key"],) * 3
     if config.opener() and (isinstance(task, Episodes) or task.traits.verbatim):

@@ -10,11 +10,12 @@ from ramet.config.task import RESERVED_NAMES, RESERVED_TASK_NAMES, MixedTaskConf
 from ramet.data.keys import History
 from ramet.data.problems import map_distinct
 from ramet.data.readers import Rows
+from ramet.data.samples import to_imitate
 from ramet.data.sources import DataFile
 from ramet.data.splits import Datasets, Splitter
 from ramet.errors import UsageError, naming_task
 from ramet.tasks.registry import GRADED, GRADERS, Tasks
-from ramet.types import MAIN_SET, ONLY_TASK, Problem, distinct
+from ramet.types import MAIN_SET, ONLY_TASK, Problem, Row, distinct
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ def load_mix(
     train = []
     for name, problems in trained.items():
         with naming_task(name):
-            train += splitters[name].narrowed(problems, evaluated)
+            narrowed = splitters[name].narrowed(problems, evaluated)
+            train += to_imitate(narrowed) if kinds[name].imitates else narrowed
     if training and not train:
         raise UsageError("Every task has the weight 0, so none is trained on. Raise one.")
 
@@ -142,6 +144,12 @@ def _routed(
                 yield place, row
 
     return replace(part, where=f"{part.where} (by data_source)", rows=rows)
+
+
+def is_for_task(tables: Mapping[str, MixedTaskConfig], name: str, row: Row) -> bool:
+    """Whether a row that is given to one task of a mix is not another's, by its `data_source`."""
+    takers = _takers(tables, str(row["data_source"])) if "data_source" in row else [name]
+    return name in takers or not (takers or tables[name].data_source)
 
 
 def _takers(tables: Mapping[str, MixedTaskConfig], source: str) -> list[str]:

@@ -21,6 +21,7 @@ from ramet.data.columns import (
 )
 from ramet.data.content import check_shown, check_undamaged
 from ramet.data.readers import Rows
+from ramet.data.samples import sample_columns, without_samples
 from ramet.data.sources import DataFile, sha256
 from ramet.errors import UsageError
 from ramet.interop.verl import from_verl, is_verl, prompt_variants
@@ -49,6 +50,7 @@ class Reader:
 
     With `stock`, the task is as it is built in, without the run's own prompt, columns and reward.
     With `responses`, rows hold a response to grade, and need no question. `category` is a column.
+    With `each_copy`, the copies of a repeated row are problems of their own.
     """
 
     def __init__(
@@ -59,10 +61,12 @@ class Reader:
         *,
         stock: bool = False,
         responses: bool = False,
+        each_copy: bool = False,
     ) -> None:
         self._tasks, self._name, self._category = tasks, name, category
         self._prefix = STOCK if stock else ""
         self._responses = responses
+        self._shares_copies = not (responses or each_copy)
         self._named = {} if stock else tasks.config.columns
         self._columns = cache(self._new_columns)
         self.bad_rows = 0
@@ -98,7 +102,7 @@ class Reader:
                     check_row(raw)
                     text = repr(raw).encode(errors="replace")
                     key = hashlib.sha1(text, usedforsecurity=False).digest()
-                    if key in by_content and not self._responses:
+                    if key in by_content and self._shares_copies:
                         by_identity[id(raw)] = raw, text, by_content[key]
                     else:
                         by_content[key] = self._problem(part, f"{part.name}:{number}", raw, null)
@@ -125,6 +129,13 @@ class Reader:
         return [*filter(None, problems)], sha256(part.path) if part.path else digest.hexdigest()
 
     def _problem(self, part: DataFile, name: str, raw: Row, null: set[str]) -> Problem | None:
+        """What `ramet sample` has added is no part of the problem, and only stays in its row."""
+        problem = self._bare_problem(part, name, without_samples(raw), null)
+        if problem and (added := sample_columns(raw)):
+            return replace(problem, row={**problem.row, **added})
+        return problem
+
+    def _bare_problem(self, part: DataFile, name: str, raw: Row, null: set[str]) -> Problem | None:
         strict = self._tasks.config.strict
         rollout = strict and not self._responses and is_saved_rollout(raw)
         if rollout:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
+from collections.abc import Collection, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from ramet.config import Config
 from ramet.config.limits import RESPONSE_TOKENS, check_row
 from ramet.config.task import TaskConfig
 from ramet.data.columns import (
+    USUAL_NAMES,
     Columns,
     check_category_column,
     known_names,
@@ -21,6 +22,7 @@ from ramet.data.columns import (
 from ramet.data.mix import source_word
 from ramet.data.problems import Reader, check_response, is_saved_rollout
 from ramet.data.readers import Rows
+from ramet.data.samples import is_sampled, pass_rate_of, read_samples, without_samples
 from ramet.data.sources import DataFile, open_source
 from ramet.errors import UsageError
 from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics
@@ -53,6 +55,7 @@ from ramet.types import (
 log = logging.getLogger(__name__)
 
 _PLACE = "place in the file"
+_VERDICT = "verdict of ramet sample"
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
@@ -73,7 +76,13 @@ def response_files(location: str, flag: str, task: TaskConfig) -> list[DataFile]
 
 def _spread(part: DataFile, parallel: Collection[str], known: Collection[str]) -> Rows:
     """The `parallel` columns have a value for each of a row's responses."""
+    first_places: dict[str, str] = {}
     for place, row in part.rows(known):
+        if is_sampled(row):  # As in an evaluation, a repeated row adds samples to one problem.
+            first = first_places.setdefault(repr(without_samples(row)), f"{part.name}, {place}")
+            for cells in _spread_samples(row, f"{part.where}, {place}"):
+                yield place, {**cells, LIST_ROW: first}
+            continue
         responses = None if "response" in row else as_structure(row.get("responses"))
         if not isinstance(responses, list):
             yield place, row
@@ -91,6 +100,26 @@ def _spread(part: DataFile, parallel: Collection[str], known: Collection[str]) -
         for i, response in enumerate(responses):
             cells = {key: values[i] for key, values in lists.items()}
             yield place, {**row, **cells, "response": response, LIST_ROW: f"{part.name}, {place}"}
+
+
+def _spread_samples(row: Row, where: str) -> Iterator[Row]:
+    """A verdict is kept apart, since the row may have a `correct` or a `reward` of its own."""
+    try:
+        responses = read_samples(row)
+    except ValueError as error:
+        raise UsageError(f"{where}: {error}.") from None
+    if not responses:
+        message = f"Rows that were not sampled are left out. The first is {where}."
+        log.warning(message, extra={"once": "not sampled"})
+    elif pass_rate_of(responses) == 1 and row["pass_rate"] not in (1, None):
+        message = f"{where} has lost its wrong responses, so the scores flatter the model."
+        log.warning(message, extra={"once": "correct only"})
+    rivals = USUAL_NAMES["response"][0]
+    kept = {k: cell for k, cell in without_samples(row).items() if plain_name(k) not in rivals}
+    for response in responses:
+        verdict = {**response.verdict, "reward": response.reward}
+        cells = {name: verdict.get(name) for name in ("tokens", "truncated")}
+        yield {**kept, **cells, "response": response.text, _VERDICT: verdict}
 
 
 def grade_saved(config: Config, location: str) -> Generator[dict[str, Any], None, None]:
@@ -205,7 +234,7 @@ def _saved_groups(config: Config, files: list[DataFile]) -> list[Group]:
     _check_one_task(config)
     task = config.task
     has_verdicts = {"correct", "is_correct"} & {*map(plain_name, first), *task.columns}
-    is_graded = has_verdicts and task.name == "auto" and not task.reward
+    is_graded = (has_verdicts or _VERDICT in first) and task.name == "auto" and not task.reward
     return _with_verdicts(config, files) if is_graded else _graded_anew(config, files)
 
 
@@ -243,12 +272,16 @@ def _read_verdicts(config: Config, parts: Sequence[DataFile]) -> list[Problem]:
     named, column = config.task.columns, config.curriculum.category
     wanted = ["response", "question", *(name for name in PER_RESPONSE if name != "is_correct")]
     columns, problems = Columns(wanted, named, ["response", "correct"]), []
+    questions = Columns(["question"], named, [])
     for part in parts:
         for place, raw in part.rows(known_names(named)):
             where = f"{part.where}, {place}"
             try:
                 check_row(raw)
-                row = raw if is_saved_rollout(raw) else columns(raw)
+                if _VERDICT in raw:
+                    row: Row = {**questions(raw), **raw[_VERDICT]}
+                else:
+                    row = raw if is_saved_rollout(raw) else columns(raw)
                 for name in ("response", "correct"):
                     if name not in row:
                         raise ValueError(
@@ -276,7 +309,8 @@ def _grade_request(problem: Problem, *, is_evaluation: bool = True) -> GradeRequ
 def _rollout(problem: Problem, signatures: Signatures) -> Rollout:
     request, row = _grade_request(problem), problem.row
     try:
-        if (correct := _truth(row, "correct")) is None and not is_saved_rollout(row):
+        is_ramets = is_saved_rollout(row) or _VERDICT in row
+        if (correct := _truth(row, "correct")) is None and not is_ramets:
             raise ValueError("`correct` is empty, and should be true or false")
         named = as_structure(row.get("rewards"))
         rewards = {key: _number(named, key) for key in named} if isinstance(named, Mapping) else {}

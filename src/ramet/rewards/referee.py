@@ -67,6 +67,8 @@ class Referee:
     """Set when what was called correct earlier in the run turns out to have been something else."""
     latest: Sequence[Group] = ()
     """The groups that it was last given, as the grader left them."""
+    how_to_go_on: str = "resume with --accept-changes (in Python, accept_changes=True)"
+    """What the user does once a grader that has failed too often is fixed."""
     _recent: Sequence[Group] = ()
     _names_checked: bool = field(init=False)
 
@@ -137,12 +139,12 @@ class Referee:
         """
         groups = [group for group in groups if group.request.problem.graded]
         limit = self.config.max_failures
-        _check_share(groups, Rollout.has_failed, limit)
+        _check_share(groups, Rollout.has_failed, limit, self.how_to_go_on)
         if training:
             recent = self._recent = [*self._recent, *groups][-max(64, len(groups)) :]
             can_tell = len(recent) >= (32 if any(map(_has_reward, recent)) else 8)
             groups = recent if can_tell else [*filter(_has_reward, groups)]
-        _check_share(groups, lambda rollout: not rollout.is_graded(), limit or 0.75)
+        _check_share(groups, lambda r: not r.is_graded(), limit or 0.75, self.how_to_go_on)
 
     def _observe(self, rollouts: Sequence[Rollout]) -> None:
         evidence, earlier_rule = self.evidence, self.rule()
@@ -237,13 +239,15 @@ def _has_reward(group: Group) -> bool:
     return any(rollout.reward is not None for rollout in group.rollouts)
 
 
-def _check_share(groups: Sequence[Group], counts: Callable[[Rollout], bool], limit: float) -> None:
+def _check_share(
+    groups: Sequence[Group], counts: Callable[[Rollout], bool], limit: float, how_to_go_on: str
+) -> None:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     if len(ungraded := [*filter(counts, rollouts)]) <= limit * len(rollouts):
         return
     reason = why_ungraded(ungraded[0])
     raise UsageError(
         f"Grading failed on {len(ungraded)} of {len(rollouts)} responses, which is more than "
-        f"task.max_failures allows ({limit:g}). {reason} Fix that and resume with "
-        "--accept-changes (in Python, accept_changes=True), or raise task.max_failures."
+        f"task.max_failures allows ({limit:g}). {reason} Fix that and {how_to_go_on}, "
+        "or raise task.max_failures."
     )

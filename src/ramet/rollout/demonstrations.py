@@ -1,9 +1,10 @@
-"""What supervised training imitates: a reference solution, or a whole episode."""
+"""What supervised training imitates: a reference solution, a sampled response or an episode."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ramet.config.run import RolloutConfig
+from ramet.data.samples import IMITATED
 from ramet.errors import UsageError
 from ramet.inference.base import SamplingParams
 from ramet.rewards.grader import NO_VERDICT
@@ -73,6 +74,8 @@ class Demonstrations:
 
     def _may_not_fit(self, problem: Problem) -> bool:
         """A token is a byte or more, so only a long solution needs to be tokenised."""
+        if IMITATED in problem.row:
+            return True
         if self.mix[problem.task].environments.has_steps:
             return False
         renderer = self.renderers[problem.task]
@@ -85,6 +88,7 @@ class Demonstrations:
         limits = self.limits.model_copy(update={"max_turn_tokens": 0})
         client = ModelClient(renderer, SamplingParams(UNLIMITED, ()), limits)
         kind: type[Agent] = _Demonstrator if environments.has_steps else _Solution
+        kind = _SampledResponse if IMITATED in request.problem.row else kind
         kind = _Replay if _is_recorded(request.problem) else kind
         return kind(GroupState(request, renderer, environments, self.seed), client)
 
@@ -102,6 +106,19 @@ class _Solution(Agent):
             self.group.prompt = renderer.prompt(problem, request.family)
         completion = Completion(example.completion, (), 0.0, truncated=False)
         return Trajectory.of_reply(solution or "", completion, example.prompt)
+
+
+class _SampledResponse(Agent):
+    """Replies as a model did under `ramet sample`. The reply starts with its prefix, if any."""
+
+    def play(self) -> Play[Trajectory]:
+        yield from ()
+        request, chat = self.group.request, self.renderer.chat
+        reply = request.problem.row[IMITATED].text
+        prompt = self.group.prompt = self.renderer.prompt(request.problem, request.family)
+        as_example = chat.example_as_written if chat.has_marks(reply) else chat.example
+        completion = _imitate(self, prompt, as_example(prompt, reply).completion)
+        return Trajectory.of_reply(reply, completion, prompt.token_ids)
 
 
 class _Demonstrator(EnvironmentAgent):
@@ -179,9 +196,11 @@ def _is_recorded(problem: Problem) -> bool:
 
 def _recorded(problem: Problem) -> tuple[Problem, list[Message]]:
     """The problem with its opening, and the messages to imitate, if they are more than one text."""
+    sampled = problem.row.get(IMITATED)
+    row = {COLUMN: sampled.episode} if sampled else problem.row
     try:
-        messages = as_messages(problem.row.get(COLUMN))  # It may be something else, as "S01E01".
-        cell = next(filter(None, map(problem.row.get, COMPLETION_NAMES)), None)
+        messages = as_messages(row.get(COLUMN))  # It may be something else, as "S01E01".
+        cell = next(filter(None, map(row.get, COMPLETION_NAMES)), None)
         target = [] if messages or "assistant" not in str(cell) else as_messages(cell) or []
     except ValueError as error:
         raise _not_in_turns(problem, str(error)) from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ramet.config import Config
 from ramet.config.methods import PRESETS
+from ramet.config.presets import resolve_algorithm
 from ramet.config.task import TaskConfig
 from ramet.environments.sessions import Environments
 from ramet.errors import UsageError, naming_task, suggestion
@@ -68,8 +69,12 @@ class Mix(dict[str, TaskSpec]):
 @contextmanager
 def open_tasks(config: Config) -> Iterator[Tasks]:
     """The kinds of problem of [task]."""
-    needs_grader = PRESETS[config.algorithm.name].needs_reward
-    tasks = Tasks(config.task, config.prompting.families, needs_grader=needs_grader)
+    tasks = Tasks(
+        config.task,
+        config.prompting.families,
+        needs_grader=PRESETS[config.algorithm.name].needs_reward,
+        imitates=resolve_algorithm(config).supervised,
+    )
     with user_errors(config.task.name), closing(tasks):
         if config.task.name != "auto":
             tasks[config.task.name]  # A wrong name is refused before any data is read.

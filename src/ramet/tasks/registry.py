@@ -58,10 +58,13 @@ class Tasks:
         families: Mapping[str, str] | None = None,
         *,
         needs_grader: bool = True,
+        imitates: bool = False,
     ) -> None:
         """`families` are the user's, which every task gains unless its key starts with STOCK."""
         self.config = config
         self.needs_grader = needs_grader
+        self.imitates = imitates
+        """Whether the run is sft, which teaches the responses that rows hold."""
         self._families = families or {}
         self._made: dict[str, Task] = {}
 
