@@ -167,6 +167,7 @@ def test_the_engine_stays_full_and_few_groups_are_open(sample, monkeypatch):
         LocalRolloutWorker, "play", lambda w, until: num_open.append(len(w.open)) or play(w, until)
     )
     sample()
+    del requests[: requests.index(24)]  # The engine tests itself first.
     tail = requests[next(i for i, count in enumerate(requests) if count < 8) :]
     assert tail == sorted(tail, reverse=True)
     assert max(num_open) <= 30

@@ -130,7 +130,7 @@ class SampleStore:
                 if record := _whole_record(line):
                     self._offsets[record["number"]] = offset
                     failed.discard(record["number"])
-                    if any(r["failure"] or r["timed_out"] for r in record["rollouts"]):
+                    if any(map(_has_failed, record["rollouts"])):
                         failed.add(record["number"])
                 offset += len(line)
         if not line.endswith(b"\n"):
@@ -148,6 +148,12 @@ def _whole_record(line: bytes) -> dict[str, Any] | None:
         return dict(json.loads(line))
     except ValueError:
         return None
+
+
+def _has_failed(saved: dict[str, Any]) -> bool:
+    """A judge that does not answer gives its reward as None."""
+    is_missing = saved["rewards"] and saved["reward"] is None
+    return bool(saved["failure"] or saved["timed_out"] or is_missing)
 
 
 def _to_json(rollout: Rollout) -> dict[str, Any]:
