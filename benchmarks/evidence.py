@@ -17,7 +17,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import ramet
-from ramet.studies.results import StudyFolder, write_study_report
+from ramet.studies.report import write_study_report
+from ramet.studies.results import StudyFolder
 from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
 

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from ramet.studies.results import StudyFolder
 from ramet.studies.spec import read_study
+from ramet.studies.summary import summarise_study
 
 NAME = "pass_at_k"
 KS = (1, 2, 4, 8, 16)
@@ -30,9 +31,8 @@ def measure() -> dict[str, Any]:
     for k in KS:
         metric = f"eval/pass@{k}"
         warm = {str(seed): folder.run("grpo", seed).metrics()[0][metric] for seed in study.seeds}
-        arms = folder.summarise(replace(manifest, metric=metric))["arms"]
+        arms = summarise_study(folder, replace(manifest, metric=metric))["arms"]
         by_k[str(k)] = {WARM: {"mean": fmean(warm.values()), "seeds": warm}, **arms}
-    folder.summarise(manifest)
     return by_k
 
 

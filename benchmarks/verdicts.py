@@ -2,14 +2,17 @@
 
 python benchmarks/verdicts.py                  # a few minutes on one core
 python benchmarks/verdicts.py --studies 200    # a rough count
+python benchmarks/verdicts.py --sweeps         # the same for a sweep's winner
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ramet.studies.ranking import arms_behind, hopeless_arms, rank_arms
 from ramet.studies.verdicts import compare_arms
 
 PROBLEMS, SAMPLES, LEVEL = 256, 4, 0.5
@@ -51,6 +54,40 @@ CASES = {
 }
 
 
+@dataclass(frozen=True)
+class SweepCase:
+    levels: Sequence[float]
+    """Each arm's true pass@1. None is above the first."""
+    stop_early: bool = False
+    problem_deviation: float = 0.0
+    start: float = 0.1
+    """The pass@1 before RL."""
+    fresh_seeds: int = 5
+
+
+SWEEP_SEEDS = 3
+SLOPE = [0.5, 0.45, 0.4, 0.3, 0.2, 0.1, 0.1, 0.0]
+SWEEP_CASES = {
+    "4 equal arms": SweepCase([LEVEL] * 4),
+    "16 equal arms": SweepCase([LEVEL] * 16),
+    "16 equal arms, with 30 fresh seeds": SweepCase([LEVEL] * 16, fresh_seeds=30),
+    "The same, if different problems suit the arms": SweepCase(
+        [LEVEL] * 16, problem_deviation=0.15, fresh_seeds=30
+    ),
+    "16 equal arms that gain only 0.1, stopping early": SweepCase(
+        [LEVEL] * 16, stop_early=True, start=0.4
+    ),
+    "2 equal arms, and 6 that are 0.1 lower": SweepCase([0.5] * 2 + [0.4] * 6),
+    "1 arm 0.1 above 7": SweepCase([0.5] + [0.4] * 7),
+    "The same, with 30 fresh seeds": SweepCase([0.5] + [0.4] * 7, fresh_seeds=30),
+    "1 arm 0.4 above 7": SweepCase([0.7] + [0.3] * 7),
+    "8 arms from 0.5 down to 0, stopping early": SweepCase(SLOPE, stop_early=True),
+    "1 arm that gains 0.1 and 7 that gain 0.05, stopping early": SweepCase(
+        [0.5] + [0.45] * 7, stop_early=True, start=0.4
+    ),
+}
+
+
 def draw_study(rng: np.random.Generator, case: Case, seeds: int) -> dict[str, np.ndarray]:
     """Each arm's pass rates, by seed and problem."""
     difficulty = rng.uniform(-0.1, 0.1, PROBLEMS)
@@ -83,12 +120,58 @@ def verdict_rates(case: Case, looks: Sequence[int], studies: int) -> tuple[float
     return firm / studies, provisional / studies
 
 
+def sweep_outcomes(rng: np.random.Generator, case: SweepCase) -> dict[str, float]:
+    """One sweep, and then the comparison of its two best arms on fresh seeds."""
+    difficulty = rng.uniform(-0.1, 0.1, PROBLEMS)
+
+    def draw(level: float, deviation: float) -> np.ndarray:
+        suits = rng.normal(0, case.problem_deviation, PROBLEMS)
+        luck = rng.normal(0, deviation, (SWEEP_SEEDS + case.fresh_seeds, 1))
+        return rng.binomial(SAMPLES, (level + difficulty + suits + luck).clip(0, 1)) / SAMPLES
+
+    levels = {f"arm{i}": level for i, level in enumerate(case.levels)}
+    tables = {arm: draw(level, SEED_DEVIATION) for arm, level in levels.items()}
+    screened = {arm: table[:SWEEP_SEEDS] for arm, table in tables.items()}
+    starts = dict.fromkeys(tables, draw(case.start, 0.0))
+    stopped = hopeless_arms(screened, starts) if case.stop_early else {}
+    screened = {arm: table for arm, table in screened.items() if arm not in stopped}
+    best, runner_up, *_ = rank_arms(screened)
+    fresh = {arm: tables[arm][SWEEP_SEEDS:] for arm in (runner_up, best)}
+    result = compare_arms(fresh, is_rate=True)[best]
+    true_lead = levels[best] - levels[runner_up]
+    return {
+        "Confirmed": result.verdict == "better",
+        "Provisional": result.verdict == "provisional" and result.difference > 0,
+        "A best arm is out": "arm0" in [*stopped, *arms_behind(screened)],
+        "Arms stopped": len(stopped) / len(tables),
+        "Interval holds the lead": result.difference_low <= true_lead <= result.difference_high,
+        "Bias of the sweep's lead": (screened[best] - screened[runner_up]).mean() - true_lead,
+        "Bias on fresh seeds": result.difference - true_lead,
+    }
+
+
+def print_sweeps(sweeps: int) -> None:
+    for number, (name, case) in enumerate(SWEEP_CASES.items()):
+        rng, totals = np.random.default_rng(0), Counter[str]()
+        for _ in range(sweeps):
+            totals.update({key: float(value) for key, value in sweep_outcomes(rng, case).items()})
+        if not number:
+            print("| | " + " | ".join(totals) + " |\n" + "|---" * (1 + len(totals)) + "|")
+        cells = (format(totals[key] / sweeps, "+.3f" if "Bias" in key else ".1%") for key in totals)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--studies", type=int, default=2000)
-    studies = parser.parse_args().studies
+    parser.add_argument("--sweeps", action="store_true")
+    options = parser.parse_args()
+    studies = options.studies
+    if options.sweeps:
+        print_sweeps(studies)
+        return
     print("| | " + " | ".join(LOOKS) + " |\n" + "|---" * (1 + len(LOOKS)) + "|")
     for name, case in CASES.items():
         rates = (verdict_rates(case, looks, studies) for looks in LOOKS.values())

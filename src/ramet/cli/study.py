@@ -14,7 +14,8 @@ from ramet.report.html import write_report
 from ramet.report.plots import FORMATS, ReportSection
 from ramet.report.stored import read_runs
 from ramet.studies.plan import parse_difference, plan_study
-from ramet.studies.results import StudyFolder, write_study_report
+from ramet.studies.report import write_study_report
+from ramet.studies.results import StudyFolder
 from ramet.studies.runner import run_study
 from ramet.studies.spec import Study, read_study
 from ramet.studies.workers import parse_jobs
@@ -25,6 +26,8 @@ COMPARISON_OPTIONS = {
     "--metric NAME": "What a study compares: by default pass@1 or else reward, for each task.",
 }
 OPTIONS = COMPARISON_OPTIONS | {
+    "--confirm N": "Then compare a sweep's two best arms on N fresh seeds, such as 5.",
+    "--stop-early": "Give a sweep's hopeless arms no further seeds.",
     "--jobs COUNT": "How many runs go at a time. By default, as many as there is room for.",
     "--plan DIFFERENCE": "Train nothing. From the runs so far, find the cost to detect this.",
     "--prepare": "Check every run, and train none.",
@@ -37,12 +40,16 @@ GRID_VALUE = re.compile(r"""(?:"[^"]*"|\[[^\]]*\]|\{[^}]*\}|[^,])+""")
 
 
 def run(options: argparse.Namespace, arguments: list[str]) -> int:
-    """Compare methods over seeds.
+    """Compare methods over seeds, or sweep a grid of settings.
 
-    It trains every arm with every seed, and compares each arm with the first. The same command
-    again resumes the study. Settings given as flags apply to all the arms.
+    It trains every arm with every seed, and compares each arm with the first. A grid makes it a
+    sweep, which ranks its arms, and can start from a run's recipe or file. The same command again
+    resumes the study. Settings given as flags apply to all the arms.
     """
-    study = parse_study(options, arguments)
+    sweep: dict[str, Any] = {} if options.confirm is None else {"confirm": options.confirm}
+    if options.stop_early:
+        sweep["stop_early"] = True
+    study = parse_study(options, arguments, sweep)
     folder = StudyFolder(study.out)
     if options.plan is not None:
         if options.jobs or options.prepare:
@@ -62,13 +69,15 @@ def run(options: argparse.Namespace, arguments: list[str]) -> int:
     return int(bool(failed))
 
 
-def parse_study(options: argparse.Namespace, arguments: list[str]) -> Study:
+def parse_study(
+    options: argparse.Namespace, arguments: list[str], sweep: dict[str, Any] | None = None
+) -> Study:
     positional, overrides = parse_flags(arguments)
     if (source := at_most_one(positional)) is None:
         raise UsageError(f"Give a study's file, or a recipe: {', '.join(recipe_names(STUDIES))}.")
     parts = [part.strip(" []") for text in options.seeds for part in text.split(",")]
     seeds = [int(part) if part.isdecimal() else part for part in parts] or None
-    return read_study(source, overrides, seeds, options.metric, parse_grid(options.grid))
+    return read_study(source, overrides, seeds, options.metric, parse_grid(options.grid), sweep)
 
 
 def parse_grid(texts: list[str]) -> dict[str, list[Any]]:

@@ -161,6 +161,11 @@ class Launch:
                 f"On Modal a study cannot require other runs. Train {', '.join(study.requires)} "
                 "first, name the models in the study's file, and remove its `requires`."
             )
+        if study.sweep and (study.sweep.confirm or study.sweep.stop_early):
+            raise UsageError(
+                "On Modal all of a sweep's runs are planned at the start, so remove `confirm` and "
+                "`stop_early`. To confirm its best arm, make a study of the two best on new seeds."
+            )
         self.out = on_volume(study.out.as_posix())
         arms = {arm: self._placed(config) for arm, config in study.arms.items()}
         study, file = replace(study, arms=arms, out=Path(self.out)), f"launches/{self._id}.toml"

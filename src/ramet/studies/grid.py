@@ -55,7 +55,7 @@ def read_grid(table: Any, folder: Path | None) -> Grid:
     return grid
 
 
-def combinations(grid: Grid, num_arms: int) -> dict[str, dict[str, Any]]:
+def grid_points(grid: Grid, num_arms: int) -> dict[str, dict[str, Any]]:
     """The settings of each combination by its name, which the order of the keys does not change.
 
     Each will be crossed with `num_arms` arms. An empty grid has one combination, without a name.

@@ -60,7 +60,7 @@ def _estimates(
     for arm, table in others:
         if len(pairs := finished_rows(table - baseline)) < 2:
             raise UsageError(NO_PILOT.format(pilot.path))
-        if "pass@" in scores.metric and difference >= 1:
+        if scores.is_rate and difference >= 1:
             raise UsageError(
                 f"{scores.metric} is from 0 to 1. For {difference:g} points, give "
                 f"--plan {difference / 100:g}."

@@ -1,9 +1,8 @@
-"""A study's folder, what its finished runs say, and its report."""
+"""A study's folder, and the scores of its finished runs."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -12,11 +11,7 @@ from typing import Any
 import numpy as np
 
 from ramet.config.load import task_key
-from ramet.metrics.estimators import interval
-from ramet.metrics.rollouts import generated_tokens, trained_origins
-from ramet.report.html import write_report
-from ramet.report.plots import Effect, Effects, ReportSection, Table
-from ramet.report.stored import StoredRun
+from ramet.metrics.rollouts import generated_tokens
 from ramet.runs.folder import STUDY_MANIFEST, RunFolder, read_versioned, write_versioned
 from ramet.runs.scores import (
     Scores,
@@ -26,18 +21,12 @@ from ramet.runs.scores import (
     read_scores,
     split_metric,
 )
-from ramet.studies.spec import judged_sets
-from ramet.studies.statistics import Estimate, Matrix
-from ramet.studies.verdicts import compare_arms, finished_rows
+from ramet.studies.spec import is_rate, judged_sets
+from ramet.studies.statistics import Matrix
 from ramet.types import Metrics
 
 Ends = Mapping[tuple[str, int], tuple[RunFolder, int]]
 """By arm and seed, each finished run and its last step."""
-NOTE = (
-    "Intervals are 95%, over seeds and problems. Differences are paired by both, and their "
-    "intervals hold for all the {} together. The tokens generated and the seconds are those "
-    "of one run's RL steps."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +41,9 @@ class StudyManifest:
     """Each arm's. A run of another length is from before the study was extended."""
     caveats: list[str]
     """How the arms' evaluations differ."""
+    ranked: bool = False
+    """Whether it is a sweep, which ranks its arms, and does not compare each with the first."""
+    stop_early: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +61,10 @@ class StudyScores:
     """Why no verdict can be firm."""
     caveats: list[str]
 
+    @property
+    def is_rate(self) -> bool:
+        return is_rate(self.metric)
+
 
 class StudyFolder:
     """Reads and writes the files of one study."""
@@ -81,71 +77,41 @@ class StudyFolder:
         return RunFolder(self.path / arm / f"seed-{seed}")
 
     def manifest(self) -> StudyManifest | None:
-        keys = [field.name for field in fields(StudyManifest)]
-        stored = read_versioned(self._manifest, keys)
-        return StudyManifest(*(stored[key] for key in keys)) if stored else None
+        known = fields(StudyManifest)
+        stored = read_versioned(self._manifest, [f.name for f in known if f.default is MISSING])
+        if stored is None:
+            return None
+        return StudyManifest(**{f.name: stored[f.name] for f in known if f.name in stored})
 
     def write_manifest(self, manifest: StudyManifest) -> None:
         write_versioned(self._manifest, asdict(manifest))
 
-    def scores(self, manifest: StudyManifest) -> list[StudyScores]:
-        """One for each metric that gets a verdict. In a mix that is each task's, by default."""
+    def confirmation(self) -> "StudyFolder":
+        """The study in which a sweep's two best arms meet on fresh seeds."""
+        return StudyFolder(self.path / "confirmation")
+
+    def ends(self, manifest: StudyManifest) -> Ends:
         ends = {}
-        tasks: Collection[str] = ()
         for arm, seed in product(manifest.arms, manifest.seeds):
             run, steps = self.run(arm, seed), manifest.steps[arm]
-            if (info := run.info()) is None:
-                continue
-            tasks = tasks or run.trained_config().tasks
-            if info["finished"] and info["resolved"]["steps"] == steps:
+            if (info := run.info()) and info["finished"] and info["resolved"]["steps"] == steps:
                 ends[arm, seed] = run, info.get("stopped_at", steps)
-        return [_scores(manifest, ends, subset) for subset in judged_sets(manifest.metric, tasks)]
+        return ends
 
-    def summarise(self, manifest: StudyManifest) -> dict[str, Any]:
-        """Writes and returns summary.json. With a verdict for each task, it holds one for each."""
-        each = self.scores(manifest)
-        by_set = {split_metric(s.metric)[0]: self._summary(manifest, s, len(each)) for s in each}
-        summary = by_set.get(split_metric(manifest.metric)[0], {"tasks": by_set})
-        write_versioned(self.path / "summary.json", summary)
-        return summary
+    def task_weights(self, manifest: StudyManifest) -> dict[str, float]:
+        """Those of the first run that has begun. They are empty unless it is a mix."""
+        runs = (self.run(arm, seed) for arm, seed in product(manifest.arms, manifest.seeds))
+        return next((run.trained_config().task_weights() for run in runs if run.info()), {})
 
-    def _summary(
-        self, manifest: StudyManifest, scores: StudyScores, num_metrics: int
-    ) -> dict[str, Any]:
-        is_rate = "pass@" in scores.metric
-        compare = partial(compare_arms, is_rate=is_rate, num_metrics=num_metrics)
-        obstacles = [*scores.obstacles]
-        doubts = [*scores.doubts]
-        caveats = [*scores.caveats]
-        if unlisted := self._unlisted(manifest):
-            caveats.append(
-                f"Left out as not among the study's arms and seeds: {', '.join(unlisted)}."
-            )
-        # To drop a seed whose run went badly is to choose the result.
-        if dropped := [name for name in unlisted if name.partition("/")[0] in manifest.arms]:
-            infos = (RunFolder(self.path / name).info() for name in dropped)
-            reasons = doubts if all(info and info["finished"] for info in infos) else obstacles
-            reasons.append("the folder has runs whose seeds are left out (list or move them)")
-        if caveat := _harsh_levels(scores):
-            caveats.append(caveat)
-            lenient, harsh = compare(scores.tables), compare(scores.harsh_tables)
-            if any(lenient[arm].verdict != harsh[arm].verdict for arm in lenient):
-                doubts.append("it changes if responses that could not be graded count as wrong")
-        comparisons = compare(scores.tables, obstacles=obstacles, doubts=doubts)
-        arms, unfinished = {}, []
-        for arm, table in scores.tables.items():
-            means = zip(manifest.seeds, table.mean(1).tolist(), strict=True)
-            seeds = {seed: mean for seed, mean in means if not np.isnan(mean)}
-            unfinished += [f"{arm}/seed-{seed}" for seed in manifest.seeds if seed not in seeds]
-            arms[arm] = _level(finished_rows(table), is_rate=is_rate)
-            arms[arm] |= {"seeds": {str(seed): mean for seed, mean in seeds.items()}}
-            arms[arm] |= asdict(comparisons[arm])
-            histories = [self.run(arm, seed).metrics() for seed in seeds]
-            arms[arm] |= mean_costs(histories, ["time/step"])
-        summary = {"metric": scores.metric, "baseline": manifest.arms[0], "arms": arms}
-        return summary | {"unfinished": unfinished, "caveats": caveats}
+    def scores(self, manifest: StudyManifest, *, at_start: bool = False) -> list[StudyScores]:
+        """One for each metric that gets a verdict. In a mix that is each task's, by default."""
+        ends = self.ends(manifest)
+        if at_start:
+            ends = {key: (run, 0) for key, (run, _) in ends.items()}
+        subsets = judged_sets(manifest.metric, self.task_weights(manifest))
+        return [_scores(manifest, ends, subset) for subset in subsets]
 
-    def _unlisted(self, manifest: StudyManifest) -> list[str]:
+    def unlisted(self, manifest: StudyManifest) -> list[str]:
         listed = {self.run(arm, seed).path for arm in manifest.arms for seed in manifest.seeds}
         others = sorted(path for path in set(self.path.glob("*/seed-*")) - listed if path.is_dir())
         return [path.relative_to(self.path).as_posix() for path in others]
@@ -206,17 +172,6 @@ def _scores(manifest: StudyManifest, ends: Ends, subset: str) -> StudyScores:
     return StudyScores(metric, tables(saved), tables(harsh), obstacles, doubts, caveats)
 
 
-def _harsh_levels(scores: StudyScores) -> str | None:
-    harsh = {arm: finished_rows(table) for arm, table in scores.harsh_tables.items()}
-    levels = [
-        f"{table.mean():.3f} for {arm}"
-        for arm, table in harsh.items()
-        if not np.array_equal(table, finished_rows(scores.tables[arm]))
-    ]
-    start = "Responses that could not be graded are left out. If they count as wrong,"
-    return f"{start} {scores.metric} is {', '.join(levels)}." if levels else None
-
-
 def _changed_inputs(runs: Sequence[RunFolder]) -> list[str]:
     """The starting models and training data that have one name, and several contents."""
     contents = set()
@@ -229,79 +184,3 @@ def _changed_inputs(runs: Sequence[RunFolder]) -> list[str]:
                 contents.add((str(table.train), str(info["hashes"][key])))
     versions = Counter(name for name, _ in contents)
     return sorted(name for name, count in versions.items() if count > 1)
-
-
-def _level(table: Matrix, *, is_rate: bool) -> dict[str, Any]:
-    if len(table) < 2:
-        return {"mean": float(table.mean()) if table.size else None, "low": None, "high": None}
-    estimate = Estimate.of(table)
-    low, high = estimate.interval()
-    if is_rate:
-        # Where nothing is solved, or everything, there is no variance and still no certainty.
-        least = interval([estimate.mean] * estimate.problems) if low == high else (low, high)
-        low, high = max(0.0, least[0]), min(1.0, least[1])
-    return {"mean": estimate.mean, "low": low, "high": high}
-
-
-def write_study_report(
-    study: StudyFolder, path: Path, formats: Collection[str] = ()
-) -> ReportSection:
-    """Writes the study's summary.json and its report. Returns the comparison of its arms."""
-    manifest = study.manifest()
-    assert manifest is not None
-    stored = {a: [StoredRun.read(study.run(a, s)) for s in manifest.seeds] for a in manifest.arms}
-    arms = {arm: started for arm, runs in stored.items() if (started := [r for r in runs if r])}
-    summary = study.summarise(manifest)
-    summaries = [*summary["tasks"].values()] if "tasks" in summary else [summary]
-    effects = [_effects(each, [*arms]) for each in summaries]
-    charts = [chart for chart in effects if chart.rows]
-    tables = [_table(each, len(manifest.seeds)) for each in summaries]
-    general = NOTE.format("arms and tasks" if "tasks" in summary else "arms")
-    sources = next((trained_origins(run.columns) for run, *_ in arms.values()), [])
-    if sources and not split_metric(summaries[0]["metric"])[0]:
-        general += f" It judges {', '.join(sources)} together. For one, use --metric NAME/pass@1."
-    tables[-1] = replace(tables[-1], note=f"{tables[-1].note} {general}".strip())
-    lead = [
-        f"{arm} against {each['baseline']} in {each['metric']}: "
-        f"{change and change + ', '}{each['arms'][arm]['words']}."
-        for each, table in zip(summaries, tables, strict=True)
-        for arm, _, change, *_ in table.rows[1:]
-    ]
-    note = "A dot is the mean difference, its bar the 95% interval, and a tick one seed."
-    comparison = ReportSection("Did it help?", charts, tables, note if charts else "", lead)
-    metrics = [each["metric"] for each in summaries]
-    write_report(path, study.path.resolve().name, arms, comparison, metrics, formats)
-    return comparison
-
-
-def _effects(summary: dict[str, Any], drawn: Sequence[str]) -> Effects:
-    """An arm has the colour of its curves, by its place among those that are `drawn`."""
-    first = summary["arms"][summary["baseline"]]["seeds"]
-    rows = []
-    for name, arm in summary["arms"].items():
-        if arm["difference"] is not None:
-            low, high = arm["difference_low"], arm["difference_high"]
-            seeds = [value - first[seed] for seed, value in arm["seeds"].items() if seed in first]
-            interval = None if low is None else (low, high)
-            rows.append(Effect(name, arm["difference"], interval, seeds, drawn.index(name)))
-    return Effects(f"{summary['metric']}: difference from {summary['baseline']}", rows)
-
-
-def _table(summary: dict[str, Any], num_seeds: int) -> Table:
-    def ranged(value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
-        span = "" if low is None else f" ({low:{sign}.3f} to {high:{sign}.3f})"
-        return "" if value is None else f"{value:{sign}.3f}{span}"
-
-    rows = []
-    for name, arm in summary["arms"].items():
-        change, low, high = (arm[f"difference{end}"] for end in ("", "_low", "_high"))
-        costs = ["" if arm[key] is None else f"{arm[key]:,.0f}" for key in ("tokens", "seconds")]
-        level = ranged(arm["mean"], arm["low"], arm["high"])
-        seeds = f"{len(arm['seeds'])} of {num_seeds}" if summary["unfinished"] else str(num_seeds)
-        verdict = arm["verdict"] or arm["words"]
-        rows.append([name, verdict, ranged(change, low, high, "+"), level, seeds, *costs])
-    unfinished = ", ".join(summary["unfinished"])
-    notes = [f"These runs have no result: {unfinished}."] if unfinished else []
-    header = ["Arm", "Verdict", "Difference", summary["metric"], "Seeds", "Tokens", "Seconds"]
-    title = f"Comparison {split_metric(summary['metric'])[0]}".strip()
-    return Table(title, header, rows, " ".join(notes + summary["caveats"]))

@@ -1,7 +1,7 @@
 """Checks all of a study's runs, and then does them, as many at a time as the machine allows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,10 @@ from ramet.runs.folder import RunFolder, check_free, lock_folder, runs_in_study
 from ramet.runs.migrate import arms_as_begun
 from ramet.runs.provenance import base_fingerprint, check_starting_model, model_fingerprint
 from ramet.runs.scores import join_metric, split_metric
-from ramet.studies.results import StudyFolder, StudyManifest, write_study_report
+from ramet.studies.report import write_study_report
+from ramet.studies.results import StudyFolder, StudyManifest
 from ramet.studies.spec import Job, Study, naming_arm
+from ramet.studies.sweep import Screening, plan_confirmation
 from ramet.studies.workers import Need, launch
 from ramet.trainer.resume import OtherRunError, is_finished, open_run
 from ramet.trainer.validate import ResolvedConfig, resolve_config, with_absolute_paths
@@ -37,33 +39,71 @@ log = logging.getLogger(__name__)
 def run_study(study: Study, *, prepare_only: bool = False, jobs: int | None = None) -> list[str]:
     """Returns the runs that failed. `jobs` is how many run at a time, by default all that fit."""
     study = replace(study, out=study.out.absolute())
-    folder = StudyFolder(study.out)
-    if folder.manifest() is None:
+    if StudyFolder(study.out).manifest() is None:
         check_free(study.out)
     with Interrupts().catching() as interrupts, Display().showing() as display:
         study = _with_requirements(study, interrupts, prepare_only=prepare_only)
         study = replace(study, arms=arms_as_begun(study.arms, runs_in_study(study.out), study.out))
-        warm, runs = study.jobs()
-        manifest, finished, needs = _checked(study, [*warm, *runs], display)
-        for caveat in manifest.caveats:
-            log.warning(caveat)
-        with lock_folder(study.out, "study"):
-            folder.write_manifest(manifest)
-            for job in (*warm, *runs):
-                write_atomic(job.settings, to_toml(job.config))
-            unfinished = [job for job in runs if job.name not in finished]
-            if prepare_only or not unfinished:
-                return []
-            reused = {job.config.warmstart.reuse for job in unfinished}
-            starts = [job for job in warm if job.config.out in reused and job.name not in finished]
-            in_order = sorted(starts + unfinished, key=lambda j: study.seeds.index(j.config.seed))
-            report = partial(_report_progress, folder)
-            after_run = partial(Pacer().call_if_due, report)
-            try:
-                return launch(in_order, needs, interrupts, jobs, after_run)
-            except BaseException:
-                report()
-                raise
+        run_arms = partial(_run_arms, interrupts=interrupts, display=display, jobs=jobs)
+        failed = run_arms(study, prepare_only=prepare_only)
+        if prepare_only or failed or (final := plan_confirmation(study)) is None:
+            return failed
+        runner_up, best = final.arms
+        log.info("Confirming %s against %s on %d fresh seeds.", best, runner_up, len(final.seeds))
+        try:
+            return [f"{final.out.name}/{name}" for name in run_arms(final)]
+        finally:
+            for folder in (StudyFolder(final.out), StudyFolder(study.out)):
+                if folder.manifest():
+                    _report_progress(folder)
+
+
+def _run_arms(
+    study: Study,
+    interrupts: Interrupts,
+    display: Display,
+    jobs: int | None,
+    *,
+    prepare_only: bool = False,
+) -> list[str]:
+    folder = StudyFolder(study.out)
+    warm, runs = study.jobs()
+    manifest, finished, needs = _checked(study, [*warm, *runs], display)
+    for caveat in manifest.caveats:
+        log.warning(caveat)
+    with lock_folder(study.out, "study"):
+        folder.write_manifest(manifest)
+        for job in (*warm, *runs):
+            write_atomic(job.settings, to_toml(job.config))
+        if prepare_only:
+            return []
+        report = partial(_report_progress, folder)
+        after_run = partial(Pacer().call_if_due, report)
+        failed = []
+        try:
+            for due in _rounds(folder, manifest, [j for j in runs if j.name not in finished]):
+                reused = {job.config.warmstart.reuse for job in due}
+                starts = [j for j in warm if j.config.out in reused and j.name not in finished]
+                in_order = sorted(starts + due, key=lambda j: study.seeds.index(j.config.seed))
+                failed += launch(in_order, needs, interrupts, jobs, after_run) if due else []
+        except BaseException:
+            report()
+            raise
+        return failed
+
+
+def _rounds(folder: StudyFolder, manifest: StudyManifest, runs: list[Job]) -> Iterator[list[Job]]:
+    """All the runs at once. A sweep that stops arms takes a seed at a time, without those."""
+    if not manifest.stop_early:
+        yield runs
+        return
+    announced: set[str] = set()
+    for seed in manifest.seeds:
+        stopped = Screening.read(folder, manifest).stopped
+        for arm in sorted(stopped.keys() - announced):
+            log.info("%s is stopped: %s.", arm, stopped[arm])
+        announced |= stopped.keys()
+        yield [job for job in runs if job.config.seed == seed and job.arm not in stopped]
 
 
 def _report_progress(folder: StudyFolder) -> None:
@@ -135,7 +175,7 @@ def _checked(
     finished: set[str] = set()
     for arm, config in study.arms.items():
         log.info("Checking arm %s.", arm)
-        arms_jobs = [job for job in jobs if job.name.split("/")[-2] == arm]
+        arms_jobs = [job for job in jobs if job.arm == arm]
         placed = load_config(config, {"out": StudyFolder(study.out).run(arm, study.seeds[0]).path})
         with (
             naming_arm(arm),
@@ -159,6 +199,8 @@ def _checked(
                 build_sft_batches(resolved, setup)
                 needs.append(_need(setup))
     manifest = StudyManifest(list(study.arms), study.seeds, study.metric, steps, study.caveats())
+    if study.sweep:
+        manifest = replace(manifest, ranked=True, stop_early=study.sweep.stop_early)
     return manifest, finished, needs
 
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import asdict, dataclass, field
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,14 @@ from ramet.config.load import (
 )
 from ramet.errors import UsageError
 from ramet.runs.scores import grading_keys, join_metric, split_metric
-from ramet.studies.grid import Grid, combinations, merged, read_grid
+from ramet.studies.grid import Grid, grid_points, merged, read_grid
+from ramet.studies.statistics import FEWEST_SEEDS, MOST_SEEDS
 from ramet.trainer.resume import warm_config
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
 from ramet.types import MAIN_SET
 
 STUDY_KEYS = ("base", "seeds", "metric", "arms", "requires")
+SWEEP_KEYS = ("ranked", "confirm", "stop_early")
 SWEEP_SEEDS = [1, 2, 3]
 ARM_NAME = re.compile(r"[A-Za-z0-9](?:[\w-]*|[\w.,-]*=[\w.,=+-]+)")
 """A plain word, or a name that a grid made."""
@@ -45,6 +47,19 @@ class Job:
     settings: Path
     """Where its settings are written, for `ramet train`."""
 
+    @property
+    def arm(self) -> str:
+        return Path(self.name).parent.name
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """How a study that ranks its arms goes about it."""
+
+    confirm: int = 0
+    """On how many fresh seeds the two best arms are compared."""
+    stop_early: bool = False
+
 
 @dataclass(frozen=True, slots=True)
 class Study:
@@ -56,6 +71,8 @@ class Study:
     out: Path
     requires: dict[str, Config] = field(default_factory=dict)
     """Runs whose models the arms start from or learn from, by their recipe or file."""
+    sweep: Sweep | None = None
+    """Without one, each arm is compared with the first."""
 
     def caveats(self) -> list[str]:
         """A warning for each setting that differs among the arms and changes what is measured."""
@@ -96,7 +113,8 @@ class Study:
         arms = {arm: stored_values(config) for arm, config in self.arms.items()}
         for values in arms.values():
             del values["seed"], values["out"]
-        return tomli_w.dumps({"seeds": self.seeds, "metric": self.metric, "arms": arms})
+        sweep = {"ranked": True, **asdict(self.sweep)} if self.sweep else {}
+        return tomli_w.dumps({"seeds": self.seeds, "metric": self.metric, **sweep, "arms": arms})
 
     def _job(self, name: str, config: Config) -> Job:
         settings = self.out / "_settings" / f"{name.replace('/', '.')}.toml"
@@ -109,21 +127,29 @@ def judged_sets(metric: str, tasks: Iterable[str]) -> list[str]:
     return [subset] if subset else [*tasks] or [MAIN_SET]
 
 
+def is_rate(metric: str) -> bool:
+    """Whether it is a share of the problems, from 0 to 1."""
+    return split_metric(metric)[1].startswith("pass@")
+
+
 def read_study(
     source: str,
     flags: Mapping[str, Any],
     seeds: Any = None,
     metric: Any = None,
     grid: Mapping[str, Any] | None = None,
+    sweep: Mapping[str, Any] | None = None,
 ) -> Study:
     """An arm is the `base`, then the file's settings, its own, and the flags with the grid's.
 
-    `grid` is from the command line. With one, `source` can also be the settings of a run.
+    `grid` and `sweep`, which has any of SWEEP_KEYS, are from the command line. With a grid,
+    `source` can also be the settings of a run.
     """
     is_run = bool(grid) and _is_run(source)
     values, folder = ({}, None) if is_run else read_toml(source, STUDIES)
     base, file_seeds, file_metric, arms, requires = (values.pop(key, None) for key in STUDY_KEYS)
     axes = read_grid(values.pop("grid", {}), folder) | read_grid(grid or {}, None)
+    sweep = {key: values.pop(key) for key in SWEEP_KEYS if key in values} | dict(sweep or {})
     flags = flatten(flags)
     shared = file_settings(values, folder, source)
     out = shared.pop("out", "auto")
@@ -150,6 +176,7 @@ def read_study(
         _metric(metric or file_metric or "auto", configs),
         Path(str(out)).expanduser(),
         _requirements(requires or [], folder),
+        _sweep(sweep, len(seeds), has_grid=bool(axes)),
     )
 
 
@@ -157,7 +184,7 @@ def _is_run(source: str) -> bool:
     """Whether it is a recipe or a file for `ramet train`."""
     if source in recipe_names(STUDIES):
         return False
-    return not read_toml(source)[0].keys() & {*STUDY_KEYS, "grid"}
+    return not read_toml(source)[0].keys() & {*STUDY_KEYS, *SWEEP_KEYS, "grid"}
 
 
 def _beside(name: str, folder: Path | None) -> str:
@@ -186,7 +213,7 @@ def _arms(
         raise UsageError("arms must hold a table [arms.NAME] of settings for each arm.")
     if not tables and not grid:
         return {}
-    points = combinations(grid, len(tables) or 1)
+    points = grid_points(grid, len(tables) or 1)
     varied = {entry for point in points.values() for entry in _entries(point)}
     if key := min(varied & _entries(flags), default=None):
         raise UsageError(f"--{key} would undo what the grid varies. Leave out one of them.")
@@ -197,14 +224,18 @@ def _arms(
             raise UsageError(
                 f"--{key} would undo what arm {arm} sets. Change it in the study's file."
             )
-        if key := min(_entries(values) & varied, default=None):
-            raise UsageError(f"The grid would undo the {key} that arm {arm} sets. Keep only one.")
         for point, settings in points.items():
             name = ",".join(filter(None, [arm, point]))
             with naming_arm(name):
                 config = load_config(start, values) if values else start
                 configs[name] = with_absolute_paths(load_config(config, merged(flags, settings)))
                 check_training_settings(configs[name])
+    for point, (arm, other) in product(filter(None, points), combinations(arms, 2)):
+        if arms[arm] != arms[other] and configs[f"{arm},{point}"] == configs[f"{other},{point}"]:
+            raise UsageError(
+                f"The grid would undo all that sets arm {arm} apart from {other}. Remove one of "
+                "them, or take that setting out of the grid."
+            )
     if len({name.casefold() for name in configs}) < len(configs):
         raise UsageError("Two arms differ only in case, and would share a folder on some disks.")
     return configs
@@ -244,6 +275,31 @@ def _seeds(seeds: Any) -> list[int]:
     if not whole or not seeds or len(set(seeds)) < len(seeds):
         raise UsageError(f"seeds is {seeds!r}. List different whole numbers: seeds = [1, 2, 3].")
     return list(seeds)
+
+
+def _sweep(values: Mapping[str, Any], num_seeds: int, *, has_grid: bool) -> Sweep | None:
+    confirm, stop_early = values.get("confirm", 0), values.get("stop_early", False)
+    if type(confirm) is not int or confirm == 1 or not 0 <= confirm <= MOST_SEEDS:
+        raise UsageError(
+            f"confirm is {confirm!r}. Give the number of fresh seeds, from 2 to {MOST_SEEDS:,}. "
+            f"A firm verdict takes {FEWEST_SEEDS} or more."
+        )
+    for key in ("ranked", "stop_early"):
+        if not isinstance(values.get(key, False), bool):
+            raise UsageError(f"{key} is {values[key]!r}. Set it to true or false.")
+    if not values.get("ranked", has_grid):
+        if confirm or stop_early:
+            raise UsageError(
+                "Only a sweep confirms its best arm or stops others early. Give the study a grid, "
+                "or put ranked = true first in its file."
+            )
+        return None
+    if stop_early and num_seeds < 2:
+        raise UsageError(
+            "Stopping early saves a hopeless arm's later seeds, and this sweep has only one. "
+            "Give it more, as in --seeds 1,2,3."
+        )
+    return Sweep(confirm, stop_early)
 
 
 def _metric(metric: Any, arms: Mapping[str, Config]) -> str:

@@ -45,9 +45,13 @@ class Estimate:
         # Seeds that happen to tie are still no surer than the noise of sampling allows.
         return cls(mean, seeds, problems, float(max(by_seed.var(ddof=1), noise / problems)), common)
 
-    def interval(self, comparisons: int = 1) -> tuple[float, float]:
-        """At 95% for all the `comparisons` together, for a number of seeds that was fixed."""
-        half = self._half_width(self.seeds, _student(self.seeds, comparisons), comparisons)
+    def interval(self, comparisons: int = 1, pooled_pairs: int = 1) -> tuple[float, float]:
+        """At 95% for all the `comparisons` together, for a number of seeds that was fixed.
+
+        `pooled_pairs` is the number of independent differences that gave the seeds' variance.
+        """
+        quantile = _student(pooled_pairs * (self.seeds - 1) + 1, comparisons)
+        half = self._half_width(self.seeds, quantile, comparisons)
         return self.mean - half, self.mean + half
 
     def margin(self, seeds: int, comparisons: int) -> float:

@@ -16,6 +16,7 @@ from helpers.runs import ROWS, column
 from ramet import UsageError, load_config, train_on_modal
 from ramet.modal import app, attempt, launch
 from ramet.modal.attempt import AttemptOverError, ModalCall
+from ramet.studies.spec import read_study
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
 
@@ -136,6 +137,20 @@ def test_check_eval_and_study_are_launched_too(planned):
         (True, 0)
     ] * 2
     assert len({call.name for stage in sent.stages for call in stage}) == 13
+
+
+def test_a_sweep_is_sent_with_its_arms_and_ranked_there(planned, command):
+    sent = planned("study", "quickstart", "--grid", "optim.lr=1e-5,0.5", "--seeds", "1,2")
+    [text] = sent.preparation[0].files.values()
+    Path("sent.toml").write_text(text)
+    there = read_study("sent.toml", {"out": sent.out})
+    assert there.sweep
+    assert [*there.arms] == ["lr=1e-5", "lr=0.5"]
+    assert [call.arguments[1] for call in sent.stages[1]] == [
+        job.settings.as_posix() for job in there.jobs()[1]
+    ]
+    Path("sent.toml").write_text(text.replace("confirm = 0", "confirm = 5"))
+    assert "remove `confirm`" in command("modal", "study", "sent.toml", "--dry-run")[2]
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_modal(train, command, monkeypatch):

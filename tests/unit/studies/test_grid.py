@@ -1,5 +1,6 @@
 """A grid's arms, from a study's file and from flags."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,8 @@ def from_file(text, flags=None, grid=()):
 
 def test_a_grid_is_crossed_with_the_arms():
     study = from_file(
-        '[arms.a]\n[arms.b]\nsteps = 7\n[grid]\n"optim.lr" = [1e-6, 3e-6]\nalgorithm.kl = [0, 0.1]'
+        "[arms.a]\n[arms.b]\nsteps = 7\noptim.lr = 1\n"
+        '[grid]\n"optim.lr" = [1e-6, 3e-6]\nalgorithm.kl = [0, 0.1]'
     )
     seen = {name: (c.steps == 7, c.algorithm.kl, c.optim.lr) for name, c in study.arms.items()}
     assert seen == {
@@ -64,7 +66,7 @@ def test_any_text_makes_a_safe_name_of_its_own():
     study = from_file(f"[grid]\ntask.system = {texts}".replace("'", '"').replace("\\\\", "\\"))
     assert len(study.arms) == len(texts)
     for name in study.arms:
-        assert name.isascii() and len(name) < 60 and not set(name) & set("/<\x1b ")
+        assert re.fullmatch(r"task\.system=[A-Za-z0-9_.-]{1,32}", name)
     Path("sent.toml").write_text(study.to_toml())
     assert read_study("sent.toml", {}).arms == study.arms
 
@@ -81,7 +83,11 @@ def test_any_text_makes_a_safe_name_of_its_own():
         ("[grid]\noptim.lr = [0.1, -1]", {}, [], "Arm lr=-1: optim.lr cannot be"),
         (f"[grid]\nsteps = {[*range(1, 66)]}", {}, [], "65 arms, and the limit is 64"),
         ("[grid]\noptim.lr = [0.1, 0.2]", {"optim.lr": 1}, [], "undo what the grid varies"),
-        ("[arms.a]\noptim.lr = 1", {}, ["optim.lr=2,3"], "that arm a sets"),
+        ("[arms.a]\n[arms.b]\noptim.lr = 1", {}, ["optim.lr=2,3"], "arm a apart from b"),
+        ("confirm = 1\n[grid]\nsteps = [1, 2]", {}, [], "number of fresh seeds"),
+        ("stop_early = 1\n[grid]\nsteps = [1, 2]", {}, [], "true or false"),
+        ("seeds = [1]\nstop_early = true\n[grid]\nsteps = [1, 2]", {}, [], "has only one"),
+        ("seeds = [1]\nconfirm = 5\n[arms.a]\n[arms.b]", {}, [], "Only a sweep"),
         ("", {}, ["optim.lr"], "Give a setting's values"),
     ],
 )
