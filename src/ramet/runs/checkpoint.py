@@ -90,6 +90,10 @@ class Checkpoints:
             raise UsageError(f"The checkpoint {path} is damaged: {fault}. Choose another --step.")
         return wanted[-1], path
 
+    def steps(self) -> list[int]:
+        """The steps of RL that have a checkpoint, from the oldest."""
+        return [position.number for position in self._positions() if position.in_rl]
+
     def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
         with replace_folder(self._folder / position.name) as path:
             learner.save(path)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic_core import from_json
 
 from ramet.config import Config
 from ramet.config.load import load_config, to_toml
@@ -254,8 +255,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     """A line that a kill or a power cut has left unfinished is not a record."""
     rows, data = [], path.read_bytes() if path.exists() else b""
     for line in data.split(b"\n")[:-1]:
-        with suppress(ValueError):
-            rows.append(json.loads(line))
+        try:
+            rows.append(from_json(line, cache_strings="keys"))
+        except ValueError:  # The faster parser refuses half of a surrogate pair.
+            with suppress(ValueError):
+                rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict)]
 
 
