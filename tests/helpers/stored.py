@@ -43,6 +43,21 @@ def store_run(
     return path
 
 
+def store_steps(path, steps, *, checkpoints=(), info=()):
+    """`steps[step]` lists what differs in each training rollout. Two in a row are a group."""
+    trained = {step: {"train/reward": step / 10, "train/length": step} for step in steps}
+    path = store_run(path, {0: [[0]]}, trained=trained, info=info)
+    for step, rows in steps.items():
+        saved = [
+            _rollout(step, n // 2, row.get("reward", 0), True) | row for n, row in enumerate(rows)
+        ]
+        write_rows(path / f"rollouts/train-{step}.jsonl", saved)
+    for step in checkpoints:
+        (path / f"checkpoints/step-{step}").mkdir(parents=True)
+        (path / f"checkpoints/step-{step}/state.json").write_text("{}")
+    return path
+
+
 def _rollout(step, number, reward, correctness):
     return {
         "problem": f"rows:{number}",

@@ -1,7 +1,7 @@
 """`ramet show`: one group of a run's responses, with their rewards and advantages."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from ramet.errors import UsageError, suggestion
 from ramet.metrics.rollouts import SavedGroup, is_graded, split_groups
@@ -36,7 +36,21 @@ def describe_group(
             if others := [group[0]["problem"] for group in fitting if group is not shown]:
                 blocks.append(f"Others for --problem include: {', '.join(others[:LISTED])}.")
             return "\n\n".join(blocks)
-    where = f"{run.path}" if step is None else f"Step {step} of {run.path}"
+    check_choice(run, step, task, problem, tasks, problems)
+    chosen_response = f"response to {problem}" if problem else "response"
+    return f"{place(run, step)} has no {chosen_response} that is marked wrong."
+
+
+def check_choice(
+    run: RunFolder,
+    step: int | None,
+    task: str | None,
+    problem: str | None,
+    tasks: Set[str],
+    problems: Set[str],
+) -> None:
+    """`tasks` and `problems` are those of the responses that were looked at."""
+    where = place(run, step)
     if not tasks:
         steps = run.rollout_steps("train")
         raise UsageError(f"{where} has no responses. The run is at step {max(steps, default=0)}.")
@@ -44,7 +58,24 @@ def describe_group(
         raise UsageError(f"{where} has no task {task!r}. It has: {', '.join(sorted(tasks))}.")
     if problem is not None and problem not in problems:
         raise UsageError(f"{where} has no problem {problem!r}.{suggestion(problem, problems)}")
-    return f"{where} has no response{f' to {problem}' if problem else ''} that is marked wrong."
+
+
+def place(run: RunFolder, step: int | None) -> str:
+    return f"{run.path}" if step is None else f"Step {step} of {run.path}"
+
+
+def describe_problem(row: Row) -> str:
+    gold = row.get("ground_truth")
+    return f"problem {row['problem']}" + ("" if gold is None else f", answer {gold}")
+
+
+def describe_response(row: Row) -> str:
+    """Its verdict, its text and what the grader said of it."""
+    graded = row["rewards"] or row["timed_out"] or "failure" in row
+    verdict = describe_verdict(row) if graded else f"{row['tokens']} tokens"
+    remark = row.get("failure") or row["feedback"]
+    remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
+    return f"{verdict}\n{quoted(shown_response(row))}{remark}"
 
 
 def describe_verdict(row: Row) -> str:
@@ -77,20 +108,14 @@ def _files(run: RunFolder, step: int | None) -> Iterator[tuple[str, list[SavedGr
 
 
 def _describe(title: str, group: SavedGroup, *, wrong: bool) -> Iterator[str]:
-    first = group[0]
-    gold = first.get("ground_truth")
-    yield f"{title}, problem {first['problem']}" + ("" if gold is None else f", answer {gold}")
-    yield _quoted(first["prompt"])
+    yield f"{title}, {describe_problem(group[0])}"
+    yield quoted(group[0]["prompt"])
     for number, row in enumerate(group, 1):
         if not wrong or row["correct"] is False:
-            graded = row["rewards"] or row["timed_out"] or "failure" in row
-            verdict = describe_verdict(row) if graded else f"{row['tokens']} tokens"
-            remark = row.get("failure") or row["feedback"]
-            remark = f"\n{textwrap.indent(remark, '  ')}" if remark else ""
-            yield f"{number}. {verdict}\n{_quoted(shown_response(row))}{remark}"
+            yield f"{number}. {describe_response(row)}"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return textwrap.indent(text or "\n", "  | ", lambda _: True).rstrip("\n")
 
 

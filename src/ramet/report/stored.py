@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +59,29 @@ class StoredRun:
     @cached_property
     def config(self) -> Config:
         return self.folder.trained_config()
+
+    @property
+    def fork_step(self) -> int | None:
+        """For a branch, the last step that it shares with its source."""
+        return int(self.info["branch"]["step"]) if "branch" in self.info else None
+
+    @cached_property
+    def source(self) -> "StoredRun | None":
+        """The run that a branch went on from, if that is where it was, or beside the branch."""
+        if self.fork_step is None:
+            return None
+        recorded, here = Path(self.info["branch"]["run"]), self.folder.path.resolve()
+        for path in (recorded, here.with_name(recorded.name)):
+            with suppress(UsageError, OSError):
+                run = None if path.resolve() == here else StoredRun.read(RunFolder(path))
+                if run and run._history(self.fork_step) == self._history(self.fork_step):
+                    return run
+        return None
+
+    def _history(self, last_step: int) -> list[float | None]:
+        """What tells the run from another that has since been trained in the same folder."""
+        columns = (self.columns.get(name, {}) for name in ("train/reward", "train/loss"))
+        return [column.get(step) for column in columns for step in range(last_step + 1)]
 
     @property
     def ended_early(self) -> bool:
