@@ -14,6 +14,7 @@ from ramet.check.findings import Findings
 from ramet.check.golds import check_golds
 from ramet.config import Config
 from ramet.config.load import flatten, load_config, recipe_names
+from ramet.deploy.as_model import with_model_folders
 from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
 from ramet.evaluation.saved import evaluate_saved
@@ -21,17 +22,19 @@ from ramet.launch.allocator import GivingMemoryBack
 from ramet.launch.process import torchrun_env
 from ramet.metrics.callbacks import Callback, check_callback
 from ramet.metrics.console import Display, duration
-from ramet.metrics.rollouts import add_prefix, paired_changes
+from ramet.metrics.rollouts import add_prefix
+from ramet.metrics.sharpening import paired_changes
 from ramet.report.result import Result, read_result
 from ramet.runs.atomic import write_atomic
+from ramet.runs.branch import find_branch
 from ramet.runs.folder import RunFolder, check_free, open_run_folder
-from ramet.runs.policies import SavedPolicy, find_policy
+from ramet.runs.policies import SavedPolicy, open_policy
 from ramet.runs.provenance import check_starting_model, code_hashes
 from ramet.trainer.correctness import GRADING_CODE
 from ramet.trainer.objects import SETTINGS, as_overrides, using_objects
 from ramet.trainer.resume import ResumeState, open_run
-from ramet.trainer.validate import resolve_config
-from ramet.types import BASE, ONLY_TASK, Stage
+from ramet.trainer.validate import resolve_config, with_absolute_paths
+from ramet.types import BASE, Stage
 from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
@@ -57,6 +60,7 @@ def train(
     loss: Any = None,
     callbacks: Sequence[Callback] = (),
     accept_changes: bool = False,
+    branch: Location | None = None,
 ) -> Result:
     """Trains a model, or resumes the run that is in the folder `out`.
 
@@ -82,6 +86,8 @@ def train(
         loss: A loss function of your own.
         callbacks: Instances of `Callback`.
         accept_changes: Resume even if settings, data or reward code differ from the checkpoint's.
+        branch: Another run's checkpoint, as RUN/checkpoints/step-N, to go on from in the new folder
+            `out`. A dict in `config` then holds only what differs from that run's settings.
 
     Returns:
         The run's folder, history and evaluations. Under torchrun, only rank 0 has them.
@@ -102,10 +108,34 @@ def train(
         check_callback(callback)
     with (
         Display().showing() as display,
-        using_objects(config, as_overrides(objects)) as settings,
+        _settings_to_train(config, as_overrides(objects), branch) as settings,
         GivingMemoryBack(),
     ):
         return read_result(_train(settings, display, callbacks, accept_changes))
+
+
+@contextmanager
+def _settings_to_train(
+    config: Config | Mapping[str, Any] | Location,
+    objects: Mapping[str, Any],
+    checkpoint: Location | None,
+) -> Iterator[Config]:
+    """With a checkpoint, the folder of the branch is made too."""
+    if checkpoint is None:
+        with using_objects(config, objects) as settings:
+            yield settings
+        return
+    if isinstance(config, Mapping):
+        branch = find_branch(checkpoint, config.get("out"))
+        objects = flatten(config) | dict(objects)
+        config = branch.settings()
+    else:
+        branch = find_branch(checkpoint, load_config(config).out)
+    with (
+        using_objects(config, objects) as settings,
+        branch.forked(with_absolute_paths(with_model_folders(settings))),
+    ):
+        yield settings
 
 
 def _train(
@@ -131,7 +161,7 @@ def _train(
 def _opened(config: Config, accept_changes: bool) -> Iterator[ResumeState]:
     """A run whose settings, data and folder have been checked."""
     with (
-        resolve_config(config, training=True) as resolved,
+        resolve_config(with_model_folders(config), training=True) as resolved,
         open_run(resolved, accept_changes=accept_changes) as run,
     ):
         yield run
@@ -152,7 +182,7 @@ def evaluate(
     A run does not store the objects that it was given, so give them here again.
 
     Args:
-        config: A run's folder, a file of saved responses, or settings that name a model.
+        config: A run or a checkpoint, a file of saved responses, or settings that name a model.
         overrides: Settings that replace those, by nested or dotted keys.
         step: The run's checkpoint to evaluate. By default it is the final model or, if the run has
             not finished, its newest checkpoint.
@@ -174,7 +204,7 @@ def evaluate(
             )
         with using_objects(source, changes) as settings, GivingMemoryBack():
             check_chosen(settings, only, changes)
-            return _evaluate(settings, saved, only, display, base=base)
+            return _evaluate(with_model_folders(settings), saved, only, display, base=base)
 
 
 def _evaluation_source(
@@ -241,18 +271,11 @@ def _save_evaluation(config: Config, stages: list[Stage], folder: RunFolder | No
     if len(stages) > 1:
         metrics |= add_prefix("base", stages[0].metrics)
         ks, first_k = config.eval.ks(), config.eval.subsets == "first"
-        for task in config.tasks or [ONLY_TASK]:
-            before, after = (_of_task(stage, task) for stage in stages)
-            changes = paired_changes(before, after, ks, first_k=first_k)
-            metrics |= add_prefix("change", add_prefix(task, changes))
+        metrics |= add_prefix("change", paired_changes(stages[0], stages[1], ks, first_k=first_k))
     if folder is not None:
         folder.write_config(config)
         folder.append_metrics(metrics)
     return Result(folder.path if folder else None, metrics, stages, [metrics])
-
-
-def _of_task(stage: Stage, task: str) -> Stage:
-    return replace(stage, rollouts=[r for r in stage.rollouts if task in (ONLY_TASK, r["task"])])
 
 
 def export(
@@ -267,7 +290,7 @@ def export(
     """Writes a run's policy as a model that stock transformers loads, with a model card.
 
     Args:
-        run: The run's folder. The run need not have finished.
+        run: The run's folder, or a checkpoint's. The run need not have finished.
         out: A new folder, which is returned.
         step: The checkpoint to export. By default it is the final model, or the newest checkpoint.
         best: Export the policy that `checkpoint.best` kept.
@@ -278,7 +301,7 @@ def export(
         >>> ramet.export("runs/mine", "my-model", merge=True, dtype="bf16")  # doctest: +SKIP
     """
     with Display().showing(), GivingMemoryBack():
-        saved, path = find_policy(open_run_folder(run), step, best=best), Path(out).expanduser()
+        saved, path = open_policy(run, step, best=best), Path(out).expanduser()
         check_free(path)
         from ramet.deploy.export import export_policy
 

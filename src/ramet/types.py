@@ -27,6 +27,8 @@ ONLY_TASK = ""
 MAIN_SET = ""
 """The name of the task's own evaluation set, beside those of eval.sets."""
 
+GREEDY = 0.0
+"""The temperature at which the likeliest token is always taken."""
 DEFAULT_FAMILY = "default"
 UNCATEGORISED = "(none)"
 """What the problems without a category are called, where others have one."""
@@ -101,6 +103,8 @@ class GroupRequest:
     """The problem's place among those that it was drawn from."""
     progress: tuple[int, int] = (0, 0)
     """How many steps are done when it is generated, and how many the run has."""
+    temperature: float | None = None
+    """In place of the worker's own. At `GREEDY` the group has one response."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -390,3 +394,5 @@ class Stage:
     """Without a prefix: `pass@1`, `max@4`, `SET/pass@1` and so on."""
     rollouts: list[dict[str, Any]] = field(repr=False)
     """The rollouts of the held-out problems, as in the files under `rollouts/`."""
+    by_temperature: dict[float, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
+    """The same at `GREEDY`, and at each of eval.temperatures."""

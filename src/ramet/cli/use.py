@@ -8,11 +8,12 @@ from ramet import api
 from ramet.cli.overrides import at_most_one, parse_flags
 from ramet.config import Config
 from ramet.config.load import load_config
+from ramet.deploy.as_model import with_model_folders
 from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
 from ramet.metrics.console import Display
 from ramet.metrics.summary import print_summary
-from ramet.runs.policies import SavedPolicy
+from ramet.runs.policies import SavedPolicy, is_run_or_checkpoint
 
 POLICY_OPTIONS = {
     "--step N": "A checkpoint's step. By default: the final model, or else the newest checkpoint.",
@@ -35,8 +36,8 @@ def evaluate(options: argparse.Namespace, arguments: list[str]) -> None:
 
     It evaluates a run's model with that run's settings, even if the run is unfinished, or the model
     given by --model. FILE holds saved responses, and needs no model: a run's rollouts, or rows as
-    for `ramet grade`. With --out, the metrics and responses are saved there. Settings for training
-    have no effect.
+    for `ramet grade`. With --out, the metrics and responses are saved there. To see whether
+    training did more than a lower temperature would, add --base --eval.temperatures 0.3,0.7.
     """
     positional, overrides = parse_flags(arguments)
     source = at_most_one(positional)
@@ -85,8 +86,8 @@ def run_or_model(
     if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
         raise UsageError(f"Give a run folder or a model: ramet {command} RUN.")
     settings, saved = load_config({"model": source, **for_model}), None
-    if Path(source, "run.json").is_file() or options.best or options.step is not None:
+    if is_run_or_checkpoint(source) or options.best or options.step is not None:
         settings, saved = settings_of_run(source, overrides, options.step, best=options.best)
-    config = load_config(settings, overrides)
+    config = with_model_folders(load_config(settings, overrides))
     check_chosen(config, options.task, overrides)
     return Path(source).resolve().name, config, saved

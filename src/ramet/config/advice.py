@@ -72,6 +72,7 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         for task in tasks
     )
     mode, objective = config.prompting.mode, config.curriculum.objective
+    by_category = config.curriculum.is_by_category()
     is_async = config.cluster.mode == "async"
     has_loss = algorithm.policy_weight or teacher.loss == "sampled"
     reworded = config.eval.families or DEFAULT_FAMILY in config.prompting.families
@@ -103,9 +104,11 @@ def _unused(config: Config, algorithm: Algorithm) -> set[str]:
         "prompting.use prompting.signal prompting.decay": mode != "off",
         "prompting.prior_successes prompting.prior_rollouts": mode != "off",
         "prompting.temperature": mode == "adaptive",
-        "curriculum.temperature curriculum.rate curriculum.floor": objective != "off",
-        "curriculum.shares": objective != "off",
-        "curriculum.draw curriculum.undrawn curriculum.uncategorised": objective != "off",
+        "curriculum.temperature curriculum.rate curriculum.floor": by_category,
+        "curriculum.shares": by_category,
+        "curriculum.draw curriculum.undrawn curriculum.uncategorised": by_category,
+        "curriculum.target curriculum.candidates": objective == "difficulty",
+        "curriculum.decay curriculum.pass_rate": objective == "difficulty",
         "curriculum.first_signal": objective == "progress",
     }
     unused = {key for keys, is_used in used.items() if not is_used for key in keys.split()}

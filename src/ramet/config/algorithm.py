@@ -222,11 +222,12 @@ class PromptingConfig(Section):
 
 
 class CurriculumConfig(Section):
-    """Which category of problem each prompt is drawn from."""
+    """Which problems the prompts are drawn from."""
 
-    objective: Literal["off"] | Objective = "off"
-    """off: every problem once an epoch. Otherwise categories are favoured by their mean absolute
-    advantage, or by the progress of their mean reward."""
+    objective: Literal["off", "difficulty"] | Objective = "off"
+    """off: every problem once an epoch. difficulty: the problems that are solved about half of the
+    time. advantage and progress favour categories, by their mean absolute advantage or by the
+    progress of their mean reward."""
     category: Location = "auto"
     """The column, or dotted path, that gives a problem's category, for the reported scores too.
     auto: the task's own, or in verl's rows the class C1 to C9."""
@@ -248,8 +249,20 @@ class CurriculumConfig(Section):
     """A category that was not drawn keeps its Q, or has it decay toward 0."""
     uncategorised: Uncategorised = "share"
     """Problems without a category are drawn at their share of the data, or are one more arm."""
+    target: Proportion = 0.5
+    """difficulty: the pass rate that is sought."""
+    candidates: Count = 8
+    """difficulty: among how many problems each prompt is chosen."""
+    decay: Proportion = 0.5
+    """difficulty: what a problem's counts are multiplied by when it is tried again."""
+    pass_rate: Location = "auto"
+    """difficulty: the column of pass rates to start from, or none. auto: those that `ramet sample`
+    has written, if the rows have any."""
     sampler: Annotated[str, CODE] = ""
     """A ramet.Sampler of your own, as file.py:MySampler, which then draws the problems."""
+
+    def is_by_category(self) -> bool:
+        return self.objective not in ("off", "difficulty")
 
     @model_validator(mode="after")
     def _one_sampler(self) -> Self:

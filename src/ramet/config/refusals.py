@@ -70,6 +70,11 @@ def _check_supervised(config: Config, algorithm: Algorithm) -> None:
             "sft samples nothing, so there is no entropy to hold at algorithm.entropy_target. "
             "Leave it out, or give a fixed bonus in algorithm.entropy."
         )
+    if config.curriculum.objective == "difficulty":
+        raise UsageError(
+            "sft samples nothing, so it sees no pass rates. Set curriculum.objective to off, and "
+            "choose the problems with `ramet sample --pass-rate`."
+        )
     if config.cluster.mode == "async":
         raise UsageError("sft samples nothing for rollout workers. Set cluster.mode to sync.")
 

@@ -26,6 +26,7 @@ from ramet.config.fields import (
 )
 from ramet.config.judge import JUDGE
 from ramet.config.limits import STEP_ROLLOUTS
+from ramet.types import GREEDY
 
 MAX_PUZZLE_NUMBERS = 6
 DEFAULT_SECONDS = 60.0
@@ -233,7 +234,11 @@ class EvalConfig(Section):
     """Whether an @k metric is the mean over all subsets of k samples, or is of the first k alone,
     which has the same expectation and more noise."""
     temperature: NonNegative = 1.0
-    """The sampling temperature; 0 is greedy."""
+    """The sampling temperature; 0 is greedy. Give several in eval.temperatures."""
+    temperatures: Annotated[list[NonNegative], OneOrMore, FREE] = []
+    """Further temperatures, for `ramet eval` and for a run's first and last evaluation."""
+    greedy: Annotated[bool, FREE] = True
+    """Whether those evaluations also take one greedy response to each problem, for eval/greedy."""
     top_p: Share = 1.0
     """As rollout.top_p."""
     max_tokens: Length | Auto = "auto"
@@ -245,6 +250,9 @@ class EvalConfig(Section):
     file.py:name. auto: the task's, which is mostly the first words of the reasoning."""
     responses: Annotated[str, BeforeValidator(path_as_text), PATH] = ""
     """For `ramet eval`: a file of saved responses to evaluate, in place of a model."""
+
+    def further_temperatures(self) -> list[float]:
+        return sorted({*self.temperatures, *([GREEDY] if self.greedy else [])})
 
     def ks(self, samples: int | None = None) -> list[int]:
         samples = samples or self.samples

@@ -17,6 +17,7 @@ from ramet.config.algorithm import CurriculumConfig, PromptingConfig
 from ramet.curriculum.bandit import PromptBandit, RoundRobin
 from ramet.curriculum.base import Outcome, Sampler, ShuffledSampler
 from ramet.curriculum.curriculum import Curriculum
+from ramet.curriculum.difficulty import DifficultySampler
 from ramet.curriculum.task_mix import TaskMix
 from ramet.errors import UsageError
 from ramet.execution.user_code import load_object, wrap_user_errors
@@ -130,7 +131,7 @@ def _build_row_sampler(
 ) -> tuple[str | None, Sampler]:
     """The sampler of problems, with the name of its state in a checkpoint if it has one."""
     arms, tasks = [_arm(config, problem) for problem in problems], [p.task for p in problems]
-    is_equal = config.shares == "equal" and config.objective != "off"
+    is_equal = config.shares == "equal" and config.is_by_category()
     if (config.sampler or is_equal) and len(set(weights.values()) - {0}) > 1:
         setting = SETTING if config.sampler else "curriculum.shares"
         raise UsageError(
@@ -138,7 +139,9 @@ def _build_row_sampler(
         )
     if config.sampler:
         return "own", UserSampler(config.sampler, problems, arms, seed)
-    if config.objective != "off":
+    if config.objective == "difficulty":
+        return "difficulty", DifficultySampler(problems, config, seed, weights)
+    if config.is_by_category():
         settings, counts = config.model_dump(exclude={"category", "sampler"}), Counter(tasks)
         sizes = [weights[task] / counts[task] for task in tasks] if weights else None
         return "curriculum", Curriculum(arms, seed=seed, sizes=sizes, **settings)
@@ -166,7 +169,7 @@ def warn_about_categories(
     config: CurriculumConfig, train: Sequence[Problem], evaluated: Collection[Problem]
 ) -> None:
     """Says what the curriculum will do with categories that leave it little to choose from."""
-    if config.objective == "off":
+    if not config.is_by_category():
         return
     arms = {_arm(config, problem) for problem in train}
     lacking = [problem.id for problem in train if _arm(config, problem) is None]
@@ -174,7 +177,8 @@ def warn_about_categories(
         what = "no category" if lacking else f"the category {_arm(config, train[0])!r}"
         log.warning(
             f"Every training problem has {what}, so the curriculum has nothing to choose between "
-            "and draws them evenly. Name a column in curriculum.category."
+            "and draws them evenly. Name a column in curriculum.category, or choose by problem "
+            "with the objective difficulty."
         )
     elif lacking:
         log.warning(

@@ -5,18 +5,37 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
+from typing import Any
 
 from torch import Tensor
 
 from ramet.config.task import MEAN, EvalConfig
 from ramet.data.splits import Datasets
 from ramet.metrics.console import Display, duration
-from ramet.metrics.rollouts import add_prefix, by_origin, eval_metrics, weighted_means, with_means
+from ramet.metrics.rollouts import (
+    add_prefix,
+    by_origin,
+    eval_metrics,
+    greedy_metrics,
+    temperature_name,
+    weighted_means,
+    with_means,
+)
 from ramet.rewards.records import rollout_rows
 from ramet.rollout.mix import Mix
 from ramet.rollout.worker import RolloutWorker, collect
 from ramet.runs.folder import RunFolder
-from ramet.types import DEFAULT_FAMILY, MAIN_SET, Group, GroupRequest, Metrics, Stage, Stream
+from ramet.types import (
+    DEFAULT_FAMILY,
+    GREEDY,
+    MAIN_SET,
+    Group,
+    GroupRequest,
+    Metrics,
+    Stage,
+    Stream,
+)
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +100,35 @@ class Evaluator:
             log.info("The weighted mean of the tasks: %s", self._describe(means))
         rows = [row for label in held_out for row in rollout_rows(self._latest.get(label, []))]
         return Stage(name, metrics | add_prefix(MEAN, means), rows)
+
+    def at_further_temperatures(self, stage: Stage, folder: RunFolder | None, file: str) -> Stage:
+        """The evaluation that has just been made, with `greedy` and eval.temperatures added."""
+        metrics, by_temperature = dict(stage.metrics), dict[float, list[dict[str, Any]]]()
+        for temperature, label in product(self.config.further_temperatures(), self.data.sets):
+            key = f"{label}/{temperature_name(temperature)}".removeprefix("/")
+            requests = [replace(g.request, temperature=temperature) for g in self._latest[label]]
+            if temperature != GREEDY:
+                groups, figures = self._evaluate(stage.name, key, requests)
+                metrics |= add_prefix(key, figures)
+            elif f"{label}/correct".removeprefix("/") in metrics:
+                groups = self._greedy(label, requests)
+                metrics |= add_prefix(label, greedy_metrics(groups))
+            else:
+                continue
+            rows = list(rollout_rows(groups))
+            if folder is not None:
+                folder.write_rollouts(file, rows, key)
+            if label in (self.task_weights or [MAIN_SET]):
+                by_temperature.setdefault(temperature, []).extend(rows)
+        metrics |= add_prefix(MEAN, weighted_means(metrics, self.task_weights))
+        return replace(stage, metrics=metrics, by_temperature=by_temperature)
+
+    def _greedy(self, label: str, requests: Sequence[GroupRequest]) -> list[Group]:
+        """A reward that needs several responses may fail on one, which must not end the run."""
+        if self.config.temperature == GREEDY:
+            return [replace(g, rollouts=g.rollouts[:1]) for g in self._latest[label]]
+        with self.display.phase(f"Decoding greedily {label}".strip()):
+            return self.mix.settle(collect(self.worker, requests))
 
     def _evaluate(
         self, name: str, label: str, requests: Sequence[GroupRequest]

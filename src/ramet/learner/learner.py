@@ -1,7 +1,7 @@
 """The one update step. What it computes is decided by its parts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -82,10 +82,14 @@ class Learner:
             if workers.rank == 0:
                 save_whole(whole, folder / name)
 
-    def restore(self, folder: Path) -> None:
-        """From what `save` wrote, on any number of ranks."""
+    def restore(self, folder: Path, missing: Collection[str] = ()) -> None:
+        """From what `save` wrote, on any number of ranks. The `missing` parts start afresh."""
         for name, part in self._saved().items():
-            part.load(self._read(folder / name))
+            if name not in missing:
+                part.load(self._read(folder / name))
+        for component in self.components:
+            if component.saved().keys() & missing:
+                component.restart()
 
     def start_from(self, folder: Path) -> None:
         """Takes a checkpoint's weights as those of step 0, as if a warm start had just ended."""

@@ -8,7 +8,7 @@ from operator import itemgetter
 from statistics import fmean, pstdev
 
 from ramet.config.task import MEAN
-from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, paired_interval, pass_at_k
+from ramet.metrics.estimators import clusters_at_k, interval, max_at_k, pass_at_k
 from ramet.types import (
     MAIN_SET,
     UNCATEGORISED,
@@ -16,7 +16,6 @@ from ramet.types import (
     Metrics,
     Rollout,
     Row,
-    Stage,
     Trajectory,
     group_by,
 )
@@ -147,7 +146,7 @@ def weighted_means(metrics: Metrics, weights: Mapping[str, float]) -> Metrics:
     return {
         name: fmean([each[name] for each in scores.values()], [weights[task] for task in scores])
         for name in shared
-        if name == "reward" or name.startswith(("pass@", "max@"))
+        if name in ("reward", "greedy") or name.startswith(("pass@", "max@"))
     }
 
 
@@ -159,17 +158,16 @@ def with_means(metrics: Metrics, weights: Mapping[str, float], stage: str = "") 
     return others | add_prefix(prefix, means)
 
 
-def paired_changes(before: Stage, after: Stage, ks: Sequence[int], *, first_k: bool) -> Metrics:
-    """The change in each pass@k on the same problems, with a 95% interval paired by problem."""
-    stages = split_groups(before.rollouts), split_groups(after.rollouts)
-    metrics: Metrics = {}
-    for k in ks:
-        old, new = (problem_scores(groups, "pass", k, first_k=first_k) for groups in stages)
-        if differences := [new[problem] - old[problem] for problem in new if problem in old]:
-            low, high = paired_interval(differences)
-            metrics[f"pass@{k}"] = fmean(differences)
-            metrics |= {f"pass_low@{k}": low, f"pass_high@{k}": high}
-    return metrics
+def greedy_metrics(groups: Sequence[Group]) -> Metrics:
+    """The share of the problems that a greedy response solves, with its interval."""
+    scores = [*problem_scores(map(_as_saved, _graded(groups)), "pass", 1).values()]
+    names = ["greedy", *interval_names("greedy")]
+    return dict(zip(names, (fmean(scores), *interval(scores)), strict=True)) if scores else {}
+
+
+def temperature_name(temperature: float) -> str:
+    """Where the metrics and the rollouts at a further temperature are, below those of their set."""
+    return f"temperature/{temperature:g}"
 
 
 def split_groups(rows: Iterable[Row]) -> list[SavedGroup]:
@@ -286,7 +284,9 @@ def trained_origins(names: Iterable[str]) -> list[str]:
 
 
 def interval_names(name: str) -> list[str]:
-    """The metrics that are the low and the high end of a pass@k. Others have neither."""
+    """The metrics that are the two ends of a pass@k or of `greedy`. Others have neither."""
+    if re.fullmatch("(?!.*reward/)(.*/)?greedy", name):
+        return [f"{name}_low", f"{name}_high"]
     start, is_pass, k = name.rpartition("pass@")
     return [f"{start}pass_{end}@{k}" for end in ("low", "high") if is_pass and k.isdecimal()]
 
@@ -299,3 +299,7 @@ def strip_prefix(prefix: str, metrics: Metrics) -> Metrics:
     """The inverse of `add_prefix`."""
     start = f"{prefix}/"
     return {name[len(start) :]: value for name, value in metrics.items() if name.startswith(start)}
+
+
+def without_evaluation(row: Metrics) -> Metrics:
+    return {key: value for key, value in row.items() if not key.startswith(("base/", "eval/"))}

@@ -12,6 +12,7 @@ from rich.table import Table
 from ramet.config.task import MEAN
 from ramet.metrics.console import escape_control
 from ramet.metrics.rollouts import DIVERSITY, interval_names, strip_prefix
+from ramet.metrics.sharpening import describe_sharpening
 from ramet.rewards.records import shown_response
 from ramet.types import SAVED, Metrics, Stage, group_by
 
@@ -24,6 +25,8 @@ def print_summary(stages: Sequence[Stage], metrics: Metrics, out: Path | None) -
     console = _console()
     for title, (header, *rows) in score_tables(stages, metrics).items():
         console.print("", title, _table(header, rows), sep="\n")
+    for paragraph in describe_sharpening(stages):
+        console.print("", escape_control(paragraph), sep="\n")
     if stages and stages[-1].rollouts:
         for line in _responses(stages):
             console.print(line, soft_wrap=True)
@@ -89,14 +92,16 @@ def _labels(metrics: Metrics, prefix: str) -> dict[str, str]:
     names = [name for kind in ("pass@", "max@") for name in logged if name.startswith(kind)]
     headline = "pass@1" if any(name.startswith("pass@") for name in names) else "reward"
     most = max((int(name.partition("@")[2]) for name in names), default=1)
+    if "greedy" in logged:
+        names.insert(sum(name.startswith("pass@") for name in names), "greedy")
     names += [name for kind in DIVERSITY if (name := f"{kind}@{most}") in logged]
     names += [name for name in ("reward", "valid", "truncated", "turns") if name in logged]
     names += [name for name in ("ungraded", "timeouts", "failures") if metrics.get(prefix + name)]
     names.sort(key=lambda name: name != headline)
     labels = {prefix + name: name for name in names}
     for name in logged:
-        if match := re.fullmatch(f"family/([^/]+)/({headline}|pass@{most})", name):
-            labels[prefix + name] = f"{match[2]}, family {match[1]}"
+        if match := re.fullmatch(f"(family|temperature)/([^/]+)/({headline}|pass@{most})", name):
+            labels[prefix + name] = f"{match[3]}, {match[1]} {match[2]}"
     categories = [m for name in logged if (m := re.fullmatch("(?s)(category/(.+))/problems", name))]
     for match in categories if 1 < len(categories) <= SHOWN_CATEGORIES else ():
         label = f"{headline}, {_printable(match[2])} (n={metrics[prefix + match[0]]:.0f})"

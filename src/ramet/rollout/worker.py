@@ -1,7 +1,7 @@
 """Where the loop gets its graded groups from."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -19,7 +19,7 @@ from ramet.rollout.mix import Mix
 from ramet.rollout.quota import Quota
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.replies import GroupReplies, ReplyLog
-from ramet.types import Group, GroupRequest, GroupSampling, Rollout, Stream, Trajectory
+from ramet.types import GREEDY, Group, GroupRequest, GroupSampling, Rollout, Stream, Trajectory
 
 
 class RolloutWorker(Protocol):
@@ -77,11 +77,11 @@ class LocalRolloutWorker:
         self.engine.update_weights(weights.items())
 
     def submit(self, requests: Sequence[GroupRequest], saved: GroupReplies) -> None:
-        size = self.sampling.samples
         first_id = max(self._group_of, default=-1) + 1
         for request in requests:
             task, renderer = self.mix[request.problem.task], self.renderers[request.problem.task]
             state = GroupState(request, renderer, task.environments, self.seed)
+            size = 1 if request.temperature == GREEDY else self.sampling.samples
             replies = dict(enumerate(saved.get(request.number, ())))
             logs = [ReplyLog(replies.get(index, ())) for index in range(size)]
             self.open[request.number] = group = OpenGroup(state, first_id, logs)
@@ -131,6 +131,8 @@ class LocalRolloutWorker:
     def sampling_params(self, request: GroupRequest, index: int) -> SamplingParams:
         """For one of a group's samples."""
         sampling = self.sampling
+        if request.temperature is not None:
+            sampling = replace(sampling, temperature=request.temperature)
         return SamplingParams(
             sampling.max_tokens,
             (self.seed, request.stream, request.number, index),
@@ -146,7 +148,7 @@ class LocalRolloutWorker:
         group.ended[index] = GradeRequest(
             request.problem, trajectory, request.progress, is_evaluation
         )
-        grader, size = self.mix[request.problem.task].grader, self.sampling.samples
+        grader, size = self.mix[request.problem.task].grader, len(group.logs)
         if len(group.ended) == size:
             self.ended.add(request.number)
         if not grader.needs_groups:

@@ -26,7 +26,7 @@ from ramet.errors import StorageError, UsageError, first_line
 log = logging.getLogger(__name__)
 
 MANIFEST = ".ramet-files.json"
-_DEPENDANTS = ".ramet-needed-by"
+DEPENDANTS = ".ramet-needed-by"
 STATE, CHECKSUMS = "state.json", "checksums.json"
 """The files that every checkpoint has."""
 MODEL_WEIGHTS = (
@@ -123,12 +123,12 @@ def add_dependant(folder: Path, run: Path) -> None:
     """Notes in a model's folder that a run or adapter needs it. Without a manifest, it is safe."""
     if (folder / MANIFEST).is_file() and run.resolve() not in dependants(folder):
         with suppress(OSError):  # What cannot be written in cannot be replaced either.
-            append(folder / _DEPENDANTS, os.path.relpath(run.resolve(), folder.resolve()) + "\n")
+            append(folder / DEPENDANTS, os.path.relpath(run.resolve(), folder.resolve()) + "\n")
 
 
 def dependants(folder: Path) -> list[Path]:
     """The runs and adapters that started from the model in this folder, and are still there."""
-    file = folder / _DEPENDANTS
+    file = folder / DEPENDANTS
     lines = file.read_text(encoding="utf-8").splitlines() if file.is_file() else []
     return [run for line in lines if (run := (folder / line).resolve()).is_dir()]
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,8 +49,20 @@ class Position:
     def name(self) -> str:
         return f"{'step' if self.in_rl else 'warm'}-{self.number}"
 
+    @classmethod
+    def from_name(cls, name: str) -> "Position | None":
+        match = re.fullmatch(r"(warm|step)-(0|[1-9]\d*)", name)
+        return cls(match[1] == "step", int(match[2])) if match else None
+
     def __str__(self) -> str:
         return f"step {self.number}" if self.in_rl else f"update {self.number} of the warm start"
+
+
+def split_checkpoint_path(path: str | os.PathLike[str]) -> tuple[RunFolder, Position] | None:
+    """The run and the position in RUN/checkpoints/step-N. Neither need exist."""
+    folder = Path(os.path.abspath(os.path.expanduser(path)))
+    run, position = RunFolder(folder.parent.parent), Position.from_name(folder.name)
+    return (run, position) if position and folder.parent == run.checkpoints else None
 
 
 class Checkpoints:
@@ -77,14 +90,13 @@ class Checkpoints:
             )
         return None
 
-    def find(self, step: int | None) -> tuple[Position, Path]:
+    def find(self, step: int | Position | None) -> tuple[Position, Path]:
         """A step's checkpoint, or the newest. It changes nothing, so the run may be going on."""
-        saved = self._positions()
-        wanted = [at for at in saved if step is None or at == Position(True, step)]
+        position = Position(True, step) if isinstance(step, int) else step
+        wanted = [at for at in self._positions() if position in (None, at)]
         if not wanted:
-            listed = f"It has: {', '.join(map(str, saved))}." if saved else "It has none."
-            which = "" if step is None else f" of step {step}"
-            raise UsageError(f"{self._folder.parent} has no checkpoint{which}. {listed}")
+            which = "" if position is None else f" of {position}"
+            raise UsageError(f"{self._folder.parent} has no checkpoint{which}. {self.listing()}")
         path = self._folder / wanted[-1].name
         if fault := _damage(path):
             raise UsageError(f"The checkpoint {path} is damaged: {fault}. Choose another --step.")
@@ -94,6 +106,10 @@ class Checkpoints:
         """The steps of RL that have a checkpoint, from the oldest."""
         return [position.number for position in self._positions() if position.in_rl]
 
+    def listing(self) -> str:
+        saved = self._positions()
+        return f"It has: {', '.join(map(str, saved))}." if saved else "It has none."
+
     def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
         with replace_folder(self._folder / position.name) as path:
             learner.save(path)
@@ -102,19 +118,27 @@ class Checkpoints:
             (path / CHECKSUMS).write_text(json.dumps(checksums(path)), encoding="utf-8")
         self.prune(position)
 
-    def restore(self, position: Position, learner: "Learner") -> dict[str, Any]:
-        """Loads the tensors into the learner, and returns the rest."""
+    def restore(
+        self, position: Position, learner: "Learner", *, is_fork: bool = False
+    ) -> dict[str, Any]:
+        """Loads the tensors into the learner, and returns the rest.
+
+        A branch may need a part that its source had not, such as the reference of a KL penalty.
+        """
         from ramet.models.device import is_out_of_memory
 
         path = self._folder / position.name
         saved = {entry.stem for entry in path.iterdir()}
-        if name := next((name for name in learner.state_dict() if name not in saved), None):
+        missing = [name for name in learner.state_dict() if name not in saved]
+        if missing and not is_fork:
             raise UsageError(
-                f"The checkpoint {path} has no {name}, which these settings need. Start a new run "
-                "with --out, and if you like from this one's model, with --model."
+                f"The checkpoint {path} has no {missing[0]}, which these settings need. Go on from "
+                "it in a new folder, with --branch and --out."
             )
+        if missing:
+            log.info("New in this branch, and so begun at %s: %s.", position, ", ".join(missing))
         try:
-            learner.restore(path)
+            learner.restore(path, missing)
             state: dict[str, Any] = json.loads((path / STATE).read_text(encoding="utf-8"))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             if is_out_of_memory(error):
@@ -150,8 +174,7 @@ class Checkpoints:
     def _positions(self) -> list[Position]:
         """A folder with neither of these files holds only what the user has put there."""
         files = (file for name in (STATE, CHECKSUMS) for file in self._folder.glob(f"*/{name}"))
-        names = (re.fullmatch(r"(warm|step)-(0|[1-9]\d*)", file.parent.name) for file in files)
-        return sorted({Position(match[1] == "step", int(match[2])) for match in names if match})
+        return sorted(filter(None, {Position.from_name(file.parent.name) for file in files}))
 
 
 def _damage(path: Path) -> str | None:

@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from ramet.config import Config
 from ramet.config.load import load_config, to_toml
 from ramet.config.run import SCRATCH
 from ramet.errors import UsageError
-from ramet.metrics.rollouts import strip_prefix, with_means
+from ramet.metrics.rollouts import strip_prefix, with_means, without_evaluation
 from ramet.runs.atomic import append, recover, remove, write_atomic
 from ramet.runs.migrate import as_begun, upgrade_info
 from ramet.types import BASE, WARM, Metrics, Stage
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 FORMAT = 3
 """runs/migrate.py has all that the earlier ones need."""
 _CORRECTNESS = re.compile(
-    r"(.*/)?(pass(_low|_high|_gain)?@\d+|correct|(correct_clusters|solutions)@\d+)"
+    r"(.*/)?(pass(_low|_high|_gain)?@\d+|correct|greedy(_low|_high)?|(correct_clusters|solutions)@\d+)"
 )
 _ROLLOUTS = re.compile(r"(?:train|eval)-(0|[1-9]\d*)|base")
 STUDY_MANIFEST = "study.json"
@@ -96,20 +98,26 @@ class RunFolder:
         tasks = self.trained_config().tasks
         return [row for task in ("", *tasks) for row in self.rollouts(name, task)]
 
+    def rollouts_by_temperature(self, name: str) -> dict[float, list[dict[str, Any]]]:
+        """The same for greedy decoding, which is 0, and for each of eval.temperatures."""
+        by_temperature: dict[float, list[dict[str, Any]]] = {}
+        for task in ("", *self.trained_config().tasks):
+            for path in sorted((self._rollouts / task).glob(f"temperature/[0-9]*/{name}.jsonl")):
+                by_temperature.setdefault(float(path.parent.name), []).extend(read_lines(path))
+        return by_temperature
+
     def stages(self) -> list[Stage]:
         """The first and last evaluations. They are read back, so a resumed run has them all."""
-        rows = self.metrics() or [{"step": 0}]
-        first = {} if rows[0]["step"] else rows[0]
-        last = next((row for row in reversed(rows) if strip_prefix("eval", row)), first)
-        stages = [
-            (BASE, strip_prefix("base", first), "base"),
-            (WARM if "time/warmstart" in first else BASE, strip_prefix("eval", first), "eval-0"),
-        ]
-        if step := last.get("step"):
-            name = f"step {step}" if "train/loss/sft" in last else f"RL step {step}"
-            stages.append((name, strip_prefix("eval", last), f"eval-{step}"))
+        rows = self.metrics()
+        evaluated = [row for row in rows if strip_prefix("eval", row)]
+        stages = [(BASE, strip_prefix("base", row), "base") for row in rows[:1]]
+        for row in evaluated[:1] + evaluated[1:][-1:]:
+            name = WARM if "time/warmstart" in row else BASE
+            if step := row["step"]:
+                name = f"step {step}" if "train/loss/sft" in row else f"RL step {step}"
+            stages.append((name, strip_prefix("eval", row), f"eval-{step}"))
         return [
-            Stage(name, scores, self.rollouts_of_tasks(file))
+            Stage(name, scores, self.rollouts_of_tasks(file), self.rollouts_by_temperature(file))
             for name, scores, file in stages
             if scores
         ]
@@ -128,6 +136,23 @@ class RunFolder:
             key: value for row in other.metrics() for key, value in row.items() if key != "step"
         }
 
+    def copy_history(self, other: "RunFolder", step: int) -> None:
+        """Copies another run's metrics and responses up to this step."""
+        rows = [row for row in other.metrics() if row.get("step") in range(step + 1)]
+        write_atomic(self._metrics, to_lines(rows))
+        for path, number in other._rollout_files().items():
+            if number <= step:
+                copy = self._rollouts / path.relative_to(other._rollouts)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+
+    def forget_evaluations(self) -> None:
+        write_atomic(self._metrics, to_lines(map(without_evaluation, self.metrics())))
+        for path in self._rollout_files():
+            if not path.name.startswith("train-"):
+                path.unlink()
+        remove(self.best)
+
     def write_rollouts(
         self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""
     ) -> None:
@@ -144,7 +169,7 @@ class RunFolder:
         )
         write_atomic(self._metrics, to_lines(rows))
         for path in self._rollout_files():
-            if path.parent.name not in kept_sets:
+            if path.relative_to(self._rollouts).parts[0] not in kept_sets:
                 saved = (
                     row if task and row["task"] != task else row | {"correct": None}
                     for row in read_lines(path)
@@ -177,8 +202,8 @@ class RunFolder:
         """With their steps. Any other name or folder in `rollouts/` is the user's."""
         config = self.config()
         subsets = ["", *config.tasks, *config.eval.sets]
-        paths = [path for name in subsets for path in (self._rollouts / name).glob("*.jsonl")]
-        paths += (p for name in subsets for p in (self._rollouts / name).glob("family/*/*.jsonl"))
+        patterns = product(subsets, ("*.jsonl", "family/*/*.jsonl", "temperature/*/*.jsonl"))
+        paths = [path for name, files in patterns for path in (self._rollouts / name).glob(files)]
         matches = {path: _ROLLOUTS.fullmatch(path.stem) for path in paths}
         return {path: int(match[1] or 0) for path, match in matches.items() if match}
 

@@ -2,14 +2,15 @@
 
 import json
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.errors import UsageError
-from ramet.runs.checkpoint import Checkpoints
-from ramet.runs.folder import RunFolder
+from ramet.runs.checkpoint import Checkpoints, Position, split_checkpoint_path
+from ramet.runs.folder import RunFolder, open_run_folder
 from ramet.runs.lineage import (
     check_adapter_base,
     model_history,
@@ -52,7 +53,26 @@ class SavedPolicy:
         write_model_lineage(folder, history.trained_on, base)
 
 
-def find_policy(run: RunFolder, step: int | None = None, *, best: bool = False) -> SavedPolicy:
+def is_run_or_checkpoint(path: str | os.PathLike[str]) -> bool:
+    run, _ = split_checkpoint_path(path) or (RunFolder(Path(path).expanduser()), None)
+    return (run.path / "run.json").is_file()
+
+
+def open_policy(
+    path: str | os.PathLike[str], step: int | None = None, *, best: bool = False
+) -> SavedPolicy:
+    """From the folder of a run, or of one of its checkpoints."""
+    parts = split_checkpoint_path(path)
+    if parts is None:
+        return find_policy(open_run_folder(path), step, best=best)
+    if best or step is not None:
+        raise UsageError(f"{path} is a checkpoint, so leave out the step and the best policy.")
+    return find_policy(open_run_folder(parts[0].path), parts[1])
+
+
+def find_policy(
+    run: RunFolder, step: int | Position | None = None, *, best: bool = False
+) -> SavedPolicy:
     """By default the final model or, if the run has not finished, its newest checkpoint."""
     info = run.info() or {}
     if best and step is not None:

@@ -48,6 +48,8 @@ from ramet.utils.signals import Interrupts
 
 log = logging.getLogger(__name__)
 
+KEPT_INFO = ("starting_model", "branch", FORMER_HASHES)
+"""What run.json keeps from the start of a run."""
 HIGHEST_LR = {"all": 2e-4, "adapter": 2e-3}
 
 
@@ -70,7 +72,7 @@ def build_trainer(
         stored = (run.start and folder.info()) or {
             "starting_model": model_fingerprint(config.model)
         }
-        info |= {key: stored[key] for key in ("starting_model", FORMER_HASHES) if key in stored}
+        info |= {key: stored[key] for key in KEPT_INFO if key in stored}
         run.create_folder()
         if not rank.seen_by_all(folder.path):
             log.warning(
@@ -218,7 +220,9 @@ def evaluate_model(
     policy = setup.load_for_generation(checkpoint)
     with setup.open_engine(policy) as engine:
         evaluator = _build_evaluator(resolved, setup.build_rollouts(engine)[Stream.EVAL], display)
-        return evaluator(name, policy.weights(), folder, "base" if name == BASE else "eval-0")
+        file = "base" if name == BASE else "eval-0"
+        stage = evaluator(name, policy.weights(), folder, file)
+        return evaluator.at_further_temperatures(stage, folder, file)
 
 
 def _build_evaluator(

@@ -1,5 +1,6 @@
 """Which of a run's settings need to know what is correct, and an early test that they can."""
 
+import operator
 import re
 from dataclasses import replace
 
@@ -27,7 +28,9 @@ def build_referee(config: Config, task: str, run: RunFolder | None, *, training:
     if run and (earlier := run.trained_config().task_configs().get(task)):
         hashes, before = code_hashes(config, GRADING_CODE), (run.info() or {})["hashes"]
         keys = (task_key(task, key) for key in GRADING_CODE)
-        if earlier.name == table.name and all(hashes.get(key) == before.get(key) for key in keys):
+        functions = ([spec.rpartition(":")[2] for spec in each.reward] for each in (earlier, table))
+        is_named_alike = earlier.name == table.name and operator.eq(*functions)
+        if is_named_alike and all(hashes.get(key) == before.get(key) for key in keys):
             evidence = read_evidence(run, task)
     referee = Referee(table, evidence)
     if not training or (config.tasks and not config.task_weights().get(task)):
@@ -41,6 +44,7 @@ def build_referee(config: Config, task: str, run: RunFolder | None, *, training:
         and resolve_teacher(config).demonstration != "none",
         "The prompt bandit, unless prompting.signal is advantage,": prompting.mode == "adaptive"
         and prompting.signal == "success",
+        "The curriculum's objective difficulty": config.curriculum.objective == "difficulty",
         f"checkpoint.best_by {best_by}": config.checkpoint.best and re.match(scored_by, best_by),
     }
     referee.needed_by = next((method for method, is_used in methods.items() if is_used), None)

@@ -12,6 +12,7 @@ from ramet.config.load import flatten, load_config, settings_with
 from ramet.config.presets import is_scheduled
 from ramet.config.task import USERS_AGENT
 from ramet.errors import UsageError
+from ramet.runs.branch import FORKED
 from ramet.runs.checkpoint import Checkpoints, Position
 from ramet.runs.folder import RunFolder, check_free, lock_folder, run_path, runs_of_study
 from ramet.runs.grading import grades_otherwise
@@ -38,7 +39,11 @@ class ResumeState:
         config = resolved.config
         self.resolved = resolved
         self.folder = RunFolder(run_path(config, resolved.task_name))
-        self.accept_changes = accept_changes
+        self.is_fork = FORKED in (self.folder.info() or {})
+        """Whether it is a branch that has yet to take its own settings."""
+        self.accept_changes = accept_changes or self.is_fork
+        self.is_evaluated_anew = False
+        """Whether a fork's evaluations could not be compared with those of its source."""
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
         self.start: Position | None = None
         self.source_run: RunFolder | None = None
@@ -118,6 +123,10 @@ class ResumeState:
                 "Raise --warmstart.steps above that, or choose a new folder with --out.",
             )
         self._refuse(_changes(self.resolved, folder, info))
+        if self.is_fork:
+            self.is_evaluated_anew = _evaluates_otherwise(self.resolved, folder, info)
+            if start.in_rl and start.step == steps:
+                log.warning("The branch begins at its last step. To train, raise --steps.")
         if is_scheduled(config) and steps != info["resolved"]["steps"]:
             log.warning("The run has a new length, so its falling learning rate or k jumps.")
 
@@ -128,7 +137,9 @@ class ResumeState:
                 "Choose a new folder with --out, or add --accept-changes to resume from its "
                 "checkpoint all the same. In Python, those are `out` and `accept_changes=True`.",
             )
-        if changes:
+        if changes and self.is_fork:
+            log.info("In this branch, %s.", "; ".join(changes))
+        elif changes:
             log.warning("Resuming although %s.", "; ".join(changes))
 
     def create_folder(self) -> None:
@@ -153,8 +164,21 @@ def is_finished(resolved: ResolvedConfig, folder: RunFolder) -> bool:
 def _changes(resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any]) -> list[str]:
     config = as_begun(resolved.config, folder)
     changes = find_differences(folder.trained_config(), info["hashes"], config, resolved.hashes)
-    if changes:
-        return changes
+    return changes or _reward_changes(resolved, folder)
+
+
+def _evaluates_otherwise(
+    resolved: ResolvedConfig, folder: RunFolder, info: Mapping[str, Any]
+) -> bool:
+    old, new = warm_config(folder.trained_config()), warm_config(resolved.config)
+    later = settings_with(Role.RL)
+    hashes = {key: value for key, value in resolved.hashes.items() if key not in later}
+    changes = find_differences(old, info["hashes"], new, hashes)
+    return bool(changes or _reward_changes(resolved, folder))
+
+
+def _reward_changes(resolved: ResolvedConfig, folder: RunFolder) -> list[str]:
+    changes = []
     for name, problems in resolved.problems_by_task().items():
         task = resolved.mix[name]
         is_users = task.config.reward or not task.kinds[problems[0].kind].traits.built_in

@@ -34,9 +34,9 @@ class TrainerState:
         """The position's metrics so far, until they are in metrics.jsonl."""
         self.learner.runner.before_change = self.interrupts.hold
 
-    def restore(self) -> bool:
+    def restore(self, *, is_fork: bool) -> bool:
         if self.saved is not None:
-            stored = self.checkpoints.restore(self.saved, self.learner)
+            stored = self.checkpoints.restore(self.saved, self.learner, is_fork=is_fork)
             self.buffer.load_state_dict(stored)
             self.learner.runner.load_state_dict(stored.get("passes", {}))
             self.position, self.row = self.saved, stored.get("metrics")

@@ -24,6 +24,7 @@ from ramet.metrics.rollouts import (
     strip_prefix,
     token_metrics,
     train_metrics,
+    without_evaluation,
 )
 from ramet.report.html import LiveReport
 from ramet.report.notebook import LiveCurve
@@ -39,7 +40,7 @@ from ramet.tasks.registry import GRADED
 from ramet.trainer.loggers import Loggers
 from ramet.trainer.resume import ResumeState
 from ramet.trainer.state import TrainerState
-from ramet.types import BASE, WARM, Group, Metrics, Update
+from ramet.types import BASE, WARM, Group, Metrics, Stage, Update
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,13 @@ class Trainer:
     def running(self) -> Iterator[None]:
         """Resumes. However the run is stopped, saves what can be saved and says where it stood."""
         state, folder = self.state, self.folder
-        if state.restore():
+        origin = self.info.get("branch", {}).get("checkpoint")
+        is_at_fork = state.saved is not None and state.saved.name == origin
+        if state.restore(is_fork=is_at_fork):
             log.info("Resuming after %s.", state.position)
+        if self.run.is_evaluated_anew:
+            log.info("The branch is evaluated otherwise than its source, so its scores begin here.")
+            folder.forget_evaluations()
         # Only now, so that a checkpoint which does not load leaves the folder as it was.
         claim_stored_models(folder)
         add_dependant(Path(self.config.model), folder.path)
@@ -85,10 +91,14 @@ class Trainer:
         folder.write_config(self.config)
         self.display.log_to(folder.log)
         step = None if state.saved is None else state.saved.step
-        if step == self.steps and state.row is None and self.config.eval.every:
-            # A run that is now to end where it stands has yet to have its last evaluation.
-            last = next((row for row in folder.metrics() if row.get("step") == step), None)
-            state.row = None if last is None or strip_prefix("eval", last) else last
+        if state.row is None and self.config.eval.every:
+            # A run may be to end where it stands, or have yet to have its first evaluation.
+            rows = {row.get("step"): row for row in folder.metrics()}
+            counting = [rows.get(step, {})] if step == self.steps else rows.values()
+            if not any(strip_prefix("eval", row) for row in counting):
+                state.row = rows.get(step)
+        elif state.row and is_at_fork and not folder.rollouts_of_tasks("base"):
+            state.row = without_evaluation(state.row)
         weights = self.evaluator.task_weights
         self._history = folder.rewind(step, weights, complete=state.row is None)
         loggers, status = Loggers(self.config.log, self.config.model_dump(), folder), 1
@@ -117,8 +127,10 @@ class Trainer:
             self.learner.start_from(source.checkpoints / "step-0")
             self.state.reach(Position(True, 0), self.folder.copy_start(source))
             return
-        if steps and not position.number:
-            self.state.reach(position, add_prefix("base", self._evaluate(BASE, "base")))
+        if steps and not position.number and self.config.eval.every:
+            stage = self._evaluate(BASE, "base")
+            stage = self.evaluator.at_further_temperatures(stage, self.folder, "base")
+            self.state.reach(position, add_prefix("base", stage.metrics))
         with self.display.phase("Warm start", steps, position.number) as self._phase:
             yield from range(position.number + 1, steps + 1)
         self.state.reach(Position(True, 0), self.state.row)
@@ -205,17 +217,26 @@ class Trainer:
         if (row := state.row) is None:
             return
         step, warmed = state.position.step, "time/warmstart" in row
-        evaluates = bool(config.eval.every) and (not step or self._due(step, config.eval.every))
+        is_first = not any(strip_prefix("eval", earlier) for earlier in self._history)
+        evaluates = bool(config.eval.every) and (is_first or self._due(step, config.eval.every))
+        stage, file = None, f"eval-{step}"
         # A reused warm start has its evaluation, but not the halves that choose the best.
         if evaluates and (config.checkpoint.best or not strip_prefix("eval", row)):
             name, start = f"step {step}" if step else WARM if warmed else BASE, time.perf_counter()
-            row = row | add_prefix("eval", self._evaluate(name, f"eval-{step}"))
+            stage = self._evaluate(name, file)
+            if is_first or step == self.steps:
+                stage = self.evaluator.at_further_temperatures(stage, self.folder, file)
+            row = row | add_prefix("eval", stage.metrics)
             row["time/eval"] = time.perf_counter() - start
         if self.mix.judge:
             row = row | self.mix.judge.metrics()
-        rollouts = self.folder.rollouts_of_tasks(f"eval-{step}") if evaluates else []
+        rollouts = self.folder.rollouts_of_tasks(file) if evaluates else []
         if evaluates:
+            planned_steps = self.steps
             row = row | self._notify("on_evaluate", row, rollouts)
+            if stage and self.steps < planned_steps:  # A callback has made this the last one.
+                stage = self.evaluator.at_further_temperatures(stage, self.folder, file)
+                row = row | add_prefix("eval", stage.metrics)
         if evaluates and (best := self._best()):
             halves = (self.evaluator.half_metrics(selection=chooses) for chooses in (True, False))
             best.consider(step, *halves)
@@ -255,14 +276,12 @@ class Trainer:
     def _due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)
 
-    def _evaluate(self, name: str, file: str) -> Metrics:
-        if not self.config.eval.every:
-            return {}
+    def _evaluate(self, name: str, file: str) -> Stage:
         progress = self.state.position.step, self.steps
-        metrics = self.evaluator(name, self.learner.weights(), self.folder, file, progress).metrics
+        stage = self.evaluator(name, self.learner.weights(), self.folder, file, progress)
         if (best := self._best()) and not self.state.position.step:
-            best.check(metrics)
-        return metrics
+            best.check(stage.metrics)
+        return stage
 
     def _best(self) -> BestModel | None:
         if not self.config.checkpoint.best:
