@@ -74,12 +74,11 @@ class Demonstrations:
 
     def _may_not_fit(self, problem: Problem) -> bool:
         """A token is a byte or more, so only a long solution needs to be tokenised."""
-        if IMITATED in problem.row:
-            return True
         if self.mix[problem.task].environments.has_steps:
             return False
         renderer = self.renderers[problem.task]
-        size = len(f"{problem.row}{_sft_solution(renderer, problem)}".encode(errors="replace"))
+        solution = "" if IMITATED in problem.row else _sft_solution(renderer, problem)
+        size = len(f"{problem.row}{solution}".encode(errors="replace"))
         return size + 4 * MESSAGE_TOKENS > (renderer.chat.info.context or UNLIMITED)
 
     def _agent(self, request: GroupRequest) -> Agent:
