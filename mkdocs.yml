@@ -25,6 +25,7 @@ nav:
       - evaluation.md
       - studies.md
       - using.md
+      - sampling.md
       - scaling.md
       - troubleshooting.md
   - Reference:
