@@ -127,6 +127,7 @@ class GroupSampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +137,7 @@ class Completion:
     token_ids: Tokens
     """Exactly what was sampled, with the end token if there was one."""
     logprobs: tuple[float, ...]
-    """Of each token, under the tempered softmax before top-p and top-k."""
+    """Of each token, under the tempered softmax before top-p, top-k and min-p."""
     entropy: float
     """Of that softmax, summed over the tokens. vLLM gives the estimate `-sum(logprobs)`."""
     truncated: bool

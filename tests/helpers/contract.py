@@ -57,7 +57,7 @@ class GeneratorContract:
         engine.update_weights(model.named_parameters())
         return model
 
-    @pytest.mark.parametrize("cut", [{}, {"top_p": 0.7}, {"top_k": 3}])
+    @pytest.mark.parametrize("cut", [{}, {"top_p": 0.7}, {"top_k": 3}, {"min_p": 0.3}])
     def test_logprobs_are_after_the_temperature_and_before_any_cut(self, engine, stock, cut):
         groups = run_engine(engine, PROMPTS, GroupSampling(4, 12, 0.7, **cut))
         assert_scored_by(stock, groups, 0.7)
@@ -72,6 +72,13 @@ class GeneratorContract:
         for token, p in zip(best.indices.tolist(), shares.tolist(), strict=True):
             assert abs(counts[token] / 600 - p) < 4 * (p * (1 - p) / 600) ** 0.5
         assert (len(counts) == 3) == bool(top_k)
+
+    def test_min_p_leaves_the_tokens_near_the_likeliest_after_the_temperature(self, engine, stock):
+        [group] = run_engine(engine, PROMPTS[:1], GroupSampling(300, 1, 0.5, min_p=0.2))
+        probs = (stock(torch.tensor(PROMPTS[:1])).logits[0, -1] / 0.5).softmax(-1).tolist()
+        kept = {token for token, p in enumerate(probs) if p >= 0.2 * max(probs)}
+        assert 1 < len(kept) < 20
+        assert {completion.token_ids[0] for completion in group} == kept
 
     def test_greedy_decoding_takes_the_likeliest_tokens(self, engine, stock):
         [group] = run_engine(engine, PROMPTS[:1], GroupSampling(2, 9, 0), ends=NEVER)

@@ -174,7 +174,9 @@ def make_engine(policy, *, rows=64, pack_tokens=64, cache_bytes=10**9):
 
 
 def add_requests(engine, prompts, sampling, *, seed=1, ends=SOMETIMES, first=0):
-    distribution = Distribution(sampling.temperature, sampling.top_p, sampling.top_k)
+    distribution = Distribution(
+        sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p
+    )
     for number, (prompt, i) in enumerate(product(prompts, range(sampling.samples)), first):
         params = SamplingParams(sampling.max_tokens, (seed, *prompt, i), distribution, ends)
         engine.add_request(number, tuple(prompt), params)

@@ -209,6 +209,7 @@ def test_a_served_run_answers_its_agent(agent, command, monkeypatch):
             return completion.choices[0].message.content
 
         assert ask(temperature=0) == ask(temperature=1e-40) == ask(top_p=0)
+        assert ask(temperature=0) == ask(extra_body={"min_p": 1})
         assert ask(seed=1) == ask(seed=1, extra_body={"top_k": 10**30})
         assert ask(seed=1) == ask(seed=1) != ask(seed=2)
         for headers in ({"Origin": "http://page.test"}, {"Host": "page.test"}):

@@ -107,6 +107,9 @@ class RolloutConfig(Section):
     """Sample from the fewest likeliest tokens that hold this much probability."""
     top_k: Annotated[Whole, RL] = 0
     """Sample from this many likeliest tokens; 0 is all."""
+    min_p: Annotated[NonNegative, Field(le=1), RL] = 0.0
+    """Sample only tokens that are at least this share as likely as the likeliest. It follows top_k
+    and top_p, as in transformers, but vLLM applies it before them."""
     truncated: Annotated[Literal["auto", "grade", "zero", "mask"], RL] = "auto"
     """A response that is cut off at max_tokens. auto: it has no answer for a built-in grader, and
     your own reward grades it. grade: any grader does. In training alone, zero gives it no reward,
@@ -137,7 +140,7 @@ class RolloutConfig(Section):
 
     def sampling(self) -> GroupSampling:
         return GroupSampling(
-            self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k
+            self.samples, self.max_tokens, self.temperature, self.top_p, self.top_k, self.min_p
         )
 
 

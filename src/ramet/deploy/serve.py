@@ -108,7 +108,8 @@ def _sampling(config: Config, request: ChatRequest, vocabulary: int) -> Sampling
     top_p = usual.top_p if request.top_p is None else request.top_p
     top_k = request.top_k if request.top_k and 0 < request.top_k < vocabulary else 0
     is_greedy = temperature < LEAST_TEMPERATURE or top_p < LEAST_TEMPERATURE
-    distribution = Distribution(0.0) if is_greedy else Distribution(temperature, top_p, top_k)
+    sampled = Distribution(temperature, top_p, top_k, request.min_p or 0.0)
+    distribution = Distribution(0.0) if is_greedy else sampled
     seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
     return SamplingParams(max_tokens, (seed,), distribution)
 

@@ -24,7 +24,6 @@ NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
-    "min_p": 0,
     "logit_bias": {},
     "logprobs": False,
     "top_logprobs": 0,
@@ -105,6 +104,7 @@ class ChatRequest(BaseModel):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: int | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}

@@ -24,6 +24,7 @@ class Distribution:
     """0 is greedy decoding."""
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ def sample(logits: Tensor, uniforms: Tensor, distribution: Distribution) -> Tens
     """Picks a token from logits [rows, vocabulary] for each of the uniforms [rows, n].
 
     A uniform u picks the first token whose cumulative probability exceeds u. Log-probabilities are
-    those of the tempered softmax before top-p and top-k, at temperature 1 if it is greedy.
+    those of the tempered softmax before top-k, top-p and min-p, at temperature 1 if it is greedy.
     """
     if distribution.temperature not in (0, 1):
         logits = logits / distribution.temperature
@@ -43,6 +43,9 @@ def sample(logits: Tensor, uniforms: Tensor, distribution: Distribution) -> Tens
     else:
         if distribution.top_k or distribution.top_p < 1:
             probs = truncate(probs, distribution.top_k, distribution.top_p)
+        if distribution.min_p:
+            least = distribution.min_p * probs.amax(-1, keepdim=True)
+            probs = probs.masked_fill(probs < least, 0.0)
         tokens = _pick_tokens(probs, uniforms)
     return torch.cat([tokens.float(), logprobs.gather(1, tokens), entropy], 1)
 

@@ -204,6 +204,7 @@ class VllmEngine:
             temperature=1.0 if distribution.temperature else 0.0,
             top_p=distribution.top_p,
             top_k=distribution.top_k,
+            min_p=distribution.min_p,
             seed=int(np.random.default_rng([*params.seed, len(sample.tokens)]).integers(2**62)),
             stop_token_ids=sorted(params.stop_token_ids),
             ignore_eos=True,

@@ -204,6 +204,8 @@ class ModelSetup:
         """
         rollout = self.config.rollout
         generation = rollout.model_dump(include={"temperature", "top_p", "top_k"})
+        if rollout.min_p:
+            generation["min_p"] = rollout.min_p
         generation["max_new_tokens"] = rollout.max_tokens
         generation["eos_token_id"] = sorted(self.end_tokens) or None
         templates = {self.renderers[p.task].standalone_template(p) for p in problems}

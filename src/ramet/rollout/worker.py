@@ -136,7 +136,7 @@ class LocalRolloutWorker:
         return SamplingParams(
             sampling.max_tokens,
             (self.seed, request.stream, request.number, index),
-            Distribution(sampling.temperature, sampling.top_p, sampling.top_k),
+            Distribution(sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p),
             self.renderers[request.problem.task].chat.end_tokens,
         )
 

@@ -22,7 +22,7 @@ OUT_OF_TURNS, OUT_OF_TOKENS, FULL_CONTEXT = "max_turns", "max_tokens", "context_
 """The codes of the errors that tell an agent of a limit."""
 MOST_REFUSALS = 32
 """So many in a row end an episode, whose agent would otherwise try again for ever."""
-SAMPLING = ("temperature", "top_p", "top_k", "seed")
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed")
 
 
 class UsersAgent(Agent):
