@@ -36,6 +36,7 @@ def test_the_requirements_are_the_imports():
     names = {m.partition(".")[0] for p in ROOT.glob("src/**/*.py") for m in imported_modules(p)}
     owners, outside = packages_distributions(), names - {"ramet", *sys.stdlib_module_names}
     owners["vllm"] = ["vllm"]  # It has an environment of its own.
+    owners |= {"mlflow": ["mlflow"], "trackio": ["trackio"]}  # Their tests skip without them.
     owners |= {"fla": ["flash-linear-attention"], "causal_conv1d": ["causal-conv1d"]}  # For a GPU.
     imported = {plain(owners[name][0]) for name in outside - WITH_TORCH - WITH_JUPYTER}
     assert imported == declared - THROUGH_TORCH

@@ -22,6 +22,7 @@ from ramet.config.fields import (
     Location,
     NonNegative,
     OneOrMore,
+    Plain,
     Positive,
     Section,
     Share,
@@ -43,6 +44,18 @@ from ramet.types import ONLY_TASK, GroupSampling
 
 SCRATCH = "scratch:"
 """Before the size of a model with random weights."""
+Logger = Literal["wandb", "tensorboard", "mlflow", "trackio"]
+Schedule = Literal[
+    "constant",
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
 
 
 class ClusterConfig(Section):
@@ -65,10 +78,13 @@ class ClusterConfig(Section):
 class LogConfig(Section):
     """Where metrics and sample responses go, beside the run folder."""
 
-    to: Annotated[list[Literal["wandb", "tensorboard"]], OneOrMore] = []
-    """wandb, tensorboard or both. Each needs the extra of that name."""
+    to: Annotated[list[Logger], OneOrMore] = []
+    """Any of wandb, tensorboard, mlflow and trackio. Each needs the extra of that name."""
     project: str = "ramet"
-    """The W&B project."""
+    """The project in W&B and trackio, and MLflow's experiment unless MLFLOW_EXPERIMENT_NAME names
+    one."""
+    name: str = ""
+    """The run's name in those three. None given: the last two parts of its folder's path."""
     entity: str = ""
     """The W&B user or team. None given: the account's default."""
     mode: Literal["auto", "online", "offline"] = "auto"
@@ -151,9 +167,11 @@ class OptimConfig(Section):
     """The learning rate. auto: 1e-6, or 1e-5 for an adapter."""
     warmup: Annotated[Whole, RL] = 0
     """Steps over which the learning rate rises to its full value."""
-    schedule: Annotated[Literal["constant", "linear", "cosine"], RL] = "constant"
+    schedule: Annotated[Schedule, RL] = "constant"
     """After the warm-up the learning rate stays, or falls toward 0 at the run's end, in a line or
-    along a cosine."""
+    along a cosine. The other values are transformers' schedules of those names."""
+    schedule_args: Annotated[dict[str, Plain], RL] = {}
+    """The schedule's options, as in transformers' lr_scheduler_kwargs, such as min_lr_rate."""
     schedule_by: Literal["step", "update"] = "step"
     """step: a step has one learning rate, and the first is above 0. update: as in transformers,
     the rate changes with each update, optim.warmup counts updates, and a warm-up starts at 0."""
@@ -227,6 +245,9 @@ class CheckpointConfig(Section):
     keep: Annotated[Whole, FREE] = 2
     """How many of the newest checkpoints to keep, beside one from before a fall in reward. 0 keeps
     one until the run has finished, after which it cannot be extended."""
+    resume_stopped: Annotated[bool, FREE, RL] = False
+    """Whether a run that a callback has stopped goes on when it is started again. Otherwise it
+    counts as finished."""
     best: Annotated[bool, RL] = False
     """Whether to keep the best evaluated policy in best/."""
     best_by: Annotated[Location, RL] = "auto"

@@ -1,15 +1,18 @@
 """AdamW with gradient clipping, a learning-rate schedule and state that is kept by name."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import get_scheduler
 
 from ramet.config.run import OptimConfig
 from ramet.distributed.fsdp import distribute_like, full_tensor, is_sharded
+from ramet.errors import UsageError, first_line
 
 LOSS_SCALE = "loss_scale"
 HIGHEST_LOSS_SCALE = 2.0**16
@@ -25,23 +28,44 @@ class LRSchedule:
     steps: int
     warmup: int
     shape: str
-    """What follows the warm-up: constant, linear or cosine."""
+    """The name of one of transformers' schedules."""
     updates: int | None = None
     """How many a step has, if the schedule goes by updates as those of transformers do."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.options and self.shape == "constant":
+            raise UsageError("A constant learning rate has no options. Set optim.schedule too.")
+        try:
+            for done in (0, self.warmup, max(self.warmup, self._total() - 1)):
+                self._factor(done)
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise UsageError(
+                f"transformers' schedule {self.shape} refuses its options ({first_line(error)}). "
+                "Correct optim.schedule_args, which is lr_scheduler_kwargs in TRL."
+            ) from error
 
     def __call__(self, step: int, update: int = 0) -> float:
-        """The rate of an update, counted from 0, of a step, counted from 1. The last is above 0."""
-        done, total = step - 1, self.steps
+        """The rate of an update, counted from 0, of a step, counted from 1."""
         if self.updates is not None:
-            done, total = done * self.updates + update, total * self.updates
-        if done < self.warmup:
-            return self.peak * (done + (self.updates is None)) / self.warmup
-        if self.shape == "constant":
-            return self.peak
-        left, span = total - done, total - self.warmup
-        if self.shape == "linear":
-            return self.peak * left / span
-        return self.peak * (1 - math.cos(math.pi * left / span)) / 2
+            return self.peak * self._factor((step - 1) * self.updates + update)
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        return self.peak * self._factor(step - 1)
+
+    def _total(self) -> int:
+        return self.steps * (self.updates or 1)
+
+    def _factor(self, done: int) -> float:
+        """transformers wants an optimiser, and gives it a function of the number of updates."""
+        scheduler = get_scheduler(
+            "constant_with_warmup" if self.shape == "constant" else self.shape,
+            torch.optim.SGD([torch.zeros(0)], self.peak),
+            num_warmup_steps=self.warmup,
+            num_training_steps=max(self._total(), self.warmup + 1),
+            scheduler_specific_kwargs=dict(self.options),
+        )
+        return float(scheduler.lr_lambdas[0](done))
 
 
 class Optimizer:

@@ -1,12 +1,17 @@
-"""Weights & Biases and TensorBoard. Whatever goes wrong in one, training continues."""
+"""W&B, TensorBoard, MLflow and trackio. Whatever goes wrong in one, training continues."""
 
 import logging
+import os
+import re
 import textwrap
+import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+from ramet.config.load import flatten
 from ramet.config.run import LogConfig
 from ramet.errors import first_line
 from ramet.metrics.callbacks import Callback, Event
@@ -24,6 +29,33 @@ COLUMNS = ["task", "problem", "prompt", "response", "reward", "correct"]
 Samples = Sequence[Sequence[object]]
 
 
+@dataclass(frozen=True, slots=True)
+class LoggedRun:
+    """What a service is told when it starts."""
+
+    config: LogConfig
+    settings: dict[str, Any]
+    folder: RunFolder
+    first_step: int
+
+    def name(self) -> str:
+        ending = "/".join(self.folder.path.absolute().parts[-2:]).removeprefix("runs/")
+        return self.config.name or ending
+
+    def id(self, service: str, create: Callable[[], str]) -> str:
+        """It is kept in the run folder, so that a resume continues the service's run."""
+        file = self.folder.path / service / "run-id"
+        if not file.exists():
+            write_atomic(file, create())
+        return file.read_text(encoding="utf-8")
+
+
+class Service(Protocol):
+    def record(self, step: int, metrics: Metrics, samples: Samples) -> None: ...
+
+    def close(self, status: int) -> None: ...
+
+
 class Loggers(Callback):
     """Sends each step's metrics to the services in log.to."""
 
@@ -32,16 +64,14 @@ class Loggers(Callback):
         self._config = config
         self._settings = settings
         self._folder = folder
-        self._open: dict[str, _WandB | _TensorBoard] = {}
+        self._open: dict[str, Service] = {}
 
     def on_train_begin(self, event: Event) -> None:
         first_step = int(event.history[-1]["step"]) + 1 if event.history else 0
-        if "wandb" in self._config.to:
-            with self._trying("wandb"):
-                self._open["wandb"] = _WandB(self._config, self._settings, self._folder)
-        if "tensorboard" in self._config.to:
-            with self._trying("tensorboard"):
-                self._open["tensorboard"] = _TensorBoard(self._folder, first_step)
+        run = LoggedRun(self._config, self._settings, self._folder, first_step)
+        for name in dict.fromkeys(self._config.to):
+            with self._trying(name):
+                self._open[name] = SERVICES[name](run)
 
     def on_log(self, event: Event) -> None:
         by_task = group_by(event.rollouts, lambda row: row.get("task"))
@@ -72,23 +102,20 @@ class Loggers(Callback):
 
 
 class _WandB:
-    def __init__(self, config: LogConfig, settings: dict[str, Any], folder: RunFolder) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         import wandb
 
-        id_file = folder.path / "wandb" / "run-id"
-        if not id_file.exists():
-            write_atomic(id_file, uuid.uuid4().hex[:16])
         self._table = wandb.Table
         self._run = wandb.init(
-            id=id_file.read_text(encoding="utf-8"),
+            id=run.id("wandb", lambda: uuid.uuid4().hex[:16]),
             resume="allow",
             reinit="create_new",
-            name="/".join(folder.path.absolute().parts[-2:]).removeprefix("runs/"),
-            dir=folder.path,
-            project=config.project,
-            entity=config.entity or None,
-            mode=None if config.mode == "auto" else config.mode,
-            config=settings,
+            name=run.name(),
+            dir=run.folder.path,
+            project=run.config.project,
+            entity=run.config.entity or None,
+            mode=None if run.config.mode == "auto" else run.config.mode,
+            config=run.settings,
             settings=wandb.Settings(
                 console="off", quiet=True, login_timeout=60, finish_timeout=120
             ),
@@ -105,11 +132,11 @@ class _WandB:
 
 
 class _TensorBoard:
-    def __init__(self, folder: RunFolder, first_step: int) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         from torch.utils import tensorboard
 
         writer: Any = tensorboard.SummaryWriter
-        self._writer = writer(folder.path / "tensorboard", purge_step=first_step)
+        self._writer = writer(run.folder.path / "tensorboard", purge_step=run.first_step)
 
     def record(self, step: int, metrics: Metrics, samples: Samples) -> None:
         for name, value in metrics.items():
@@ -122,3 +149,64 @@ class _TensorBoard:
 
     def close(self, status: int) -> None:
         self._writer.close()
+
+
+class _MLflow:
+    """Through a client, which leaves alone any run that the user's own code has started."""
+
+    def __init__(self, run: LoggedRun) -> None:
+        from mlflow import MlflowClient
+
+        self._client = MlflowClient()
+        self._id = run.id("mlflow", lambda: self._create(run))
+        self._client.update_run(self._id, "RUNNING")
+
+    def _create(self, run: LoggedRun) -> str:
+        from mlflow.entities import Param
+
+        client, name = self._client, os.environ.get("MLFLOW_EXPERIMENT_NAME", run.config.project)
+        existing = client.get_experiment_by_name(name)
+        experiment = existing.experiment_id if existing else client.create_experiment(name)
+        run_id: str = client.create_run(experiment, run_name=run.name()).info.run_id
+        settings = flatten(run.settings).items()
+        client.log_batch(run_id, params=[Param(key, str(value)) for key, value in settings])
+        return run_id
+
+    def record(self, step: int, metrics: Metrics, samples: Samples) -> None:
+        from mlflow.entities import Metric
+
+        milliseconds = int(1000 * time.time())
+        # MLflow refuses most punctuation in a name.
+        names = (re.sub(r"[^\w/ -]", "_", name.replace("@", "_at_")) for name in metrics)
+        pairs = zip(names, metrics.values(), strict=True)
+        self._client.log_batch(self._id, [Metric(*pair, milliseconds, step) for pair in pairs])
+
+    def close(self, status: int) -> None:
+        self._client.set_terminated(self._id, "FAILED" if status else "FINISHED")
+
+
+class _Trackio:
+    def __init__(self, run: LoggedRun) -> None:
+        import trackio
+
+        # trackio resumes by name, which must not be that of an earlier run in a folder now gone.
+        name = run.id("trackio", lambda: f"{run.name()}-{uuid.uuid4().hex[:6]}")
+        self._run = trackio.init(
+            run.config.project, name, config=run.settings, resume="allow", private=True, embed=False
+        )
+
+    def record(self, step: int, metrics: Metrics, samples: Samples) -> None:
+        self._run.log(metrics, step)
+
+    def close(self, status: int) -> None:
+        import trackio
+
+        trackio.finish()
+
+
+SERVICES: dict[str, Callable[[LoggedRun], Service]] = {
+    "wandb": _WandB,
+    "tensorboard": _TensorBoard,
+    "mlflow": _MLflow,
+    "trackio": _Trackio,
+}

@@ -64,7 +64,8 @@ class ResumeState:
         self.start = self.checkpoints.newest()
         if self.start is not None:
             self._check_same_run(self.start, info)
-            self.done = "stopped_at" in info and is_finished(resolved, self.folder)
+            stays_stopped = "stopped_at" in info and not resolved.config.checkpoint.resume_stopped
+            self.done = stays_stopped and is_finished(resolved, self.folder)
             if self.done:
                 log.info(
                     f"A callback or rollout.token_budget ended this run at {self.start}. To go on, "

@@ -1,4 +1,4 @@
-"""Weights & Biases and TensorBoard, with their real packages."""
+"""The services of log.to, with their real packages. MLflow and trackio are not in `dev`."""
 
 import json
 import shutil
@@ -48,6 +48,33 @@ def test_wandb_offline_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
     assert [(row["task"], row["prompt"]) for row in logged] == [
         ("gsm8k", row["prompt"]) for row in saved
     ]
+
+
+def test_mlflow_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    client = pytest.importorskip("mlflow").MlflowClient()
+    flags = ["--log.to", "mlflow", "--log.project", "mine", "--log.name", "first"]
+    for steps in (2, 3):
+        assert "has failed" not in train(*flags, "--steps", steps)[1]
+    [run] = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+    assert (run.info.run_name, run.info.status) == ("first", "FINISHED")
+    assert run.data.params["rollout.samples"] == "4"
+    assert run.data.metrics["eval/max_at_1"] == column("eval/max@1")[-1]
+    history = client.get_metric_history(run.info.run_id, "train/reward")
+    assert [(m.step, m.value) for m in history] == [*enumerate(column("train/reward"), 1)]
+
+
+def test_trackio_goes_on_with_the_same_run(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRACKIO_DIR", str(tmp_path / "trackio"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    storage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
+    for steps in (2, 3):
+        assert "has failed" not in train("--log.to", "trackio", "--steps", steps)[1]
+    [name] = storage.get_runs("ramet")
+    rows = [row for row in storage.get_logs("ramet", name) if "train/reward" in row]
+    logged = [(row["step"], row["train/reward"]) for row in rows]
+    assert logged == [*enumerate(column("train/reward"), 1)]
 
 
 def test_a_failing_logger_or_report_does_not_stop_training(train, monkeypatch):

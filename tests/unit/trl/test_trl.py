@@ -20,7 +20,7 @@ from helpers.tiny import (
 from peft import LoraConfig
 
 import ramet
-from ramet.learner.optimizer import LRSchedule
+from ramet.learner.optimizer import Optimizer
 from ramet.trl import GRPOConfig, GRPOTrainer
 from ramet.trl.config import translate
 from ramet.trl.parts import trl_advantages
@@ -132,13 +132,30 @@ def test_the_batch_arithmetic_is_trls(arguments, wanted):
     assert tuple(settings[key] for key in keys) == wanted
 
 
-@pytest.mark.parametrize("shape", ["linear", "cosine", "constant_with_warmup"])
-def test_a_schedule_by_update_is_that_of_transformers(shape):
-    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
-    theirs = transformers.get_scheduler(shape, optimizer, 3, 10).lr_lambdas[0]
-    ours = LRSchedule(0.5, 5, 3, shape.partition("_")[0], updates=2)
-    found = [ours(step, update) for step in range(1, 6) for update in (0, 1)]
-    assert found == pytest.approx([0.5 * theirs(update) for update in range(10)])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("linear", {}),
+        ("constant", {}),
+        ("constant_with_warmup", {}),
+        ("cosine_with_min_lr", {"min_lr": 0.004}),
+        ("polynomial", {"power": 2.0}),
+        ("inverse_sqrt", {}),
+        ("warmup_stable_decay", {"num_decay_steps": 3}),
+    ],
+)
+def test_each_update_has_the_learning_rate_of_transformers(make, monkeypatch, shape, options):
+    rates, step = [], Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda self, lr: rates.append(lr) or step(self, lr))
+    arguments = {"lr_scheduler_type": shape, "lr_scheduler_kwargs": options, "warmup_steps": 2}
+    make(arguments | {"max_steps": 6, "num_iterations": 2}).train()
+    optimizer, wanted = torch.optim.SGD([torch.zeros(1)], 0.01), []
+    scheduler = transformers.get_scheduler(shape, optimizer, 2, 6, options)
+    for _ in range(6):
+        wanted += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert rates == wanted
 
 
 def test_a_script_with_a_model_in_memory_lora_and_a_reward_model(make, llama, capsys):
