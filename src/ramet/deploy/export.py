@@ -61,10 +61,19 @@ def check_destination(out: Path, start: str) -> None:
         )
 
 
-def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> None:
-    """An earlier export in `out` is replaced, once all the new files have been written."""
+def check_dtype(dtype: str) -> None:
     if dtype not in DTYPES:
         raise UsageError(f"dtype is {dtype!r}, and should be one of: {', '.join(DTYPES)}.")
+
+
+def export_policy(
+    saved: SavedPolicy, out: Path, *, merge: bool, dtype: str, name: str = ""
+) -> None:
+    """An earlier export in `out` is replaced, once all the new files have been written.
+
+    The model card calls the model `name`, or else by its folder.
+    """
+    check_dtype(dtype)
     check_destination(out, saved.run.trained_config().model)
     config = saved.config()
     usage = (saved.run.info() or {}).get("usage") or _usage(saved.run.config())
@@ -91,7 +100,7 @@ def export_policy(saved: SavedPolicy, out: Path, *, merge: bool, dtype: str) -> 
     with writing_into(out, stale=MODEL_FILES) as scratch:
         save_model(model.to(DTYPES[dtype]), info.tokenizer, usage, scratch)
         saved.write_lineage(scratch)
-        card = model_card(saved, out.resolve().name, is_adapter=is_adapter and not merge)
+        card = model_card(saved, name or out.resolve().name, is_adapter=is_adapter and not merge)
         (scratch / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
         if is_foreign(out, CARD):
             (scratch / CARD).unlink()

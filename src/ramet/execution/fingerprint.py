@@ -113,6 +113,8 @@ def _class_parts(kind: type) -> list[Any]:
 
 def _instance_parts(value: Any) -> list[Any]:
     kind = type(value)
+    if hasattr(kind, "__fingerprint__"):  # It says itself what counts.
+        return list(value.__fingerprint__())
     attributes: Mapping[str, Any] = getattr(value, "__dict__", {})
     if is_users_module(kind.__module__):
         slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]

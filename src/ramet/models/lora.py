@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,18 @@ def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
     experts = [name for name, _ in model.named_parameters() if ".experts." in name]
     if experts and not lora.targets and not any("lora_" in name for name in experts):
         log.warning("peft does not adapt this model's experts, so they stay frozen.")
+
+
+def as_peft_model(model: Any, config: Any, seed: int) -> Any:
+    """peft's wrapper around this same model, with a new adapter by a `peft.LoraConfig`."""
+    import peft
+
+    try:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            return peft.get_peft_model(model, deepcopy(config))
+    except ValueError as error:
+        raise UsageError(f"peft cannot add this adapter ({first_line(error)}).") from error
 
 
 def adapter_parameters_per_rank(model: Any, adapter: str, targets: Sequence[str]) -> int:

@@ -1,13 +1,24 @@
 """TRL's `GRPOConfig`, and its translation into ramet's settings."""
 
+import inspect
+import json
+import logging
 import math
-from dataclasses import dataclass
-from typing import Any
+import os
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields
+from enum import Enum
+from importlib.util import find_spec
+from typing import Any, Self, get_args
 
+import torch
+
+from ramet.config.run import Logger
 from ramet.config.task import NO_TIME_LIMIT
 from ramet.errors import UsageError, suggestion
 from ramet.launch.process import torchrun_env
-from ramet.trl.arguments import ARGUMENTS, Ignored, Refused, Used
+from ramet.trl.accelerator import Accelerator
+from ramet.trl.arguments import ARGUMENTS, DEFAULTS, TABLES, Arguments, Ignored, Refused, Used
 
 HARMLESS_INIT_KWARGS = (
     "attn_implementation",
@@ -20,15 +31,13 @@ HARMLESS_INIT_KWARGS = (
 )
 
 
-class GRPOConfig:
+@dataclass(repr=False)
+class GRPOConfig(Arguments):
     """The arguments of TRL's class of this name, with its defaults.
 
-    One that concerns only TRL's machinery is ignored with a notice. One that would change the
-    result and that ramet lacks is refused. The migration page lists them all.
-
-    Args:
-        output_dir: The folder for the runs, and by default for `save_model`.
-        arguments: TRL's other arguments.
+    It is a dataclass, so `TrlParser` can fill it and a subclass can add fields. An argument that
+    concerns only TRL's machinery is ignored with a notice. One that would change the result and
+    that ramet lacks is refused. The migration page lists them all.
 
     Examples:
         >>> from ramet.trl import GRPOConfig
@@ -36,39 +45,97 @@ class GRPOConfig:
         8
     """
 
-    def __init__(self, output_dir: Any = None, **arguments: Any) -> None:
-        vars(self).update({name: argument.default for name, argument in ARGUMENTS.items()})
-        if output_dir is not None:
-            arguments["output_dir"] = output_dir
-        for name, value in arguments.items():
-            setattr(self, name, value)
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        parameters = inspect.signature(cls.__init__).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if not takes_any and (name := min(given.keys() - parameters, default=None)):
+            raise UsageError(f"GRPOConfig has no argument {name!r}.{suggestion(name, parameters)}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self.output_dir = self.output_dir or Arguments.output_dir
+        named = [self.report_to] if isinstance(self.report_to, str) else self.report_to or ()
+        self.report_to = [name for name in named if name != "none"]
+        for name in ARGUMENTS:
+            setattr(self, name, _checked(name, getattr(self, name)))
         batches(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        value, argument = getattr(value, "value", value), ARGUMENTS.get(name)  # It may be an Enum.
-        if argument is None:
-            raise UsageError(f"GRPOConfig has no argument {name!r}.{suggestion(name, ARGUMENTS)}")
-        is_default = value == argument.default or not (value or argument.default)
-        if isinstance(argument, Refused) and not is_default:
-            raise UsageError(
-                f"{name}={value!r} would change the result, and ramet does not have it. "
-                f"{argument.advice or 'Leave it out.'}"
-            )
-        if isinstance(argument, Used) and argument.values and value not in [*argument.values]:
-            known = ", ".join(map(repr, argument.values))
-            raise UsageError(f"ramet does not have {name}={value!r}. It has: {known}.")
-        vars(self)[name] = value
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"GRPOConfig has no argument {name!r}")
-
     def __repr__(self) -> str:
-        given = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != ARGUMENTS[k].default)
-        return f"GRPOConfig({', '.join(given)})"
+        usual = GRPOConfig().to_dict()
+        given = (f"{k}={v!r}" for k, v in self.to_dict().items() if v != usual.get(k, MISSING))
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def to_dict(self) -> dict[str, Any]:
         """Every argument but the Hub's token."""
-        return {name: value for name, value in vars(self).items() if name != "hub_token"}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "hub_token"}
+
+    def __fingerprint__(self) -> list[Any]:
+        """For a reward that reads this config. A resume compares TRL's arguments as settings."""
+        added = [(name, value) for name, value in vars(self).items() if name not in ARGUMENTS]
+        return [type(self), added, None]
+
+    def get_process_log_level(self) -> int:
+        """`log_level` or `log_level_replica`, as a level of the `logging` module."""
+        name = self.log_level if self.process_index == 0 else self.log_level_replica
+        return logging.getLevelNamesMapping().get(name.upper(), logging.WARNING)
+
+    @property
+    def device(self) -> torch.device:
+        """This process's."""
+        return Accelerator(self.use_cpu).device
+
+    @property
+    def n_gpu(self) -> int:
+        """How many GPUs this process uses."""
+        return int(self.device.type == "cuda")
+
+    @property
+    def process_index(self) -> int:
+        """The rank under torchrun."""
+        return Accelerator(self.use_cpu).process_index
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes under torchrun."""
+        return Accelerator(self.use_cpu).num_processes
+
+
+def _checked(name: str, value: Any) -> Any:
+    """An argument's value as plain data."""
+    argument, default = ARGUMENTS[name], DEFAULTS[name]
+    value = value.value if isinstance(value, Enum) else value
+    if name in TABLES and isinstance(value, str):
+        value = _read_table(name, value)
+    is_default = value == default or not (value or default)
+    if isinstance(argument, Refused) and not is_default:
+        raise UsageError(
+            f"{name}={value!r} would change the result, and ramet does not have it. "
+            f"{argument.advice or 'Leave it out.'}"
+        )
+    if isinstance(argument, Used) and argument.values and value not in [*argument.values]:
+        known = ", ".join(map(repr, argument.values))
+        raise UsageError(f"ramet does not have {name}={value!r}. It has: {known}.")
+    return value
+
+
+def _read_table(name: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(table := json.loads(text), dict):
+            return table
+    raise UsageError(f'{name} is {text!r:.60}. Give a dict, or JSON such as {{"key": 1}}.')
+
+
+def read_config(args: Any) -> GRPOConfig:
+    """A checked copy of ramet's config or of TRL's own, without the fields of a subclass."""
+    kinds = (kind for kind in type(args).__mro__ if kind.__module__.startswith("trl."))
+    theirs = next((kind for kind in kinds if kind.__name__ == "GRPOConfig"), None)
+    if theirs is None and not isinstance(args, GRPOConfig):
+        raise UsageError(f"args is a {type(args).__name__}. Give ramet's GRPOConfig, or TRL's.")
+    for field in fields(theirs) if theirs else ():  # Another release of TRL has other arguments.
+        value = getattr(args, field.name, None)
+        if field.init and field.name not in ARGUMENTS and value and value != field.default:
+            raise UsageError(f"TRL's config sets {field.name}, which ramet lacks. Leave it out.")
+    return GRPOConfig(**{name: getattr(args, name) for name in ARGUMENTS if hasattr(args, name)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +152,9 @@ def batches(args: GRPOConfig) -> Batches:
     env = torchrun_env()
     micro = args.per_device_train_batch_size * (env.size if env else 1)
     accumulated, samples = args.gradient_accumulation_steps, args.num_generations
-    if args.generation_batch_size and args.steps_per_generation:
-        raise UsageError("Give either generation_batch_size or steps_per_generation.")
     size = args.generation_batch_size or micro * (args.steps_per_generation or accumulated)
+    if args.steps_per_generation and size != micro * args.steps_per_generation:
+        raise UsageError("Give either generation_batch_size or steps_per_generation.")
     if min(micro, accumulated, samples - 1) < 1 or size % micro or size % samples:
         raise UsageError(
             f"A generation batch has {size} completions. That must be a multiple of "
@@ -143,7 +210,13 @@ def chosen(args: GRPOConfig, name: str) -> Any:
 
 def trusts_model(args: GRPOConfig) -> Any:
     """Whether the model's own code may run."""
-    return (args.model_init_kwargs or {}).get("trust_remote_code", args.trust_remote_code)
+    return init_kwargs(args).get("trust_remote_code", args.trust_remote_code)
+
+
+def init_kwargs(args: GRPOConfig) -> dict[str, Any]:
+    """`model_init_kwargs`, without the values that ask for nothing."""
+    given = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    return {k: v for k, v in given.items() if v is not None and (k, v) != ("revision", "main")}
 
 
 def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
@@ -162,6 +235,8 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
     warmup = args.warmup_steps or args.warmup_ratio
     warmup = int(warmup) if warmup >= 1 else math.ceil(warmup * steps * batch.updates)
     settings |= _loss_settings(args, settings) | _vllm_settings(args)
+    if settings["optim.schedule"] == "constant":  # transformers ignores its options too.
+        settings.pop("optim.schedule_args", None)
     if not args.beta:
         del settings["algorithm.kl_estimator"]
     if settings["algorithm.loss"] == "cispo":
@@ -185,7 +260,8 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
         "eval.top_p": args.top_p,
         "checkpoint.every": save_every,
         "checkpoint.keep": args.save_total_limit or steps // (save_every or steps or 1) + 1,
-        "log.to": [name for name in _loggers(args) if name in ("wandb", "tensorboard")],
+        "checkpoint.resume_stopped": True,
+        **_log_settings(args),
     }
 
 
@@ -209,11 +285,15 @@ def ignored(args: GRPOConfig) -> list[str]:
     names = [
         name
         for name, argument in ARGUMENTS.items()
-        if isinstance(argument, Ignored) and getattr(args, name) is not None
+        if isinstance(argument, Ignored) and getattr(args, name) not in (DEFAULTS[name], None, [])
     ]
-    names += [key for key in args.model_init_kwargs or () if key in HARMLESS_INIT_KWARGS]
-    others = set(_loggers(args)) - {"none", "wandb", "tensorboard"}
-    return names + [f"report_to={name!r}" for name in sorted(others)]
+    return names + [key for key in init_kwargs(args) if key in HARMLESS_INIT_KWARGS]
+
+
+def missing_loggers(args: GRPOConfig) -> list[str]:
+    """Those of `report_to` that ramet lacks, or whose package is not installed."""
+    named = args.report_to or ()
+    return [name for name in named if name not in get_args(Logger) or not find_spec(name)]
 
 
 def _loss_settings(args: GRPOConfig, settings: dict[str, Any]) -> dict[str, Any]:
@@ -246,13 +326,21 @@ def _vllm_settings(args: GRPOConfig) -> dict[str, Any]:
 
 def _check_init_kwargs(args: GRPOConfig) -> None:
     understood = (*HARMLESS_INIT_KWARGS, "quantization_config", "trust_remote_code")
-    for key, value in (args.model_init_kwargs or {}).items():
-        if key not in understood and value is not None:
+    for key in init_kwargs(args):
+        if key not in understood:
             raise UsageError(
                 f"ramet does not have model_init_kwargs[{key!r}]. Load the model yourself with it, "
                 "and give that as `model`."
             )
 
 
-def _loggers(args: GRPOConfig) -> list[str]:
-    return [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
+def _log_settings(args: GRPOConfig) -> dict[str, Any]:
+    names = [name for name in args.report_to or () if name not in missing_loggers(args)]
+    settings: dict[str, Any] = {"log.to": names}
+    if not set(names) - {"tensorboard"}:
+        return settings
+    if args.project != DEFAULTS["project"]:
+        settings["log.project"] = args.project
+    elif "wandb" in names and (project := os.environ.get("WANDB_PROJECT")):
+        settings["log.project"] = project
+    return settings | {"log.name": args.run_name or ""}

@@ -1,6 +1,5 @@
-"""The task, sampler, advantage and adapter with which ramet does what TRL does."""
+"""The task, sampler, reward and advantage with which ramet does what TRL does."""
 
-import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,23 +12,14 @@ from ramet.curriculum.base import Sampler
 from ramet.errors import UsageError
 from ramet.evaluation.built_in_grader import BuiltInGrader
 from ramet.execution.binder import Binding
-from ramet.models.loading import base_of, locate, read_architecture
-from ramet.models.lora import default_targets
 from ramet.tasks.base import Task, Traits
-from ramet.trl.config import GRPOConfig, trusts_model
-from ramet.trl.logs import TrainerState
+from ramet.trl.logs import LoggedMetrics, TrainerState
 from ramet.types import Message, Row, Verdict
 
 EPSILON = 1e-4
 """What TRL adds to a standard deviation."""
-_UNDERSTOOD = ("r", "lora_alpha", "target_modules", "lora_dropout")
-_DESCRIPTIVE = (
-    "task_type",
-    "base_model_name_or_path",
-    "revision",
-    "inference_mode",
-    "fan_in_fan_out",
-)
+SET_COLUMN = "eval_dataset_name"
+"""A dict of evaluation sets becomes one set, whose categories are in this column."""
 
 
 class PromptColumn(Task):
@@ -49,6 +39,9 @@ class PromptColumn(Task):
     def prompt(self, problem: Row) -> str | list[Message]:
         prompt: str | list[Message] = problem["prompt"]
         return prompt
+
+    def category(self, problem: Row) -> str | None:
+        return problem.get(SET_COLUMN)
 
     def grade(self, response: str, problem: Row) -> Verdict:
         raise UsageError("There is nothing to grade with. Give reward_funcs.")
@@ -75,10 +68,13 @@ class InOrder(Sampler):
 class TrlReward:
     """A function that is called as TRL calls it, whatever its signature, and told TRL's steps."""
 
-    def __init__(self, function: Any, updates: int, steps_an_epoch: int) -> None:
+    def __init__(
+        self, function: Any, updates: int, steps_an_epoch: int, logged: LoggedMetrics
+    ) -> None:
         self.func = function
         self._updates = updates
         self._steps_an_epoch = steps_an_epoch
+        self._logged = logged
 
     def __call__(self, trainer_state: Any, **offered: Any) -> Any:
         if isinstance(self.func, BuiltInGrader):
@@ -94,6 +90,7 @@ class TrlReward:
         step, steps = trainer_state.global_step, trainer_state.max_steps
         epoch = step / self._steps_an_epoch
         offered["trainer_state"] = TrainerState(step * self._updates, steps * self._updates, epoch)
+        offered["log_metric"] = self._logged.add
         parameters = [*inspect.signature(self.func).parameters.values()]
         return Binding.of_keywords(parameters).call(self.func, offered)
 
@@ -134,50 +131,3 @@ def trl_advantages(
 
 def _number(reward: float | None) -> float:
     return torch.nan if reward is None else reward
-
-
-def model_settings(
-    args: GRPOConfig, model: Any, peft_config: Any, quantization_config: Any
-) -> dict[str, Any]:
-    """For a model or its name, with any `peft.LoraConfig` and `BitsAndBytesConfig`."""
-    init_kwargs = args.model_init_kwargs or {}
-    if isinstance(model, str):
-        config = read_architecture(base_of(locate(model)), trusted=trusts_model(args)).config
-    else:
-        config = model.config
-    text = config.get_text_config()
-    settings = {} if peft_config is None else _lora_settings(peft_config, text.model_type)
-    adapter = peft_config or getattr(model, "peft_config", {}).get("default")
-    if not args.disable_dropout:
-        settings["lora.dropout"] = float(getattr(adapter, "lora_dropout", 0))
-    if (given := quantization_config or init_kwargs.get("quantization_config")) is None:
-        return settings
-    is_nf4 = getattr(given, "load_in_4bit", False) and given.bnb_4bit_quant_type == "nf4"
-    if not is_nf4 or given.llm_int8_skip_modules:
-        raise UsageError(
-            "ramet quantises only with load_in_4bit=True and bnb_4bit_quant_type='nf4', and skips "
-            "no layer. Load the model yourself with this quantization_config, and give that."
-        )
-    return settings | {"lora.quantize": "nf4"}
-
-
-def _lora_settings(peft_config: Any, model_type: str) -> dict[str, Any]:
-    if type(peft_config).__name__ != "LoraConfig":
-        raise UsageError(f"peft_config is a {type(peft_config).__name__}. ramet has only LoRA.")
-    usual = type(peft_config)()
-    for name in (field.name for field in dataclasses.fields(peft_config)):
-        value = getattr(peft_config, name)
-        is_pattern = name == "target_modules" and isinstance(value, str) and value != "all-linear"
-        if is_pattern or (
-            name not in (*_UNDERSTOOD, *_DESCRIPTIVE) and value != getattr(usual, name)
-        ):
-            raise UsageError(
-                f"peft_config has {name}={value!r}, which ramet cannot apply itself. Call "
-                "peft.get_peft_model with it, and give the result as `model`."
-            )
-    targets = peft_config.target_modules or default_targets(model_type)
-    return {
-        "lora.rank": peft_config.r,
-        "lora.alpha": peft_config.lora_alpha,
-        "lora.targets": [] if targets == "all-linear" else sorted(targets),
-    }

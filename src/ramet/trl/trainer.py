@@ -1,10 +1,11 @@
 """TRL's `GRPOTrainer`. It has no loop of its own: it calls `ramet.train`."""
 
+import json
 import logging
-import os
 import re
 import time
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import asdict
 from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
@@ -13,38 +14,48 @@ from typing import Any, NamedTuple
 
 from ramet import api
 from ramet.data.tables import check_table, table_rows
-from ramet.deploy.export import check_destination, export_policy, load_trained_model
+from ramet.deploy.export import check_destination, export_policy
+from ramet.deploy.hub import Repository, open_repository
 from ramet.errors import UsageError
 from ramet.execution.user_code import short_name
-from ramet.launch.process import torchrun_env
-from ramet.metrics.console import Display
-from ramet.models.loading import NO_LORA, read_model_info
+from ramet.metrics.console import Display, show
+from ramet.models.loading import read_model_info
 from ramet.models.reward_model import RewardModel
-from ramet.models.saving import load_into, load_stock_model
 from ramet.report.result import Result
 from ramet.rewards.verdicts import ENVIRONMENT
-from ramet.runs.checkpoint import Checkpoints
+from ramet.runs.atomic import writing_into
 from ramet.runs.folder import RunFolder
-from ramet.runs.lineage import remember
-from ramet.runs.policies import SavedPolicy, find_policy
+from ramet.runs.policies import SavedPolicy
 from ramet.trainer.objects import name_objects
 from ramet.trl import parts
+from ramet.trl.accelerator import Accelerator
 from ramet.trl.config import (
     GRPOConfig,
     batches,
     chosen,
     episode_settings,
     ignored,
+    missing_loggers,
+    read_config,
     steps_an_epoch,
     translate,
     trusts_model,
 )
-from ramet.trl.logs import StateKeeper, TrainerState, check_trainer_callback, trl_metrics
+from ramet.trl.logs import (
+    LoggedMetrics,
+    StateKeeper,
+    TrainerState,
+    check_trainer_callback,
+    set_metrics,
+    trl_metrics,
+)
+from ramet.trl.model import TrainerModel
+from ramet.trl.runs import STATE_FILE, find_run, next_run
 
 log = logging.getLogger(__name__)
 
 NOT_OVERRIDABLE = re.compile(
-    r"_?(compute_loss|training_step|prediction_step|log|create_\w+|get_\w+|prepare_inputs|"
+    r"_?(compute_loss|training_step|prediction_step|log|create_(?!model_card)\w+|get_\w+|prepare_inputs|"
     r"generate\w*|calculate_rewards|save_checkpoint)"
 )
 """Methods of TRL's trainer that a subclass may override, and that ramet would never call."""
@@ -62,9 +73,9 @@ class GRPOTrainer:
     Args:
         model: A Hub name, a folder, or a model, which has the trained weights after `train`.
         reward_funcs: A function in TRL's form or a reward model, or a list of them.
-        args: A `GRPOConfig`.
+        args: A `GRPOConfig`, which may be TRL's own.
         train_dataset: Rows with a `prompt`, which is text or a conversation.
-        eval_dataset: The same, for `evaluate` and `eval_strategy`.
+        eval_dataset: The same, or a dict of such sets, for `evaluate` and `eval_strategy`.
         processing_class: A tokenizer, in place of the model's own.
         reward_processing_classes: For each reward, a reward model's tokenizer or None.
         callbacks: Instances of `ramet.Callback` or of transformers' `TrainerCallback`.
@@ -84,7 +95,7 @@ class GRPOTrainer:
         self,
         model: Any,
         reward_funcs: Any = None,
-        args: GRPOConfig | None = None,
+        args: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
@@ -101,33 +112,32 @@ class GRPOTrainer:
             raise UsageError(f"ramet.trl's GRPOTrainer does not have the argument {name}.")
         if environment_factory is None and (reward_funcs is None or train_dataset is None):
             raise UsageError("GRPOTrainer needs both reward_funcs and a train_dataset.")
-        if args is not None and not isinstance(args, GRPOConfig):
-            raise UsageError("args is not ramet's GRPOConfig. Import that from ramet.trl too.")
-        self._given = os.fspath(model) if isinstance(model, str | os.PathLike) else model
-        self._name = name = self._given if isinstance(self._given, str) else model.name_or_path
+        name = getattr(model, "name_or_path", model)
         self.args = args or GRPOConfig(f"{Path(name).name}-GRPO")
+        config = self._config()
+        self.accelerator = Accelerator(config.use_cpu)
         self._episodes = tools, environment_factory
         self.train_dataset, self.eval_dataset = self._table(train_dataset), eval_dataset
         self.processing_class, self.state = processing_class, self._new_state()
         self.result: Result | None = None
         """ramet's `Result` of the last `train`."""
+        self.reward_funcs = self._reward_objects(reward_funcs, reward_processing_classes)
+        self._logged = LoggedMetrics()
         self._callbacks: list[Any] = []
         for callback in callbacks or ():
             self.add_callback(callback)
-        self._run: RunFolder | None = None
-        self._loaded: Any = None
-        self._rewards = self._reward_objects(reward_funcs, reward_processing_classes)
-        named, _ = name_objects(None, {"task.reward": self._rewards})
-        self._reward_names = [short_name(spec) for spec in named.task.reward]
+        self._repository: Repository | None = None
+        self._pushed: SavedPolicy | None = None
         with Display().showing():
-            self._adapter = parts.model_settings(
-                self.args, self._given, peft_config, quantization_config
-            )
+            self._model = TrainerModel(model, config, peft_config, quantization_config)
             self._settings()  # So that a mistake is reported now.
-            if names := ", ".join(ignored(self.args)):
+            if names := ", ".join(ignored(config)):
                 log.info("These concern only TRL's machinery, and are ignored: %s.", names)
-        if processing_class is None and name:
-            self.processing_class = read_model_info(name, trusted=trusts_model(self.args)).tokenizer
+            for name in missing_loggers(config):
+                log.warning("report_to has %r, which ramet lacks or which is not installed.", name)
+        if processing_class is None and self._model.name:
+            info = read_model_info(self._model.name, trusted=trusts_model(config))
+            self.processing_class = info.tokenizer
 
     def __init_subclass__(cls) -> None:
         if name := next(filter(NOT_OVERRIDABLE.fullmatch, vars(cls)), None):
@@ -138,23 +148,27 @@ class GRPOTrainer:
 
     @property
     def model(self) -> Any:
-        """The model, with its trained weights after `train`.
+        """The model with any adapter, and with its trained weights after `train`.
 
         One that was given by name is loaded on the CPU when it is first asked for. Before `train`,
         that model is then the one that is trained, so a change to it counts.
         """
-        if isinstance(self._given, str) and (saved := self._saved()):
-            self._loaded = self._loaded or load_trained_model(saved)
-            return self._loaded
-        if isinstance(self._given, str):
-            self._given = load_stock_model(
-                self._given, NO_LORA, None, trusted=trusts_model(self.args)
-            )
-        return self._given
+        return self._model.get()
+
+    @property
+    def reward_func_names(self) -> list[str]:
+        """What each of `reward_funcs` is called in the logs."""
+        named, _ = name_objects(None, {"task.reward": self.reward_funcs})
+        return [short_name(spec) for spec in named.task.reward]
+
+    @property
+    def hub_model_id(self) -> str | None:
+        """The repository's whole name, once it has been opened."""
+        return self._repository.id if self._repository else None
 
     def is_world_process_zero(self) -> bool:
         """Whether this is the process that logs and saves."""
-        return self.state.is_world_process_zero
+        return self.accelerator.is_main_process
 
     def add_callback(self, callback: Any) -> None:
         """Takes a callback, or its class."""
@@ -170,67 +184,163 @@ class GRPOTrainer:
 
         With `accept_changes`, it resumes even if the arguments, the data or a reward have changed.
         """
-        args, start, rows = self.args, time.monotonic(), len(self.train_dataset)
-        resumed = self._find_run(resume_from_checkpoint or args.resume_from_checkpoint)
+        args, start, rows = self._config(), time.monotonic(), len(self.train_dataset)
+        resumed = find_run(args, resume_from_checkpoint or args.resume_from_checkpoint)
         if not resumed:  # So that `save_model` is not refused only after the training.
-            check_destination(Path(args.output_dir), self._name)
-        run = resumed or RunFolder(Path(args.output_dir, f"run-{max(self._runs(), default=0) + 1}"))
-        settings = self._settings() | {"out": run.path}
+            check_destination(Path(args.output_dir), self._model.name)
+        run = resumed or next_run(args)
+        settings = self._settings(resumed) | {"out": run.path}
         if settings["eval.every"]:
-            settings |= self._eval_settings(self.eval_dataset)
-        if resumed and not isinstance(self._given, str):  # An earlier `train` may have changed it.
-            settings["model"] = run.config().model
-        elif saved := self._saved():  # As in TRL, a second run goes on from the first's weights.
-            settings["model"] = saved.model or self.model
+            settings |= _eval_settings(self.eval_dataset)
+        pushes = args.push_to_hub and self.is_world_process_zero()
+        if pushes:
+            self._open_repository()
         self.state = self._new_state()
         theirs = [callback for callback in self._callbacks if hasattr(callback, "on_init_end")]
-        keeper = StateKeeper(args, self.state, theirs, self._reward_names, rows)
+        keeper = StateKeeper(
+            args,
+            self.args,
+            self.state,
+            theirs,
+            self.reward_func_names,
+            self._logged,
+            rows,
+            has_eval_sets=isinstance(self.eval_dataset, Mapping),
+        )
         callbacks = [keeper, *(callback for callback in self._callbacks if callback not in theirs)]
         try:
             self.result = api.train(settings, callbacks=callbacks, accept_changes=accept_changes)
             if not self.state.max_steps:  # The run was over already.
-                keeper.catch_up(self.result.history)
+                keeper.catch_up(self.result.history, run)
         finally:
             if self.state.global_step:
-                self._take_weights(run)
+                self._model.take_weights(run)
         losses = [row["train/loss"] for row in self.result.history if "train/loss" in row]
+        seconds = time.monotonic() - start
         metrics = {
-            "train_runtime": time.monotonic() - start,
+            "train_runtime": seconds,
+            "train_samples_per_second": len(losses) * batches(args).prompts / seconds,
+            "train_steps_per_second": self.state.global_step / seconds,
             "train_loss": fmean(losses or [0.0]),
             "epoch": self.state.epoch,
         }
         self.state.log_history.append(metrics | {"step": self.state.global_step})
+        if pushes and args.hub_strategy != "end":
+            try:
+                self.push_to_hub()
+            except UsageError as error:  # The script has yet to save the model.
+                with Display().showing():
+                    log.warning("%s", error)
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
-        """The rewards under TRL's names, such as `eval_reward`, and pass@k as `eval_pass@K`."""
-        if not self.state.is_world_process_zero:
+        """The rewards under TRL's names, such as `eval_reward`, and pass@k as `eval_pass@K`.
+
+        Each of a dict of sets also has its own, such as `eval_NAME_reward`.
+        """
+        if not self.is_world_process_zero():
             return {}
         table = self.eval_dataset if eval_dataset is None else eval_dataset
-        settings, saved = self._settings() | self._eval_settings(table), self._saved()
+        settings, saved = self._settings() | _eval_settings(table), self._model.saved()
+        start, names = time.monotonic(), self.reward_func_names
         if saved:
             kept = ("task.", "eval.", "curriculum.", "algorithm.advantage")
             overrides = {key: value for key, value in settings.items() if key.startswith(kept)}
             result = api.evaluate(saved.run.path, overrides=overrides)
         else:
             result = api.evaluate(settings)
-        metrics = trl_metrics(result.metrics, "eval", self._reward_names)
+        rollouts = result.stages[-1].rollouts
+        metrics = trl_metrics(result.metrics | self._logged.take("eval"), rollouts, "eval", names)
+        if isinstance(table, Mapping):
+            metrics |= set_metrics(rollouts, names)
+        metrics["eval_runtime"] = time.monotonic() - start
         self.state.log_history.append(metrics | {"step": self.state.global_step})
         return metrics
 
     def save_model(self, output_dir: Any = None) -> None:
         """Writes the model or adapter, its tokenizer and a model card, as `ramet export` does."""
-        if not self.state.is_world_process_zero:
+        if not self.is_world_process_zero():
             return
-        if (saved := self._saved()) is None:
-            raise UsageError("There is no trained model to save. Call train first.")
-        path = Path(output_dir or self.args.output_dir)
+        saved, path = self._trained(), Path(output_dir or self.args.output_dir)
         with Display().showing():
             export_policy(saved, path, merge=False, dtype="fp32")
+        if self.args.push_to_hub and saved != self._pushed:
+            self.push_to_hub()
 
-    def _settings(self) -> dict[str, Any]:
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Uploads the model as `ramet export --push-to-hub` does, and returns the commit.
+
+        It always waits for the upload. The card is ramet's own, so `card` is not used.
+        """
+        if not self.is_world_process_zero():
+            return None
+        saved, revision = self._trained(), revision or self.args.hub_revision
+        repository = self._open_repository(token, private=private)
+        with Display().showing():
+            commit = repository.push(saved, message=commit_message, revision=revision)
+        self._pushed = saved
+        return commit
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """Does nothing, since `save_model` and `push_to_hub` write the card."""
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """Prints them."""
+        if self.is_world_process_zero():
+            lines = (f"  {name} = {value}" for name, value in sorted(metrics.items()))
+            show("\n".join([f"The {split} metrics:", *lines]))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Writes `SPLIT_results.json` in `output_dir`, and adds them to `all_results.json`."""
+        self._write_json(f"{split}_results.json", metrics)
+        if combined:
+            file = Path(self.args.output_dir, "all_results.json")
+            earlier = json.loads(file.read_bytes()) if file.is_file() else {}
+            self._write_json(file.name, {**earlier, **metrics})
+
+    def save_state(self) -> None:
+        """Writes `state` as `trainer_state.json` in `output_dir`."""
+        self._write_json(STATE_FILE, asdict(self.state))
+
+    def end(self) -> None:
+        """Does nothing, since `train` closes its loggers and its process group."""
+
+    def _config(self) -> GRPOConfig:
+        """A script may change `args` at any time."""
+        return read_config(self.args)
+
+    def _trained(self) -> SavedPolicy:
+        if (saved := self._model.saved()) is None:
+            raise UsageError("There is no trained model yet. Call train first.")
+        return saved
+
+    def _open_repository(
+        self, token: str | None = None, *, private: bool | None = None
+    ) -> Repository:
+        args = self.args
+        self._repository = open_repository(
+            args.hub_model_id or Path(args.output_dir).absolute().name,
+            private=(args.hub_private_repo if private is None else private) is not False,
+            token=token or args.hub_token,
+        )
+        return self._repository
+
+    def _write_json(self, name: str, values: Mapping[str, Any]) -> None:
+        if self.is_world_process_zero():
+            with writing_into(Path(self.args.output_dir), is_large=False) as scratch:
+                (scratch / name).write_text(json.dumps(values, indent=2), encoding="utf-8")
+
+    def _settings(self, resumed: RunFolder | None = None) -> dict[str, Any]:
         """The objects are among them, under the settings that they stand for."""
-        args, names = self.args, self._reward_names
+        args, names = self._config(), self.reward_func_names
         given = args.reward_weights or [1.0] * len(names)
         if len(given) != len(names):
             raise UsageError(f"There are {len(given)} reward_weights for {len(names)} rewards.")
@@ -246,10 +356,12 @@ class GRPOTrainer:
         is_chat = isinstance(first_row.get("prompt"), list)
         arithmetic = batches(args).updates, steps_an_epoch(args, len(self.train_dataset))
         settings = {
-            "model": self._given,
+            **self._model.settings(resumed),
             "task.name": parts.PromptColumn,
             "task.train": self.train_dataset,
-            "task.reward": [parts.TrlReward(reward, *arithmetic) for reward in self._rewards],
+            "task.reward": [
+                parts.TrlReward(f, *arithmetic, self._logged) for f in self.reward_funcs
+            ],
             "task.weights": weights,
             "task.frame": "chat" if is_chat else "raw",
             "task.completions": "messages" if is_chat else "text",
@@ -260,13 +372,7 @@ class GRPOTrainer:
             settings["tokenizer"] = self.processing_class
         if (episodes := episode_settings(args, *self._episodes)) and not is_chat:
             raise UsageError("Tools and environments need each `prompt` to be a list of messages.")
-        return translate(args, len(self.train_dataset)) | self._adapter | episodes | settings
-
-    def _eval_settings(self, table: Any) -> dict[str, Any]:
-        if table is None:
-            raise UsageError("There is nothing to evaluate on. Give an eval_dataset.")
-        check_table(table, "eval_dataset")
-        return {"task.eval": table, "eval.problems": max(1, len(table))}
+        return translate(args, len(self.train_dataset)) | episodes | settings
 
     def _table(self, dataset: Any) -> Any:
         """Of a stream, the rows that the run will use. An environment can do without any."""
@@ -277,7 +383,7 @@ class GRPOTrainer:
                 raise UsageError(
                     "Without a train_dataset that has a length, max_steps has to be set."
                 )
-            dataset = list(islice(dataset, self.args.max_steps * batches(self.args).prompts))
+            dataset = list(islice(dataset, self.args.max_steps * batches(self._config()).prompts))
         check_table(dataset, "train_dataset")
         return dataset
 
@@ -288,11 +394,12 @@ class GRPOTrainer:
             tokenizers = [None] * len(rewards) if tokenizers is None else [tokenizers]
         if len(tokenizers) != len(rewards):
             raise UsageError("reward_processing_classes needs an entry, or None, for each reward.")
+        args = self._config()
         wrap = partial(
             RewardModel,
-            device=chosen(self.args, "use_cpu"),
-            trusted=self.args.trust_remote_code,
-            template_args=self.args.chat_template_kwargs,
+            device=chosen(args, "use_cpu"),
+            trusted=args.trust_remote_code,
+            template_args=chosen(args, "chat_template_kwargs"),
         )
         return [
             wrap(reward, tokenizer)
@@ -302,48 +409,20 @@ class GRPOTrainer:
         ]
 
     def _new_state(self) -> TrainerState:
-        env = torchrun_env()
         return TrainerState(
-            is_world_process_zero=env is None or env.rank == 0,
-            is_local_process_zero=env is None or env.local_rank == 0,
+            is_world_process_zero=self.accelerator.is_main_process,
+            is_local_process_zero=self.accelerator.is_local_main_process,
         )
 
-    def _runs(self) -> dict[int, RunFolder]:
-        paths = Path(self.args.output_dir).glob("run-*")
-        return {int(path.name[4:]): RunFolder(path) for path in paths if path.name[4:].isdecimal()}
 
-    def _find_run(self, checkpoint: Any) -> RunFolder | None:
-        """For True, a run folder, one of its checkpoints, or TRL's `output_dir/checkpoint-N`."""
-        if not checkpoint:
-            return None
-        path, runs = Path(self.args.output_dir if checkpoint is True else checkpoint), self._runs()
-        if (path / "trainer_state.json").is_file():
-            raise UsageError(
-                f"{path} is TRL's own checkpoint. To go on from it, give it as `model`."
-            )
-        inside = (place for place in (path, path.parent.parent) if (place / "run.json").is_file())
-        named = re.fullmatch(r"(checkpoint|step)-(\d+)", path.name)
-        folder = path.parent if named else path
-        in_output = folder.resolve() == Path(self.args.output_dir).resolve()
-        run = next(map(RunFolder, inside), runs[max(runs)] if runs and in_output else None)
-        if run is None:
-            raise UsageError(f"There is no run to resume in {path}.")
-        newest = Checkpoints(run.checkpoints, 1).find(None)[0].step
-        newest *= batches(self.args).updates if named and named[1] == "checkpoint" else 1
-        if named and int(named[2]) != newest:
-            raise UsageError(f"A run resumes from its newest checkpoint, {named[1]}-{newest}.")
-        return run
-
-    def _saved(self) -> SavedPolicy | None:
-        return find_policy(self._run) if self._run else None
-
-    def _take_weights(self, run: RunFolder) -> None:
-        """As in TRL, a model that was given in memory ends up trained, after an interrupt too."""
-        try:
-            saved = find_policy(run)
-        except UsageError:  # The run has failed before its first checkpoint.
-            return
-        self._run, self._loaded = run, None
-        if not isinstance(self._given, str):
-            self._given = load_into(self._given, load_trained_model(saved))
-            remember(self._given, run)
+def _eval_settings(table: Any) -> dict[str, Any]:
+    if table is None:
+        raise UsageError("There is nothing to evaluate on. Give an eval_dataset.")
+    if not isinstance(table, Mapping):
+        check_table(table, "eval_dataset")
+        return {"task.eval": table, "eval.problems": max(1, len(table))}
+    rows = []
+    for name, member in table.items():
+        check_table(member, f"eval_dataset[{name!r}]")
+        rows += [{**row, parts.SET_COLUMN: str(name)} for row in table_rows(member)]
+    return _eval_settings(rows)

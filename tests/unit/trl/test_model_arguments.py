@@ -150,9 +150,12 @@ def test_layers_that_are_to_stay_unquantised_are_not_quantised_anyway(make):
         make(quantization_config=BitsAndBytesConfig(load_in_4bit=True, **options))
 
 
-def test_an_adapter_on_a_model_that_reads_images_is_saved_so_that_it_loads(make):
+@pytest.mark.parametrize("asks_early", [False, True])
+def test_an_adapter_on_a_model_that_reads_images_is_saved_so_that_it_loads(make, asks_early):
     model = AutoModelForImageTextToText.from_pretrained(save_wrapper("both", "idefics3", "llama"))
     trainer = make({"max_steps": 1}, model, peft_config=peft.LoraConfig(r=2))
+    if asks_early:
+        trainer.model.eval()
     trainer.train()
     trainer.save_model("saved")
     logits = stock_model("saved")(IDS).logits

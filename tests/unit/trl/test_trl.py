@@ -17,7 +17,7 @@ from helpers.tiny import (
     save_tiny,
     stock_model,
 )
-from peft import LoraConfig
+from peft import IA3Config, LoraConfig
 
 import ramet
 from ramet.learner.optimizer import Optimizer
@@ -166,9 +166,9 @@ def test_a_script_with_a_model_in_memory_lora_and_a_reward_model(make, llama, ca
             logs.append(values["logs"])
             control.should_training_stop = state.global_step == 4
 
-    arguments = {"max_steps": 9, "logging_steps": 2, "beta": 0.1, "log_completions": True}
+    arguments = {"max_steps": 9, "logging_steps": 2, "beta": 0.1, "ddp_timeout": 60}
     trainer = make(
-        arguments | {"run_name": "mine", "report_to": "trackio"},
+        arguments | {"report_to": "neptune"},
         model=model,
         reward_funcs=[letters, save_reward_model(Path("judge"))],
         train_dataset=CHATS[:5],
@@ -177,7 +177,7 @@ def test_a_script_with_a_model_in_memory_lora_and_a_reward_model(make, llama, ca
         peft_config=LoraConfig(r=2, lora_alpha=4, task_type="CAUSAL_LM"),
         callbacks=[Stopping()],
     )
-    assert "ignored: log_completions, run_name, report_to='trackio'." in capsys.readouterr().err
+    assert "ignored: ddp_timeout.\nWarning: report_to has 'neptune'" in capsys.readouterr().err
     before = trainer.evaluate()
     assert trainer.train().global_step == 4
     history, entry = trainer.result.history, trainer.state.log_history[1]
@@ -227,7 +227,11 @@ def test_train_starts_anew_unless_it_is_told_to_resume(make):
 @pytest.mark.parametrize(
     ("arguments", "others", "message"),
     [
-        ({"min_p": 0.1}, {}, "min_p=0.1 would change the result"),
+        ({"delta": 2.0}, {}, "delta=2.0 would change the result"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, {}, "One of min_lr or min_lr_rate"),
+        ({"lr_scheduler_kwargs": {"power": 2}}, {}, "linear refuses its options"),
+        ({"chat_template_kwargs": "think"}, {}, "Give a dict, or JSON"),
+        ({"generation_batch_size": 8, "steps_per_generation": 2}, {}, "Give either"),
         ({"loss_type": "sapo"}, {}, "does not have loss_type='sapo'"),
         ({"loss_type": "bnpo", "gradient_accumulation_steps": 2}, {}, "Choose 'dapo'"),
         ({"lerning_rate": 1}, {}, "Did you mean 'learning_rate'"),
@@ -238,7 +242,8 @@ def test_train_starts_anew_unless_it_is_told_to_resume(make):
         ({"eval_strategy": "epoch"}, {}, "Give an eval_dataset"),
         ({}, {"rollout_func": print}, "does not have the argument rollout_func"),
         ({}, {"tools": [letters]}, "list of messages"),
-        ({}, {"peft_config": LoraConfig(use_dora=True)}, "use_dora=True"),
+        ({}, {"peft_config": IA3Config()}, "only LoRA"),
+        ({}, {"peft_config": LoraConfig(target_modules="none.*")}, "peft cannot add"),
         ({}, {"train_dataset": [{"question": "Why?"}] * 2}, "no `prompt`"),
         ({}, {"train_dataset": TEXTS + CHATS}, "row 8: some prompts are text"),
         ({}, {"callbacks": [transformers.ProgressCallback]}, "never calls"),
@@ -313,6 +318,92 @@ def test_cells_that_are_run_again(make, llama):
     edited.model.lm_head.requires_grad_(False)
     with pytest.raises(ramet.UsageError, match="weight is frozen"):
         edited.train()
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_asking_for_the_model_with_its_adapter_changes_no_number(make, llama, in_memory):
+    def logits(*, asks):
+        model = stock_model(llama) if in_memory else llama
+        trainer = make({"beta": 0.1}, model=model, peft_config=LoraConfig(r=2, lora_dropout=0.1))
+        early = trainer.model if asks else None
+        trainer.train()
+        assert trainer.model is early or not asks
+        return trainer.model.merge_and_unload().eval()(IDS).logits
+
+    asked = logits(asks=True)
+    assert torch.equal(asked, logits(asks=False))
+    assert not torch.allclose(asked, stock_model(llama)(IDS).logits, atol=0.01)
+
+
+def test_a_lora_config_that_the_settings_cannot_hold_is_applied_by_peft(make):
+    trainer = make(peft_config=LoraConfig(r=2, use_rslora=True, target_modules=r".*1.mlp.up_proj"))
+    trainer.train()
+    trainer.save_model()
+    saved = stock_model("out")
+    assert saved.peft_config["default"].use_rslora
+    [weight] = (p for name, p in saved.named_parameters() if "lora_B" in name)
+    assert weight.any()
+    torch.testing.assert_close(saved(IDS).logits, trainer.model(IDS).logits)
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig(r=2)])
+def test_a_run_that_a_callback_has_stopped_resumes_to_the_same_end(make, adapter):
+    class Stopping(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    def trained(resume=None, **others):
+        trainer = make({"max_steps": 4, "logging_steps": 1}, peft_config=adapter, **others)
+        model = trainer.model
+        trainer.train(resume)
+        trainer.save_state()
+        logs = [entry | {"step_time": 0} for entry in trainer.state.log_history[:-1]]
+        return logs, model(IDS).logits.tolist()
+
+    whole = trained()
+    assert len(trained(callbacks=[Stopping()])[0]) == 2
+    assert trained(resume=True) == whole
+
+
+def test_the_logs_have_trls_figures_and_what_a_reward_logs(make, capsys):
+    calls = []
+
+    def loud(completions, completion_ids, tokens, log_metric, **_):
+        calls.append((letters(completions), tokens[0]))
+        log_metric("row", tokens[0])
+        return letters(completions)
+
+    rows = [{"prompt": f"\x1b[2J{i}", "tokens": i} for i in range(5)]
+    arguments = {"max_steps": 1, "logging_steps": 1, "eval_strategy": "steps", "min_p": 0.5}
+    arguments |= {"log_completions": True, "num_completions_to_print": 3}
+    sets = {"low": [{"prompt": "a", "tokens": 10}], "high": [{"prompt": "b", "tokens": 30}]}
+    trainer = make(arguments, reward_funcs=loud, train_dataset=rows, eval_dataset=sets)
+    trainer.train()
+    _, step, last, _ = trainer.state.log_history
+    trained = [call for call in calls if call[1] < 5]
+    rewards = [reward for group, _ in trained for reward in group]
+    assert step["reward_std"] == step["rewards/loud/std"] == pytest.approx(stdev(rewards))
+    assert step["row"] == fmean(row for _, row in trained)
+    assert trainer.result.history[1]["logged/train/row"] == step["row"]
+    again = trainer.evaluate()
+    for name in sets:
+        saved = read_rows(Path("out/run-1/rollouts/eval-1.jsonl"))
+        wanted = fmean(
+            row["reward"] for row in saved if row["prompt"].endswith(sets[name][0]["prompt"])
+        )
+        assert last[f"eval_{name}_reward"] == again[f"eval_{name}_reward"] == wanted
+    assert last["eval_low_reward"] != last["eval_high_reward"]
+    assert last["eval_row"] == again["eval_row"] == 20
+    out = capsys.readouterr().out
+    assert (out.count("Completion (reward"), "\x1b" in out, r"\x1b[2J" in out) == (3, False, True)
+    trainer.save_model()
+    assert transformers.GenerationConfig.from_pretrained("out").min_p == 0.5
+
+
+def test_min_p_of_1_leaves_one_response(make):
+    make({"min_p": 1.0, "max_steps": 1}).train()
+    rows = read_rows(Path("out/run-1/rollouts/train-1.jsonl"))
+    assert len({(row["prompt"], row["response"]) for row in rows}) == 2
 
 
 def test_a_subclass_that_overrides_the_loss_is_refused():
