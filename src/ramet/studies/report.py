@@ -25,7 +25,7 @@ RANKING_NOTE = (
     "because luck helped to put them there. " + COSTS_NOTE
 )
 CHART_NOTE = "A dot is the mean{}, its bar the 95% interval, and a tick one seed."
-LONGEST_LABEL = 26
+LONGEST_LABEL = 52
 
 
 def write_study_report(
@@ -87,7 +87,8 @@ def _ranking(summary: Summary, num_seeds: int, drawn: Sequence[str], remark: str
     if final := summary["confirmation"]:
         table = _comparison_table(final, len(final["seeds"]))
         fresh = "These seeds had no part in the ranking. Their runs are in the folder confirmation."
-        tables.append(replace(table, title="Confirmation", note=_sentences(table.note, fresh)))
+        header = ["On fresh seeds", *table.header[1:]]
+        tables.append(Table("Confirmation", header, table.rows, _sentences(table.note, fresh)))
         chart = _differences(final, drawn)
         charts.append(replace(chart, title=f"{chart.title} on fresh seeds"))
         lead += _verdicts(final)

@@ -11,7 +11,7 @@ from helpers.runs import column
 from helpers.stored import store_run
 from scipy import stats
 
-from ramet.runs.folder import FORMAT
+from ramet.runs.folder import FORMAT, RunFolder
 from ramet.studies.ranking import arms_behind, hopeless_arms
 from ramet.studies.results import StudyFolder, StudyManifest, StudyScores
 from ramet.studies.sweep import _mean_of_tasks
@@ -45,6 +45,7 @@ def sweep(train, command, monkeypatch):
         run.done.append(job.name)
         if level is not None:
             store(job.config.out, level, seed)
+            RunFolder(Path(job.config.out)).write_config(job.config)
         ended.append((job, level is not None))
 
     def run(*flags, expect=0):
@@ -168,7 +169,7 @@ def test_a_mix_is_ranked_by_the_weighted_mean_of_its_trained_tasks():
     assert mean.tables["a"].mean(1) == pytest.approx(expected)
 
 
-def test_a_page_has_room_for_a_grids_long_names(command):
+def test_the_page_of_a_stored_sweep_names_its_best_arm(command):
     arms = [f"algorithm=grpo,curriculum.objective=difficulty,lr={lr}" for lr in (1, 2)]
     folder = StudyFolder(Path("sweep"))
     for arm, level in zip(arms, (0.3, 0.8), strict=True):
