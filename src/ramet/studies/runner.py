@@ -20,9 +20,10 @@ from ramet.runs.folder import RunFolder, check_free, lock_folder, runs_in_study
 from ramet.runs.migrate import arms_as_begun
 from ramet.runs.provenance import base_fingerprint, check_starting_model, model_fingerprint
 from ramet.runs.scores import join_metric, split_metric
+from ramet.studies.arms import naming_arm
 from ramet.studies.report import write_study_report
 from ramet.studies.results import StudyFolder, StudyManifest
-from ramet.studies.spec import Job, Study, naming_arm
+from ramet.studies.spec import Job, Study
 from ramet.studies.sweep import Screening, plan_confirmation
 from ramet.studies.workers import Need, launch
 from ramet.trainer.resume import OtherRunError, is_finished, open_run

@@ -1,10 +1,9 @@
 """A study's file, and the runs that it stands for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +22,15 @@ from ramet.config.load import (
 )
 from ramet.errors import UsageError
 from ramet.runs.scores import grading_keys, join_metric, split_metric
-from ramet.studies.grid import Grid, grid_points, merged, read_grid
+from ramet.studies.arms import build_arms
+from ramet.studies.grid import read_grid
 from ramet.studies.statistics import FEWEST_SEEDS, MOST_SEEDS
 from ramet.trainer.resume import warm_config
-from ramet.trainer.validate import check_training_settings, with_absolute_paths
 from ramet.types import MAIN_SET
 
 STUDY_KEYS = ("base", "seeds", "metric", "arms", "requires")
 SWEEP_KEYS = ("ranked", "confirm", "stop_early")
 SWEEP_SEEDS = [1, 2, 3]
-ARM_NAME = re.compile(r"[A-Za-z0-9](?:[\w-]*|[\w.,-]*=[\w.,=+-]+)")
-"""A plain word, or a name that a grid made."""
 METRIC = re.compile(r"eval/(?:[\w-]+/)?(?:(?:pass|max|(?:correct_)?clusters)@([1-9]\d*)|reward)")
 """The metrics that have a value for each problem. Its group is k."""
 
@@ -162,7 +159,7 @@ def read_study(
     if "seed" in flags or "seed" in shared:
         raise UsageError("A study has no seed of its own. List them as seeds, or --seeds 1,2,3.")
     start = source if is_run else load_config(load_config(base and _beside(base, folder)), shared)
-    configs = _arms({} if arms is None else arms, axes, start, flags, folder)
+    configs = build_arms({} if arms is None else arms, axes, start, flags, folder)
     if len(configs) < 2:
         raise UsageError(
             f"{source} needs two arms or more, each a table [arms.NAME] of settings, or a grid "
@@ -203,69 +200,6 @@ def _requirements(names: Any, folder: Path | None) -> dict[str, Config]:
                 f"The study requires {name}, which must say where it goes. Set its out."
             )
     return configs
-
-
-def _arms(
-    tables: Any, grid: Grid, start: Config | str, flags: dict[str, Any], folder: Path | None
-) -> dict[str, Config]:
-    """Each table of [arms] with each combination of the grid."""
-    if not isinstance(tables, dict):
-        raise UsageError("arms must hold a table [arms.NAME] of settings for each arm.")
-    if not tables and not grid:
-        return {}
-    points = grid_points(grid, len(tables) or 1)
-    varied = {entry for point in points.values() for entry in _entries(point)}
-    if key := min(varied & _entries(flags), default=None):
-        raise UsageError(f"--{key} would undo what the grid varies. Leave out one of them.")
-    arms = {name: _arm_settings(name, table, folder) for name, table in tables.items()}
-    configs = {}
-    for arm, values in (arms or {"": {}}).items():
-        if key := min(_entries(values) & _entries(flags), default=None):
-            raise UsageError(
-                f"--{key} would undo what arm {arm} sets. Change it in the study's file."
-            )
-        for point, settings in points.items():
-            name = ",".join(filter(None, [arm, point]))
-            with naming_arm(name):
-                config = load_config(start, values) if values else start
-                configs[name] = with_absolute_paths(load_config(config, merged(flags, settings)))
-                check_training_settings(configs[name])
-    for point, (arm, other) in product(filter(None, points), combinations(arms, 2)):
-        if arms[arm] != arms[other] and configs[f"{arm},{point}"] == configs[f"{other},{point}"]:
-            raise UsageError(
-                f"The grid would undo all that sets arm {arm} apart from {other}. Remove one of "
-                "them, or take that setting out of the grid."
-            )
-    if len({name.casefold() for name in configs}) < len(configs):
-        raise UsageError("Two arms differ only in case, and would share a folder on some disks.")
-    return configs
-
-
-def _arm_settings(name: str, table: Any, folder: Path | None) -> dict[str, Any]:
-    if not ARM_NAME.fullmatch(name) or not isinstance(table, dict):
-        raise UsageError(f"arms.{name} must be a table of settings, with a plain word as its name.")
-    values = file_settings(table, folder, f"Arm {name}")
-    if key := min(values.keys() & {"seed", "out"}, default=None):
-        raise UsageError(f"Arm {name} sets {key}, which the study does for each run. Remove it.")
-    return values
-
-
-@contextmanager
-def naming_arm(name: str) -> Iterator[None]:
-    """Says which arm a mistake is in."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"Arm {name}: {error}") from None
-
-
-def _entries(values: Mapping[str, Any]) -> set[str]:
-    """What these settings decide: a table's entries one by one, and the run's length as one."""
-    entries = set()
-    for key, value in values.items():
-        whole = "steps" if key == "epochs" else key
-        entries |= {f"{key}.{entry}" for entry in value} if isinstance(value, dict) else {whole}
-    return entries
 
 
 def _seeds(seeds: Any) -> list[int]:
