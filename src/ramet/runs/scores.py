@@ -6,10 +6,10 @@ from typing import Any
 
 from ramet.config.judge import JUDGE
 from ramet.config.load import every_value, task_key
-from ramet.metrics.rollouts import is_graded, problem_scores, split_groups
+from ramet.metrics.rollouts import is_graded, problem_scores, split_groups, temperature_name
 from ramet.runs.folder import RunFolder
 from ramet.tasks.registry import GRADED
-from ramet.types import ONLY_TASK, Row
+from ramet.types import GREEDY, ONLY_TASK, Row
 
 Scores = dict[Hashable, float | None]
 """By problem. None stands for a problem that has no graded response."""
@@ -33,16 +33,24 @@ def has_correctness(folders: Iterable[RunFolder], subset: str) -> bool:
 
 
 def read_scores(
-    evaluations: Sequence[tuple[RunFolder, int]], metric: str, *, same_ids: bool = False
+    evaluations: Sequence[tuple[RunFolder, int]],
+    metric: str,
+    *,
+    same_ids: bool = False,
+    temperature: float | None = None,
 ) -> tuple[list[Scores], list[Scores]]:
     """The scores of each run at its step, and the same with ungraded responses counted as wrong.
 
     To leave those out flatters a model whose wrong answers break the grader. A problem has one name
     in all the runs. `same_ids` says that their ids are known to stand for the same rows, as in a
-    study, whose arms may put one row to the model in different words.
+    study, whose arms may put one row to the model in different words. `temperature` is one of
+    the further ones, at which the first and the last evaluation sample too.
     """
     subset, score = split_metric(metric)
-    saved = [_saved_rows(folder, f"eval-{step}", subset) for folder, step in evaluations]
+    if score == "greedy":
+        score, temperature = "pass@1", GREEDY
+    below = "" if temperature is None else temperature_name(temperature)
+    saved = [_saved_rows(folder, f"eval-{step}", subset, below) for folder, step in evaluations]
     has_keys = all("key" in row for rows in saved for row in rows)
     column = "problem" if same_ids else "key" if has_keys else "prompt"
     worst = min([0.0, *(row["reward"] or 0.0 for rows in saved for row in rows)])
@@ -59,12 +67,12 @@ def read_scores(
     return lenient, harsh
 
 
-def _saved_rows(folder: RunFolder, file: str, subset: str) -> list[dict[str, Any]]:
+def _saved_rows(folder: RunFolder, file: str, subset: str, below: str) -> list[dict[str, Any]]:
     """The responses to a data source's problems are among those of the main set."""
     config = folder.trained_config()
     if not subset or subset in config.tasks or subset in config.eval.sets:
-        return folder.rollouts(file, subset)
-    return [row for row in folder.rollouts(file) if row.get("task") == subset]
+        return folder.rollouts(file, f"{subset}/{below}".strip("/"))
+    return [row for row in folder.rollouts(file, below) if row.get("task") == subset]
 
 
 def _by_content(rows: Sequence[Row], column: str, score: str, *, first_k: bool) -> Scores:
