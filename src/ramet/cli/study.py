@@ -85,7 +85,7 @@ def parse_grid(texts: list[str]) -> dict[str, list[Any]]:
     grid: dict[str, list[Any]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
-        if not name or not listed:
+        if not name or not listed.strip(", "):
             raise UsageError(f"--grid is {text!r}. Give a setting's values: optim.lr=1e-6,3e-6.")
         for item in GRID_VALUE.findall(listed):
             unquoted = item.strip().removeprefix('"').removesuffix('"')

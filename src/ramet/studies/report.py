@@ -1,7 +1,7 @@
 """A study's summary as tables, charts and sentences, for the terminal and its report."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from ramet.report.stored import StoredRun
 from ramet.runs.folder import write_versioned
 from ramet.runs.scores import split_metric
 from ramet.studies.results import StudyFolder
+from ramet.studies.sharpening import ArmGains, measure_gains
 from ramet.studies.summary import Summary, summarise_study
 from ramet.studies.sweep import summarise_sweep
+from ramet.types import GREEDY
 
 COSTS_NOTE = "The tokens generated and the seconds are those of one run's RL steps."
 COMPARISON_NOTE = (
@@ -23,6 +25,11 @@ COMPARISON_NOTE = (
 RANKING_NOTE = (
     "Intervals are 95%, over seeds and problems. The scores at the top are too high on average, "
     "because luck helped to put them there. " + COSTS_NOTE
+)
+GAINS_NOTE = (
+    "The best start is the model before RL at the best of the temperatures tried, which needs no "
+    "training. Left is the trained model's pass@1 minus that. The last column has both models "
+    "decode greedily."
 )
 CHART_NOTE = "A dot is the mean{}, its bar the 95% interval, and a tick one seed."
 LONGEST_LABEL = 52
@@ -35,7 +42,9 @@ def write_study_report(
     manifest = study.manifest()
     assert manifest is not None
     summary = (summarise_sweep if manifest.ranked else summarise_study)(study, manifest)
-    write_versioned(study.path / "summary.json", summary)
+    gains = measure_gains(study, manifest)
+    stored_gains = {m: {arm: asdict(g) for arm, g in by_arm.items()} for m, by_arm in gains.items()}
+    write_versioned(study.path / "summary.json", summary | {"sharpening": stored_gains})
     summaries = [*summary["tasks"].values()] if "tasks" in summary else [summary]
     stored = {
         arm: [StoredRun.read(study.run(arm, seed)) for seed in manifest.seeds]
@@ -50,6 +59,7 @@ def write_study_report(
         section = _ranking(summary, len(manifest.seeds), [*arms], together)
     else:
         section = _comparison(summaries, len(manifest.seeds), [*arms], together)
+    section = _with_gains(section, gains, [*arms])
     metrics = [each["metric"] for each in summaries]
     write_report(path, study.path.resolve().name, arms, section, metrics, formats)
     return section
@@ -95,6 +105,30 @@ def _ranking(summary: Summary, num_seeds: int, drawn: Sequence[str], remark: str
     charts = [chart for chart in charts if chart.rows]
     note = CHART_NOTE.format("") if charts else ""
     return ReportSection("Which is best?", charts, tables, note, lead)
+
+
+def _with_gains(
+    section: ReportSection, gains: Mapping[str, Mapping[str, ArmGains]], order: Sequence[str]
+) -> ReportSection:
+    """Adds a table for each set, and names the arms that may only have grown surer."""
+    tables, lead = [*section.tables], [*section.lead]
+    for number, (metric, by_arm) in enumerate(gains.items(), 1):
+        arms = {arm: by_arm[arm] for arm in order if arm in by_arm}
+        rows = []
+        for arm, each in arms.items():
+            is_greedy = each.best_temperature == GREEDY
+            how = "greedy" if is_greedy else f"at {each.best_temperature:g}"
+            gain, left, greedy = (
+                _ranged(g.mean, g.low, g.high, "+") for g in (each.gain, each.left, each.greedy)
+            )
+            rows.append([arm, gain, f"{each.best_score:.3f} {how}", left, greedy])
+        header = ["Against its start", f"Gain in {metric}", "Best start", "Left", "Gain if greedy"]
+        note = GAINS_NOTE if number == len(gains) else ""
+        tables.append(Table(f"Gains {split_metric(metric)[0]}".strip(), header, rows, note))
+        if doubtful := [arm for arm, each in arms.items() if each.may_be_sharpening()]:
+            names = " and ".join(doubtful) if len(doubtful) < 4 else f"{len(doubtful)} arms"
+            lead.append(f"A lower temperature may explain the whole gain in {metric} of {names}.")
+    return replace(section, tables=tables, lead=lead)
 
 
 def _verdicts(summary: Summary) -> list[str]:

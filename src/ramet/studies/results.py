@@ -132,7 +132,8 @@ def _scores(manifest: StudyManifest, ends: Ends, subset: str) -> StudyScores:
     doubts = ["the arms are evaluated differently"] if manifest.caveats else []
     caveats = [*manifest.caveats]
     _, score = split_metric(manifest.metric)
-    if score.startswith(("auto", "pass@", "correct_")) and not has_correctness(folders, subset):
+    needs_correctness = score.startswith(("auto", "pass@", "correct_", "greedy"))
+    if needs_correctness and not has_correctness(folders, subset):
         if score == "auto":
             caveats.append("The mean reward is compared, because a run declares no correctness.")
         else:  # The runs have finished, and the table should show that.
@@ -143,6 +144,8 @@ def _scores(manifest: StudyManifest, ends: Ends, subset: str) -> StudyScores:
 
     saved, harsh = read_scores([*ends.values()], metric, same_ids=True)
     runs = {run: scores for run, scores in zip(ends, saved, strict=True) if scores}
+    if score == "greedy" and len(runs) < len(ends):
+        obstacles.append("some runs did not decode greedily (for those, use --metric pass@1)")
     problems = dict.fromkeys(problem for scores in runs.values() for problem in scores)
     # A problem that has no score in any run favours no arm.
     scored = [p for p in problems if any(s.get(p) is not None for s in runs.values())]

@@ -31,7 +31,9 @@ from ramet.types import MAIN_SET
 STUDY_KEYS = ("base", "seeds", "metric", "arms", "requires")
 SWEEP_KEYS = ("ranked", "confirm", "stop_early")
 SWEEP_SEEDS = [1, 2, 3]
-METRIC = re.compile(r"eval/(?:[\w-]+/)?(?:(?:pass|max|(?:correct_)?clusters)@([1-9]\d*)|reward)")
+METRIC = re.compile(
+    r"eval/(?:[\w-]+/)?(?:(?:pass|max|(?:correct_)?clusters)@([1-9]\d*)|reward|greedy)"
+)
 """The metrics that have a value for each problem. Its group is k."""
 
 
@@ -126,7 +128,7 @@ def judged_sets(metric: str, tasks: Iterable[str]) -> list[str]:
 
 def is_rate(metric: str) -> bool:
     """Whether it is a share of the problems, from 0 to 1."""
-    return split_metric(metric)[1].startswith("pass@")
+    return split_metric(metric)[1].startswith(("pass@", "greedy"))
 
 
 def read_study(
@@ -241,9 +243,11 @@ def _metric(metric: Any, arms: Mapping[str, Config]) -> str:
     if not (match := METRIC.fullmatch(name)):
         raise UsageError(
             f"metric is {metric!r}. A study compares eval/pass@K, max@K, clusters@K, "
-            "correct_clusters@K or reward. Name a set or a task as eval/NAME/pass@K."
+            "correct_clusters@K, greedy or reward. Name a set or a task as eval/NAME/pass@K."
         )
     for arm, config in arms.items():
         if not config.eval.every or int(match[1] or 1) > config.eval.samples:
             raise UsageError(f"Arm {arm} does not measure {name}. See eval.every and eval.samples.")
+        if name.endswith("/greedy") and not config.eval.greedy:
+            raise UsageError(f"Arm {arm} does not measure {name}. Set eval.greedy = true.")
     return "auto" if metric == "auto" else name

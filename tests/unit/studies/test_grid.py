@@ -88,7 +88,7 @@ def test_any_text_makes_a_safe_name_of_its_own():
         ("stop_early = 1\n[grid]\nsteps = [1, 2]", {}, [], "true or false"),
         ("seeds = [1]\nstop_early = true\n[grid]\nsteps = [1, 2]", {}, [], "has only one"),
         ("seeds = [1]\nconfirm = 5\n[arms.a]\n[arms.b]", {}, [], "Only a sweep"),
-        ("", {}, ["optim.lr"], "Give a setting's values"),
+        ("", {}, ["optim.lr=,"], "Give a setting's values"),
     ],
 )
 def test_a_mistake_in_a_grid_is_explained(text, flags, grid, message):
