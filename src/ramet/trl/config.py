@@ -258,6 +258,7 @@ def translate(args: GRPOConfig, rows: int) -> dict[str, Any]:
         "eval.samples": args.num_generations_eval or args.num_generations,
         "eval.temperature": args.temperature,
         "eval.top_p": args.top_p,
+        "eval.greedy": False,
         "checkpoint.every": save_every,
         "checkpoint.keep": args.save_total_limit or steps // (save_every or steps or 1) + 1,
         "checkpoint.resume_stopped": True,

@@ -380,6 +380,7 @@ def test_the_logs_have_trls_figures_and_what_a_reward_logs(make, capsys):
     trainer = make(arguments, reward_funcs=loud, train_dataset=rows, eval_dataset=sets)
     trainer.train()
     _, step, last, _ = trainer.state.log_history
+    assert {len(group) for group, _ in calls} == {4}  # No greedy evaluation adds to the means.
     trained = [call for call in calls if call[1] < 5]
     rewards = [reward for group, _ in trained for reward in group]
     assert step["reward_std"] == step["rewards/loud/std"] == pytest.approx(stdev(rewards))
