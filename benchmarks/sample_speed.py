@@ -22,8 +22,14 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from helpers.tiny import read_rows, save_tiny, write_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = {"task.name": "gsm8k", "eval.samples": 4, "eval.max_tokens": 16, "rollout.max_rows": 32}
-SIZES = {"small": 8, "large": 96}
+SETTINGS = {
+    "task.name": "gsm8k",
+    "eval.samples": 4,
+    "eval.max_tokens": 16,
+    "rollout.max_rows": 32,
+    "precision": "fp32",
+}
+SIZES = {"small": 8, "large": 72}
 
 
 def write_problems(count: int) -> str:
@@ -34,14 +40,13 @@ def write_problems(count: int) -> str:
 
 def evaluate(file: str) -> int:
     """Returns how many tokens it has generated, as `sample` does."""
-    settings = {"model": MODEL, "task.eval": file, "eval.greedy": False, "precision": "fp32"}
+    settings = {"model": MODEL, "task.eval": file, "eval.greedy": False}
     return sum(row["tokens"] for row in ramet.evaluate(settings | SETTINGS).stages[0].rollouts)
 
 
 def sample(file: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        settings = SETTINGS | {"precision": "fp32"}
-        out = ramet.sample(MODEL, file, Path(folder, "out.jsonl"), overrides=settings)
+        out = ramet.sample(MODEL, file, Path(folder, "out.jsonl"), overrides=SETTINGS)
         return sum(verdict["tokens"] for row in read_rows(out) for verdict in row["verdicts"])
 
 

@@ -315,10 +315,11 @@ def test_a_runs_held_out_rows_stay_out_of_a_set_to_train_on(sample, command):
     sample("--pass-rate", 0, 1, "--keep-held-out", source="run")
     assert output() == rows
     assert "the model has changed" in sample("--step", 1, source="run", expect=2)
-    sample("--step", 1, source="run", out="early.jsonl")
+    sample(source="run/checkpoints/step-1", out="early.jsonl")
     sample(out="base.jsonl")
     assert rows != output("early.jsonl") != output("base.jsonl")
-    assert command("train", "my.toml", "--task.train", "out.jsonl", "--steps", 1)[0] == 0
+    flags = ["--task.train", "out.jsonl", "--steps", 1, "--curriculum.objective", "difficulty"]
+    assert command("train", "my.toml", *flags)[0] == 0
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])

@@ -13,6 +13,7 @@ from ramet.data.keys import History
 from ramet.data.splits import Datasets
 from ramet.data.whole import WholeData
 from ramet.data.writers import SUFFIXES, check_storable
+from ramet.deploy.as_model import with_model_folders
 from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.deploy.sample_filter import SampleFilter, held_out_ids
 from ramet.deploy.sample_output import SampleOutput
@@ -21,7 +22,7 @@ from ramet.launch.allocator import GivingMemoryBack
 from ramet.metrics.console import Display, quietly
 from ramet.rollout.mix import open_mix
 from ramet.runs.lineage import run_history, run_of
-from ramet.runs.policies import SavedPolicy
+from ramet.runs.policies import SavedPolicy, is_run_or_checkpoint
 from ramet.runs.sample_store import SampleStore, check_output
 from ramet.trainer.objects import as_overrides, using_objects
 from ramet.trainer.validate import (
@@ -101,7 +102,8 @@ def sample(
                 raise UsageError(
                     f"Say which task these rows are for, with --task: {', '.join(config.tasks)}."
                 )
-            _sample(with_absolute_paths(config), only, saved, choice, path, display)
+            located = with_absolute_paths(with_model_folders(config))
+            _sample(located, only, saved, choice, path, display)
     return path
 
 
@@ -118,7 +120,7 @@ def _settings(
         if wants_policy:
             raise UsageError("A step and the best policy are a run's. Give its folder.")
         return source, None
-    if wants_policy or Path(source, "run.json").expanduser().is_file():
+    if wants_policy or is_run_or_checkpoint(source):
         return settings_of_run(source, overrides, step, best=best)
     if Path(source).suffix == ".toml" or (source in recipe_names() and not os.path.exists(source)):
         texts = {key: value for key, value in overrides.items() if isinstance(value, str)}
