@@ -5,6 +5,8 @@ from statistics import fmean
 
 from ramet.metrics.estimators import paired_interval
 from ramet.metrics.rollouts import interval_names
+from ramet.metrics.sharpening import describe_sharpening
+from ramet.report.branches import describe_branches
 from ramet.report.plots import ReportSection
 from ramet.report.stored import Arms, StoredRun
 from ramet.runs.scores import Scores, grading_differences, join_metric, read_scores, split_metric
@@ -20,13 +22,14 @@ NOTE = (
 def describe_results(arms: Arms) -> ReportSection:
     """How each run has changed on each evaluation set, and how it differs from the first run."""
     first, (baseline, *_) = next(iter(arms.items()))
-    lead = []
+    lead = describe_branches(arms)
     for label, (run, *_) in arms.items():
         paragraphs = []
         for metric in run.sets.values():
             paragraphs.append(_progress(run, metric))
             if run is not baseline:
                 paragraphs[-1] += f" {_against(baseline, run, metric, first, label)}"
+        paragraphs += describe_sharpening(run.folder.stages())
         name = f"{label}: " if len(arms) > 1 else ""
         lead += [name + text for text in paragraphs or ["There is no evaluation."]]
     return ReportSection("Result", note=NOTE, lead=lead)

@@ -13,12 +13,14 @@ import jinja2
 from ramet.errors import first_line
 from ramet.metrics.callbacks import Callback, Event, Pacer
 from ramet.metrics.rollouts import strip_prefix
+from ramet.report.branches import with_sources
 from ramet.report.findings import describe_results
 from ramet.report.plots import ReportSection, Table, colour, export, to_svg
 from ramet.report.responses import list_problems
 from ramet.report.sections import build_sections
 from ramet.report.settings import describe_settings
 from ramet.report.stored import Arms, StoredRun
+from ramet.report.training import sample_training
 from ramet.runs.atomic import writing_into
 from ramet.runs.folder import RunFolder
 from ramet.runs.migrate import is_former_report
@@ -39,7 +41,7 @@ def write_report(
 ) -> None:
     """Writes the page and, in each of `formats`, its charts and tables as files beside it."""
     shown = [comparison or describe_results(arms)]
-    shown += [describe_settings(arms), *build_sections(arms, metrics)] if arms else []
+    shown += [describe_settings(with_sources(arms)), *build_sections(arms, metrics)] if arms else []
     runs = {
         f"{label}/{run.folder.path.name}" if comparison else label: run
         for label, seeds in arms.items()
@@ -49,14 +51,16 @@ def write_report(
     pages = [run.folder.report.resolve() for run in runs.values()]
     links = [_link(path, page) if page.is_file() else "" for page in pages]
     listed = Table("Runs", ["Run", "State"], states, links=links)
+    alone = None if comparison or len(runs) != 1 else next(iter(runs.values()))
     # A seed's page is written before its study's, so this link cannot wait for its target.
-    study = not comparison and len(runs) == 1 and next(iter(runs.values())).study
+    study = alone and alone.study
     page = _template().render(
         title=title,
         study=_link(path, study / "report.html") if study else "",
         notices=[f"{name} {text}" for name, run in runs.items() for text in run.notices()],
         sections=[*shown, ReportSection("Runs", tables=[listed])],
         warnings=_warnings(runs),
+        training=alone and sample_training(alone.folder),
         problems=list_problems(arms),
         arms=list(arms),
         seeds=sorted({seeds[0].folder.path.name for seeds in arms.values() if comparison}),
@@ -89,9 +93,15 @@ def _warnings(runs: Mapping[str, StoredRun]) -> list[str]:
 
 @cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    return environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+    return environment.get_template("page.html")
 
 
 class LiveReport(Callback):

@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import json
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 """Mostly Okabe and Ito's, which stay apart for colour-blind readers."""
 FEW_POINTS = 24
 """A line of up to this many has them marked."""
+LABEL_GAP = 0.07
+"""The least distance between two labelled points, as a share of the chart's size."""
 FORMATS = ("png", "svg", "csv")
 STYLE: dict[Any, Any] = {
     **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
@@ -39,6 +42,8 @@ class Line:
     dashed: bool = False
     starts: Sequence[int] = ()
     """If points are means over spans of steps, each span's first step. `x` has its last."""
+    point_labels: Sequence[str] = ()
+    """For a line that follows something else than `x`, such as the temperature."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,12 @@ class Chart:
     title: str
     lines: list[Line]
     axis: str = "step"
+    forks: Collection[int] = ()
+    """The steps at which a branch leaves its source."""
+
+    @property
+    def has_point_labels(self) -> bool:
+        return any(line.point_labels for line in self.lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +133,12 @@ def _rows(part: Chart | Effects | Table) -> list[Sequence[object]]:
         for line in part.lines
         for i, (x, y) in enumerate(zip(line.x, line.y, strict=True))
     ]
-    return [["series", part.axis, "value", "low", "high"], *points]
+    header = ["series", part.axis, "value", "low", "high"]
+    if part.has_point_labels:
+        labels = (label for line in part.lines for label in line.point_labels)
+        labelled = ([*point, label] for point, label in zip(points, labels, strict=True))
+        return [[*header, "label"], *labelled]
+    return [header, *points]
 
 
 def _as_text(cell: object) -> object:
@@ -148,7 +164,7 @@ def to_svg(chart: Chart | Effects) -> str:
         figure.subplots_adjust(0.04 + 0.022 * characters, 0.4 / height, 0.95, 0.96)
         figure.savefig(file, format="svg", transparent=True, metadata=NO_METADATA)
     attributes = ""
-    if isinstance(chart, Chart):  # For the values under the pointer.
+    if isinstance(chart, Chart) and not chart.has_point_labels:  # For the values under the pointer.
         lines = [[o.label, o.x, [float(f"{y:.4g}") for y in o.y], o.starts] for o in chart.lines]
         data = [chart.axis, [*axes.get_position().intervalx], axes.get_xlim(), lines]
         attributes = f' tabindex="0" data-chart="{html.escape(json.dumps(data))}"'
@@ -185,12 +201,30 @@ def _plot_curves(chart: Chart, axes: Any) -> None:
         if line.band:
             low, high = zip(*line.band, strict=True)
             axes.fill_between(line.x, low, high, color=colour(line), alpha=0.16, linewidth=0)
+    for step in chart.forks:
+        axes.axvline(step, color="gray", linewidth=0.8, linestyle=":", gid=f"fork-{step}")
+    if chart.has_point_labels:
+        _label_points(chart, axes)
     axes.set_xlabel(chart.axis)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    is_whole = not chart.has_point_labels
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10], integer=is_whole, min_n_ticks=1 if is_whole else 2)
+    axes.xaxis.set_major_locator(ticks)
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,.9g}")
     axes.grid(axis="y")
+
+
+def _label_points(chart: Chart, axes: Any) -> None:
+    """A label that would cover an earlier one is left out."""
+    axes.margins(0.1)
+    width, height = (high - low for low, high in (axes.get_xlim(), axes.get_ylim()))
+    labelled: list[tuple[float, float]] = []
+    for line in chart.lines:
+        for text, x, y in zip(line.point_labels, line.x, line.y, strict=True):
+            if all(math.hypot((x - a) / width, (y - b) / height) > LABEL_GAP for a, b in labelled):
+                labelled.append((x, y))
+                axes.annotate(text, (x, y), (3, 3), textcoords="offset points", fontsize=8)
 
 
 def _plot_effects(chart: Effects, axes: Any) -> None:

@@ -75,6 +75,9 @@ def _shorten(entries: Sequence[dict[str, Any]], field: str) -> None:
     lengths = [len(entry[field]) for entry in entries]
     half = bisect(range(CHARACTERS), CHARACTERS, key=lambda n: sum(min(2 * n, m) for m in lengths))
     for entry in entries:
-        text = entry[field]
-        shortened = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
-        entry[field] = min(text, shortened, key=len)
+        entry[field] = min(entry[field], without_middle(entry[field], half), key=len)
+
+
+def without_middle(text: str, half: int) -> str:
+    """`half` is the number of characters that are kept at each end."""
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"

@@ -2,14 +2,17 @@
 
 import math
 import re
+from bisect import bisect
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 
 from ramet.metrics.console import duration
 from ramet.metrics.rollouts import interval_names, trained_origins
+from ramet.report.branches import with_sources
 from ramet.report.plots import COLOURS, Chart, Line, ReportSection, Table
 from ramet.report.stored import Arms, StoredRun, has_seeds
+from ramet.report.temperatures import TEMPERATURES_NOTE, greedy_start, temperature_charts
 from ramet.runs.scores import join_metric
 
 MAX_POINTS = 300
@@ -47,10 +50,15 @@ PHASES = {
 
 
 class Curves:
-    """Charts of the metrics that any of the runs has logged, with a line for each arm."""
+    """Charts of the metrics that any of the runs has logged, with a line for each arm.
+
+    A branch's source has a line too, and the branch's own begins where it leaves that.
+    """
 
     def __init__(self, arms: Arms) -> None:
         self.arms = arms
+        self._drawn = with_sources(arms)
+        self._forks = {run.fork_step for run, *_ in arms.values() if run.fork_step is not None}
         self.names = dict.fromkeys(n for runs in arms.values() for r in runs for n in r.columns)
         self.sets = dict.fromkeys(subset for run, *_ in arms.values() for subset in run.sets)
 
@@ -63,11 +71,16 @@ class Curves:
         return sorted({int(match[2]) for match in matches if match})
 
     def _chart(self, name: str) -> Chart:
-        lines = (
-            _line(label, runs, name, colour, interval=not has_seeds(self.arms))
-            for colour, (label, runs) in enumerate(self.arms.items())
-        )
-        return Chart(TRAINING.get(name, name), [line for line in lines if line.x])
+        lines, interval = [], not has_seeds(self.arms)
+        for colour, (label, runs) in enumerate(self._drawn.items()):
+            run = runs[0]
+            is_on_source = label in self.arms and interval and run.source is not None
+            since = (run.fork_step or 0) if is_on_source else 0
+            lines.append(_line(label, runs, name, colour, interval=interval, since=since))
+        if len(self.arms) == 1 and interval:
+            lines += greedy_start(next(iter(self.arms.values()))[0], name)
+        drawn = [line for line in lines if line.x]
+        return Chart(TRAINING.get(name, name), drawn, forks=sorted(self._forks))
 
 
 def build_sections(started: Arms, metrics: Collection[str] = ()) -> list[ReportSection]:
@@ -80,6 +93,7 @@ def build_sections(started: Arms, metrics: Collection[str] = ()) -> list[ReportS
     named_rewards = curves.matching(f"train/(({tasks})/)?reward/.+")
     sections = [
         ReportSection("Learning", learning, note=_learning_note(curves, started)),
+        _by_temperature(curves),
         _diversity(curves),
         # The only reward is drawn already, as the training reward.
         ReportSection("Rewards", named_rewards if len(named_rewards) > 1 else []),
@@ -115,6 +129,12 @@ def _learning_note(curves: Curves, started: Arms) -> str:
     return " ".join(notes)
 
 
+def _by_temperature(curves: Curves) -> ReportSection:
+    k = max(curves.ks("pass"), default=1)
+    charts = [each for subset in curves.sets for each in temperature_charts(curves.arms, subset, k)]
+    return ReportSection("Learning, or a lower temperature?", charts, note=TEMPERATURES_NOTE)
+
+
 def _diversity(curves: Curves) -> ReportSection:
     most = max(curves.ks("clusters"), default=0)
     kinds = [kind for kind in DIVERSITY if curves.ks(kind)]
@@ -130,11 +150,21 @@ def _furthest(runs: Sequence[StoredRun]) -> list[StoredRun]:
 
 
 def _line(
-    label: str, runs: Sequence[StoredRun], name: str, colour: int, *, interval: bool = False
+    label: str,
+    runs: Sequence[StoredRun],
+    name: str,
+    colour: int,
+    *,
+    interval: bool = False,
+    since: int = 0,
 ) -> Line:
-    """A long curve's points are means over spans of steps, but for the two outer evaluations."""
+    """A long curve's points are means over spans of steps, but for the two outer evaluations.
+
+    It begins with its last value up to the step `since`.
+    """
     columns = [run.columns[name] for run in runs if name in run.columns]
     steps = sorted({step for column in columns for step in column})
+    steps = steps[max(0, bisect(steps, since) - 1) :]
     size = max(1, math.ceil(len(steps) / MAX_POINTS))
     ends = (1, len(steps) - 1) if name.startswith("eval/") and steps else ()
     cuts = sorted({*range(0, len(steps), size), *ends, len(steps)})
@@ -155,6 +185,9 @@ def _line(
 def _before_and_after(runs: Sequence[StoredRun], name: str) -> list[float]:
     """The mean over the seeds in their first evaluation and, if there is one, in their latest."""
     by_run = [run.columns[name] for run in runs if name in run.columns]
+    base = runs[0].columns.get(name.replace("eval/", "base/", 1))
+    if by_run and base and runs[0].folder.evaluation.is_file():  # From `ramet eval --base`.
+        return [base[0], by_run[0][0]]
     ends = (min, max) if any(len(values) > 1 for values in by_run) else (min,)
     return [fmean(values[end(values)] for values in by_run) for end in ends if by_run]
 

@@ -4,13 +4,14 @@ import json
 import math
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 from helpers.mixes import WEIGHTS, train_mix
 from helpers.runs import RUN, column
-from helpers.stored import store_run
+from helpers.stored import store_run, store_steps
 from helpers.tiny import read_rows, write_rows
 
 from ramet.cli.main import main
@@ -126,10 +127,11 @@ def test_a_real_runs_page(train, report):
 
     before, after = (fmean(row["correct"] for row in rows[::4]) for rows in (first, last))
     assert after != fmean(row["correct"] for row in last)
-    result, more, settings = leads(page)
+    result, more, sharpening, settings = leads(page)
+    assert "Greedy accuracy has changed by " in sharpening
     assert f"pass@1 on 3 held-out problems is {after:.3f} (" in result
     assert f"was {before:.3f} at step 0. The change is {after - before:+.3f} (" in result
-    assert values_at(page, chart(page, "eval/pass@1"), 0.98) == ["step 4", f"run: {after:.4g}"]
+    assert values_at(page, chart(page, "eval/pass@1"), 0.98)[:2] == ["step 4", f"run: {after:.4g}"]
     assert more.startswith("pass@1 on 1 more problems is ")
     assert "Task: gsm8k. Algorithm: grpo. Grader: reward.py:score. Grader of more: " in settings
 
@@ -359,7 +361,8 @@ def test_every_problem_is_found_with_its_gold_answer_and_a_filter_outlasts_a_rel
 def test_a_mix_has_each_tasks_result_curves_and_responses(command, llama, report):
     train_mix(llama)
     page = report(RUN)
-    *results, _ = leads(page)
+    *results, sharpening, _ = leads(page)
+    assert sharpening.startswith("sums: pass@1 has changed by ")
     for task, text in zip(WEIGHTS, results, strict=True):
         rows = read_rows(RUN / f"rollouts/{task}/eval-2.jsonl")
         level = fmean(row["correct" if task == "sums" else "reward"] for row in rows)
@@ -372,3 +375,106 @@ def test_a_mix_has_each_tasks_result_curves_and_responses(command, llama, report
     assert page.locator("article").first.inner_text().count("[assistant] ") == 4
     assert re.search(r"names no task is of \w+, \w+ together", page.inner_text("body"))
     assert_nothing_is_cut(page)
+
+
+def listed(page):
+    return page.locator(".rollout pre").all_inner_texts()
+
+
+def test_a_short_runs_training_is_all_there_and_is_searched_by_step(report):
+    messages = [("user", "Go"), ("assistant", "Fine"), ("user", "hack?"), ("assistant", "No")]
+    episode = {"messages": [{"role": r, "content": c} for r, c in messages], "turns": 2}
+    steps = {
+        1: [episode, {"prompt": "hack", "prefill": "hack ", "response": "hack off", "reward": 0.5}],
+        2: [{"response": f"A Hack {HOSTILE}", "reward": 1}, {"response": "h.ck", "reward": 0.25}],
+        3: [{"response": "hack a", "reward": 2}, {"response": "hack b", "reward": 3}],
+    }
+    page = report(store_steps("a", steps))
+    assert "These are all 6 responses of training." in page.inner_text("#coverage")
+    assert listed(page)[0] == "[assistant] Fine\n[user] hack?\n[assistant] No"
+    page.fill("[name=pattern]", "hack")
+    assert page.locator("mark").all_inner_texts() == ["Hack", "hack", "hack"]
+    assert HOSTILE[:-1] in listed(page)[0]
+    counted = "3 of 6 responses match. Their mean reward is 2.000, and the others' is 0.250."
+    assert page.inner_text("#training-count") == counted
+    page.select_option("[name=order]", "reward")
+    assert listed(page)[:2] == ["hack b", "hack a"]
+    page.locator("#shares button").nth(1).click()
+    assert page.inner_text("#training-count").startswith("Step 2: 1 of 2 responses match.")
+    page.fill("[name=pattern]", "h.ck")
+    assert listed(page) == ["h.ck"]
+    page.check("[name=regex]")
+    page.fill("[name=words]", "q0x")
+    page.reload()
+    assert page.inner_text("#training-count").startswith("Step 2: 2 of 2 responses match.")
+    assert page.input_value("[name=words]") == "q0x"
+    assert_nothing_is_cut(page)
+    page.fill("[name=pattern]", "(")
+    assert "Invalid regular expression" in page.inner_text("#training-count")
+    assert listed(page) == []
+    assert page.evaluate("window.hit") is None
+
+
+def test_a_long_runs_training_is_a_fair_sample_that_says_so(report, monkeypatch):
+    monkeypatch.setattr("ramet.report.training.CHARACTERS", 40_000)
+    rows = [{"response": "early" if n < 10 else "late"} for n in range(20)]
+    long = {"response": "begin" + "." * 30_000 + "end"}
+    page = report(store_steps("a", dict.fromkeys(range(1, 1000), rows) | {1000: [long]}))
+    coverage = page.inner_text("#coverage")
+    assert re.match("This is a sample.* from 100 evenly spaced steps of the run's 1,000", coverage)
+    assert "only an estimate" in coverage
+    assert "the middle is left out and is not searched" in coverage
+    steps = [*map(int, page.locator("[name=step] option").all_inner_texts()[1:])]
+    assert (steps[0], steps[-1], {b - a for a, b in pairwise(steps)}) == (1, 1000, {10, 11})
+    page.fill("[name=pattern]", "early")
+    text = page.inner_text("#training-count")
+    matching, sampled = map(int, re.match(r"(\d+) of (\d+) sampled responses", text).groups())
+    assert sampled < 1000
+    assert matching / sampled == pytest.approx(0.5, abs=0.08)
+    page.select_option("[name=step]", "1")
+    assert re.match(r"Step 1, which has 20 .* sampled", page.inner_text("#training-count"))
+
+
+def curves(page, title):
+    """Each line's steps, by its label."""
+    lines = json.loads(chart(page, title).get_attribute("data-chart"))[3]
+    return {label: steps for label, steps, *_ in lines}
+
+
+@pytest.mark.charts
+def test_a_branch_is_drawn_on_its_sources_curve(report):
+    source = store_steps("old/source", {step: [] for step in range(1, 10)})
+    origin = {"branch": {"run": str(source.resolve()), "step": 4}}
+    branch = store_steps("old/branch", {step: [] for step in range(1, 8)}, info=origin)
+    (branch / "config.toml").write_text("seed = 1\ntask.reward = 'my.py:fixed'")
+    Path("old").rename("new")
+    for folders in (["new/branch"], ["new/source", "new/branch"]):
+        page = report(*folders)
+        assert curves(page, "train/reward") == {"branch": [4, 5, 6, 7], "source": [*range(1, 10)]}
+        assert chart(page, "train/reward").locator("#fork-4").count() == 1
+        assert re.match("branch branches from source after step 4.* task.reward", leads(page)[0])
+        assert "my.py:fixed" in page.locator("table", has_text="Differs in").inner_text()
+    write_rows(Path("new/source/metrics.jsonl"), [{"step": n, "train/reward": 0} for n in range(9)])
+    page = report("new/branch")
+    assert curves(page, "train/reward") == {"branch": [*range(1, 8)]}
+    assert "moved or replaced" in leads(page)[0]
+
+
+@pytest.mark.charts
+def test_a_gain_is_set_against_the_starting_models_best_temperature(report):
+    further = {"pass@1": 0, "greedy": 0.75, "pass@4": 0.9, "temperature/0.5/pass@1": 0.6}
+    further = {f"eval/{k}": v for k, v in (further | {"temperature/0.5/pass@4": 0.8}).items()}
+    run = store_run("a", {0: [[0, 1]] * 20, 9: [[1, 1]] * 20}, trained={0: further, 9: further})
+    greedy = read_rows(run / "rollouts/eval-9.jsonl")[::2]
+    (run / "rollouts/temperature/0").mkdir(parents=True)
+    write_rows(run / "rollouts/temperature/0/eval-9.jsonl", greedy)
+    greedy[:5] = [row | {"correct": False} for row in greedy[:5]]
+    write_rows(run / "rollouts/temperature/0/eval-0.jsonl", greedy)
+    page = report(run)
+    assert re.search(
+        r"by \+0.500 .* 0.750 if it decodes greedily.* \+0.250 .* left", leads(page)[1]
+    )
+    shown = values_at(page, chart(page, "eval/pass@1"), 0.01)
+    assert shown == ["step 0", "a: 0.5", "greedy at step 0: 0.75"]
+    texts = chart(page, "pass@4 against pass@1, by temperature").locator("text").all_text_contents()
+    assert texts[-4:] == ["0", "0.5", "1", "1"]  # The other two lie on the earlier curve's.

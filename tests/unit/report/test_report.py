@@ -152,3 +152,27 @@ def test_show_does_not_call_an_ungraded_response_wrong(command):
     out = command("show", "a", "--wrong")[1]
     assert re.findall(r"(?m)^\d\. [a-z ]+", out) == ["1. wrong"]
     assert "rows:0" not in out
+
+
+def test_an_evaluation_at_several_temperatures_has_a_curve_for_each_model(train, command):
+    train("--steps", 8)
+    assert command("eval", RUN, "--base", "--eval.temperatures", "0.3", "--out", "both")[0] == 0
+    assert command("report", "both", "--save", "csv")[0] == 0
+    [metrics] = read_rows(Path("both/metrics.jsonl"))
+    saved = Path("both/report/pass-4-against-pass-1-by-temperature.csv").read_text().splitlines()
+    points = {
+        (row["series"], row["label"]): [float(row["pass@1"]), float(row["value"])]
+        for row in csv.DictReader(saved)
+    }
+    names = {"0": ["greedy"] * 2, "1": ["pass@1", "pass@4"]}
+    names["0.3"] = [f"temperature/0.3/pass@{k}" for k in (1, 4)]
+    assert points == {
+        (series, label): [metrics[f"{stage}/{name}"] for name in pair]
+        for series, stage in [("before", "base"), ("after", "eval")]
+        for label, pair in names.items()
+    }
+    by_k = Path("both/report/pass-k-against-k-before-and-after-rl.csv").read_text()
+    assert f"before,4,{metrics['base/pass@4']},,\nafter,1,{metrics['eval/pass@1']},," in by_k
+    assert f"pass@1 has changed by {metrics['change/pass@1']:+.3f}" in (
+        Path("both/report.html").read_text()
+    )
