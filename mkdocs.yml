@@ -15,6 +15,7 @@ nav:
   - Guides:
       - data.md
       - rewards.md
+      - hacks.md
       - code.md
       - judge.md
       - mixes.md
