@@ -25,6 +25,7 @@ nav:
       - curriculum.md
       - evaluation.md
       - studies.md
+      - branches.md
       - using.md
       - sampling.md
       - scaling.md
