@@ -1,4 +1,4 @@
-"""Runs the study sdpo_mbpp_small on a local copy of MBPP, and adds greedy accuracy to its scores.
+"""Runs the study sdpo_mbpp_small on a local copy of MBPP, and keeps its scores.
 
 python benchmarks/mbpp.py DATA           # about an hour and a half on two cores; it resumes
 python benchmarks/mbpp.py DATA --tune    # two learning rates, on the training problems alone
@@ -19,8 +19,7 @@ from ramet.studies.spec import read_study
 
 NAME = "sdpo_mbpp_small"
 TEST_IDS = range(11, 511)
-SCORES = ("pass@1", "pass@8", "truncated", "length", "reward/visible", "reward/hidden")
-GREEDY = {"eval.temperature": 0, "eval.samples": 1}
+SCORES = ("pass@1", "pass@8", "greedy", "truncated", "length", "reward/visible", "reward/hidden")
 RATES, TUNING_SEED, TUNING_PROBLEMS = (3e-5, 1e-4), 11, 50
 
 
@@ -37,25 +36,13 @@ def scores(metrics: dict[str, float]) -> dict[str, float]:
     return {name: metrics[f"eval/{name}"] for name in SCORES}
 
 
-def greedy(run: Path, out: Path, **changes: Any) -> float:
-    """Of the run's model, or of another with the run's settings."""
-    if not (out / "metrics.jsonl").exists():
-        ramet.evaluate(run, overrides={**GREEDY, "out": out, **changes})
-    return json.loads((out / "metrics.jsonl").read_text())["eval/pass@1"]
-
-
 def measure(files: dict[str, str]) -> dict[str, Any]:
     study = read_study(NAME, files)
-    summary, folder, outs = summarise(study), StudyFolder(study.out), Path("runs", "mbpp_greedy")
+    summary, folder = summarise(study), StudyFolder(study.out)
     runs = {arm: [folder.run(arm, seed) for seed in study.seeds] for arm in study.arms}
-    first = runs["grpo"][0]
-    base = greedy(first.path, outs / "base", model=first.config().model)
-    by_arm = {"before": [scores(run.metrics()[0]) | {"greedy": base} for run in runs["grpo"]]}
+    by_arm = {"before": [scores(run.metrics()[0]) for run in runs["grpo"]]}
     for arm, members in runs.items():
-        by_arm[arm] = [
-            scores(run.metrics()[-1]) | {"greedy": greedy(run.path, outs / arm / run.path.name)}
-            for run in members
-        ]
+        by_arm[arm] = [scores(run.metrics()[-1]) for run in members]
     for arm, seeds in by_arm.items():
         print(f"{arm:7}", *(f"{n} {fmean(seed[n] for seed in seeds):.3f}" for n in seeds[0]))
     return {"seeds": by_arm, "summary": summary}
