@@ -27,7 +27,7 @@ messages = [{{"role": "user", "content": "Your question, worded as in training"}
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 output = model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(folder))
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
-LEFT_OUT = ("out", "log.", "cluster.address", "warmstart.reuse")
+LEFT_OUT = ("out", "log.", "cluster.address", "judge.base_url", "warmstart.reuse")
 
 
 def model_card(saved: SavedPolicy, name: str, *, is_adapter: bool) -> str:

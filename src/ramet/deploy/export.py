@@ -29,7 +29,7 @@ MODEL_FILES = (
     "pytorch_model*.bin",
     "config.json",
     "chat_template.jinja",
-    "tokenizer*",
+    "tokenizer.*",
 )
 """transformers would load a stale one of these in place of what is exported, or along with it."""
 CARD = "README.md"

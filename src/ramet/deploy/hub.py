@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, HfApi, get_token
@@ -44,10 +45,19 @@ class Repository:
                     commit_message=message or "Upload a model that was trained with ramet",
                     revision=revision,
                     ignore_patterns=".*",
-                    delete_patterns=list(MODEL_FILES),
+                    delete_patterns=self._model_files(revision),
                 )
         log.info("The model is at %s/%s.", self.api.endpoint, self.id)
         return commit
+
+    def _model_files(self, revision: str | None) -> list[str]:
+        """Those outside any folder. The Hub's own patterns would match inside folders too."""
+        names = self.api.list_repo_files(self.id, revision=revision)
+        return [
+            name
+            for name in names
+            if "/" not in name and any(fnmatchcase(name, pattern) for pattern in MODEL_FILES)
+        ]
 
 
 def open_repository(name: str, *, private: bool, token: str | None = None) -> Repository:
