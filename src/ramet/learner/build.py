@@ -42,11 +42,8 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
     settings = config.algorithm.model_dump() | asdict(algorithm) | {"steps": steps}
     if optim.activation_checkpointing is True:
         enable_full_checkpointing(policy.model)
-    updates = optim.updates_a_step() if optim.schedule_by == "update" else None
     rates = learning_rates(config, adapter=bool(adapter_settings(policy.model)["rank"]))
-    schedule = LRSchedule(
-        rates["optim.lr"], steps, optim.warmup, optim.schedule, updates, optim.schedule_args
-    )
+    schedule = LRSchedule.of(optim, rates["optim.lr"], steps)
     loss_plugin = None if algorithm.loss in LOSSES else Plugin(algorithm.loss, "algorithm.loss")
     # Penalties come before the advantages, and those before the policy gradient.
     components: list[Component] = []

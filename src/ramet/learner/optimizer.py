@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,11 @@ class LRSchedule:
     updates: int | None = None
     """How many a step has, if the schedule goes by updates as those of transformers do."""
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, optim: OptimConfig, peak: float, steps: int) -> Self:
+        updates = optim.updates_a_step() if optim.schedule_by == "update" else None
+        return cls(peak, steps, optim.warmup, optim.schedule, updates, optim.schedule_args)
 
     def __post_init__(self) -> None:
         if self.options and self.shape == "constant":

@@ -50,7 +50,7 @@ def hopeless_arms(tables: Mapping[str, Matrix], starts: Mapping[str, Matrix]) ->
             continue
         leader = ranked[0]
         if count == 1:
-            behind = _without_gain(so_far, float(starts[leader][0].mean()))
+            behind = _without_gain(so_far, starts)
             reason = f"with the first seed it gained less than a tenth as much as {leader}"
         else:
             behind = arms_behind(so_far)
@@ -59,19 +59,19 @@ def hopeless_arms(tables: Mapping[str, Matrix], starts: Mapping[str, Matrix]) ->
     return stopped
 
 
-def _without_gain(tables: Mapping[str, Matrix], leaders_start: float) -> list[str]:
+def _without_gain(tables: Mapping[str, Matrix], starts: Mapping[str, Matrix]) -> list[str]:
     """One seed shows nothing of the seeds' noise, so it only rules out arms that learned nothing.
 
     Their gap to the leader must also be more than the choice of problems explains.
     """
     leader, *others = rank_arms(tables)
-    gain = tables[leader].mean() - leaders_start
-    if not gain > 0 or tables[leader].size < 2:
+    gains = {arm: tables[arm].mean() - starts[arm][0].mean() for arm in (leader, *others)}
+    if not gains[leader] > 0 or tables[leader].size < 2:
         return []
     # Transposed, a table has its problems as the samples.
     gaps = {arm: Estimate.of((tables[leader] - tables[arm]).T) for arm in others}
     return [
         arm
         for arm, gap in gaps.items()
-        if gap.mean > (1 - LEAST_SHARE) * gain and gap.interval(len(others))[0] > 0
+        if gains[arm] < LEAST_SHARE * gains[leader] and gap.interval(len(others))[0] > 0
     ]

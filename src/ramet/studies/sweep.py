@@ -6,8 +6,10 @@ from itertools import count, islice
 
 import numpy as np
 
+from ramet.config.load import load_config
 from ramet.config.task import MEAN
-from ramet.runs.folder import runs_in_study
+from ramet.runs.folder import RunFolder, runs_in_study
+from ramet.runs.provenance import find_differences
 from ramet.runs.scores import join_metric, split_metric
 from ramet.studies.ranking import FINALISTS, arms_behind, hopeless_arms, rank_arms
 from ramet.studies.results import StudyFolder, StudyManifest, StudyScores
@@ -111,7 +113,7 @@ def _used_seeds(study: StudyFolder) -> set[str]:
 def _confirmation(
     study: StudyFolder, manifest: StudyManifest, finalists: list[str]
 ) -> Summary | None:
-    """The comparison on fresh seeds, if there is one of these arms at their present length."""
+    """The comparison on fresh seeds, if there is one of these arms as they now are."""
     final = study.confirmation()
     stored = final.manifest()
     if stored is None or stored.steps != {arm: manifest.steps[arm] for arm in finalists}:
@@ -119,12 +121,24 @@ def _confirmation(
     if any(f"seed-{seed}" in _used_seeds(study) for seed in stored.seeds):
         return None
     stored = replace(stored, arms=finalists, metric=manifest.metric)
+    for (arm, _), (run, _) in final.ends(stored).items():
+        if not _differs_only_in_seed(run, study.run(arm, manifest.seeds[0])):
+            return None
     scores = _mean_of_tasks(final.scores(stored), study.task_weights(manifest))
     if any(run.partition("/")[0] not in finalists for run in final.unlisted(stored)):
         scores = replace(
             scores, doubts=[*scores.doubts, "another pair of arms was tried on these seeds before"]
         )
     return compare_scores(final, stored, scores) | {"seeds": stored.seeds}
+
+
+def _differs_only_in_seed(run: RunFolder, other: RunFolder) -> bool:
+    info, other_info = run.info() or {}, other.info() or {}
+    if info.get("starting_model") != other_info.get("starting_model"):
+        return False
+    config = run.trained_config()
+    reseeded = load_config(other.trained_config(), {"seed": config.seed})
+    return not find_differences(config, info["hashes"], reseeded, other_info["hashes"])
 
 
 def _verdict(

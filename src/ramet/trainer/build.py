@@ -26,6 +26,7 @@ from ramet.launch.process import local_rank_count, rank_count, rollout_gpus
 from ramet.launch.ranks import share_cores, start_ranks
 from ramet.launch.ray import start_actors
 from ramet.learner.build import try_plugins
+from ramet.learner.optimizer import LRSchedule
 from ramet.learner.plugins import Plugin
 from ramet.metrics.console import Display
 from ramet.models.device import GIGABYTE
@@ -149,6 +150,7 @@ def prepare_model(
     adapter = trains_adapter(config, setup.size)
     highest = HIGHEST_LR["adapter" if adapter else "all"]
     lr = learning_rates(config, adapter=adapter)["optim.lr"]
+    LRSchedule.of(config.optim, lr, resolved.steps)  # It checks the schedule's options.
     if setup.size.parameters > 10**7 and highest < lr < 1:
         log.warning(f"optim.lr is {lr:g}. Above {highest:g}, an update can ruin the model.")
     return setup

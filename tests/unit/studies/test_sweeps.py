@@ -1,6 +1,7 @@
 """A sweep's ranking, the arms that it stops, and the confirmation of its best."""
 
 import json
+import shutil
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, variance
@@ -116,6 +117,22 @@ def test_a_confirmation_is_extended_and_counts_only_while_its_arms_and_seeds_do(
     assert summary()["confirmation"] is None
 
 
+def test_a_confirmation_does_not_count_for_arms_that_were_trained_anew_otherwise(sweep):
+    sweep.levels, sweep.fresh = {"lr=2": 0.86, "lr=4": 0.9}, {"lr=2": 0.1}
+    sweep("--seeds", 1, "--confirm", 5)
+    assert summary()["verdict"] == "confirmed"
+    for arm in sweep.levels:
+        shutil.rmtree(Path("sweep", arm))
+    sweep("--seeds", 1, "--algorithm.kl", 0.5)
+    assert (summary()["verdict"], summary()["confirmation"]) == ("unconfirmed", None)
+
+
+def test_a_schedules_options_are_checked_before_any_run(train, command):
+    grid = "optim.schedule=cosine,cosine_with_min_lr"
+    code, _, err = command("study", "my.toml", "--grid", grid, "--metric", "reward", "--prepare")
+    assert (code, "Arm schedule=cosine_with_min_lr: transformers'" in err) == (2, True), err
+
+
 def test_a_failed_run_leaves_no_best_arm_until_it_is_done(sweep):
     sweep.levels = {"lr=1": 0.2, "lr=2": 0.5, "lr=3": None}
     assert "no best arm" in sweep("--seeds", 1, "--confirm", 2, expect=1)
@@ -143,6 +160,13 @@ def test_hopeless_arms_get_no_more_seeds_until_the_option_is_dropped(sweep):
 def test_the_runner_up_is_never_stopped():
     tables = {arm: np.full((3, 20), level) for arm, level in {"a": 0.9, "b": 0.1, "c": 0}.items()}
     assert [*hopeless_arms(tables, dict.fromkeys(tables, np.full((3, 20), 0.1)))] == ["c"]
+
+
+def test_an_arm_that_starts_lower_is_judged_by_its_own_gain():
+    levels = {"a": (0.6, 0.7), "b": (0.6, 0.65), "learns": (0.1, 0.55), "idle": (0.1, 0.1)}
+    starts = {arm: np.full((2, 20), start) for arm, (start, _) in levels.items()}
+    tables = {arm: np.full((2, 20), end) for arm, (_, end) in levels.items()}
+    assert [*hopeless_arms(tables, starts)] == ["idle"]
 
 
 def test_an_arm_is_behind_beyond_the_margin_that_all_pairs_give():
