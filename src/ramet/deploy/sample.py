@@ -42,7 +42,9 @@ INPUT = "input"
 """What messages call the problems that are sampled."""
 MISTAKEN_SETTINGS = {
     **{f"rollout.{key}": f"Set eval.{key}." for key in ("samples", "temperature", "top_p")},
-    **dict.fromkeys(("rollout.top_k", "eval.temperatures", "eval.families"), "Leave it out."),
+    **dict.fromkeys(
+        ("rollout.top_k", "rollout.min_p", "eval.temperatures", "eval.families"), "Leave it out."
+    ),
     **dict.fromkeys(
         ("task.train", "task.eval", "task.limit", "eval.problems", "eval.sets", "eval.responses"),
         "Every row of the file that you give is sampled.",

@@ -168,9 +168,9 @@ class Arguments:
         list[str] | str | None, Used(note="It gives `log.to`, without what is not installed.")
     ] = "none"
     run_name: Annotated[str | None, Used(note="It gives `log.name`.")] = None
-    project: Annotated[str, Used(note="It gives `log.project`, as does `WANDB_PROJECT`.")] = (
-        "huggingface"
-    )
+    project: Annotated[
+        str, Used(note="Any other gives `log.project`, as does `WANDB_PROJECT`.")
+    ] = "huggingface"
     resume_from_checkpoint: Annotated[str | None, Used(note="It is the default for `train`.")] = (
         None
     )

@@ -1,15 +1,30 @@
 """The run folders in `output_dir`, and which of them `resume_from_checkpoint` means."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from ramet.errors import UsageError
+from ramet.runs.atomic import MODEL_WEIGHTS, is_foreign
 from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder
 from ramet.trl.config import GRPOConfig, batches
 
+log = logging.getLogger(__name__)
+
 STATE_FILE = "trainer_state.json"
+
+
+def warn_of_foreign_files(output_dir: Path) -> None:
+    """Before training, of those that would stop a script at its end. It may save elsewhere."""
+    patterns = (*MODEL_WEIGHTS, "*_results.json", STATE_FILE)
+    names = sorted(path.name for pattern in patterns for path in output_dir.glob(pattern))
+    if foreign := ", ".join(name for name in names if is_foreign(output_dir, name)):
+        log.warning(
+            f"{output_dir} holds {foreign}, which this release of ramet did not write and will not "
+            "replace. If the script saves there, move them before the training ends."
+        )
 
 
 def next_run(args: GRPOConfig) -> RunFolder:

@@ -50,7 +50,7 @@ from ramet.trl.logs import (
     trl_metrics,
 )
 from ramet.trl.model import TrainerModel
-from ramet.trl.runs import STATE_FILE, find_run, next_run
+from ramet.trl.runs import STATE_FILE, find_run, next_run, warn_of_foreign_files
 
 log = logging.getLogger(__name__)
 
@@ -188,6 +188,8 @@ class GRPOTrainer:
         resumed = find_run(args, resume_from_checkpoint or args.resume_from_checkpoint)
         if not resumed:  # So that `save_model` is not refused only after the training.
             check_destination(Path(args.output_dir), self._model.name)
+        with Display().showing():
+            warn_of_foreign_files(Path(args.output_dir))
         run = resumed or next_run(args)
         settings = self._settings(resumed) | {"out": run.path}
         if settings["eval.every"]:

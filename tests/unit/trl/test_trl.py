@@ -401,6 +401,17 @@ def test_the_logs_have_trls_figures_and_what_a_reward_logs(make, capsys):
     assert transformers.GenerationConfig.from_pretrained("out").min_p == 0.5
 
 
+def test_files_that_would_stop_the_script_at_its_end_are_named_before_training(make, capsys):
+    Path("out").mkdir()
+    for name in ("model.safetensors", "train_results.json", "notes.txt"):
+        Path("out", name).write_text("From TRL.")
+    trainer = make({"max_steps": 1})
+    trainer.save_state()
+    trainer.train()
+    before_training = capsys.readouterr().err.partition("Step 1")[0]
+    assert "out holds model.safetensors, train_results.json, which" in before_training
+
+
 def test_min_p_of_1_leaves_one_response(make):
     make({"min_p": 1.0, "max_steps": 1}).train()
     rows = read_rows(Path("out/run-1/rollouts/train-1.jsonl"))
