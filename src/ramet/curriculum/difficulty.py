@@ -106,7 +106,7 @@ def _starting_counts(problems: Sequence[Problem], config: CurriculumConfig) -> l
             cell = problem.row["pass_rate"] if is_sampled else None
         else:
             cell = None if column == "none" else cell_at(problem.row, column)
-        if cell in (None, ""):
+        if cell is None or not str(cell).strip():
             counts.append((0.0, 0.0))
             continue
         rate, rewards = _rate(cell, problem), problem.row.get("rewards")
@@ -121,13 +121,15 @@ def _starting_counts(problems: Sequence[Problem], config: CurriculumConfig) -> l
 
 
 def _rate(cell: Any, problem: Problem) -> float:
+    """A rate is at most 1, so a comma in it is a decimal mark."""
+    text = cell.strip().replace(",", ".") if isinstance(cell, str) else None
     try:
-        rate = float(cell)
+        rate = float(text[:-1]) / 100 if text and text.endswith("%") else float(text or cell)
     except (TypeError, ValueError):
         rate = math.nan
     if not 0 <= rate <= 1:
         raise UsageError(
-            f"The pass rate of {problem.id} is {cell!r:.40}, and should be a number from 0 to 1. "
-            f"Correct it, or set {SETTING} to none."
+            f"The pass rate of {problem.id} is {cell!r:.40}, and should be a number from 0 to 1 or "
+            f"have a % sign. Correct it, or set {SETTING} to none."
         )
     return rate

@@ -85,6 +85,10 @@ class Splitter:
             return train, held
         if rest := self._without(train, held, "task.eval"):
             return rest, held
+        # None of them could be held out, as when they were chosen from the model's own data.
+        are_seen = (self._history.has_trained_on(self._tasks[p.kind], p) for p in train)
+        if config.holdout != 0 and all(are_seen):
+            return train, held
         log.warning("All training problems are also in task.eval, so a part of them is held out.")
         return self._hold_out(train)
 
@@ -240,7 +244,8 @@ class Splitter:
         if count and not held:
             raise UsageError(
                 "The model has been trained on every one of these problems, so none can be held "
-                "out. Give others as --task.eval, or set task.holdout and eval.every to 0."
+                "out. Give --task.eval a file that has others, such as the one that these were "
+                "chosen from, or set task.holdout and eval.every to 0."
             )
         if held:
             log.info(f"A seeded {len(held)} of {len(by_key)} distinct problems are held out.")

@@ -15,8 +15,6 @@ from ramet.runs.policies import find_policy
 log = logging.getLogger(__name__)
 
 MODEL_SETTINGS = ("model", "teacher.model", "judge.model")
-EXPORTS = "exports"
-"""In a run's folder, this holds the checkpoints that serve as models. They outlive the pruning."""
 
 
 def with_model_folders(config: Config) -> Config:
@@ -38,7 +36,7 @@ def _model_folder(path: Path) -> Path | None:
     parts = split_checkpoint_path(path)
     if parts is None or parts[0].info() is None:
         return None
-    folder = parts[0].path / EXPORTS / path.name
+    folder = parts[0].exports / path.name
     record, checksums = folder / ".checkpoint.json", path / CHECKSUMS
     identity = checksums.read_text(encoding="utf-8") if checksums.is_file() else ""
     if record.is_file() and identity in ("", record.read_text(encoding="utf-8")):

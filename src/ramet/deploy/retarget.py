@@ -10,7 +10,7 @@ from ramet.config.task import ANY_TASK_KEYS, TaskConfig
 from ramet.errors import UsageError
 from ramet.execution.objects import is_object
 from ramet.runs.folder import open_run_folder
-from ramet.runs.policies import SavedPolicy, open_policy
+from ramet.runs.policies import SavedPolicy, open_policy, run_at
 from ramet.types import ONLY_TASK
 
 
@@ -19,9 +19,8 @@ def settings_of_run(
 ) -> tuple[Config, SavedPolicy | None]:
     """The settings that `overrides` apply to, and the run's policy unless they name a model."""
     saved = None if "model" in overrides else open_policy(folder, step, best=best)
-    config = (
-        saved.config() if saved else load_config(open_run_folder(folder).config(), {"out": "auto"})
-    )
+    run = run_at(folder) or open_run_folder(folder)
+    config = saved.config() if saved else load_config(run.config(), {"out": "auto"})
     return _without_replaced_tasks(config, overrides), saved
 
 

@@ -21,8 +21,9 @@ from ramet.errors import UsageError, naming_task
 from ramet.launch.allocator import GivingMemoryBack
 from ramet.metrics.console import Display, quietly
 from ramet.rollout.mix import open_mix
+from ramet.runs.folder import RunFolder
 from ramet.runs.lineage import run_history, run_of
-from ramet.runs.policies import SavedPolicy, is_run_or_checkpoint
+from ramet.runs.policies import SavedPolicy, run_at
 from ramet.runs.sample_store import SampleStore, check_output
 from ramet.trainer.objects import as_overrides, using_objects
 from ramet.trainer.validate import (
@@ -98,6 +99,7 @@ def sample(
             raise UsageError(f"{key} has no effect on ramet sample. {fix}")
     with Display().showing() as display, Interrupts().catching():
         settings, saved = _settings(source, changes, step, best=best)
+        source_run = None if isinstance(source, Config | Mapping) else run_at(source)
         with using_objects(settings, changes | {"task.eval": data}) as config, GivingMemoryBack():
             check_chosen(config, only, changes)
             if config.tasks and not only:
@@ -105,7 +107,7 @@ def sample(
                     f"Say which task these rows are for, with --task: {', '.join(config.tasks)}."
                 )
             located = with_absolute_paths(with_model_folders(config))
-            _sample(located, only, saved, choice, path, display)
+            _sample(located, only, source_run, saved, choice, path, display)
     return path
 
 
@@ -122,7 +124,7 @@ def _settings(
         if wants_policy:
             raise UsageError("A step and the best policy are a run's. Give its folder.")
         return source, None
-    if wants_policy or is_run_or_checkpoint(source):
+    if wants_policy or run_at(source):
         return settings_of_run(source, overrides, step, best=best)
     if Path(source).suffix == ".toml" or (source in recipe_names() and not os.path.exists(source)):
         texts = {key: value for key, value in overrides.items() if isinstance(value, str)}
@@ -133,11 +135,13 @@ def _settings(
 def _sample(
     config: Config,
     task: str,
+    source_run: RunFolder | None,
     saved: SavedPolicy | None,
     choice: SampleFilter,
     out: Path,
     display: Display,
 ) -> None:
+    """`source_run` has given the settings. Unless `saved` is its policy, the model is another's."""
     tables, location = config.task_configs(), config.task.eval
     config = _with_one_task(config, task)
     run = saved.run if saved else run_of(config.model)
@@ -155,7 +159,8 @@ def _sample(
         mix[task].referee.needed_by = choice.flag
         if config.rollout.max_prompt_tokens:
             data.problems = without_long_prompts(resolved).data.sets[INPUT]
-        held_out = held_out_ids(data.problems, run_history(run) if run else History())
+        runs = {folder.path: folder for folder in (source_run, run) if folder}
+        held_out = held_out_ids(data.problems, map(run_history, runs.values()))
         _warn_of_held_out(len(held_out), choice)
 
         # Only now is torch imported, so that a mistake in the settings or the data costs a second.

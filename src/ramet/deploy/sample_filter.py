@@ -1,5 +1,6 @@
 """Which of the sampled rows and responses go into the output."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ramet.data.keys import History, keys_of
@@ -41,8 +42,10 @@ class SampleFilter:
         return [r for r in responses if r.is_exemplary() or not self.correct_only] or None
 
 
-def held_out_ids(problems: list[Problem], history: History) -> set[str]:
+def held_out_ids(problems: list[Problem], histories: Iterable[History]) -> set[str]:
     """The problems that a run was evaluated on, or held out for that, and did not train on."""
-    keys = {key.rpartition("/")[2] for key in history.held_out} | history.evaluated
-    keys -= history.trained_on
+    keys: set[str] = set()
+    for history in histories:
+        held_out = {key.rpartition("/")[2] for key in history.held_out}
+        keys |= (held_out | history.evaluated) - history.trained_on
     return {problem.id for problem in problems if not keys.isdisjoint(keys_of(problem))}

@@ -30,6 +30,8 @@ def describe_branches(arms: Arms) -> list[str]:
             text += " That run has been moved or replaced, so its later steps are not drawn."
         elif differing := _grading_differences(run.source, run):
             text += f" It has another {' and '.join(differing)}, so their scores do not compare."
+        elif not _shares_evaluations(run.source, run, run.fork_step):
+            text += " It is evaluated otherwise, so their held-out scores may not compare."
         paragraphs.append(text)
     return paragraphs
 
@@ -37,6 +39,15 @@ def describe_branches(arms: Arms) -> list[str]:
 def _label(run: StoredRun, arms: Arms) -> str | None:
     paths = {each.folder.path.resolve(): label for label, (each, *_) in arms.items()}
     return paths.get(run.folder.path.resolve())
+
+
+def _shares_evaluations(source: StoredRun, branch: StoredRun, fork_step: int) -> bool:
+    """A branch drops its source's evaluations if it has other data or evaluates in another way."""
+    return all(
+        branch.columns.get("time/eval", {}).get(step) == seconds
+        for step, seconds in source.columns.get("time/eval", {}).items()
+        if step <= fork_step
+    )
 
 
 def _grading_differences(source: StoredRun, branch: StoredRun) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from ramet.report.search import Findings, Hit, Query, StepCount, Tally, search_run
 from ramet.report.show import check_choice, describe_problem, describe_response, place, quoted
@@ -100,8 +101,9 @@ def _span(counts: Sequence[StepCount]) -> str:
 def _describe_checkpoints(run: RunFolder, first_step: int) -> str:
     """A step's responses are sampled before its update, so its checkpoint has learnt from them."""
     stored, last_step = StoredRun.read(run), first_step - 1
-    while stored:
-        folder = stored.folder.checkpoints
+    searched: set[Path] = set()  # A run that was made again from its own branch is its own source.
+    while stored and (folder := stored.folder.checkpoints).resolve() not in searched:
+        searched.add(folder.resolve())
         if steps := [step for step in Checkpoints(folder, 0).steps() if step <= last_step]:
             return f"The newest checkpoint from before it is {folder / f'step-{steps[-1]}'}."
         last_step = min(last_step, stored.fork_step or 0)

@@ -52,15 +52,16 @@ class Branch:
     @contextmanager
     def forked(self, config: Config) -> Iterator[None]:
         """Makes the folder if it is new. If the run is then refused, the folder goes again."""
+        if not self._exists() or self._is_unstarted():
+            self._check_fixed(config)
         if self._exists():
             yield
             return
-        self._check_fixed(config)
         self._fork()
         try:
             yield
         except UsageError:
-            if FORKED in (self.folder.info() or {}):
+            if self._is_unstarted():
                 shutil.rmtree(self.folder.path)
             raise
 
@@ -70,6 +71,9 @@ class Branch:
 
     def _exists(self) -> bool:
         return (self.folder.info() or {}).get("branch") == self._origin()
+
+    def _is_unstarted(self) -> bool:
+        return FORKED in (self.folder.info() or {})
 
     def _check_fixed(self, config: Config) -> None:
         before, now = (flatten(each.model_dump()) for each in (self.settings(), config))

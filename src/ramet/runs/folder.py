@@ -44,6 +44,8 @@ class RunFolder:
         self.model = path / "model"
         self.best = path / "best"
         self.checkpoints = path / "checkpoints"
+        self.exports = path / "exports"
+        """The checkpoints that serve as models. They outlive the pruning."""
         self.evaluation = path / "evaluation.json"
         self._config = path / "config.toml"
         self._info = path / "run.json"

@@ -55,10 +55,12 @@ def check_adapter_base(model: str) -> None:
 
 
 def run_of(model: str | Path) -> RunFolder | None:
-    """The run whose model/ or best/ this is."""
+    """The run whose model/ or best/ this is, or in whose exports/ it lies."""
     path = Path(model).absolute()
-    run = RunFolder(path.parent)
-    return run if path in (run.model, run.best) and run.info() else None
+    for run in map(RunFolder, path.parents[:2]):
+        if path in (run.model, run.best, run.exports / path.name) and run.info():
+            return run
+    return None
 
 
 def model_history(model: str | Path) -> History:

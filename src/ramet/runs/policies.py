@@ -53,9 +53,10 @@ class SavedPolicy:
         write_model_lineage(folder, history.trained_on, base)
 
 
-def is_run_or_checkpoint(path: str | os.PathLike[str]) -> bool:
+def run_at(path: str | os.PathLike[str]) -> RunFolder | None:
+    """The run that this is the folder of, or a checkpoint of."""
     run, _ = split_checkpoint_path(path) or (RunFolder(Path(path).expanduser()), None)
-    return (run.path / "run.json").is_file()
+    return run if (run.path / "run.json").is_file() else None
 
 
 def open_policy(
