@@ -13,7 +13,7 @@ from ramet.deploy.retarget import check_chosen, settings_of_run
 from ramet.errors import UsageError
 from ramet.metrics.console import Display
 from ramet.metrics.summary import print_summary
-from ramet.runs.policies import SavedPolicy, is_run_or_checkpoint
+from ramet.runs.policies import SavedPolicy, run_at
 
 POLICY_OPTIONS = {
     "--step N": "A checkpoint's step. By default: the final model, or else the newest checkpoint.",
@@ -86,7 +86,7 @@ def run_or_model(
     if (source := at_most_one(positional) or overrides.pop("model", None)) is None:
         raise UsageError(f"Give a run folder or a model: ramet {command} RUN.")
     settings, saved = load_config({"model": source, **for_model}), None
-    if is_run_or_checkpoint(source) or options.best or options.step is not None:
+    if run_at(source) or options.best or options.step is not None:
         settings, saved = settings_of_run(source, overrides, options.step, best=options.best)
     config = with_model_folders(load_config(settings, overrides))
     check_chosen(config, options.task, overrides)
