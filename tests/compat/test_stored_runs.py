@@ -33,6 +33,13 @@ def test_a_run_that_an_earlier_version_stored_opens_whole(command, stored, ranks
         == metrics[-1]["eval/max@2"]
     )
     assert (ramet.export(RUN, "exported") / "chat_template.jinja").is_file()
+    checkpoint = RUN / "checkpoints" / "step-2"
+    assert ramet.evaluate(checkpoint).metrics["eval/reward"] == evaluation["eval/reward"]
+    if ranks == 1:
+        code, _, err = command("train", "--branch", checkpoint, "--steps", 3, "--out", "branch")
+        assert code == 0, err
+        branched = {name: column(name, Path("branch"))[-1] for name in ahead}
+        assert branched == pytest.approx(ahead, rel=1e-3, abs=1e-6)
     code, _, err = command("train", RUN / "config.toml", "--steps", 3, "--cluster.workers", ranks)
     assert (code, "Resuming after step 2" in err, "Warning: Resuming" in err) == (0, True, False), (
         err

@@ -11,6 +11,7 @@ from helpers.tiny import read_rows, thorough
 from safetensors.torch import load_file
 
 import ramet
+from ramet.runs.branch import find_branch
 
 NEW, FORK = Path("new"), RUN / "checkpoints" / "step-2"
 STATEFUL = [
@@ -88,6 +89,24 @@ def test_scores_by_another_reward_are_not_compared_with_the_sources(train, branc
         assert all(row["reward"] == len(row["response"]) % 2 for row in stage.rollouts)
     assert not (NEW / "rollouts" / "eval-0.jsonl").exists()
     assert column("train/reward", NEW)[:2] == column("train/reward")[:2]
+
+
+def test_the_report_says_when_a_branch_is_evaluated_otherwise(train, branch):
+    train()
+    for flags, is_said in [(["--optim.lr", 1e-3], False), (["--eval.temperature", 0.5], True)]:
+        shutil.rmtree(NEW, ignore_errors=True)
+        branch(*flags)
+        assert ("evaluated otherwise" in (NEW / "report.html").read_text()) == is_said
+
+
+def test_a_branch_that_was_killed_before_it_began_keeps_its_fixed_settings(train, branch):
+    train()
+    unstarted = find_branch(FORK, NEW)
+    with unstarted.forked(unstarted.settings()):
+        pass
+    assert "cannot change lora.rank" in branch("--lora.rank", 2, expect=2)[1]
+    branch()
+    assert contents(NEW) == contents(RUN)
 
 
 def test_a_branch_of_objects_is_given_them_again(train_objects):

@@ -302,7 +302,7 @@ def test_training_reads_a_sampled_row_as_the_same_problem(sample):
             assert all(problem.row[name] == row[name] for name in ("pass_rate", "rewards"))
 
 
-def test_a_runs_held_out_rows_stay_out_of_a_set_to_train_on(sample, command):
+def test_a_runs_held_out_rows_stay_out_of_a_set_to_train_on(sample, command, model):
     flags = ["--task.train", "in.jsonl", "--steps", 2, "--checkpoint.every", 1, "--lora.rank", 2]
     assert command("train", "my.toml", *flags, "--optim.lr", 0.1, "--out", "run")[0] == 0
     last = read_rows(Path("run/rollouts/eval-2.jsonl"))
@@ -314,12 +314,32 @@ def test_a_runs_held_out_rows_stay_out_of_a_set_to_train_on(sample, command):
     assert output() == [row for row in rows if row["answer"] not in held_out]
     sample("--pass-rate", 0, 1, "--keep-held-out", source="run")
     assert output() == rows
+    elsewhere = {"run": model, "run/checkpoints/step-1": model, "my.toml": "run/checkpoints/step-1"}
+    for number, (source, name) in enumerate(elsewhere.items()):
+        sample("--pass-rate", 0, 1, "--model", name, source=source, out=f"{number}.jsonl")
+        assert {row["answer"] for row in output(f"{number}.jsonl")} == {*range(1, 16)} - held_out
     assert "the model has changed" in sample("--step", 1, source="run", expect=2)
     sample(source="run/checkpoints/step-1", out="early.jsonl")
     sample(out="base.jsonl")
     assert rows != output("early.jsonl") != output("base.jsonl")
     flags = ["--task.train", "out.jsonl", "--steps", 1, "--curriculum.objective", "difficulty"]
     assert command("train", "my.toml", *flags)[0] == 0
+
+
+def test_a_model_trains_on_its_filtered_rows_and_is_evaluated_as_before(sample, command):
+    flags = ["--task.train", "in.jsonl", "--steps", 6, "--out", "run"]
+    assert command("train", "my.toml", *flags)[0] == 0
+    sample("--pass-rate", 0, 1, source="run")
+    flags = ["--model", "run", "--task.train", "out.jsonl", "--steps", 1, "--out", "next"]
+    code, _, err = command("train", "my.toml", *flags)
+    assert (code, "the one that these were chosen from" in err) == (2, True), err
+    code, _, err = command("train", "my.toml", *flags, "--task.eval", "in.jsonl")
+    assert code == 0, err
+    first, second = (
+        {row["key"] for row in read_rows(Path(run, "rollouts/eval-0.jsonl"))}
+        for run in ("run", "next")
+    )
+    assert first == second
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])

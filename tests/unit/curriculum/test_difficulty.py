@@ -65,6 +65,8 @@ def test_it_starts_from_sampled_rates_and_from_no_other_column_unless_told():
     assert sum(i < 20 for i in make(sampled).draw(8)) == 8
     assert make(rows).counts(0) == make(sampled, pass_rate="none").counts(0) == (0, 0)
     assert make(rows, pass_rate="pass_rate").counts(21) == (8, 0)
+    for cell, counts in {"0,25": (2, 6), " 25 %": (2, 6), "12,5%": (1, 7), " ": (0, 0)}.items():
+        assert make([{"solved": cell}, {"solved": 1}], pass_rate="solved").counts(0) == counts
     with pytest.raises(UsageError, match="p0 is 50"):
         make([{"solved": 50}], pass_rate="solved")
     with pytest.raises(UsageError, match="solved"):

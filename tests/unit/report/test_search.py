@@ -154,6 +154,9 @@ def test_the_checkpoint_that_is_named_has_not_learnt_from_a_match(command):
     assert "No checkpoint from before it is kept. The oldest is of step 2." in advice("source", 2)
     assert advice("branch", 9).endswith(" branch/checkpoints/step-8.")
     assert advice("branch", 8).endswith("/source/checkpoints/step-6.")
+    for name, other in ("ab", "ba"):  # Each was made again from the other.
+        store_steps(name, steps, info={"branch": {"run": str(Path(other).resolve()), "step": 6}})
+    assert "No checkpoint" in advice("a", 5)
 
 
 @pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
