@@ -78,12 +78,8 @@ def attempt(arguments, *, seconds=None, operations=None):
 
 def stored(folder):
     """Every weight, moment and rollout, byte for byte, and the metrics but for timings."""
-    patterns = ["rollouts/*", "model/*.safetensors", "best/*.safetensors", "best/best.json"]
-    files = [
-        path
-        for pattern in [*patterns, "checkpoints/*/*.safetensors"]
-        for path in folder.glob(pattern)
-    ]
+    patterns = ["rollouts/**/*.jsonl", "**/*.safetensors", "best/best.json"]
+    files = [path for pattern in patterns for path in folder.glob(pattern)]
     rows = read_rows(folder / "metrics.jsonl")
     contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
     hidden = sorted(path.name for path in folder.rglob(".*"))

@@ -33,12 +33,19 @@ checkpoint.every = 2
 RUN = Path("run")
 
 
-def contents(folder):
-    """All that a run stores but for timings and the names of its folder."""
+def contents(folder, extended_at=None):
+    """All that a run stores but for timings and the names of its folder.
+
+    A run that was extended has also decoded greedily at its former end, which is left out.
+    """
     rows, rollouts = read_rows(folder / "metrics.jsonl"), folder / "rollouts"
+    if extended_at:
+        rows[extended_at] = {k: v for k, v in rows[extended_at].items() if "greedy" not in k}
+    greedy = f"temperature/0/eval-{extended_at}.jsonl"
+    paths = [path for path in rollouts.rglob("*.jsonl") if not path.match(greedy)]
     return (
         [{key: value for key, value in row.items() if "time/" not in key} for row in rows],
-        {str(path.relative_to(rollouts)): path.read_text() for path in rollouts.rglob("*.jsonl")},
+        {str(path.relative_to(rollouts)): path.read_text() for path in paths},
         [path.read_bytes() for path in (folder / "model").glob("*model.safetensors")],
     )
 

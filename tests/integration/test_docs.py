@@ -29,7 +29,9 @@ def test_no_two_trainings_claim_one_folder(monkeypatch):
     lines = re.findall(r"(?m)^[#$ ]*ramet train (.*)", "\n".join(texts).replace("\\\n", " "))
     taken = {}
     for line in (line for line in lines if "my.toml" not in line):
-        positional, flags = parse_flags(shlex.split(line, comments=True))
+        positional, flags = parse_flags(
+            shlex.split(re.sub(r"--branch \S+", "", line), comments=True)
+        )
         source = at_most_one(positional)
         config = ramet.load_config(TUTORIAL / source if source == "orders.toml" else source, flags)
         config = config.model_copy(update={"steps": 0})  # More steps extend the same run.

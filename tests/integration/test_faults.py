@@ -201,7 +201,7 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_intact(train, size, 
     assert "Traceback" not in err
     assert {path.name for path in RUN.rglob(".*")} == {".lock", ".ramet-files.json"}
     assert "Resuming after step 2" in train()[1]
-    assert contents(RUN) == contents(Path("whole"))
+    assert contents(RUN, extended_at=2) == contents(Path("whole"))
 
 
 def test_a_disk_that_fills_up_as_it_is_synced_and_one_that_is_too_small(train, monkeypatch):

@@ -111,7 +111,7 @@ def test_each_task_has_its_weight_prompt_grader_and_scores_and_a_resume_is_exact
     mix("--out", "halves", "--steps", 2)
     assert "Resuming after step 2" in mix("--out", "halves")
     assert (RUN / "model" / "model.safetensors").is_file()
-    assert contents(Path("halves")) == contents(RUN)
+    assert contents(Path("halves"), extended_at=2) == contents(RUN)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,11 @@ def test_a_finished_run_is_left_as_it_is_and_can_be_extended(train, command):
     assert command("train", "run/config.toml")[0] == 0
     assert contents(RUN) == before
     train("--steps", 6)
-    assert contents(RUN) == contents(Path("whole"))
+    assert contents(RUN, extended_at=4) == contents(Path("whole"))
+    assert [step for step, score in enumerate(column("eval/greedy"), 1) if score is not None] == [
+        4,
+        6,
+    ]
 
 
 def test_a_different_run_does_not_take_over_the_folder(train):

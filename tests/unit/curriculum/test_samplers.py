@@ -503,7 +503,7 @@ def test_a_samplers_state_may_have_numbers_as_keys(train):
     )
     for flags in (["--steps", 2], [], ["--out", "whole"]):
         train("--curriculum.sampler", "own.py:Own", *flags)
-    assert contents(RUN) == contents(Path("whole"))
+    assert contents(RUN, extended_at=2) == contents(Path("whole"))
 
 
 @pytest.mark.parametrize(("setting", "weight"), [("share", 1 / 9001), ("arm", 1 / 9)])

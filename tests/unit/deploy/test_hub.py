@@ -51,13 +51,15 @@ def test_only_a_model_that_loads_anywhere_is_pushed_and_it_is_private(train, com
     assert not torch.allclose(pushed, stock_model(llama)(IDS).logits, atol=0.01)
 
 
-def test_a_push_keeps_other_models_and_notes_and_names_no_endpoint(train, command, hub):
-    train("--steps", 1)
-    with (RUN / "config.toml").open("a") as file:
-        file.write('\n[judge]\nbase_url = "http://127.0.0.1:9/inner"\n')
-    assert command("export", RUN, "--push-to-hub", "mine")[0] == 0
+def test_a_push_keeps_other_models_and_notes_and_names_no_endpoint(
+    train, command, hub, judge_server
+):
+    train("--steps", 1, *judge_server.flags, "--judge.rubric", "It has many letters.")
+    code, _, err = command("export", RUN, "--push-to-hub", "mine")
+    assert code == 0, err
     repo = hub.repos["tester/mine"]
-    assert b"inner" not in repo.files["README.md"]
+    assert b"judge.rubric" in repo.files["README.md"]
+    assert b"127.0.0.1" not in repo.files["README.md"]
     kept = {"model-v1/model-1-of-2.safetensors", "tokenizer.old/vocab.txt", "tokenizer_notes.md"}
     stale = {"model-1-of-2.safetensors", "tokenizer.model"}
     repo.files |= dict.fromkeys(kept | stale, b"Earlier.")

@@ -25,7 +25,8 @@ def test_a_runs_own_rollouts_give_its_metrics_again_with_no_model(train, command
     for flags in ([], ["--task.name", "gsm8k"]):
         scores, out, _ = saved_metrics(command, RUN / "rollouts" / "eval-1.jsonl", *flags)
         wanted = {key: value for key, value in logged.items() if key.startswith("eval/")}
-        del wanted["eval/entropy"]
+        for name in ("entropy", "greedy", "greedy_low", "greedy_high"):
+            del wanted[f"eval/{name}"]
         assert scores == wanted | {"step": 0, "eval/skipped": 0}
         assert "clusters@4" in out
     code, _, err = command("grade", "gsm8k", RUN / "rollouts" / "eval-1.jsonl")
