@@ -8,9 +8,9 @@ from ramet.config import Config
 from ramet.config.algorithm import SELF_TEACHERS
 from ramet.config.load import flatten, is_location, load_config
 from ramet.runs.atomic import CHECKSUMS, write_atomic
-from ramet.runs.checkpoint import split_checkpoint_path
 from ramet.runs.folder import RunFolder
 from ramet.runs.policies import find_policy
+from ramet.runs.position import split_checkpoint_path
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from ramet.report.search import Findings, Hit, Query, StepCount, Tally, search_r
 from ramet.report.show import check_choice, describe_problem, describe_response, place, quoted
 from ramet.report.stored import StoredRun
 from ramet.report.written import written_texts
-from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder
+from ramet.runs.position import saved_positions
 
 MOST_SPANS = 20
 BAR_WIDTH = 20
@@ -104,13 +104,17 @@ def _describe_checkpoints(run: RunFolder, first_step: int) -> str:
     searched: set[Path] = set()  # A run that was made again from its own branch is its own source.
     while stored and (folder := stored.folder.checkpoints).resolve() not in searched:
         searched.add(folder.resolve())
-        if steps := [step for step in Checkpoints(folder, 0).steps() if step <= last_step]:
+        if steps := [step for step in _saved_steps(folder) if step <= last_step]:
             return f"The newest checkpoint from before it is {folder / f'step-{steps[-1]}'}."
         last_step = min(last_step, stored.fork_step or 0)
         stored = stored.source
-    kept = Checkpoints(run.checkpoints, 0).steps()
+    kept = _saved_steps(run.checkpoints)
     oldest = f" The oldest is of step {kept[0]}." if kept else ""
     return f"No checkpoint from before it is kept.{oldest} Raise checkpoint.keep to keep more."
+
+
+def _saved_steps(checkpoints: Path) -> list[int]:
+    return [position.step for position in saved_positions(checkpoints) if position.in_rl]
 
 
 def _describe_best(findings: Findings) -> Iterator[str]:

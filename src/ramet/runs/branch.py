@@ -17,8 +17,9 @@ from ramet.config import Config
 from ramet.config.load import flatten, load_config, stored_values
 from ramet.errors import UsageError
 from ramet.runs.atomic import DEPENDANTS
-from ramet.runs.checkpoint import Checkpoints, Position, split_checkpoint_path
+from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder, check_free, open_run_folder
+from ramet.runs.position import Position, split_checkpoint_path
 
 log = logging.getLogger(__name__)
 

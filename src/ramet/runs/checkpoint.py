@@ -3,11 +3,8 @@
 import json
 import logging
 import math
-import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,43 +23,13 @@ from ramet.runs.atomic import (
     replace_folder,
 )
 from ramet.runs.folder import RunFolder
+from ramet.runs.position import Position, saved_positions
 from ramet.types import Metrics
 
 log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:  # Which steps are saved is asked before torch is imported.
     from ramet.learner.learner import Learner
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class Position:
-    """How far a run is: so many updates into its warm start, or so many steps into RL."""
-
-    in_rl: bool
-    number: int
-
-    @property
-    def step(self) -> int:
-        return self.number if self.in_rl else 0
-
-    @property
-    def name(self) -> str:
-        return f"{'step' if self.in_rl else 'warm'}-{self.number}"
-
-    @classmethod
-    def from_name(cls, name: str) -> "Position | None":
-        match = re.fullmatch(r"(warm|step)-(0|[1-9]\d*)", name)
-        return cls(match[1] == "step", int(match[2])) if match else None
-
-    def __str__(self) -> str:
-        return f"step {self.number}" if self.in_rl else f"update {self.number} of the warm start"
-
-
-def split_checkpoint_path(path: str | os.PathLike[str]) -> tuple[RunFolder, Position] | None:
-    """The run and the position in RUN/checkpoints/step-N. Neither need exist."""
-    folder = Path(os.path.abspath(os.path.expanduser(path)))
-    run, position = RunFolder(folder.parent.parent), Position.from_name(folder.name)
-    return (run, position) if position and folder.parent == run.checkpoints else None
 
 
 class Checkpoints:
@@ -76,7 +43,7 @@ class Checkpoints:
         """The newest checkpoint that is intact. None if there is none at all."""
         recover(self._folder)
         faults = []
-        for position in reversed(self._positions()):
+        for position in reversed(saved_positions(self._folder)):
             if fault := _damage(self._folder / position.name):
                 faults.append(f"The checkpoint {self._folder / position.name} is damaged: {fault}.")
                 continue
@@ -93,7 +60,7 @@ class Checkpoints:
     def find(self, step: int | Position | None) -> tuple[Position, Path]:
         """A step's checkpoint, or the newest. It changes nothing, so the run may be going on."""
         position = Position(True, step) if isinstance(step, int) else step
-        wanted = [at for at in self._positions() if position in (None, at)]
+        wanted = [at for at in saved_positions(self._folder) if position in (None, at)]
         if not wanted:
             which = "" if position is None else f" of {position}"
             raise UsageError(f"{self._folder.parent} has no checkpoint{which}. {self.listing()}")
@@ -102,12 +69,8 @@ class Checkpoints:
             raise UsageError(f"The checkpoint {path} is damaged: {fault}. Choose another --step.")
         return wanted[-1], path
 
-    def steps(self) -> list[int]:
-        """The steps of RL that have a checkpoint, from the oldest."""
-        return [position.number for position in self._positions() if position.in_rl]
-
     def listing(self) -> str:
-        saved = self._positions()
+        saved = saved_positions(self._folder)
         return f"It has: {', '.join(map(str, saved))}." if saved else "It has none."
 
     def save(self, position: Position, learner: "Learner", state: dict[str, Any]) -> None:
@@ -151,7 +114,7 @@ class Checkpoints:
 
     def prune(self, newest: Position, *, spare_best: bool = True) -> None:
         """Keeps the last few up to `newest`, and the best in case of a fall. Later are damaged."""
-        saved = self._positions()
+        saved = saved_positions(self._folder)
         kept = [position for position in saved if position <= newest][-max(self._keep, 1) :]
         best = self.best(newest.step)[1] if spare_best else None
         for position in set(saved) - {*kept, best}:
@@ -161,20 +124,15 @@ class Checkpoints:
         """The highest training reward of a saved policy up to this step, and whose it is."""
         history = RunFolder(self._folder.parent).metrics()
         history = [row for row in history if row.get("step") in range(step + 1)]
-        positions = [saved for saved in self._positions() if saved.in_rl and self._keep]
+        positions = [saved for saved in saved_positions(self._folder) if saved.in_rl and self._keep]
         scores = [(reward_after(history, saved.step), saved) for saved in positions]
         return max((score for score in scores if score[0] > -math.inf), default=(-math.inf, None))
 
     def clear(self) -> None:
-        for position in self._positions():
+        for position in saved_positions(self._folder):
             remove(self._folder / position.name)
         with suppress(OSError):  # It holds something of the user's, or is a link.
             self._folder.rmdir()
-
-    def _positions(self) -> list[Position]:
-        """A folder with neither of these files holds only what the user has put there."""
-        files = (file for name in (STATE, CHECKSUMS) for file in self._folder.glob(f"*/{name}"))
-        return sorted(filter(None, {Position.from_name(file.parent.name) for file in files}))
 
 
 def _damage(path: Path) -> str | None:

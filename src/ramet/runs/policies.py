@@ -9,7 +9,7 @@ from pathlib import Path
 from ramet.config import Config
 from ramet.config.load import load_config
 from ramet.errors import UsageError
-from ramet.runs.checkpoint import Checkpoints, Position, split_checkpoint_path
+from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder, open_run_folder
 from ramet.runs.lineage import (
     check_adapter_base,
@@ -17,6 +17,7 @@ from ramet.runs.lineage import (
     run_history,
     write_model_lineage,
 )
+from ramet.runs.position import Position, split_checkpoint_path
 from ramet.runs.provenance import base_fingerprint, check_run_base
 from ramet.types import ADAPTER_FILE
 

@@ -13,10 +13,11 @@ from ramet.config.presets import is_scheduled
 from ramet.config.task import USERS_AGENT
 from ramet.errors import UsageError
 from ramet.runs.branch import FORKED
-from ramet.runs.checkpoint import Checkpoints, Position
+from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder, check_free, lock_folder, run_path, runs_of_study
 from ramet.runs.grading import grades_otherwise
 from ramet.runs.migrate import as_begun
+from ramet.runs.position import Position
 from ramet.runs.provenance import check_starting_model, find_differences
 from ramet.trainer.validate import ResolvedConfig
 from ramet.types import DEFAULT_FAMILY

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ramet.errors import DivergedError, first_line
 from ramet.learner.learner import Learner
 from ramet.rollout.buffer import RolloutBuffer
-from ramet.runs.checkpoint import Checkpoints, Position
+from ramet.runs.checkpoint import Checkpoints
+from ramet.runs.position import Position
 from ramet.types import Metrics
 from ramet.utils.signals import Interrupts
 

@@ -31,10 +31,11 @@ from ramet.report.notebook import LiveCurve
 from ramet.rewards.records import rollout_rows
 from ramet.rollout.buffer import RolloutBuffer
 from ramet.runs.atomic import add_dependant, replace_folder
-from ramet.runs.checkpoint import BestModel, Position
+from ramet.runs.checkpoint import BestModel
 from ramet.runs.grading import write_grading
 from ramet.runs.lineage import write_model_lineage, write_run_lineage
 from ramet.runs.migrate import claim_stored_models
+from ramet.runs.position import Position
 from ramet.runs.provenance import MODEL_FILES
 from ramet.tasks.registry import GRADED
 from ramet.trainer.loggers import Loggers
