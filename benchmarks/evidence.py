@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 KEPT, IMAGES = ROOT / "benchmarks" / "evidence", ROOT / "docs" / "images"
 TITLES = {
     "curriculum": ("Most categories are trivial or hopeless", "Control: all categories are alike"),
-    "difficulty": ("Most problems are trivial or hopeless", "Control: all problems are alike"),
+    "difficulty": ("Most problems are always solved", "Control: all problems are alike"),
     "bandit": ("The families differ much", "Control: all families are alike"),
     "gdpo": ("A larger, easy reward competes", "Control: there is one reward"),
     "sdpo": ("The model can use a hint", "Control: it cannot"),
