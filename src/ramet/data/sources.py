@@ -64,7 +64,7 @@ def open_source(location: str, default_subset: str | None, flag: str, config: Ta
         return _folder(path / (inner or ""), split, config)
     if path.is_dir() or (_HUB_NAME.fullmatch(name) and not is_data_file(path)):
         return _data_set(name, subset, default_subset, split, flag)
-    siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
+    siblings = map(str, path.parent.glob("[!.]*"))
     raise UsageError(
         f"{location} does not exist.{suggestion(location, siblings)} "
         "Give a file, a folder or a Hub name such as openai/gsm8k."

@@ -240,6 +240,14 @@ def test_a_broken_file_is_named_with_its_row_and_column(listed, name, content, m
     assert message in last
 
 
+def test_a_hidden_file_is_not_offered_for_a_missing_one(tmp_path):
+    missing = tmp_path / "sums.jsonl"
+    write_rows(tmp_path / ".sums.jsonl", ROWS)
+    write_rows(tmp_path / "my_sums.jsonl", ROWS)
+    with pytest.raises(UsageError, match=r"Did you mean '.*my_sums\.jsonl'"):
+        split(name="gsm8k", train=missing)
+
+
 def test_rows_that_show_no_task_are_refused(listed):
     assert "Add --task.name" in listed("a.csv", table(), task="auto", expect=2)
 
