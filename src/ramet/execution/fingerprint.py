@@ -20,6 +20,7 @@ from typing import Any
 _PLAIN = (type(None), str, bytes, Number, range, Enum, PurePath)
 _EMPTY_CELL = CellType()
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 def is_users_module(name: str | None) -> bool:
@@ -27,8 +28,8 @@ def is_users_module(name: str | None) -> bool:
     if name is None or name == "__main__" or name not in sys.modules:
         return True
     file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-    installed = file.is_relative_to(sysconfig.get_path("stdlib")) or any(
-        folder in file.parts for folder in _LIBRARY_FOLDERS
+    installed = any(folder in file.parts for folder in _LIBRARY_FOLDERS) or file.is_relative_to(
+        _STANDARD_LIBRARY
     )
     return file.is_absolute() and not installed and name.partition(".")[0] != "ramet"
 
