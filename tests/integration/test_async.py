@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import pytest
 from helpers.runs import (
     REWARD,
     RUN,
@@ -64,7 +63,6 @@ def test_without_staleness_a_private_ray_gives_the_synchronous_run(train, monkey
     assert contents(RUN) == contents(Path("sync"))
 
 
-@pytest.mark.thorough
 def test_it_learns_on_two_nodes_with_shipped_code_and_survives_a_killed_worker(train, monkeypatch):
     for name, value in (PRIVATE | {"OMP_NUM_THREADS": "1"}).items():
         monkeypatch.setenv(name, value)

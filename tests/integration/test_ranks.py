@@ -84,7 +84,6 @@ def test_a_killed_rank_ends_the_run_which_resumes_at_other_rank_counts(train, mo
     assert (ours - theirs).norm() < 0.01 * (theirs - start).norm()
 
 
-@pytest.mark.thorough
 def test_sigterm_saves_a_run_of_two_ranks_in_mixed_precision(train):
     flags = [
         "--steps",

@@ -92,7 +92,6 @@ def test_a_study_shares_warm_starts_compares_its_arms_and_resumes(study, train, 
     assert len(study.done) == 9
 
 
-@pytest.mark.thorough
 def test_no_run_outlives_a_study_that_is_killed(train):
     endless = STUDY.replace("steps = 6", "steps = 100_000")
     Path("study.toml").write_text(f'requires = ["my.toml"]\nmodel = "run/model"\n{endless}')
