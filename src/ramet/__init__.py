@@ -19,6 +19,7 @@ from ramet.evaluation.built_in_grader import grader
 from ramet.metrics.callbacks import Callback
 from ramet.metrics.estimators import clusters_at_k, max_at_k, pass_at_k
 from ramet.modal.api import train_on_modal
+from ramet.pictures import Picture
 from ramet.report.result import Result
 from ramet.rewards.grade import Grade
 from ramet.sandbox.program import CodeResult
@@ -61,6 +62,7 @@ __all__ = [
     "Environment",
     "Grade",
     "Outcome",
+    "Picture",
     "PromptBandit",
     "Result",
     "Sampler",

@@ -14,6 +14,7 @@ Row = Mapping[str, Any]
 Metrics = dict[str, float]
 Tokens = tuple[int, ...]
 Message = dict[str, Any]
+"""Its `content` is text. If it has `images`, the text has a mark at the place of each."""
 Form = Literal["question", "complete", "rendered", "opened"]
 """What a row's text still needs: the task's instruction and a frame, only a frame, or nothing.
 
@@ -26,6 +27,9 @@ ONLY_TASK = ""
 """The name of [task], beside those of [tasks.NAME]. A run of one task is a mix of only that."""
 MAIN_SET = ""
 """The name of the task's own evaluation set, beside those of eval.sets."""
+
+BREAK = "\ufdd0"
+"""A character that Unicode keeps for programs. It is taken out before the model reads a text."""
 
 GREEDY = 0.0
 """The temperature at which the likeliest token is always taken."""
@@ -79,6 +83,8 @@ class Problem:
     """The NAME of its [tasks.NAME]."""
     source: str = ""
     """Its `data_source` as a plain word, if one task's rows have several."""
+    pictures: tuple[Any, ...] = ()
+    """Each `Picture` that goes with the question, beside those of its `messages`."""
 
     @property
     def origin(self) -> str:

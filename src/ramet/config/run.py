@@ -219,6 +219,23 @@ class LoraConfig(Section):
     """Whether that takes in a mixture's experts. auto: yes, unless the run began without."""
 
 
+class VisionConfig(Section):
+    """Pictures in prompts, for a model that reads them."""
+
+    tower: Literal["auto", "frozen", "trained", "off"] = "auto"
+    """The vision tower, with what joins it to the language model. Under LoRA, trained adapts it.
+    off uses and saves only the language model. auto: frozen if the data has pictures, or if your
+    own environment, tool or agent could show one, and else off."""
+    processor_args: dict[str, Plain] = {}
+    """Settings of the model's image processor, such as do_image_splitting = false for SmolVLM or
+    max_pixels for Qwen-VL. They decide how many tokens a picture takes."""
+    cache_gb: Annotated[NonNegative, FREE] = 1.0
+    """Main memory for the features of the latest pictures, which are then not encoded again."""
+
+    def is_on(self) -> bool:
+        return self.tower in ("frozen", "trained")
+
+
 class WarmstartConfig(Section):
     """Supervised training on the task's reference solutions, before RL."""
 
@@ -300,6 +317,7 @@ class Config(Section):
     critic: Annotated[CriticConfig, RL] = CriticConfig()
     teacher: Annotated[TeacherConfig, RL] = TeacherConfig()
     lora: LoraConfig = LoraConfig()
+    vision: VisionConfig = VisionConfig()
     prompting: Annotated[PromptingConfig, RL] = PromptingConfig()
     curriculum: Annotated[CurriculumConfig, RL] = CurriculumConfig()
     warmstart: WarmstartConfig = WarmstartConfig()

@@ -71,10 +71,10 @@ class TaskConfig(Section):
     """The problems, their prompt and their reward."""
 
     name: Annotated[Location, CODE] = "auto"
-    """countdown, gsm8k, math500, aime24, math, choice, code, cipher, custom (graded by task.reward
-    alone), environment, ungraded, gym:NAME, or a Task class of your own as file.py:MyTask. auto:
-    environment if there is one or an agent, countdown for no data or for nums and target, custom if
-    there is a task.reward, and else ungraded for sft and distill."""
+    """countdown, gsm8k, math500, aime24, math, choice, code, cipher, shapes, custom (graded by
+    task.reward alone), environment, ungraded, gym:NAME, or a Task class of your own as
+    file.py:MyTask. auto: environment if there is one or an agent, countdown for no data or for nums
+    and target, custom if there is a task.reward, and else ungraded for sft and distill."""
     train: Annotated[Location | list[Location], BeforeValidator(_alone), PATH] = "auto"
     """Training problems: one or more JSON Lines, JSON, CSV, TSV, xlsx or parquet files, folders,
     or Hub data sets as NAME, NAME:SUBSET or NAME:SUBSET:SPLIT. auto: the task's own."""
@@ -85,6 +85,8 @@ class TaskConfig(Section):
     """Columns that are not found by their usual names, such as question = "Frage"."""
     hidden: Annotated[list[str], OneOrMore] = []
     """Columns such as `context` or `image` that the model is not meant to see."""
+    fetch_urls: Annotated[bool, ANY_TASK] = False
+    """Whether to download the pictures that rows name by an http or https URL."""
     encoding: str = "auto"
     """The encoding of text files, such as cp1252. auto: UTF-8, UTF-16 or UTF-32."""
     strict: bool = True

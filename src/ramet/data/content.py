@@ -8,6 +8,7 @@ from functools import cache
 from ramet.data.columns import plain_name
 from ramet.data.samples import without_samples
 from ramet.errors import UsageError, lost_backslash
+from ramet.pictures import IMAGE, Picture
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_structure, cell_at
 from ramet.tasks.choice import given_options
@@ -48,18 +49,19 @@ def check_undamaged(row: Row) -> None:
             raise ValueError(f"`{name}` has {damage.removesuffix('.')}")
 
 
-def check_shown(task: Task, row: Row, prompt: str, *, is_worded: bool) -> None:
+def check_shown(
+    task: Task, row: Row, prompt: str, pictures: Sequence[Picture], *, is_worded: bool
+) -> None:
     """`is_worded` is whether ramet words the prompt. If not, other text is for the reward."""
     hidden = [plain_name(name) for name in task.config.hidden]
-    chats = [row[name] for name in ("question", "prompt") if isinstance(row.get(name), list)]
-    messages = [message for chat in chats for message in chat if isinstance(message, dict)]
-    lost = [mark[1] for mark in _MEDIA_MARK.finditer(prompt)]
-    lost += ["images" for message in messages if message.get("images")]
-    lost += [name for name in row if _kind(name) == "media" and _is_filled(row, name)]
+    lost = [mark[1] for mark in _MEDIA_MARK.finditer(prompt) if not pictures or mark[1] != "image"]
+    media = (name for name in row if _kind(name) == "media" and _is_filled(row, name))
+    lost += [name for name in media if {*_texts(row[name])} != {IMAGE}]  # Those are its pictures.
     if name := next((name for name in lost if plain_name(name) not in hidden), None):
         raise ValueError(
-            f"the model would not see the row's `{name}`, since a prompt holds only text. If the "
-            "problem does not need that, remove it or put its name in task.hidden"
+            f"the model would not see the row's `{name}`. Pictures are read from a column `image` "
+            "or `images`, or from one that --task.columns.image names. If the problem does not "
+            "need it, remove it or put its name in task.hidden"
         )
     for name in filter(_kind, row if is_worded else ()):
         if plain_name(name) in hidden or not _is_filled(row, name):

@@ -11,7 +11,9 @@ from itertools import chain
 
 from ramet.data.problems import is_saved_rollout
 from ramet.data.samples import without_samples
+from ramet.pictures import IMAGE, problem_pictures
 from ramet.tasks.base import Task
+from ramet.tasks.parts import has_image_parts
 from ramet.tasks.prompts import around_question, build_messages, template_columns
 from ramet.tasks.qa import VERL_INSTRUCTION, Episodes, QATask
 from ramet.tasks.registry import Tasks
@@ -92,6 +94,7 @@ def _keys(task: Task, problem: Problem, *, is_placeholder: bool) -> tuple[str, s
     row, config = without_samples(problem.row), task.config
     if is_saved_rollout(row) and "key" in row:  # Its prompt is that problem's, rendered.
         return (row["key"],) * 3
+    shown = [picture.digest for picture in problem_pictures(problem)]
     if config.opener() and (isinstance(task, Episodes) or task.traits.verbatim):
         # Rows with one question can differ in what is hidden from the model.
         content: list[object] = [sorted(row.items())]
@@ -99,8 +102,9 @@ def _keys(task: Task, problem: Problem, *, is_placeholder: bool) -> tuple[str, s
             content += [problem.id, config.opener().rpartition(":")[2], config.seed]
             return (_digest(content),) * 3
         key, question = _digest(content), _question(task, problem)
-        return key, _digest([question]) if question else key, key
+        return key, _digest([question], shown) if question else key, key
     columns = [name for name in sorted({*template_columns(config.prompt)}) if not _asks(row, name)]
+    columns = [name for name in columns if not has_image_parts(row.get(name))]
     if type(task).key in (Task.key, QATask.key) or task.traits.verbatim:
         question = _question(task, problem)
         bare = (isinstance(task, QATask) and task.key(row)) or question
@@ -113,9 +117,9 @@ def _keys(task: Task, problem: Problem, *, is_placeholder: bool) -> tuple[str, s
     system = [m["content"] for m in problem.messages if m["role"] == "system"]
     system = system or ([] if task.traits.verbatim else [row.get("system")])
     whole, core = [question, *cells, *earlier, *filter(None, system)], [bare, *cells, *earlier]
-    key = _digest(whole)
-    bare_key = key if whole == core else _digest(core)
-    return key, bare_key, _digest([bare, *earlier]) if bare and cells else key
+    key = _digest(whole, shown)
+    bare_key = key if whole == core else _digest(core, shown)
+    return key, bare_key, _digest([bare, *earlier], shown) if bare and cells else key
 
 
 def _with_calls(message: Message) -> str:
@@ -150,6 +154,8 @@ def _in_order(key: object) -> str:
     return repr([*map(_in_order, key)]) if isinstance(key, tuple) else str(key)
 
 
-def _digest(parts: Sequence[object]) -> str:
-    text = "\n".join(plain_text(str(part)) for part in parts)
+def _digest(parts: Sequence[object], pictures: Sequence[str] = ()) -> str:
+    """`pictures` are digests. A problem is the same wherever its text has their marks."""
+    texts = (str(part).replace(IMAGE, "") if pictures else str(part) for part in parts)
+    text = "\n".join([*map(plain_text, texts), *pictures])
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile, tee
+from pathlib import Path
 from typing import TypeVar
 
 from ramet.config.limits import check_row, check_text
@@ -20,11 +21,13 @@ from ramet.data.columns import (
     shown_task,
 )
 from ramet.data.content import check_shown, check_undamaged
+from ramet.data.pictures import PictureReader, with_pictures
 from ramet.data.readers import Rows
 from ramet.data.samples import sample_columns, without_samples
 from ramet.data.sources import DataFile, sha256
 from ramet.errors import UsageError
 from ramet.interop.verl import from_verl, is_verl, prompt_variants
+from ramet.pictures import Picture, problem_pictures
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_messages, as_prompt, question_text
 from ramet.tasks.prompts import around_question, build_messages
@@ -91,7 +94,11 @@ class Reader:
         digest, bad = hashlib.sha256(), []
         by_content: dict[bytes, Problem | None] = {}
         by_identity: dict[int, tuple[Row, bytes, Problem | None]] = {}
-        rows, ahead = tee(part.rows(known_names(self._named)))
+        self._pictures = PictureReader(
+            part.path.parent if part.path else Path(), self._tasks.config
+        )
+        stored = part.rows(known_names(self._named))
+        rows, ahead = tee(stored if self._responses else self._pictures.rows(stored))
         null = _null_columns(ahead)
         del ahead  # Or every row would be kept for it.
         for number, (place, raw) in enumerate(rows, 1):
@@ -126,7 +133,11 @@ class Reader:
         if others := sum(problem is None for problem in problems):
             kind = "that are not marked correct" if is_saved_rollout(raw) else "of another type"
             log.warning(f"{part.where}: left out {others} rows {kind}.")
-        return [*filter(None, problems)], sha256(part.path) if part.path else digest.hexdigest()
+        kept = [*filter(None, problems)]
+        shown = "".join(p.digest for problem in distinct(kept) for p in problem_pictures(problem))
+        if part.path and shown:  # They may be files beside it.
+            return kept, hashlib.sha256(f"{sha256(part.path)}{shown}".encode()).hexdigest()
+        return kept, sha256(part.path) if part.path else digest.hexdigest()
 
     def _problem(self, part: DataFile, name: str, raw: Row, null: set[str]) -> Problem | None:
         """What `ramet sample` has added is no part of the problem, and only stays in its row."""
@@ -175,16 +186,22 @@ class Reader:
         if self._responses:
             check_response(row)
             return problem
+        if rollout and raw.get("pictures"):
+            raise ValueError("this rollout has pictures, of which a run keeps only small copies")
+        pictures = self._pictures.in_columns(stored)
+        problem = with_pictures(problem, pictures)
         if rollout and not raw["episode"]:
             problem = replace(problem, row={**row, "question": raw["prompt"]}, form="rendered")
         if task.config.prompt == "auto" and (variants := prompt_variants(row)):
-            reworded = {family: _reworded(problem, text) for family, text in variants.items()}
+            reworded = {
+                family: _reworded(problem, text, pictures) for family, text in variants.items()
+            }
             problem = replace(problem, variants=reworded)
         prompt = "\n".join(message["content"] for message in build_messages(task, problem))
         check_text("prompt", len(prompt))
         if strict:
             is_worded = "question" in task.traits.columns and not (verl or task.config.opener())
-            check_shown(task, mapped, prompt, is_worded=is_worded)
+            check_shown(task, mapped, prompt, problem_pictures(problem), is_worded=is_worded)
         return problem
 
     def _category_of(self, part: DataFile, task: Task, row: Row) -> str | None:
@@ -320,10 +337,11 @@ def split_conversation(row: Row, *, complete: bool) -> tuple[Row, tuple[Message,
     return {**row, **added, "question": text.strip()}, turns, form
 
 
-def _reworded(problem: Problem, prompt: object) -> Problem:
+def _reworded(problem: Problem, prompt: object, pictures: list[Picture]) -> Problem:
     row, messages, form = split_conversation({**problem.row, "question": prompt}, complete=True)
     check_text("prompt", len(question_text(row)))
-    return replace(problem, row=row, messages=messages, form=form)
+    reworded = replace(problem, row=row, messages=messages, form=form, pictures=())
+    return with_pictures(reworded, pictures)
 
 
 def _no_column(error: KeyError, row: Row) -> str:

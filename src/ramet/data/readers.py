@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".xlsx", ".parquet")
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
-BATCH_ROWS = 8192
+BATCH_ROWS, BINARY_BATCH_ROWS = 8192, 32
 _VISIBLE = re.compile(r"\S")
 
 Rows = Iterator[tuple[str, Row]]
@@ -53,9 +53,16 @@ def read_rows(path: Path, encoding: str, known: Collection[str]) -> Rows:
     suffix = uncompressed(path).suffix.lower()
     try:
         with pa.input_stream(path) as stream:
-            data = stream.read()
-        if data.startswith(b"PAR1") or suffix == ".parquet":
-            batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(BATCH_ROWS)
+            data = stream.read(4)
+            is_parquet = data == b"PAR1" or suffix == ".parquet"
+            stays_on_disk = is_parquet and path == uncompressed(path)
+            data += b"" if stays_on_disk else stream.read()
+        if is_parquet:
+            source = path if stays_on_disk else pa.BufferReader(data)
+            file = pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+            batches = file.iter_batches(
+                BINARY_BATCH_ROWS if has_bytes(file.schema_arrow) else BATCH_ROWS
+            )
             yield from number_rows(arrow_rows(batches, lambda b, _, new: b.take(new).to_pylist()))
         elif suffix == ".xlsx":
             yield from _workbook(path, data, known)
@@ -74,6 +81,11 @@ def read_rows(path: Path, encoding: str, known: Collection[str]) -> Rows:
         raise UsageError(f"{path} is not a whole parquet file ({first_line(error)}).") from None
 
 
+def has_bytes(schema: Any) -> bool:
+    """Whether Arrow's rows hold files, such as pictures, and so must not all be in memory."""
+    return any(re.search(r"(?:^|: )(?:large_)?binary\b", str(field.type)) for field in schema)
+
+
 def arrow_rows(
     batches: Iterable[Any], convert: Callable[[Any, int, list[int]], Iterable[Row]]
 ) -> Iterator[Row]:
@@ -84,6 +96,8 @@ def arrow_rows(
     rows: dict[Hashable, Row] = {}
     start = 0
     for batch in batches:
+        if has_bytes(batch.schema):
+            rows.clear()
         keys = _fingerprints(batch) or range(start, start + len(batch))
         if new := {key: i for i, key in enumerate(keys) if key not in rows}:
             rows.update(zip(new, convert(batch, start, [*new.values()]), strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from ramet.config.limits import BadRow
-from ramet.data.readers import BATCH_ROWS, arrow_rows
+from ramet.data.readers import BATCH_ROWS, BINARY_BATCH_ROWS, arrow_rows, has_bytes
 from ramet.errors import UsageError
 from ramet.types import Row
 
@@ -21,8 +21,13 @@ def check_table(table: Any, name: str) -> None:
 def table_rows(table: Any) -> Iterator[Row]:
     """Copies of the rows, with arrays as lists and a DataFrame's blanks as None."""
     if hasattr(table, "with_format"):
-        chunks = table.with_format("arrow").iter(BATCH_ROWS)
+        has_files = has_bytes(table.features.arrow_schema)
+        chunks = table.with_format("arrow").iter(BINARY_BATCH_ROWS if has_files else BATCH_ROWS)
         batches = (chunk.combine_chunks().to_batches()[0] for chunk in chunks)
+        if (
+            has_files and table.format["type"] != "custom"
+        ):  # Pictures then stay in their files' form.
+            return arrow_rows(batches, lambda batch, _, new: batch.take(new).to_pylist())
         listed = table if table.format["type"] == "custom" else table.with_format(None)
         return arrow_rows(batches, lambda _, at, new: listed.select([at + i for i in new]))
     if hasattr(table, "notna"):

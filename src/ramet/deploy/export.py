@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
+from ramet.config.load import load_config
 from ramet.deploy.card import model_card
 from ramet.distributed.checkpoint import load_tensors
 from ramet.errors import UsageError
@@ -28,7 +29,8 @@ MODEL_FILES = (
     *MODEL_WEIGHTS,
     "pytorch_model*.bin",
     "config.json",
-    "chat_template.jinja",
+    "chat_template.j*",
+    "*processor_config.json",
     "tokenizer.*",
 )
 """transformers would load a stale one of these in place of what is exported, or along with it."""
@@ -37,14 +39,20 @@ CARD = "README.md"
 
 def load_trained_model(saved: SavedPolicy) -> Any:
     """As transformers' own model, in fp32 on the CPU. It knows what it has been trained on."""
-    model = _load(saved.config(), saved.weights)
+    model = _load(_with_tower(saved), saved.weights)
     remember(model, saved.run)
     return model
 
 
+def _with_tower(saved: SavedPolicy) -> Config:
+    return load_config(saved.config(), {"vision.tower": saved.tower()})
+
+
 def _load(config: Config, checkpoint: Path | None) -> Any:
     trained = load_tensors(checkpoint, like=None) if checkpoint else None
-    return load_stock_model(config.model, config.lora, trained, trusted=config.trust_remote_code)
+    return load_stock_model(
+        config.model, config.lora, trained, trusted=config.trust_remote_code, vision=config.vision
+    )
 
 
 def check_destination(out: Path, start: str) -> None:
@@ -75,12 +83,13 @@ def export_policy(
     """
     check_dtype(dtype)
     check_destination(out, saved.run.trained_config().model)
-    config = saved.config()
+    config = _with_tower(saved)
     usage = (saved.run.info() or {}).get("usage") or _usage(saved.run.config())
     info = read_model_info(
         config.model,
         trusted=config.trust_remote_code,
         tokenizer_name="auto" if saved.model else config.tokenizer,
+        vision=config.vision,
     )
     model = _load(config, saved.weights)
     is_adapter = bool(getattr(model, "peft_config", None))
@@ -98,7 +107,7 @@ def export_policy(
     elif is_adapter and Path(info.name).is_dir():
         log.warning("The adapter needs its base in %s. To load it elsewhere, merge it.", info.name)
     with writing_into(out, stale=MODEL_FILES) as scratch:
-        save_model(model.to(DTYPES[dtype]), info.tokenizer, usage, scratch)
+        save_model(model.to(DTYPES[dtype]), info.tokenizer, usage, scratch, info.processor)
         saved.write_lineage(scratch)
         card = model_card(saved, name or out.resolve().name, is_adapter=is_adapter and not merge)
         (scratch / CARD).write_text(card, encoding="utf-8", errors="backslashreplace")
@@ -112,4 +121,6 @@ def export_policy(
 def _usage(config: Config) -> dict[str, Any]:
     """The chat template and generation settings, for a run.json that does not have them."""
     with quietly(), resolve_config(config, training=True) as resolved:
-        return ModelSetup(config, resolved.mix, training=False).usage(resolved.data.train[:1])
+        return ModelSetup(
+            config, resolved.mix, training=False, asked=resolved.all_problems()
+        ).usage(resolved.data.train[:1])

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ramet.config.fields import OneOrMore
+from ramet.pictures import pictures_of
 from ramet.tasks.cells import as_messages, thinking_of
 from ramet.types import Message
 
@@ -57,6 +58,8 @@ def _messages(value: Any) -> list[Message]:
     messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
     if other := {m["role"] for m in messages} - {"system", "user", "assistant", "tool"}:
         raise ValueError(f"there is no role {other.pop()!r:.40}")
+    if not all(pictures_of(messages)):
+        raise ValueError("a picture should be given whole, as a data: URL")
     return _with_results_in_order(messages)
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
+from ramet.tasks.parts import has_image_parts
 from ramet.types import Message
 
 
@@ -12,7 +13,8 @@ class Step:
     """An environment's answer to one reply.
 
     Args:
-        observation: The next user message. It is not shown if the episode has ended.
+        observation: The next user message: a text, an image of Pillow's, or a list of those. It is
+            not shown if the episode has ended.
         reward: An episode's reward is the sum of its steps' rewards.
         done: Whether the episode is over.
         correct: What pass@k counts. The last that is not None decides. With none, the rewards
@@ -23,14 +25,16 @@ class Step:
         False
     """
 
-    observation: str = ""
+    observation: Any = ""
     reward: float = 0.0
     done: bool = False
     correct: bool | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.observation, str):
-            raise TypeError(f"observation is {self.observation!r:.60}, and should be text")
+        if not (isinstance(self.observation, str) or has_image_parts(self.observation)):
+            raise TypeError(
+                f"observation is {self.observation!r:.60}, and should be text or have a picture"
+            )
         if not isinstance(self.reward, SupportsFloat):
             raise TypeError(f"reward is {self.reward!r:.60}, and should be a number")
         if self.done not in (True, False) or self.correct not in (True, False, None):
@@ -77,8 +81,8 @@ class Environment(ABC):
     """
 
     @abstractmethod
-    def reset(self, problem: dict[str, Any], seed: int) -> str | list[Message]:
-        """The first user message, or a conversation that ends with it.
+    def reset(self, problem: dict[str, Any], seed: int) -> str | list[Message] | Any:
+        """The first user message, in any form of an observation, or a conversation that ends with it.
 
         `problem` is a row of the data. A group's episodes get the same `seed`, and must then start
         alike, so draw from `random.Random(seed)`.

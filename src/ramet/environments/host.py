@@ -19,7 +19,9 @@ from ramet.execution.awaiting import asyncio_advice, awaited, call_in_loop, is_a
 from ramet.execution.randomness import global_states
 from ramet.execution.user_code import is_code, load_object, short_name, wrap_user_errors
 from ramet.interop.trl import ToolEnvironment
+from ramet.pictures import Picture, map_pictures, pictures_of
 from ramet.tasks.cells import as_prompt
+from ramet.tasks.parts import has_image_parts, whole_parts
 from ramet.types import Message, Row
 
 Request = tuple[Any, ...]
@@ -34,10 +36,12 @@ class Start:
     """An `Environment`'s messages, or the text that a `ToolEnvironment` adds to the question."""
     drawn: tuple[set[bytes], str] | None = None
     """If `reset` drew from a global generator: the state of that, and of the environment."""
+    pictures: tuple[Picture, ...] = ()
+    """Those of a text that is added."""
 
     def check_like(self, first: "Start", problem_id: str) -> None:
         """Refuses other messages than the group's first has, or other draws that were kept."""
-        if self.opening != first.opening:
+        if (self.opening, self.pictures) != (first.opening, first.pictures):
             cause = "gave different first messages"
         elif self.drawn and first.drawn and all(map(operator.ne, self.drawn, first.drawn)):
             cause = "drew from a global random generator, and so set up different games"
@@ -151,15 +155,18 @@ class Host:
         return call_in_loop(call) if self._is_async else awaited(call())
 
     def reset(self, row: Row, seed: int) -> Start:
-        before, row = global_states(), deepcopy(dict(row))
+        before, row = global_states(), map_pictures(Picture.open, deepcopy(dict(row)))
         if not self.is_reusable():
             self._make()
         opening = self._run(self.environment.reset, row, seed)
-        if self.is_reusable():
+        if self.is_reusable() and isinstance(opening, str):
             return Start(opening)
-        if isinstance(opening, str):
+        if self.is_reusable():
+            added = whole_parts(opening)
+            return Start(added["content"], pictures=(*added["images"],))
+        if isinstance(opening, str) or has_image_parts(opening):
             opening = [{"role": "user", "content": opening}]
-        if not (messages := as_prompt(opening)):
+        if not ((messages := as_prompt(opening)) and all(pictures_of(messages))):
             raise TypeError(
                 f"it returned {opening!r:.60}, and not text or messages that end with the user's"
             )
@@ -168,12 +175,15 @@ class Host:
         values = re.sub(r" at 0x\w+", "", repr(getattr(self.environment, "__dict__", {})))
         return Start(messages, (changed, values))
 
-    def step(self, reply: str) -> Step:
+    def step(self, reply: str) -> tuple[Step, Message]:
+        """The step without its observation, and that as the user's message."""
         step = self._run(self.environment.step, reply)
         if not isinstance(step, Step):
             raise TypeError(f"it returned {step!r:.60}, and should return a ramet.Step")
         correct = None if step.correct is None else bool(step.correct)
-        return Step(step.observation, float(step.reward), bool(step.done), correct)
+        is_text = isinstance(step.observation, str)
+        shown = {"content": step.observation} if is_text else whole_parts(step.observation)
+        return Step("", float(step.reward), bool(step.done), correct), {"role": "user", **shown}
 
     def demonstrate(self) -> str | None:
         reply = self._run(self.environment.demonstrate)

@@ -13,6 +13,8 @@ from typing import Any
 from ramet.environments.built_in import TOOLS
 from ramet.errors import UsageError, first_line
 from ramet.execution.awaiting import asyncio_advice, awaited
+from ramet.pictures import Picture
+from ramet.tasks.parts import has_image_parts, whole_parts
 from ramet.utils.redact import hide_credentials
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class ToolResult:
     """The traceback of an exception from inside the tool."""
     cause: str | None = None
     """What is the same when that exception recurs. None if the model may be to blame."""
+    pictures: tuple[Picture, ...] = ()
 
 
 def call_tool(tools: Mapping[str, Callable[..., Any]], call: ToolCall | str) -> ToolResult:
@@ -50,6 +53,9 @@ def call_tool(tools: Mapping[str, Callable[..., Any]], call: ToolCall | str) -> 
         return ToolResult(call.name, text, failed=True)
     try:
         result = awaited(tools[call.name](**call.arguments))
+        if has_image_parts(result):
+            message = whole_parts(result)
+            return ToolResult(call.name, message["content"], pictures=(*message["images"],))
         if not isinstance(result, dict | list):
             return ToolResult(call.name, str(result))
         text = json.dumps(result, ensure_ascii=False, default=str)

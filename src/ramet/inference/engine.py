@@ -118,6 +118,7 @@ class Engine:
             self.policy.update(weights)
         else:
             self.mirror.source = list(weights)
+        self.policy.forget_stale_features()
         self._refreshed = False
 
     def sleep(self) -> None:

@@ -180,7 +180,7 @@ class ModelRunner:
         if schedule.prefills:
             self.prefill(schedule.prefills)
         if schedule.new_rows:
-            self.tables.seat(schedule.new_rows)
+            self.seat(schedule.new_rows)
         if schedule.extensions:
             self.extend(schedule.extensions)
         return Download(self.step(schedule.rows))
@@ -191,6 +191,14 @@ class ModelRunner:
         prefills = [prefill for prefill in prefills if prefill.tokens]
         for members in split_trees([prefill.tokens for prefill in prefills], self._pack_tokens):
             self._prefill_tree([prefills[member] for member in members])
+
+    def seat(self, rows: Sequence[Row]) -> None:
+        self.tables.seat(rows)
+        if (vision := self.model.vision) and vision.has_axes:
+            contexts = (row.group.prompt + row.samples[0].params.history for row in rows)
+            shifts = [vision.position_shift(self.model.model, context) for context in contexts]
+            seats, sent = upload(torch.tensor([[row.seat for row in rows], shifts]), self.device)
+            self.tables.position_shifts[seats] = sent.int()
 
     def extend(self, unread: Sequence[NewToken]) -> None:
         """Reads tokens after keys that are in the cache, with the kernel of decoding.
@@ -249,9 +257,10 @@ class ModelRunner:
         ]
         backend = kind(layers, self._kernel)
         mixer = None if self.states is None else self.states.for_decode(inputs.seats)
-        return self.model.hidden(
-            Inputs(inputs.tokens[None], inputs.positions[None], backend, mixer)
-        )
+        positions = inputs.positions
+        if self.model.vision and self.model.vision.has_axes:
+            positions = positions + self.tables.position_shifts[inputs.seats]
+        return self.model.hidden(Inputs(inputs.tokens[None], positions[None], backend, mixer))
 
     def _prefill_tree(self, prefills: Sequence[Prefill]) -> None:
         tree = Tree([prefill.tokens for prefill in prefills])
@@ -267,7 +276,8 @@ class ModelRunner:
 
         by_ring = {ring: places(ring) for ring in set(self.rings)}
         layers = [(c, by_ring[ring]) for c, ring in zip(self.caches, self.rings, strict=True)]
-        backend = PrefillBackend(layers, tree_backend(tree, self.device, self.model.kernels.packs))
+        within = tree_backend(tree, self.device, self.model.kernels.packs, self.model.both_ways)
+        backend = PrefillBackend(layers, within)
         ends = {prefill.seat: path[-1] for prefill, path in pairs}
         mixer = None if self.states is None else self.states.for_prefill(tree.positions, ends)
         self.model.hidden(Inputs.of_tree(tree, backend, self.device, mixer))

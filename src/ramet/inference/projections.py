@@ -12,6 +12,7 @@ from ramet.kernels import cpu
 from ramet.models.linear import CpuLinear
 from ramet.models.lora import plain_adapter
 from ramet.models.policy import Policy
+from ramet.models.vision import tower_modules
 
 FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -121,11 +122,14 @@ def generation_model(policy: Policy) -> tuple[Policy, list[Projection]]:
     frozen_bytes = sum(weight.nbytes for weight in policy.parameters()) - trained_bytes
     packs = policy.kernels.onednn and frozen_bytes <= LARGEST_PACKED_BASE
     projections = []
+    tower = set(tower_modules(model.model).values())
     for parent in list(model.modules()):
         if hasattr(parent, "base_layer") or isinstance(parent, nn.ModuleDict):
             continue  # The inside of an adapter.
         layers = {
-            n: m for n, m in parent.named_children() if type(_base(m)) in (nn.Linear, CpuLinear)
+            name: child
+            for name, child in parent.named_children()
+            if type(_base(child)) in (nn.Linear, CpuLinear) and child not in tower
         }
         for names in FUSED:
             if all(name in layers for name in names) and _fusable([layers[n] for n in names]):

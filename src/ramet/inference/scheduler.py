@@ -245,8 +245,13 @@ class Scheduler:
             room -= 1
 
     def _usable(self, sample: Sample) -> Parked | None:
+        """Decoding's kernel cannot read a picture, so a turn with a new one is prefilled."""
         parked = self.parked.get(sample.id)
-        return parked if parked and parked.prompt == sample.prompt else None
+        if parked is None or parked.prompt != sample.prompt:
+            return None
+        suffix = sample.suffix()
+        is_text = min(suffix) >= 0 or min(suffix[common_prefix(parked.tokens, suffix[:-1]) :]) >= 0
+        return parked if is_text else None
 
     def _make_room(self, sample: Sample, reserved_blocks: int) -> bool:
         """Gives up parked blocks, the oldest first and its own last, until the sample fits."""

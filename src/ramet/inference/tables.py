@@ -59,6 +59,8 @@ class SeatTables:
         self.device, size = device, FIRST_SEAT + num_seats
         self.tokens = torch.zeros(size, dtype=torch.long, device=device)
         self._prompt_lengths = torch.zeros(size, dtype=torch.int32, device=device)
+        self.position_shifts = self._prompt_lengths.new_zeros(size)
+        """What a row's pictures add to the position that the model is told."""
         self._prompt_blocks = self._prompt_lengths.new_zeros(size, 2)
         self._suffix_blocks = self._prompt_lengths.new_zeros(size, 2)
 

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingC
 
 from ramet.inference.base import Detokenize, Limits, Sample, SamplingParams, StopTexts
 from ramet.inference.sampler import read_sampled, sample
+from ramet.models.attention import pictures_in_rows, set_attention
 from ramet.models.layers import compile_layers
 from ramet.models.policy import Policy
+from ramet.models.vision import Vision
 from ramet.types import Completion, Tokens
 
 
@@ -45,6 +48,7 @@ class TransformersEngine:
             batch[0].params.max_tokens - len(batch[0].tokens),
             lambda logits: self._extend(batch, logits),
             lambda: all(request.finished for request in batch),
+            self.policy.vision,
         )
         return {request.id: request.completion() for request in batch}
 
@@ -54,6 +58,7 @@ class TransformersEngine:
 
     def update_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.policy.update(weights)
+        self.policy.forget_stale_features()
 
     def sleep(self) -> None:
         """`generate` keeps nothing between calls."""
@@ -100,7 +105,7 @@ def stock_copy(policy: Policy) -> Any:
         compile_layers(model, False)
         # Torch's fused attention has neither soft-capping nor sinks.
         plain = all(shape.plain for shape in policy.attention)
-        model.set_attn_implementation("sdpa" if plain and model._supports_sdpa else "eager")
+        set_attention(model, "sdpa" if plain and model._supports_sdpa else "eager")
     # A repetition penalty or end token saved with the model would act before the caller does.
     blank: Any = GenerationConfig
     model.generation_config = blank()
@@ -113,6 +118,7 @@ def generate_stock(
     max_tokens: int,
     choose: Callable[[Tensor], list[int]],
     finished: Callable[[], bool],
+    vision: Vision | None = None,
 ) -> None:
     """Continues the prompts with the tokens that `choose` picks from their logits."""
 
@@ -124,16 +130,21 @@ def generate_stock(
         return torch.full((len(prompts),), finished(), device=token_ids.device)
 
     width = max(map(len, prompts))
-    rows = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    model.generate(
-        input_ids=torch.tensor(rows, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-        max_new_tokens=max_tokens,
-        do_sample=False,
-        logits_processor=LogitsProcessorList([force]),
-        stopping_criteria=StoppingCriteriaList([stop]),
-    )
+    rows = [(max(prompt[0], 0),) * (width - len(prompt)) + prompt for prompt in prompts]
+    filled = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    token_ids, mask = (torch.tensor(table, device=model.device) for table in (rows, filled))
+    inputs = {"input_ids": token_ids, "attention_mask": mask}
+    with ExitStack() as stack:
+        if vision and (pictures := pictures_in_rows(rows)):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)
+            inputs |= stack.enter_context(vision.showing(model, pictures, token_ids, positions))
+        model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            logits_processor=LogitsProcessorList([force]),
+            stopping_criteria=StoppingCriteriaList([stop]),
+        )
 
 
 @torch.inference_mode()

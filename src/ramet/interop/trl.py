@@ -13,6 +13,7 @@ from ramet.errors import UsageError
 from ramet.execution.awaiting import awaited
 from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.randomness import EpisodeRandomness
+from ramet.tasks.parts import has_image_parts
 from ramet.types import Message
 
 _ANNOTATIONS = {"text": r"[\w.]+\[str\]", "messages": r"[\w.]+\[[\w.]+\[(typing\.)?[dD]ict\b.*"}
@@ -100,10 +101,10 @@ class ToolEnvironment:
         public = (name for name in names if name[0] != "_" and name not in ("reset", "get_reward"))
         return {name: getattr(self.instance, name) for name in public}
 
-    def reset(self, row: dict[str, Any], seed: int) -> str:
-        """The text to add to the question."""
+    def reset(self, row: dict[str, Any], seed: int) -> Any:
+        """The text, or the parts with a picture, to add to the question."""
         with EpisodeRandomness(seed).applied():  # It cannot be given the seed.
             addition = awaited(self.instance.reset(**row))
-        if not isinstance(addition, str | None):
+        if not (isinstance(addition, str | None) or has_image_parts(addition)):
             raise TypeError(f"it returned {addition!r:.60}, and should return text or None")
         return addition or ""

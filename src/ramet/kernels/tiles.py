@@ -1,7 +1,8 @@
 """Cuts attention within a prefix tree into batches of tiles.
 
-Query i sees key j if `j <= i < ends[j]` and it is within the window. A tile is some consecutive
-queries, with only the keys that one of them sees. Tiles with about as many keys form a batch.
+Query i sees key j if `j <= i < ends[j]` and it is within the window. With `reaches`, it also sees
+the keys up to `reaches[i]`. A tile is some consecutive queries, with only the keys that one of them
+sees. Tiles with about as many keys form a batch.
 """
 
 from collections.abc import Iterator
@@ -53,19 +54,22 @@ class TilePlan(NamedTuple):
 
 def plan_tiles(layout: Tensor, window: int | None, key: Tensor) -> TilePlan:
     """All the layers of a pack that have this window and as many KV heads share one."""
-    return _plan(layout.numpy().tobytes(), window, key.shape[1], key.device)
+    return _plan(layout.numpy().tobytes(), len(layout), window, key.shape[1], key.device)
 
 
 @lru_cache(maxsize=2)
-def _plan(layout: bytes, window: int | None, num_kv_heads: int, device: torch.device) -> TilePlan:
-    positions, ends = np.frombuffer(layout, np.int32).reshape(2, -1)
+def _plan(
+    layout: bytes, num_rows: int, window: int | None, num_kv_heads: int, device: torch.device
+) -> TilePlan:
+    positions, ends, *given = np.frombuffer(layout, np.int32).reshape(num_rows, -1)
+    reaches = given[0] if given else np.arange(len(ends))
     # Tiles grow with the longest sequence, which bounds how often a key is copied.
     size = min(len(ends), 64 * int(np.clip(positions.max() // 512, 1, 8)))
     tiles = []
     for start, stop in pairwise([0, *_tile_ends(positions, size)]):
         queries = np.minimum(np.arange(start, start + size), stop - 1)
-        keys = np.flatnonzero(ends[:stop] > start)
-        seen = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+        keys = np.flatnonzero(ends[: reaches[stop - 1] + 1] > start)
+        seen = (keys <= reaches[queries, None]) & (queries[:, None] < ends[keys])
         if window is not None:
             seen &= positions[queries, None] - positions[keys] < window
         tiles.append((queries, keys[seen.any(0)], seen[:, seen.any(0)]))

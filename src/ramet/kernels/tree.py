@@ -26,7 +26,7 @@ def tree_attention(
 ) -> Tensor:
     """Query, key, value and the result are [tokens, heads, head_dim].
 
-    `layout` is [2, tokens], in int32 and on the CPU: the positions, and the ends.
+    `layout` is [2 or 3, tokens], in int32 on the CPU: the positions, the ends and any reaches.
     """
     plan, results = plan_tiles(layout, window, key), []
     query, value, scaled_key = query.contiguous(), value.contiguous(), _scaled(key, scale)

@@ -76,6 +76,7 @@ def resolve_device_config(
     *,
     training: bool = True,
     prompt_tokens: int = 0,
+    prompt_pixels: int = 0,
 ) -> DeviceConfig:
     """Resolves each `auto`, for a run that generates at most so many tokens.
 
@@ -104,7 +105,9 @@ def resolve_device_config(
     else:
         name, total_bytes = CPU, total_memory() // local_rank_count(config.cluster)
     card = Card(name, round(total_bytes / GIGABYTE, 1))
-    memory = MemoryPlan(config, card, size, precision, ranks, teacher, prompt_tokens, training)
+    memory = MemoryPlan(
+        config, card, size, precision, ranks, teacher, prompt_tokens, training, prompt_pixels
+    )
     return DeviceConfig(device, precision, kernels, compiles, memory)
 
 

@@ -116,7 +116,8 @@ class LearnerRank:
         if self._workers.size > 1:  # Of an adapter's base, nothing is read or saved.
             policy = self._unsharded.trained_copy()
             assign(policy.model, self.learner.full_weights())
-        save_model(policy.model, self._setup.info.tokenizer, usage, path)
+        info = self._setup.info
+        save_model(policy.model, info.tokenizer, usage, path, info.processor, policy.frozen)
 
     def _restore_before_saving(self, engine: Engine) -> None:
         """Ctrl-C can come while the learner's tensors are on their way back from main memory."""

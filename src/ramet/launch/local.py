@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -33,11 +33,13 @@ from ramet.inference.build import (
 from ramet.inference.vllm import explaining_failure
 from ramet.launch.device import DeviceConfig, resolve_device_config
 from ramet.launch.process import rank_count, torchrun_env
+from ramet.launch.tower import most_pictured, read_model
 from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.device import use_device
 from ramet.models.loading import build_policy, read_model_info, read_size
 from ramet.models.policy import Policy
 from ramet.models.size import ModelSize
+from ramet.models.vision import Vision
 from ramet.rollout.agents import agent_class
 from ramet.rollout.chat_format import choose_frame
 from ramet.rollout.demonstrations import Demonstrations
@@ -66,14 +68,17 @@ class ModelSetup:
         tokens: int = 0,
         training: bool = True,
         problems: Sequence[Problem] = (),
+        asked: Iterable[Problem] | None = None,
     ) -> None:
         """`local_rank` chooses a GPU. `earlier`, `tokens` and the lengths of the training
-        `problems` are for `resolve_device_config`."""
+        `problems` are for `resolve_device_config`. `asked` is all the problems, if they are known."""
         self._mix, self._training = mix, training
         trusted = config.trust_remote_code
-        self.info = read_model_info(config.model, trusted=trusted, tokenizer_name=config.tokenizer)
+        config, self.info = read_model(config, asked, earlier)
         self.teacher_info = self.info
-        self.size = read_size(config.model, trusted=trusted, targets=config.lora.targets)
+        self.size = read_size(
+            config.model, trusted=trusted, targets=config.lora.targets, whole=config.vision.is_on()
+        )
         self.renderers: dict[str, Renderer] = {}
         for name, task in mix.items():
             with naming_task(name):
@@ -86,7 +91,9 @@ class ModelSetup:
         self.add_hints: Callable[[Group], Group] = lambda group: group
         if training and resolve_algorithm(config).distill_weight:
             if (name := config.teacher.model) not in SELF_TEACHERS:
-                self.teacher_info = read_model_info(name, "teacher.model", trusted=trusted)
+                self.teacher_info = read_model_info(
+                    name, "teacher.model", trusted=trusted, vision=config.vision
+                )
             teacher = resolve_teacher(config)
             self.add_hints = TeacherPrompts(self.renderers, teacher, self.teacher_info.context)
         self._device = config.device
@@ -95,9 +102,20 @@ class ModelSetup:
         ranks = rank_count(config.cluster) if training else 1
         # Only the longest rows are tokenised, since there may be a million.
         longest = nlargest(8, distinct(problems), key=lambda problem: len(str(problem.row)))
+        pixels = 0
+        if self.info.processor:
+            largest, pixels = most_pictured(problems, self.info.processor)
+            longest += largest
         prompt = max((len(self.prompt(problem).token_ids) for problem in longest), default=0)
         self._resolve: Callable[[Config], DeviceConfig] = lambda placed: resolve_device_config(
-            placed, self.size, tokens, ranks, earlier, training=training, prompt_tokens=prompt
+            placed,
+            self.size,
+            tokens,
+            ranks,
+            earlier,
+            training=training,
+            prompt_tokens=prompt,
+            prompt_pixels=pixels,
         )
         self._earlier_engine = (earlier or {}).get("rollout.engine")
         self._built: Policy | None = None
@@ -114,7 +132,14 @@ class ModelSetup:
             trusted = config.trust_remote_code
             split = config.rollout.tensor_parallel if self._training else 1
             self._external_model = ExternalModel(
-                self.info.name, trusted, fitted.device, fitted.dtype, fitted.compile, split
+                self.info.name,
+                trusted,
+                fitted.device,
+                fitted.dtype,
+                fitted.compile,
+                split,
+                config.vision,
+                self.info.processor,
             )
             check_external(self._external_model, self.size.num_heads)
 
@@ -188,6 +213,7 @@ class ModelSetup:
             trusted=config.trust_remote_code,
             kernels=fitted.kernels,
             dtype=fitted.dtype,
+            vision=Vision.of(self.info.processor, config.vision),
         )
 
     def load_for_generation(self, checkpoint: Path | None = None) -> Policy:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 CPU = "the CPU"
 """The name of the card that stands for a process's share of the main memory."""
+TOWER_LAYER_WIDTHS = 16
 FULLEST = 0.9
 """The share of the memory above which activation checkpointing is turned on."""
 
@@ -35,7 +36,7 @@ def count_teacher_parameters(config: Config) -> int:
     name = config.teacher.model
     if not resolve_algorithm(config).distill_weight or name in SELF_TEACHERS:
         return 0
-    return read_size(name, trusted=config.trust_remote_code).parameters
+    return read_size(name, trusted=config.trust_remote_code, whole=config.vision.is_on()).parameters
 
 
 @dataclass
@@ -58,6 +59,8 @@ class MemoryPlan:
     teacher_parameters: int
     prompt_tokens: int
     training: bool = True
+    prompt_pixels: int = 0
+    """The most that the vision tower reads for one prompt."""
 
     def __post_init__(self) -> None:
         rollout = self.config.rollout
@@ -93,6 +96,8 @@ class MemoryPlan:
         if rank and config.lora.quantize == "nf4" and config.lora.quantize_experts:
             num_quantized += size.expert_parameters
         num_frozen = size.parameters - num_quantized if rank else 0
+        if not rank and config.vision.tower == "frozen":
+            num_trained, num_frozen = num_trained - size.tower_parameters, size.tower_parameters
 
         # The critic, the reference and an averaged teacher each copy what the policy trains.
         has_critic = algorithm.advantage_row.baseline == "critic"
@@ -148,6 +153,12 @@ class MemoryPlan:
         # Each expert that a token goes to also has its own input and output.
         token_elements = 1.5 * size.active_parameters / size.hidden_size
         token_elements += 2 * size.expert_calls * size.hidden_size
+        num_patches = self.prompt_pixels / size.patch_pixels
+        if self.config.vision.tower == "trained":  # Each patch is a token of the tower's.
+            patch_elements = 1.5 * size.tower_parameters / size.tower_width
+            token_elements += num_patches * patch_elements / self._sequence_tokens
+        else:  # It keeps nothing, so one layer's are all that there is.
+            held_bytes += num_patches * TOWER_LAYER_WIDTHS * size.tower_width * self._dtype_bytes
         token_bytes = token_elements * self._dtype_bytes
         is_tight = held_bytes + num_tokens * token_bytes > FULLEST * self._card_bytes
         setting = optim.activation_checkpointing
@@ -208,7 +219,8 @@ class MemoryPlan:
         rollout = self.config.rollout
         pack_bytes = self.limits.pack_tokens * self._activation_bytes_per_token
         cache_bytes = self.written_cache_bytes(rollout.prompts, rollout.sampling())
-        return self.update_bytes + pack_bytes + cache_bytes
+        feature_bytes = self.config.vision.cache_gb * GIGABYTE * self.config.vision.is_on()
+        return self.update_bytes + pack_bytes + cache_bytes + feature_bytes
 
     def fits(self) -> bool:
         return self.peak_bytes <= self._card_bytes

@@ -76,7 +76,9 @@ def build_learner(config: Config, policy: Policy, runner: MicroBatchRunner, step
     elif config.algorithm.entropy:
         components.append(EntropyBonus(config.algorithm.entropy))
     if weight := algorithm.distill_weight:
-        model = load_teacher(policy, runner, config.teacher.model, config.trust_remote_code)
+        model = load_teacher(
+            policy, runner, config.teacher.model, config.trust_remote_code, config.vision
+        )
         teacher = Teacher(model, policy, runner, config.teacher, temperature, loss, weight)
         components.append(teacher)
     setting = config.algorithm.router_loss

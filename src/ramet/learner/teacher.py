@@ -11,6 +11,7 @@ from torch import Tensor
 from ramet.algorithms.losses import top_k_divergence
 from ramet.config.algorithm import SELF_TEACHERS, TeacherConfig
 from ramet.config.presets import max_dissent, teacher_temperature
+from ramet.config.run import VisionConfig
 from ramet.distributed.fsdp import to_local
 from ramet.learner.batch import Batch, indices, put
 from ramet.learner.components import Component, ForwardOutput, Loss, LossTerm, Saved
@@ -18,21 +19,32 @@ from ramet.learner.microbatch import MicroBatchRunner
 from ramet.models.attention import common_prefix
 from ramet.models.device import upload
 from ramet.models.lm_head import LogprobOptions
-from ramet.models.loading import build_policy
+from ramet.models.loading import build_policy, read_model_info
 from ramet.models.packing import Pack
 from ramet.models.policy import Policy
+from ramet.models.vision import Vision
 from ramet.types import Example, Span, Tokens
 
 log = logging.getLogger(__name__)
 
 
-def load_teacher(policy: Policy, runner: MicroBatchRunner, name: str, trusted: bool) -> Policy:
+def load_teacher(
+    policy: Policy, runner: MicroBatchRunner, name: str, trusted: bool, vision: VisionConfig
+) -> Policy:
     """The model that teacher.model names: the policy, a copy to average, or another model."""
     if name == "live":
         return policy
     if name == "ema":
         return runner.sharded(policy.frozen_copy())
-    other = build_policy(name, policy.device, trusted=trusted, dtype=runner.dtype)
+    frozen = vision.model_copy(update={"tower": "frozen"})
+    processor = policy.vision and read_model_info(name, trusted=trusted, vision=frozen).processor
+    other = build_policy(
+        name,
+        policy.device,
+        trusted=trusted,
+        dtype=runner.dtype,
+        vision=Vision.of(processor, frozen),
+    )
     return runner.sharded(other.frozen_copy(runner.dtype))
 
 

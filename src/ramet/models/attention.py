@@ -5,8 +5,8 @@ call knows which token attends to which, so it applies causality, windows, soft-
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, Protocol
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,13 @@ from ramet.kernels import attention
 from ramet.kernels.attention import Layer
 from ramet.kernels.tree import tree_attention
 from ramet.models.device import upload
+from ramet.pictures import PictureToken, find_pictures
 from ramet.types import Tokens
 
 FLASH_HEAD_DIM = 256
 IMPLEMENTATION = "ramet"
+BothWays = Literal["never", "always", "in windows"]
+"""In which layers a picture's tokens also see its later ones, as they do in Gemma."""
 
 
 class AttentionBackend(Protocol):
@@ -63,6 +66,32 @@ def _attend(
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
+def set_attention(model: Any, implementation: str) -> None:
+    """For the language model. A vision tower keeps its own."""
+    text = model.config.get_text_config()
+    parts = [key for key in model.config.sub_configs if getattr(model.config, key) is text]
+    model.set_attn_implementation(dict.fromkeys(parts, implementation) or implementation)
+
+
+class Placed(NamedTuple):
+    """A picture among the tokens of one call of the model, counted through all its rows."""
+
+    token: PictureToken
+    places: list[int]
+    end: int
+    """Where the tokens that follow the picture end."""
+
+
+def pictures_in_rows(rows: Sequence[Tokens]) -> list[Placed]:
+    """The rows are equally long."""
+    return [
+        Placed(token, [n * len(row) + place for place in places], (n + 1) * len(row))
+        for n, row in enumerate(rows)
+        if min(row) < 0
+        for token, places in find_pictures(row)
+    ]
+
+
 class Tree:
     """Sequences as a prefix tree: each adds the tokens that it does not share with the last.
 
@@ -89,6 +118,16 @@ class Tree:
                 self.ends[index] = len(self.tokens)
             self.paths.append(path)
             previous = sequence
+        found = find_pictures(self.tokens) if min(self.tokens, default=0) < 0 else []
+        self.pictures = [Placed(token, places, self.ends[places[-1]]) for token, places in found]
+
+    def reaches(self) -> list[int]:
+        """For each token, the last that it sees if a picture's tokens see one another."""
+        reaches = list(range(len(self.tokens)))
+        for picture in self.pictures:
+            for later, place in pairwise(reversed(picture.places)):
+                reaches[place] = reaches[later] if later == place + 1 else place
+        return reaches
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:
@@ -99,11 +138,15 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
 class TiledBackend:
     """Attention within a tree: each token attends to its ancestors."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._layout = torch.tensor([tree.positions, tree.ends], dtype=torch.int32, device="cpu")
+    def __init__(self, tree: Tree, device: torch.device, both_ways: BothWays = "never") -> None:
+        rows = [tree.positions, tree.ends, *([] if both_ways == "never" else [tree.reaches()])]
+        self._layout = torch.tensor(rows, dtype=torch.int32, device="cpu")
+        self._only_in_windows = both_ways == "in windows"
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        settings = self._layout, layer.scale, layer.window, layer.softcap
+        is_causal = self._only_in_windows and layer.window is None
+        layout = self._layout[:2] if is_causal else self._layout
+        settings = layout, layer.scale, layer.window, layer.softcap
         result: Tensor = tree_attention(query, key, value, layer.sinks, *settings)
         return result
 
@@ -145,6 +188,10 @@ class VarlenBackend(TiledBackend):
         return self if len(self._longest) > 1 else None
 
 
-def tree_backend(tree: Tree, device: torch.device, kernel: str) -> AttentionBackend:
+def tree_backend(
+    tree: Tree, device: torch.device, kernel: str, both_ways: BothWays = "never"
+) -> AttentionBackend:
     """`kernel` is that of `Kernels.packs`."""
+    if tree.pictures and both_ways != "never":
+        return TiledBackend(tree, device, both_ways)
     return VarlenBackend(tree, device) if kernel == "varlen" else TiledBackend(tree, device)

@@ -24,6 +24,13 @@ MAX_DEPTH = 2
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """Those of the language model, and not of a vision tower."""
+    stock: Any = next((module for module in model.modules() if hasattr(module, "config")), None)
+    has_tower = stock is not None and stock.config.get_text_config() is not stock.config
+    return _layers(stock.get_decoder() if has_tower else model)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
@@ -34,20 +41,20 @@ def enable_full_checkpointing(model: nn.Module) -> None:
             "This model marks no layer for activation checkpointing. Set "
             "optim.activation_checkpointing to false."
         )
-    for forward in _forwards(model):
+    for forward in _forwards(_layers(model)):
         forward.recomputed = True
 
 
 def compile_layers(model: nn.Module, enabled: bool) -> None:
     """Layers of one kind share their compiled code, so the depth of a model costs nothing."""
-    for forward in _forwards(model):
+    for forward in _forwards(decoder_layers(model)):
         forward.compiled = enabled
 
 
 def note_calls(model: nn.Module, calls: list[tuple[int, int]]) -> None:
     """Tells each layer of a hybrid how often it calls attention, and how often a mixer."""
     for forward, (num_attention_calls, num_mixer_calls) in zip(
-        _forwards(model), calls, strict=True
+        _forwards(decoder_layers(model)), calls, strict=True
     ):
         forward.attends, forward.num_mixer_calls = num_attention_calls > 0, num_mixer_calls
 
@@ -83,9 +90,9 @@ class _Forward:
         return backends
 
 
-def _forwards(model: nn.Module) -> list[_Forward]:
+def _forwards(layers: list[nn.Module]) -> list[_Forward]:
     forwards = []
-    for layer in decoder_layers(model):
+    for layer in layers:
         if not isinstance(layer.forward, _Forward):
             layer.forward = _Forward(layer)
         forwards.append(layer.forward)

@@ -25,7 +25,7 @@ from transformers import (
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file, cached_files
 
-from ramet.config.run import SCRATCH, LoraConfig
+from ramet.config.run import SCRATCH, LoraConfig, VisionConfig
 from ramet.errors import UsageError, first_line
 from ramet.models.conversion import converted
 from ramet.models.experts import use_grouped_experts
@@ -42,12 +42,15 @@ from ramet.models.mixer_selection import select_mixer_kernels
 from ramet.models.mixers import reference_kernels
 from ramet.models.nf4 import keep_four_bit, quantize, quantize_experts
 from ramet.models.policy import Policy
+from ramet.models.processor import FILES, Processor, load_processor
 from ramet.models.quantized import check_unscaled, dequantized, take_quantization
 from ramet.models.router import watch_routers
 from ramet.models.scratch import scratch_folder
 from ramet.models.selection import select_kernels
 from ramet.models.size import ModelSize, measure
 from ramet.models.verify import enable_fast_path, random_tokens, same_logits
+from ramet.models.verify_pictures import enable_pictures
+from ramet.models.vision import Vision, tower_weights
 from ramet.models.weights import BaseWeights, FileTensor, StoredWeight, assign, stand_in_weights
 from ramet.types import ADAPTER_FILE
 
@@ -62,7 +65,9 @@ UNUSED_WEIGHTS = re.compile(
 )
 """What files may hold beside a model: towers for other media, other heads and old buffers."""
 INDEX = "model.safetensors.index.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 NO_LORA = LoraConfig(rank=0)
+NO_VISION = VisionConfig(tower="off")
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,8 @@ class ModelInfo:
     vocabulary: int
     """The width of the output head, which can exceed the tokenizer's."""
     is_wrapped: bool = False
+    processor: Processor | None = None
+    """None if it is given no pictures."""
 
     @cached_property
     def bos(self) -> str:
@@ -104,6 +111,11 @@ class Architecture:
     @property
     def is_wrapped(self) -> bool:
         return self.wrapper is not None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is built with its vision tower, so that it can read pictures."""
+        return self.auto_class is AutoModelForMultimodalLM
 
     @property
     def has_other_media(self) -> bool:
@@ -191,7 +203,12 @@ class Architecture:
 
 
 def read_model_info(
-    name: str, setting: str = "model", *, trusted: bool = False, tokenizer_name: str = "auto"
+    name: str,
+    setting: str = "model",
+    *,
+    trusted: bool = False,
+    tokenizer_name: str = "auto",
+    vision: VisionConfig = NO_VISION,
 ) -> ModelInfo:
     name = locate(name)
     if Path(name, "run.json").is_file():
@@ -203,7 +220,7 @@ def read_model_info(
             f"{name} has no safetensors file, and nothing else is read from a run folder. Run its "
             "train command again, which writes the model anew."
         )
-    architecture = read_architecture(name, trusted=trusted)
+    architecture = read_architecture(name, trusted=trusted, whole=vision.is_on())
     base = architecture.name
     # An adapter may bring a tokenizer, with the template that it was trained in.
     source = name if base == name or _has_file(name, "tokenizer_config.json") else base
@@ -223,9 +240,19 @@ def read_model_info(
             ends.append(GenerationConfig.from_pretrained(folder).eos_token_id)
     tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
     end_tokens = frozenset(token for token in tokens if token is not None)
-    return ModelInfo(
+    info = ModelInfo(
         base, tokenizer, end_tokens, _context(text), text.vocab_size, architecture.is_wrapped
     )
+    if not vision.is_on():
+        return info
+    owners = [owner for owner in (source, name, base) if any(_has_file(owner, f) for f in FILES)]
+    if not owners:
+        raise UsageError(f"{name} has no processor for pictures. Save that beside the model.")
+    options = {"config": architecture.config, "arguments": vision.processor_args}
+    processor = read_pretrained(load_processor, owners[0], trusted=trusted, **options)
+    if owners[0] == source or not tokenizer.chat_template:  # Its template may alone show pictures.
+        tokenizer.chat_template = processor.stock.chat_template or tokenizer.chat_template
+    return replace(info, processor=processor)
 
 
 def check_same_vocabulary(student: ModelInfo, teacher: ModelInfo) -> None:
@@ -270,24 +297,50 @@ def model_files(name: str, *, weights: bool) -> list[Path]:
     return [config, *next(filter(None, (sorted(config.parent.glob(p)) for p in patterns)), [])]
 
 
-def read_architecture(name: str, *, trusted: bool) -> Architecture:
-    """Describes a causal language model, which may be part of one that also reads images."""
+def read_architecture(name: str, *, trusted: bool, whole: bool = False) -> Architecture:
+    """Describes a causal language model, which may be part of one that also reads images.
+
+    With `whole` it is all of that one. So it is if its adapter or its language model needs that.
+    """
     named = locate(name)
     name = base_of(named)
     config = read_pretrained(AutoConfig.from_pretrained, name, trust_remote_code=trusted)
-    whole = Architecture(name, trusted, config, take_quantization(name, config))
-    whole = whole if name == named else replace(whole, adapter=named)
+    plain = Architecture(name, trusted, config, take_quantization(name, config))
+    plain = plain if name == named else replace(plain, adapter=named)
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     text = getattr(config, "text_config", None)
+    with_images: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if text is not None and type(config) in with_images and not config.is_encoder_decoder:
+        is_adapted_whole = bool(plain.adapter) and _adapts_whole(plain.adapter)
+        if whole and plain.adapter and not is_adapted_whole:
+            raise UsageError(
+                f"{named} is an adapter of the language model alone, so it cannot be given "
+                f"pictures. Start from {name}."
+            )
+        if whole or is_adapted_whole or not (type(config) in causal or type(text) in causal):
+            return replace(plain, auto_class=AutoModelForMultimodalLM)
+    if whole:
+        raise UsageError(
+            f"{name} reads only text. Choose a model that reads pictures, such as "
+            "HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
     if type(config) in causal or (
         trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     ):
-        return whole
+        return plain
     if type(text) not in causal or text is None:
         raise UsageError(f"{name} is a {config.model_type} model. Choose a causal language model.")
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
     text.architectures = [causal[type(text)].__name__]
-    return replace(whole, config=text, wrapper=config)
+    return replace(plain, config=text, wrapper=config)
+
+
+def _adapts_whole(adapter: str) -> bool:
+    if not _has_file(adapter, ADAPTER_WEIGHTS):
+        return False
+    with safe_open(cached_file(adapter, ADAPTER_WEIGHTS) or "", "pt") as file:
+        keys = file.keys()
+    return any(re.search(r"\.(language|text)_model\.", key) for key in keys)
 
 
 @torch.no_grad()
@@ -353,19 +406,21 @@ def build_policy(
     trusted: bool = False,
     kernels: str = "blas",
     dtype: torch.dtype = torch.float32,
+    vision: Vision | None = None,
 ) -> Policy:
     """A model on the meta device that computes in `dtype`, the type of an adapter's frozen base.
 
     Trained weights are fp32 whatever they were stored in: in bf16, most of a small update is lost.
     """
-    architecture = read_architecture(name, trusted=trusted)
+    architecture = read_architecture(name, trusted=trusted, whole=vision is not None)
+    freezes_tower = architecture.is_whole and not (vision and vision.trains_tower)
     adds_adapter = not architecture.adapter and lora.rank not in ("auto", 0)
     has_adapter = adds_adapter or (architecture.adapter and lora.rank != 0)
     has_options = lora.alpha != "auto" or lora.targets or lora.dropout
     if has_options and not (architecture.adapter or adds_adapter):
         raise UsageError("The adapter has no rank, so all weights would be trained. Set lora.rank.")
     if architecture.is_wrapped:
-        log.info("%s also reads images. Only its language model is used, and saved.", name)
+        log.info("Only the language model of %s is used, and saved (see vision.tower).", name)
         read_pretrained(lambda _: _check_wrapper(architecture, device), architecture.name)
     model, in_files = read_pretrained(lambda _: architecture.open(), architecture.name)
     stored = None if architecture.adapter else match_stored(model, in_files)
@@ -377,13 +432,17 @@ def build_policy(
         stored = {key: weight.detach() for key, weight in model.named_parameters()}
     with stand_in_weights(model, device, dtype) as renamed:
         if adds_adapter:
-            add_adapter(model, lora, seed)
+            add_adapter(model, lora, seed, skips_tower=freezes_tower)
+        if freezes_tower and not has_adapter:
+            freeze_tower(model)
         fuse_adapters(model)
         policy = Policy(model)
+        policy.vision = vision
         with reference_kernels(model):
             use_grouped_experts(model)
         watch_routers(model)
-        if reason := enable_fast_path(policy):
+        reason = enable_fast_path(policy)
+        if reason := (enable_pictures(policy, vision) if vision else None) or reason:
             log.warning(
                 "The fast path cannot serve this model: %s. Falling back to stock generation, or "
                 "vLLM where that is installed, and to unshared rows, which is slower.",
@@ -393,12 +452,20 @@ def build_policy(
         policy.mixers = policy.mixers and select_mixer_kernels(policy.mixers, device, dtype)
         use_cpu_layers(model, onednn=policy.kernels.onednn)
     policy.base = BaseWeights({now: stored[before] for now, before in renamed.items()}, device)
+    if not has_adapter:
+        frozen = (name for name, weight in model.named_parameters() if not weight.requires_grad)
+        policy.frozen = BaseWeights({name: stored[name] for name in frozen}, torch.device("cpu"))
     has_four_bit = keep_four_bit(model, in_files, device, dtype)
     if lora.quantize == "nf4" and not has_four_bit:
         quantize(model, policy.base, dtype)
     if lora.quantize == "nf4" and lora.quantize_experts:
         quantize_experts(model, policy.base, dtype)
     return policy
+
+
+def freeze_tower(model: Any) -> None:
+    for weight in tower_weights(model):
+        weight.requires_grad_(False)
 
 
 def match_stored(model: Any, files: Mapping[str, StoredWeight]) -> dict[str, StoredWeight] | None:
@@ -427,12 +494,14 @@ def _is_extra(model: Any, key: str) -> bool:
     return bool(UNUSED_WEIGHTS.search(key)) or key.startswith(mtp_layers)
 
 
-def read_size(name: str, *, trusted: bool, targets: Sequence[str] = ()) -> ModelSize:
+def read_size(
+    name: str, *, trusted: bool, targets: Sequence[str] = (), whole: bool = False
+) -> ModelSize:
     """Reads the configuration alone, and takes no memory for any weight.
 
     `targets` are the layers that a new adapter would be on, if not all.
     """
-    architecture = read_architecture(name, trusted=trusted)
+    architecture = read_architecture(name, trusted=trusted, whole=whole)
     with torch.device("meta"):
         model = architecture.empty_model()
     size = replace(measure(model), in_4_bits=bool(architecture.quantization.get("load_in_4bit")))

@@ -21,6 +21,7 @@ from ramet.errors import EngineError, UsageError, first_line, suggestion
 from ramet.models.conversion import separate_matrices
 from ramet.models.experts import Adapter, adapter_of, by_expert
 from ramet.models.nf4 import Nf4Linear, Nf4Weight
+from ramet.models.vision import tower_modules
 from ramet.types import ADAPTER_FILE
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,9 @@ def read_adapter(name: str) -> Any:
     return config
 
 
-def add_adapter(model: Any, lora: LoraConfig, seed: int) -> None:
+def add_adapter(model: Any, lora: LoraConfig, seed: int, *, skips_tower: bool = False) -> None:
     """Freezes the model and adds an adapter that at first changes nothing."""
-    _inject(model, lora, seed)
+    _inject(model, lora, seed, skips_tower=skips_tower)
     experts = [name for name, _ in model.named_parameters() if ".experts." in name]
     if experts and not lora.targets and not any("lora_" in name for name in experts):
         log.warning("peft does not adapt this model's experts, so they stay frozen.")
@@ -66,7 +67,7 @@ def adapter_parameters_per_rank(model: Any, adapter: str, targets: Sequence[str]
     return int(total // adapter_settings(model)["rank"])
 
 
-def _inject(model: Any, lora: LoraConfig, seed: int) -> None:
+def _inject(model: Any, lora: LoraConfig, seed: int, *, skips_tower: bool = False) -> None:
     import peft
 
     # peft also knows the experts' matrices by the names that each has in a model's files.
@@ -82,12 +83,15 @@ def _inject(model: Any, lora: LoraConfig, seed: int) -> None:
             )
     # A Mamba layer reads its output projection's weight itself, and would miss an adapter there.
     is_mamba = re.search("mamba|falcon_h1|nemotron_h", model.config.model_type)
+    skipped: Any = ["out_proj"] if is_mamba and not lora.targets else None
+    if skips_tower:
+        skipped = "|".join([tower_pattern(model), *(rf".*\.{name}" for name in skipped or ())])
     config = peft.LoraConfig(
         r=int(lora.rank),
         lora_alpha=2 * int(lora.rank) if lora.alpha == "auto" else lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=lora.targets or "all-linear",
-        exclude_modules=["out_proj"] if is_mamba and not lora.targets else None,
+        exclude_modules=skipped,
         task_type="CAUSAL_LM",
     )
     try:
@@ -99,6 +103,13 @@ def _inject(model: Any, lora: LoraConfig, seed: int) -> None:
         raise UsageError(
             f"peft cannot adapt these layers ({first_line(error)}). Name others in lora.targets."
         ) from error
+
+
+def tower_pattern(model: Any) -> str:
+    """Matches the name of each module of a vision tower."""
+    tower = tower_modules(model)
+    tops = (re.escape(name) for name in tower if name.rpartition(".")[0] not in tower)
+    return rf"({'|'.join(tops)})(\..*)?"
 
 
 def load_adapter(model: Any, lora: LoraConfig, name: str) -> Any:

@@ -12,7 +12,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ramet.models.attention import AttentionBackend, Tree, common_prefix, tree_backend
+from ramet.models.attention import (
+    AttentionBackend,
+    BothWays,
+    Placed,
+    Tree,
+    common_prefix,
+    pictures_in_rows,
+    tree_backend,
+)
 from ramet.models.device import upload
 from ramet.models.mixers import MixerBackend
 from ramet.models.recurrent import Mixers, TreeMixer
@@ -28,6 +36,7 @@ class Inputs:
     backend: AttentionBackend | None = None
     mixer: MixerBackend | None = None
     """For a flat row of a hybrid, what computes its convolutions and recurrences."""
+    pictures: Sequence[Placed] = ()
 
     @classmethod
     def of_tree(
@@ -38,7 +47,7 @@ class Inputs:
         mixer: MixerBackend | None = None,
     ) -> "Inputs":
         both = upload(torch.tensor([tree.tokens, tree.positions]), device)
-        return cls(both[:1], both[1:], backend, mixer)
+        return cls(both[:1], both[1:], backend, mixer, tree.pictures)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +84,7 @@ def shared_packs(
     device: torch.device,
     kernel: str,
     mixers: Mixers | None = None,
+    both_ways: BothWays = "never",
 ) -> Iterator[Pack]:
     """Packs in which a common prefix appears once. A group over the budget spans several.
 
@@ -94,7 +104,7 @@ def shared_packs(
         pairs = ((paths[sequence.tokens], sequence.sources) for sequence in packed)
         sources = [path[position] for path, positions in pairs for position in positions]
         mixer = None if mixers is None else TreeMixer(tree.positions, mixers, device)
-        inputs = Inputs.of_tree(tree, tree_backend(tree, device, kernel), device, mixer)
+        inputs = Inputs.of_tree(tree, tree_backend(tree, device, kernel, both_ways), device, mixer)
         yield _pack(examples, members, inputs, sources)
 
 
@@ -111,7 +121,8 @@ def padded_packs(examples: Sequence[Example], budget: int, device: torch.device)
             rows += by_example[members[-1]]
         ids = [row.tokens + (0,) * (width - len(row.tokens)) for row in rows]
         sources = [n * width + place for n, row in enumerate(rows) for place in row.sources]
-        yield _pack(examples, members, Inputs(upload(torch.tensor(ids), device)), sources)
+        inputs = Inputs(upload(torch.tensor(ids), device), pictures=pictures_in_rows(ids))
+        yield _pack(examples, members, inputs, sources)
 
 
 def _pack(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from ramet.distributed.fsdp import distribute_like, to_local
 from ramet.kernels.compiled import compiler_settings
+from ramet.models.attention import BothWays
 from ramet.models.layers import compile_layers, selective_checkpointing
 from ramet.models.lm_head import (
     LogitTransform,
@@ -20,6 +22,7 @@ from ramet.models.lm_head import (
 from ramet.models.packing import Inputs, Pack, padded_packs, shared_packs
 from ramet.models.recurrent import Mixers
 from ramet.models.selection import AttentionShape, Kernels
+from ramet.models.vision import Vision, tower_weights
 from ramet.models.weights import BaseWeights
 from ramet.types import Example
 
@@ -43,10 +46,14 @@ class Policy(nn.Module):
         """On the fast path, every call of attention in a forward pass, in order."""
         self.mixers: Mixers | None = None
         """On the fast path, a hybrid's convolutions and recurrences."""
+        self.vision: Vision | None = None
+        """None if it is given no pictures."""
         self.kernels = Kernels()
         self.compiled = False
         self.base: BaseWeights | None = None
         """Until `materialize`, the weights are on the meta device, and this has their values."""
+        self.frozen: BaseWeights | None = None
+        """Without an adapter, the exact values of what is not trained, which is a vision tower."""
 
     @property
     def vocabulary(self) -> int:
@@ -60,6 +67,10 @@ class Policy(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
+    @property
+    def both_ways(self) -> BothWays:
+        return self.vision.both_ways if self.vision else "never"
+
     def materialize(self) -> Self:
         """Reads the weights, or this rank's shards of them, unless that has been done."""
         if self.base is not None:
@@ -69,7 +80,8 @@ class Policy(nn.Module):
 
     def packs(self, examples: Sequence[Example], budget: int) -> Iterator[Pack]:
         if self.fast:
-            return shared_packs(examples, budget, self.device, self.kernels.packs, self.mixers)
+            kernel = self.kernels.packs
+            return shared_packs(examples, budget, self.device, kernel, self.mixers, self.both_ways)
         return padded_packs(examples, budget, self.device)
 
     def set_compiled(self, enabled: bool) -> None:
@@ -108,11 +120,20 @@ class Policy(nn.Module):
                 raise ValueError("without a mixer, a hybrid's sequences would run into one another")
         # A compiled layer chooses for itself what to keep for the backward pass.
         is_training = torch.is_grad_enabled()
-        with compiler_settings() if self.compiled else selective_checkpointing(is_training):
+        saving = compiler_settings() if self.compiled else selective_checkpointing(is_training)
+        with ExitStack() as stack:
+            if self.vision and inputs.pictures:
+                call = inputs.pictures, inputs.token_ids, inputs.positions
+                arguments |= stack.enter_context(self.vision.showing(self.model, *call))
+            stack.enter_context(saving)
             if self.separate_head:
                 states: Tensor = self.model.base_model(**arguments).last_hidden_state
             else:
                 states = self.model(**arguments).logits
+        if is_training and self.vision and self.vision.trains_tower:
+            # Every rank must have a gradient for the tower, whether its pack has a picture or not.
+            trained = [weight for weight in tower_weights(self.model) if weight.requires_grad]
+            states = states + 0 * sum(weight.flatten()[0] for weight in trained)
         return states.flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -134,6 +155,11 @@ class Policy(nn.Module):
         targets = self.weights()
         for name, weight in weights:
             copy_into({name: targets[name]}, {name: weight})
+
+    def forget_stale_features(self) -> None:
+        """For an engine to call when it is given new weights."""
+        if self.vision and self.vision.trains_tower:
+            self.vision.forget()
 
     def frozen_copy(self, dtype: torch.dtype | None = None) -> "Policy":
         """A copy that is not trained. It shares an adapter's base, if that has the same type."""

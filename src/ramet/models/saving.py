@@ -18,12 +18,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ramet.config.run import LoraConfig
+from ramet.config.run import LoraConfig, VisionConfig
 from ramet.errors import UsageError
-from ramet.models.loading import match_stored, no_progress_bars, read_architecture
+from ramet.models.loading import (
+    NO_VISION,
+    freeze_tower,
+    match_stored,
+    no_progress_bars,
+    read_architecture,
+)
 from ramet.models.lora import add_adapter
 from ramet.models.policy import copy_into
+from ramet.models.processor import Processor
 from ramet.models.quantized import take_quantization
+from ramet.models.weights import BaseWeights
 from ramet.types import ADAPTER_FILE
 
 log = logging.getLogger(__name__)
@@ -32,8 +40,21 @@ _INCIDENTAL = ("dtype", "transformers_version", "architectures", "use_cache", "p
 """Keys of a model's config in which it may differ from its files and still be the same model."""
 
 
-def save_model(model: Any, tokenizer: Any, usage: Mapping[str, Any], path: Path) -> None:
-    """`usage` has the `chat_template` and `generation` settings that replace the model's own."""
+def save_model(
+    model: Any,
+    tokenizer: Any,
+    usage: Mapping[str, Any],
+    path: Path,
+    processor: Processor | None = None,
+    frozen: BaseWeights | None = None,
+) -> None:
+    """`usage` has the `chat_template` and `generation` settings that replace the model's own.
+
+    `frozen` are weights to save as their files have them, in place of the model's rounded ones.
+    """
+    if processor:  # First, since the tokenizer's files and template then replace its own.
+        processor.stock.save_pretrained(path)
+    exact = frozen.read_all() if frozen else {}
     generation: Any = GenerationConfig
     model.generation_config = generation(
         do_sample=True,
@@ -44,7 +65,7 @@ def save_model(model: Any, tokenizer: Any, usage: Mapping[str, Any], path: Path)
     original, tokenizer.chat_template = tokenizer.chat_template, usage["chat_template"] or None
     try:
         with no_progress_bars():
-            model.save_pretrained(path)
+            model.save_pretrained(path, state_dict=model.state_dict() | exact if exact else None)
         model.generation_config.save_pretrained(path)  # transformers leaves out an adapter's.
         tokenizer.save_pretrained(path)
     finally:
@@ -52,13 +73,21 @@ def save_model(model: Any, tokenizer: Any, usage: Mapping[str, Any], path: Path)
 
 
 def load_stock_model(
-    name: str, lora: LoraConfig, trained: dict[str, Tensor] | None, *, trusted: bool
+    name: str,
+    lora: LoraConfig,
+    trained: dict[str, Tensor] | None,
+    *,
+    trusted: bool,
+    vision: VisionConfig = NO_VISION,
 ) -> Any:
     """Loads transformers' own model, in fp32 on the CPU, with a checkpoint's `trained` weights."""
-    architecture = read_architecture(name, trusted=trusted)
+    architecture = read_architecture(name, trusted=trusted, whole=vision.is_on())
+    freezes_tower = architecture.is_whole and vision.tower != "trained"
     model = architecture.load(torch.float32, lora)
     if not architecture.adapter and lora.rank not in ("auto", 0):
-        add_adapter(model, lora, seed=0)
+        add_adapter(model, lora, seed=0, skips_tower=freezes_tower)
+    elif freezes_tower and not getattr(model, "peft_config", None):
+        freeze_tower(model)
     if trained is not None:
         copy_into({k: p.detach() for k, p in model.named_parameters() if p.requires_grad}, trained)
     return model.eval()

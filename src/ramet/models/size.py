@@ -1,5 +1,6 @@
 """What a model's memory and time depend on, counted on one that has no weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 from ramet.models.experts import expert_modules, matrix_names
 from ramet.models.nf4 import quantizable_layers
 from ramet.models.router import config_router_loss, experts_per_token
+from ramet.models.vision import tower_weights
 
 WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "recurrent", "mlp", "moe")
 """transformers' types of layer that keep no keys and values."""
@@ -42,11 +44,17 @@ class ModelSize:
     adapter_parameters_per_rank: int = 0
     in_4_bits: bool = False
     """Whether its files have the linear layers in 4 bits, in which they stay under an adapter."""
+    tower_parameters: int = 0
+    """How many are outside the language model."""
+    tower_width: int = 1
+    patch_pixels: int = 1
+    """How many pixels the tower reads as one token."""
 
     @property
     def active_parameters(self) -> int:
         """Those that compute a token."""
-        return self.parameters - round((1 - self.active_share) * self.expert_parameters)
+        idle = round((1 - self.active_share) * self.expert_parameters)
+        return self.parameters - self.tower_parameters - idle
 
     def kv_elements(self, num_tokens: int) -> int:
         """How many numbers the keys and values of one sequence take."""
@@ -62,6 +70,8 @@ def measure(model: Any) -> ModelSize:
     matrices = [getattr(experts, name) for experts in layers for name in matrix_names(experts)]
     num_experts = len(matrices[0]) if matrices else 1
     top_k = (experts_per_token(model) if matrices else None) or num_experts
+    tower = getattr(model.config, "vision_config", None)
+    patch = getattr(tower, "patch_size", 14)
     return ModelSize(
         parameters=model.num_parameters(),
         hidden_size=hidden_size,
@@ -76,6 +86,9 @@ def measure(model: Any) -> ModelSize:
         expert_calls=top_k * len(layers),
         router_loss=config_router_loss(model),
         adapter_parameters_per_rank=sum(sum(layer.weight.shape) for layer in linears),
+        tower_parameters=sum(weight.numel() for weight in tower_weights(model)),
+        tower_width=getattr(tower, "embed_dim", None) or getattr(tower, "hidden_size", hidden_size),
+        patch_pixels=math.prod(patch) if isinstance(patch, list | tuple) else patch**2,
     )
 
 

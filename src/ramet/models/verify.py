@@ -16,7 +16,7 @@ from ramet.distributed.fsdp import to_local
 from ramet.errors import first_line
 from ramet.kernels.attention import Layer
 from ramet.kernels.recurrent import ScanInputs
-from ramet.models.attention import IMPLEMENTATION, TiledBackend, Tree
+from ramet.models.attention import IMPLEMENTATION, TiledBackend, Tree, set_attention
 from ramet.models.device import autocast
 from ramet.models.layers import decoder_layers, note_calls
 from ramet.models.mixers import install_hooks, reference_kernels
@@ -79,22 +79,22 @@ class _RecordingMixer:
 def enable_fast_path(policy: Policy) -> str | None:
     """Turns on each part of the fast path that passes. Returns why the rest is off, if any is."""
     model = policy.model
-    stock = model.config._attn_implementation
+    stock = model.config.get_text_config()._attn_implementation
     tokens = random_tokens(policy.vocabulary, 20)
     # Two sequences that part after a common prefix, and a shorter one that shares nothing.
     sequences = [tokens[:8], tokens[:4] + tokens[8:12], tokens[14:]]
     has_hooks = bool(install_hooks(model))
     try:
         # Eager attention is the reference because SDPA leaves out soft-capping.
-        model.set_attn_implementation("eager")
+        set_attention(model, "eager")
         with reference_kernels(model):
             expected = [_row_logits(policy, sequence) for sequence in sequences]
             _separate_head(policy, sequences[0])
         _check_layer_types(model, has_hooks)
-        model.set_attn_implementation(IMPLEMENTATION)
+        set_attention(model, IMPLEMENTATION)
         policy.attention, policy.mixers = _check_tree(policy, sequences, expected, has_hooks)
     except Exception as error:  # An unknown architecture can fail under the hook in any way.
-        model.set_attn_implementation(stock)
+        set_attention(model, stock)
         return str(error) if isinstance(error, _MismatchError) else first_line(error)
     policy.fast = True
     return None

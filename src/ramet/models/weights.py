@@ -57,6 +57,9 @@ class BaseWeights:
     def read(self, name: str, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
         return self._stored[name][rows or ...].to(self.device, dtype, copy=True)
 
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: self.read(name, torch.float32) for name in self._stored}
+
     def fill(self, model: nn.Module, trained: set[str]) -> None:
         """Reads the model's weights. Sharded copies of a model share those that are not trained."""
         loaded = {}

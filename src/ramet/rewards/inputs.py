@@ -1,10 +1,14 @@
 """What a task's grader and the user's functions are told of a trajectory."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 from ramet.execution.forms import RewardInput
 from ramet.interop.verl import gold_of
+from ramet.pictures import Picture, map_pictures
 from ramet.tasks.base import Task
+from ramet.tasks.parts import as_parts
 from ramet.types import Problem, Row, Trajectory
 
 
@@ -38,14 +42,23 @@ def reward_input(task: Task, request: GradeRequest) -> RewardInput:
         response=played.response,
         continuation=played.response.removeprefix(in_data),
         token_ids=played.completion.token_ids,
-        row=problem.row if task.traits.verbatim else row,
-        prompt=list(opening or problem.messages) or _question_text(task, row),
+        row=_for_users(problem.row if task.traits.verbatim else row),
+        prompt=_for_users([*map(as_parts, opening or problem.messages)])
+        or _question_text(task, row),
         data_source=row.get("data_source") or task.traits.data_source or task.config.name,
         gold=gold_of(task, row),
         progress=request.progress,
-        replies=played.replies(),
+        replies=tuple(_for_users([*map(as_parts, played.replies())])),
         environment=played.environment,
     )
+
+
+_opened = lru_cache(maxsize=16)(Picture.open)
+
+
+def _for_users(value: Any) -> Any:
+    """With Pillow's images for pictures, as in TRL. A group's responses decode theirs once."""
+    return map_pictures(lambda picture: _opened(picture).copy(), value)
 
 
 def _question_text(task: Task, row: Row) -> str:

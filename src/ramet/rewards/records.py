@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import dropwhile
 from typing import Any
 
+from ramet.pictures import Picture, map_pictures, pictures_of, problem_pictures
 from ramet.tasks.cells import content_text, thinking_of
 from ramet.types import NEW_SEQUENCE, Group, Message, Rollout, Row, Update
 from ramet.utils.redact import hide_credentials
@@ -31,6 +32,8 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
             teacher, taught, played = rollout.teacher_prompt, {}, rollout.trajectory
             by_turn = update and update.turn_advantages
             episode = {"messages": [*(played.messages or ())], "turns": len(played.turns)}
+            if pictures := [*map(picture_file, shown_pictures(group, rollout))]:
+                episode = map_pictures(picture_file, episode)
             if teacher is not None and update and update.teacher_gaps:
                 gap = update.teacher_gaps[index][sample]
                 taught = {"teacher_prompt": hide_credentials(teacher.text), "teacher_gap": gap}
@@ -42,6 +45,7 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 "category": problem.category,
                 "family": group.request.family,
                 "prompt": group.prompt.text,
+                **({"pictures": pictures} if pictures else {}),
                 "prefill": group.prompt.prefill,
                 "response": rollout.response,
                 "ground_truth": group.gold,
@@ -58,6 +62,17 @@ def rollout_rows(groups: Sequence[Group], update: Update | None = None) -> Itera
                 **taught,
                 **({} if played.messages is None else episode),
             }
+
+
+def shown_pictures(group: Group, rollout: Rollout) -> list[Picture]:
+    if (messages := rollout.trajectory.messages) is None:
+        return problem_pictures(group.request.problem)
+    return pictures_of(messages)
+
+
+def picture_file(picture: Picture) -> str:
+    """Where a run's folder has a small copy of it."""
+    return f"pictures/{picture.digest}.webp"
 
 
 def message_text(message: Message, shown: Callable[[str], str] = str) -> str:

@@ -5,6 +5,7 @@ Every frame is a Jinja chat template, so that a saved model can carry the one it
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -13,8 +14,11 @@ from typing import Any
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.models.loading import ModelInfo
+from ramet.pictures import IMAGE, Picture, pictures_of
+from ramet.tasks.cells import content_text
 from ramet.tasks.parsing import FINAL_CHANNEL, THINKING, after_thinking
-from ramet.types import Example, Message, Prompt, Tokens
+from ramet.tasks.parts import as_parts
+from ramet.types import BREAK, Example, Message, Prompt, Tokens
 
 _PLAIN = (
     "{% for m in messages %}{% if m['role'] == 'system' %}{{ m['content'] + '\\n\\n' }}"
@@ -32,10 +36,12 @@ TEMPLATE_DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 THINK = "<think>"
-BREAK = "\ufdd0"
-"""A character that Unicode keeps for programs. It is taken out before the model reads a text."""
 _ESCAPED_BREAK = re.compile(r"(?<=[<\[])\\ufdd0")
 """As a template writes it where it prints a list as Python does."""
+NO_PICTURES = (
+    "A message has a picture, and the model is given only text. Choose a model that reads "
+    "pictures, and set vision.tower to frozen."
+)
 NEXT_TURN = "\nUser:"
 """In a plain conversation no token ends a reply, and a base model goes on to play the user."""
 _OPEN_TAG = re.compile(rf"(?:<reasoning>|<answer>|{'|'.join(map(re.escape, THINKING))})\s*\Z")
@@ -50,8 +56,16 @@ class Frame:
     arguments: Mapping[str, Any]
     turn_end: int | None = None
     """The token with which the template closes a reply."""
+    image_token: str = ""
+    """What it writes for a picture, if the model is given pictures."""
+    needs_parts: bool = False
+    """Whether it shows a content only as a list of parts, even one that is all text."""
 
     def render(self, tokenizer: Any, messages: list[Message], *, ask: bool = True) -> str:
+        if self.image_token:
+            messages = [*map(self._with_pictures, messages)]
+        elif pictures_of(messages):
+            raise UsageError(NO_PICTURES)
         dated = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.template)
         try:
             text: str = tokenizer.apply_chat_template(
@@ -68,6 +82,22 @@ class Frame:
             ) from error
         return _ESCAPED_BREAK.sub(BREAK, text)
 
+    def _with_pictures(self, message: Message) -> Message:
+        """Only a picture may come out as `image_token`, so a text that spells it is broken."""
+        broken = self.image_token[0] + BREAK + self.image_token[1:]
+        content = as_parts(message)["content"]
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts = [
+            {**part, "text": part["text"].replace(self.image_token, broken)}
+            if "text" in part
+            else {"type": "image"}
+            for part in parts
+        ]
+        others = {key: value for key, value in message.items() if key != "images"}
+        if self.name == "chat" and (self.needs_parts or message.get("images")):
+            return others | {"content": parts}
+        return others | {"content": "".join(part.get("text", self.image_token) for part in parts)}
+
     def standalone(self, system: str, prefix: str) -> str:
         """The template with the arguments, system prompt and reply prefix built in.
 
@@ -77,7 +107,8 @@ class Frame:
             f"{{% set {name} = {value!r} %}}" for name, value in self.arguments.items()
         )
         if system:
-            first = {"role": "system", "content": system}
+            content = [{"type": "text", "text": system}] if self.needs_parts else system
+            first = {"role": "system", "content": content}
             before += (
                 "{% if messages[0]['role'] != 'system' %}"
                 f"{{% set messages = [{first!r}] + messages %}}{{% endif %}}"
@@ -91,7 +122,7 @@ class Frame:
 
 
 def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> Frame:
-    tokenizer = info.tokenizer
+    tokenizer, image_token = info.tokenizer, info.processor.image_token if info.processor else ""
     template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
     if template.startswith(_BEGIN):
         wanted = "raw" if wanted == "auto" and _RAW in template else wanted
@@ -99,7 +130,8 @@ def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> 
     if wanted == "chat" and not template:
         raise UsageError(f"{info.name} has no chat template. Set task.frame to plain or auto.")
     if template and wanted in ("auto", "chat"):
-        frame = Frame("chat", template, arguments)
+        frame = Frame("chat", template, arguments, image_token=image_token)
+        frame = replace(frame, needs_parts=bool(image_token) and not _shows_text(tokenizer, frame))
         frame = replace(frame, turn_end=_turn_end(tokenizer, frame))
         if wanted == "chat" or _is_tuned(info, frame):
             _check_arguments(frame)
@@ -110,7 +142,15 @@ def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> 
             "Remove it, or set task.frame to chat."
         )
     start = "{{ bos_token }}" if info.bos else ""
-    return Frame("raw", start + _RAW, {}) if wanted == "raw" else Frame("plain", start + _PLAIN, {})
+    name, template = ("raw", _RAW) if wanted == "raw" else ("plain", _PLAIN)
+    return Frame(name, start + template, {}, image_token=image_token)
+
+
+def _shows_text(tokenizer: Any, frame: Frame) -> bool:
+    with suppress(UsageError):
+        text = frame.render(tokenizer, [{"role": "user", "content": "Well?"}])
+        return "Well?" in text
+    return False
 
 
 def _turn_end(tokenizer: Any, frame: Frame) -> int | None:
@@ -171,7 +211,7 @@ class ChatFormat:
 
     def prompt(self, messages: list[Message], appended: str) -> Prompt:
         text = self.frame.render(self._tokenizer, messages) + appended
-        return self.prompt_of(text, self.encode(text), appended)
+        return self.prompt_of(text, self.encode(text, pictures_of(messages)), appended)
 
     def prompt_of(self, text: str, tokens: Tokens, appended: str) -> Prompt:
         """A template may open thinking after a tool's result and not after a question, or so."""
@@ -179,11 +219,15 @@ class ChatFormat:
         prefill = opened + appended.removeprefix(self._gap)
         return Prompt(text.replace(BREAK, ""), tokens, prefill, plain=self.frame.name == "plain")
 
-    def rendered(self, text: str) -> Prompt:
+    def rendered(self, text: str, pictures: Sequence[Picture] = ()) -> Prompt:
         """A prompt that has its frame already. It gets only the BOS token, if it lacks one."""
         bos = self.info.bos
         text = text if text.startswith(bos) else bos + text
-        return Prompt(text, self.encode(text), _open_tag(text), plain="Assistant:" in text[-200:])
+        if pictures and self.frame.image_token not in text:
+            text = text.replace(IMAGE, self.frame.image_token)
+        return Prompt(
+            text, self.encode(text, pictures), _open_tag(text), plain="Assistant:" in text[-200:]
+        )
 
     def response(self, prompt: Prompt, tokens: Tokens) -> str:
         """The whole reply. Special tokens stay, since a model's tags may be among them."""
@@ -239,8 +283,12 @@ class ChatFormat:
         """Whether the text is in the last few tokens, which are cheap to decode at every step."""
         return text in self.decode(tokens[-len(text.encode()) - 1 :])
 
-    def encode(self, text: str) -> Tokens:
+    def encode(self, text: str, pictures: Sequence[Picture] = ()) -> Tokens:
         """The frame has written any BOS token already. No token spans a `BREAK`."""
+        if pictures and (processor := self.info.processor):
+            return processor.with_pictures(
+                self.encode(processor.expanded(text, pictures)), pictures
+            )
         first, *rest = text.split(BREAK)
         return self._encode(first) + tuple(
             token for part in rest for token in self._continued(part)
@@ -264,6 +312,11 @@ class ChatFormat:
         text = text.replace(BREAK, "").encode(errors="replace").decode()
         return self._marks.sub(lambda mark: mark[0][0] + BREAK + mark[0][1:], text)
 
+    def content_as_text(self, message: Message) -> str:
+        """`as_text`, but for the marks of the message's pictures."""
+        text = content_text(message["content"])
+        return IMAGE.join(map(self.as_text, text.split(IMAGE, len(message.get("images", ())))))
+
     def without_turn_ends(self, reply: str) -> str:
         """A reply that has spelled an end token out of other tokens, with that kept as text."""
         for end in self._end_texts:
@@ -283,6 +336,7 @@ class ChatFormat:
         """Tags such as Qwen's <tool_call> are added tokens too, without being called special."""
         added = self._tokenizer.added_tokens_decoder.values()
         texts = [token.content for token in added if token.special or token.content[0] in "<["]
+        texts += [IMAGE] if self.info.processor else []
         return re.compile("|".join(re.escape(text) for text in texts if len(text) > 1) or "(?!)")
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:

@@ -11,13 +11,12 @@ from copy import deepcopy
 from dataclasses import replace
 
 from ramet.environments.tools import ToolCall
-from ramet.rollout.chat_format import BREAK
+from ramet.pictures import pictures_of
 from ramet.rollout.message_format import MalformedCallError, with_texts
 from ramet.rollout.renderer import Renderer
-from ramet.tasks.cells import content_text
 from ramet.tasks.parsing import THINKING
 from ramet.tasks.prompts import build_messages
-from ramet.types import Message, Problem, Tokens, Trajectory
+from ramet.types import BREAK, Message, Problem, Tokens, Trajectory
 
 
 class Conversation:
@@ -76,18 +75,18 @@ class Conversation:
     def add_answers(self, answers: Sequence[Message]) -> None:
         """The results of the reply's calls, or one user message. Their text stays text."""
         chat, appended = self._chat, self._renderer.appended(self.problem)
-        safe = [{**m, "content": chat.as_text(content_text(m["content"]))} for m in answers]
+        safe = [{**m, "content": chat.content_as_text(m)} for m in answers]
         turn = self._renderer.messages.turn(self.reply, self._messages[-1], safe)
         self._shown = [*self._shown, *turn]
-        self._messages = [*self._messages, *with_texts(chat.as_text, [*answers])]
+        self._messages = [*self._messages, *map(self._renderer.messages.as_text, answers)]
         self._observation_tokens += sum(len(chat.encode(m["content"])) for m in safe)
         before, self._text = self._text, self._render()
         kept = chat.without_end(self._sampled)  # The template closes the turn.
         bridge = self._after_reply(before, kept)
         if bridge is None:
-            tokens = chat.encode(self._text)
+            tokens = chat.encode(self._text, pictures_of(self._shown))
         else:
-            tokens = self.prompt.token_ids + kept + chat.encode(BREAK + bridge)
+            tokens = self.prompt.token_ids + kept + chat.encode(BREAK + bridge, pictures_of(turn))
         self.prompt = chat.prompt_of(self._text, tokens, appended)
 
     def _render(self) -> str:

@@ -127,7 +127,8 @@ def _gist(message: Message) -> tuple[Any, ...]:
     """What stays the same when an agent strips a reply, drops its thinking or rewrites its JSON."""
     text = message["content"]
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], text.strip() if message["role"] == "assistant" else text, calls
+    text = text.strip() if message["role"] == "assistant" else text
+    return message["role"], text, calls, message.get("images")
 
 
 def _with_thinking_apart(message: Message) -> Message:

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ramet.errors import UsageError
+from ramet.pictures import IMAGE, Picture, pictures_of
 from ramet.rollout.chat_format import ChatFormat
 from ramet.rollout.response_templates import (
     FORMATS,
@@ -159,11 +160,30 @@ class MessageFormat:
                 message = _with_calls_as_text(message)
             if results and "tool_calls" not in message and not self._shows(0):
                 texts = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in results)
-                results = [{"role": "user", "content": "\n".join(texts)}]
+                pictures = {"images": pictures_of(results)} if pictures_of(results) else {}
+                results = [{"role": "user", "content": "\n".join(texts), **pictures}]
             if thought := thinking_of(message):  # Templates read it under either name.
                 message = {**message, "reasoning_content": thought, "thinking": thought}
-            shown += _with_ids(message, results)
+            shown += self._with_pictures_shown(_with_ids(message, results))
         return shown
+
+    def _with_pictures_shown(self, exchange: list[Message]) -> list[Message]:
+        """If the template has no place for the pictures of results, the user's message has them."""
+        pictures = pictures_of(message for message in exchange if message["role"] == "tool")
+        if not pictures or self._shows_pictures_of_results(pictures[0]):
+            return exchange
+        message, *results = exchange
+        texts = ({**m, "content": m["content"].replace(IMAGE, ""), "images": []} for m in results)
+        return [
+            message,
+            *texts,
+            {"role": "user", "content": IMAGE * len(pictures), "images": pictures},
+        ]
+
+    def _shows_pictures_of_results(self, picture: Picture) -> bool:
+        call = {"role": "assistant", "content": "", "tool_calls": [_PROBE]}
+        result = {"role": "tool", "content": IMAGE, "images": [picture]}
+        return self.chat.frame.image_token in self._render([_QUESTION, *_with_ids(call, [result])])
 
     def exchanges(self, messages: Sequence[Message]) -> list[Exchange]:
         """Where the template takes only one call in a message, each has a message of its own."""
@@ -220,9 +240,15 @@ class MessageFormat:
     def _escaped(self, message: Message) -> Message:
         """Results, arguments and thinking come from outside the template, and so stay text."""
         if message["role"] == "tool":
-            return dict(with_texts(self.chat.as_text, message))
+            return self.as_text(message)
         rest = {key: value for key, value in message.items() if key not in ("role", "content")}
         return {**message, **with_texts(self.chat.as_text, rest)}
+
+    def as_text(self, message: Message) -> Message:
+        safe = dict(with_texts(self.chat.as_text, message))
+        return (
+            safe | {"content": self.chat.content_as_text(message)} if "images" in message else safe
+        )
 
     def _shows(self, num_calls: int, *, text: bool = False, thinking: bool = False) -> bool:
         """Whether the template shows so many calls in one message, and a result after them."""

@@ -14,6 +14,7 @@ from ramet.config.task import USERS_AGENT
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
 from ramet.models.tool_schema import require_response_parsing, tool_schema
+from ramet.pictures import pictures_of
 from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
 from ramet.rollout.message_format import MalformedCallError, MessageFormat
 from ramet.tasks.parsing import after_thinking
@@ -64,12 +65,13 @@ class Renderer:
         """The problem as the user's agent puts it, without the task's wording, prefix and stop."""
         safe = []
         for message in messages:
-            is_reply = message["role"] == "assistant"
-            escape = self.chat.in_history if is_reply else self.chat.as_text
-            safe.append({**message, "content": escape(message["content"])})
+            if message["role"] == "assistant":
+                safe.append({**message, "content": self.chat.in_history(message["content"])})
+            else:
+                safe.append({**message, "content": self.chat.content_as_text(message)})
         row = {**problem.row, "system": ""}  # The agent has the row, and shows what it chooses.
         opened = replace(problem, row=row, kind=UNGRADED, form="opened", variants=None)
-        return replace(opened, messages=tuple(safe))
+        return replace(opened, messages=tuple(safe), pictures=())
 
     def prompt(
         self, problem: Problem, family: str = DEFAULT_FAMILY, hint: str = "", *, lone: bool = False
@@ -77,13 +79,14 @@ class Renderer:
         """`hint` follows the question. With `lone`, no message comes before the question's."""
         messages = build_messages(self.tasks[problem.kind], problem, family)
         earlier, question, later = around_question(messages)
-        if self.tasks.config.has_episodes():  # A hint can quote an observation.
+        asked = messages[len(earlier)]
+        if self.tasks.config.has_episodes() or "images" in asked:  # It can quote outside text.
             hint = self.chat.as_text(hint)
         rendered = in_family(problem, family).form == "rendered"
         text = with_hint(question, hint, rendered=rendered)
         if rendered:
-            return self.chat.rendered(text)
-        messages = [*([] if lone else earlier), {"role": "user", "content": text}, *later]
+            return self.chat.rendered(text, asked.get("images", ()))
+        messages = [*([] if lone else earlier), {**asked, "content": text}, *later]
         return self.chat.prompt(self.for_template(messages), self.appended(problem))
 
     def for_template(self, messages: list[Message]) -> list[Message]:
@@ -187,7 +190,9 @@ class Renderer:
             texts = [message["content"] for message in messages]
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
             most = len(empty.token_ids) + sum(len(text.encode()) + MESSAGE_TOKENS for text in texts)
-            if most <= limit and all(m.keys() == {"role", "content"} for m in messages):
+            if processor := self.chat.info.processor:
+                most += sum(map(processor.most_tokens, pictures_of(messages)))
+            if most <= limit and all(m.keys() <= {"role", "content", "images"} for m in messages):
                 continue
             # And of a huge one, the start is enough.
             start = max(limit, 1024) * 16

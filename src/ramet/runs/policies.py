@@ -42,9 +42,13 @@ class SavedPolicy:
         config = load_config(self.run.config(), {"out": "auto"})
         if self.model is None:
             check_run_base(self.run, config.model)
-            return config
+            return load_config(config, {"vision.tower": self.tower()})  # As its weights are named.
         check_adapter_base(str(self.model))
         return load_config(config, {"model": self.model})
+
+    def tower(self) -> str:
+        """What vision.tower came to."""
+        return str((self.run.info() or {})["resolved"].get("vision.tower", "off"))
 
     def write_lineage(self, folder: Path) -> None:
         """Writes lineage.json into a folder that this policy is exported to."""

@@ -11,6 +11,8 @@ from decimal import Decimal
 from typing import Any
 
 from ramet.errors import suggestion
+from ramet.pictures import IMAGE
+from ramet.tasks.parts import given_picture, has_image_parts, join_parts
 from ramet.types import Message, Row
 
 MAX_STRUCTURE = 1_000_000
@@ -23,7 +25,7 @@ A_DATE = "which looks like a date that a spreadsheet made of a fraction. Store t
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_MEDIA_PARTS = ("image", "image_url", "video", "audio")
+_MEDIA_PARTS = ("video", "video_url", "audio", "input_audio")
 
 
 def as_structure(value: Any) -> Any:
@@ -79,17 +81,33 @@ def _as_message(message: dict[str, Any]) -> Message:
         kept["tool_calls"] = [*map(as_call, calls if isinstance(calls, list) else [calls])]
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         if kind := next((p["type"] for p in content if p.get("type") in _MEDIA_PARTS), None):
-            raise ValueError(f"a message has a part of type {kind}, but ramet trains on text alone")
-        if role != "tool" and all(
-            isinstance(p.get("text"), str) or thinking_of(p) for p in content
-        ):
+            raise ValueError(
+                f"a message has a part of type {kind}, but a prompt holds only text and pictures"
+            )
+        is_text = all(isinstance(p.get("text"), str) or thinking_of(p) for p in content)
+        if role != "tool" and is_text and not has_image_parts(content):
             kept |= {"thinking": thought} if (thought := "".join(map(thinking_of, content))) else {}
             content = "".join(part.get("text") or "" for part in content)
+    if has_image_parts(content):
+        kept |= join_parts(content)
+        content = kept.pop("content")
+    elif (pictures := message.get("images")) and isinstance(content, str):
+        kept["images"] = [
+            *map(given_picture, pictures if isinstance(pictures, list) else [pictures])
+        ]
+        content = with_marks(content, len(kept["images"]))
     if role == "tool" or (kept and content is None):
         content = content_text(content)
     if role is None or not isinstance(content, str):
         raise ValueError(f"the message {message!r:.80} should have a `role` and text as `content`")
     return {"role": role, "content": content, **kept}
+
+
+def with_marks(text: str, num_pictures: int) -> str:
+    """Pictures that have no mark in the text go before it."""
+    if (num_marks := text.count(IMAGE)) > num_pictures:
+        raise ValueError(f"the text has {IMAGE} {num_marks} times, for {num_pictures} pictures")
+    return IMAGE * (num_pictures - num_marks) + text
 
 
 def as_call(call: Any) -> Message:

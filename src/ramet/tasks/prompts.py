@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from ramet.pictures import Picture, pictures_of
 from ramet.tasks.base import Task
-from ramet.tasks.cells import cell_at, cell_text
+from ramet.tasks.cells import cell_at, cell_text, with_marks
 from ramet.types import DEFAULT_FAMILY, Message, Problem, Row
 
 # A LaTeX command with its arguments, or a power, which are passed over; or else a {column}.
@@ -23,10 +24,12 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
     problem, config = in_family(problem, family), task.config
     row = problem.row
     earlier, asked, later = around_question(problem.messages)
+    place = len(earlier)
     text: object
     if problem.form == "rendered":
         line = f"\n{strategy}" if strategy else ""
-        return [_message("user", with_hint(row["question"], line, rendered=True))]
+        rendered = _message("user", with_hint(row["question"], line, rendered=True))
+        return [rendered | {"images": [*problem.pictures]} if problem.pictures else rendered]
     if problem.form == "opened":
         text, strategy = asked, strategy and fill(strategy, row)
     elif strategy and row.keys() & template_columns(strategy):  # It words the whole prompt.
@@ -46,7 +49,15 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
         raise ValueError(f"`system` is {system!r:.60}, and should be text")
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
-    return [*earlier, _message("user", text + problem.addition), *later]
+    pictures = [*pictures_of(problem.messages[place : place + 1]), *problem.pictures]
+    earlier = [_message_with(m, m.get("images", [])) for m in earlier]
+    return [*earlier, _message_with(_message("user", text + problem.addition), pictures), *later]
+
+
+def _message_with(message: Message, pictures: list[Picture]) -> Message:
+    if not pictures:
+        return message
+    return {**message, "content": with_marks(message["content"], len(pictures)), "images": pictures}
 
 
 def around_question(messages: Sequence[Message]) -> tuple[list[Message], str, list[Message]]:
@@ -123,6 +134,6 @@ def _fill(template: str, row: Row, setting: str) -> str:
 
 def _cell(value: object) -> str:
     if not isinstance(value, list):
-        return "" if value is None else str(value)
+        return "" if value is None else str(value)  # A picture is its mark.
     is_chat = value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys()
     return cell_text(value) if is_chat else " ".join(map(str, value))

@@ -15,6 +15,7 @@ from ramet.tasks.countdown.task import Countdown
 from ramet.tasks.gsm8k import GSM8K
 from ramet.tasks.math.task import AIME24, Math, Math500
 from ramet.tasks.qa import Custom, Episodes, Ungraded
+from ramet.tasks.shapes import Shapes
 from ramet.types import DEFAULT_FAMILY
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ TASKS: dict[str, type[Task]] = {
     "choice": Choice,
     "code": Code,
     "cipher": Cipher,
+    "shapes": Shapes,
     "custom": Custom,
     "environment": Episodes,
     "ungraded": Ungraded,

@@ -131,7 +131,15 @@ def prepare_model(
         check_devices(config.device, local_rank_count(cluster) + actors)
     tokens = resolved.steps * rollout.prompts * rollout.samples * rollout.max_tokens
     local_rank, train = 0 if several else None, resolved.data.train
-    setup = ModelSetup(config, resolved.mix, earlier, local_rank, tokens=tokens, problems=train)
+    setup = ModelSetup(
+        config,
+        resolved.mix,
+        earlier,
+        local_rank,
+        tokens=tokens,
+        problems=train,
+        asked=resolved.all_problems(),
+    )
     setup.on_tokens = display.count_tokens
     lengths = resolved.data.train, rollout.max_tokens, "rollout.max_tokens", resolved.families
     setup.check_lengths(*lengths)
@@ -216,7 +224,9 @@ def evaluate_model(
     """Loads the model for generation alone, and evaluates it once."""
     config, sampling = resolved.config, resolved.config.eval_sampling()
     tokens = sum(map(len, resolved.data.sets.values())) * sampling.samples * sampling.max_tokens
-    setup = ModelSetup(config, resolved.mix, tokens=tokens, training=False)
+    setup = ModelSetup(
+        config, resolved.mix, tokens=tokens, training=False, asked=resolved.all_problems()
+    )
     setup.on_tokens = display.count_tokens
     _check_eval_lengths(resolved, setup)
     policy = setup.load_for_generation(checkpoint)
@@ -267,6 +277,7 @@ def _describe_run(resolved: ResolvedConfig, setup: ModelSetup, rank: LearnerRank
         **resolved_settings(config, adapter=trains_adapter(config, setup.size)),
         **{f"lora.{name}": value for name, value in adapter_settings(policy.model).items()},
         "algorithm.router_loss": setup.config.algorithm.router_loss,
+        "vision.tower": setup.config.vision.tower,
         "optim.pack_tokens": setup.limits.pack_tokens,
         "prompting.use": list(resolved.families),
         "eval.k": config.eval.ks(),

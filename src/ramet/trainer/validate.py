@@ -81,10 +81,12 @@ class ResolvedConfig:
         problems = self.data.train or next(iter(self.data.sets.values()))
         return "+".join(self.config.tasks) or problems[0].kind
 
+    def all_problems(self) -> Iterator[Problem]:
+        """The training problems, and then those that are evaluated on."""
+        return chain(self.data.train, *self.data.sets.values())
+
     def problems_by_task(self) -> dict[str, list[Problem]]:
-        """Each task's training problems, and then those that it is evaluated on."""
-        problems = chain(self.data.train, *self.data.sets.values())
-        return group_by(problems, lambda problem: problem.task)
+        return group_by(self.all_problems(), lambda problem: problem.task)
 
 
 @contextmanager
@@ -282,14 +284,12 @@ def _check_best_by(config: Config) -> None:
 
 
 def without_long_prompts(resolved: ResolvedConfig) -> ResolvedConfig:
-    from ramet.models.loading import read_model_info
+    from ramet.launch.tower import read_model
     from ramet.rollout.renderer import Renderer
 
     config, data, limit = resolved.config, resolved.data, resolved.config.rollout.max_prompt_tokens
     with quietly():
-        info = read_model_info(
-            config.model, trusted=config.trust_remote_code, tokenizer_name=config.tokenizer
-        )
+        _, info = read_model(config, resolved.all_problems())
         renderers = {
             n: Renderer(t.kinds, info, t.environments.tools) for n, t in resolved.mix.items()
         }

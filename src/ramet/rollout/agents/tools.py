@@ -9,6 +9,7 @@ from typing import Any
 from ramet.config.task import TaskConfig
 from ramet.environments.tools import ToolCall, ToolResult
 from ramet.errors import GradingError
+from ramet.pictures import IMAGE
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.client import ModelClient, Play
 from ramet.rollout.conversation import Conversation
@@ -63,7 +64,11 @@ class ToolAgent(Agent):
         self._counts["tool_calls"] += len(calls)
         self._counts["tool_errors"] += sum(result.failed for result in results)
         self.environments.record.add(results)
-        return [{"role": "tool", "name": r.name, "content": r.content} for r in results]
+        return [
+            {"role": "tool", "name": result.name, "content": result.content}
+            | ({"images": [*result.pictures]} if result.pictures else {})
+            for result in results
+        ]
 
     def ask(self, *request: Any) -> Play[Any]:
         """The host's answer. If the wait has ended without one, this raises a `TimeoutError`."""
@@ -90,9 +95,7 @@ class ToolAgent(Agent):
             if (answers := (yield from self.answer(conversation.reply, calls))) is None:
                 return reply.truncated and not self.environments.has_steps
             if turns_left:
-                conversation.add_answers(
-                    [m | {"content": self._cut(m["content"])} for m in answers]
-                )
+                conversation.add_answers([*map(self._shortened, answers)])
         self._counts["out_of_turns"] = 1
         return False
 
@@ -110,6 +113,13 @@ class ToolAgent(Agent):
                 played, response=self.renderer.response(problem, self.group.prompt, last)
             )
         return played
+
+    def _shortened(self, message: Message) -> Message:
+        """A picture is never cut. The limit holds for each text between two."""
+        if "images" not in message:
+            return message | {"content": self._cut(message["content"])}
+        texts = message["content"].split(IMAGE)
+        return message | {"content": IMAGE.join(str(self._cut(text)) for text in texts)}
 
     def _cut(self, content: str | list[Any]) -> str | list[Any]:
         """Of a huge text, only the start has to be tokenised."""

@@ -1,0 +1,168 @@
+"""Finds a row's pictures, checks each once, and leaves in the row only where it can be read."""
+
+import os
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.request import urlopen
+
+from ramet.config.limits import BadRow
+from ramet.config.task import TaskConfig
+from ramet.data.columns import plain_name
+from ramet.data.readers import Rows
+from ramet.errors import first_line
+from ramet.pictures import IMAGE, MAX_BYTES, Picture, Spooled, is_pillow
+from ramet.tasks.cells import as_structure
+from ramet.tasks.parts import has_image_parts, is_image_part, picture_source
+from ramet.types import Message, Problem, Row
+
+COLUMNS = ("image", "images")
+FETCH_SECONDS = 30
+THREADS = min(os.cpu_count() or 1, 16)
+
+
+class PictureReader:
+    """For the rows of one file. `folder` is where its paths start."""
+
+    def __init__(self, folder: Path, config: TaskConfig) -> None:
+        self._folder, self._fetches = folder.absolute(), config.fetch_urls
+        named = [plain_name(config.columns[name]) for name in COLUMNS if name in config.columns]
+        self._columns = set(named or COLUMNS) - set(map(plain_name, config.hidden))
+        self._is_column = lru_cache(maxsize=None)(lambda name: plain_name(name) in self._columns)
+        self._located = lru_cache(maxsize=4096)(self._locate)
+
+    def rows(self, rows: Rows) -> Rows:
+        """With a `Picture` for each. A few rows are read ahead, since Pillow lets threads overlap."""
+        ahead: deque[tuple[str, Future[Row]]] = deque()
+        with ThreadPoolExecutor(THREADS) as pool:
+            for place, row in rows:
+                if ahead or self._has_pictures(row):
+                    ahead.append((place, pool.submit(self._row, row)))
+                else:
+                    yield place, row
+                if len(ahead) > 2 * THREADS:
+                    yield ahead[0][0], ahead.popleft()[1].result()
+            yield from ((place, future.result()) for place, future in ahead)
+
+    def in_columns(self, row: Row) -> list[Picture]:
+        """Of a row from `rows`."""
+        cells = [row[name] for name in row if self._is_column(name) and row[name]]
+        listed = [cell if isinstance(cell, list) else [cell] for cell in cells]
+        if any(other != listed[0] for other in listed):
+            raise ValueError("`image` and `images` differ. Put one of them in task.hidden")
+        return listed[0] if listed else []
+
+    def _has_pictures(self, row: Row) -> bool:
+        return any(self._is_column(name) or _conversation(cell) for name, cell in row.items())
+
+    def _row(self, row: Row) -> Row:
+        changed = {}
+        for name, cell in row.items():
+            try:
+                if self._is_column(name):
+                    changed[name] = self._cell(as_structure(cell))
+                elif messages := _conversation(cell):
+                    changed[name] = [*map(self._message, messages)]
+            except ValueError as error:
+                return BadRow(f"in `{name}`, {error}")
+        return {**row, **changed} if changed else row
+
+    def _cell(self, cell: Any) -> Picture | list[Picture] | None:
+        if isinstance(cell, list | tuple):
+            return [*filter(None, map(self._picture, cell))]
+        return self._picture(cell)
+
+    def _message(self, message: Message) -> Message:
+        if message.get("images"):
+            message = {**message, "images": self._cell(message["images"])}
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        read = (
+            {"type": "image", "image": self._picture(part)} if is_image_part(part) else part
+            for part in parts
+        )
+        return {**message, "content": [*read]}
+
+    def _picture(self, value: Any) -> Picture | None:
+        source = picture_source(value)
+        if source is None or isinstance(source, Picture):
+            return source
+        if isinstance(source, str | os.PathLike):
+            return self._located(os.fspath(source))
+        if isinstance(source, bytes) or is_pillow(source):
+            return _spooled(source)
+        raise ValueError(f"{source!r:.60} is no picture. Give a path, bytes or Pillow's image")
+
+    def _locate(self, location: str) -> Picture:
+        if location.lower().startswith(("http://", "https://")):
+            return _spooled(self._fetch(location))
+        path = self._folder / os.path.expanduser(location.removeprefix("file://"))
+        return Picture.of(path if os.path.exists(path) else Path(str(path).replace("\\", "/")))
+
+    def _fetch(self, url: str) -> bytes:
+        shown = url.partition("?")[0][:200]  # A signed URL has its secret after the mark.
+        if not self._fetches:
+            raise ValueError(f"{shown} is a URL. To download it, set task.fetch_urls to true")
+        try:
+            with urlopen(url, timeout=FETCH_SECONDS) as response:
+                return bytes(response.read(MAX_BYTES + 1))
+        except Exception as error:  # Sockets, TLS and HTTP have no common base of errors.
+            raise ValueError(f"{shown} cannot be downloaded ({first_line(error)})") from None
+
+
+def _spooled(source: Any) -> Picture:
+    # A copy, since one that Pillow has only opened would keep its pixels once they are read.
+    picture = Picture.of(_unread_file(source) or source)
+    is_held = isinstance(picture.source, bytes)
+    return replace(picture, source=Spooled.of(picture.file_bytes())) if is_held else picture
+
+
+def _unread_file(source: Any) -> bytes | None:
+    """The file of an image that Pillow has opened, and has not yet read."""
+    is_unread = getattr(source, "tile", None) and getattr(source, "n_frames", 1) == 1
+    return (
+        Path(source.filename).read_bytes()
+        if is_unread and os.path.isfile(source.filename)
+        else None
+    )
+
+
+def _conversation(cell: Any) -> list[Message] | None:
+    """The messages of a cell, if it is a conversation with pictures."""
+    if isinstance(cell, str):
+        cell = as_structure(cell) if cell[:1] == "[" and "image" in cell else None
+    if not (isinstance(cell, list) and cell and all(isinstance(m, Mapping) for m in cell)):
+        return None
+    shows = any(m.get("images") or has_image_parts(m.get("content")) for m in cell)
+    return cell if shows and "role" in cell[0] else None
+
+
+def with_pictures(problem: Problem, pictures: list[Picture]) -> Problem:
+    """Gives a row's pictures to its messages' marks, in order, or else to the first from the user."""
+    if not (pictures or any("images" in message for message in problem.messages)):
+        return problem
+    if not problem.messages or problem.form == "rendered":
+        return replace(problem, pictures=tuple(pictures))
+    places = [
+        message.get("images") or [None] * message["content"].count(IMAGE)
+        for message in problem.messages
+    ]
+    num_open = sum(each.count(None) for each in places)
+    if not any(places):
+        first = [message["role"] for message in problem.messages].index("user")
+        places[first], num_open = [None] * len(pictures), len(pictures)
+    if num_open != len(pictures) and pictures != [p for each in places for p in each]:
+        raise ValueError(
+            f"the messages have places for {num_open} pictures, and the row gives {len(pictures)} "
+            "in a column `image` or `images`"
+        )
+    waiting = iter(pictures)
+    messages = (
+        {**message, "images": [picture or next(waiting) for picture in each]} if each else message
+        for message, each in zip(problem.messages, places, strict=True)
+    )
+    return replace(problem, messages=tuple(messages))

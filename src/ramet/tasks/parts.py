@@ -1,0 +1,91 @@
+"""A content of several parts, as a text with a mark for each picture, and the pictures."""
+
+import base64
+import binascii
+from collections.abc import Mapping
+from typing import Any
+
+from ramet.pictures import IMAGE, Picture, is_pillow
+from ramet.types import BREAK, Message
+
+IMAGE_PARTS = ("image", "image_url", "input_image")
+"""The `type` of a part that is a picture."""
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
+_IN_BASE64 = ("iVBORw0KGgo", "/9j/4", "/9j/2", "R0lGOD", "UklGR")
+"""How files in PNG, JPEG, GIF and WebP begin."""
+
+
+def is_image_part(part: Any) -> bool:
+    if isinstance(part, Mapping):
+        return part.get("type") in IMAGE_PARTS
+    return isinstance(part, Picture) or is_pillow(part)
+
+
+def has_image_parts(content: Any) -> bool:
+    return any(map(is_image_part, content if isinstance(content, list | tuple) else [content]))
+
+
+def picture_source(value: Any) -> Any:
+    """What is inside the forms of transformers, `datasets`, OpenAI and verl. None if nothing is.
+
+    That is a picture, bytes or, as text, a path or a URL.
+    """
+    while isinstance(value, Mapping):
+        value = next((value[key] for key in _SOURCE_KEYS if value.get(key)), None)
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if not text.startswith(("data:", *_IN_BASE64)):
+        return text or None
+    try:
+        return base64.b64decode(text.rpartition(",")[2])
+    except (binascii.Error, ValueError):
+        raise ValueError("the picture's base64 is damaged") from None
+
+
+def given_picture(value: Any) -> Picture | None:
+    """One that is given whole. A tool or a caller cannot have a file read, or a URL fetched."""
+    source = picture_source(value)
+    if source is None or isinstance(source, Picture):
+        return source
+    if isinstance(source, bytes) or is_pillow(source):
+        return Picture.of(source)
+    raise ValueError(
+        f"the picture is {source!r:.60}, and should be Pillow's, bytes or a data: URL. Only a data "
+        "set can name a file or a URL"
+    )
+
+
+def join_parts(content: Any) -> Message:
+    """The `content` and `images` of a message. An image part that is only a place gives None."""
+    texts, pictures = [], []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if is_image_part(part):
+            texts.append(IMAGE)
+            pictures.append(given_picture(part))
+        elif isinstance(text, str):
+            texts.append(text.replace(IMAGE, f"<{BREAK}{IMAGE[1:]}"))
+        else:
+            raise ValueError(f"the part {part!r:.60} is neither text nor a picture")
+    return {"content": "".join(texts), "images": pictures}
+
+
+def whole_parts(content: Any) -> Message:
+    """The same for an observation, in which each picture must be there."""
+    joined = join_parts(content)
+    if None in joined["images"]:
+        raise ValueError("a part of type image has no picture")
+    return joined
+
+
+def as_parts(message: Message) -> Message:
+    """As transformers and TRL have a message with pictures."""
+    if not (pictures := message.get("images")):
+        return message
+    first, *rest = message["content"].split(IMAGE, len(pictures))
+    parts: list[Message] = [{"type": "text", "text": first}]
+    for picture, text in zip(pictures, rest, strict=False):
+        parts += [{"type": "image", "image": picture}, {"type": "text", "text": text}]
+    others = {key: value for key, value in message.items() if key != "images"}
+    return others | {"content": [part for part in parts if part.get("text") != ""]}
