@@ -52,9 +52,9 @@ def fastest_fp32() -> Iterator[None]:
     """Sends torch's own fp32 matmuls, batched ones too, to oneDNN where that is twice as fast.
 
     Torch does that if it may round their inputs to bfloat16. oneDNN rounds only with AMX, so
-    `_onednn_keeps_fp32` sees to it that nothing is.
+    `onednn_keeps_fp32` sees to it that nothing is.
     """
-    with _allowing_bfloat16() if _onednn_keeps_fp32() else nullcontext():
+    with _allowing_bfloat16() if onednn_keeps_fp32() else nullcontext():
         yield
 
 
@@ -69,7 +69,7 @@ def _allowing_bfloat16() -> Iterator[None]:
 
 
 @cache
-def _onednn_keeps_fp32() -> bool:
+def onednn_keeps_fp32() -> bool:
     if features().get("amx_bf16") or not onednn_is_faster(torch.float32, thin=False):
         return False
     values = torch.linspace(1, 2, 2**16, dtype=torch.float32, device="cpu").view(256, 256)

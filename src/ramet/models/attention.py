@@ -10,17 +10,18 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from ramet.kernels import attention
 from ramet.kernels.attention import Layer
+from ramet.kernels.cpu import fastest_fp32, onednn_keeps_fp32
 from ramet.kernels.tree import tree_attention
 from ramet.models.device import upload
 from ramet.pictures import PictureToken, find_pictures
 from ramet.types import Tokens
 
 FLASH_HEAD_DIM = 256
-IMPLEMENTATION = "ramet"
+IMPLEMENTATION, TOWER_ON_CPU = "ramet", "ramet_tower"
 BothWays = Literal["never", "always", "in windows"]
 """In which layers a picture's tokens also see its later ones, as they do in Gemma."""
 
@@ -63,7 +64,25 @@ def _attend(
     return ramet_backend.attend(layer, query, key, value).unsqueeze(0), None
 
 
+def _attend_in_tower(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Torch's own attention, in fp32: only then can oneDNN compute it, at twice the speed."""
+    with fastest_fp32(), torch.autocast("cpu", enabled=False):
+        states = (x.float() for x in (query, key, value))
+        result, _ = AttentionInterface()["sdpa"](module, *states, mask, **options)
+    return result.to(value.dtype), None
+
+
 AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionInterface.register(TOWER_ON_CPU, _attend_in_tower)
+AttentionMaskInterface.register(TOWER_ON_CPU, AttentionMaskInterface()["sdpa"])
+
+
+def use_onednn_in_tower(model: Any) -> None:
+    tower = getattr(model.config, "vision_config", None)
+    if getattr(tower, "_attn_implementation", None) == "sdpa" and onednn_keeps_fp32():
+        model.set_attn_implementation({"vision_config": TOWER_ON_CPU})
 
 
 def set_attention(model: Any, implementation: str) -> None:

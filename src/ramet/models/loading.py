@@ -27,6 +27,7 @@ from transformers.utils.hub import cached_file, cached_files
 
 from ramet.config.run import SCRATCH, LoraConfig, VisionConfig
 from ramet.errors import UsageError, first_line
+from ramet.models.attention import use_onednn_in_tower
 from ramet.models.conversion import converted
 from ramet.models.experts import use_grouped_experts
 from ramet.models.linear import use_cpu_layers
@@ -441,6 +442,8 @@ def build_policy(
         with reference_kernels(model):
             use_grouped_experts(model)
         watch_routers(model)
+        if vision and device.type == "cpu" and kernels == "onednn":
+            use_onednn_in_tower(model)
         reason = enable_fast_path(policy)
         if reason := (enable_pictures(policy, vision) if vision else None) or reason:
             log.warning(
