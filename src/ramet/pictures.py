@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 IMAGE = "<image>"
 """In the text of a message, this marks the place of each of the message's `images`."""
 MAX_PIXELS, MAX_BYTES = 50_000_000, 2**26
+THUMBNAIL_SIDE = 384
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow would give some others, such as EPS, to an outside program."""
 _spool_lock = threading.Lock()
@@ -100,6 +101,13 @@ class Picture:
             return source.read_bytes()
         return source if isinstance(source, bytes) else _png(source())
 
+    def thumbnail(self) -> bytes:
+        """A small copy, as a WebP file."""
+        image, file = self.open(), io.BytesIO()
+        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        image.save(file, "WEBP", method=0)
+        return file.getvalue()
+
     def data_url(self) -> str:
         return f"data:image/png;base64,{base64.b64encode(_png(self.open())).decode()}"
 
@@ -119,7 +127,7 @@ class PictureToken(int):
     """Takes each of the `num_tokens` places in a prompt where the model reads a picture's features.
 
     Its value is below 0, and comes from the picture's digest. So whatever compares tokens, as the
-    prefix tree and the cache do, tells two pictures apart, and a picture goes where its prompt does.
+    prefix tree and the cache do, tells two pictures apart, and a picture goes with its prompt.
     """
 
     picture: Picture

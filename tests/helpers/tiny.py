@@ -178,7 +178,9 @@ def add_requests(engine, prompts, sampling, *, seed=1, ends=SOMETIMES, first=0):
         sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p
     )
     for number, (prompt, i) in enumerate(product(prompts, range(sampling.samples)), first):
-        params = SamplingParams(sampling.max_tokens, (seed, *prompt, i), distribution, ends)
+        params = SamplingParams(
+            sampling.max_tokens, (seed, *map(abs, prompt), i), distribution, ends
+        )
         engine.add_request(number, tuple(prompt), params)
 
 

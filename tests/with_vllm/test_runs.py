@@ -7,9 +7,11 @@ import pytest
 import torch
 from helpers.contract import WIDE_HEADS
 from helpers.experts import MIXTURES, save_mixture
+from helpers.pictures import FAMILIES as VLMS
+from helpers.pictures import noise, save_vlm
 from helpers.quantized import save_fp8, save_wrapper
 from helpers.runs import RUN, assert_all_end, assert_loopback_only, column, gain, running, wait_for
-from helpers.tiny import VOCABULARY, make_tokenizer, read_rows, save_tiny
+from helpers.tiny import VOCABULARY, make_tokenizer, read_rows, save_tiny, write_rows
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -221,3 +223,19 @@ def test_partial_rollouts_go_on_under_new_weights(train, mode):
             r for group in state["carried"].values() for log in group["replies"] for r in log
         ]
         assert any(reply["token_ids"] and not reply["is_finished"] for reply in replies)
+
+
+@pytest.mark.parametrize("family", VLMS)
+def test_it_is_given_pictures(train, family):
+    for i in range(15):
+        noise(i).save(f"{i}.png")
+    rows = [{"question": "So?", "answer": 1, "images": [f"{i}.png", "0.png"]} for i in range(15)]
+    write_rows(Path("rows.jsonl"), rows)
+    model = save_vlm(
+        Path("vlm").absolute(), family, **TINY | (LINEAR if family == "qwen3_5" else {})
+    )
+    precision = "bf16" if family == "qwen3_5" else "fp32"
+    more = ["--steps", 3, "--eval.every", 0, "--vision.tower", "trained", "--precision", precision]
+    train(*flags(), "--model", model, *more)
+    assert column("train/grad_norm")[0] > 0
+    assert max(column("train/logprob_gap")) < GAPS[precision]

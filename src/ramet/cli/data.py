@@ -3,28 +3,24 @@
 import argparse
 import logging
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ramet.cli.overrides import parse_config, parse_flags
 from ramet.config import Config
 from ramet.config.load import load_config
-from ramet.data.columns import check_category_column
-from ramet.data.keys import History
-from ramet.data.mix import load_mix
-from ramet.data.splits import Datasets
 from ramet.errors import UsageError
 from ramet.evaluation.saved import grade_saved
 from ramet.interop.verl import write_verl
 from ramet.metrics.console import Display
-from ramet.rollout.mix import open_tasks
+from ramet.pictures import problem_pictures
 from ramet.runs.atomic import writing_into
 from ramet.runs.folder import check_free, to_lines
 from ramet.tasks.base import Task
 from ramet.tasks.prompts import build_messages
-from ramet.tasks.registry import Tasks
+from ramet.trainer.validate import open_data
 from ramet.types import Problem
 
 log = logging.getLogger(__name__)
@@ -62,20 +58,8 @@ def print_problems(_: argparse.Namespace, arguments: list[str]) -> None:
         _print_lines(list_problems(config))
 
 
-@contextmanager
-def _open_data(config: Config) -> Iterator[tuple[dict[str, Tasks], Datasets]]:
-    """Each task's kinds of problem, and the problems. No reward is loaded."""
-    tables = config.task_configs()
-    with ExitStack() as stack:
-        kinds = {name: stack.enter_context(open_tasks(config.for_task(name))) for name in tables}
-        sets, category = config.eval.sets, config.curriculum.category
-        data = load_mix(config.task, kinds, sets, category, History(), training=True)
-        check_category_column(category, data.train)
-        yield kinds, data
-
-
 def list_problems(config: Config) -> Generator[dict[str, Any], None, None]:
-    with _open_data(config) as (kinds, data):
+    with open_data(config) as (kinds, data):
         for problem in data.train:
             line = _described(kinds[problem.task][problem.kind], problem)
             yield line | ({"task": problem.task} if problem.task else {})
@@ -85,6 +69,8 @@ def _described(task: Task, problem: Problem) -> dict[str, Any]:
     row, gold = problem.row, task.gold(problem.row)
     text = row.get("question") or build_messages(task, problem)[-1]["content"]
     line = {"id": problem.id, "question": text, "answer": gold, "category": problem.category}
+    if pictures := problem_pictures(problem):
+        line["pictures"] = [f"{width}x{height}" for width, height in (p.size for p in pictures)]
     if "nums" in task.traits.columns:
         line |= {"answer": row["target"], "nums": row["nums"], "target": row["target"]}
     return line
@@ -94,7 +80,7 @@ def export_problems(config: Config) -> None:
     """Writes train.parquet and test.parquet in verl's format."""
     out = Path(config.out).expanduser()
     check_free(out)
-    with _open_data(config) as (kinds, data):
+    with open_data(config) as (kinds, data):
         held_out = data.eval_problems(config.tasks)
         if not held_out:
             raise UsageError("task.holdout is 0, which leaves nothing for test.parquet. Raise it.")

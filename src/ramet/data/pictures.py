@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
@@ -16,10 +16,12 @@ from ramet.data.columns import plain_name
 from ramet.data.readers import Rows
 from ramet.errors import first_line
 from ramet.pictures import IMAGE, MAX_BYTES, Picture, Spooled, is_pillow
-from ramet.tasks.cells import as_structure
+from ramet.tasks.cells import as_structure, showing
 from ramet.tasks.parts import has_image_parts, is_image_part, picture_source
 from ramet.types import Message, Problem, Row
 
+Read = Callable[[Any], Any]
+"""What becomes of one picture, in any of its forms."""
 COLUMNS = ("image", "images")
 FETCH_SECONDS = 30
 THREADS = min(os.cpu_count() or 1, 16)
@@ -36,12 +38,12 @@ class PictureReader:
         self._located = lru_cache(maxsize=4096)(self._locate)
 
     def rows(self, rows: Rows) -> Rows:
-        """With a `Picture` for each. A few rows are read ahead, since Pillow lets threads overlap."""
+        """With a `Picture` for each. A few rows are read at a time, in threads."""
         ahead: deque[tuple[str, Future[Row]]] = deque()
         with ThreadPoolExecutor(THREADS) as pool:
             for place, row in rows:
-                if ahead or self._has_pictures(row):
-                    ahead.append((place, pool.submit(self._row, row)))
+                if ahead or self.has_pictures(row):
+                    ahead.append((place, pool.submit(self._row, row, self._picture)))
                 else:
                     yield place, row
                 if len(ahead) > 2 * THREADS:
@@ -50,42 +52,44 @@ class PictureReader:
 
     def in_columns(self, row: Row) -> list[Picture]:
         """Of a row from `rows`."""
-        cells = [row[name] for name in row if self._is_column(name) and row[name]]
+        cells = [row[name] for name in row if self._is_column(name) and has_image_parts(row[name])]
         listed = [cell if isinstance(cell, list) else [cell] for cell in cells]
         if any(other != listed[0] for other in listed):
             raise ValueError("`image` and `images` differ. Put one of them in task.hidden")
         return listed[0] if listed else []
 
-    def _has_pictures(self, row: Row) -> bool:
-        return any(self._is_column(name) or _conversation(cell) for name, cell in row.items())
+    def for_output(self, row: Row, folder: Path) -> Row:
+        """A stored row, such that a file in this other folder can hold it and find its pictures."""
 
-    def _row(self, row: Row) -> Row:
+        def moved(value: Any) -> Any:
+            source = picture_source(value)
+            if is_pillow(source):
+                return Picture.of(source).data_url()
+            is_path = isinstance(source, str | os.PathLike) and "://" not in str(source)
+            if not is_path or os.path.isabs(source) or folder.absolute() == self._folder:
+                return value
+            return os.path.relpath(self._folder / source, folder)
+
+        written = self._row(row, moved) if self.has_pictures(row) else row
+        return row if isinstance(written, BadRow) else written
+
+    def has_pictures(self, row: Row) -> bool:
+        return any(
+            cell not in (None, "", []) if self._is_column(name) else _conversation(cell)
+            for name, cell in row.items()
+        )
+
+    def _row(self, row: Row, read: Read) -> Row:
         changed = {}
         for name, cell in row.items():
             try:
                 if self._is_column(name):
-                    changed[name] = self._cell(as_structure(cell))
+                    changed[name] = _cell(as_structure(cell), read)
                 elif messages := _conversation(cell):
-                    changed[name] = [*map(self._message, messages)]
+                    changed[name] = [_message(message, read) for message in messages]
             except ValueError as error:
                 return BadRow(f"in `{name}`, {error}")
         return {**row, **changed} if changed else row
-
-    def _cell(self, cell: Any) -> Picture | list[Picture] | None:
-        if isinstance(cell, list | tuple):
-            return [*filter(None, map(self._picture, cell))]
-        return self._picture(cell)
-
-    def _message(self, message: Message) -> Message:
-        if message.get("images"):
-            message = {**message, "images": self._cell(message["images"])}
-        if not isinstance(parts := message.get("content"), list):
-            return message
-        read = (
-            {"type": "image", "image": self._picture(part)} if is_image_part(part) else part
-            for part in parts
-        )
-        return {**message, "content": [*read]}
 
     def _picture(self, value: Any) -> Picture | None:
         source = picture_source(value)
@@ -114,15 +118,29 @@ class PictureReader:
             raise ValueError(f"{shown} cannot be downloaded ({first_line(error)})") from None
 
 
+def _cell(cell: Any, read: Read) -> Any:
+    return [*filter(None, map(read, cell))] if isinstance(cell, list | tuple) else read(cell)
+
+
+def _message(message: Message, read: Read) -> Message:
+    def with_read(part: Any) -> Any:
+        picture = read(part) if is_image_part(part) else None
+        return part if picture is None or picture is part else {"type": "image", "image": picture}
+
+    if message.get("images"):
+        message = {**message, "images": _cell(message["images"], read)}
+    parts = message.get("content")
+    return {**message, "content": [*map(with_read, parts)]} if isinstance(parts, list) else message
+
+
 def _spooled(source: Any) -> Picture:
-    # A copy, since one that Pillow has only opened would keep its pixels once they are read.
     picture = Picture.of(_unread_file(source) or source)
     is_held = isinstance(picture.source, bytes)
     return replace(picture, source=Spooled.of(picture.file_bytes())) if is_held else picture
 
 
 def _unread_file(source: Any) -> bytes | None:
-    """The file of an image that Pillow has opened, and has not yet read."""
+    """The file of an image that Pillow has only opened. It would keep its pixels once read."""
     is_unread = getattr(source, "tile", None) and getattr(source, "n_frames", 1) == 1
     return (
         Path(source.filename).read_bytes()
@@ -142,7 +160,7 @@ def _conversation(cell: Any) -> list[Message] | None:
 
 
 def with_pictures(problem: Problem, pictures: list[Picture]) -> Problem:
-    """Gives a row's pictures to its messages' marks, in order, or else to the first from the user."""
+    """Gives a row's pictures to its messages' marks, in order, or else to the user's first."""
     if not (pictures or any("images" in message for message in problem.messages)):
         return problem
     if not problem.messages or problem.form == "rendered":
@@ -162,7 +180,7 @@ def with_pictures(problem: Problem, pictures: list[Picture]) -> Problem:
         )
     waiting = iter(pictures)
     messages = (
-        {**message, "images": [picture or next(waiting) for picture in each]} if each else message
+        showing(message, [picture or next(waiting) for picture in each])
         for message, each in zip(problem.messages, places, strict=True)
     )
     return replace(problem, messages=tuple(messages))

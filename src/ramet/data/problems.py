@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile, tee
-from pathlib import Path
 from typing import TypeVar
 
 from ramet.config.limits import check_row, check_text
@@ -94,9 +93,7 @@ class Reader:
         digest, bad = hashlib.sha256(), []
         by_content: dict[bytes, Problem | None] = {}
         by_identity: dict[int, tuple[Row, bytes, Problem | None]] = {}
-        self._pictures = PictureReader(
-            part.path.parent if part.path else Path(), self._tasks.config
-        )
+        self._pictures = PictureReader(part.folder, self._tasks.config)
         stored = part.rows(known_names(self._named))
         rows, ahead = tee(stored if self._responses else self._pictures.rows(stored))
         null = _null_columns(ahead)

@@ -36,6 +36,11 @@ class DataFile:
     path: Path | None = None
     subfolder: str | None = None
 
+    @property
+    def folder(self) -> Path:
+        """Where the paths in its rows start."""
+        return self.path.parent if self.path else Path()
+
 
 @dataclass(frozen=True, slots=True)
 class Source:

@@ -5,12 +5,14 @@ import pickle
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from ramet.config.limits import BadRow
 from ramet.config.task import MixedTaskConfig, TaskConfig
 from ramet.data.content import check_unseen
 from ramet.data.keys import with_keys
 from ramet.data.mix import is_for_task
+from ramet.data.pictures import PictureReader
 from ramet.data.problems import Reader
 from ramet.data.readers import Rows
 from ramet.data.samples import COLUMNS, is_sampled, without_samples
@@ -39,9 +41,9 @@ class WholeData:
 
     @classmethod
     def load(
-        cls, location: str, tasks: Tasks, name: str, configs: Mapping[str, TaskConfig]
+        cls, location: str, tasks: Tasks, name: str, configs: Mapping[str, TaskConfig], out: Path
     ) -> "WholeData":
-        """`name` is the task's among the `configs` of a run."""
+        """`name` is the task's among the `configs` of a run. `out` is the file to be written."""
         tables = {n: table for n, table in configs.items() if isinstance(table, MixedTaskConfig)}
         config, data = tasks.config, cls()
         source = open_source(location, None, "ramet sample RUN FILE", config)
@@ -49,14 +51,16 @@ class WholeData:
             log.info(f"{source.test[0].where} is a split to evaluate on, and is not sampled.")
 
         def recorded(part: DataFile, known: Collection[str]) -> Rows:
-            number = 0
+            number, pictures = 0, PictureReader(part.folder, config)
             for place, stored in part.rows(known):
                 row = _without_added_columns(stored, f"{part.where}, {place}")
                 is_taken = not tables or is_for_task(tables, name, row)
                 number += is_taken
                 if not isinstance(row, BadRow):
                     problem_id = f"{part.name}:{number}" if is_taken else None
-                    data._rows.append((problem_id, pickle.dumps(row)))
+                    data._rows.append(
+                        (problem_id, pickle.dumps(pictures.for_output(row, out.parent)))
+                    )
                 if is_taken:
                     yield place, row
 

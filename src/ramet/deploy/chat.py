@@ -34,8 +34,9 @@ log = logging.getLogger(__name__)
 
 ANSWER_MARK = " => "
 HELP = (
-    f"Type a question, QUESTION{ANSWER_MARK}ANSWER to have the reply graded, or a row as JSON. An "
-    "empty line asks the next held-out problem. Ctrl-D ends the chat."
+    f"Type a question, QUESTION{ANSWER_MARK}ANSWER to have the reply graded, or a row as JSON, "
+    "whose `image` can name a picture. An empty line asks the next held-out problem. Ctrl-D ends "
+    "the chat."
 )
 
 

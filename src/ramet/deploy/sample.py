@@ -148,7 +148,7 @@ def _sample(
     check_requirements(config, training=False)
     with open_mix(config, run.path if run else None) as mix:
         with naming_task(task):
-            data = WholeData.load(location, mix[task].kinds, task, tables)
+            data = WholeData.load(location, mix[task].kinds, task, tables, out)
         check_storable(out, (row for _, row in data.rows()))
         datasets = Datasets([], {INPUT: data.problems}, {}, {INPUT: 0})
         resolved = ResolvedConfig(config, mix, datasets, History(), ())
@@ -171,7 +171,9 @@ def _sample(
         requests = [GroupRequest(p, Stream.EVAL, i, index=i) for i, p in enumerate(data.problems)]
         sampling, checkpoint = config.eval_sampling(), saved.weights if saved else None
         tokens = len(requests) * sampling.samples * sampling.max_tokens
-        set_up = partial(ModelSetup, config, mix, tokens=tokens, training=False)
+        set_up = partial(
+            ModelSetup, config, mix, tokens=tokens, training=False, asked=data.problems
+        )
         setup, referee = set_up(), mix[task].referee
         setup.check_lengths(data.problems, sampling.max_tokens, "eval.max_tokens")
         description = describe_sampling(config, checkpoint, data, setup)

@@ -42,6 +42,7 @@ def describe_sampling(
     return {
         **settings,
         **sampling,
+        **({"vision.processor_args": config.vision.processor_args} if setup.info.processor else {}),
         "the model": [model_fingerprint(config.model), trained],
         "the data": [*data.hashes, len(data.problems)],
         "the prompt": hashlib.sha256(

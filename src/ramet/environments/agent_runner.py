@@ -24,6 +24,7 @@ from ramet.execution.binder import num_places
 from ramet.execution.executor import Executor, ProcessExecutor, runs_in_workers
 from ramet.execution.pool import kill_group
 from ramet.execution.user_code import describe_failure, instantiated, load_object
+from ramet.pictures import Picture, map_pictures
 from ramet.types import Row, Stream
 
 Running = AbstractContextManager[Future[Any]]
@@ -54,7 +55,8 @@ class AgentRunner:
         """An evaluation has workers of its own, as unfinished training episodes may hold theirs."""
         problem = deepcopy(dict(row))
         if self._spec.startswith(COMMAND):
-            return _as_command(self._arguments, problem, endpoint)
+            return _as_command(self._arguments, map_pictures(Picture.data_url, problem), endpoint)
+        problem = map_pictures(Picture.open, problem)
         if self._workers:
             return _in_worker(self._workers.reserve(stream), problem, endpoint)
         return self._here(problem, endpoint)

@@ -82,7 +82,7 @@ class Environment(ABC):
 
     @abstractmethod
     def reset(self, problem: dict[str, Any], seed: int) -> str | list[Message] | Any:
-        """The first user message, in any form of an observation, or a conversation that ends with it.
+        """The first user message, as an observation is given, or a conversation up to it.
 
         `problem` is a row of the data. A group's episodes get the same `seed`, and must then start
         alike, so draw from `random.Random(seed)`.

@@ -96,6 +96,7 @@ class Evaluator:
                 self._latest[key] = groups
                 if folder is not None:
                     folder.write_rollouts(file, rollout_rows(groups), key)
+                    folder.write_pictures(groups)
         if means := weighted_means(metrics, self.task_weights):
             log.info("The weighted mean of the tasks: %s", self._describe(means))
         rows = [row for label in held_out for row in rollout_rows(self._latest.get(label, []))]

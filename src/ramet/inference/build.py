@@ -20,6 +20,7 @@ from ramet.inference.model_runner import Capture, CudaGraphs, Work
 from ramet.inference.transformers import TransformersEngine
 from ramet.inference.vllm import ColocatedVllmEngine, VllmEngine, import_vllm
 from ramet.models.policy import Policy
+from ramet.models.processor import Processor
 from ramet.models.verify import random_tokens
 from ramet.types import Completion, Example
 
@@ -104,10 +105,16 @@ def open_external(
     return closing(ColocatedVllmEngine(policy, model, limits, detokenize))
 
 
-def sample_probe(engine: Generator, vocabulary: int, temperature: float = 1.0) -> Probe:
-    """A few short samples, through forks and retirements, with their log-probabilities."""
+def sample_probe(
+    engine: Generator, vocabulary: int, temperature: float = 1.0, processor: Processor | None = None
+) -> Probe:
+    """A few short samples, through forks and retirements, with their log-probabilities.
+
+    With a processor, some of them are of a picture.
+    """
     tokens = random_tokens(vocabulary, 40)
     prompts = [tokens[:19]] * 3 + [tokens[19:]] * 2
+    prompts += [processor.trial_prompt(1)[0]] * 2 if processor else []
     for i, prompt in enumerate(prompts):
         engine.add_request(i, prompt, SamplingParams(3 + i % 2, (i,), Distribution(temperature)))
     done: dict[int, Completion] = {}

@@ -5,7 +5,8 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import groupby
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +29,7 @@ from ramet.inference.base import (
 from ramet.inference.sampler import NOT_FINITE
 from ramet.models.loading import checkpoint_weights, read_architecture, read_size
 from ramet.models.policy import Policy
+from ramet.pictures import Picture, find_pictures
 from ramet.types import Completion, Tokens
 
 OLDEST = (0, 32)
@@ -96,8 +98,17 @@ class VllmEngine:
             options["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
             if read_size(model.name, trusted=model.trusted).state_elements:
                 options["enable_prefix_caching"] = False  # A hybrid's needs requests to be split.
-        architecture = read_architecture(model.name, trusted=model.trusted)
-        # It is sent the learner's form: not quantised, and if possible without a tower for images.
+        self._processor = model.processor
+        self._processed = lru_cache(maxsize=16)(self._process)
+        if model.processor:
+            options |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 0}
+            options["mm_processor_kwargs"] = model.vision.processor_args
+        else:
+            options |= {"skip_tokenizer_init": True, "language_model_only": True}
+        architecture = read_architecture(
+            model.name, trusted=model.trusted, whole=bool(model.processor)
+        )
+        # It is sent the learner's form: not quantised, and with a tower only if that has one.
         if architecture.quantization or architecture.has_other_media:
             self._config_folder = TemporaryDirectory()
             architecture.save_config(self._config_folder.name)
@@ -112,8 +123,6 @@ class VllmEngine:
                 tensor_parallel_size=model.tensor_parallel,
                 enforce_eager=not model.compiles,
                 load_format="dummy",
-                skip_tokenizer_init=True,
-                language_model_only=True,
                 generation_config="vllm",  # The model's saved sampling settings do not apply.
                 logprobs_mode="raw_logprobs",
                 max_model_len=-1,  # As long as the model and the cache allow.
@@ -168,6 +177,8 @@ class VllmEngine:
         self._llm.collective_rpc(_reload, args=(weights,))
         self._llm.apply_model(_repack)
         self._llm.reset_prefix_cache()
+        if self._processor:
+            self._engine.reset_encoder_cache()
 
     def sleep(self) -> None:
         """Nothing else needs its GPU."""
@@ -182,8 +193,6 @@ class VllmEngine:
 
     def _admit(self) -> None:
         """Only requests of one temperature run together, since it is applied inside the model."""
-        from vllm.inputs import tokens_input
-
         if self._waiting and not self._running:
             temperature = _logit_temperature(self._waiting[0])
             if temperature != self._temperature:
@@ -191,9 +200,44 @@ class VllmEngine:
                 self._temperature = temperature
         while self._waiting and _logit_temperature(self._waiting[0]) == self._temperature:
             sample = self._waiting.popleft()
-            prompt = tokens_input([*sample.prompt[:-1], *sample.suffix()])
+            prompt = self._input(sample.prompt[:-1] + sample.suffix())
             self._engine.add_request(str(sample.id), prompt, self._translate(sample))
             self._running[str(sample.id)] = sample
+
+    def _input(self, tokens: Tokens) -> Any:
+        """Pictures are processed one by one, so that vLLM takes the very tokens of the prompt."""
+        from vllm.inputs import mm_input, tokens_input
+        from vllm.multimodal.inputs import MultiModalKwargsItems
+
+        if self._processor is None or not (found := find_pictures(tokens)):
+            return tokens_input([*tokens])
+        feature_token, items, ranges = self._processor.feature_token, [], []
+        for token, places in found:
+            alone = self._processed(token.picture)
+            own, [placed] = alone["prompt_token_ids"], alone["mm_placeholders"]["image"]
+            if own.count(feature_token) != token.num_tokens:
+                raise EngineError(
+                    "vLLM makes other tokens of a picture than the model's processor does",
+                    "Choose another rollout.engine.",
+                )
+            ranges.append(
+                replace(placed, offset=placed.offset + places[0] - own.index(feature_token))
+            )
+            items += alone["mm_kwargs"]["image"]
+        return mm_input(
+            [feature_token if token < 0 else token for token in tokens],
+            MultiModalKwargsItems({"image": items}),
+            {"image": [token.picture.digest for token, _ in found]},
+            {"image": ranges},
+        )
+
+    def _process(self, picture: Picture) -> Any:
+        assert self._processor is not None
+        prompt = {
+            "prompt": self._processor.image_token,
+            "multi_modal_data": {"image": picture.open()},
+        }
+        return self._engine.renderer.render_cmpl([prompt])[0]
 
     def _translate(self, sample: Sample) -> Any:
         from vllm.sampling_params import RequestOutputKind

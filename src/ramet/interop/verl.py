@@ -10,15 +10,17 @@ from ramet.config.task import MixedTaskConfig
 from ramet.errors import GradingError, UsageError
 from ramet.execution.forms import RewardForm, RewardInput
 from ramet.execution.user_code import as_float
+from ramet.pictures import pictures_of
 from ramet.tasks.base import Task
 from ramet.tasks.cells import as_structure, cell_at
+from ramet.tasks.parts import has_image_parts
 from ramet.tasks.prompts import build_messages, problem_families
 from ramet.tasks.registry import GRADED, GRADERS, Tasks
-from ramet.types import Problem, Row
+from ramet.types import Message, Problem, Row
 
 _WRITTEN = {
     *("data_source", "prompt", "ability", "reward_model", "messages", "prompt_variants_json"),
-    *("extra_info", "question", "answer", "solution", "category"),
+    *("extra_info", "question", "answer", "solution", "category", "images"),
 }
 """The columns that a row in verl's format has, or that are made from those again."""
 
@@ -92,15 +94,20 @@ def write_verl(path: Path, problems: Sequence[Problem], kinds: Mapping[str, Task
         for model in models:
             truth = model["ground_truth"]
             model["ground_truth"] = truth if isinstance(truth, str) else json.dumps(truth)
+    if not any(row["images"] for row in rows):
+        rows = [{name: cell for name, cell in row.items() if name != "images"} for row in rows]
     pq.write_table(pa.Table.from_pylist(rows), path)
 
 
 def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str, Any]:
     task, row = tasks[problem.kind], problem.row
     families = problem_families(task, problem)
-    variants = {family: build_messages(task, problem, family) for family in families}
-    columns = {name: value for name, value in row.items() if name not in _WRITTEN}
-    prompt, solution = deepcopy(build_messages(task, problem)), task.solution(row)
+    variants = {
+        family: _without_images(build_messages(task, problem, family)) for family in families
+    }
+    columns = {k: v for k, v in row.items() if k not in _WRITTEN and not has_image_parts(v)}
+    messages, solution = build_messages(task, problem), task.solution(row)
+    prompt = deepcopy(_without_images(messages))
     for call in (call for message in prompt for call in message.get("tool_calls", ())):
         # As OpenAI has them. In a column, the arguments of all calls would need one type.
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
@@ -109,6 +116,9 @@ def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str
     return {
         "data_source": source,
         "prompt": prompt,
+        "images": [
+            {"bytes": picture.file_bytes(), "path": None} for picture in pictures_of(messages)
+        ],
         "ability": row.get("ability") or task.traits.ability,
         "reward_model": {"style": "rule", "ground_truth": task.gold(row)},
         "messages": prompt + reply,
@@ -123,6 +133,11 @@ def _to_verl(problem: Problem, tasks: Tasks, split: str, index: int) -> dict[str
             "columns_json": json.dumps(columns, default=str),
         },
     }
+
+
+def _without_images(messages: list[Message]) -> list[Message]:
+    """Their marks stay, as verl has them."""
+    return [{key: value for key, value in m.items() if key != "images"} for m in messages]
 
 
 class VerlForm(RewardForm):

@@ -71,7 +71,7 @@ class ModelSetup:
         asked: Iterable[Problem] | None = None,
     ) -> None:
         """`local_rank` chooses a GPU. `earlier`, `tokens` and the lengths of the training
-        `problems` are for `resolve_device_config`. `asked` is all the problems, if they are known."""
+        `problems` are for `resolve_device_config`. `asked` is all the problems, if known."""
         self._mix, self._training = mix, training
         trusted = config.trust_remote_code
         config, self.info = read_model(config, asked, earlier)
@@ -266,7 +266,8 @@ class ModelSetup:
 
     def probe(self, engine: Generator) -> Probe:
         with explaining_failure(self.info.name):
-            probe = sample_probe(engine, self.info.vocabulary, self.config.rollout.temperature)
+            temperature = self.config.rollout.temperature
+            probe = sample_probe(engine, self.info.vocabulary, temperature, self.info.processor)
         engine.sleep()
         return probe
 

@@ -58,7 +58,7 @@ def read_model(
 
 
 def most_pictured(problems: Sequence[Problem], processor: Processor) -> tuple[list[Problem], int]:
-    """Those with the most pictures and the largest, and the most pixels that the tower reads of one."""
+    """Those with the most and the largest pictures, and the most pixels that the tower gets."""
 
     def area(problem: Problem) -> int:
         return sum(math.prod(picture.size) for picture in problem_pictures(problem))

@@ -36,8 +36,8 @@ def load_teacher(
         return policy
     if name == "ema":
         return runner.sharded(policy.frozen_copy())
-    frozen = vision.model_copy(update={"tower": "frozen"})
-    processor = policy.vision and read_model_info(name, trusted=trusted, vision=frozen).processor
+    frozen = vision.model_copy(update={"tower": "frozen" if policy.vision else "off"})
+    processor = read_model_info(name, trusted=trusted, vision=frozen).processor
     other = build_policy(
         name,
         policy.device,

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from ramet.kernels import attention
 from ramet.kernels.attention import Layer
@@ -69,14 +71,14 @@ def _attend_in_tower(
 ) -> tuple[Tensor, None]:
     """Torch's own attention, in fp32: only then can oneDNN compute it, at twice the speed."""
     with fastest_fp32(), torch.autocast("cpu", enabled=False):
-        states = (x.float() for x in (query, key, value))
-        result, _ = AttentionInterface()["sdpa"](module, *states, mask, **options)
+        states = query.float(), key.float(), value.float()
+        result, _ = sdpa_attention_forward(module, *states, mask, **options)
     return result.to(value.dtype), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
 AttentionInterface.register(TOWER_ON_CPU, _attend_in_tower)
-AttentionMaskInterface.register(TOWER_ON_CPU, AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register(TOWER_ON_CPU, sdpa_mask)
 
 
 def use_onednn_in_tower(model: Any) -> None:

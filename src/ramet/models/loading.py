@@ -438,6 +438,8 @@ def build_policy(
             freeze_tower(model)
         fuse_adapters(model)
         policy = Policy(model)
+        if vision:  # A saved adapter decides for itself.
+            vision.trains_tower = any(weight.requires_grad for weight in tower_weights(model))
         policy.vision = vision
         with reference_kernels(model):
             use_grouped_experts(model)

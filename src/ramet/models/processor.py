@@ -1,8 +1,10 @@
 """A model's own processor, which makes a picture into tokens and into the tower's inputs."""
 
+import math
+import random
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.pictures import Picture, PictureToken
@@ -10,6 +12,18 @@ from ramet.types import Tokens
 
 FILES = ("processor_config.json", "preprocessor_config.json")
 """A model that has a processor has one of these."""
+TRIAL_SIZES = ((140, 28), (28, 112))
+"""Narrow, so that a processor splits them into few tiles."""
+
+
+class Expansion(NamedTuple):
+    """What a processor makes of a picture of some size."""
+
+    text: str
+    num_tokens: int
+    num_features: int
+    """How many of the tokens are the tower's. The others mark its start, its tiles and its end."""
+    num_pixels: int
 
 
 class Processor:
@@ -40,15 +54,18 @@ class Processor:
         first, *rest = text.split(self.image_token)
         if len(rest) != len(pictures):
             raise UsageError(
-                f"The prompt has {len(pictures)} pictures, and the chat template shows {len(rest)}. "
-                "Put pictures in the user's messages."
+                f"The prompt has {len(pictures)} pictures, and the chat template shows "
+                f"{len(rest)}. Put pictures in the user's messages."
             )
         pairs = zip(pictures, rest, strict=True)
-        return first + "".join(self._expansion(p.size)[0] + after for p, after in pairs)
+        return first + "".join(self._expansion(p.size).text + after for p, after in pairs)
 
     def with_pictures(self, tokens: Tokens, pictures: Sequence[Picture]) -> Tokens:
         """The tokens of an `expanded` text, with the pictures' own for each `feature_token`."""
-        own = [PictureToken(picture, self._expansion(picture.size)[1]) for picture in pictures]
+        own = [
+            PictureToken(picture, self._expansion(picture.size).num_features)
+            for picture in pictures
+        ]
         waiting = [token for token in reversed(own) for _ in range(token.num_tokens)]
         if tokens.count(self.feature_token) != len(waiting):
             raise UsageError("The tokenizer does not keep a picture's tokens. Use the model's own.")
@@ -62,21 +79,35 @@ class Processor:
         try:
             return 2 * int(count(image_sizes=[picture.size[::-1]]).num_image_tokens[0]) + 64  # type: ignore[misc]
         except Exception:
-            return len(self._expansion(picture.size)[0])
+            return self.num_tokens(picture)
+
+    def num_tokens(self, picture: Picture) -> int:
+        return self._expansion(picture.size).num_tokens
 
     def num_pixels(self, picture: Picture) -> int:
         """Of all that the tower reads of it, once it has been resized and split."""
-        return self._expansion(picture.size)[2]
+        return self._expansion(picture.size).num_pixels
 
-    def _expand(self, size: tuple[int, int]) -> tuple[str, int, int]:
-        """The text for a picture of this size, how many features it has, and how many pixels."""
+    def trial_prompt(self, num_pictures: int) -> tuple[Tokens, dict[str, Any]]:
+        """With one or two pictures of noise: its tokens, and the stock model's arguments."""
+        from PIL import Image
+
+        rng, sizes = random.Random(0), TRIAL_SIZES[:num_pictures]
+        images = [
+            Image.frombytes("RGB", size, rng.randbytes(3 * math.prod(size))) for size in sizes
+        ]
+        inputs = self.inputs(images, f"a{self.image_token}" * num_pictures + "b c")
+        tokens = tuple(inputs["input_ids"][0].tolist())
+        return self.with_pictures(tokens, [*map(Picture.of, images)]), inputs
+
+    def _expand(self, size: tuple[int, int]) -> Expansion:
         from PIL import Image
 
         inputs = self.inputs([Image.new("RGB", size, "white")], self.image_token)
         tokens = inputs["input_ids"][0].tolist()
         text = self.stock.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         num_values = sum(x.numel() for name, x in inputs.items() if name.endswith("pixel_values"))
-        return text, tokens.count(self.feature_token), num_values // 3
+        return Expansion(text, len(tokens), tokens.count(self.feature_token), num_values // 3)
 
 
 def load_processor(

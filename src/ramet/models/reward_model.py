@@ -74,7 +74,7 @@ class RewardModel:
         tokenizer = self._tokenizer
         if isinstance(prompt, str):
             return tokenizer(prompt + completion, add_special_tokens=False, verbose=False)
-        completion = [*map(_with_text, completion)]
+        prompt, completion = [*map(_with_text, prompt)], [*map(_with_text, completion)]
         if not tokenizer.chat_template:
             return tokenizer(prompt[-1]["content"], completion[-1]["content"], verbose=False)
         text = tokenizer.apply_chat_template(
@@ -101,7 +101,9 @@ class RewardModel:
 
 
 def _with_text(message: Message) -> Message:
-    """A tool's result may be a list, which most templates refuse."""
-    if isinstance(message["content"], str):
+    """A tool's result may be a list, which most templates refuse. Pictures are left out."""
+    if isinstance(content := message["content"], str):
         return message
+    if any(isinstance(part, dict) and part.get("type") == "image" for part in content):
+        return {**message, "content": "".join(part.get("text", "") for part in content)}
     return {**message, "content": json.dumps(message["content"], ensure_ascii=False)}

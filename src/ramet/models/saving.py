@@ -31,6 +31,7 @@ from ramet.models.lora import add_adapter
 from ramet.models.policy import copy_into
 from ramet.models.processor import Processor
 from ramet.models.quantized import take_quantization
+from ramet.models.vision import tower_weights
 from ramet.models.weights import BaseWeights
 from ramet.types import ADAPTER_FILE
 
@@ -132,10 +133,12 @@ def locate_model(model: Any, root: Path) -> str:
     if any(layer.merged or layer.active_adapters != ["default"] for layer in adapted):
         raise UsageError("The model's one active adapter must be named `default`, and unmerged.")
     frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
-    if not (has_adapter or is_quantized) and 0 < len(frozen) < len(list(model.parameters())):
+    is_usual = len(frozen) in (0, len(list(model.parameters()))) or has_frozen_tower(base)
+    if not (has_adapter or is_quantized or is_usual):
         raise UsageError(
-            f"{frozen[0]} is frozen, and ramet trains either all the weights or an adapter. Call "
-            "model.requires_grad_(True), and for an adapter on some layers set lora.targets."
+            f"{frozen[0]} is frozen, and ramet trains all the weights, the language model alone or "
+            "an adapter. Call model.requires_grad_(True), and for an adapter on some layers set "
+            "lora.targets."
         )
     name = Path(base.name_or_path).name or base.config.model_type
     weights = _base_weights(base)
@@ -146,6 +149,12 @@ def locate_model(model: Any, root: Path) -> str:
     if not has_adapter:
         return str(place)
     return _store(root, name, lambda folder: _write_adapter(model, place, folder))
+
+
+def has_frozen_tower(model: Any) -> bool:
+    """Whether all that is outside its language model is frozen, and nothing else is."""
+    frozen = {weight for weight in model.parameters() if not weight.requires_grad}
+    return bool(frozen) and frozen == set(tower_weights(model))
 
 
 def locate_tokenizer(tokenizer: Any, root: Path) -> str:
@@ -185,7 +194,9 @@ def _base_weights(model: Any) -> dict[str, Tensor]:
 
 def _is_unchanged(model: Any, weights: Mapping[str, Tensor]) -> bool:
     try:
-        architecture = read_architecture(model.name_or_path, trusted=False)
+        architecture = read_architecture(
+            model.name_or_path, trusted=False, whole=bool(tower_weights(model))
+        )
         empty, files = architecture.open()
     except (UsageError, OSError):
         return False

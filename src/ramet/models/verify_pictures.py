@@ -1,6 +1,5 @@
 """Finds at load time how a model reads pictures, by comparing with the stock model on two."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,11 +16,8 @@ from ramet.models.packing import padded_packs
 from ramet.models.policy import Policy
 from ramet.models.verify import same_logits
 from ramet.models.vision import Vision, tower_modules
-from ramet.pictures import Picture, find_pictures
+from ramet.pictures import find_pictures
 from ramet.types import Example
-
-SIZES = ((140, 28), (28, 112))
-"""Narrow, so that a processor splits them into few tiles."""
 
 
 @torch.no_grad()
@@ -59,12 +55,7 @@ def enable_pictures(policy: Policy, vision: Vision) -> str | None:
 
 def _stock_pass(policy: Policy, vision: Vision) -> tuple[Example, Tensor]:
     """A prompt with two pictures, and what `Policy.hidden` should make of it."""
-    from PIL import Image
-
-    processor, rng = vision.processor, random.Random(0)
-    images = [Image.frombytes("RGB", size, rng.randbytes(3 * size[0] * size[1])) for size in SIZES]
-    text = f"a{processor.image_token}b{processor.image_token}c d"
-    inputs = processor.inputs(images, text)
+    prompt, inputs = vision.processor.trial_prompt(2)
     token_ids = inputs["input_ids"]
     by_token = {name for name, x in inputs.items() if getattr(x, "shape", 0) == token_ids.shape}
     vision.type_arguments = tuple(sorted(by_token - {"input_ids", "attention_mask"}))
@@ -73,7 +64,6 @@ def _stock_pass(policy: Policy, vision: Vision) -> tuple[Example, Tensor]:
         states = policy.model.base_model(**inputs, use_cache=False).last_hidden_state
     else:
         states = policy.model(**inputs, use_cache=False).logits
-    prompt = processor.with_pictures(tuple(token_ids[0].tolist()), [*map(Picture.of, images)])
     return Example(prompt, (0,)), states[0]
 
 

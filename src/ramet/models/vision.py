@@ -64,7 +64,11 @@ class Vision:
     @classmethod
     def of(cls, processor: Processor | None, config: VisionConfig) -> "Vision | None":
         cache_bytes, trains_tower = int(config.cache_gb * GIGABYTE), config.tower == "trained"
-        return processor and cls(processor, trains_tower=trains_tower, cache_bytes=cache_bytes)
+        return (
+            cls(processor, trains_tower=trains_tower, cache_bytes=cache_bytes)
+            if processor
+            else None
+        )
 
     def __deepcopy__(self, memo: object) -> "Vision":
         return self
@@ -79,7 +83,7 @@ class Vision:
             return self._encode(model, token, keeps=False)
         key = int(token)
         if key not in self._cache:
-            # Without autocast, so that they are the same whether the engine or the learner is first.
+            # Without autocast, so that the engine and the learner would compute the same.
             with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
                 self._cache[key] = self._encode(model, token, keeps=True)
             self._held_bytes += self._cache[key].nbytes

@@ -15,6 +15,7 @@ from ramet.metrics.callbacks import Callback, Event, Pacer
 from ramet.metrics.rollouts import strip_prefix
 from ramet.report.branches import with_sources
 from ramet.report.findings import describe_results
+from ramet.report.pictures import embed_pictures
 from ramet.report.plots import ReportSection, Table, colour, export, to_svg
 from ramet.report.responses import list_problems
 from ramet.report.sections import build_sections
@@ -54,14 +55,18 @@ def write_report(
     alone = None if comparison or len(runs) != 1 else next(iter(runs.values()))
     # A seed's page is written before its study's, so this link cannot wait for its target.
     study = alone and alone.study
+    training, problems = alone and sample_training(alone.folder), list_problems(arms)
+    groups = [group for step in (training.steps if training else ()) for group in step["groups"]]
+    names = [name for each in (*problems, *reversed(groups)) for name in each.get("pictures", ())]
     page = _template().render(
         title=title,
         study=_link(path, study / "report.html") if study else "",
         notices=[f"{name} {text}" for name, run in runs.items() for text in run.notices()],
         sections=[*shown, ReportSection("Runs", tables=[listed])],
         warnings=_warnings(runs),
-        training=alone and sample_training(alone.folder),
-        problems=list_problems(arms),
+        training=training,
+        problems=problems,
+        pictures=embed_pictures(names, [run.folder for run, *_ in arms.values()]),
         arms=list(arms),
         seeds=sorted({seeds[0].folder.path.name for seeds in arms.values() if comparison}),
         nonce=secrets.token_hex(12),

@@ -43,6 +43,7 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
         yield {
             "id": prefix + rows[0]["problem"].removeprefix(prefix),
             "text": questions[rows[0]["prompt"]].strip() or rows[0]["prompt"],
+            **({"pictures": pictures} if (pictures := pictures_in(rows)) else {}),
             "prompt": "" if number else rows[0]["prompt"],
             "gold": "" if (gold := rows[0].get("ground_truth")) is None else str(gold),
             "outcomes": {arm: _outcome(*stages) for arm, stages in by_arm.items()},
@@ -52,6 +53,11 @@ def _of_set(arms: Arms, subset: str) -> Iterator[dict[str, Any]]:
                 for row in rows
             ],
         }
+
+
+def pictures_in(rows: Sequence[Row]) -> list[str]:
+    """Each once, in the order in which they were shown."""
+    return [*dict.fromkeys(name for row in rows for name in row.get("pictures", ()))]
 
 
 def _verdict(row: Row, metric: str) -> str:

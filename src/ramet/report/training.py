@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ramet.metrics.rollouts import split_groups
-from ramet.report.responses import without_middle
+from ramet.report.responses import pictures_in, without_middle
 from ramet.report.written import passages
 from ramet.runs.folder import RunFolder
 from ramet.types import Row
@@ -77,6 +77,7 @@ def _group(rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "problem": rows[0]["problem"],
         "prompt": _shortened(rows[0]["prompt"], LONGEST_PROMPT),
+        **({"pictures": pictures} if (pictures := pictures_in(rows)) else {}),
         "gold": "" if gold is None else _shortened(str(gold), LONGEST_PROMPT),
         "responses": [
             [_rounded(row["reward"]), _rounded(row["advantage"]), row["correct"], *_texts(row)]

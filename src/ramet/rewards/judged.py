@@ -1,17 +1,21 @@
 """The judge as one of a task's rewards: what it is shown of a problem and of a response."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 from ramet.errors import UsageError
 from ramet.interop.verl import gold_of
 from ramet.judge.judge import Judge
 from ramet.judge.questions import Case
+from ramet.pictures import pictures_of
 from ramet.rewards.inputs import GradeRequest
 from ramet.rewards.records import message_text, transcript
 from ramet.tasks.base import Task
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import build_messages
 from ramet.types import Problem, Trajectory, Verdict
+
+log = logging.getLogger(__name__)
 
 
 def start_judging(
@@ -30,6 +34,10 @@ def read_case(judge: Judge, task: Task, problem: Problem, played: Trajectory) ->
         messages = (played.messages or ())[: played.num_prompt_messages]
         if not messages and not task.config.opener():
             messages = tuple(build_messages(task, problem))
+        if pictures_of(messages):
+            log.warning(
+                "The judge is not shown the problems' pictures.", extra={"once": "judge's pictures"}
+            )
         asked = "\n".join(f"[{message['role']}] {message_text(message)}" for message in messages)
         return judge.case(asked, problem.row, gold_of(task, problem.row))
     except (KeyError, ValueError) as error:

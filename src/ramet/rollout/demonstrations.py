@@ -7,6 +7,7 @@ from ramet.config.run import RolloutConfig
 from ramet.data.samples import IMITATED
 from ramet.errors import UsageError
 from ramet.inference.base import SamplingParams
+from ramet.pictures import pictures_of, problem_pictures
 from ramet.rewards.grader import NO_VERDICT
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.agents.environment import EnvironmentAgent
@@ -79,6 +80,8 @@ class Demonstrations:
         renderer = self.renderers[problem.task]
         solution = "" if IMITATED in problem.row else _sft_solution(renderer, problem)
         size = len(f"{problem.row}{solution}".encode(errors="replace"))
+        if processor := renderer.chat.info.processor:
+            size += sum(map(processor.most_tokens, problem_pictures(problem)))
         return size + 4 * MESSAGE_TOKENS > (renderer.chat.info.context or UNLIMITED)
 
     def _agent(self, request: GroupRequest) -> Agent:
@@ -208,7 +211,8 @@ def _recorded(problem: Problem) -> tuple[Problem, list[Message]]:
         if "assistant" not in roles or "user" not in roles[: roles.index("assistant")]:
             raise _not_in_turns(problem, "there is no reply to a user's message")
         opening = tuple(messages[: roles.index("assistant")])
-        problem = replace(problem, messages=opening, form="opened", variants=None)
+        shown = () if pictures_of(opening) else (*problem_pictures(problem),)
+        problem = replace(problem, messages=opening, form="opened", variants=None, pictures=shown)
         return problem, messages[len(opening) :]
     # A whole conversation holds the prompt too.
     target = target if target and target[0]["role"] == "assistant" else target[-1:]

@@ -15,7 +15,7 @@ from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo
 from ramet.models.tool_schema import require_response_parsing, tool_schema
 from ramet.pictures import pictures_of
-from ramet.rollout.chat_format import NEXT_TURN, ChatFormat, choose_frame
+from ramet.rollout.chat_format import NEXT_TURN, NO_PICTURES, ChatFormat, choose_frame
 from ramet.rollout.message_format import MalformedCallError, MessageFormat
 from ramet.tasks.parsing import after_thinking
 from ramet.tasks.prompts import around_question, build_messages, in_family, reply_prefix, with_hint
@@ -190,8 +190,10 @@ class Renderer:
             texts = [message["content"] for message in messages]
             # A token is a byte or more, so most prompts need not be tokenised to be sure.
             most = len(empty.token_ids) + sum(len(text.encode()) + MESSAGE_TOKENS for text in texts)
-            if processor := self.chat.info.processor:
-                most += sum(map(processor.most_tokens, pictures_of(messages)))
+            for picture in pictures_of(messages):
+                if (processor := self.chat.info.processor) is None:
+                    raise UsageError(NO_PICTURES)
+                most += processor.most_tokens(picture)
             if most <= limit and all(m.keys() <= {"role", "content", "images"} for m in messages):
                 continue
             # And of a huge one, the start is enough.

@@ -41,12 +41,12 @@ _SWEEP = "import shutil, sys; sys.stdin.readline(); shutil.rmtree(sys.argv[1], i
 """A program that removes a folder when its parent sends it a line, or dies."""
 
 
-def write_atomic(path: Path, text: str) -> None:
+def write_atomic(path: Path, text: str | bytes) -> None:
     """Only for a name that the format of a run's or a study's folder gives to ramet."""
     partial = path.with_name(_PARTIAL + path.name)
     with _storing(path, partial):
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(text.encode() if isinstance(text, str) else text)
         _sync(partial)
         partial.replace(path)
 

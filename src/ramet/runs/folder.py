@@ -19,9 +19,10 @@ from ramet.config.load import load_config, to_toml
 from ramet.config.run import SCRATCH
 from ramet.errors import UsageError
 from ramet.metrics.rollouts import strip_prefix, with_means, without_evaluation
+from ramet.rewards.records import picture_file, shown_pictures
 from ramet.runs.atomic import append, recover, remove, write_atomic
 from ramet.runs.migrate import as_begun, upgrade_info
-from ramet.types import BASE, WARM, Metrics, Stage
+from ramet.types import BASE, WARM, Group, Metrics, Stage
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +160,19 @@ class RunFolder:
         self, name: str, rows: Iterable[Mapping[str, Any]], subset: str = ""
     ) -> None:
         write_atomic(self._rollouts / subset / f"{name}.jsonl", to_lines(rows))
+
+    def write_pictures(self, groups: Iterable[Group]) -> None:
+        """A small copy of each that their rollouts name."""
+        shown = (p for g in groups for rollout in g.rollouts for p in shown_pictures(g, rollout))
+        for picture in set(shown):
+            if not (path := self.path / picture_file(picture)).exists():
+                write_atomic(path, picture.thumbnail())
+
+    def read_picture(self, name: str) -> bytes:
+        """Nothing, if the folder lacks it."""
+        path = self.path / name
+        is_ours = re.fullmatch(r"pictures/[0-9a-f]+\.webp", name) and not path.is_symlink()
+        return path.read_bytes() if is_ours and path.is_file() else b""
 
     def retract_correctness(self, task: str, kept_sets: Collection[str]) -> None:
         """Takes back all that one task has called right or wrong, and every mean that holds it."""

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import UsageError
+from ramet.pictures import Picture, map_pictures
 from ramet.rewards.functions import Abstention
 from ramet.rewards.records import verdict_row
 from ramet.runs.atomic import append, is_foreign, write_atomic
@@ -160,7 +161,7 @@ def _to_json(rollout: Rollout) -> dict[str, Any]:
     played, saved = rollout.trajectory, verdict_row(rollout)
     return {
         "response": played.response,
-        "messages": played.messages,
+        "messages": map_pictures(Picture.data_url, played.messages),
         "tokens": len(played.completion.token_ids),
         "truncated": played.truncated,
         "abstains": isinstance(rollout.verdict, Abstention),

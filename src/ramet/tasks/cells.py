@@ -5,13 +5,13 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from ramet.errors import suggestion
-from ramet.pictures import IMAGE
+from ramet.pictures import IMAGE, Picture
 from ramet.tasks.parts import given_picture, has_image_parts, join_parts
 from ramet.types import Message, Row
 
@@ -91,23 +91,23 @@ def _as_message(message: dict[str, Any]) -> Message:
     if has_image_parts(content):
         kept |= join_parts(content)
         content = kept.pop("content")
-    elif (pictures := message.get("images")) and isinstance(content, str):
-        kept["images"] = [
-            *map(given_picture, pictures if isinstance(pictures, list) else [pictures])
-        ]
-        content = with_marks(content, len(kept["images"]))
     if role == "tool" or (kept and content is None):
         content = content_text(content)
     if role is None or not isinstance(content, str):
         raise ValueError(f"the message {message!r:.80} should have a `role` and text as `content`")
-    return {"role": role, "content": content, **kept}
+    beside = [] if "images" in kept else message.get("images") or []  # As Ollama has them.
+    pictures = map(given_picture, beside if isinstance(beside, list) else [beside])
+    return showing({"role": role, "content": content, **kept}, [*pictures])
 
 
-def with_marks(text: str, num_pictures: int) -> str:
-    """Pictures that have no mark in the text go before it."""
-    if (num_marks := text.count(IMAGE)) > num_pictures:
-        raise ValueError(f"the text has {IMAGE} {num_marks} times, for {num_pictures} pictures")
-    return IMAGE * (num_pictures - num_marks) + text
+def showing(message: Message, pictures: Sequence[Picture | None]) -> Message:
+    """The message with these pictures. Those that have no mark in its text go before that."""
+    if not pictures:
+        return message
+    if (num_marks := message["content"].count(IMAGE)) > len(pictures):
+        raise ValueError(f"the text has {IMAGE} {num_marks} times, for {len(pictures)} pictures")
+    text = IMAGE * (len(pictures) - num_marks) + message["content"]
+    return {**message, "content": text, "images": [*pictures]}
 
 
 def as_call(call: Any) -> Message:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ramet.pictures import Picture, pictures_of
+from ramet.pictures import pictures_of
 from ramet.tasks.base import Task
-from ramet.tasks.cells import cell_at, cell_text, with_marks
+from ramet.tasks.cells import cell_at, cell_text, showing
 from ramet.types import DEFAULT_FAMILY, Message, Problem, Row
 
 # A LaTeX command with its arguments, or a power, which are passed over; or else a {column}.
@@ -24,7 +24,7 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
     problem, config = in_family(problem, family), task.config
     row = problem.row
     earlier, asked, later = around_question(problem.messages)
-    place = len(earlier)
+    pictures = [*pictures_of(problem.messages[len(earlier) :][:1]), *problem.pictures]
     text: object
     if problem.form == "rendered":
         line = f"\n{strategy}" if strategy else ""
@@ -49,15 +49,7 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
         raise ValueError(f"`system` is {system!r:.60}, and should be text")
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
-    pictures = [*pictures_of(problem.messages[place : place + 1]), *problem.pictures]
-    earlier = [_message_with(m, m.get("images", [])) for m in earlier]
-    return [*earlier, _message_with(_message("user", text + problem.addition), pictures), *later]
-
-
-def _message_with(message: Message, pictures: list[Picture]) -> Message:
-    if not pictures:
-        return message
-    return {**message, "content": with_marks(message["content"], len(pictures)), "images": pictures}
+    return [*earlier, showing(_message("user", text + problem.addition), pictures), *later]
 
 
 def around_question(messages: Sequence[Message]) -> tuple[list[Message], str, list[Message]]:

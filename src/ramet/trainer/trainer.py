@@ -174,6 +174,7 @@ class Trainer:
         metrics |= add_prefix("time", {"step": sum(self._times.values()), **self._times})
         rollouts = list(rollout_rows(groups, update))
         self.folder.write_rollouts(f"train-{step}", rollouts)
+        self.folder.write_pictures(groups)
         self._phase.reached(step, _step_note(metrics, groups))
         self.state.reach(Position(True, step), metrics)
         metrics |= self._notify("on_step_end", metrics, rollouts)

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from pathlib import Path
@@ -26,13 +26,13 @@ from ramet.judge.judge import Judge
 from ramet.launch.process import rank_count
 from ramet.metrics.console import quietly
 from ramet.rewards.judged import read_case
-from ramet.rollout.mix import Mix, open_mix
+from ramet.rollout.mix import Mix, open_mix, open_tasks
 from ramet.runs.folder import RunFolder, run_path, runs_of_study
 from ramet.runs.lineage import check_adapter_base, model_history, run_history, run_of
 from ramet.runs.migrate import as_begun, as_study_began
 from ramet.runs.provenance import code_hashes
 from ramet.tasks.cells import cell_at, no_such_column
-from ramet.tasks.registry import implied_task
+from ramet.tasks.registry import Tasks, implied_task
 from ramet.trainer.correctness import build_referee, try_grader
 from ramet.types import DEFAULT_FAMILY, MAIN_SET, Problem, Trajectory, distinct, group_by
 
@@ -108,6 +108,18 @@ def resolve_config(
             return
     with _resolve(config, actual, training=training) as resolved:  # The data showed another task.
         yield resolved
+
+
+@contextmanager
+def open_data(config: Config) -> Iterator[tuple[dict[str, Tasks], Datasets]]:
+    """Each task's kinds of problem, and the problems. No reward is loaded."""
+    tables = config.task_configs()
+    with ExitStack() as stack:
+        kinds = {name: stack.enter_context(open_tasks(config.for_task(name))) for name in tables}
+        sets, category = config.eval.sets, config.curriculum.category
+        data = load_mix(config.task, kinds, sets, category, History(), training=True)
+        check_category_column(category, data.train)
+        yield kinds, data
 
 
 def _begun_run(config: Config, task: str) -> RunFolder | None:

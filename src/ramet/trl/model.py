@@ -4,11 +4,12 @@ import dataclasses
 import os
 from typing import Any
 
+from ramet.config.run import VisionConfig
 from ramet.deploy.export import load_trained_model
 from ramet.errors import UsageError
-from ramet.models.loading import NO_LORA, base_of, locate, read_architecture
+from ramet.models.loading import NO_LORA, NO_VISION, base_of, locate, read_architecture
 from ramet.models.lora import as_peft_model, default_targets
-from ramet.models.saving import load_into, load_stock_model
+from ramet.models.saving import has_frozen_tower, load_into, load_stock_model
 from ramet.runs.folder import RunFolder
 from ramet.runs.lineage import remember
 from ramet.runs.policies import SavedPolicy, find_policy
@@ -27,13 +28,23 @@ _DESCRIPTIVE = (
 class TrainerModel:
     """A model that is given by name stays a name until a script asks for it."""
 
-    def __init__(self, model: Any, args: GRPOConfig, peft_config: Any, quantization: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        args: GRPOConfig,
+        peft_config: Any,
+        quantization: Any,
+        *,
+        has_pictures: bool,
+    ) -> None:
         if peft_config is not None and type(peft_config).__name__ != "LoraConfig":
             raise UsageError(f"peft_config is a {type(peft_config).__name__}. ramet has only LoRA.")
         self._given: Any = os.fspath(model) if isinstance(model, str | os.PathLike) else model
         self.name: str = self._given if self._is_name() else model.name_or_path
         self._seed, self._trusted = args.seed, trusts_model(args)
         self._peft_config = peft_config
+        self.vision = VisionConfig(tower="trained") if has_pictures else NO_VISION
+        """As in TRL, the tower is trained unless the script has frozen it."""
         self._is_wrapped = False
         """Whether peft has added the adapter here. Otherwise a run adds it, by `_lora`."""
         self._run: RunFolder | None = None
@@ -62,8 +73,9 @@ class TrainerModel:
         if self._is_name():
             self._given = self._load()
         needs_adapter = self._peft_config is not None and not hasattr(self._given, "peft_config")
-        # Of a model that also reads images, a run adapts and saves only the language model.
-        is_left_to_run = self._lora and self._config().get_text_config() is not self._config()
+        # Without pictures, a run may adapt and save only the language model of one that reads them.
+        has_tower = self._config().get_text_config() is not self._config()
+        is_left_to_run = self._lora and has_tower and not self.vision.is_on()
         if needs_adapter and not is_left_to_run and self._run is None:
             self._given = as_peft_model(self._given, self._peft_config, self._seed)
             self._is_wrapped = True
@@ -81,6 +93,9 @@ class TrainerModel:
             model, has_adapter = config.model, config.lora.rank == "auto"
         elif saved := self.saved():
             model = saved.model or self.get()
+        if self.vision.is_on():
+            is_frozen = not self._is_name() and has_frozen_tower(self._given)
+            self._settings["vision.tower"] = "frozen" if is_frozen else "trained"
         return {"model": model} | self._settings | ({} if has_adapter else self._lora)
 
     def take_weights(self, run: RunFolder) -> None:
@@ -98,7 +113,7 @@ class TrainerModel:
         return isinstance(self._given, str)
 
     def _load(self) -> Any:
-        return load_stock_model(self.name, NO_LORA, None, trusted=self._trusted)
+        return load_stock_model(self.name, NO_LORA, None, trusted=self._trusted, vision=self.vision)
 
     def _config(self) -> Any:
         if self._is_name():

@@ -13,6 +13,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ramet import api
+from ramet.config.task import TaskConfig
+from ramet.data.pictures import PictureReader
 from ramet.data.tables import check_table, table_rows
 from ramet.deploy.export import check_destination, export_policy
 from ramet.deploy.hub import Repository, open_repository
@@ -74,9 +76,10 @@ class GRPOTrainer:
         model: A Hub name, a folder, or a model, which has the trained weights after `train`.
         reward_funcs: A function in TRL's form or a reward model, or a list of them.
         args: A `GRPOConfig`, which may be TRL's own.
-        train_dataset: Rows with a `prompt`, which is text or a conversation.
+        train_dataset: Rows with a `prompt`, which is text or a conversation, and any `image` or
+            `images`.
         eval_dataset: The same, or a dict of such sets, for `evaluate` and `eval_strategy`.
-        processing_class: A tokenizer, in place of the model's own.
+        processing_class: A tokenizer or a processor, in place of the model's own.
         reward_processing_classes: For each reward, a reward model's tokenizer or None.
         callbacks: Instances of `ramet.Callback` or of transformers' `TrainerCallback`.
         peft_config: A `peft.LoraConfig`.
@@ -129,15 +132,25 @@ class GRPOTrainer:
         self._repository: Repository | None = None
         self._pushed: SavedPolicy | None = None
         with Display().showing():
-            self._model = TrainerModel(model, config, peft_config, quantization_config)
+            has_pictures = any(
+                map(
+                    PictureReader(Path(), TaskConfig()).has_pictures,
+                    islice(table_rows(self.train_dataset), 1000),
+                )
+            )
+            self._model = TrainerModel(
+                model, config, peft_config, quantization_config, has_pictures=has_pictures
+            )
             self._settings()  # So that a mistake is reported now.
             if names := ", ".join(ignored(config)):
                 log.info("These concern only TRL's machinery, and are ignored: %s.", names)
             for name in missing_loggers(config):
                 log.warning("report_to has %r, which ramet lacks or which is not installed.", name)
         if processing_class is None and self._model.name:
-            info = read_model_info(self._model.name, trusted=trusts_model(config))
-            self.processing_class = info.tokenizer
+            info = read_model_info(
+                self._model.name, trusted=trusts_model(config), vision=self._model.vision
+            )
+            self.processing_class = info.processor.stock if info.processor else info.tokenizer
 
     def __init_subclass__(cls) -> None:
         if name := next(filter(NOT_OVERRIDABLE.fullmatch, vars(cls)), None):

@@ -10,6 +10,7 @@ from statistics import fmean
 
 import pytest
 from helpers.mixes import WEIGHTS, train_mix
+from helpers.pictures import noise, save_vlm
 from helpers.runs import RUN, column
 from helpers.stored import store_run, store_steps
 from helpers.tiny import read_rows, write_rows
@@ -478,3 +479,15 @@ def test_a_gain_is_set_against_the_starting_models_best_temperature(report):
     assert shown == ["step 0", "a: 0.5", "greedy at step 0: 0.75"]
     texts = chart(page, "pass@4 against pass@1, by temperature").locator("text").all_text_contents()
     assert texts[-4:] == ["0", "0.5", "1", "1"]  # The other two lie on the earlier curve's.
+
+
+def test_it_shows_the_pictures_of_problems_and_of_training(train, report):
+    for i in range(15):
+        noise(i, (600, 200)).save(f"{i}.png")
+    write_rows(Path("rows.jsonl"), [{"question": "So?", "image": f"{i}.png"} for i in range(15)])
+    train("--model", save_vlm(Path("vlm").absolute()), "--steps", 1)
+    page = report(RUN, **PHONE)
+    for place in ("#problems", "#groups"):
+        widths = page.locator(f"{place} img").evaluate_all("all => all.map(i => i.naturalWidth)")
+        assert widths == [384] * 3
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["viewport"]["width"]

@@ -4,6 +4,14 @@ function element(tag, className, ...children) {
   return made;
 }
 
+const pictureUrls = JSON.parse(document.querySelector("#pictures")?.textContent ?? "{}");
+function gallery(names) {
+  const shown = name => pictureUrls[name]
+    ? Object.assign(element("img", ""), { src: pictureUrls[name], alt: "A picture that the model was shown" })
+    : element("small", "", `${name} is left out of this page.`);
+  return names ? [element("div", "pictures", ...names.map(shown))] : [];
+}
+
 // The address holds each filter, so that it outlasts a reload and can be sent to someone.
 function keepInAddress(form, apply) {
   const saved = () => new URLSearchParams(location.hash.slice(1));

@@ -5,11 +5,11 @@
   const problems = JSON.parse(data.textContent);
   const searched = problems.map(({ id, text, gold, responses }) => [id, text, gold, ...responses.map(each => each.text)].join("\n").toLowerCase());
   let matches;
-  function article({ id, text, gold, responses }) {
+  function article({ id, text, pictures, gold, responses }) {
     const shown = responses.map(({ arm, step, verdict, text }) =>
       element("div", "", element("small", "", `${form.arm.hidden ? "" : `${arm}: `}step ${step} · `, element("b", verdict, verdict)), element("pre", "", text)));
     const answer = gold ? [element("pre", "gold", element("small", "", "Gold answer: "), gold)] : [];
-    return element("article", "", element("small", "id", id), element("pre", "", text), ...answer, element("div", "responses", ...shown));
+    return element("article", "", element("small", "id", id), ...gallery(pictures), element("pre", "", text), ...answer, element("div", "responses", ...shown));
   }
   function showMore() {
     list.append(...matches.slice(list.children.length, list.children.length + PAGE).map(article));

@@ -65,10 +65,10 @@
   }
 
   function groupBox(responses) {
-    const { step, group: { problem, prompt, gold } } = responses[0];
+    const { step, group: { problem, prompt, pictures, gold } } = responses[0];
     const answer = gold ? [element("pre", "", element("small", "", "Gold answer: "), gold)] : [];
     const heading = element("details", "", element("summary", "", `Step ${step} · ${problem}`), element("pre", "", prompt));
-    return element("div", "group", heading, ...answer, element("div", "responses", ...responses.map(responseBox)));
+    return element("div", "group", heading, ...gallery(pictures), ...answer, element("div", "responses", ...responses.map(responseBox)));
   }
 
   function showMore() {
