@@ -7,8 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from coin import flip
-from datasets import Dataset
-from transformers import BitsAndBytesConfig, TrainerCallback
+from datasets import Dataset, Image
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    TrainerCallback,
+)
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 MICRO_BATCH = 8
@@ -64,6 +69,9 @@ def main(folder: Path, on_step: Callable[[float], None] = lambda seconds: None) 
         load["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
+    if "rows" in job:
+        parts |= with_pictures(job)
+        job["model"], settings["model_init_kwargs"] = parts.pop("model"), None
     if variant == "sft":
         parts["train_dataset"] = Dataset.from_list([*map(as_messages, job["pairs"])])
         trainer = SFTTrainer(job["model"], SFTConfig(**settings), **parts)
@@ -82,6 +90,24 @@ def main(folder: Path, on_step: Callable[[float], None] = lambda seconds: None) 
     assert len(seconds) == len(tokens) == job["steps"]
     timed = {"seconds": seconds, "tokens": tokens, "first_step": starts[0]}
     (folder / "trl.json").write_text(json.dumps(timed))
+
+
+def with_pictures(job: dict) -> dict:
+    """For picture_speed.py. TRL by itself would train the tower."""
+    model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype="float32")
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(job["tower"] == "trained")
+    rows = [
+        {"prompt": [{"role": "user", "content": row["question"]}], "image": row["image"]}
+        for row in job["rows"]
+    ]
+    return {
+        "model": model,
+        "train_dataset": Dataset.from_list(rows).cast_column("image", Image()),
+        "processing_class": AutoProcessor.from_pretrained(
+            job["model"], padding_side="left", **job["processor"]
+        ),
+    }
 
 
 def as_messages(pair: dict[str, str]) -> dict[str, list[dict[str, str]]]:

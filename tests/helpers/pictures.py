@@ -8,6 +8,7 @@ import torch
 import transformers
 from helpers.tiny import BOS, CPU, DELTA_NET, EOS, MIXED, make_tokenizer
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from ramet.config.run import VisionConfig
@@ -60,11 +61,12 @@ def _idefics3(text):
 def _gemma3(text):
     named = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
     tokenizer = _with_tokens([], **named)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # A picture's merge with others.
     images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
-    template = TEMPLATE.replace("PICTURE", "<boi>")
+    template = TEMPLATE.replace("PICTURE", "{{ '\\n' }}<boi>")
     processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=16)
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(t) for name, t in named.items()}
-    settings = {"text_config": text | MIXED, "vision_config": SIGLIP | {"vision_use_head": False}}
+    settings = {"text_config": MIXED | text, "vision_config": SIGLIP | {"vision_use_head": False}}
     return processor, settings | ids | {"mm_tokens_per_image": 16}
 
 
@@ -81,6 +83,7 @@ def _qwen(text, tower=(), rotary=1.0):
     quarter = text["head_dim"] // 8
     rope = {"rope_type": "default", "rope_theta": 10.0, "partial_rotary_factor": rotary}
     rope["mrope_section"] = [2 * quarter, quarter, quarter]
+    rope |= {"mrope_interleaved": True} if tower else {}  # Only vLLM reads this.
     vision = TOWER | {"depth": 2, "num_heads": 2, "patch_size": 4, "window_size": 16}
     vision |= {"out_hidden_size": text["hidden_size"], "fullatt_block_indexes": [1], **dict(tower)}
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(t) for name, t in QWEN_TOKENS.items()}
@@ -125,6 +128,12 @@ def save_vlm(path, family="idefics3", **changes):
         if "mm_input_projection" in name:  # It starts at 0, and would hide the picture.
             weight.data.normal_(std=0.2)
     model.save_pretrained(path)
+    if family == "gemma3":  # As the published files name them.
+        stored = load_file(file := f"{path}/model.safetensors")
+        renamed = {
+            k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in stored.items()
+        }
+        save_file(renamed, file, {"format": "pt"})
     processor.save_pretrained(path)
     return str(path)
 

@@ -13,6 +13,7 @@ from helpers.pictures import noise, save_vlm, stock_inputs, stock_logprobs, stoc
 from helpers.runs import RUN, column, contents
 from helpers.tiny import read_rows, thorough, write_rows
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from ramet.models.vision import Vision, tower_weights
@@ -49,7 +50,8 @@ def agent(problem, endpoint):
         file = io.BytesIO()
         image.save(file, "PNG")
         url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-        messages.append({"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]})
+        part = {"type": "image_url", "image_url": {"url": url}}
+        messages.append({"role": "user", "content": [part]})
         reply = client.chat.completions.create(model="m", messages=messages, max_tokens=3)
         messages.append({"role": "assistant", "content": reply.choices[0].message.content})
     return len(set(messages[-1]["content"])) + random.random()
@@ -150,10 +152,17 @@ def test_two_ranks_learn_what_one_does_from_a_mix_with_text(see, vlm, flags):
 )
 def test_an_episode_shows_pictures_in_one_sequence(see, flags, num_pictures):
     limits = ["--rollout.max-turn-tokens", 3, "--rollout.max-tokens", 20, "--steps", 1]
-    limits += ["--rollout.max-observation-tokens", 10, "--eval.every", 0]
-    Path("my.toml").write_text(
-        'out = "run"\ntask.train = "rows.jsonl"\ntask.workers = 0\nrollout = { prompts = 2, samples = 2 }'
-    )
+    limits += [
+        "--rollout.max-observation-tokens",
+        10,
+        "--eval.every",
+        0,
+        "--rollout.prompts",
+        2,
+        "--rollout.samples",
+        2,
+    ]
+    Path("my.toml").write_text('out = "run"\ntask.train = "rows.jsonl"\ntask.workers = 0')
     see(*flags, *limits)
     assert column("train/logprob_gap")[0] < 1e-4
     assert column("train/grad_norm")[0] > 0
@@ -161,6 +170,12 @@ def test_an_episode_shows_pictures_in_one_sequence(see, flags, num_pictures):
         assert len({*row["pictures"]}) == num_pictures
         assert [name for m in row["messages"] for name in m.get("images", ())] == row["pictures"]
     assert column("train/sequences")[0] in (None, 1)
+
+
+def test_weights_are_saved_under_the_names_that_their_files_had(see):
+    see("--model", model := save_vlm(Path("gemma").absolute(), "gemma3"), "--steps", 0)
+    before, after = (load_file(Path(p, "model.safetensors")) for p in (model, RUN / "model"))
+    assert before.keys() == after.keys()
 
 
 def test_a_text_model_is_refused_and_text_alone_leaves_the_tower_out(see, train, llama, vlm):

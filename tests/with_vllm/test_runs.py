@@ -231,9 +231,8 @@ def test_it_is_given_pictures(train, family):
         noise(i).save(f"{i}.png")
     rows = [{"question": "So?", "answer": 1, "images": [f"{i}.png", "0.png"]} for i in range(15)]
     write_rows(Path("rows.jsonl"), rows)
-    model = save_vlm(
-        Path("vlm").absolute(), family, **TINY | (LINEAR if family == "qwen3_5" else {})
-    )
+    sizes = {"qwen3_5": LINEAR, "gemma3": {"sliding_window": 24}}  # A window holds a whole picture.
+    model = save_vlm(Path("vlm").absolute(), family, **TINY | sizes.get(family, {}))
     precision = "bf16" if family == "qwen3_5" else "fp32"
     more = ["--steps", 3, "--eval.every", 0, "--vision.tower", "trained", "--precision", precision]
     train(*flags(), "--model", model, *more)

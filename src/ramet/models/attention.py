@@ -67,12 +67,17 @@ def _attend(
 
 
 def _attend_in_tower(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Torch's own attention, in fp32: only then can oneDNN compute it, at twice the speed."""
     with fastest_fp32(), torch.autocast("cpu", enabled=False):
         states = query.float(), key.float(), value.float()
-        result, _ = sdpa_attention_forward(module, *states, mask, **options)
+        result, _ = sdpa_attention_forward(module, *states, attention_mask, **options)
     return result.to(value.dtype), None
 
 

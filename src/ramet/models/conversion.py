@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,16 @@ def converted(model: Any, stored: Mapping[str, StoredWeight]) -> dict[str, Store
             return None
         weights[name] = Stacked(list(zip(*columns, strict=True)))
     return weights
+
+
+def keep_stored_names(model: Any, names: Iterable[str]) -> None:
+    """Has the model saved under the names that its files use, as `from_pretrained` would."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
+    converters = [step for step in transforms if isinstance(step, WeightConverter)]
+    for name in names:
+        rename_source_key(name, renamings, converters)
+    model._weight_conversions = [step for step in transforms if step.was_used()]
 
 
 def separate_matrices(model: Any) -> list[str]:

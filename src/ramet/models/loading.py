@@ -28,7 +28,7 @@ from transformers.utils.hub import cached_file, cached_files
 from ramet.config.run import SCRATCH, LoraConfig, VisionConfig
 from ramet.errors import UsageError, first_line
 from ramet.models.attention import use_onednn_in_tower
-from ramet.models.conversion import converted
+from ramet.models.conversion import converted, keep_stored_names
 from ramet.models.experts import use_grouped_experts
 from ramet.models.linear import use_cpu_layers
 from ramet.models.lora import (
@@ -428,6 +428,8 @@ def build_policy(
     if stored is not None:
         for key, buffer in stored_buffers(model).items():
             buffer.copy_(stored[key][...])
+        if architecture.is_whole:  # vLLM knows some towers only by those.
+            keep_stored_names(model, in_files)
     else:
         model = architecture.load(dtype if has_adapter else torch.float32, lora)
         stored = {key: weight.detach() for key, weight in model.named_parameters()}

@@ -56,7 +56,10 @@ def scores(policy, examples, budget=1000):
     ("tower", "fast"), [("frozen", True), ("trained", True), ("trained", False)]
 )
 def test_log_probabilities_and_gradients_are_the_stock_models(path, tower, fast):
-    (policy, tokens), stock = load_vlm(path, tower), stock_vlm(path)
+    (policy, tokens), stock = (
+        load_vlm(path, tower, kernels="onednn" if fast else "blas"),
+        stock_vlm(path),
+    )
     assert policy.fast
     if not fast:
         off_the_fast_path(policy)
