@@ -18,6 +18,7 @@ nav:
       - hacks.md
       - code.md
       - judge.md
+      - pictures.md
       - mixes.md
       - episodes.md
       - agents.md

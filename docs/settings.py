@@ -42,6 +42,7 @@ RECIPES = {
     "countdown_small": ("Countdown with two to four numbers, for the small studies", CPU),
     "guess": ("[Guessing a number in four turns](episodes.md)", CPU),
     "mbpp_small": ("[MBPP's programming problems](results.md#code-on-a-real-model)", CPU),
+    "shapes": ("[Counting shapes in pictures](pictures.md)", CPU),
     "mix": ("[A mix of two tasks](mixes.md), one of them in turns", ONE_CORE),
     "testbed": ("The task `cipher` of the [test bed](results.md#the-test-bed)", ONE_CORE),
     "testbed_model": ("Supervised lessons that make the test bed's model", ONE_CORE),

@@ -118,9 +118,14 @@ def test_it_resumes_exactly_and_exports_a_checkpoint(see, vlm, command, flags):
         stock_logprobs(stock_vlm(p), inputs, (70, 71)) for p in ("last", RUN / "model")
     )
     torch.testing.assert_close(exported, saved, atol=1e-4, rtol=0)
+    noise(0).save("picture.png")
+    exec(Path("last/README.md").read_text().split("```")[1].removeprefix("python"), {})
     assert command("eval", RUN, "--out", "again")[0] == 0
     again = read_rows(Path("again/rollouts/eval-0.jsonl"))
     assert again == read_rows(RUN / "rollouts" / "eval-4.jsonl")
+    branch = ["train", "--branch", RUN / "checkpoints" / "step-2", "--out", "branch"]
+    assert command(*branch)[0] == 0
+    assert contents(Path("branch"))[2] == contents(RUN)[2]
     noise(99).save("3.png")
     assert "contents of task.train have changed" in see(*flags, "--steps", 6, expect=2)[1]
 
@@ -188,6 +193,17 @@ def test_a_text_model_is_refused_and_text_alone_leaves_the_tower_out(see, train,
     )
     see("--task.hidden", "image", "--task.prompt", "{image}", "--task.frame", "plain", "--steps", 1)
     assert json.loads((RUN / "model" / "config.json").read_text())["model_type"] == "llama"
+
+
+def test_the_recipe_runs_and_its_model_is_a_teacher(command, vlm):
+    sizes = ["--task.options.count", 12, "--task.holdout", 3, "--rollout.prompts", 2, "--steps", 1]
+    flags = ["train", "shapes", "--model", vlm, *sizes]
+    assert command(*flags, "--out", "first")[0] == 0
+    assert (
+        command(*flags, "--algorithm.name", "distill", "--teacher.model", "first", "--out", RUN)[0]
+        == 0
+    )
+    assert column("train/logprob_gap")[0] < 1e-4
 
 
 def test_a_run_on_text_needs_no_library_for_pictures(train):

@@ -29,7 +29,8 @@ TASKS = {
     "sdpo_trinity": "choice",
 }
 TEST_BED = {name for name in recipe_names() if name.startswith("testbed")}
-LARGE = sorted(set(recipe_names()) - {"quickstart", "mix", "countdown_small", "guess", *TEST_BED})
+SMALL = {"quickstart", "mix", "countdown_small", "guess", "shapes", *TEST_BED}
+LARGE = sorted(set(recipe_names()) - SMALL)
 
 
 @pytest.fixture

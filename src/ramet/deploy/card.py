@@ -27,6 +27,19 @@ messages = [{{"role": "user", "content": "Your question, worded as in training"}
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 output = model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(folder))
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+PICTURE_EXAMPLE = """\
+from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+
+folder = {name!r}
+processor = AutoProcessor.from_pretrained(folder)
+model = AutoModelForImageTextToText.from_pretrained(folder)
+parts = [{{"type": "image", "path": "picture.png"}}, {{"type": "text", "text": "Your question"}}]
+inputs = processor.apply_chat_template(
+    [{{"role": "user", "content": parts}}],
+    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+)
+output = model.generate(**inputs, generation_config=GenerationConfig.from_pretrained(folder))
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 LEFT_OUT = ("out", "log.", "cluster.address", "judge.base_url", "warmstart.reuse")
 
 
@@ -37,7 +50,11 @@ def model_card(saved: SavedPolicy, name: str, *, is_adapter: bool) -> str:
     shown = relocate(config, {path: Path(path).name for path in paths})
     base = shown.model
     head = [f"library_name: {'peft' if is_adapter else 'transformers'}"]
-    head += ["pipeline_tag: text-generation", f"tags: [ramet, {config.algorithm.name}]"]
+    has_tower = saved.tower() != "off"
+    pipeline, example = (
+        ("image-text-to-text", PICTURE_EXAMPLE) if has_tower else ("text-generation", EXAMPLE)
+    )
+    head += [f"pipeline_tag: {pipeline}", f"tags: [ramet, {config.algorithm.name}]"]
     if base == config.model and not base.startswith(SCRATCH):  # It is a name on the Hub.
         head.append(f"base_model: {json.dumps(base)}")
     when = saved.name if saved.step is None else f"step {saved.step}"
@@ -48,7 +65,7 @@ def model_card(saved: SavedPolicy, name: str, *, is_adapter: bool) -> str:
         f"This is {what} {_inline(base)}. It was trained with {config.algorithm.name} in ramet "
         f"{info['versions']['ramet']}, and is the policy after {when}.",
         "## Use",
-        f"```python\n{EXAMPLE.format(name=name)}\n```",
+        f"```python\n{example.format(name=name)}\n```",
     ]
     if config.tasks:
         parts.append(

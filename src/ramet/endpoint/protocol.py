@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ramet.config.fields import OneOrMore
 from ramet.pictures import pictures_of
 from ramet.tasks.cells import as_messages, thinking_of
+from ramet.tasks.parts import is_image_part
 from ramet.types import Message
 
 IGNORED = (
@@ -20,6 +21,7 @@ IGNORED = (
     *("prompt_cache_key", "prompt_cache_retention"),
 )
 """Parameters that have no bearing on what is sampled."""
+MOST_PICTURES = 256
 NEUTRAL: dict[str, Any] = {
     "n": 1,
     "frequency_penalty": 0,
@@ -52,6 +54,12 @@ class ApiError(Exception):
 
 
 def _messages(value: Any) -> list[Message]:
+    contents = (
+        (m.get("content") for m in value if isinstance(m, dict)) if isinstance(value, list) else ()
+    )
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    if sum(map(is_image_part, parts)) > MOST_PICTURES:
+        raise ValueError(f"they may have at most {MOST_PICTURES} pictures")
     messages = as_messages(value) if isinstance(value, list) else None
     if not messages or all(message["role"] != "user" for message in messages):
         raise ValueError("they should be a list with a message from the user")

@@ -318,7 +318,11 @@ def read_architecture(name: str, *, trusted: bool, whole: bool = False) -> Archi
                 f"{named} is an adapter of the language model alone, so it cannot be given "
                 f"pictures. Start from {name}."
             )
-        if whole or is_adapted_whole or not (type(config) in causal or type(text) in causal):
+        is_causal_class = (
+            type(config) in causal and causal[type(config)] is with_images[type(config)]
+        )
+        has_no_part = type(config) not in causal and type(text) not in causal
+        if whole or has_no_part or (is_adapted_whole and not is_causal_class):
             return replace(plain, auto_class=AutoModelForMultimodalLM)
     if whole:
         raise UsageError(

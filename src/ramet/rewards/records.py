@@ -9,6 +9,8 @@ from ramet.tasks.cells import content_text, thinking_of
 from ramet.types import NEW_SEQUENCE, Group, Message, Rollout, Row, Update
 from ramet.utils.redact import hide_credentials
 
+PICTURES = "pictures"
+
 
 def verdict_row(rollout: Rollout) -> dict[str, Any]:
     """Keys are hidden in what the user's code wrote. A model's text is saved as it is."""
@@ -72,7 +74,7 @@ def shown_pictures(group: Group, rollout: Rollout) -> list[Picture]:
 
 def picture_file(picture: Picture) -> str:
     """Where a run's folder has a small copy of it."""
-    return f"pictures/{picture.digest}.webp"
+    return f"{PICTURES}/{picture.digest}.webp"
 
 
 def message_text(message: Message, shown: Callable[[str], str] = str) -> str:

@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 from ramet.config import Config
 from ramet.config.load import flatten, load_config, stored_values
 from ramet.errors import UsageError
+from ramet.rewards.records import PICTURES
 from ramet.runs.atomic import DEPENDANTS
 from ramet.runs.checkpoint import Checkpoints
 from ramet.runs.folder import RunFolder, check_free, open_run_folder
@@ -32,6 +33,7 @@ FIXED_SETTINGS = (
     "lora.alpha",
     "lora.targets",
     "lora.quantize",
+    "vision.tower",
     "optim.states",
 )
 """They say what a checkpoint's tensors mean."""
@@ -109,6 +111,8 @@ class Branch:
             _link_files(source.best, copy.best)
         for file in (file for pattern in COPIED_FILES for file in source.path.glob(pattern)):
             shutil.copyfile(file, copy.path / file.name)
+        if (source.path / PICTURES).is_dir():
+            _link_files(source.path / PICTURES, copy.path / PICTURES)
         copy.copy_history(source, step)
         copy.write_config(config)
         info = {k: v for k, v in (source.info() or {}).items() if k not in ("format", "stopped_at")}

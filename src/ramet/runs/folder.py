@@ -19,7 +19,7 @@ from ramet.config.load import load_config, to_toml
 from ramet.config.run import SCRATCH
 from ramet.errors import UsageError
 from ramet.metrics.rollouts import strip_prefix, with_means, without_evaluation
-from ramet.rewards.records import picture_file, shown_pictures
+from ramet.rewards.records import PICTURES, picture_file, shown_pictures
 from ramet.runs.atomic import append, recover, remove, write_atomic
 from ramet.runs.migrate import as_begun, upgrade_info
 from ramet.types import BASE, WARM, Group, Metrics, Stage
@@ -171,7 +171,7 @@ class RunFolder:
     def read_picture(self, name: str) -> bytes:
         """Nothing, if the folder lacks it."""
         path = self.path / name
-        is_ours = re.fullmatch(r"pictures/[0-9a-f]+\.webp", name) and not path.is_symlink()
+        is_ours = re.fullmatch(rf"{PICTURES}/[0-9a-f]+\.webp", name) and not path.is_symlink()
         return path.read_bytes() if is_ours and path.is_file() else b""
 
     def retract_correctness(self, task: str, kept_sets: Collection[str]) -> None:

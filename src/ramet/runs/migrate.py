@@ -34,6 +34,7 @@ FORMER_HASHES = "former_hashes"
 FORMER_DEFAULTS: dict[str, Any] = {
     "task.threshold": 0.5,
     "task.strict": False,
+    "task.hidden": ["image", "images"],
     "rollout.truncated": "grade",
     "checkpoint.best_by": "pass@1",
     "optim.lr": 1e-6,

@@ -3,6 +3,7 @@
 import base64
 import binascii
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from ramet.pictures import IMAGE, Picture, is_pillow
@@ -13,6 +14,8 @@ IMAGE_PARTS = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
 _IN_BASE64 = ("iVBORw0KGgo", "/9j/4", "/9j/2", "R0lGOD", "UklGR")
 """How files in PNG, JPEG, GIF and WebP begin."""
+_from_bytes = lru_cache(maxsize=32)(Picture.of)
+"""An agent sends each picture again with every later call."""
 
 
 def is_image_part(part: Any) -> bool:
@@ -48,7 +51,9 @@ def given_picture(value: Any) -> Picture | None:
     source = picture_source(value)
     if source is None or isinstance(source, Picture):
         return source
-    if isinstance(source, bytes) or is_pillow(source):
+    if isinstance(source, bytes):
+        return _from_bytes(source)
+    if is_pillow(source):
         return Picture.of(source)
     raise ValueError(
         f"the picture is {source!r:.60}, and should be Pillow's, bytes or a data: URL. Only a data "

@@ -12,7 +12,7 @@ from helpers.pictures import (
     stock_vlm,
     without_video,  # noqa: F401
 )
-from helpers.tiny import NEVER, make_engine, run_engine
+from helpers.tiny import NEVER, make_engine, run_engine, thorough
 
 from ramet.config.run import LoraConfig
 from ramet.errors import UsageError
@@ -161,3 +161,13 @@ def test_a_model_that_passes_on_more_than_ramet_can_rebuild_is_refused(tmp_path,
     monkeypatch.setattr(Idefics3Model, "inputs_merger", lambda *a, **k: merge(*a, **k) + 1)
     with pytest.raises(UsageError, match="cannot give pictures"):
         load_vlm(path)
+
+
+@pytest.mark.parametrize("family", ["gemma3", thorough("qwen3_vl")])
+def test_compiled_layers_read_pictures(tmp_path, family, compilations):
+    policy, tokens = load_vlm(save_vlm(tmp_path, family))
+    examples = [Example(tokens(QUESTIONS[2]), completion) for completion in COMPLETIONS]
+    wanted = scores(policy, examples)
+    policy.set_compiled(True)
+    torch.testing.assert_close(scores(policy, examples), wanted, atol=1e-4, rtol=0)
+    assert compilations.frame_count
