@@ -67,7 +67,9 @@ def _gemma3(text):
     processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=16)
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(t) for name, t in named.items()}
     settings = {"text_config": MIXED | text, "vision_config": SIGLIP | {"vision_use_head": False}}
-    return processor, settings | ids | {"mm_tokens_per_image": 16}
+    # With a tied head, its scaled embeddings would make it repeat the last token for certain.
+    settings["text_config"] |= {"tie_word_embeddings": False}
+    return processor, settings | ids | {"mm_tokens_per_image": 16, "tie_word_embeddings": False}
 
 
 def _qwen(text, tower=(), rotary=1.0):

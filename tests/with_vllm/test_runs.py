@@ -235,6 +235,9 @@ def test_it_is_given_pictures(train, family):
     model = save_vlm(Path("vlm").absolute(), family, **TINY | sizes.get(family, {}))
     precision = "bf16" if family == "qwen3_5" else "fp32"
     more = ["--steps", 3, "--eval.every", 0, "--vision.tower", "trained", "--precision", precision]
+    if CPU and family == "gemma3":
+        assert "see its later ones" in train(*flags(), "--model", model, *more, expect=2)[1]
+        return
     train(*flags(), "--model", model, *more)
     assert column("train/grad_norm")[0] > 0
     assert max(column("train/logprob_gap")) < GAPS[precision]

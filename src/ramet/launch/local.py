@@ -273,6 +273,12 @@ class ModelSetup:
 
     def check_probe(self, probe: Probe, policy: Policy, runner: MicroBatchRunner) -> None:
         """Refuses an engine whose model is not the policy, as when it has missed a weight."""
+        if policy.both_ways != "never" and policy.device.type == "cpu":  # Rounding can hide this.
+            raise EngineError(
+                f"On a CPU, vLLM does not let a picture's tokens see its later ones, as those of "
+                f"{self.info.name} must",
+                "Choose another rollout.engine.",
+            )
         examples, temperature = [example for example, _ in probe], self.config.rollout.temperature
         expected = runner.logprobs(policy, examples, temperature)
         if mismatch := probe_mismatch(probe, expected, runner.dtype):

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,8 @@ class RunFolder:
 
     def stored_config(self) -> Config:
         """The same before any migration."""
-        return load_config((self.info() or {}).get("settings", self._config))
+        settings = (self.info() or {}).get("settings")
+        return load_config(self._config) if settings is None else _parsed(json.dumps(settings))
 
     def has_begun(self) -> bool:
         """Whether it holds a run that would be resumed, and not started anew."""
@@ -247,6 +249,12 @@ def run_path(config: Config, task: str) -> Path:
     model = Path(config.model).name.replace(SCRATCH, "scratch-")
     parts = [task.rpartition(":")[2], model, config.algorithm.name, *variant, str(config.seed)]
     return Path("runs", "-".join(parts))
+
+
+@lru_cache(maxsize=256)
+def _parsed(settings: str) -> Config:
+    """A report and a study ask for each run's settings many times."""
+    return load_config(json.loads(settings))
 
 
 def check_free(path: Path) -> None:
