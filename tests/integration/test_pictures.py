@@ -177,10 +177,18 @@ def test_an_episode_shows_pictures_in_one_sequence(see, flags, num_pictures):
     assert column("train/sequences")[0] in (None, 1)
 
 
-def test_weights_are_saved_under_the_names_that_their_files_had(see):
-    see("--model", model := save_vlm(Path("gemma").absolute(), "gemma3"), "--steps", 0)
+def test_a_model_is_saved_with_its_weights_names_and_its_processors_settings(see):
+    model = save_vlm(Path("gemma").absolute(), "gemma3")
+    crops = "{do_pan_and_scan = true, pan_and_scan_min_crop_size = 8}"
+    see("--model", model, "--steps", 1, "--vision.processor-args", crops)
     before, after = (load_file(Path(p, "model.safetensors")) for p in (model, RUN / "model"))
     assert before.keys() == after.keys()
+    inputs = stock_inputs(RUN / "model", [("user", [noise(0), "So?"])])
+    assert len(inputs["pixel_values"]) > 1
+    assert column("tokens/prompt")[0] == 3 * inputs["input_ids"].numel()
+    write_rows(Path("rows.jsonl"), [{"question": f"{i}?"} for i in range(9)])
+    see("--model", model, "--steps", 0, "--out", "on-text")
+    assert len(stock_inputs("on-text/model", [("user", [noise(0), "So?"])])["pixel_values"]) == 1
 
 
 def test_a_text_model_is_refused_and_text_alone_leaves_the_tower_out(see, train, llama, vlm):

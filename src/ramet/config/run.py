@@ -224,11 +224,11 @@ class VisionConfig(Section):
 
     tower: Literal["auto", "frozen", "trained", "off"] = "auto"
     """The vision tower, with what joins it to the language model. Under LoRA, trained adapts it.
-    off uses and saves only the language model. auto: frozen if the data has pictures, or if your
+    off gives the model only text. auto: frozen if the data has pictures, or if your
     own environment, tool or agent could show one, and else off."""
     processor_args: dict[str, Plain] = {}
     """Settings of the model's image processor, such as do_image_splitting = false for SmolVLM or
-    max_pixels for Qwen-VL. They decide how many tokens a picture takes."""
+    size for Qwen-VL. They decide how many tokens a picture takes."""
     cache_gb: Annotated[NonNegative, FREE] = 1.0
     """Main memory for the features of the latest pictures, which are then not encoded again."""
 

@@ -54,7 +54,12 @@ def check_shown(
 ) -> None:
     """`is_worded` is whether ramet words the prompt. If not, other text is for the reward."""
     hidden = [plain_name(name) for name in task.config.hidden]
-    lost = [mark[1] for mark in _MEDIA_MARK.finditer(prompt) if not pictures or mark[1] != "image"]
+    marks = [*_MEDIA_MARK.finditer(prompt)]
+    lost = [mark[1] for mark in marks if not pictures or mark[1] != "image"]
+    # A numbered mark, as in MMMU, refers to a picture and is not its place.
+    numbers = [int("".join(re.findall(r"\d", mark[0])[:9]) or 0) for mark in marks]
+    if pictures and max(numbers.count(0), *numbers, 0) > len(pictures):
+        raise ValueError(f"the prompt has marks for more pictures than the row's {len(pictures)}")
     media = (name for name in row if _kind(name) == "media" and _is_filled(row, name))
     lost += [name for name in media if {*_texts(row[name])} != {IMAGE}]  # Those are its pictures.
     if name := next((name for name in lost if plain_name(name) not in hidden), None):

@@ -1,9 +1,11 @@
 """Finds a row's pictures, checks each once, and leaves in the row only where it can be read."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,26 +16,38 @@ from ramet.config.limits import BadRow
 from ramet.config.task import TaskConfig
 from ramet.data.columns import plain_name
 from ramet.data.readers import Rows
+from ramet.data.sources import DataFile
 from ramet.errors import first_line
-from ramet.pictures import IMAGE, MAX_BYTES, Picture, Spooled, is_pillow
+from ramet.pictures import IMAGE, MAX_BYTES, MAX_PIXELS, Picture, Spooled, is_pillow
 from ramet.tasks.cells import as_structure, showing
-from ramet.tasks.parts import has_image_parts, is_image_part, picture_source
+from ramet.tasks.parts import has_image_parts, is_image_part, is_shown_result, picture_source
 from ramet.types import Message, Problem, Row
 
 Read = Callable[[Any], Any]
 """What becomes of one picture, in any of its forms."""
 COLUMNS = ("image", "images")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 FETCH_SECONDS = 30
 THREADS = min(os.cpu_count() or 1, 16)
+IN_METADATA = ("file_name", "file_names")
+"""The columns of a file metadata.jsonl or metadata.csv, in an image folder of `datasets`."""
+_pillow_lock = threading.Lock()
 
 
 class PictureReader:
-    """For the rows of one file. `folder` is where its paths start."""
+    """For the rows of one file, or by default for rows in memory."""
 
-    def __init__(self, folder: Path, config: TaskConfig) -> None:
-        self._folder, self._fetches = folder.absolute(), config.fetch_urls
+    def __init__(self, config: TaskConfig, part: DataFile | None = None) -> None:
+        self._folder, self._fetches = (
+            (part.folder if part else Path()).absolute(),
+            config.fetch_urls,
+        )
+        is_metadata = bool(part and part.path and part.path.stem == "metadata")
+        self._hidden = set(map(plain_name, config.hidden))
+        self._in_spool: dict[str, Picture] = {}
         named = [plain_name(config.columns[name]) for name in COLUMNS if name in config.columns]
-        self._columns = set(named or COLUMNS) - set(map(plain_name, config.hidden))
+        self._columns = set(named or (COLUMNS + IN_METADATA * is_metadata)) - self._hidden
         self._is_column = lru_cache(maxsize=None)(lambda name: plain_name(name) in self._columns)
         self._located = lru_cache(maxsize=4096)(self._locate)
 
@@ -57,6 +71,24 @@ class PictureReader:
         if any(other != listed[0] for other in listed):
             raise ValueError("`image` and `images` differ. Put one of them in task.hidden")
         return listed[0] if listed else []
+
+    def unread_column(self, row: Row, prompt: str) -> str | None:
+        """One that, whatever its name, holds a picture or names a file of one that is there."""
+        for name, cell in row.items():
+            first = cell[0] if isinstance(cell, list) and cell else cell
+            if isinstance(first, str):
+                is_named = first[-5:].lower().endswith(SUFFIXES) and first != row.get("answer")
+                is_picture = (
+                    is_named and first not in prompt and os.path.isfile(self._folder / first)
+                )
+            else:
+                first = first.get("bytes") if isinstance(first, dict) else first
+                is_picture = (
+                    first.startswith(STARTS) if isinstance(first, bytes) else is_pillow(first)
+                )
+            if is_picture and plain_name(name) not in self._hidden:
+                return name
+        return None
 
     def for_output(self, row: Row, folder: Path) -> Row:
         """A stored row, such that a file in this other folder can hold it and find its pictures."""
@@ -86,9 +118,13 @@ class PictureReader:
                 if self._is_column(name):
                     changed[name] = _cell(as_structure(cell), read)
                 elif messages := _conversation(cell):
-                    changed[name] = [_message(message, read) for message in messages]
+                    dropped = {"images": None} if "images" in self._hidden else {}
+                    changed[name] = [_message({**m, **dropped}, read) for m in messages]
             except ValueError as error:
-                return BadRow(f"in `{name}`, {error}")
+                fix = ". If the model is not to see it, put it in task.hidden" * self._is_column(
+                    name
+                )
+                return BadRow(f"in `{name}`, {error}{fix}")
         return {**row, **changed} if changed else row
 
     def _picture(self, value: Any) -> Picture | None:
@@ -98,12 +134,25 @@ class PictureReader:
         if isinstance(source, str | os.PathLike):
             return self._located(os.fspath(source))
         if isinstance(source, bytes) or is_pillow(source):
-            return _spooled(source)
+            return self._spooled(source)
         raise ValueError(f"{source!r:.60} is no picture. Give a path, bytes or Pillow's image")
+
+    def _spooled(self, source: Any) -> Picture:
+        if is_pillow(source):
+            with (
+                _pillow_lock
+            ):  # Rows may share an image, which two threads must not decode at once.
+                source = _unread_file(source) or _loaded(source)
+        picture = Picture.of(source)
+        if picture.digest not in self._in_spool:
+            self._in_spool[picture.digest] = replace(
+                picture, source=Spooled.of(picture.file_bytes())
+            )
+        return self._in_spool[picture.digest]
 
     def _locate(self, location: str) -> Picture:
         if location.lower().startswith(("http://", "https://")):
-            return _spooled(self._fetch(location))
+            return self._spooled(self._fetch(location))
         path = self._folder / os.path.expanduser(location.removeprefix("file://"))
         return Picture.of(path if os.path.exists(path) else Path(str(path).replace("\\", "/")))
 
@@ -129,24 +178,31 @@ def _message(message: Message, read: Read) -> Message:
 
     if message.get("images"):
         message = {**message, "images": _cell(message["images"], read)}
-    parts = message.get("content")
-    return {**message, "content": [*map(with_read, parts)]} if isinstance(parts, list) else message
+    if not (parts := _parts(message)):
+        return message
+    return {**message, "content" if "content" in message else "value": [*map(with_read, parts)]}
 
 
-def _spooled(source: Any) -> Picture:
-    picture = Picture.of(_unread_file(source) or source)
-    is_held = isinstance(picture.source, bytes)
-    return replace(picture, source=Spooled.of(picture.file_bytes())) if is_held else picture
+def _parts(message: Message) -> list[Any]:
+    """Its content, if that is parts with a picture among them."""
+    content = message.get("content", message.get("value"))
+    shows = is_shown_result if message.get("role") == "tool" else has_image_parts
+    return content if isinstance(content, list) and shows(content) else []
 
 
 def _unread_file(source: Any) -> bytes | None:
     """The file of an image that Pillow has only opened. It would keep its pixels once read."""
     is_unread = getattr(source, "tile", None) and getattr(source, "n_frames", 1) == 1
-    return (
-        Path(source.filename).read_bytes()
-        if is_unread and os.path.isfile(source.filename)
-        else None
-    )
+    is_on_disk = is_unread and os.path.isfile(source.filename)
+    return Path(source.filename).read_bytes() if is_on_disk else None
+
+
+def _loaded(image: Any) -> Any:
+    """One that is too large or damaged is left as it is, for `Picture.of` to refuse."""
+    with suppress(Exception):
+        if image.width * image.height <= MAX_PIXELS:
+            image.load()
+    return image
 
 
 def _conversation(cell: Any) -> list[Message] | None:
@@ -155,8 +211,8 @@ def _conversation(cell: Any) -> list[Message] | None:
         cell = as_structure(cell) if cell[:1] == "[" and "image" in cell else None
     if not (isinstance(cell, list) and cell and all(isinstance(m, Mapping) for m in cell)):
         return None
-    shows = any(m.get("images") or has_image_parts(m.get("content")) for m in cell)
-    return cell if shows and "role" in cell[0] else None
+    shows = any(m.get("images") or _parts(m) for m in cell)
+    return cell if shows and {"role", "from"} & cell[0].keys() else None
 
 
 def with_pictures(problem: Problem, pictures: list[Picture]) -> Problem:

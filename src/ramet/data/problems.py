@@ -93,9 +93,12 @@ class Reader:
         digest, bad = hashlib.sha256(), []
         by_content: dict[bytes, Problem | None] = {}
         by_identity: dict[int, tuple[Row, bytes, Problem | None]] = {}
-        self._pictures = PictureReader(part.folder, self._tasks.config)
+        self._pictures = PictureReader(self._tasks.config, part)
+        has_use = (
+            not self._responses or self._tasks.config.reward
+        )  # No built-in grader looks at one.
         stored = part.rows(known_names(self._named))
-        rows, ahead = tee(stored if self._responses else self._pictures.rows(stored))
+        rows, ahead = tee(self._pictures.rows(stored) if has_use else stored)
         null = _null_columns(ahead)
         del ahead  # Or every row would be kept for it.
         for number, (place, raw) in enumerate(rows, 1):
@@ -199,6 +202,11 @@ class Reader:
         if strict:
             is_worded = "question" in task.traits.columns and not (verl or task.config.opener())
             check_shown(task, mapped, prompt, problem_pictures(problem), is_worded=is_worded)
+            if unread := self._pictures.unread_column(raw, prompt):
+                raise ValueError(
+                    f"the model would not see the picture in `{unread}`. Show it with "
+                    f"--task.columns.image {unread}, or put that name in task.hidden"
+                )
         return problem
 
     def _category_of(self, part: DataFile, task: Task, row: Row) -> str | None:

@@ -11,6 +11,7 @@ from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
+from zipfile import ZipFile
 
 from ramet.config.limits import BadRow
 from ramet.data.columns import QUESTION_NAMES, plain_name
@@ -32,6 +33,7 @@ Records = Sequence[tuple[int, list[str]]]
 """The cells of each row of a table that is not blank, with its line number."""
 SEPARATORS = ",;\t|"
 QUOTE = "put quotes around a cell that holds the separator"
+INSIDE_WORKBOOK = "a picture inside a workbook is not read. Save it as a file, and give its path"
 HEADER_SEARCH = 30
 """How many rows from the top the header may be."""
 
@@ -63,7 +65,7 @@ def read_rows(path: Path, encoding: str, known: Collection[str]) -> Rows:
             batches = file.iter_batches(
                 BINARY_BATCH_ROWS if has_bytes(file.schema_arrow) else BATCH_ROWS
             )
-            yield from number_rows(arrow_rows(batches, lambda b, _, new: b.take(new).to_pylist()))
+            yield from number_rows(arrow_rows(batches, _parquet_rows))
         elif suffix == ".xlsx":
             yield from _workbook(path, data, known)
         elif data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xfd7zXZ", b"\xd0\xcf\x11\xe0")):
@@ -79,6 +81,23 @@ def read_rows(path: Path, encoding: str, known: Collection[str]) -> Rows:
         raise UsageError(f"{path} cannot be read: {error.strerror or error}.") from None
     except pa.ArrowException as error:
         raise UsageError(f"{path} is not a whole parquet file ({first_line(error)}).") from None
+
+
+def _parquet_rows(batch: Any, _: int, wanted: list[int]) -> list[Row]:
+    """`datasets` stores as JSON a value whose type varies, such as the content of messages."""
+    import pyarrow as pa
+
+    def parsed(value: Any, kind: Any) -> Any:
+        if value is None or "arrow.json" not in str(kind):
+            return value
+        if pa.types.is_struct(kind):
+            return {field.name: parsed(value[field.name], field.type) for field in kind}
+        is_list = isinstance(value, list)
+        return [parsed(item, kind.value_type) for item in value] if is_list else json.loads(value)
+
+    rows: list[Row] = batch.take(wanted).to_pylist()
+    kind = pa.struct(batch.schema)
+    return [parsed(row, kind) for row in rows] if "arrow.json" in str(kind) else rows
 
 
 def has_bytes(schema: Any) -> bool:
@@ -209,8 +228,14 @@ def _workbook(path: Path, data: bytes, known: Collection[str]) -> Rows:
     headed = [title for title in sheets if _best_header(sheets[title], known)[0]] or [*sheets]
     if len(headed) > 1:
         raise UsageError(f"{path} has several sheets ({', '.join(headed)}). Save each as a file.")
+    has_pictures = any(
+        name.startswith("xl/media/") for name in ZipFile(io.BytesIO(data)).namelist()
+    )
     for title in headed:
-        yield from _table(path, sheets[title], known)
+        for place, row in _table(path, sheets[title], known):
+            cells = (cell for name, cell in row.items() if plain_name(name) in ("image", "images"))
+            is_lost = has_pictures and any(cell in ("", "#VALUE!") for cell in cells)
+            yield place, BadRow(INSIDE_WORKBOOK) if is_lost else row
 
 
 def _csv(path: Path, text: str, known: Collection[str]) -> Rows:

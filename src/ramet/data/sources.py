@@ -35,11 +35,13 @@ class DataFile:
     rows: Callable[[Collection[str]], Rows]
     path: Path | None = None
     subfolder: str | None = None
+    root: Path = Path()
+    """The folder of a data set that is on this machine."""
 
     @property
     def folder(self) -> Path:
         """Where the paths in its rows start."""
-        return self.path.parent if self.path else Path()
+        return self.path.parent if self.path else self.root
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +162,11 @@ def _data_set(name: str, subset: str, default_subset: str | None, split: str, fl
         ) from error
 
     tables = loaded if isinstance(loaded, dict) else {"train": loaded}
-    splits = {str(key): [_table_part(f"{name} ({key})", str(key), t)] for key, t in tables.items()}
+    root = Path(name) if Path(name).is_dir() else Path()
+    splits = {
+        str(key): [replace(_table_part(f"{name} ({key})", str(key), table), root=root)]
+        for key, table in tables.items()
+    }
     return _choose_splits(name, splits, split)
 
 

@@ -24,17 +24,26 @@ def table_rows(table: Any) -> Iterator[Row]:
         has_files = has_bytes(table.features.arrow_schema)
         chunks = table.with_format("arrow").iter(BINARY_BATCH_ROWS if has_files else BATCH_ROWS)
         batches = (chunk.combine_chunks().to_batches()[0] for chunk in chunks)
-        if (
-            has_files and table.format["type"] != "custom"
-        ):  # Pictures then stay in their files' form.
-            return arrow_rows(batches, lambda batch, _, new: batch.take(new).to_pylist())
         listed = table if table.format["type"] == "custom" else table.with_format(None)
+        if has_files and listed is not table:
+            _stop_decoding(listed.info.features)
         return arrow_rows(batches, lambda _, at, new: listed.select([at + i for i in new]))
     if hasattr(table, "notna"):
         table = table.astype(object).where(table.notna(), None).to_dict("records")
     elif hasattr(table, "to_arrow"):
         table = table.to_arrow()
     return map(_row, table.to_pylist() if hasattr(table, "to_pylist") else table)
+
+
+def _stop_decoding(feature: Any) -> None:
+    """Has a `Dataset` give its pictures as their files, which are smaller than their pixels."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif isinstance(feature, Mapping):
+        for inner in feature.values():
+            _stop_decoding(inner)
+    elif hasattr(feature, "feature"):
+        _stop_decoding(feature.feature)
 
 
 def _row(row: Any) -> Row:

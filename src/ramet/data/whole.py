@@ -51,7 +51,7 @@ class WholeData:
             log.info(f"{source.test[0].where} is a split to evaluate on, and is not sampled.")
 
         def recorded(part: DataFile, known: Collection[str]) -> Rows:
-            number, pictures = 0, PictureReader(part.folder, config)
+            number, pictures = 0, PictureReader(config, part)
             for place, stored in part.rows(known):
                 row = _without_added_columns(stored, f"{part.where}, {place}")
                 is_taken = not tables or is_for_task(tables, name, row)

@@ -14,7 +14,7 @@ from ramet.environments.built_in import TOOLS
 from ramet.errors import UsageError, first_line
 from ramet.execution.awaiting import asyncio_advice, awaited
 from ramet.pictures import Picture
-from ramet.tasks.parts import has_image_parts, whole_parts
+from ramet.tasks.parts import is_shown_result, json_with_pictures, whole_parts
 from ramet.utils.redact import hide_credentials
 
 log = logging.getLogger(__name__)
@@ -53,13 +53,15 @@ def call_tool(tools: Mapping[str, Callable[..., Any]], call: ToolCall | str) -> 
         return ToolResult(call.name, text, failed=True)
     try:
         result = awaited(tools[call.name](**call.arguments))
-        if has_image_parts(result):
+        if is_shown_result(result):
             message = whole_parts(result)
             return ToolResult(call.name, message["content"], pictures=(*message["images"],))
         if not isinstance(result, dict | list):
             return ToolResult(call.name, str(result))
-        text = json.dumps(result, ensure_ascii=False, default=str)
-        return ToolResult(call.name, json.loads(text) if isinstance(result, list) else text)
+        message = json_with_pictures(result)
+        if isinstance(result, list) and not message["images"]:
+            return ToolResult(call.name, json.loads(message["content"]))
+        return ToolResult(call.name, message["content"], pictures=(*message["images"],))
     except (Exception, SystemExit) as error:
         return _failure(tools[call.name], call, error)
 

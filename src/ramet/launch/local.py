@@ -106,6 +106,7 @@ class ModelSetup:
         if self.info.processor:
             largest, pixels = most_pictured(problems, self.info.processor)
             longest += largest
+        self._has_pictures = pixels > 0
         prompt = max((len(self.prompt(problem).token_ids) for problem in longest), default=0)
         self._resolve: Callable[[Config], DeviceConfig] = lambda placed: resolve_device_config(
             placed,
@@ -205,7 +206,7 @@ class ModelSetup:
         config, fitted = self.config, self.device_config
         log.info("Loading %s on %s, in %s.", config.model, fitted.name, fitted.precision)
         use_device(fitted.device)
-        return build_policy(
+        policy = build_policy(
             config.model,
             fitted.device,
             config.lora,
@@ -215,6 +216,9 @@ class ModelSetup:
             dtype=fitted.dtype,
             vision=Vision.of(self.info.processor, config.vision),
         )
+        if policy.vision and policy.vision.refusal and self._has_pictures:
+            raise UsageError(policy.vision.refusal)
+        return policy
 
     def load_for_generation(self, checkpoint: Path | None = None) -> Policy:
         """The policy in the compute type alone, with a checkpoint's weights if one is given."""

@@ -9,8 +9,9 @@ from ramet.config import Config
 from ramet.config.task import TaskConfig
 from ramet.errors import UsageError
 from ramet.models.loading import ModelInfo, read_model_info
-from ramet.models.processor import Processor
-from ramet.pictures import problem_pictures
+from ramet.models.processor import Processor, naming_problem
+from ramet.pictures import map_pictures, problem_pictures
+from ramet.rollout.demonstrations import COLUMN, COMPLETION_NAMES
 from ramet.types import Problem, distinct
 
 TOWER = "vision.tower"
@@ -35,7 +36,7 @@ def read_model(
     tower = config.vision.tower
     if tower == "auto" and "steps" in (earlier or {}):
         tower = (earlier or {}).get(TOWER, "off")
-    pictured = next(filter(problem_pictures, problems or ()), None)
+    pictured = next(filter(_has_pictures, problems or ()), None)
     if pictured and tower == "off":
         raise UsageError(
             f"{pictured.id} has a picture, and {TOWER} is off, or was when the model was trained. "
@@ -68,8 +69,18 @@ def most_pictured(problems: Sequence[Problem], processor: Processor) -> tuple[li
         *nlargest(2, each, key=lambda p: len(problem_pictures(p))),
         *nlargest(4, each, key=area),
     ]
-    pixels = (sum(map(processor.num_pixels, problem_pictures(problem))) for problem in found)
-    return found, max(pixels, default=0)
+    pixels = 0
+    for problem in found:
+        with naming_problem(problem):
+            pixels = max(pixels, sum(map(processor.num_pixels, problem_pictures(problem))))
+    return found, pixels
+
+
+def _has_pictures(problem: Problem) -> bool:
+    """In its prompt, or in the messages that sft would imitate."""
+    imitated = [problem.row.get(name) for name in (COLUMN, *COMPLETION_NAMES)]
+    listed = [cell for cell in imitated if isinstance(cell, list)]
+    return bool(problem_pictures(problem)) or map_pictures(str, listed) is not listed
 
 
 def _may_show_pictures(task: TaskConfig) -> bool:

@@ -77,6 +77,8 @@ def _attend_in_tower(
     """Torch's own attention, in fp32: only then can oneDNN compute it, at twice the speed."""
     with fastest_fp32(), torch.autocast("cpu", enabled=False):
         states = query.float(), key.float(), value.float()
+        if attention_mask is not None and attention_mask.is_floating_point():
+            attention_mask = attention_mask.float()
         result, _ = sdpa_attention_forward(module, *states, attention_mask, **options)
     return result.to(value.dtype), None
 

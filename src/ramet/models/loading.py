@@ -246,13 +246,14 @@ def read_model_info(
     )
     if not vision.is_on():
         return info
-    owners = [owner for owner in (source, name, base) if any(_has_file(owner, f) for f in FILES)]
+    owners = [owner for owner in (source, name, base) if processor_files(owner)]
     if not owners:
         raise UsageError(f"{name} has no processor for pictures. Save that beside the model.")
     options = {"config": architecture.config, "arguments": vision.processor_args}
     processor = read_pretrained(load_processor, owners[0], trusted=trusted, **options)
     if owners[0] == source or not tokenizer.chat_template:  # Its template may alone show pictures.
         tokenizer.chat_template = processor.stock.chat_template or tokenizer.chat_template
+    tokenizer.init_kwargs |= processor.arguments  # A saved processor has some from its tokenizer.
     return replace(info, processor=processor)
 
 
@@ -338,6 +339,10 @@ def read_architecture(name: str, *, trusted: bool, whole: bool = False) -> Archi
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
     text.architectures = [causal[type(text)].__name__]
     return replace(plain, config=text, wrapper=config)
+
+
+def processor_files(name: str) -> list[str]:
+    return [cached_file(name, file) or "" for file in FILES if _has_file(name, file)]
 
 
 def _adapts_whole(adapter: str) -> bool:

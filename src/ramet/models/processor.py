@@ -2,13 +2,14 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.pictures import Picture, PictureToken
-from ramet.types import Tokens
+from ramet.types import Problem, Tokens
 
 FILES = ("processor_config.json", "preprocessor_config.json")
 """A model that has a processor has one of these."""
@@ -29,8 +30,8 @@ class Expansion(NamedTuple):
 class Processor:
     """The tokens of a picture depend only on its size, so a prompt is made without its pixels."""
 
-    def __init__(self, stock: Any, feature_token: int) -> None:
-        self.stock = stock
+    def __init__(self, stock: Any, feature_token: int, arguments: Mapping[str, Any]) -> None:
+        self.stock, self.arguments = stock, dict(arguments)
         self.image_token = str(stock.image_token)
         """What a chat template writes for a picture."""
         self.feature_token = feature_token
@@ -110,12 +111,24 @@ class Processor:
         return Expansion(text, len(tokens), tokens.count(self.feature_token), num_values // 3)
 
 
+@contextmanager
+def naming_problem(problem: Problem) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{problem.id}: {error}") from error
+
+
 def load_processor(
     name: str, config: Any, arguments: Mapping[str, Any], *, trusted: bool
 ) -> Processor:
     """`arguments` become the processor's own settings, so that it is saved with them."""
     from transformers import AutoProcessor
 
+    given, arguments = arguments, {key: value for key, value in arguments.items() if "." not in key}
+    for key in given.keys() - arguments.keys():  # As from the flag for size.longest_edge.
+        table, _, entry = key.partition(".")
+        arguments[table] = {**arguments.get(table, {}), entry: given[key]}
     load: Any = AutoProcessor.from_pretrained
     try:
         stock = load(name, trust_remote_code=trusted, **arguments)
@@ -134,4 +147,4 @@ def load_processor(
             f"vision.processor_args has {unknown!r}, which is no setting of the model's processor."
             f"{suggestion(unknown, known)} Correct it or remove it."
         )
-    return Processor(stock, feature_token)
+    return Processor(stock, feature_token, arguments)

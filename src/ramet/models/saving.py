@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from ramet.models.loading import (
     freeze_tower,
     match_stored,
     no_progress_bars,
+    processor_files,
     read_architecture,
 )
 from ramet.models.lora import add_adapter
@@ -55,6 +57,10 @@ def save_model(
     """
     if processor:  # First, since the tokenizer's files and template then replace its own.
         processor.stock.save_pretrained(path)
+    elif tower_weights(model):  # It was given no pictures, and can still read them.
+        path.mkdir(parents=True, exist_ok=True)
+        for file in processor_files(model.name_or_path):
+            shutil.copyfile(file, path / Path(file).name)
     exact = frozen.read_all() if frozen else {}
     generation: Any = GenerationConfig
     model.generation_config = generation(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ramet.errors import UsageError, first_line
+from ramet.errors import first_line
 from ramet.models.attention import IMPLEMENTATION, BothWays, set_attention
 from ramet.models.mixers import reference_kernels
 from ramet.models.packing import padded_packs
@@ -22,7 +22,7 @@ from ramet.types import Example
 
 @torch.no_grad()
 def enable_pictures(policy: Policy, vision: Vision) -> str | None:
-    """Returns why it has turned the fast path off, if it has. A model that fails is refused."""
+    """Returns why it has turned the fast path off, if it has. If all fails, it refuses pictures."""
     model = policy.model
     implementation = model.config.get_text_config()._attn_implementation
     try:
@@ -39,10 +39,12 @@ def enable_pictures(policy: Policy, vision: Vision) -> str | None:
             if not same_logits(policy.hidden(pack.inputs), expected):
                 raise ArithmeticError("the results differ from the stock model's")
     except Exception as error:  # An unknown architecture can fail in any way.
-        raise UsageError(
+        vision.refusal = (
             f"ramet cannot give pictures to {model.name_or_path} ({first_line(error)}). Choose "
-            "another model or, to train on text alone, set vision.tower to off."
-        ) from error
+            "another model."
+        )
+        set_attention(model, implementation)
+        return None
     finally:
         vision.forget()
         vision.num_encoded = 0

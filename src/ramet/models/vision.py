@@ -57,6 +57,8 @@ class Vision:
         """Those by which the stock model's own attention knows the tokens of a picture."""
         self.has_axes = False
         """Whether positions have several axes, on which a picture is shorter than its tokens."""
+        self.refusal = ""
+        """Why the model cannot be given a picture, if it cannot."""
         self.num_encoded = 0
         self._cache: OrderedDict[int, Features] = OrderedDict()
         self._cache_bytes, self._held_bytes = cache_bytes, 0
@@ -133,6 +135,8 @@ class Vision:
 
     def _encode(self, model: Any, token: PictureToken, *, keeps: bool) -> Features:
         """Each picture is encoded alone, so that its rounding depends on no other."""
+        if self.refusal:
+            raise UsageError(self.refusal)
         processor = self.processor
         inputs = processor.inputs([token.picture.open()], f"{processor.image_token}.")
         is_picture = inputs["input_ids"] == processor.feature_token

@@ -29,6 +29,13 @@ _RAW = (
     "{% for m in messages %}{{ m['content'] }}"
     "{% if m['role'] == 'system' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
+_PARTS_AS_TEXT = (
+    "{% set all = namespace(joined=[]) %}{% for m in messages %}{% set text %}"
+    "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for part in m['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else PICTURE }}{% endfor %}{% endif %}{% endset %}"
+    "{% set all.joined = all.joined + [dict(m, content=text)] %}{% endfor %}"
+    "{% set messages = all.joined %}"
+)
 _BEGIN, _END = "{# ramet: begin #}", "{# ramet: end #}"
 _ADDED = re.compile(f"{re.escape(_BEGIN)}.*?{re.escape(_END)}", re.DOTALL)
 TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -62,10 +69,10 @@ class Frame:
     """Whether it shows a content only as a list of parts, even one that is all text."""
 
     def render(self, tokenizer: Any, messages: list[Message], *, ask: bool = True) -> str:
-        if self.image_token:
-            messages = [*map(self._with_pictures, messages)]
-        elif pictures_of(messages):
+        if not self.image_token and pictures_of(messages):
             raise UsageError(NO_PICTURES)
+        if self.image_token or self.needs_parts:
+            messages = [*map(self._with_pictures, messages)]
         dated = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.template)
         try:
             text: str = tokenizer.apply_chat_template(
@@ -84,7 +91,7 @@ class Frame:
 
     def _with_pictures(self, message: Message) -> Message:
         """Only a picture may come out as `image_token`, so a text that spells it is broken."""
-        broken = self.image_token[0] + BREAK + self.image_token[1:]
+        broken = self.image_token and self.image_token[0] + BREAK + self.image_token[1:]
         content = as_parts(message)["content"]
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
         parts = [
@@ -115,6 +122,9 @@ class Frame:
             )
         after = f"{{% if add_generation_prompt %}}{{{{ {prefix!r} }}}}{{% endif %}}"
         if self.name != "chat":
+            before += _PARTS_AS_TEXT.replace("PICTURE", repr(self.image_token)) * bool(
+                self.image_token
+            )
             return _BEGIN + before + self.template + after + _END
         # Jinja drops a template's last newline, and the first one after a comment.
         template = self.template.removesuffix("\n")
@@ -131,7 +141,9 @@ def choose_frame(info: ModelInfo, wanted: str, arguments: Mapping[str, Any]) -> 
         raise UsageError(f"{info.name} has no chat template. Set task.frame to plain or auto.")
     if template and wanted in ("auto", "chat"):
         frame = Frame("chat", template, arguments, image_token=image_token)
-        frame = replace(frame, needs_parts=bool(image_token) and not _shows_text(tokenizer, frame))
+        in_parts = replace(frame, needs_parts=True)
+        if not _shows_text(tokenizer, frame) and _shows_text(tokenizer, in_parts):
+            frame = in_parts
         frame = replace(frame, turn_end=_turn_end(tokenizer, frame))
         if wanted == "chat" or _is_tuned(info, frame):
             _check_arguments(frame)

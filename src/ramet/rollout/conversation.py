@@ -80,6 +80,8 @@ class Conversation:
         self._shown = [*self._shown, *turn]
         self._messages = [*self._messages, *map(self._renderer.messages.as_text, answers)]
         self._observation_tokens += sum(len(chat.encode(m["content"])) for m in safe)
+        if processor := chat.info.processor:
+            self._observation_tokens += sum(map(processor.num_tokens, pictures_of(safe)))
         before, self._text = self._text, self._render()
         kept = chat.without_end(self._sampled)  # The template closes the turn.
         bridge = self._after_reply(before, kept)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 
 from ramet.config.run import RolloutConfig
 from ramet.data.samples import IMITATED
 from ramet.errors import UsageError
 from ramet.inference.base import SamplingParams
-from ramet.pictures import pictures_of, problem_pictures
+from ramet.pictures import IMAGE, pictures_of, problem_pictures
 from ramet.rewards.grader import NO_VERDICT
 from ramet.rollout.agents.base import Agent, GroupState
 from ramet.rollout.agents.environment import EnvironmentAgent
@@ -206,6 +207,15 @@ def _recorded(problem: Problem) -> tuple[Problem, list[Message]]:
         target = [] if messages or "assistant" not in str(cell) else as_messages(cell) or []
     except ValueError as error:
         raise _not_in_turns(problem, str(error)) from None
+    later = [*dropwhile(lambda message: message["role"] != "assistant", messages or target)]
+    is_marked = any(
+        IMAGE in m["content"] and "images" not in m for m in later if m["role"] != "assistant"
+    )
+    if not all(pictures_of(later)) or (is_marked and problem_pictures(problem)):
+        raise UsageError(
+            f"The messages to imitate of {problem.id} have a place for a picture after the first "
+            'reply. Put the picture itself there, as {"type": "image", "path": ...}.'
+        )
     if messages:
         roles = [message["role"] for message in messages]
         if "assistant" not in roles or "user" not in roles[: roles.index("assistant")]:

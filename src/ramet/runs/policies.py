@@ -40,9 +40,11 @@ class SavedPolicy:
     def config(self) -> Config:
         """The run's settings, with this policy's folder as the model if it has one."""
         config = load_config(self.run.config(), {"out": "auto"})
+        if self.model is None or self.tower() != "off":  # It decides how the weights are named.
+            config = load_config(config, {"vision.tower": self.tower()})
         if self.model is None:
             check_run_base(self.run, config.model)
-            return load_config(config, {"vision.tower": self.tower()})  # As its weights are named.
+            return config
         check_adapter_base(str(self.model))
         return load_config(config, {"model": self.model})
 

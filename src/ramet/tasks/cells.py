@@ -12,7 +12,7 @@ from typing import Any
 
 from ramet.errors import suggestion
 from ramet.pictures import IMAGE, Picture
-from ramet.tasks.parts import given_picture, has_image_parts, join_parts
+from ramet.tasks.parts import given_picture, has_image_parts, is_shown_result, join_parts
 from ramet.types import Message, Row
 
 MAX_STRUCTURE = 1_000_000
@@ -88,7 +88,7 @@ def _as_message(message: dict[str, Any]) -> Message:
         if role != "tool" and is_text and not has_image_parts(content):
             kept |= {"thinking": thought} if (thought := "".join(map(thinking_of, content))) else {}
             content = "".join(part.get("text") or "" for part in content)
-    if has_image_parts(content):
+    if is_shown_result(content) if role == "tool" else has_image_parts(content):
         kept |= join_parts(content)
         content = kept.pop("content")
     if role == "tool" or (kept and content is None):
@@ -101,10 +101,10 @@ def _as_message(message: dict[str, Any]) -> Message:
 
 
 def showing(message: Message, pictures: Sequence[Picture | None]) -> Message:
-    """The message with these pictures. Those that have no mark in its text go before that."""
+    """The message with these pictures. If its text has no marks for them, they go before it."""
     if not pictures:
         return message
-    if (num_marks := message["content"].count(IMAGE)) > len(pictures):
+    if (num_marks := message["content"].count(IMAGE)) not in (0, len(pictures)):
         raise ValueError(f"the text has {IMAGE} {num_marks} times, for {len(pictures)} pictures")
     text = IMAGE * (len(pictures) - num_marks) + message["content"]
     return {**message, "content": text, "images": [*pictures]}

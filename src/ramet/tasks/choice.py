@@ -7,6 +7,7 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
+from ramet.pictures import IMAGE
 from ramet.tasks.base import Traits
 from ramet.tasks.cells import answer_text, as_structure, cell_text, question_text
 from ramet.tasks.parsing import after_thinking, last_tagged
@@ -163,6 +164,8 @@ def _with_distractors(row: Row) -> Row:
     if not wrong or row.get("choices") or row.get("answer") in (None, ""):
         return row
     options = [" ".join(str(value).split()) for value in (row["answer"], *wrong)]
+    if any(IMAGE in option for option in options):
+        raise ValueError("options that are pictures cannot be shuffled. List them in `choices`")
     order = random.Random(str(row.get("question"))).sample(range(len(options)), len(options))
     shuffled = [options[i] for i in order]
     return {**row, "choices": shuffled, "answer": ascii_uppercase[order.index(0)]}

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import json
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -11,9 +12,12 @@ from ramet.types import BREAK, Message
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 """The `type` of a part that is a picture."""
-_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data")
+_PLACE_KEYS = ("type", "text", "detail", "index")
+"""All that a part may have if it is only a picture's place."""
 _IN_BASE64 = ("iVBORw0KGgo", "/9j/4", "/9j/2", "R0lGOD", "UklGR")
 """How files in PNG, JPEG, GIF and WebP begin."""
+_NO_MARK = f"<{BREAK}{IMAGE[1:]}"
 _from_bytes = lru_cache(maxsize=32)(Picture.of)
 """An agent sends each picture again with every later call."""
 
@@ -34,7 +38,10 @@ def picture_source(value: Any) -> Any:
     That is a picture, bytes or, as text, a path or a URL.
     """
     while isinstance(value, Mapping):
-        value = next((value[key] for key in _SOURCE_KEYS if value.get(key)), None)
+        source = next((value[key] for key in _SOURCE_KEYS if value.get(key)), None)
+        if source is None and any(item for key, item in value.items() if key not in _PLACE_KEYS):
+            raise ValueError(f"{value!r:.60} has no `path`, `bytes` or `url` of a picture")
+        value = source
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -44,6 +51,43 @@ def picture_source(value: Any) -> Any:
         return base64.b64decode(text.rpartition(",")[2])
     except (binascii.Error, ValueError):
         raise ValueError("the picture's base64 is damaged") from None
+
+
+def holds_picture(value: Any) -> bool:
+    """Whether it is a whole picture. A tool's JSON may have the `type` image, and name one."""
+    try:
+        source = picture_source(value) if is_image_part(value) else None
+    except ValueError:
+        return False
+    return isinstance(source, Picture | bytes) or is_pillow(source)
+
+
+def is_shown_result(content: Any) -> bool:
+    """Whether a tool's result is a picture, or parts among which is a picture or its bare place."""
+    parts = content if isinstance(content, list | tuple) else [content]
+    are_parts = all(
+        isinstance(p, str) or is_image_part(p) or (isinstance(p, Mapping) and "text" in p)
+        for p in parts
+    )
+    return are_parts and any(holds_picture(part) or part == {"type": "image"} for part in parts)
+
+
+def json_with_pictures(value: Any) -> Message:
+    """The `content` and `images` of a tool's JSON, in which each of Pillow's images is a mark."""
+    pictures = []
+
+    def written(other: Any) -> str:
+        if not is_pillow(other):
+            return str(other)
+        pictures.append(Picture.of(other))
+        return BREAK
+
+    text = json.dumps(value, ensure_ascii=False, default=written)
+    if pictures:
+        text = IMAGE.join(
+            part.replace(IMAGE, _NO_MARK) for part in text.split(f'"{BREAK}"', len(pictures))
+        )
+    return {"content": text, "images": pictures}
 
 
 def given_picture(value: Any) -> Picture | None:
@@ -70,7 +114,7 @@ def join_parts(content: Any) -> Message:
             texts.append(IMAGE)
             pictures.append(given_picture(part))
         elif isinstance(text, str):
-            texts.append(text.replace(IMAGE, f"<{BREAK}{IMAGE[1:]}"))
+            texts.append(text.replace(IMAGE, _NO_MARK))
         else:
             raise ValueError(f"the part {part!r:.60} is neither text nor a picture")
     return {"content": "".join(texts), "images": pictures}

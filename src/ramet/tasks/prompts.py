@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ramet.pictures import pictures_of
+from ramet.pictures import IMAGE, pictures_of
 from ramet.tasks.base import Task
 from ramet.tasks.cells import cell_at, cell_text, showing
 from ramet.types import DEFAULT_FAMILY, Message, Problem, Row
@@ -49,6 +49,9 @@ def build_messages(task: Task, problem: Problem, family: str = DEFAULT_FAMILY) -
         raise ValueError(f"`system` is {system!r:.60}, and should be text")
     if system and not (earlier and earlier[0]["role"] == "system"):
         earlier.insert(0, _message("system", system))
+    if pictures:  # The last are those that the addition has marks for.
+        own = pictures[: len(pictures) - problem.addition.count(IMAGE)]
+        text = showing({"content": text}, own)["content"]
     return [*earlier, showing(_message("user", text + problem.addition), pictures), *later]
 
 

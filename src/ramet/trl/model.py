@@ -43,7 +43,8 @@ class TrainerModel:
         self.name: str = self._given if self._is_name() else model.name_or_path
         self._seed, self._trusted = args.seed, trusts_model(args)
         self._peft_config = peft_config
-        self.vision = VisionConfig(tower="trained") if has_pictures else NO_VISION
+        is_shown = has_pictures and self._reads_pictures()  # If not, the run refuses their row.
+        self.vision = VisionConfig(tower="trained") if is_shown else NO_VISION
         """As in TRL, the tower is trained unless the script has frozen it."""
         self._is_wrapped = False
         """Whether peft has added the adapter here. Otherwise a run adds it, by `_lora`."""
@@ -74,8 +75,7 @@ class TrainerModel:
             self._given = self._load()
         needs_adapter = self._peft_config is not None and not hasattr(self._given, "peft_config")
         # Without pictures, a run may adapt and save only the language model of one that reads them.
-        has_tower = self._config().get_text_config() is not self._config()
-        is_left_to_run = self._lora and has_tower and not self.vision.is_on()
+        is_left_to_run = self._lora and self._reads_pictures() and not self.vision.is_on()
         if needs_adapter and not is_left_to_run and self._run is None:
             self._given = as_peft_model(self._given, self._peft_config, self._seed)
             self._is_wrapped = True
@@ -114,6 +114,11 @@ class TrainerModel:
 
     def _load(self) -> Any:
         return load_stock_model(self.name, NO_LORA, None, trusted=self._trusted, vision=self.vision)
+
+    def _reads_pictures(self) -> bool:
+        if self._is_name():
+            return read_architecture(self.name, trusted=self._trusted).has_other_media
+        return self._config().get_text_config() is not self._config()
 
     def _config(self) -> Any:
         if self._is_name():

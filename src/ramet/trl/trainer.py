@@ -132,12 +132,7 @@ class GRPOTrainer:
         self._repository: Repository | None = None
         self._pushed: SavedPolicy | None = None
         with Display().showing():
-            has_pictures = any(
-                map(
-                    PictureReader(Path(), TaskConfig()).has_pictures,
-                    islice(table_rows(self.train_dataset), 1000),
-                )
-            )
+            has_pictures = self._has_pictures()
             self._model = TrainerModel(
                 model, config, peft_config, quantization_config, has_pictures=has_pictures
             )
@@ -388,6 +383,16 @@ class GRPOTrainer:
         if (episodes := episode_settings(args, *self._episodes)) and not is_chat:
             raise UsageError("Tools and environments need each `prompt` to be a list of messages.")
         return translate(args, len(self.train_dataset)) | episodes | settings
+
+    def _has_pictures(self) -> bool:
+        held_out = (
+            self.eval_dataset.values()
+            if isinstance(self.eval_dataset, Mapping)
+            else [self.eval_dataset]
+        )
+        tables = (table for table in (self.train_dataset, *held_out) if isinstance(table, Sized))
+        rows = (row for table in tables for row in islice(table_rows(table), 1000))
+        return any(map(PictureReader(TaskConfig()).has_pictures, rows))
 
     def _table(self, dataset: Any) -> Any:
         """Of a stream, the rows that the run will use. An environment can do without any."""

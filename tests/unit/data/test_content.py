@@ -113,7 +113,7 @@ NOT_TEXT = [
     ({"prompt": chat("So?"), "images": [{"path": "a.png"}]}, "`images`"),
     ({"prompt": chat("<image>\nSo?")}, "`image`"),
     ({"prompt": chat("See <image 1>.")}, "`image`"),
-    ({"prompt": chat("So?", images=["a.png"])}, "`images`"),
+    ({"prompt": chat("So?", images=["a.png"])}, "no file"),
     ({"prompt": chat([{"type": "image", "text": ""}, {"type": "text", "text": "So?"}])}, "image"),
 ]
 

@@ -77,6 +77,7 @@ IN_FILES = [
     {"question": [{"role": "user", "content": "How many?"}], "image": "in/a.png"},
     {"question": [{"role": "user", "content": "How many?", "images": ["in/a.png"]}]},
     {"question": [{"from": "human", "value": "<image>How many?"}], "image": "in/a.png"},
+    {"question": [{"from": "human", "value": [PLACE | {"path": "in/a.png"}, TEXT]}]},
     {"question": user(PLACE | {"path": "in/a.png"}, TEXT)},
     {"question": json.dumps(user(PLACE | {"image": "in/a.png"}, TEXT))},
     {"question": user({"type": "image_url", "image_url": {"url": URL}}, TEXT)},
@@ -97,6 +98,39 @@ def test_every_form_gives_the_same_problem(read):
     assert read([ASKED | {"image": Image.open("data/in/a.png")}]) == wanted
     assert read([ASKED | {"question": user(PLACE | {"image": FIRST}, TEXT)}]) == wanted
     assert read([ASKED | {"photo": FIRST}], columns={"image": "photo"}) == wanted
+
+
+def test_the_layouts_of_datasets_give_that_problem_too(read):
+    wanted = read([ASKED | {"image": FIRST}])
+    assert read([ASKED | {"file_name": "in/a.png"}], "data/metadata.jsonl") == wanted
+    datasets.Dataset.from_list([ASKED | {"image": "../data/in/a.png"}]).save_to_disk("saved")
+    assert read("saved") == wanted
+    row = ASKED | {
+        "question": [{"role": "system", "content": "S"}, *user(PLACE, TEXT)],
+        "image": FIRST,
+    }
+    features = {
+        "question": datasets.List({"role": datasets.Value("string"), "content": datasets.Json()})
+    }
+    features |= {"answer": datasets.Value("int64"), "image": datasets.Image()}
+    mixed = datasets.Dataset.from_list([row], datasets.Features(features))
+    mixed.to_parquet("mixed.parquet")
+    assert read(mixed) == read("mixed.parquet") == read([row])
+    assert isinstance(mixed[0]["image"], Image.Image)
+    for rows in (
+        [ASKED | {"chart": FIRST}],
+        datasets.Dataset.from_list([ASKED | {"chart": FIRST}]),
+    ):
+        with pytest.raises(ramet.UsageError, match="picture in `chart`"):
+            read(rows)
+
+
+def test_rows_may_share_an_image_that_pillow_has_not_yet_read(read):
+    image = Image.open(io.BytesIO(encoded(noise(1, (900, 900)))))
+    problems = read([ASKED | {"question": f"{i}?", "image": image} for i in range(8)])
+    assert {p for _, messages in problems for p in pictures_of(messages)} == {
+        Picture.of(noise(1, (900, 900)))
+    }
 
 
 def test_pictures_keep_their_places_and_are_a_part_of_the_key(read):
@@ -128,6 +162,10 @@ def test_pictures_keep_their_places_and_are_a_part_of_the_key(read):
         ({"question": user(PLACE, TEXT)}, "places for 1 pictures, and the row gives 0"),
         ({"image": "in/a.png", "images": ["in/b.bmp"]}, "differ"),
         ({"photo": "in/a.png"}, "task.columns.image"),
+        ({"chart": "in/a.png"}, "task.columns.image chart"),
+        ({"image": {"src": "in/a.png"}}, "has no `path`"),
+        ({"question": "A is <image>.", "images": ["in/a.png", "in/b.bmp"]}, "1 times, for 2"),
+        ({"question": "Is <image 2> larger?", "image": "in/a.png"}, "marks for more pictures"),
     ],
 )
 def test_a_bad_picture_is_refused_by_its_row(read, row, said):

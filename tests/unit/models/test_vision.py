@@ -159,8 +159,10 @@ def test_a_model_that_passes_on_more_than_ramet_can_rebuild_is_refused(tmp_path,
 
     path, merge = save_vlm(tmp_path), Idefics3Model.inputs_merger
     monkeypatch.setattr(Idefics3Model, "inputs_merger", lambda *a, **k: merge(*a, **k) + 1)
+    policy, tokens = load_vlm(path)
+    assert scores(policy, [Example(tokens(["Text."]), (70,))]).isfinite().all()
     with pytest.raises(UsageError, match="cannot give pictures"):
-        load_vlm(path)
+        scores(policy, [Example(tokens(QUESTIONS[0]), (70,))])
 
 
 @pytest.mark.parametrize("family", ["gemma3", thorough("qwen3_vl")])

@@ -1,6 +1,7 @@
 """Pictures in a conversation, under the chat templates of real models."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,31 @@ def test_neither_a_tool_nor_a_caller_can_have_a_file_read(tmp_path, monkeypatch,
     noise(0).save("a.png")
     part = {"type": "image_url", "image_url": {"url": place}}
     result = call_tool({"get": lambda: [part]}, ToolCall("get", {}))
-    assert (result.failed, result.pictures) == (True, ())
+    assert (result.content, result.pictures) == ([part], ())
     for parts, said in (([part], "data: URL"), ([part] * 257, "at most 256")):
         with pytest.raises(ApiError, match=said):
             read_request(json.dumps({"messages": [{"role": "user", "content": parts}]}).encode())
+
+
+def test_a_tools_json_shows_the_images_in_it_and_is_otherwise_text():
+    found = [{"type": "article", "title": "A"}, {"type": "image", "name": "a.png", "bytes": 12}]
+    assert call_tool({"get": lambda: found}, ToolCall("get", {})).content == found
+    result = call_tool({"get": lambda: {"caption": "x", "it": noise(1)}}, ToolCall("get", {}))
+    assert result.content == '{"caption": "x", "it": <image>}'
+    assert result.pictures == (Picture.of(noise(1)),)
+
+
+@pytest.mark.parametrize("frame", ["chat", "plain"])
+def test_text_has_one_prompt_with_or_without_a_tower_and_an_export_takes_parts(tmp_path, frame):
+    path, problem = save_vlm(tmp_path), Problem("p", {"question": "So?"}, kind="ungraded")
+    infos = [read_model_info(path, vision=VisionConfig(tower=t)) for t in ("off", "frozen")]
+    without, whole = (Renderer(Tasks(TaskConfig(frame=frame, system="S")), i) for i in infos)
+    assert "So?" in without.prompt(problem).text == whole.prompt(problem).text
+    parts = [{"type": "image"}, {"type": "text", "text": "So?"}]
+    exported = infos[1].tokenizer.apply_chat_template(
+        [{"role": "user", "content": parts}],
+        chat_template=whole.standalone_template(problem),
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+    assert exported == whole.prompt(replace(problem, pictures=(Picture.of(noise(1)),))).text
