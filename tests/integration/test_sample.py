@@ -13,12 +13,12 @@ from helpers.runs import ROWS
 from helpers.tiny import make_tokenizer, read_rows, save_tiny, write_rows
 
 import ramet
-from ramet.cli.data import _open_data
 from ramet.inference.engine import Engine
 from ramet.learner.learner import Learner
 from ramet.rollout import stream
 from ramet.rollout.worker import LocalRolloutWorker
 from ramet.runs.sample_store import SampleStore
+from ramet.trainer.validate import open_data
 
 SETTINGS = """
 model = "{model}"
@@ -292,7 +292,7 @@ def test_training_reads_a_sampled_row_as_the_same_problem(sample):
         out = ramet.sample("my.toml", "in.jsonl", f"{name}.jsonl", overrides=flags)
         problems = []
         for file in ("in.jsonl", out):
-            with _open_data(ramet.load_config("my.toml", flags | {"task.train": file})) as (
+            with open_data(ramet.load_config("my.toml", flags | {"task.train": file})) as (
                 _,
                 data,
             ):

@@ -236,7 +236,9 @@ def test_a_huge_prompt_is_refused_from_its_start(llama, monkeypatch):
     renderer, sizes = dialogue_for(llama), []
     problem = Problem("a:1", {"question": "x" * 10**6}, kind="gsm8k")
     real = renderer.chat.encode
-    monkeypatch.setattr(renderer.chat, "encode", lambda text: sizes.append(len(text)) or real(text))
+    monkeypatch.setattr(
+        renderer.chat, "encode", lambda text, *more: sizes.append(len(text)) or real(text, *more)
+    )
     with pytest.raises(UsageError, match="reads 512 at most"):
         renderer.check_lengths([problem], 8, "rollout.max_tokens")
     assert max(sizes) < 20_000
