@@ -53,6 +53,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Says which file, arm or problem a mistake is in."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
+@contextmanager
 def naming_task(name: str) -> Iterator[None]:
     """In a mix, the errors and the log say which task they are about."""
     token = _task.set(name)

@@ -19,7 +19,7 @@ from ramet.config.fields import Role, Section
 from ramet.config.judge import JUDGE, LOCAL
 from ramet.config.run import SCRATCH
 from ramet.config.task import MixedTaskConfig, as_sets
-from ramet.errors import UsageError, suggestion
+from ramet.errors import UsageError, naming, suggestion
 from ramet.execution.user_code import is_code
 from ramet.types import ONLY_TASK
 from ramet.utils.redact import holds_credential
@@ -283,11 +283,9 @@ def _read(source: str) -> dict[str, Any]:
 
 def file_settings(nested: Mapping[str, Any], folder: Path | None, where: str) -> dict[str, Any]:
     """A table of a recipe or of a file in `folder`, by full keys and with its paths anchored."""
-    try:
+    with naming(where):
         values = flatten(nested)
         _check_length(values)
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
     return values if folder is None else anchor_paths(values, folder)
 
 

@@ -28,6 +28,7 @@ Read = Callable[[Any], Any]
 COLUMNS = ("image", "images")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
+HIDING = ". If the model is not to see it, put it in task.hidden"
 FETCH_SECONDS = 30
 THREADS = min(os.cpu_count() or 1, 16)
 IN_METADATA = ("file_name", "file_names")
@@ -39,15 +40,14 @@ class PictureReader:
     """For the rows of one file, or by default for rows in memory."""
 
     def __init__(self, config: TaskConfig, part: DataFile | None = None) -> None:
-        self._folder, self._fetches = (
-            (part.folder if part else Path()).absolute(),
-            config.fetch_urls,
-        )
+        self._folder = (part.folder if part else Path()).absolute()
+        self._fetches = config.fetch_urls
         is_metadata = bool(part and part.path and part.path.stem == "metadata")
         self._hidden = set(map(plain_name, config.hidden))
         self._in_spool: dict[str, Picture] = {}
         named = [plain_name(config.columns[name]) for name in COLUMNS if name in config.columns]
-        self._columns = set(named or (COLUMNS + IN_METADATA * is_metadata)) - self._hidden
+        usual = COLUMNS + IN_METADATA if is_metadata else COLUMNS
+        self._columns = set(named or usual) - self._hidden
         self._is_column = lru_cache(maxsize=None)(lambda name: plain_name(name) in self._columns)
         self._located = lru_cache(maxsize=4096)(self._locate)
 
@@ -121,9 +121,7 @@ class PictureReader:
                     dropped = {"images": None} if "images" in self._hidden else {}
                     changed[name] = [_message({**m, **dropped}, read) for m in messages]
             except ValueError as error:
-                fix = ". If the model is not to see it, put it in task.hidden" * self._is_column(
-                    name
-                )
+                fix = HIDING if self._is_column(name) else ""
                 return BadRow(f"in `{name}`, {error}{fix}")
         return {**row, **changed} if changed else row
 
@@ -139,9 +137,8 @@ class PictureReader:
 
     def _spooled(self, source: Any) -> Picture:
         if is_pillow(source):
-            with (
-                _pillow_lock
-            ):  # Rows may share an image, which two threads must not decode at once.
+            # Rows may share an image, which two threads must not decode at once.
+            with _pillow_lock:
                 source = _unread_file(source) or _loaded(source)
         picture = Picture.of(source)
         if picture.digest not in self._in_spool:

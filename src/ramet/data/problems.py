@@ -94,9 +94,8 @@ class Reader:
         by_content: dict[bytes, Problem | None] = {}
         by_identity: dict[int, tuple[Row, bytes, Problem | None]] = {}
         self._pictures = PictureReader(self._tasks.config, part)
-        has_use = (
-            not self._responses or self._tasks.config.reward
-        )  # No built-in grader looks at one.
+        # No built-in grader of saved responses looks at a picture.
+        has_use = not self._responses or self._tasks.config.reward
         stored = part.rows(known_names(self._named))
         rows, ahead = tee(self._pictures.rows(stored) if has_use else stored)
         null = _null_columns(ahead)

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.config.run import VisionConfig
 from ramet.models.device import free_cache_bytes
-from ramet.models.loading import NO_VISION
 from ramet.models.processor import Processor
 from ramet.types import Completion, Tokens
 
@@ -76,7 +74,6 @@ class ExternalModel:
     dtype: torch.dtype
     compiles: bool
     tensor_parallel: int = 1
-    vision: VisionConfig = NO_VISION
     processor: Processor | None = None
 
 

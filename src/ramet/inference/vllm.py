@@ -102,9 +102,9 @@ class VllmEngine:
         self._processed = lru_cache(maxsize=16)(self._process)
         if model.processor:
             options |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 0}
-            # Its constants for that are in buffers, which no weight that it is sent would fill.
+            # Its own normalising reads buffers, which no weight that it is sent would fill.
             options["mm_device_do_normalize"] = False
-            options["mm_processor_kwargs"] = model.vision.processor_args
+            options["mm_processor_kwargs"] = model.processor.arguments
         else:
             options |= {"skip_tokenizer_init": True, "language_model_only": True}
         architecture = read_architecture(

@@ -139,7 +139,6 @@ class ModelSetup:
                 fitted.dtype,
                 fitted.compile,
                 split,
-                config.vision,
                 self.info.processor,
             )
             check_external(self._external_model, self.size.num_heads)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 CPU = "the CPU"
 """The name of the card that stands for a process's share of the main memory."""
 TOWER_LAYER_WIDTHS = 16
+"""About how many times its width a layer of a vision tower holds for each patch."""
 FULLEST = 0.9
 """The share of the memory above which activation checkpointing is turned on."""
 
@@ -219,7 +220,7 @@ class MemoryPlan:
         rollout = self.config.rollout
         pack_bytes = self.limits.pack_tokens * self._activation_bytes_per_token
         cache_bytes = self.written_cache_bytes(rollout.prompts, rollout.sampling())
-        feature_bytes = self.config.vision.cache_gb * GIGABYTE * self.config.vision.is_on()
+        feature_bytes = self.config.vision.cache_gb * GIGABYTE if self.config.vision.is_on() else 0
         return self.update_bytes + pack_bytes + cache_bytes + feature_bytes
 
     def fits(self) -> bool:

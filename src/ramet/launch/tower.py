@@ -7,9 +7,9 @@ from typing import Any
 
 from ramet.config import Config
 from ramet.config.task import TaskConfig
-from ramet.errors import UsageError
+from ramet.errors import UsageError, naming
 from ramet.models.loading import ModelInfo, read_model_info
-from ramet.models.processor import Processor, naming_problem
+from ramet.models.processor import Processor
 from ramet.pictures import map_pictures, problem_pictures
 from ramet.rollout.demonstrations import COLUMN, COMPLETION_NAMES
 from ramet.types import Problem, distinct
@@ -71,7 +71,7 @@ def most_pictured(problems: Sequence[Problem], processor: Processor) -> tuple[li
     ]
     pixels = 0
     for problem in found:
-        with naming_problem(problem):
+        with naming(problem.id):
             pixels = max(pixels, sum(map(processor.num_pixels, problem_pictures(problem))))
     return found, pixels
 

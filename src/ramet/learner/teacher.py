@@ -36,15 +36,11 @@ def load_teacher(
         return policy
     if name == "ema":
         return runner.sharded(policy.frozen_copy())
-    frozen = vision.model_copy(update={"tower": "frozen" if policy.vision else "off"})
-    processor = read_model_info(name, trusted=trusted, vision=frozen).processor
-    other = build_policy(
-        name,
-        policy.device,
-        trusted=trusted,
-        dtype=runner.dtype,
-        vision=Vision.of(processor, frozen),
-    )
+    own = None
+    if policy.vision:
+        frozen = vision.model_copy(update={"tower": "frozen"})
+        own = Vision.of(read_model_info(name, trusted=trusted, vision=frozen).processor, frozen)
+    other = build_policy(name, policy.device, trusted=trusted, dtype=runner.dtype, vision=own)
     return runner.sharded(other.frozen_copy(runner.dtype))
 
 

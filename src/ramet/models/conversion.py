@@ -42,9 +42,7 @@ class Stacked:
 
 def converted(model: Any, stored: Mapping[str, StoredWeight]) -> dict[str, StoredWeight] | None:
     """None if the files need more than renaming and the stacking of experts."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
-    converters = [step for step in transforms if isinstance(step, WeightConverter)]
+    renamings, converters = _by_kind(get_model_conversion_mapping(model))
     for converter in converters:
         operations = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
         if operations not in STACKING:
@@ -70,8 +68,7 @@ def converted(model: Any, stored: Mapping[str, StoredWeight]) -> dict[str, Store
 def keep_stored_names(model: Any, names: Iterable[str]) -> None:
     """Has the model saved under the names that its files use, as `from_pretrained` would."""
     transforms = get_model_conversion_mapping(model)
-    renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
-    converters = [step for step in transforms if isinstance(step, WeightConverter)]
+    renamings, converters = _by_kind(transforms)
     for name in names:
         rename_source_key(name, renamings, converters)
     model._weight_conversions = [step for step in transforms if step.was_used()]
@@ -79,6 +76,11 @@ def keep_stored_names(model: Any, names: Iterable[str]) -> None:
 
 def separate_matrices(model: Any) -> list[str]:
     """What files that have separate tensors for each expert call them, such as gate_proj."""
-    converters = (s for s in get_model_conversion_mapping(model) if isinstance(s, WeightConverter))
+    _, converters = _by_kind(get_model_conversion_mapping(model))
     patterns = (pattern for converter in converters for pattern in converter.source_patterns)
     return [match[1] for pattern in patterns if (match := re.search(r"\*\.(\w+)\.weight", pattern))]
+
+
+def _by_kind(transforms: Sequence[Any]) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
+    return renamings, [step for step in transforms if isinstance(step, WeightConverter)]

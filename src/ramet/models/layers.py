@@ -23,10 +23,15 @@ MAX_DEPTH = 2
 """The most steps in a row that are made again, which bounds the time and the inputs kept."""
 
 
+def has_other_media(config: Any) -> bool:
+    """Whether it describes more than a language model, such as a vision tower too."""
+    return config.get_text_config() is not config
+
+
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     """Those of the language model, and not of a vision tower."""
     stock: Any = next((module for module in model.modules() if hasattr(module, "config")), None)
-    has_tower = stock is not None and stock.config.get_text_config() is not stock.config
+    has_tower = stock is not None and has_other_media(stock.config)
     return _layers(stock.get_decoder() if has_tower else model)
 
 

@@ -30,6 +30,7 @@ from ramet.errors import UsageError, first_line
 from ramet.models.attention import use_onednn_in_tower
 from ramet.models.conversion import converted, keep_stored_names
 from ramet.models.experts import use_grouped_experts
+from ramet.models.layers import has_other_media
 from ramet.models.linear import use_cpu_layers
 from ramet.models.lora import (
     adapter_parameters_per_rank,
@@ -120,7 +121,7 @@ class Architecture:
 
     @property
     def has_other_media(self) -> bool:
-        return self.is_wrapped or self.config.get_text_config() is not self.config
+        return self.is_wrapped or has_other_media(self.config)
 
     def empty_model(self) -> Any:
         """Its weights are on the meta device. Its buffers, such as the rotary angles, are real."""
@@ -458,7 +459,9 @@ def build_policy(
         if vision and device.type == "cpu" and kernels == "onednn":
             use_onednn_in_tower(model)
         reason = enable_fast_path(policy)
-        if reason := (enable_pictures(policy, vision) if vision else None) or reason:
+        if vision:
+            reason = enable_pictures(policy, vision) or reason
+        if reason:
             log.warning(
                 "The fast path cannot serve this model: %s. Falling back to stock generation, or "
                 "vLLM where that is installed, and to unshared rows, which is slower.",

@@ -2,14 +2,13 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ramet.errors import UsageError, first_line, suggestion
 from ramet.pictures import Picture, PictureToken
-from ramet.types import Problem, Tokens
+from ramet.types import Tokens
 
 FILES = ("processor_config.json", "preprocessor_config.json")
 """A model that has a processor has one of these."""
@@ -109,14 +108,6 @@ class Processor:
         text = self.stock.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         num_values = sum(x.numel() for name, x in inputs.items() if name.endswith("pixel_values"))
         return Expansion(text, len(tokens), tokens.count(self.feature_token), num_values // 3)
-
-
-@contextmanager
-def naming_problem(problem: Problem) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{problem.id}: {error}") from error
 
 
 def load_processor(

@@ -18,6 +18,7 @@ from ramet.config.run import VisionConfig
 from ramet.errors import UsageError
 from ramet.models.attention import BothWays, Placed
 from ramet.models.device import GIGABYTE, upload
+from ramet.models.layers import has_other_media
 from ramet.models.processor import Processor
 from ramet.pictures import PictureToken, find_pictures
 from ramet.types import Tokens
@@ -96,8 +97,7 @@ class Vision:
 
     def position_shift(self, model: Any, tokens: Tokens) -> int:
         """What the pictures among these tokens add to the position of any later token."""
-        pictures = find_pictures(tokens) if self.has_axes else []
-        offsets = (self.features(model, token).offsets for token, _ in pictures)
+        offsets = (self.features(model, token).offsets for token, _ in find_pictures(tokens))
         return sum(int(each[-1, -1]) for each in offsets if each is not None)
 
     @contextmanager
@@ -198,7 +198,7 @@ def _position_offsets(
 
 def tower_modules(model: Any) -> dict[str, nn.Module]:
     """By name, those beside the language model and its head. A model for text has none."""
-    if model.config.get_text_config() is model.config:
+    if not has_other_media(model.config):
         return {}
     language = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
     return {
@@ -210,7 +210,7 @@ def tower_modules(model: Any) -> dict[str, nn.Module]:
 
 def tower_weights(model: Any) -> list[nn.Parameter]:
     """Of the tower, and of what joins it to the language model."""
-    if model.config.get_text_config() is model.config:
+    if not has_other_media(model.config):
         return []
     language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
     return [weight for weight in model.parameters() if weight not in language]

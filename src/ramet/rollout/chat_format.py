@@ -122,9 +122,8 @@ class Frame:
             )
         after = f"{{% if add_generation_prompt %}}{{{{ {prefix!r} }}}}{{% endif %}}"
         if self.name != "chat":
-            before += _PARTS_AS_TEXT.replace("PICTURE", repr(self.image_token)) * bool(
-                self.image_token
-            )
+            if self.image_token:
+                before += _PARTS_AS_TEXT.replace("PICTURE", repr(self.image_token))
             return _BEGIN + before + self.template + after + _END
         # Jinja drops a template's last newline, and the first one after a comment.
         template = self.template.removesuffix("\n")

@@ -11,9 +11,8 @@ from itertools import product
 from typing import Any
 
 from ramet.config.task import USERS_AGENT
-from ramet.errors import UsageError
+from ramet.errors import UsageError, naming
 from ramet.models.loading import ModelInfo
-from ramet.models.processor import naming_problem
 from ramet.models.tool_schema import require_response_parsing, tool_schema
 from ramet.pictures import pictures_of
 from ramet.rollout.chat_format import NEXT_TURN, NO_PICTURES, ChatFormat, choose_frame
@@ -194,7 +193,7 @@ class Renderer:
             for picture in pictures_of(messages):
                 if (processor := self.chat.info.processor) is None:
                     raise UsageError(NO_PICTURES)
-                with naming_problem(problem):
+                with naming(problem.id):
                     most += processor.most_tokens(picture)
             if most <= limit and all(m.keys() <= {"role", "content", "images"} for m in messages):
                 continue

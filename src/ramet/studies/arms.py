@@ -1,15 +1,15 @@
 """Each arm's settings, from a study's [arms], its grid and the flags."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
 from ramet.config import Config
 from ramet.config.load import file_settings, load_config
-from ramet.errors import UsageError
+from ramet.errors import UsageError, naming
 from ramet.studies.grid import Grid, grid_points, merged
 from ramet.trainer.validate import check_training_settings, with_absolute_paths
 
@@ -62,13 +62,8 @@ def _arm_settings(name: str, table: Any, folder: Path | None) -> dict[str, Any]:
     return values
 
 
-@contextmanager
-def naming_arm(name: str) -> Iterator[None]:
-    """Says which arm a mistake is in."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"Arm {name}: {error}") from None
+def naming_arm(name: str) -> AbstractContextManager[None]:
+    return naming(f"Arm {name}")
 
 
 def _entries(values: Mapping[str, Any]) -> set[str]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ramet.config.run import VisionConfig
 from ramet.deploy.export import load_trained_model
 from ramet.errors import UsageError
+from ramet.models.layers import has_other_media
 from ramet.models.loading import NO_LORA, NO_VISION, base_of, locate, read_architecture
 from ramet.models.lora import as_peft_model, default_targets
 from ramet.models.saving import has_frozen_tower, load_into, load_stock_model
@@ -35,7 +37,7 @@ class TrainerModel:
         peft_config: Any,
         quantization: Any,
         *,
-        has_pictures: bool,
+        has_pictures: Callable[[], bool],
     ) -> None:
         if peft_config is not None and type(peft_config).__name__ != "LoraConfig":
             raise UsageError(f"peft_config is a {type(peft_config).__name__}. ramet has only LoRA.")
@@ -43,7 +45,8 @@ class TrainerModel:
         self.name: str = self._given if self._is_name() else model.name_or_path
         self._seed, self._trusted = args.seed, trusts_model(args)
         self._peft_config = peft_config
-        is_shown = has_pictures and self._reads_pictures()  # If not, the run refuses their row.
+        # The data is looked at only for such a model. For any other, the run refuses the row.
+        is_shown = self._reads_pictures() and has_pictures()
         self.vision = VisionConfig(tower="trained") if is_shown else NO_VISION
         """As in TRL, the tower is trained unless the script has frozen it."""
         self._is_wrapped = False
@@ -118,7 +121,7 @@ class TrainerModel:
     def _reads_pictures(self) -> bool:
         if self._is_name():
             return read_architecture(self.name, trusted=self._trusted).has_other_media
-        return self._config().get_text_config() is not self._config()
+        return has_other_media(self._given.config)
 
     def _config(self) -> Any:
         if self._is_name():

@@ -132,9 +132,8 @@ class GRPOTrainer:
         self._repository: Repository | None = None
         self._pushed: SavedPolicy | None = None
         with Display().showing():
-            has_pictures = self._has_pictures()
             self._model = TrainerModel(
-                model, config, peft_config, quantization_config, has_pictures=has_pictures
+                model, config, peft_config, quantization_config, has_pictures=self._has_pictures
             )
             self._settings()  # So that a mistake is reported now.
             if names := ", ".join(ignored(config)):
